@@ -1,0 +1,1 @@
+"""Sharded Zarr arrays on S3, GCS, HTTP and local disk."""

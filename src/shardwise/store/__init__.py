@@ -1,0 +1,1 @@
+"""The store contract, its backends, and URL to store. Nothing here retries."""

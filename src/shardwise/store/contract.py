@@ -1,0 +1,126 @@
+"""What a store must do."""
+
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterable, AsyncIterator, Sequence
+from typing import NamedTuple, TypeAlias
+
+from shardwise.errors import InvalidArgumentError
+
+Buffer: TypeAlias = bytes | bytearray | memoryview
+"""Flat, contiguous bytes."""
+
+Body: TypeAlias = Buffer | Sequence[Buffer] | AsyncIterable[Buffer]
+
+
+class ObjectInfo(NamedTuple):
+    """An object's size and version. A plain web host may give neither."""
+
+    size: int | None
+    version: str | None
+
+
+class Entry(NamedTuple):
+    """A row of a listing. A folder's key ends in "/" and its size is 0."""
+
+    key: str
+    size: int
+
+
+class Reply(ABC):
+    """A read whose headers have come. Take its body once, or close it."""
+
+    info: ObjectInfo
+    """Of the whole object."""
+    start: int
+    """Where in the object the body begins."""
+
+    @abstractmethod
+    def stream(self) -> AsyncIterator[Buffer]:
+        """The body, piece by piece, fetched no faster than it is taken."""
+
+    async def read(self) -> Buffer:
+        """The whole body. One that is cut short raises, here as in `stream`."""
+        return b"".join([piece async for piece in self.stream()])
+
+    def close(self) -> None:  # noqa: B027
+        """Give up what is left of the body. Harmless once it has been taken."""
+
+
+class Store(ABC):
+    """Objects under keys such as "a/b/c". Subclass it to put arrays on storage of your own."""
+
+    url: str = "store:"
+    """Names the store in messages, so it holds no secret."""
+
+    writable: bool = True
+
+    @property
+    def endpoint(self) -> str:
+        """Stores with the same endpoint share a link estimate and a concurrency limit."""
+        return self.url
+
+    def locate(self, key: str) -> str:
+        """The full name of a key, for messages."""
+        return f"{self.url.removesuffix('/')}/{key}"
+
+    @abstractmethod
+    async def read(
+        self, key: str, start: int = 0, stop: int | None = None, *, version: str | None = None
+    ) -> Reply:
+        """Begin to read `object[start:stop]`, and return when the headers have come.
+
+        A negative `start`, with no `stop`, asks for the last bytes. As with a slice, a range
+        past the end comes back short or empty. Raises `NotFoundError`; or, if `version` is
+        given and the object is at another or gone, `ConflictError`.
+        """
+
+    @abstractmethod
+    async def head(self, key: str) -> ObjectInfo:
+        """Raises `NotFoundError`."""
+
+    @abstractmethod
+    async def write(
+        self, key: str, body: Body, *, if_absent: bool = False, version: str | None = None
+    ) -> str | None:
+        """Replace the object atomically, and return its new version.
+
+        Raises `ConflictError` if `if_absent` or `version` does not hold. If a streamed body
+        raises, or the call is cancelled while it streams, the object stays as it was.
+        """
+
+    @abstractmethod
+    async def delete(self, key: str) -> None:
+        """Deleting an absent object is no error."""
+
+    @abstractmethod
+    def list(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[Entry]:
+        """The objects in the folder `prefix`, by full key and in any order.
+
+        Without `recursive`, its own objects and its subfolders.
+        """
+
+    async def read_ranges(self, key: str, ranges: Sequence[tuple[int, int]]) -> Sequence[bytes]:
+        """The bytes of each `(start, stop)`, all from one version of the object."""
+        check_ranges(ranges)
+        found, version = [], None
+        for start, stop in ranges:
+            reply = await self.read(key, start, stop, version=version)
+            version = reply.info.version
+            found.append(bytes(await reply.read()))
+        return found
+
+
+def check_ranges(ranges: Sequence[tuple[int, int]]) -> None:
+    for start, stop in ranges:
+        if not 0 <= start <= stop:
+            raise InvalidArgumentError(f"a range needs 0 <= start <= stop, not {(start, stop)}")
+
+
+def check_key(key: str) -> str:
+    """Refuse a key that could lead out of its store, or that stores would read differently."""
+    if {"", ".", ".."}.intersection(key.split("/")) or "\0" in key or "\n" in key:
+        raise InvalidArgumentError(
+            f"{key!r} is no valid key: its parts may not be empty, '.' or '..', "
+            "or hold a NUL or a newline"
+        )
+    return key
