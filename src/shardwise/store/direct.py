@@ -81,12 +81,16 @@ class DirectStore(Store):
     @abstractmethod
     def scan(self, prefix: str, recursive: bool) -> Iterator[Entry]: ...
 
-    def get(self, key: str) -> Buffer | None:
-        """A whole, small object."""
-        if (handle := self.open(key)) is None:
-            return None
-        with handle:
-            return handle.read(0, handle.size)
+    @abstractmethod
+    def get(self, key: str, most: int) -> Buffer | None:
+        """The first `most` bytes: for a small object, cheaper than `open`."""
+
+    def prune(self, prefix: str) -> None:
+        """Remove empty folders and what killed writers left, below a prefix nobody writes to."""
+
+    def is_link(self, key: str) -> bool:
+        """Whether the key is a symbolic link, whose target deleting must leave alone."""
+        return False
 
     def put(
         self,

@@ -1,0 +1,71 @@
+"""Objects in this process's memory, shared by name."""
+
+import itertools
+import threading
+from collections.abc import Iterator, Sequence
+
+from shardwise.errors import ConflictError
+from shardwise.store.contract import Buffer, Entry
+from shardwise.store.direct import BufferHandle, DirectStore, Draft, Handle
+
+# Not in the runtime, because a forked child keeps its copy of the objects.
+_STORES: dict[str, dict[str, tuple[bytes, str]]] = {}
+_VERSIONS = itertools.count(1)
+_LOCK = threading.Lock()
+
+
+class MemoryStore(DirectStore):
+    def __init__(self, name: str) -> None:
+        self.name, self.url = name, f"memory://{name}"
+
+    @property
+    def objects(self) -> dict[str, tuple[bytes, str]]:
+        return _STORES.setdefault(self.name, {})
+
+    def open(self, key: str) -> Handle | None:
+        found = self.objects.get(key)
+        return BufferHandle(*found) if found else None
+
+    def get(self, key: str, most: int) -> Buffer | None:
+        found = self.objects.get(key)
+        return found[0][:most] if found else None
+
+    def draft(self, key: str) -> Draft:
+        return _MemoryDraft(self, key)
+
+    def remove(self, key: str) -> None:
+        with _LOCK:
+            self.objects.pop(key, None)
+
+    def scan(self, prefix: str, recursive: bool) -> Iterator[Entry]:
+        folder, seen = f"{prefix.strip('/')}/".lstrip("/"), set()
+        for key, (data, _) in self.objects.copy().items():
+            if not key.startswith(folder):
+                continue
+            name, slash, _ = key[len(folder) :].partition("/")
+            if recursive or not slash:
+                yield Entry(key, len(data))
+            elif name not in seen:
+                seen.add(name)
+                yield Entry(f"{folder}{name}/", 0)
+
+
+class _MemoryDraft(Draft):
+    def __init__(self, store: MemoryStore, key: str) -> None:
+        self._store, self._key = store, key
+        self._pieces: list[bytes] = []
+
+    def append(self, buffers: Sequence[Buffer]) -> None:
+        self._pieces.append(b"".join(buffers))
+
+    def commit(self, if_absent: bool = False, version: str | None = None) -> str:
+        data, objects = b"".join(self._pieces), self._store.objects
+        with _LOCK:
+            _, present = objects.get(self._key, (None, None))
+            if (if_absent and present) or version not in (None, present):
+                raise ConflictError(f"{self._store.locate(self._key)}: changed by another writer")
+            objects[self._key] = data, str(next(_VERSIONS))
+            return objects[self._key][1]
+
+    def close(self) -> None:
+        self._pieces.clear()
