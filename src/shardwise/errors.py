@@ -41,6 +41,10 @@ class ReadOnlyError(AccessDeniedError, ValueError):
     """A write to a read-only store, or to a node opened with mode "r"."""
 
 
+class NotListableError(StoreError):
+    """The store cannot list its keys, as a plain web host cannot."""
+
+
 class ConflictError(StoreError):
     """The object was not at the version that a request named, or was not absent."""
 

@@ -1,0 +1,110 @@
+"""A streamed body as a multipart upload: bounded in memory, and aborted if it does not finish."""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterable, AsyncIterator, Sequence
+from typing import Any
+
+import obstore
+
+from shardwise.errors import InvalidArgumentError
+from shardwise.store.contract import Buffer
+
+MIN_PART = 5 << 20
+MAX_PARTS = 10_000
+MEMORY = 128 << 20
+UNHINTED_SIZE = 100 << 30
+_WORTH_A_HOP = 256 << 10
+
+
+class Upload:
+    """Takes a body in the caller's task, and hands it to obstore, which pulls from its own."""
+
+    def __init__(self, body: AsyncIterable[Buffer]) -> None:
+        size = getattr(body, "size_hint", None) or UNHINTED_SIZE
+        memory = getattr(body, "memory", None) or MEMORY
+        self._part = max(MIN_PART, -(-size // MAX_PARTS))
+        self._in_flight = max(1, memory // self._part - 1)  # one more is being filled
+        self._source = aiter(body)
+        self._queue: asyncio.Queue[Buffer | None] = asyncio.Queue(1)
+        self._given_up = False
+        self.taken: list[Buffer] = []
+
+    async def ends_within(self, limit: int) -> bool:
+        """Take the body up to `limit` bytes; was that all of it?"""
+        async for buffer in self._source:
+            self.taken.append(buffer)
+            limit -= len(buffer)
+            if limit < 0:
+                return False
+        return True
+
+    async def send(self, client: Any, key: str, name: str) -> "asyncio.Future[Any]":
+        """Returns obstore's ended future, so that its errors are told from the body's."""
+        put = asyncio.ensure_future(
+            obstore.put_async(
+                client, key, self._pull(), chunk_size=self._part, max_concurrency=self._in_flight
+            )
+        )
+        push = asyncio.ensure_future(self._push(name))
+        try:
+            await asyncio.wait([put, push], return_when=asyncio.FIRST_COMPLETED)
+            if not put.done():
+                push.result()
+                await asyncio.wait([put])
+        except BaseException:
+            # Cancelling `put` would leave the parts behind; an error from the stream aborts them.
+            self._given_up = True
+            with contextlib.suppress(asyncio.QueueFull):
+                self._queue.put_nowait(None)
+            push.cancel()
+            await asyncio.gather(put, return_exceptions=True)
+            raise
+        finally:
+            push.cancel()
+            await asyncio.gather(push, return_exceptions=True)
+        return put
+
+    async def _push(self, name: str) -> None:
+        room, small = self._part * MAX_PARTS, bytearray()
+        async for buffer in self._buffers():
+            if (room := room - len(buffer)) < 0:
+                raise InvalidArgumentError(
+                    f"{name}: the stream needs over {MAX_PARTS} parts; give it a true size_hint"
+                )
+            if len(buffer) < _WORTH_A_HOP:
+                small += buffer
+                if len(small) < _WORTH_A_HOP:
+                    continue
+                buffer = b""
+            if small:
+                await self._queue.put(small)
+                small = bytearray()
+            for start in range(0, len(buffer), self._part):
+                await self._queue.put(memoryview(buffer)[start : start + self._part])
+        await self._queue.put(small)
+        await self._queue.put(None)
+
+    async def _buffers(self) -> AsyncIterator[Buffer]:
+        self.taken.reverse()
+        while self.taken:
+            yield self.taken.pop()
+        async for buffer in self._source:
+            yield buffer
+
+    async def _pull(self) -> AsyncIterator[Buffer]:
+        while (buffer := await self._queue.get()) is not None and not self._given_up:
+            yield buffer
+        if self._given_up:
+            raise InterruptedError("the upload was given up")
+
+
+class Streamed:
+    """Buffers at hand, as a body for `Upload`."""
+
+    def __init__(self, buffers: Sequence[Buffer]) -> None:
+        self._buffers, self.size_hint = buffers, sum(map(len, buffers))
+
+    async def __aiter__(self) -> AsyncIterator[Buffer]:
+        for buffer in self._buffers:
+            yield buffer
