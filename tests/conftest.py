@@ -1,0 +1,92 @@
+"""Fixtures for all tests. A "place" is `(url, storage_options)` of a fresh, empty folder.
+
+server     Our own S3, GCS and web host on loopback, new for each test (tests/support/server.py):
+           places `.s3(path)`, `.gcs(path)`, `.http(path)`; `.put`, `.get`, `.load(folder, prefix)`;
+           `.take_log()`, `.uploads`, `.most_in_flight`; `.inject`, `.inject_randomly`, `.latency`.
+           The habits of odd hosts are attributes (tests/support/objects.py).
+s3         A place on MinIO ($SHARDWISE_TEST_MINIO, or `minio` on PATH), else on moto.
+minio      A place on MinIO, or a skip. Use it for races, which moto gets wrong.
+s3_server  The server behind those two; `.client()` is boto3's.
+writable   A place on each writable backend in turn: memory, local, s3, gcs.
+corpus     The folder ../shared/corpus, or a skip.
+
+The environment, which subprocesses inherit, holds no cloud credentials or proxies, and every
+metadata service is switched off or points at loopback.
+"""
+
+import os
+import socket
+import uuid
+from pathlib import Path
+
+import pytest
+
+from tests.support.s3_servers import BUCKET, S3Server, minio_binary
+from tests.support.server import Server
+
+
+def pytest_configure(config):
+    for name in [*os.environ]:
+        if name.upper().startswith(("AWS_", "GOOGLE_", "GCE_")) or name.upper().endswith("_PROXY"):
+            del os.environ[name]
+    deaf = socket.socket()  # holds a port, and refuses every connection to it
+    deaf.bind(("127.0.0.1", 0))
+    config.add_cleanup(deaf.close)
+    nowhere = f"127.0.0.1:{deaf.getsockname()[1]}"
+    no_file = str(Path(__file__).with_name("no-such-file"))
+    os.environ.update(
+        AWS_CONFIG_FILE=no_file,
+        AWS_SHARED_CREDENTIALS_FILE=no_file,
+        AWS_EC2_METADATA_DISABLED="true",
+        AWS_EC2_METADATA_SERVICE_ENDPOINT=f"http://{nowhere}",
+        AWS_METADATA_ENDPOINT=f"http://{nowhere}",
+        GCE_METADATA_HOST=nowhere,
+        GCE_METADATA_IP=nowhere,
+        GCE_METADATA_ROOT=nowhere,
+    )
+
+
+@pytest.fixture
+def server():
+    server = Server()
+    yield server
+    server.close()
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    server = S3Server(tmp_path_factory.mktemp("s3"))
+    server.start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def s3(s3_server):
+    return f"s3://{BUCKET}/{uuid.uuid4().hex}", dict(s3_server.options)
+
+
+@pytest.fixture
+def minio(request):
+    if not minio_binary():
+        pytest.skip("needs MinIO")
+    return request.getfixturevalue("s3")
+
+
+@pytest.fixture(params=["memory", "local", "s3", "gcs"])
+def writable(request, tmp_path):
+    if request.param == "memory":
+        return f"memory://{uuid.uuid4().hex}/data", None
+    if request.param == "local":
+        return str(tmp_path / "data"), None
+    if request.param == "s3":
+        return request.getfixturevalue("s3")
+    return request.getfixturevalue("server").gcs()
+
+
+@pytest.fixture(scope="session")
+def corpus():
+    folder = Path(__file__).resolve().parents[2] / "shared" / "corpus"
+    if not folder.is_dir():
+        pytest.skip("needs the corpus")
+    return folder

@@ -1,0 +1,20 @@
+import functools
+import inspect
+
+import pytest
+
+from shardwise import runtime
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_pycollect_makeitem(collector, name, obj):
+    """Async tests here run on the runtime's loop, where backends are always called."""
+    if not (name.startswith("test_") and inspect.iscoroutinefunction(obj)):
+        return None
+
+    @functools.wraps(obj)
+    def blocking(**fixtures):
+        runtime.current().block(obj(**fixtures))
+
+    setattr(collector.obj, name, blocking)
+    return collector.ihook.pytest_pycollect_makeitem(collector=collector, name=name, obj=blocking)

@@ -1,0 +1,1 @@
+"""Servers and helpers that tests share. See tests/conftest.py."""
