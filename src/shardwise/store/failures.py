@@ -33,19 +33,24 @@ class Failure(NamedTuple):
     @classmethod
     def of(cls, error: Exception) -> "Failure":
         summary, _, debug = str(error).partition("\n\nDebug source:")
+        summary = re.sub(r"^.*Error performing \S+ \S+ in .*? - |(?<=//)[^/\s]*@", "", summary)
         code, message = (_find(f"<{tag}>([^<]*)<", summary) for tag in ("Code", "Message"))
-        if status := _find(r"status: (\d{3}),", debug):
+        if status := _find(r"Status {\n *status: (\d{3}),", debug):
             return cls(int(status), code, ": ".join(filter(None, (code, message))), "")
-        if "BareRedirect" in debug:
+        if "inner: BareRedirect" in debug:
             return cls(301, "", "(the bucket is in another region)", "")
         if code:  # the completion of an upload can fail with status 200
             return cls(500, code, f"{code}: {message}", "")
         cause = _find(r'(?:message: "|error: ")([^"]+)', debug) or _find(
             r"InvalidCertificate\(\s*(\w+)", debug
         )
-        summary = re.sub(r"^.*Error performing \S+ \S+ in .*? - |(?<=//)[^/\s]*@", "", summary)
         kind = "Certificate" if "InvalidCertificate" in debug else _find(r"kind: (\w+)", debug)
         return cls(None, "", summary + (cause and f" ({cause})"), kind * ("HttpError" in debug))
+
+    @property
+    def bad_range(self) -> bool:
+        """Servers answer a suffix of an empty object with 416, 200 or a malformed 206."""
+        return self.status == 416 or (self.status is None and "range" in self.detail.lower())
 
     @property
     def wrong_region(self) -> bool:

@@ -5,6 +5,7 @@ There, each call is forwarded to a freshly started interpreter, which runs `rela
 
 import asyncio
 import contextlib
+import ctypes
 import glob
 import itertools
 import os
@@ -40,6 +41,9 @@ def _before_fork() -> None:
 def _in_child() -> None:
     global obstore_hangs
     obstore_hangs = _obstore_has_threads
+    # Never finalized, not even at exit: closing the parent's connections from here would take
+    # them out of the epoll set that both processes share.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(runtime._inherited))
 
 
 if sys.platform != "win32":
@@ -74,7 +78,7 @@ class _Relay:
             try:
                 # Not multiprocessing, which a daemonic worker may not use. A session of its own
                 # keeps Ctrl-C away, so that it can still abort uploads.
-                process = subprocess.Popen(
+                process = self.process = subprocess.Popen(
                     [sys.executable, "-P", "-m", "shardwise.store.relay", str(os.getpid())],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,

@@ -8,7 +8,8 @@ from typing import Any, ClassVar
 import obstore.store
 
 from shardwise.errors import AccessDeniedError
-from shardwise.store.bucket import METADATA_TIMEOUT, BucketStore, Connection
+from shardwise.store.bucket import BucketStore
+from shardwise.store.clients import METADATA_TIMEOUT, Connection
 from shardwise.store.remote import is_on
 
 _CREDENTIALS = (

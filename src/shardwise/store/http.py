@@ -153,10 +153,10 @@ class HTTPStore(Store):
         if size and whole.info.size not in (size, None):
             whole.close()
             raise TransientError(f"{self.locate(key)}: changed while it was being read")
-        if size != 0:  # any host may refuse a suffix of nothing
+        if not size and isinstance(whole, _HTTPReply):  # it is the whole object
+            whole = await whole.tail(length) or whole
+        if whole.info.size != 0:  # any host may refuse a suffix of nothing
             host.takes_suffixes = False
-        if size is None and isinstance(whole, _HTTPReply):
-            return await whole.tail(length) or whole
         return whole
 
     async def head(self, key: str) -> ObjectInfo:

@@ -72,6 +72,9 @@ def check_options(url: str, options: Mapping[str, Any], known: Collection[str]) 
             )
         if name.endswith(("client_options", "headers")) and not isinstance(value, Mapping):
             raise InvalidArgumentError(f"{url}: the storage option {name!r} must be a dict")
+        # obstore panics on a header that holds a line break. Only the key file's JSON may.
+        if isinstance(value, str) and not value.isprintable() and name != "service_account_key":
+            raise InvalidArgumentError(f"{url}: the storage option {name!r} must be one line")
 
 
 def is_on(value: object) -> bool:

@@ -11,7 +11,8 @@ import obstore
 import obstore.store
 
 from shardwise.errors import AccessDeniedError, MissingExtraError
-from shardwise.store.bucket import METADATA_TIMEOUT, BucketStore, Connection
+from shardwise.store.bucket import BucketStore
+from shardwise.store.clients import METADATA_TIMEOUT, Connection
 from shardwise.store.failures import Failure
 from shardwise.store.remote import is_on
 
