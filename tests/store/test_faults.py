@@ -175,14 +175,20 @@ async def test_parts_are_retried_and_a_failed_upload_is_aborted(server, kind):
     server.inject(503, method="PUT")
     await store.write(key, Stream(data))
     assert server.get("data/k") == data
+    # Each case has its own key, since the parts of an aborted upload may still be arriving.
     with pytest.raises(ZeroDivisionError):
-        await store.write(key, Stream(data, then=ZeroDivisionError()))
-    server.inject(403, method="PUT")
+        await store.write("a", Stream(data, then=ZeroDivisionError()))
+    server.inject(403, method="PUT", key="b")
     with pytest.raises(errors.AccessDeniedError):
-        await store.write(key, Stream(data, memory=1))
-    server.inject("lost", method="POST", after=1)
+        await store.write("b", Stream(data, memory=1))
+    server.latency = 0.05  # so the last part fails after the stream has ended
+    server.inject(403, method="PUT", key="c", after=2)
+    with pytest.raises(errors.AccessDeniedError):
+        await store.write("c", Stream(data[: 12 * MIB], size_hint=12 * MIB))
+    server.inject("lost", method="POST", key="d", after=1)
     with pytest.raises(errors.TransientError):
-        await store.write(key, Stream(data))
+        await store.write("d", Stream(data))
+    assert server.objects.keys() == {key, "d"}
     assert server.uploads == {}
 
 

@@ -232,6 +232,12 @@ class _HTTPReply(Reply):
             del kept[:-length]
         return HeldReply(self.info._replace(size=size), size - len(kept), kept)
 
+    async def read(self) -> Buffer:
+        body = bytearray()  # grown in place, where joining pieces would hold the body twice
+        async for piece in self.stream():
+            body += piece
+        return body
+
     async def stream(self) -> AsyncIterator[Buffer]:
         at, stop = self._sent_start, self._stop
         try:
