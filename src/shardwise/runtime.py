@@ -9,8 +9,8 @@ import os
 import sys
 import threading
 import time
-from collections.abc import Awaitable, Callable, Coroutine, Hashable, Iterable
-from typing import Any, TypeVar, cast
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable
+from typing import Any, Generic, TypeVar, cast
 
 if sys.platform == "win32":
     from asyncio import new_event_loop
@@ -60,25 +60,17 @@ class Runtime:
         self._closers.append(closer)
 
     def block(self, coroutine: Coroutine[Any, Any, T]) -> T:
-        """Run a coroutine on the loop and wait. Ctrl-C cancels it and lets it clean up."""
-        loop = self.loop
-        if asyncio._get_running_loop() is loop:
+        """Run a coroutine on the loop and wait."""
+        if asyncio._get_running_loop() is self.loop:
             coroutine.close()
             raise RuntimeError("a blocking call on shardwise's own loop; use shardwise.aio here")
-        job = _Job(coroutine, loop)
-        try:
-            return job.outcome.result()
-        finally:
-            if not job.outcome.done():
-                job.cancel()
-                concurrent.futures.wait([job.outcome], timeout=5)
+        return Job(coroutine, self.loop).wait()
 
     async def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Await a coroutine on the loop, from any loop."""
         if asyncio.get_running_loop() is self.loop:
             return await coroutine
-        job = _Job(coroutine, self.loop)
-        return await _finish(job.outcome, job.cancel)
+        return await Job(coroutine, self.loop).finish()
 
     async def work(self, function: Callable[..., T], *args: Any) -> T:
         """Call a function on a worker. Even if cancelled, it is over when this returns."""
@@ -94,7 +86,10 @@ class Runtime:
         The caller takes part and never waits for a helper that has not begun, so calls may nest.
         """
         rest = iter(items)
-        first = list(itertools.islice(rest, CORES))
+        first = list(itertools.islice(rest, max(2, CORES)))
+        if len(first) == 1:
+            function(first[0])
+            return
         rest, lock, failed = itertools.chain(first, rest), threading.Lock(), threading.Event()
 
         def drain() -> None:
@@ -112,7 +107,7 @@ class Runtime:
         helpers = []
         try:
             with contextlib.suppress(RuntimeError):  # as in `work`
-                helpers += [self._pool.submit(drain) for _ in first[1:]]
+                helpers += [self._pool.submit(drain) for _ in first[1:CORES]]
             drain()
         finally:
             begun = [helper for helper in helpers if not helper.cancel()]
@@ -137,7 +132,7 @@ class Runtime:
                 await asyncio.wait(others, timeout=2)
             await self.aclose()
 
-        concurrent.futures.wait([_Job(wind_down(), self.loop).outcome], timeout=5)
+        concurrent.futures.wait([Job(wind_down(), self.loop).outcome], timeout=5)
         # obstore's threads abort the process if they still want the GIL during finalization.
         time.sleep(0.02)
         self.loop.call_soon_threadsafe(self.loop.stop)
@@ -145,11 +140,11 @@ class Runtime:
         self._loop = self._thread = None
 
 
-class _Job:
+class Job(Generic[T]):
     """A coroutine on another thread's loop, whose outcome is set only once it has really ended."""
 
-    def __init__(self, coroutine: Coroutine[Any, Any, Any], loop: asyncio.AbstractEventLoop):
-        self.outcome: concurrent.futures.Future[Any] = concurrent.futures.Future()
+    def __init__(self, coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop):
+        self.outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
         self._loop = loop
         loop.call_soon_threadsafe(self._start, coroutine)
 
@@ -168,6 +163,27 @@ class _Job:
 
     def cancel(self) -> None:
         self._loop.call_soon_threadsafe(lambda: self._task.cancel())
+
+    def wait(self) -> T:
+        """Ctrl-C cancels the job and lets it clean up."""
+        try:
+            return self.outcome.result()
+        finally:
+            if not self.outcome.done():
+                self.cancel()
+                concurrent.futures.wait([self.outcome], timeout=5)
+
+    async def finish(self) -> T:
+        return await _finish(self.outcome, self.cancel)
+
+
+def inline(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run, on this thread, a coroutine that is known never to wait."""
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        return cast(T, done.value)
+    raise AssertionError(f"{coroutine} had to wait")
 
 
 async def _finish(future: "concurrent.futures.Future[T]", cancel: Callable[[], object]) -> T:
@@ -196,7 +212,7 @@ def current() -> Runtime:
 
 
 @contextlib.asynccontextmanager
-async def lend_loop() -> Any:
+async def lend_loop() -> AsyncIterator[None]:
     """Make the running loop the process's I/O loop, which saves a server two thread hops."""
     global _current
     previous, _current = _current, Runtime()

@@ -40,11 +40,11 @@ class BufferHandle(Handle):
     """An object that is held in memory."""
 
     def __init__(self, data: Buffer, version: str | None = None) -> None:
-        self._data = memoryview(data)
+        self.data = memoryview(data)
         self.size, self.version = len(data), version
 
     def read(self, start: int, stop: int) -> Buffer:
-        return self._data[start:stop]
+        return self.data[start:stop]
 
 
 class Draft(ABC):
@@ -85,12 +85,10 @@ class DirectStore(Store):
     def get(self, key: str, most: int) -> Buffer | None:
         """The first `most` bytes: for a small object, cheaper than `open`."""
 
-    def prune(self, prefix: str) -> None:
-        """Remove empty folders and what killed writers left, below a prefix nobody writes to."""
-
-    def is_link(self, key: str) -> bool:
-        """Whether the key is a symbolic link, whose target deleting must leave alone."""
-        return False
+    def clear(self, prefix: str) -> None:
+        """Remove everything in a folder that nobody else is using."""
+        for entry in [*self.scan(prefix, recursive=True)]:
+            self.remove(entry.key)
 
     def put(
         self,

@@ -5,6 +5,7 @@ import errno
 import fcntl
 import os
 import secrets
+import shutil
 import stat
 import time
 from collections.abc import Iterator, Sequence
@@ -67,14 +68,14 @@ class LocalStore(DirectStore):
             if error.errno not in _ABSENT:
                 raise _translate(path, error) from error
 
-    def prune(self, prefix: str) -> None:
-        for folder, _, names in os.walk(self._root + prefix, topdown=False):
-            with contextlib.suppress(OSError):
-                for name in names:
-                    if name.endswith(STAGED_SUFFIX):
-                        os.unlink(os.path.join(folder, name))
-                if folder != self._root + prefix:
-                    os.rmdir(folder)
+    def clear(self, prefix: str) -> None:
+        try:
+            for entry in [*os.scandir(self._root + prefix)]:
+                # What a link points to is not ours to remove.
+                (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
+        except OSError as error:
+            if error.errno not in _ABSENT:
+                raise _translate(self._root + prefix, error) from error
 
     def scan(self, prefix: str, recursive: bool) -> Iterator[Entry]:
         folder = f"{prefix.strip('/')}/".lstrip("/")
@@ -95,9 +96,6 @@ class LocalStore(DirectStore):
                 yield from self.scan(key, recursive)
             else:
                 yield Entry(f"{key}/", 0)
-
-    def is_link(self, key: str) -> bool:
-        return os.path.islink(self._root + key)
 
 
 class _File(Handle):
