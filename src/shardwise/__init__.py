@@ -1,1 +1,50 @@
 """Sharded Zarr arrays on S3, GCS, HTTP and local disk."""
+
+from shardwise import aio
+from shardwise.api.array import Array
+from shardwise.api.group import Group
+from shardwise.api.opening import (
+    consolidate_metadata,
+    create_array,
+    create_group,
+    open,
+    open_array,
+    open_group,
+)
+from shardwise.errors import (
+    ConflictError,
+    CorruptDataError,
+    MetadataError,
+    NotFoundError,
+    ShardwiseError,
+    StoreError,
+    TransientError,
+)
+from shardwise.store.contract import Entry, ObjectInfo, Reply, Store
+from shardwise.traffic.opened import open_store
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Array",
+    "ConflictError",
+    "CorruptDataError",
+    "Entry",
+    "Group",
+    "MetadataError",
+    "NotFoundError",
+    "ObjectInfo",
+    "Reply",
+    "ShardwiseError",
+    "Store",
+    "StoreError",
+    "TransientError",
+    "aio",
+    "consolidate_metadata",
+    "create_array",
+    "create_group",
+    "open",
+    "open_array",
+    "open_group",
+    "open_store",
+]

@@ -29,6 +29,10 @@ class NotFoundError(StoreError, FileNotFoundError):
     """No such object, array or group."""
 
 
+class NoSuchMemberError(NotFoundError, KeyError):
+    """A group has no member of that name."""
+
+
 class AlreadyExistsError(StoreError, FileExistsError):
     """Creating would overwrite something."""
 

@@ -4,6 +4,7 @@ import asyncio
 import atexit
 import concurrent.futures
 import contextlib
+import ctypes
 import itertools
 import os
 import sys
@@ -72,13 +73,15 @@ class Runtime:
             return await coroutine
         return await Job(coroutine, self.loop).finish()
 
-    async def work(self, function: Callable[..., T], *args: Any) -> T:
+    async def work(
+        self, function: Callable[..., T], *args: Any, on_cancel: Callable[[], object] = bool
+    ) -> T:
         """Call a function on a worker. Even if cancelled, it is over when this returns."""
         try:
             future = self._pool.submit(function, *args)
         except RuntimeError:  # the interpreter is exiting, and pools take no more work
             return function(*args)
-        return await _finish(future, future.cancel)
+        return await _finish(future, lambda: future.cancel() or on_cancel())
 
     def spread(self, function: Callable[[T], object], items: Iterable[T]) -> None:
         """Call a function for each item, on this thread and on workers that are idle.
@@ -204,7 +207,6 @@ async def _finish(future: "concurrent.futures.Future[T]", cancel: Callable[[], o
 
 
 _current = Runtime()
-_inherited: list[Runtime] = []
 
 
 def current() -> Runtime:
@@ -227,8 +229,9 @@ async def lend_loop() -> AsyncIterator[None]:
 
 def _start_afresh() -> None:
     global _current
-    # Finalizing the parent's loop or sockets here would disturb the parent, so they are kept.
-    _inherited.append(_current)
+    # Never finalized, not even at exit: closing the parent's connections from here would take
+    # them out of the epoll set that both processes share.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_current))
     _current = Runtime()
 
 

@@ -5,6 +5,8 @@ from collections.abc import AsyncIterable, AsyncIterator, Iterator, Sequence
 from itertools import islice
 from typing import Self
 
+import numpy as np
+
 from shardwise import runtime
 from shardwise.errors import ConflictError, NotFoundError
 from shardwise.store.contract import Body, Buffer, Entry, ObjectInfo, Reply, Store
@@ -23,8 +25,8 @@ class Handle(ABC):
     def read(self, start: int, stop: int) -> Buffer:
         """Exactly those bytes, which must lie within `size`."""
 
-    def read_into(self, start: int, target: memoryview) -> None:
-        target[:] = self.read(start, start + len(target))
+    @abstractmethod
+    def read_into(self, start: int, target: memoryview) -> None: ...
 
     def close(self) -> None:  # noqa: B027
         pass
@@ -45,6 +47,10 @@ class BufferHandle(Handle):
 
     def read(self, start: int, stop: int) -> Buffer:
         return self.data[start:stop]
+
+    def read_into(self, start: int, target: memoryview) -> None:
+        # NumPy lets go of the GIL while it copies.
+        np.frombuffer(target, np.uint8)[:] = np.frombuffer(self.data, np.uint8, len(target), start)
 
 
 class Draft(ABC):

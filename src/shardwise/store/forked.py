@@ -5,7 +5,6 @@ There, each call is forwarded to a freshly started interpreter, which runs `rela
 
 import asyncio
 import contextlib
-import ctypes
 import glob
 import itertools
 import os
@@ -41,9 +40,6 @@ def _before_fork() -> None:
 def _in_child() -> None:
     global obstore_hangs
     obstore_hangs = _obstore_has_threads
-    # Never finalized, not even at exit: closing the parent's connections from here would take
-    # them out of the epoll set that both processes share.
-    ctypes.pythonapi.Py_IncRef(ctypes.py_object(runtime._inherited))
 
 
 if sys.platform != "win32":

@@ -1,0 +1,61 @@
+"""Writers of one process to one object take turns, and each turn writes for all who wait."""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Hashable
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+T = TypeVar("T")
+
+
+@dataclass(eq=False)
+class _Request(Generic[T]):
+    item: T
+    done: bool = False
+    turn: asyncio.Event | None = None
+    """Set while another writer has the item; fires when that turn ends."""
+
+
+@dataclass
+class _Queue(Generic[T]):
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+    requests: list[_Request[T]] = field(default_factory=list)
+
+
+class Combiner(Generic[T]):
+    def __init__(self) -> None:
+        self._queues: dict[Hashable, _Queue[T]] = {}
+
+    async def submit(
+        self, key: Hashable, item: T, commit: Callable[[list[T]], Awaitable[None]]
+    ) -> None:
+        """If the writer whose turn it is fails or is cancelled, the next one takes over."""
+        queue, request = self._queues.setdefault(key, _Queue()), _Request(item)
+        queue.requests.append(request)
+        try:
+            async with queue.lock:
+                if not request.done:
+                    await self._take_turn([r for r in queue.requests if not r.done], commit)
+        finally:
+            queue.requests.remove(request)
+            if not queue.requests:
+                del self._queues[key]
+            while request.turn:  # cancelled, but the caller's values are still being read
+                with contextlib.suppress(asyncio.CancelledError):
+                    await request.turn.wait()
+
+    @staticmethod
+    async def _take_turn(
+        taken: list[_Request[T]], commit: Callable[[list[T]], Awaitable[None]]
+    ) -> None:
+        turn, done = asyncio.Event(), False
+        for request in taken:
+            request.turn = turn
+        try:
+            await commit([request.item for request in taken])
+            done = True
+        finally:
+            for request in taken:
+                request.turn, request.done = None, done
+            turn.set()

@@ -1,0 +1,94 @@
+"""A shard's bytes, produced while they are being stored."""
+
+import asyncio
+import collections
+import contextlib
+import itertools
+import tempfile
+from collections.abc import AsyncGenerator, Callable
+from typing import TypeAlias
+
+from shardwise import runtime
+from shardwise.format.compressors import Buffer
+from shardwise.format.shard import Encoded, IndexBuilder, Sharding
+from shardwise.plan.edit import BATCH_BYTES, Edit
+from shardwise.traffic.tasks import cancel_all
+
+Batches: TypeAlias = Callable[[], AsyncGenerator[Encoded, None]]
+"""Starts a shard's chunks from the beginning, as a retry needs."""
+
+
+class NoChunksError(Exception):
+    """Ends a write that would store a shard without chunks."""
+
+
+async def encode_ahead(edit: Edit, ahead: int, ordered: bool) -> AsyncGenerator[Encoded, None]:
+    """An edit's batches, `ahead` of them encoded at a time."""
+    work, batches = runtime.current().work, iter(edit.batches)
+    if len(edit.batches) == 1:
+        yield await work(edit.encode, edit.batches[0])
+        return
+    running: collections.deque[asyncio.Task[Encoded]] = collections.deque()
+    try:
+        while True:
+            for batch in itertools.islice(batches, ahead - len(running)):
+                running.append(asyncio.create_task(work(edit.encode, batch)))
+            if not running:
+                return
+            awaited = [running[0]] if ordered else running
+            done, _ = await asyncio.wait(awaited, return_when=asyncio.FIRST_COMPLETED)
+            running.remove(task := done.pop())
+            yield task.result()
+    finally:
+        await cancel_all(running)
+
+
+class ShardStream:
+    """The body of a write. `size_hint` and `memory` tell the store how to cut it into parts."""
+
+    def __init__(self, sharding: Sharding, batches: Batches, may_be_empty: bool, memory: int):
+        self._sharding, self._batches, self._may_be_empty = sharding, batches, may_be_empty
+        self.size_hint, self.memory, self.size = sharding.largest, memory, 0
+        self._started: list[AsyncGenerator[Buffer, None]] = []
+
+    def __aiter__(self) -> AsyncGenerator[Buffer, None]:
+        self._started.append(self._spooled() if self._sharding.at_start else self._chunks_first())
+        return self._started[-1]
+
+    async def aclose(self) -> None:
+        """Stop the encoding that a failed write left behind: it reads the caller's array."""
+        for stream in self._started:
+            while stream.ag_running:  # type: ignore[attr-defined]  # the store's task is ending
+                await asyncio.sleep(0.001)
+            await stream.aclose()
+
+    async def _chunks_first(self) -> AsyncGenerator[Buffer, None]:
+        builder, chunks, self.size = IndexBuilder(self._sharding), 0, self._sharding.index_size
+        async with contextlib.aclosing(self._batches()) as batches:
+            async for batch in batches:
+                chunks += len(batch.cells)
+                self.size += int(batch.lengths.sum())
+                for buffer in builder.add(batch):
+                    yield buffer
+        if not chunks and not self._may_be_empty:
+            raise NoChunksError
+        yield builder.finish()
+
+    async def _spooled(self) -> AsyncGenerator[Buffer, None]:
+        """The index is known last and goes first, so the chunks wait in a file."""
+        work, size = runtime.current().work, 0
+        waiting: list[Buffer] = []
+        with tempfile.TemporaryFile() as spool:
+            async with contextlib.aclosing(self._chunks_first()) as buffers:
+                async for buffer in buffers:
+                    if size >= BATCH_BYTES:
+                        await work(spool.writelines, waiting)
+                        waiting, size = [], 0
+                    waiting.append(buffer)
+                    size += len(buffer)
+            yield waiting.pop()
+            await work(spool.seek, 0)
+            while piece := await work(spool.read, BATCH_BYTES):
+                yield piece
+            for buffer in waiting:
+                yield buffer

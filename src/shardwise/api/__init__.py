@@ -1,0 +1,1 @@
+"""The blocking API: thin forwarding to `shardwise.aio`."""

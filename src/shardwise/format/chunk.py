@@ -1,0 +1,188 @@
+"""A codec chain at work: chunks to bytes and back, many at a time."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+from numpy.typing import NDArray
+
+from shardwise.errors import MetadataError
+from shardwise.format import limits
+from shardwise.format.compressors import Buffer, Step, Zstd
+from shardwise.format.dtypes import Array, DType
+from shardwise.format.filters import flat_bytes
+
+Ints: TypeAlias = NDArray[np.int64]
+
+TINY = 4096  # below this many bytes, a call costs more than the work on a chunk
+
+
+class DamagedChunkError(Exception):
+    """The chunk in `row` of a batch cannot be decoded. The caller knows its name."""
+
+    def __init__(self, row: int, cause: object) -> None:
+        super().__init__(str(cause))
+        self.row = row
+
+
+class Packed(NamedTuple):
+    """Encoded chunks: the i-th is `data[starts[i]:stops[i]]`."""
+
+    data: Buffer
+    starts: Ints
+    stops: Ints
+
+    def pieces(self) -> list[memoryview]:
+        view = memoryview(self.data)
+        return [view[a:b] for a, b in zip(self.starts.tolist(), self.stops.tolist())]
+
+    def joined(self) -> Buffer:
+        """All chunks end to end; no copy if they lie so."""
+        if (self.starts[1:] == self.stops[:-1]).all():
+            return memoryview(self.data)[self.starts[0] : self.stops[-1]]
+        return b"".join(self.pieces())
+
+
+class Steps:
+    """Steps in a row, each of which knows the most that it may decode to."""
+
+    def __init__(self, steps: Sequence[Step], size: int) -> None:
+        self.steps, sizes = steps, [size]
+        for step in steps:
+            sizes.append(step.encoded_size(sizes[-1]))
+        self._undo = [(step.decode, limit) for step, limit in zip(steps, sizes)][::-1]
+        self.encoded_size = sizes[-1]
+        self.exact = all(step.exact for step in steps)
+
+    def encode(self, data: Buffer) -> Buffer:
+        for step in self.steps:
+            data = step.encode(data)
+        return data
+
+    def decode(self, data: Buffer) -> Buffer:
+        for decode, limit in self._undo:
+            data = decode(data, limit)
+        return data
+
+
+class ChunkCodec:
+    """For types of fixed size. A *stack* is an array of shape `(count, *shape)`.
+
+    A chunk is stored with its axes in the order `axes`, as `stored`, then passed through `steps`.
+    """
+
+    def __init__(
+        self, shape: tuple[int, ...], axes: tuple[int, ...], stored: DType, steps: Sequence[Step]
+    ) -> None:
+        self.shape, self.stored = shape, stored
+        self.nbytes = math.prod(shape) * stored.itemsize
+        if self.nbytes > limits.CHUNK_BYTES:
+            raise MetadataError(
+                f"a chunk of {shape} is past the limit of {limits.CHUNK_BYTES >> 30} GiB"
+            )
+        self.chain = Steps(steps, limits.TEXT_CHUNK_BYTES if stored.hasobject else self.nbytes)
+        self._stored_shape = [shape[axis] for axis in axes]
+        self._to_stored = (0, *(axis + 1 for axis in axes))
+        self._from_stored = (0, *(axes.index(axis) + 1 for axis in range(len(axes))))
+        self._zstd = steps[0] if len(steps) == 1 and isinstance(steps[0], Zstd) else None
+        # Whether the steps decode to the very bytes of a C-ordered array, and need not even that.
+        self.plain = list(axes) == sorted(axes) and stored.isnative and not stored.hasobject
+        self.raw = self.plain and not steps
+
+    def decode(self, chunks: Packed, into: Array | None = None) -> Array:
+        """A stack, which may be read-only. `into` must be C-contiguous, and needs `plain`."""
+        count = len(chunks.starts)
+        data = self._decode_bytes(chunks, None if into is None else flat_bytes(into))
+        stack = np.frombuffer(data, self.stored).reshape(count, *self._stored_shape)
+        return stack if self.plain else stack.transpose(self._from_stored)
+
+    def _decode_bytes(self, chunks: Packed, target: memoryview | None) -> Buffer:
+        size, count = self.nbytes, len(chunks.starts)
+        if not self.chain.steps and (chunks.stops - chunks.starts == size).all():
+            data = chunks.joined()
+        elif count == 1 and (target is None or not self._zstd):
+            data = self._decode_one(0, chunks.pieces()[0])
+        elif size <= TINY and not self._zstd:
+            data = self._decode_tiny(chunks)
+        else:
+            target = np.empty(count * size, np.uint8).data if target is None else target
+            pieces = chunks.pieces()
+            if not (self._zstd and self._zstd.decode_into(pieces, chunks.joined(), target)):
+                for row, piece in enumerate(pieces):
+                    target[row * size : (row + 1) * size] = self._decode_one(row, piece)
+            return target
+        if target is not None:
+            np.frombuffer(target, np.uint8)[:] = np.frombuffer(data, np.uint8)  # frees the GIL
+        return data
+
+    def _decode_tiny(self, chunks: Packed) -> Buffer:
+        """Tiny chunks repeat often (masks, labels, shard indexes), so each is decoded once."""
+        first = chunks.starts.min()
+        data = bytes(chunks.data[first : chunks.stops.max()])
+        bounds = zip((chunks.starts - first).tolist(), (chunks.stops - first).tolist())
+        pieces = [data[start:stop] for start, stop in bounds]
+        rows = {piece: row for row, piece in enumerate(pieces)}
+        decoded = {piece: self._decode_one(row, piece) for piece, row in rows.items()}
+        return b"".join(map(decoded.__getitem__, pieces))
+
+    def _decode_one(self, row: int, piece: Buffer) -> Buffer:
+        try:
+            data = self.chain.decode(piece)
+        except MemoryError:
+            raise
+        except Exception as error:  # each library has its own
+            raise DamagedChunkError(row, error) from error
+        if len(data) != self.nbytes and not self.stored.hasobject:
+            raise DamagedChunkError(row, f"it decodes to {len(data)} bytes, not {self.nbytes}")
+        return data
+
+    def encode(self, stack: Array) -> tuple[list[Buffer], Ints]:
+        """Buffers that hold the encoded chunks end to end, and the length of each chunk."""
+        count, size = len(stack), self.nbytes
+        if count > 1 and stack.strides[0] == 0:  # one chunk, repeated
+            (piece,), _ = self.encode(stack[:1])
+            repeats: list[Buffer] = (
+                [bytes(piece) * count] if len(piece) <= TINY else [piece] * count
+            )
+            return repeats, np.full(count, len(piece))
+        stack = stack.transpose(self._to_stored)
+        if self.stored.hasobject:
+            pieces = [self.chain.encode(self._serialize(chunk)) for chunk in stack[:, None]]
+        else:
+            data = flat_bytes(np.ascontiguousarray(stack, self.stored))
+            if not self.chain.steps:
+                return [data], np.full(count, size)
+            pieces = [self.chain.encode(data[at : at + size]) for at in range(0, len(data), size)]
+        lengths = np.fromiter(map(len, pieces), np.int64, count)
+        return [b"".join(pieces)] if size <= TINY else pieces, lengths
+
+    def _serialize(self, chunk: Array) -> Buffer:
+        raise NotImplementedError
+
+
+class TextCodec(ChunkCodec):
+    """For strings and bytes of variable length."""
+
+    def _serializer(self) -> "numcodecs.abc.Codec":  # type: ignore[name-defined]  # noqa: F821
+        import numcodecs
+
+        return numcodecs.VLenUTF8() if self.stored.kind == "T" else numcodecs.VLenBytes()
+
+    def decode(self, chunks: Packed, into: Array | None = None) -> Array:
+        stack = np.empty((len(chunks.starts), math.prod(self.shape)), self.stored)
+        for row, piece in enumerate(chunks.pieces()):
+            data = self._decode_one(row, piece)
+            try:
+                if (count := int.from_bytes(data[:4], "little")) != stack.shape[1]:
+                    raise ValueError(f"it holds {count} strings, not {stack.shape[1]}")
+                stack[row] = self._serializer().decode(data)
+            except (ValueError, SystemError) as error:
+                raise DamagedChunkError(row, error) from error
+        return stack.reshape(len(stack), *self._stored_shape).transpose(self._from_stored)
+
+    def _serialize(self, chunk: Array) -> Buffer:
+        data: Buffer = self._serializer().encode(chunk.astype(object).reshape(-1))
+        if len(data) > limits.TEXT_CHUNK_BYTES:
+            raise MetadataError("a chunk of strings is past the limit of 1 GiB")
+        return bytes(data)

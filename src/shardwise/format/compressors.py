@@ -1,0 +1,216 @@
+"""Compressors and checksums. None of them inflates its input past the limit it is given."""
+
+import bz2
+import lzma
+import struct
+import threading
+import zlib
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+import google_crc32c
+import numpy as np
+import zstandard
+from isal import isal_zlib
+
+from shardwise.errors import MetadataError
+from shardwise.format.documents import Document, expect
+
+Buffer: TypeAlias = bytes | bytearray | memoryview
+
+BLOSC_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
+_per_thread = threading.local()  # a zstd context is dear to make, and serves one thread
+
+
+class Step(ABC):
+    """A link in a codec chain, from flat bytes to flat bytes."""
+
+    exact = False
+    """Whether `encoded_size` is the size, rather than a bound."""
+
+    def encoded_size(self, size: int) -> int:
+        return size + size // 16 + 1024
+
+    @abstractmethod
+    def encode(self, data: Buffer) -> Buffer: ...
+
+    @abstractmethod
+    def decode(self, data: Buffer, limit: int) -> Buffer:
+        """Damage raises any exception whose text gives the cause."""
+
+
+def check_inflated(size: int, limit: int) -> None:
+    if size > limit:
+        raise ValueError(f"it decodes to more than {limit} bytes")
+
+
+def _level(options: Document, name: str, default: int, lowest: int, highest: int) -> int:
+    level = default if options.get(name) is None else expect(options[name], int, name)
+    if not lowest <= level <= highest:
+        raise MetadataError(f"{name} must be from {lowest} to {highest}, not {level}")
+    return level
+
+
+class Zstd(Step):
+    def __init__(self, options: Document) -> None:
+        self._settings = _level(options, "level", 0, -131072, 22), bool(options.get("checksum"))
+
+    def encode(self, data: Buffer) -> Buffer:
+        contexts: dict[Any, zstandard.ZstdCompressor] = _per_thread.__dict__
+        if self._settings not in contexts:
+            level, checksum = self._settings
+            contexts[self._settings] = zstandard.ZstdCompressor(level, write_checksum=checksum)
+        return contexts[self._settings].compress(data)
+
+    @staticmethod
+    def _decompressor() -> zstandard.ZstdDecompressor:
+        if not hasattr(_per_thread, "decompressor"):
+            _per_thread.decompressor = zstandard.ZstdDecompressor()
+        return _per_thread.decompressor  # type: ignore[no-any-return]
+
+    def decode(self, data: Buffer, limit: int) -> Buffer:
+        if zstandard.get_frame_parameters(data).content_size == limit:
+            return self._decompressor().decompress(data, allow_extra_data=False)
+        reader = self._decompressor().stream_reader(data, read_across_frames=True)
+        pieces, size = [], 0
+        while piece := reader.read(min(limit + 1, 1 << 22)):
+            pieces.append(piece)
+            check_inflated(size := size + len(piece), limit)
+        return b"".join(pieces)
+
+    def decode_into(self, frames: list[memoryview], joined: Buffer, target: memoryview) -> bool:
+        """Decode equal chunks in one call. False if they need `decode`, or are damaged."""
+        try:
+            # Else a short chunk and a long one could make up for each other.
+            if set(map(zstandard.frame_content_size, frames)) != {len(target) // len(frames)}:
+                return False
+            reader = self._decompressor().stream_reader(joined, read_across_frames=True)
+            return reader.readinto(target) == len(target) and not reader.read(1)
+        except zstandard.ZstdError:
+            return False
+
+
+def _inflate(make: Callable[[], Any], data: Buffer, limit: int) -> Buffer:
+    """Decode one or more streams in a row, as gzip, bz2 and xz allow, then any padding."""
+    decoded: bytes = b""
+    while True:
+        stream = make()
+        decoded += bytes(stream.decompress(data, limit + 1 - len(decoded)))
+        check_inflated(len(decoded), limit)
+        if not stream.eof:
+            raise ValueError("the compressed stream is cut short")
+        if not (data := stream.unused_data.lstrip(b"\0")):
+            return decoded
+
+
+class Deflate(Step):
+    def __init__(self, options: Document, window: int) -> None:
+        self._level, self._window = _level(options, "level", 1, -1, 9), window
+
+    def encode(self, data: Buffer) -> Buffer:
+        # ISA-L is several times quicker, but stops at level 3.
+        library = isal_zlib if 1 <= self._level <= 3 else zlib
+        return library.compress(data, self._level, self._window)  # type: ignore[no-any-return]
+
+    def decode(self, data: Buffer, limit: int) -> Buffer:
+        library = isal_zlib if limit > 2048 else zlib  # ISA-L takes longer to set up
+        return _inflate(lambda: library.decompressobj(self._window), data, limit)
+
+
+class Bz2(Step):
+    def __init__(self, options: Document) -> None:
+        self._level = _level(options, "level", 1, 1, 9)
+
+    def encode(self, data: Buffer) -> Buffer:
+        return bz2.compress(data, self._level)
+
+    def decode(self, data: Buffer, limit: int) -> Buffer:
+        return _inflate(bz2.BZ2Decompressor, data, limit)
+
+
+class Lzma(Step):
+    def __init__(self, options: Document) -> None:
+        self._format = _level(options, "format", lzma.FORMAT_XZ, 0, 3)
+        self._options = {name: options.get(name) for name in ("preset", "filters")}
+
+    def encode(self, data: Buffer) -> Buffer:
+        return lzma.compress(data, self._format, **self._options)  # type: ignore[arg-type]
+
+    def decode(self, data: Buffer, limit: int) -> Buffer:
+        filters = self._options["filters"] if self._format == lzma.FORMAT_RAW else None
+        return _inflate(lambda: lzma.LZMADecompressor(self._format, None, filters), data, limit)
+
+
+class Lz4(Step):
+    def __init__(self, options: Document) -> None:
+        from numcodecs import LZ4
+
+        self._codec = LZ4(_level(options, "acceleration", 1, 0, 65537))
+
+    def encode(self, data: Buffer) -> Buffer:
+        return self._codec.encode(data)  # type: ignore[no-any-return]
+
+    def decode(self, data: Buffer, limit: int) -> Buffer:
+        check_inflated(int.from_bytes(data[:4], "little"), limit)
+        return self._codec.decode(data)  # type: ignore[no-any-return]
+
+
+class Blosc(Step):
+    def __init__(self, options: Document, itemsize: int) -> None:
+        from numcodecs import blosc
+
+        self._library = blosc
+        name = expect(options.get("cname", "lz4"), str, "cname")
+        if name not in blosc.list_compressors():
+            raise MetadataError(f"blosc has no compressor {name!r:.80}")
+        typesize = _level(options, "typesize", itemsize, 0, 2**31 - 1) or 1
+        self._settings = (
+            name.encode(),
+            _level(options, "clevel", 5, 0, 9),
+            BLOSC_SHUFFLES.index(blosc_shuffle(options.get("shuffle", 1), typesize)),
+            _level(options, "blocksize", 0, 0, 2**31 - 1),
+            typesize,
+        )
+
+    def encode(self, data: Buffer) -> Buffer:
+        return self._library.compress(data, *self._settings)  # type: ignore[no-any-return]
+
+    def decode(self, data: Buffer, limit: int) -> Buffer:
+        # The library trusts the header's lengths. Some writers leave bytes after the frame.
+        if len(data) < 16 or struct.unpack_from("<I", data, 12)[0] > len(data):
+            raise ValueError("the blosc frame is cut short")
+        check_inflated(struct.unpack_from("<I", data, 4)[0], limit)
+        return self._library.decompress(data)  # type: ignore[no-any-return]
+
+
+def blosc_shuffle(shuffle: object, typesize: int) -> str:
+    """The v3 name of a shuffle mode. In v2 it is a number, and -1 chooses by type size."""
+    if shuffle == -1:
+        return "bitshuffle" if typesize == 1 else "shuffle"
+    for number, name in enumerate(BLOSC_SHUFFLES):
+        if shuffle in (number, name):
+            return name
+    raise MetadataError(f"blosc has no shuffle mode {shuffle!r:.80}")
+
+
+class Crc32c(Step):
+    exact = True
+
+    def encoded_size(self, size: int) -> int:
+        return size + 4
+
+    @staticmethod
+    def _checksum(data: Buffer) -> bytes:
+        # The library takes bytes and arrays, but no memoryview.
+        block = bytes(data) if len(data) < 8192 else np.frombuffer(data, np.uint8)
+        return int(google_crc32c.value(block)).to_bytes(4, "little")
+
+    def encode(self, data: Buffer) -> Buffer:
+        return b"".join((data, self._checksum(data)))
+
+    def decode(self, data: Buffer, limit: int) -> Buffer:
+        body = memoryview(data)[:-4]
+        if self._checksum(body) != data[-4:]:
+            raise ValueError("its crc32c checksum does not match")
+        return body

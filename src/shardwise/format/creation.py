@@ -1,0 +1,148 @@
+"""From the arguments of `create_array` to the document of a Zarr v3 array."""
+
+import operator
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, SupportsIndex, TypeAlias
+
+import numpy as np
+
+from shardwise.errors import MetadataError
+from shardwise.format import dtypes, layout
+from shardwise.format.documents import Document, extension, lengths
+from shardwise.format.dtypes import Array, DType
+
+ShapeLike: TypeAlias = int | Sequence[int]
+Codec: TypeAlias = str | Mapping[str, Any]
+
+_DEFAULTS: dict[str, Document] = {
+    "zstd": {"level": 0, "checksum": False},
+    "gzip": {"level": 5},
+    "blosc": {"cname": "zstd", "clevel": 5, "shuffle": "shuffle", "blocksize": 0},
+    "crc32c": {},
+}
+_LITTLE = {"name": "bytes", "configuration": {"endian": "little"}}
+
+
+def array_document(
+    shape: ShapeLike,
+    dtype: DType,
+    *,
+    chunks: ShapeLike | Literal["auto"] = "auto",
+    shards: ShapeLike | Literal["auto"] | None = "auto",
+    chunk_bytes: int = 2**20,
+    chunks_per_shard: int = 1000,
+    compressors: Codec | Sequence[Codec] | None = "zstd",
+    fill_value: object = None,
+    index_location: Literal["start", "end"] = "end",
+    dimension_names: Iterable[str | None] | None = None,
+    attributes: Mapping[str, Any] | None = None,
+) -> Document:
+    """Raises `MetadataError`, though only parsing the result finds every fault."""
+    shape = as_shape(shape, "shape", 0)
+    (chunk_bytes,) = as_shape(chunk_bytes, "chunk_bytes", 1, 1)
+    (chunks_per_shard,) = as_shape(chunks_per_shard, "chunks_per_shard", 1, 1)
+    data_type = dtypes.to_v3(dtype)
+    outer = (
+        None if shards is None or _is_auto(shards) else as_shape(shards, "shards", 1, len(shape))
+    )
+    if not _is_auto(chunks):
+        inner = as_shape(chunks, "chunks", 1, len(shape))
+    elif outer is not None:
+        inner = layout.chunks_within(outer, dtype.itemsize, chunk_bytes)
+    else:
+        inner = layout.auto_chunks(shape, dtype.itemsize, chunk_bytes)
+    if _is_auto(shards):
+        outer = layout.auto_shards(shape, inner, chunks_per_shard)
+    if index_location not in ("start", "end"):
+        raise MetadataError(f"index_location must be 'start' or 'end', not {index_location!r}")
+
+    codecs = [serializer(dtype), *compressor_list(compressors, dtype)]
+    document = {
+        "zarr_format": 3,
+        "node_type": "array",
+        "shape": list(shape),
+        "data_type": data_type,
+        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(outer or inner)}},
+        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
+        "fill_value": dtypes.fill_to_json(_fill(fill_value, dtype)),
+        "codecs": codecs if outer is None else [sharded(inner, codecs, index_location)],
+        "attributes": dict(attributes or {}),
+    }
+    if dimension_names is not None:
+        names = [dimension_names] if isinstance(dimension_names, str) else dimension_names
+        document["dimension_names"] = list(names)
+    return document
+
+
+def as_shape(value: Any, what: str, least: int, rank: int | None = None) -> tuple[int, ...]:
+    """A lone integer stands for every axis."""
+    try:
+        lone = isinstance(value, SupportsIndex) and not np.ndim(value)  # type: ignore[arg-type]
+        found = [
+            operator.index(n) for n in ([value] * (1 if rank is None else rank) if lone else value)
+        ]
+    except TypeError:
+        raise MetadataError(f"{what} must be whole numbers, not {value!r:.80}") from None
+    return lengths(found, what, least, rank)
+
+
+def _is_auto(value: object) -> bool:
+    return isinstance(value, str) and value.strip().lower() == "auto"
+
+
+def serializer(dtype: DType) -> Document:
+    if dtype.hasobject:
+        return {"name": "vlen-utf8" if dtype.kind == "T" else "vlen-bytes", "configuration": {}}
+    return _LITTLE
+
+
+def sharded(chunks: Sequence[int], codecs: list[Document], index_location: str = "end") -> Document:
+    options = {
+        "chunk_shape": list(chunks),
+        "codecs": codecs,
+        "index_codecs": [_LITTLE, {"name": "crc32c"}],
+        "index_location": index_location,
+    }
+    return {"name": "sharding_indexed", "configuration": options}
+
+
+def compressor_list(compressors: Any, dtype: DType) -> list[Document]:
+    """Each with every setting spelled out, since other readers insist on that."""
+    if _is_auto(compressors):
+        compressors = "zstd"
+    found = []
+    for codec in compressors if isinstance(compressors, list | tuple) else [compressors]:
+        if hasattr(codec, "to_dict"):  # a codec object of zarr-python
+            codec = codec.to_dict()
+        elif isinstance(codec, str):
+            codec = codec.strip().lower()
+        if codec in (None, "none"):
+            continue
+        name, options = extension(dict(codec) if isinstance(codec, Mapping) else codec, "a codec")
+        if name in _DEFAULTS:
+            typesize = 1 if dtype.hasobject else min(dtype.itemsize, 255)
+            defaults = _DEFAULTS[name] | ({"typesize": typesize} if name == "blosc" else {})
+            if unknown := options.keys() - defaults.keys():
+                raise MetadataError(f"{name} has no setting {min(unknown)!r}, only {[*defaults]}")
+            options = defaults | options
+            for setting, value in options.items():
+                if type(value) is not type(defaults[setting]) or (name, value) == ("gzip", -1):
+                    raise MetadataError(f"{name} cannot have {setting} {value!r}")
+        elif not name.startswith("numcodecs."):
+            raise MetadataError(f"unknown compressor {name!r}; choose from {', '.join(_DEFAULTS)}")
+        found.append({"name": name} | ({"configuration": options} if name != "crc32c" else {}))
+    return found
+
+
+def _fill(value: Any, dtype: DType) -> Array:
+    if dtype.kind in "Mm" and value is None:
+        return np.array("NaT", dtype)
+    if dtype.kind in "SO" and isinstance(value, bytes):
+        return np.array(value, dtype)
+    if isinstance(value, np.generic | np.ndarray) and not value.shape:
+        if value.dtype == dtype or value.dtype.kind == dtype.kind in "Mm":
+            return np.array(value, dtype)
+        value = value.item()
+    if isinstance(value, complex) and dtype.kind == "c":
+        return np.array(value, dtype)
+    return dtypes.parse_fill(list(value) if isinstance(value, tuple) else value, dtype)

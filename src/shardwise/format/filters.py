@@ -1,0 +1,106 @@
+"""Steps that rearrange or requantize values, and the allow-list of numcodecs' own."""
+
+import numpy as np
+
+from shardwise.errors import MetadataError
+from shardwise.format import dtypes
+from shardwise.format.compressors import Buffer, Step
+from shardwise.format.documents import Document, expect
+from shardwise.format.dtypes import Array, DType
+
+# Nothing else of numcodecs is ever built from metadata: its `pickle` codec runs code.
+VALUE_FILTERS = ("astype", "bitround", "delta", "fixedscaleoffset", "packbits", "quantize")
+CHECKSUMS = ("adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3")
+
+
+def flat_bytes(array: Array) -> memoryview:
+    """An array's bytes in C order; a copy only if they don't lie so already."""
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
+
+
+class Rearrange(Step):
+    """Changes the order of axes or of bytes."""
+
+    exact = True
+
+    def __init__(self, shape: tuple[int, ...], axes: tuple[int, ...], dtype: DType, stored: DType):
+        self._shape, self._axes, self._dtype, self._stored = shape, axes, dtype, stored
+
+    def encoded_size(self, size: int) -> int:
+        return size
+
+    def encode(self, data: Buffer) -> Buffer:
+        values = np.frombuffer(data, self._dtype).reshape(self._shape)
+        return flat_bytes(values.transpose(self._axes).astype(self._stored, order="C"))
+
+    def decode(self, data: Buffer, limit: int) -> Buffer:
+        values = np.frombuffer(data, self._stored).reshape([self._shape[a] for a in self._axes])
+        return flat_bytes(values.transpose(np.argsort(self._axes)).astype(self._dtype, order="C"))
+
+
+class Numcodec(Step):
+    """A filter or checksum of numcodecs, on values of `dtype`. It turns them into `encoded`."""
+
+    exact = True
+
+    def __init__(self, name: str, options: Document, dtype: DType) -> None:
+        import numcodecs
+
+        self._name, self._dtype, self.encoded = name, dtype, dtype
+        if name in ("delta", "fixedscaleoffset", "quantize"):
+            options = {"dtype": dtype.str} | options
+        elif name == "astype":
+            options = {"decode_dtype": dtype.str} | options
+        try:
+            self._codec = numcodecs.get_codec(options | {"id": name})
+        except (TypeError, ValueError) as error:
+            raise MetadataError(f"codec {name}: {error}") from error
+        if name == "packbits":
+            self.encoded = np.dtype(np.uint8)
+        elif name == "astype":
+            self._dtype, self.encoded = self._codec.decode_dtype, self._codec.encode_dtype
+        elif hasattr(self._codec, "astype"):
+            self._dtype, self.encoded = self._codec.dtype, self._codec.astype
+        for kind in (self._dtype, self.encoded):
+            dtypes.from_v2(kind.str)  # bytes must never be taken for object pointers
+
+    def encoded_size(self, size: int) -> int:
+        if self._name in CHECKSUMS:
+            return size + 4
+        if self._name == "packbits":
+            return 1 + -(-size // 8)
+        return size // self._dtype.itemsize * self.encoded.itemsize
+
+    def encode(self, data: Buffer) -> Buffer:
+        from numcodecs.compat import ensure_ndarray
+
+        return flat_bytes(ensure_ndarray(self._codec.encode(np.frombuffer(data, self._dtype))))
+
+    def decode(self, data: Buffer, limit: int) -> Buffer:
+        from numcodecs.compat import ensure_ndarray
+
+        if len(data) > self.encoded_size(limit) or (self._name in CHECKSUMS and len(data) < 4):
+            raise ValueError(f"{len(data)} bytes is the wrong size for {self._name}")
+        return flat_bytes(ensure_ndarray(self._codec.decode(np.frombuffer(data, self.encoded))))
+
+
+class BitRound(Step):
+    """Rounds when writing, so there is nothing to undo."""
+
+    exact = True
+
+    def __init__(self, options: Document, dtype: DType) -> None:
+        self._keep, self._dtype = expect(options.get("keepbits"), int, "keepbits"), dtype
+
+    def encoded_size(self, size: int) -> int:
+        return size
+
+    def encode(self, data: Buffer) -> Buffer:
+        from numcodecs import BitRound
+
+        if self._dtype.kind != "f":
+            raise MetadataError(f"bitround cannot write {self._dtype}, only floats")
+        return flat_bytes(BitRound(self._keep).encode(np.frombuffer(data, self._dtype)))
+
+    def decode(self, data: Buffer, limit: int) -> Buffer:
+        return data

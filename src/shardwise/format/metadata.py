@@ -1,0 +1,113 @@
+"""What an array's document means. Both Zarr versions give the same model."""
+
+import math
+
+from shardwise.errors import MetadataError
+from shardwise.format import codecs, dtypes
+from shardwise.format.documents import Document, expect, extension, lengths
+from shardwise.format.shard import Sharding
+
+
+class ArrayMetadata:
+    """An *object* is what one key holds: a shard, or the chunk of an unsharded array."""
+
+    def __init__(self, document: Document) -> None:
+        self.document = document
+        self.zarr_format: int = document["zarr_format"]
+        self.shape = lengths(document.get("shape"), "shape", 0)
+        self.sharding: Sharding | None = None
+        self.dimension_names: tuple[str | None, ...] | None = None
+        if self.zarr_format == 3:
+            self._read_v3(document)
+        else:
+            self.object_shape = self._chunk_shape(document.get("chunks"))
+            self.codec = codecs.from_v2(document, self.object_shape)
+            stored = self.codec.stored
+            native = stored if stored.isnative else stored.newbyteorder("=")
+            self.fill = dtypes.parse_fill(document.get("fill_value"), native)
+            self._set_keys("v2", document.get("dimension_separator") or ".")
+        self.dtype = self.fill.dtype
+        self.chunks = self.codec.shape
+        self.shards = self.object_shape if self.sharding else None
+        # An unsharded object counts as a shard of one cell.
+        self.grid = self.sharding.grid if self.sharding else (1,) * len(self.shape)
+        self.strides = self.sharding.strides if self.sharding else self.grid
+        self.cells = math.prod(self.grid)
+        self.object_bytes = self.cells * self.codec.nbytes
+        self.object_counts = tuple(-(-n // step) for n, step in zip(self.shape, self.object_shape))
+
+    def _read_v3(self, document: Document) -> None:
+        if document.get("storage_transformers"):
+            raise MetadataError("storage transformers are not supported")
+        name, options = extension(document.get("chunk_grid"), "chunk_grid")
+        if name != "regular":
+            raise MetadataError(f"chunk grid {name!r:.80} is not supported, only 'regular'")
+        self.object_shape = self._chunk_shape(options.get("chunk_shape"))
+        if "fill_value" not in document:
+            raise MetadataError("fill_value is missing")
+        dtype = dtypes.from_v3(document.get("data_type"))
+        self.fill = dtypes.parse_fill(document["fill_value"], dtype)
+        self.codec, self.sharding = codecs.from_v3(
+            document.get("codecs"), self.object_shape, self.fill
+        )
+        name, options = extension(document.get("chunk_key_encoding"), "chunk_key_encoding")
+        self._set_keys(name, options.get("separator", "." if name == "v2" else "/"))
+        if (names := document.get("dimension_names")) is not None:
+            self.dimension_names = tuple(expect(names, list, "dimension_names"))
+            if len(names) != len(self.shape) or not all(isinstance(n, str | None) for n in names):
+                raise MetadataError(
+                    f"dimension_names {names!r:.80} must name each axis, or be null"
+                )
+
+    def _chunk_shape(self, value: object) -> tuple[int, ...]:
+        found = lengths(value, "the chunk shape", 0, len(self.shape))
+        # Some writers give an empty axis an empty chunk.
+        if any(chunk == 0 and length for chunk, length in zip(found, self.shape)):
+            raise MetadataError(f"the chunk shape {list(found)} must be positive")
+        return tuple(chunk or 1 for chunk in found)
+
+    def _set_keys(self, encoding: str, separator: object) -> None:
+        if encoding not in ("default", "v2"):
+            raise MetadataError(f"chunk key encoding {encoding!r:.80} is not supported")
+        if separator not in ("/", "."):
+            raise MetadataError(f"the key separator must be '/' or '.', not {separator!r:.80}")
+        self._separator = str(separator)
+        fields = ["c"] * (encoding == "default") + ["%d"] * len(self.shape)
+        self._key_format = self._separator.join(fields) or "0"
+
+    def key(self, position: tuple[int, ...]) -> str:
+        """The key of the object at a position in the grid of objects."""
+        return self._key_format % position
+
+    def position(self, key: str) -> tuple[int, ...] | None:
+        """The reverse of `key`; None for any other key."""
+        fields = key.split(self._separator)[-len(self.shape) :] if self.shape else []
+        if len(fields) != len(self.shape) or not all(f.isdecimal() and len(f) < 20 for f in fields):
+            return None
+        position = tuple(map(int, fields))
+        return position if self.key(position) == key else None
+
+    def chunk_position(self, position: tuple[int, ...], cell: int) -> tuple[int, ...]:
+        """Where an object's cell is in the array's grid of chunks."""
+        return tuple(p * n + cell // s % n for p, n, s in zip(position, self.grid, self.strides))
+
+    def find_chunk(self, chunk: tuple[int, ...]) -> tuple[tuple[int, ...], int]:
+        """The reverse of `chunk_position`."""
+        position = tuple(c // n for c, n in zip(chunk, self.grid))
+        return position, sum(c % n * s for c, n, s in zip(chunk, self.grid, self.strides))
+
+    def cells_in_bounds(self, position: tuple[int, ...]) -> int:
+        """How many of an object's chunks reach into the array."""
+        sides = zip(position, self.grid, self.shape, self.chunks)
+        return math.prod(min(n, -(-length // chunk) - p * n) for p, n, length, chunk in sides)
+
+    def overhangs(self, position: tuple[int, ...]) -> bool:
+        return any((p + 1) * n > end for p, n, end in zip(position, self.object_shape, self.shape))
+
+    @property
+    def largest_object(self) -> int:
+        """The most that an object can need, unless its writer left gaps in it."""
+        if not self.sharding:
+            return self.codec.chain.encoded_size
+        wrappers = self.sharding.wrappers
+        return wrappers.encoded_size if wrappers else self.sharding.largest

@@ -1,0 +1,148 @@
+"""The inside of a shard: its index, and the order of its chunks.
+
+A *cell* is the number of an inner chunk: its row in the index. An index is an int64 array of
+rows (offset, length), with -1 in both for an absent chunk.
+"""
+
+import functools
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple, TypeAlias
+
+import numpy as np
+
+from shardwise.errors import MetadataError
+from shardwise.format import limits
+from shardwise.format.chunk import ChunkCodec, DamagedChunkError, Ints, Packed, Steps
+from shardwise.format.compressors import Buffer, Step
+
+WriteOrder: TypeAlias = Literal["morton", "lexicographic", "colexicographic", "unordered"]
+
+
+class DamagedShardError(Exception):
+    """A shard's index cannot be right. The caller knows its name."""
+
+
+class Encoded(NamedTuple):
+    """Chunks on their way into a shard. The buffers hold them end to end."""
+
+    cells: Ints
+    buffers: list[Buffer]
+    lengths: Ints
+
+
+class Sharding:
+    """`grid` counts a shard's chunks along the array's axes, which the index has in order `axes`.
+
+    `wrappers` are the codecs around the whole shard, which leave no part of it readable alone.
+    """
+
+    def __init__(
+        self,
+        grid: tuple[int, ...],
+        axes: tuple[int, ...],
+        chunk_codec: ChunkCodec,
+        index_codec: ChunkCodec,
+        at_start: bool,
+        wrappers: Sequence[Step],
+    ) -> None:
+        self.grid, self.count, self.at_start = grid, math.prod(grid), at_start
+        self.strides = tuple(
+            math.prod(grid[later] for later in axes[axes.index(axis) + 1 :])
+            for axis in range(len(grid))
+        )
+        if not index_codec.chain.exact:
+            raise MetadataError("index_codecs must give an index of fixed size, so not compress")
+        self._index_codec, self.index_size = index_codec, index_codec.chain.encoded_size
+        self.largest = self.count * chunk_codec.chain.encoded_size + self.index_size
+        self.wrappers = Steps(wrappers, self.largest) if wrappers else None
+
+    @staticmethod
+    def check_grid(grid: tuple[int, ...]) -> None:
+        if 16 * math.prod(grid) > limits.INDEX_BYTES:
+            raise MetadataError(
+                f"the index of a shard of {math.prod(grid)} chunks is past the limit of "
+                f"{limits.INDEX_BYTES >> 20} MiB"
+            )
+
+    def unwrap(self, data: Buffer) -> Buffer:
+        try:
+            return self.wrappers.decode(data) if self.wrappers else data
+        except MemoryError:
+            raise
+        except Exception as error:
+            raise DamagedShardError(error) from error
+
+    def index_range(self, size: int) -> tuple[int, int]:
+        if size < self.index_size:
+            raise DamagedShardError(f"its {size} bytes cannot hold an index of {self.index_size}")
+        return (0, self.index_size) if self.at_start else (size - self.index_size, size)
+
+    def decode_indexes(self, indexes: Packed) -> Ints:
+        """Indexes of several shards, as `(shard, cell, 2)`."""
+        try:
+            stack = self._index_codec.decode(indexes)
+        except DamagedChunkError as error:
+            raise DamagedShardError(f"its index is unreadable: {error}") from error
+        return np.array(stack, np.uint64, order="C").view(np.int64).reshape(-1, self.count, 2)
+
+    def decode_index(self, data: Buffer) -> Ints:
+        return self.decode_indexes(Packed(data, np.zeros(1, int), np.full(1, len(data))))[0]  # type: ignore[no-any-return]
+
+    def encode_indexes(self, indexes: Ints) -> list[memoryview]:
+        stack = indexes.view(np.uint64).reshape(-1, *self._index_codec.shape)
+        data, size = memoryview(b"".join(self._index_codec.encode(stack)[0])), self.index_size
+        return [data[at : at + size] for at in range(0, len(data), size)]
+
+    def check(self, rows: Ints, size: int | Ints) -> None:
+        """Each row must be absent, or lie in its shard and beside the index."""
+        offsets, lengths = rows[:, 0], rows[:, 1]
+        first = self.index_size if self.at_start else 0
+        room = size - self.index_size + first - offsets
+        wrong = ((offsets < first) | (lengths < 0) | (lengths > room)) & (offsets & lengths != -1)
+        if wrong.any():
+            offset, length = rows[wrong.argmax()].view(np.uint64).tolist()
+            raise DamagedShardError(
+                f"its index points outside its data, to {length} bytes at offset {offset}"
+            )
+
+
+class IndexBuilder:
+    """Keeps track of where the chunks of a shard land as they are written."""
+
+    def __init__(self, sharding: Sharding) -> None:
+        self._sharding, self._index = sharding, np.full((sharding.count, 2), -1)
+        self._offset = sharding.index_size if sharding.at_start else 0
+
+    def add(self, chunks: Encoded) -> list[Buffer]:
+        self._index[chunks.cells, 0] = self._offset + chunks.lengths.cumsum() - chunks.lengths
+        self._index[chunks.cells, 1] = chunks.lengths
+        self._offset += int(chunks.lengths.sum())
+        return chunks.buffers
+
+    def finish(self) -> Buffer:
+        return self._sharding.encode_indexes(self._index)[0]
+
+
+def assemble(sharding: Sharding, batches: Sequence[Encoded]) -> list[Buffer]:
+    """A whole shard."""
+    builder = IndexBuilder(sharding)
+    buffers = [buffer for batch in batches for buffer in builder.add(batch)]
+    buffers.insert(0 if sharding.at_start else len(buffers), builder.finish())
+    return [sharding.wrappers.encode(b"".join(buffers))] if sharding.wrappers else buffers
+
+
+@functools.lru_cache(8)
+def cells_in_order(grid: tuple[int, ...], strides: tuple[int, ...], order: WriteOrder) -> Ints:
+    """Every cell of a shard, in the order of writing."""
+    positions = np.indices(grid, sparse=True)
+    cells = sum((p * stride for p, stride in zip(positions, strides)), np.zeros(grid, np.int64))
+    if order != "morton" or sum(length > 1 for length in grid) < 2:
+        return np.ravel(cells, "F" if order == "colexicographic" else "C")
+    codes, shift = np.zeros(grid, np.int64), 0
+    for bit in range((max(grid) - 1).bit_length()):
+        for position, length in zip(positions, grid):
+            if length > 1 << bit:  # a bit that is always 0 would change no order
+                codes |= (position >> bit & 1) << shift
+                shift += 1
+    return np.ravel(cells)[codes.ravel().argsort()]

@@ -1,0 +1,1 @@
+"""Pure functions from selections to chunks, and from chunks to requests."""

@@ -1,0 +1,43 @@
+"""Byte ranges, merged and split for a link."""
+
+import itertools
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwise.format.chunk import Ints
+
+
+class Span(NamedTuple):
+    """One request for the bytes `start:stop`, which hold the ranges numbered `ranges`."""
+
+    start: int
+    stop: int
+    ranges: slice
+
+
+def merge(starts: Ints, stops: Ints, gap: int, longest: int) -> list[Span]:
+    """Join ranges, sorted by start, across gaps up to `gap`, into spans of about `longest`."""
+    if len(starts) < 2:
+        return [Span(int(a), int(b), slice(0, 1)) for a, b in zip(starts, stops)]
+    reach = np.maximum.accumulate(stops)
+    edges = [0, *(np.flatnonzero(starts[1:] - reach[:-1] > gap) + 1).tolist(), len(starts)]
+    spans = []
+    for first, last in itertools.pairwise(edges):
+        start, stop = int(starts[first]), int(reach[last - 1])
+        if stop - start <= longest or last - first == 1:
+            spans.append(Span(start, stop, slice(first, last)))
+            continue
+        marks = [at for at, _ in split(start, stop, longest)]
+        cuts = sorted({*(first + starts[first:last].searchsorted(marks)).tolist(), last})
+        spans += [
+            Span(int(starts[a]), int(stops[a:b].max()), slice(a, b))
+            for a, b in itertools.pairwise(cuts)
+        ]
+    return spans
+
+
+def split(start: int, stop: int, longest: int) -> list[tuple[int, int]]:
+    """Even pieces of at most `longest`."""
+    count = max(1, -(-(stop - start) // longest))
+    return [*itertools.pairwise(start + (stop - start) * i // count for i in range(count + 1))]

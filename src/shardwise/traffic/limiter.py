@@ -1,0 +1,66 @@
+"""How many requests may be in flight to one endpoint."""
+
+import math
+import resource
+import statistics
+
+from shardwise.traffic.gate import Gate
+from shardwise.traffic.link import REQUEST_CPU, Link
+
+FEWEST, FEWEST_UNTHROTTLED, FIRST, WIDEST_START = 2, 16, 64, 256
+CAUTION = 3.0  # seconds after a refusal in which the limit creeps and nothing is hedged
+
+
+def _most() -> int:
+    """Each request holds a socket, and the program needs descriptors too."""
+    descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
+    return 512 if descriptors < 0 else min(512, descriptors // 2)
+
+
+class Limiter(Gate):
+    def __init__(self, link: Link) -> None:
+        self._link, self._most = link, _most()
+        super().__init__(min(FIRST, self._most))
+        self._refused_at = -math.inf
+        self._round: list[float] = []
+        self._round_began, self._slow_rounds = link.clock(), 0
+
+    @property
+    def limit(self) -> int:
+        return int(self.capacity)
+
+    @property
+    def throttled(self) -> bool:
+        return self._link.clock() - self._refused_at < CAUTION
+
+    def _set(self, limit: float) -> None:
+        self.capacity = min(max(limit, FEWEST), self._most)
+        self.admit()
+
+    def note_first_byte(self, seconds: float, own_cpu: float) -> None:
+        """`own_cpu` is what this process computed meanwhile: that lag is not the link's."""
+        latency = self._link.latency
+        if self._link.samples == 1 and not self.throttled:
+            # Most reads end before a slow start would: begin with all that we can keep busy.
+            self._set(min(max(2 * latency / REQUEST_CPU, FIRST), WIDEST_START))
+        if self.used < self.capacity * 0.75:
+            return  # a limit that is not reached teaches nothing
+        if seconds < 1.25 * latency:
+            self._set(self.capacity + (1 / self.capacity if self.throttled else 1))
+        self._round.append(seconds - own_cpu)
+        if len(self._round) >= 8 and self._link.clock() - self._round_began > seconds:
+            slow = statistics.median(self._round) > 2 * latency + 0.002
+            self._slow_rounds = self._slow_rounds + 1 if slow else 0
+            if self._slow_rounds > 1:  # one slow round may be new connections
+                self._set(max(self.capacity * 0.8, min(self.capacity, FEWEST_UNTHROTTLED)))
+            self._round, self._round_began = [], self._link.clock()
+
+    def note_refusal(self) -> None:
+        """Over a round trip the limit falls to the number of requests that were accepted.
+
+        A fixed factor would take many rounds to fall far, and overreact to a stray 503.
+        """
+        if not self.throttled and self.used > FEWEST_UNTHROTTLED:
+            self.capacity = min(self.capacity, self.used)
+        self._refused_at = self._link.clock()
+        self._set(self.capacity - 1)
