@@ -33,5 +33,5 @@ class NestedShard(Step):
         if (present := index[:, 0] >= 0).any():
             offsets, lengths = index[present].T
             stack[present] = self._codec.decode(Packed(data, offsets, offsets + lengths))
-        by_chunk = stack.reshape(*self._sharding.grid, *self._codec.shape)
+        by_chunk = stack.reshape(self._sharding.grid + self._codec.shape)
         return flat_bytes(by_chunk.transpose(np.argsort(self._by_chunk)))

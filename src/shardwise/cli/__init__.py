@@ -1,0 +1,31 @@
+"""The `shardwise` command. A mistake gets one line and a non-zero exit, never a traceback."""
+
+import sys
+
+import click
+
+from shardwise import ShardwiseError, __version__
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(__version__)
+def commands() -> None:
+    """Sharded Zarr arrays on S3, GCS, HTTP and local disk."""
+
+
+def main() -> None:
+    try:
+        sys.exit(commands.main(prog_name="shardwise", standalone_mode=False))
+    except click.exceptions.NoArgsIsHelpError as error:
+        click.echo(error.format_message())
+    except click.ClickException as error:
+        _fail(error.format_message(), error.exit_code)
+    except click.Abort:
+        _fail("interrupted", 130)
+    except (ShardwiseError, OSError, IndexError, MemoryError) as error:
+        _fail(str(error) or "out of memory", 1)
+
+
+def _fail(message: str, status: int) -> None:
+    click.echo(f"shardwise: {' '.join(message.splitlines())}", err=True)
+    sys.exit(status)

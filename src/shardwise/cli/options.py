@@ -1,0 +1,51 @@
+"""Options that several commands share."""
+
+import functools
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import click
+
+
+@dataclass(frozen=True)
+class Account:
+    """The cloud flags of a command."""
+
+    anonymous: bool
+    endpoint: str | None
+    region: str | None
+    profile: str | None
+
+    def storage_options(self, url: str) -> dict[str, Any]:
+        """Those that apply to a URL, since one command may name stores of several kinds."""
+        options: dict[str, Any] = {"skip_signature": self.anonymous}
+        if re.match("s3://", url, re.IGNORECASE):
+            options |= {"endpoint": self.endpoint, "region": self.region, "profile": self.profile}
+        elif re.match("gc?s://", url, re.IGNORECASE):
+            options |= {"base_url": self.endpoint}
+        else:
+            return {}
+        return {name: value for name, value in options.items() if value}
+
+
+def account_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """Adds the cloud flags, and passes them on as `account`."""
+
+    @click.option(
+        "--anonymous",
+        is_flag=True,
+        envvar="SHARDWISE_ANONYMOUS",
+        help="Send no credentials, as a public bucket needs.",
+    )
+    @click.option("--endpoint", envvar="SHARDWISE_ENDPOINT", help="URL of an S3 or GCS server.")
+    @click.option("--region", envvar="SHARDWISE_REGION", help="Region of an S3 bucket.")
+    @click.option("--profile", envvar="SHARDWISE_PROFILE", help="AWS profile.")
+    @functools.wraps(command)
+    def with_account(
+        anonymous: bool, endpoint: str | None, region: str | None, profile: str | None, **rest: Any
+    ) -> Any:
+        return command(account=Account(anonymous, endpoint, region, profile), **rest)
+
+    return with_account
