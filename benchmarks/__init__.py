@@ -1,0 +1,1 @@
+"""The benchmarks. See README.md in this folder."""
