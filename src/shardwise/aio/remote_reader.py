@@ -78,8 +78,8 @@ class RemoteReader:
 
     async def _read_pinned(self, call: _Call, demand: Demand) -> None:
         position = demand.tile
-        if self._objects.ranged and (asked := self._asked.get(position)):
-            await asked.wait()  # if that fetch fails or is cancelled, we make our own
+        while (asked := self._asked.get(position)) and not asked.is_set():
+            await asked.wait()  # if that fetch fails or is cancelled, one waiter takes over
         if index := self._indexes.get(position):
             self._channel.counts.cache_hits += 1
             found = await self._sort_out(demand, index.rows, index.size, index.version)
@@ -244,7 +244,9 @@ class RemoteReader:
             patience = call.next_patience()
             await self._budget.acquire(stop - start, patience)
             try:
-                data = await self._channel.fetch_long(key, start, stop, pinned, patience)
+                one_chunk = some.starts[0] == some.starts[-1]  # only that can be too long
+                fetch = self._channel.fetch_long if one_chunk else self._channel.fetch_exactly
+                data = await fetch(key, start, stop, pinned, patience)
                 await _deliver(demand, some, BufferHandle(data, index.version), start)
             finally:
                 self._budget.release(stop - start)

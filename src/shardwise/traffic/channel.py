@@ -178,18 +178,18 @@ class Channel:
         """Exactly `start:stop`, of which `first` is at hand, over as many streams as pay."""
         longest = self.endpoint.link.longest(stop - start)
         if not first and stop - start <= 2 * longest:
-            return await self._fetch_exactly(key, start, stop, pinned, patience)
+            return await self.fetch_exactly(key, start, stop, pinned, patience)
         whole = np.empty(stop - start, np.uint8)
 
         async def fetch_piece(piece: tuple[int, int]) -> None:
-            data = await self._fetch_exactly(key, *piece, pinned, patience)
+            data = await self.fetch_exactly(key, *piece, pinned, patience)
             whole[piece[0] - start : piece[1] - start] = np.frombuffer(data, np.uint8)
 
         whole[: len(first)] = np.frombuffer(first, np.uint8)
         await each(fetch_piece, split(start + len(first), stop, longest), lambda: 32)
         return whole.data
 
-    async def _fetch_exactly(
+    async def fetch_exactly(
         self, key: str, start: int, stop: int, pinned: ObjectInfo, patience: float
     ) -> Buffer:
         if stop == start:

@@ -1,0 +1,182 @@
+"""The exact requests of typical reads, on a link whose estimate is held still."""
+
+import asyncio
+
+import numpy as np
+import pytest
+
+import shardwise
+from shardwise.traffic.link import Link
+
+VALUES = np.arange(1, 1 + 512 * 512, dtype="uint32").reshape(512, 512)
+CHUNK, INDEX = 64 * 64 * 4, 16 * 16 + 4
+SHARD = 16 * CHUNK + INDEX
+
+
+@pytest.fixture
+def link(monkeypatch):
+    """Near and thin unless a test says otherwise: no needless byte pays."""
+
+    def hold(latency=0.0001, rate=1e6, stream_rate=1e6):
+        held = {"latency": latency, "rate": rate, "stream_rate": stream_rate}
+        for name, value in (held | {"late_after": 60, "rate_is_measured": True}).items():
+            monkeypatch.setattr(Link, name, value)
+
+    hold()
+    return hold
+
+
+@pytest.fixture
+def make(server, link):
+    def make(values=VALUES, opening=None, **layout):
+        url, options = server.s3()
+        layout = {"chunks": 64, "shards": 256, "compressors": None} | layout
+        made = shardwise.create_array(
+            url,
+            data=values,
+            subchunk_write_order="lexicographic",
+            storage_options=options,
+            **layout,
+        )
+        server.take_log()
+        array = shardwise.open_array(url, storage_options=options, **opening or {})
+        assert asked(server) == [("GET", "zarr.json", None)]
+        return array, made
+
+    return make
+
+
+def asked(server):
+    return [(r.method, r.key.removeprefix("data/"), r.range) for r in server.take_log()]
+
+
+def chunks(first, last):
+    return first * CHUNK, (last + 1) * CHUNK
+
+
+def test_one_chunk_costs_its_index_once_and_then_one_pinned_request(make, server):
+    array, _ = make()
+    assert array[70, 70] == VALUES[70, 70]
+    assert server.log[1].if_version is not None
+    assert asked(server) == [("GET", "c/0/0", (-INDEX, None)), ("GET", "c/0/0", chunks(5, 5))]
+    assert array[0, 0] == VALUES[0, 0]
+    assert asked(server) == [("GET", "c/0/0", chunks(0, 0))]
+    assert (array.stats.requests, array.stats.cache_hits) == (4, 1)
+
+
+def test_an_index_at_the_start_is_a_prefix(make, server):
+    array, _ = make(index_location="start")
+    array[0, 0]
+    assert asked(server) == [("GET", "c/0/0", (0, INDEX)), ("GET", "c/0/0", (INDEX, INDEX + CHUNK))]
+
+
+def test_neighbours_merge_always_and_gaps_only_on_a_fat_link(make, server, link):
+    array, _ = make()
+    array[0, :192]
+    assert asked(server)[1:] == [("GET", "c/0/0", chunks(0, 2))]
+    array[:128, 0]
+    assert sorted(asked(server)) == [("GET", "c/0/0", chunks(n, n)) for n in (0, 4)]
+    link(0.03, 1e9, 1e8)
+    assert (array[:128, 0] == VALUES[:128, 0]).all()
+    assert asked(server) == [("GET", "c/0/0", chunks(0, 4))]
+
+
+def test_a_small_shard_far_away_comes_whole(make, server, link):
+    array, _ = make()
+    link(0.1, 1e8, 1e7)
+    assert (array[0, ::256] == VALUES[0, ::256]).all()
+    assert sorted(asked(server)) == [("GET", f"c/0/{n}", (-SHARD, None)) for n in (0, 1)]
+
+
+@pytest.mark.parametrize("shards", [None, 1 << 23])
+def test_a_long_range_is_split_over_streams(make, server, shards):
+    values = np.arange(1 << 23).astype("uint8")
+    array, _ = make(values, chunks=1 << 16 if shards else 1 << 23, shards=shards)
+    assert (array[: 6 << 20] == values[: 6 << 20]).all()
+    ranges = sorted(r for _, _, r in asked(server) if r[0] >= 0)
+    assert len(ranges) >= 8
+    assert [stop for _, stop in ranges] == [a for a, _ in ranges[1:]] + [(6 if shards else 8) << 20]
+
+
+def test_a_batch_fetches_each_index_and_chunk_once(make, server):
+    array, _ = make()
+    array.read_many([np.s_[0, 0], np.s_[1:9, 3], np.s_[0, 64], np.s_[0, 0]])
+    assert asked(server) == [("GET", "c/0/0", (-INDEX, None)), ("GET", "c/0/0", chunks(0, 1))]
+
+
+async def test_callers_share_an_index_fetch_even_when_the_first_is_cancelled(make, server):
+    array = make()[0]._inner
+    server.latency = 0.1
+    for shard, cancel in (0, False), (256, True):
+        reads = [asyncio.create_task(array.read((shard + 64 * n, 0))) for n in range(4)]
+        while not server.log:
+            await asyncio.sleep(0.001)
+        if cancel:
+            reads.pop(0).cancel()
+        assert await asyncio.gather(*reads) == [*VALUES[shard : shard + 256 : 64, 0]][cancel:]
+        assert sum(r == (-INDEX, None) for _, _, r in asked(server)) == 1 + cancel
+
+
+def test_a_remembered_absence_is_checked(make, server):
+    array, writer = make(np.where(np.arange(512) < 64, VALUES, 0))
+    assert array[0, 100] == 0
+    assert asked(server) == [("GET", "c/0/0", (-INDEX, None))]
+    assert array[0, 100] == 0
+    assert asked(server) == [("HEAD", "c/0/0", None)]
+    writer[0, 100] = writer[0, 300] = 7
+    assert array[0, 100] == array[0, 300] == 7
+
+
+def test_a_replaced_shard_is_read_again(make, server):
+    array, writer = make()
+    array[0, 0]
+    writer[:64, :64] = 0  # so that every other chunk moves
+    server.take_log()
+    assert array[0, 64] == VALUES[0, 64]
+    assert [r.status for r in server.take_log()] == [412, 206, 206]
+
+
+def test_a_shard_that_keeps_changing_is_taken_in_one_request(make, server):
+    array, _ = make()
+    server.inject(lambda request: request.if_version and 412, times=None)
+    assert array[0, 64] == VALUES[0, 64]
+    assert asked(server)[6:] == [("GET", "c/0/0", None)]
+
+
+@pytest.mark.parametrize("shards", [None, 256])
+def test_cached_chunks_cost_one_head(make, server, shards):
+    array, _ = make(opening={"cache_bytes": "1MiB"}, shards=shards)
+    array[0, 0]
+    server.take_log()
+    assert array[1, 1] == VALUES[1, 1]
+    assert asked(server) == [("HEAD", "c/0/0", None)]
+
+
+def test_explain_foretells_the_read_and_fetches_no_chunk(make, server):
+    array, _ = make()
+    told = array.explain(np.s_[:128, 192:320])
+    assert {r for _, _, r in asked(server)} == {(-INDEX, None)}
+    array[:128, 192:320]
+    log = server.take_log()
+    assert (told.shards, told.chunks, told.index_requests) == (2, 4, 2)
+    assert (told.requests, told.bytes) == (len(log), sum(r.sent for r in log)) == (4, 4 * CHUNK)
+
+
+def test_the_memory_budget_bounds_what_is_in_flight(make, server):
+    array, _ = make(opening={"max_memory": 3 * CHUNK}, shards=None)
+    server.latency, server.most_in_flight = 0.005, 0
+    assert (array[...] == VALUES).all()
+    assert server.most_in_flight <= 3
+
+
+async def test_read_ranges_merges_and_keeps_to_one_version(server, link):
+    url, options = server.s3()
+    store = shardwise.open_store(url, storage_options=options)
+    old, new = bytes(range(256)) * 400, bytes(range(255, -1, -1)) * 400
+    await store.write("k", old)
+    server.take_log()
+    ranges = [(90_000, 90_010), (0, 10), (5, 20), (30, 30), (102_390, 200_000)]
+    assert await store.read_ranges("k", ranges) == [old[a:b] for a, b in ranges]
+    assert sorted(r for _, _, r in asked(server)) == [(0, 30), ranges[0], ranges[4]]
+    server.inject(lambda _: server.put("data/k", new) and None, after=1)
+    assert await store.read_ranges("k", ranges) == [new[a:b] for a, b in ranges]

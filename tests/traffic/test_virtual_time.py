@@ -1,0 +1,151 @@
+"""The limiter, hedging, retries and the link estimate, against modelled links."""
+
+import asyncio
+import itertools
+
+import pytest
+
+from shardwise.errors import StoreError, TransientError
+from shardwise.traffic.gate import Gate
+from tests.traffic.virtual import ModelStore, simulate
+
+
+def burst(count, size=1):
+    async def scenario(channel, loop):
+        await channel.fetch("zarr.json")
+        await asyncio.gather(*(channel.fetch(str(n), 0, size) for n in range(count)))
+
+    return scenario
+
+
+def in_turn(count):
+    async def scenario(channel, loop):
+        for n in range(count):
+            await channel.fetch(str(n))
+
+    return scenario
+
+
+def test_a_short_read_goes_out_in_one_wave():
+    _, seconds = simulate(ModelStore(lambda _: 0.03), burst(100))
+    assert seconds == pytest.approx(0.06)
+
+
+def test_the_limit_grows_while_latency_stays_flat():
+    store = ModelStore(lambda _: 0.03)
+    stats, _ = simulate(store, burst(3000))
+    assert stats.limit >= 400 and store.peak >= 400
+    assert stats.hedges == stats.retries == 0
+
+
+def test_the_limit_finds_a_throttle_and_keeps_it_full():
+    store = ModelStore(lambda _: 0.03, capacity=40)
+    stats, seconds = simulate(store, burst(2000))
+    assert 36 <= stats.limit <= 44
+    assert store.refused == stats.retries < 200
+    assert seconds < 1.2 * 0.03 * 2000 / 40
+
+
+def test_a_stray_refusal_costs_little_concurrency():
+    store, turns = ModelStore(lambda _: 0.03), itertools.count()
+
+    def delay(store):
+        store.capacity = 0 if next(turns) % 100 == 99 else 10**6
+        if not store.in_flight:
+            store.capacity = 10**6
+        return 0.03
+
+    store.delay = delay
+    stats, _ = simulate(store, burst(2000))
+    assert store.refused > 10 and stats.limit > 80
+
+
+def test_the_limit_falls_when_the_server_queues():
+    stats, _ = simulate(ModelStore(lambda s: 0.03 * max(1, s.in_flight / 20)), burst(4000))
+    assert stats.limit < 70
+
+
+def test_our_own_lag_neither_lowers_the_limit_nor_fires_hedges():
+    async def scenario(channel, loop):
+        async def read_and_decode(key):
+            await channel.fetch(key)
+            loop.compute(0.002)
+
+        await channel.fetch("zarr.json")
+        await asyncio.gather(*(read_and_decode(str(n)) for n in range(1500)))
+
+    stats, _ = simulate(ModelStore(lambda _: 0.03), scenario)
+    assert stats.limit >= 120 and stats.hedges == 0
+
+
+def test_a_straggler_is_hedged():
+    store = ModelStore(lambda s: 5.0 if len(s.keys) == 10 else 0.03)
+    stats, seconds = simulate(store, in_turn(20))
+    assert (stats.requests, stats.hedges, store.in_flight) == (21, 1, 0)
+    assert seconds < 22.5 * 0.03
+
+
+def test_hedges_stay_within_their_budget():
+    stats, _ = simulate(ModelStore(lambda s: 0.03 if len(s.keys) % 8 else 5.0), in_turn(1000))
+    assert 20 < stats.hedges <= 60
+
+
+def test_nothing_is_hedged_while_throttled():
+    async def scenario(channel, loop):
+        await burst(50)(channel, loop)
+        await channel.fetch("late")
+
+    store = ModelStore(lambda s: 1.0 if s.keys[-1] == "late" else 0.03, capacity=10)
+    stats, _ = simulate(store, scenario)
+    assert stats.retries > 0 and stats.hedges == 0
+
+
+def test_retries_back_off_and_then_name_the_cause():
+    def delay(store):
+        if len(store.keys) > 1:
+            raise TransientError("connection reset")
+        return 0.03
+
+    async def scenario(channel, loop):
+        await channel.fetch("zarr.json")
+        with pytest.raises(StoreError, match=r"connection reset .*10 attempts"):
+            await channel.fetch("c/0")
+
+    stats, seconds = simulate(ModelStore(delay), scenario)
+    assert stats.retries == 9 and 5 < seconds < 20
+
+
+def test_an_urgent_request_passes_a_scan():
+    async def scenario(channel, loop):
+        scan = asyncio.gather(*(channel.fetch("scan", patience=1.0) for _ in range(3000)))
+        await asyncio.sleep(0.04)
+        await channel.fetch("index")
+        assert loop.time() <= 0.091
+        await scan
+
+    simulate(ModelStore(lambda _: 0.03), scenario)
+
+
+@pytest.mark.parametrize("rate", [10e6, 100e6, 600e6])
+def test_the_gap_follows_the_measured_rate(rate):
+    async def scenario(channel, loop):
+        await burst(100, 200_000)(channel, loop)
+        link = channel.endpoint.link
+        assert link.rate == pytest.approx(rate, rel=0.2)
+        assert link.gap(1000) < link.rate * 0.001 < link.gap(2)
+
+    simulate(ModelStore(lambda _: 0.03, rate), scenario)
+
+
+async def test_what_exceeds_the_budget_runs_alone_and_a_cancelled_waiter_holds_nothing():
+    gate = Gate(10)
+    await gate.acquire(4)
+    huge, small, dropped = (asyncio.create_task(gate.acquire(n)) for n in (50, 1, 1))
+    await asyncio.sleep(0)
+    dropped.cancel()
+    gate.release(4)
+    await huge
+    assert gate.used == 50 and not small.done()
+    gate.release(50)
+    await small
+    assert gate.used == 1
