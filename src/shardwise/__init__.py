@@ -20,6 +20,7 @@ from shardwise.errors import (
     StoreError,
     TransientError,
 )
+from shardwise.integrations.dask import from_dask
 from shardwise.store.contract import Entry, ObjectInfo, Reply, Store
 from shardwise.traffic.opened import open_store
 
@@ -43,6 +44,7 @@ __all__ = [
     "consolidate_metadata",
     "create_array",
     "create_group",
+    "from_dask",
     "open",
     "open_array",
     "open_group",

@@ -27,6 +27,11 @@ class Array(Node[aio.Array], ArrayProperties):
     def __repr__(self) -> str:
         return repr(self._inner).replace(".aio.", ".", 1)
 
+    def _repr_html_(self) -> str:
+        from shardwise.api.html import array_html
+
+        return array_html(self._inner)
+
     def __len__(self) -> int:
         if not self.shape:
             raise TypeError("len() of unsized object")
@@ -100,6 +105,12 @@ class Array(Node[aio.Array], ArrayProperties):
     def stored_chunks(self) -> list[Shape]:
         """The stored chunks, by their place in the grid of chunks. Lists the store."""
         return block(self._inner.stored_chunks())
+
+    def to_dask(self, chunks: Any = "auto") -> Any:
+        """A lazy dask array, whose blocks suit the shards unless `chunks` says otherwise."""
+        from shardwise.integrations.dask import to_dask
+
+        return to_dask(self, chunks)
 
     def write(self, selection: Any, values: ArrayLike, *, progress: Progress = False) -> None:
         """`array[selection] = values`."""

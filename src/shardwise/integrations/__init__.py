@@ -1,0 +1,1 @@
+"""xarray and dask, each imported only when it is used."""
