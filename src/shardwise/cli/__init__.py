@@ -5,12 +5,22 @@ import sys
 import click
 
 from shardwise import ShardwiseError, __version__
+from shardwise.cli.demo import demo
+from shardwise.cli.info import info
+from shardwise.cli.read import read
+from shardwise.cli.serve import serve
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__)
 def commands() -> None:
     """Sharded Zarr arrays on S3, GCS, HTTP and local disk."""
+
+
+commands.add_command(demo)
+commands.add_command(info)
+commands.add_command(read)
+commands.add_command(serve)
 
 
 def main() -> None:

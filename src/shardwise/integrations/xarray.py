@@ -1,0 +1,110 @@
+"""The backend behind `xarray.open_dataset(url, engine="shardwise")` and `open_datatree`."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import xarray
+from xarray.backends import AbstractDataStore, BackendEntrypoint, StoreBackendEntrypoint
+
+from shardwise import aio
+from shardwise.api.node import block
+from shardwise.errors import InvalidArgumentError
+from shardwise.integrations.xarray_variables import LazyValues, Member, visible
+from shardwise.traffic.tasks import each, gather
+
+
+class _Contents(AbstractDataStore):
+    """A group's arrays and attributes, for xarray to decode."""
+
+    def __init__(self, group: aio.Group, members: dict[str, Member]) -> None:
+        self._group, self.members = group, members
+
+    def get_variables(self) -> dict[str, xarray.Variable]:
+        return {name: member.variable() for name, member in self.members.items()}
+
+    def get_attrs(self) -> dict[str, Any]:
+        return visible(self._group.attrs)
+
+    def needed_at_once(self, decode_times: bool) -> list[tuple[LazyValues, bool]]:
+        """What xarray would read, one by one, while opening: all of an array, or its two ends."""
+        times = {name for name, member in self.members.items() if member.is_time}
+        times |= {str(self.members[name].attributes.get("bounds")) for name in times}
+        return [
+            (member.values, member.dimensions == (name,))
+            for name, member in self.members.items()
+            if member.dimensions == (name,) or (decode_times and name in times)
+        ]
+
+
+async def _walk(
+    group: aio.Group, path: str, dropped: set[str], recursive: bool
+) -> dict[str, _Contents]:
+    nodes = await group.members()
+    arrays = {n: Member(a) for n, a in nodes if isinstance(a, aio.Array) and n not in dropped}
+    found = {path or "/": _Contents(group, arrays)}
+    below = [(name, node) for name, node in nodes if recursive and isinstance(node, aio.Group)]
+    for more in await gather(lambda it: _walk(it[1], f"{path}/{it[0]}", dropped, True), below):
+        found |= more
+    return found
+
+
+def _open(
+    url: Any,
+    recursive: bool,
+    *,
+    group: str | None = None,
+    consolidated: bool | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    cache_bytes: int | str = 0,
+    max_memory: int | str | None = None,
+    drop_variables: str | Iterable[str] | None = None,
+    **decoding: Any,
+) -> dict[str, xarray.Dataset]:
+    dropped = {drop_variables} if isinstance(drop_variables, str) else set(drop_variables or ())
+
+    async def fetch() -> dict[str, _Contents]:
+        root = await aio.open_group(
+            url,
+            use_consolidated=consolidated is not False,
+            storage_options=storage_options,
+            cache_bytes=cache_bytes,
+            max_memory=max_memory,
+        )
+        if not isinstance(top := await root.getitem(group or ""), aio.Group):
+            raise InvalidArgumentError(f"{top.url}: is an array, not a group")
+        groups = await _walk(top, "", dropped, recursive)
+        times = bool(decoding.get("decode_times", True))
+        needed = [it for contents in groups.values() for it in contents.needed_at_once(times)]
+        await each(lambda it: it[0].fetch_ahead(whole=it[1]), needed)
+        return groups
+
+    groups, decoder = block(fetch()), StoreBackendEntrypoint()
+    datasets = {path: decoder.open_dataset(it, **decoding) for path, it in groups.items()}
+    for contents in groups.values():
+        for member in contents.members.values():
+            member.values.ends.clear()  # so that no later read is stale
+    return datasets
+
+
+class Backend(BackendEntrypoint):
+    description = "Open Zarr v2 and v3 on S3, GCS, HTTP and local disk with shardwise"
+    supports_groups = True
+    # Those that `decode_cf=False` switches off.
+    open_dataset_parameters = (
+        *("filename_or_obj", "drop_variables", "mask_and_scale", "decode_times"),
+        *("decode_timedelta", "decode_coords", "concat_characters", "use_cftime"),
+    )
+
+    def open_dataset(self, filename_or_obj: Any, **options: Any) -> xarray.Dataset:
+        return _open(filename_or_obj, False, **options)["/"]
+
+    def open_groups_as_dict(
+        self, filename_or_obj: Any, **options: Any
+    ) -> dict[str, xarray.Dataset]:
+        groups = _open(filename_or_obj, True, **options)
+        if options.get("group"):  # xarray's own backends then give relative paths
+            return {path[1:] or ".": dataset for path, dataset in groups.items()}
+        return groups
+
+    def open_datatree(self, filename_or_obj: Any, **options: Any) -> xarray.DataTree:
+        return xarray.DataTree.from_dict(_open(filename_or_obj, True, **options))

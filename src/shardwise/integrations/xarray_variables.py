@@ -1,0 +1,121 @@
+"""An array as an xarray variable, by xarray's conventions for Zarr.
+
+https://docs.xarray.dev/en/stable/internals/zarr-encoding-spec.html
+"""
+
+import base64
+import struct
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import xarray
+from xarray.backends import BackendArray
+from xarray.core import indexing
+
+from shardwise import aio
+from shardwise.api.array import Array
+from shardwise.errors import MetadataError
+
+DIMENSIONS = "_ARRAY_DIMENSIONS"
+
+
+def visible(attributes: Mapping[str, Any]) -> dict[str, Any]:
+    """Without NCZarr's own."""
+    return {name: value for name, value in attributes.items() if name[:3].lower() != "_nc"}
+
+
+class LazyValues(BackendArray):
+    def __init__(self, array: aio.Array) -> None:
+        self._array, self.shape, self.dtype = array, array.shape, array.dtype
+        self.whole: Any = None
+        self.ends: dict[tuple[range, ...], Any] = {}
+        """The first and the last value, from which xarray tells the type of a time."""
+
+    async def fetch_ahead(self, whole: bool) -> None:
+        if whole:
+            self.whole = await self._array.read()
+        elif self._array.size:
+            ends = [(end,) * len(self.shape) for end in (slice(0, 1), slice(-1, None))]
+            self.ends = dict(zip(map(self._box, ends), await self._array.read_many(ends)))
+
+    def _box(self, slices: tuple[slice, ...]) -> tuple[range, ...]:
+        return tuple(range(length)[part] for length, part in zip(self.shape, slices))
+
+    def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
+        only_slices = all(isinstance(part, slice) for part in key.tuple)
+        if self.ends and only_slices and (box := self._box(key.tuple)) in self.ends:
+            return np.asarray(self.ends[box], self.dtype)
+        array = Array(self._array)
+        indexer = array.vindex if isinstance(key, indexing.VectorizedIndexer) else array.oindex
+        return np.asarray(indexer[key.tuple], self.dtype)
+
+    async def async_getitem(self, key: indexing.ExplicitIndexer) -> Any:
+        array = self._array
+        indexer = array.vindex if isinstance(key, indexing.VectorizedIndexer) else array.oindex
+        return np.asarray(await indexer.read(key.tuple), self.dtype)
+
+
+class Member:
+    def __init__(self, array: aio.Array) -> None:
+        self.values, self.dimensions = LazyValues(array), _dimensions(array)
+        self.attributes = dict(array.attrs) if array.zarr_format == 3 else visible(array.attrs)
+        self.is_time = "since" in str(self.attributes.get("units"))
+        self._encoding: dict[str, Any] = {
+            "chunks": array.chunks,
+            "shards": array.shards,
+            "preferred_chunks": dict(zip(self.dimensions, array.chunks)),
+        }
+        if array.dtype.kind == "T":
+            self._encoding["dtype"] = array.dtype
+        # In version 2 the fill value also marks missing data; version 3 has an attribute for that.
+        if array.zarr_format == 2:
+            self.attributes.pop(DIMENSIONS, None)
+            if array._document.get("fill_value") is not None:
+                self.attributes["_FillValue"] = array.fill_value
+        else:
+            self._encoding["fill_value"] = array.fill_value
+            if "_FillValue" in self.attributes:
+                self.attributes["_FillValue"] = _missing_value(array)
+
+    def variable(self) -> xarray.Variable:
+        whole = self.values.whole
+        data = indexing.LazilyIndexedArray(self.values) if whole is None else whole
+        return xarray.Variable(self.dimensions, data, self.attributes, self._encoding)
+
+
+def _dimensions(array: aio.Array) -> tuple[str, ...]:
+    nczarr = array._document.get("_NCZARR_ARRAY", {}).get("dimrefs", ())
+    names = array.dimension_names or array.attrs.get(DIMENSIONS)
+    names = names or [path.rpartition("/")[2] for path in nczarr]
+    if not (
+        isinstance(names, list | tuple)
+        and len(names) == array.ndim
+        and all(isinstance(name, str) for name in names)
+    ):
+        raise MetadataError(
+            f"{array.url}: xarray needs a name for each axis, in dimension_names (Zarr v3) or "
+            f"the attribute {DIMENSIONS} (v2); drop_variables= leaves this array out"
+        )
+    return tuple(names)
+
+
+def _missing_value(array: aio.Array) -> Any:
+    """xarray stores bytes, and floats as little-endian doubles, in base64."""
+
+    def number(part: Any) -> float:
+        if isinstance(part, str):
+            (part,) = struct.unpack("<d", base64.b64decode(part))
+        return float(part)
+
+    value, kind = array.attrs["_FillValue"], array.dtype.kind
+    try:
+        if kind == "c":
+            return complex(*map(number, value))
+        if kind in "SO":
+            return base64.b64decode(value)
+        return {"f": number, "i": int, "u": int, "b": bool}.get(kind, lambda same: same)(value)
+    except (TypeError, ValueError, struct.error) as error:
+        raise MetadataError(
+            f"{array.url}: the attribute _FillValue, {value!r:.80}, does not suit {array.dtype}"
+        ) from error

@@ -1,0 +1,60 @@
+"""A selection, to be shown or saved as a `.npy` file."""
+
+import math
+import shutil
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from shardwise.api.array import Array
+from shardwise.errors import InvalidArgumentError
+from shardwise.format.summary import size_text
+from shardwise.plan.selection import select
+
+MOST_IN_MEMORY = 64 << 20  # bytes
+
+
+def _measure(array: Array, selection: Any) -> tuple[tuple[int, ...], int]:
+    shape = select(selection, array.shape).shape
+    return shape, math.prod(shape) * array.dtype.itemsize
+
+
+def to_show(array: Array, selection: Any, progress: bool) -> Any:
+    if (size := _measure(array, selection)[1]) > MOST_IN_MEMORY:
+        raise InvalidArgumentError(
+            f"{array.url}: {size_text(size)} is too much to print; "
+            "choose less with --select, or save it with -o FILE.npy"
+        )
+    return array.read(selection, progress=progress)
+
+
+def save(array: Array, selection: Any, path: Path, progress: bool) -> tuple[int, ...]:
+    """Returns the shape. The file appears whole, or stays as it was."""
+    shape, size = _measure(array, selection)
+    if path.suffix.lower() != ".npy":
+        raise InvalidArgumentError(f"{path}: the output is in NumPy's format, so name it *.npy")
+    target = path.expanduser().resolve()
+    if not target.parent.is_dir():
+        raise InvalidArgumentError(f"{path}: there is no folder {target.parent}")
+    if size > (free := shutil.disk_usage(target.parent).free):
+        raise InvalidArgumentError(f"{path}: needs {size_text(size)}; {size_text(free)} is free")
+    with tempfile.TemporaryDirectory(dir=target.parent, prefix=".shardwise-") as folder:
+        draft = Path(folder, "draft.npy")
+        if size <= MOST_IN_MEMORY or array.dtype.hasobject:
+            np.save(draft, _fixed_width(array.read(selection, progress=progress), array.dtype))
+        else:
+            mapped = np.lib.format.open_memmap(draft, "w+", array.dtype, shape)
+            array.read(selection, out=np.asarray(mapped), progress=progress)
+            del mapped  # Windows cannot rename a mapped file
+        draft.replace(target)
+    return shape
+
+
+def _fixed_width(values: Any, dtype: np.dtype[Any]) -> Any:
+    """Strings of any length would be pickled, and `np.load` refuses pickles."""
+    values = np.asarray(values, dtype)
+    if not dtype.hasobject:
+        return values
+    return np.array(values.tolist(), "U" if dtype.kind == "T" else "S").reshape(values.shape)
