@@ -1,0 +1,74 @@
+"""`shardwise serve`."""
+
+import os
+import re
+from collections.abc import Callable
+from typing import Any
+from urllib.parse import quote
+
+import click
+
+from shardwise.cli.options import Account, account_options
+from shardwise.plan.text import parse_size
+
+_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9.:\[\]_-]+")
+
+
+def _flag(name: str, default: object, text: str, kind: Any = None) -> Callable[..., Any]:
+    variable = "SHARDWISE_" + name.partition("/")[0][2:].upper().replace("-", "_")
+    shown: Any = {"show_default": True, "show_envvar": True}
+    return click.option(name, default=default, type=kind, envvar=variable, help=text, **shown)
+
+
+def _origins(_: object, __: object, given: tuple[str, ...]) -> tuple[str, ...]:
+    """As a browser sends them: in lower case, with no slash and no default port."""
+    typed = [origin.rstrip("/") for origin in " ".join(given).lower().replace(",", " ").split()]
+    for origin in typed:
+        if not _ORIGIN.fullmatch(origin):
+            raise click.BadParameter(f"{origin!r} is no origin, such as https://example.org or *")
+    return tuple(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", one) for one in typed)
+
+
+@click.command()
+@click.argument(
+    "mounts", metavar="[NAME=]URL...", nargs=-1, required=True, envvar="SHARDWISE_MOUNTS"
+)
+@_flag("--host", "127.0.0.1", "Address to listen on.")
+@_flag("--port", 8000, "0 picks a free one.", click.IntRange(0, 65535))
+@_flag("--workers", 1, "Processes.", click.IntRange(1, 256))
+@click.option(
+    "--cors",
+    metavar="ORIGIN",
+    multiple=True,
+    callback=_origins,
+    envvar="SHARDWISE_CORS",
+    show_envvar=True,
+    help="Let pages from this origin read, or from any with '*'. May be repeated.",
+)
+@_flag("--max-age", 0, "Seconds that caches may reuse an answer unasked.", click.IntRange(0))
+@_flag("--max-slice", "64MiB", "Largest answer of /slice, decoded.")
+@_flag("--max-requests", 2048, "Waiting requests per worker; more get 503.", click.IntRange(1))
+@_flag("--timeout", 30.0, "Seconds to wait for a store; then 504.", click.FloatRange(0.1))
+@_flag("--drain", 20.0, "Seconds to finish requests after SIGTERM.", click.FloatRange(0))
+@_flag("--access-log/--no-access-log", True, "A JSON line for each request.")
+@account_options
+def serve(mounts: tuple[str, ...], max_slice: str, account: Account, **flags: Any) -> None:
+    """Serve arrays over HTTP, read-only.
+
+    With SHARDWISE_TOKEN set, requests need it as a bearer token. SHARDWISE_MOUNTS may hold the
+    arguments.
+    """
+    from shardwise.service import server
+    from shardwise.service.mounts import open_stores
+    from shardwise.service.settings import Settings
+
+    if (token := os.environ.get("SHARDWISE_TOKEN")) is not None and not token.strip():
+        raise click.UsageError("SHARDWISE_TOKEN is empty; unset it to serve without a token")
+    settings = Settings(token=token, max_slice=parse_size(max_slice, "--max-slice"), **flags)
+    stores = open_stores(mounts, account.storage_options)
+
+    def announce(address: str) -> None:
+        lines = [f"  {address}/raw/{quote(name)}  {store.url}" for name, store in stores.items()]
+        click.echo("\n".join([f"Serving on {address}", *lines]), err=True)
+
+    server.serve(settings, stores, announce)

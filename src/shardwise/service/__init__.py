@@ -1,0 +1,1 @@
+"""The read-only HTTP service behind `shardwise serve`."""
