@@ -11,7 +11,8 @@ from benchmarks.link import Link
 PRODUCT = "shardwise"
 NATIVE = ("tensorstore-tuned", "zarrista")
 TUNED = (*NATIVE, "zarr-tuned")
-ANY_INDEX = ("tensorstore-tuned", "zarr-tuned")  # zarrista takes neither steps nor points
+# zarrista takes neither steps nor points, and works on few objects at once.
+WIDE = ("tensorstore-tuned", "zarr-tuned")
 
 
 @dataclass(frozen=True, eq=False)
@@ -80,19 +81,19 @@ def variety() -> list[Case]:
         Case("near-tiles", GZIP, "each", boxes(GZIP, 20, (300, 300)), near),
         Case("near-rows", ROWS, "each", boxes(ROWS, 25, (1000, 16)), link(8, 150)),
         Case("far-patches", CUBE, "batch", patches[:25], far),
-        Case("far-unsharded", FLAT, "each", (s_[20:40, 100:400, 100:400],), far),
+        Case("far-unsharded", FLAT, "each", (s_[20:40, 100:400, 100:400],), far, WIDE),
         Case("fat-volume", COARSE, "each", place=fat),
         Case("fat-sparse", SPARSE, "each", place=link(15, 100, 2500)),
-        Case("fat-strided", BLOSC, "each", (s_[::40, ::3, ::100],), fat, ANY_INDEX),
+        Case("fat-strided", BLOSC, "each", (s_[::40, ::3, ::100],), fat, WIDE),
         Case("thin-plane", BLOSC, "each", (s_[:, 200:201, :],), thin),
-        Case("thin-series", DAYS, "each", (s_[:600, 30:31, 40:41],), thin),
-        Case("thin-points", GZIP, "points", points(GZIP, 200), home, ANY_INDEX),
+        Case("thin-series", DAYS, "each", (s_[:600, 30:31, 40:41],), thin, WIDE),
+        Case("thin-points", GZIP, "points", points(GZIP, 200), home, WIDE),
         Case("thin-rows", ROWS, "batch", boxes(ROWS, 30, (500, 16)), home),
         Case("tail-coarse", COARSE, "batch", cubes, link(15, **late(0.05, 0.3))),
-        Case("tail-unsharded", FLAT, "each", place=link(50, **late(0.01, 0.8))),
+        Case("tail-unsharded", FLAT, "each", place=link(50, **late(0.01, 0.8)), rivals=WIDE),
         Case("throttle-patches", CUBE, "batch", patches[:20], link(12, most_in_flight=20)),
-        Case("write-many-shards", DAYS, "write", place=link(45, 50, 500)),
-        Case("write-thin", FLAT, "write", place=link(20, 15, 30)),
+        Case("write-many-shards", DAYS, "write", place=link(45, 50, 500), rivals=WIDE[:1]),
+        Case("write-thin", FLAT, "write", place=link(20, 15, 30), rivals=WIDE),
     ]  # fmt: skip
 
 
