@@ -5,6 +5,7 @@ import sys
 import click
 
 from shardwise import ShardwiseError, __version__
+from shardwise.cli.bench import bench
 from shardwise.cli.demo import demo
 from shardwise.cli.info import info
 from shardwise.cli.read import read
@@ -17,6 +18,7 @@ def commands() -> None:
     """Sharded Zarr arrays on S3, GCS, HTTP and local disk."""
 
 
+commands.add_command(bench)
 commands.add_command(demo)
 commands.add_command(info)
 commands.add_command(read)

@@ -1,0 +1,245 @@
+"""Measuring the link to an array, by reads alone, within a number of bytes and of seconds."""
+
+import asyncio
+import contextlib
+import itertools
+import math
+import random
+import time
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardwise import aio, runtime
+from shardwise.errors import (
+    AccessDeniedError,
+    InvalidArgumentError,
+    MissingExtraError,
+    NotFoundError,
+    NotListableError,
+    StoreError,
+    TransientError,
+)
+from shardwise.traffic.channel import Channel
+from shardwise.traffic.opened import resolve
+from shardwise.traffic.tasks import each
+
+FEWEST_BYTES = 1 << 20
+FIRST_BYTE_SAMPLES = 200
+RANGE_SIZES = (1 << 12, 1 << 16, 1 << 18, 1 << 20, 1 << 22, 1 << 24)
+CONCURRENCIES = (1, 4, 16, 64)
+CANDIDATES = 64  # objects looked at, of which the larger ones are read
+
+
+class Target(NamedTuple):
+    key: str
+    size: int
+
+
+@dataclass
+class Step:
+    """Requests of one size at one concurrency. Bodies that time cut short count as far as came."""
+
+    size: int
+    concurrency: int
+    bytes: int = 0
+    seconds: float = 0.0
+    failures: int = 0
+    first_bytes: list[float] = field(default_factory=list)
+
+    @property
+    def rate(self) -> float:
+        return self.bytes / self.seconds
+
+    def first_byte(self, percentile: float) -> float:
+        """NaN if no request was answered."""
+        return float(np.percentile(self.first_bytes or [math.nan], percentile))
+
+
+class Conclusions(NamedTuple):
+    """What the traffic layer made of some reads of its own."""
+
+    latency: float
+    rate: float | None
+    """None if too little was read to tell."""
+    gap: int
+    longest: int
+    hedge_after: float
+    limit: int
+
+
+class Measurement(NamedTuple):
+    url: str
+    objects: int
+    latency: Step
+    by_size: list[Step]
+    by_concurrency: list[Step]
+    conclusions: Conclusions
+
+
+def measure(
+    url: str, storage_options: Mapping[str, Any] | None, max_bytes: int, seconds: float
+) -> Measurement:
+    """Below a group, the first array that has data is read."""
+    if max_bytes < FEWEST_BYTES or not 0 < seconds < math.inf:
+        raise InvalidArgumentError("a measurement needs at least 1MiB, and a time above 0 seconds")
+    return runtime.current().block(_measure(url, storage_options, max_bytes, seconds))
+
+
+async def _measure(
+    url: str, storage_options: Mapping[str, Any] | None, max_bytes: int, seconds: float
+) -> Measurement:
+    deadline, store = time.perf_counter() + seconds, resolve(url, storage_options)
+    name, channel = store.url, store.channel
+    if channel.direct:
+        raise InvalidArgumentError(f"{name}: is local, so there is no link to measure")
+    try:
+        async with asyncio.timeout(seconds):
+            targets = await _find_targets(await aio.open(store))
+    except TimeoutError:
+        raise StoreError(f"{name}: found nothing to read within {seconds:g} s") from None
+    if not targets:
+        raise NotFoundError(f"{name}: found no stored chunks to read")
+    prober, left = _Prober(channel, targets), deadline - time.perf_counter()
+    largest = min(target.size for target in targets)
+
+    latency = await prober.step(1, 1, FIRST_BYTE_SAMPLES, left * 0.25)
+    if not latency.first_bytes:
+        raise StoreError(f"{name}: no read was answered in time; allow more than {seconds:g} s")
+
+    # Of the bytes, 30% go to the sizes, 50% to the concurrencies and 15% to the planner.
+    share = int(max_bytes * 0.3 / len(RANGE_SIZES))
+    sizes = sorted({min(size, largest, share) for size in RANGE_SIZES})
+    by_size = [
+        await prober.step(size, 1, min(share // size, 8), left * 0.25 / len(sizes))
+        for size in sizes
+    ]
+
+    size = min(largest, 1 << 22, max_bytes // 2 // (2 * sum(CONCURRENCIES)))
+    by_concurrency, each_time = [], left * 0.35 / len(CONCURRENCIES)
+    for width in CONCURRENCIES:
+        opening = await prober.step(1, width, width, each_time / 2)  # connections, off the clock
+        by_concurrency.append(
+            await prober.step(size, width, 2 * width, each_time - opening.seconds)
+        )
+
+    size = min(largest, 1 << 21, int(max_bytes * 0.15) // 16)
+    conclusions = await prober.conclude(size, 16, deadline - time.perf_counter())
+    return Measurement(name, len(targets), latency, by_size, by_concurrency, conclusions)
+
+
+async def _find_targets(node: aio.Array | aio.Group) -> list[Target]:
+    if isinstance(node, aio.Group):
+        for _, member in await node.members():
+            if targets := await _find_targets(member):
+                return targets
+        return []
+    try:
+        found = await _listed(node)
+    except (NotListableError, AccessDeniedError):
+        found = await _guessed(node)
+    largest = max((target.size for target in found), default=0)
+    return [target for target in found if target.size > largest // 2]
+
+
+async def _listed(array: aio.Array) -> list[Target]:
+    found = []
+    async for key, size in array._store.list():
+        if array._metadata.position(key) is not None:
+            found.append(Target(array._store.folder + key, size))
+            if len(found) == CANDIDATES:
+                break
+    return found
+
+
+async def _guessed(array: aio.Array) -> list[Target]:
+    """Ask for the first object, the middle one, and others from all over the grid."""
+    metadata, store, found = array._metadata, array._store, []
+    counts, dice = metadata.object_counts, random.Random(0)
+    if 0 in counts:
+        return []
+    positions = {tuple(map(dice.randrange, counts)) for _ in range(CANDIDATES - 2)}
+    positions |= {(0,) * len(counts), tuple(count // 2 for count in counts)}
+
+    async def ask(position: tuple[int, ...]) -> None:
+        # A bucket that may not be listed answers "denied" for what it does not have.
+        with contextlib.suppress(NotFoundError, AccessDeniedError):
+            size = (await store.head(key := metadata.key(position))).size
+            found.append(Target(store.folder + key, size or metadata.object_bytes))
+
+    await each(ask, sorted(positions), lambda: 16)
+    return found
+
+
+class _Prober:
+    """Ranges begin at 0, so that a host which ignores `Range` need not send more than asked."""
+
+    def __init__(self, channel: Channel, targets: list[Target]) -> None:
+        self._channel, self._keys = channel, itertools.cycle([target.key for target in targets])
+
+    async def step(self, size: int, concurrency: int, count: int, seconds: float) -> Step:
+        """Straight to the backend: a retry, a hedge or our own limit would hide the link."""
+        step, began = Step(size, concurrency), time.perf_counter()
+
+        async def read(_: int) -> None:
+            sent = time.perf_counter()
+            try:
+                reply = await self._channel.store.read(next(self._keys), 0, size)
+                step.first_bytes.append(time.perf_counter() - sent)
+                with contextlib.closing(reply):
+                    async for piece in reply.stream():
+                        step.bytes += len(piece)
+            except TransientError:
+                step.failures += 1
+
+        await _repeat(read, count, concurrency, seconds)
+        step.seconds = time.perf_counter() - began
+        return step
+
+    async def conclude(self, size: int, count: int, seconds: float) -> Conclusions:
+        async def read(_: int) -> None:
+            await self._channel.fetch(next(self._keys), 0, size)
+
+        await _repeat(read, count, count // 2, seconds)
+        link, limit = self._channel.endpoint.link, self._channel.stats.limit
+        rate = link.rate if link.rate_is_measured else None
+        return Conclusions(
+            link.latency, rate, link.gap(limit), link.longest(1e9), link.late_after, limit
+        )
+
+
+async def _repeat(
+    read: Callable[[int], Awaitable[None]], count: int, concurrency: int, seconds: float
+) -> None:
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(seconds):
+            await each(read, range(count), lambda: concurrency)
+
+
+def plotter(file: Path) -> Callable[[Measurement], None]:
+    """Refuses now, rather than after measuring, a plot that cannot be saved."""
+    try:
+        from matplotlib.figure import Figure
+    except ImportError as error:
+        raise MissingExtraError("a plot needs matplotlib: pip install matplotlib") from error
+    if file.suffix.lower() not in (".png", ".svg", ".pdf") or not file.parent.is_dir():
+        raise InvalidArgumentError(f"{file}: a plot is a .png, .svg or .pdf in an existing folder")
+
+    def plot(found: Measurement) -> None:
+        figure = Figure(figsize=(12, 3.6), layout="constrained")
+        figure.suptitle(found.url, parse_math=False)
+        first, second, third = (figure.add_subplot(1, 3, at) for at in (1, 2, 3))
+        first.ecdf(np.multiply(found.latency.first_bytes, 1e3))
+        first.set(xlabel="time to first byte, ms", ylabel="share of requests")
+        for axes, steps, name, label in (
+            (second, found.by_size, "size", "bytes a request, one at a time"),
+            (third, found.by_concurrency, "concurrency", "requests at once"),
+        ):
+            axes.plot([getattr(s, name) for s in steps], [s.rate / 1e6 for s in steps], "o-")
+            axes.set(xlabel=label, ylabel="MB/s", xscale="log", ylim=(0, None))
+        figure.savefig(file)
+
+    return plot
