@@ -102,7 +102,11 @@ def latency() -> list[Case]:
     delays = {ms: link(ms, connect=0.005 * bool(ms)) for ms in (0, 5, 20, 60, 200)}
     many, slow_down = whole_chunks(DAYS, 1200), link(20, most_in_flight=40)
     return [
-        *(Case(f"reads-{ms}ms", CUBE, "each", reads, at, NATIVE, 12) for ms, at in delays.items()),
+        *(
+            # zarrista needs several round trips for each read, so it has no chance far away.
+            Case(f"reads-{ms}ms", CUBE, "each", reads, at, NATIVE[: 1 + (ms <= 20)], 12)
+            for ms, at in delays.items()
+        ),
         Case("reads-minio", CUBE, "each", reads, "minio", NATIVE, 12),
         *(Case(f"batch-{ms}ms", CUBE, "batch", batch, at, NATIVE) for ms, at in delays.items()),
         Case("batch-minio", CUBE, "batch", batch, "minio", NATIVE),

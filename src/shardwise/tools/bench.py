@@ -6,7 +6,7 @@ import itertools
 import math
 import random
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -212,7 +212,7 @@ class _Prober:
 
 
 async def _repeat(
-    read: Callable[[int], Awaitable[None]], count: int, concurrency: int, seconds: float
+    read: Callable[[int], Coroutine[Any, Any, None]], count: int, concurrency: int, seconds: float
 ) -> None:
     with contextlib.suppress(TimeoutError):
         async with asyncio.timeout(seconds):
