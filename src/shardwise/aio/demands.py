@@ -17,7 +17,9 @@ from shardwise.plan.blocks import Part
 from shardwise.plan.tiling import Position, Tiling
 from shardwise.store.direct import Handle
 
-BATCH_BYTES = 1 << 20  # decoded at a time: enough to hide Python, few enough to stay in cache
+BATCH_BYTES = 1 << 20  # decoded in one go, by one thread
+# Chunks are decoded and moved as a stack, unless they are this large or this few.
+LARGE, FEW = 32 << 10, 6
 
 
 class Demand(ABC):
@@ -69,8 +71,8 @@ class Decode(Demand):
             return found
         missed = np.ones(len(found.entries), bool)
         for at, cell in enumerate(self.cells[found.entries].tolist()):
-            if (stack := self._context.cache.get((self.tile, version, cell))) is not None:
-                self._part.store(found.entries[at : at + 1], stack, np.zeros(1, np.int64))
+            if (chunk := self._context.cache.get((self.tile, version, cell))) is not None:
+                self._part.store_one(int(found.entries[at]), chunk)
                 missed[at] = False
         self._done(found.entries[~missed])
         return found.pick(missed)
@@ -78,47 +80,62 @@ class Decode(Demand):
     def present(self, found: Located, source: Handle) -> None:
         step = max(1, BATCH_BYTES * (4 if self._codec.raw else 1) // self.work)
         count = len(found.entries)
-        if count == 1:
+        if count <= step:
             self._decode(found, source)
             return
         # Entries that want one chunk stay in one batch, which decodes it once.
-        new = np.ones(count, bool)
-        new[1:] = (found.starts[1:] != found.starts[:-1]) | (found.stops[1:] != found.stops[:-1])
-        edges = [*np.flatnonzero(new)[::step].tolist(), count]
-        batches = map(slice, edges, edges[1:])
+        edges = [*dict.fromkeys(found.starts.searchsorted(found.starts[::step]).tolist()), count]
+        batches = map(found.pick, map(slice, edges, edges[1:]))
         if self.work <= TINY and not self._codec.raw:  # threads would only fight over the GIL
             for batch in batches:
-                self._decode(found.pick(batch), source, new[batch])
+                self._decode(batch, source)
         else:
-            runtime.current().spread(lambda b: self._decode(found.pick(b), source, new[b]), batches)
+            runtime.current().spread(lambda batch: self._decode(batch, source), batches)
 
-    def _decode(self, found: Located, source: Handle, new: Array | None = None) -> None:
-        entries, starts, stops = found
-        codec, cache, into = self._codec, self._context.cache, None
-        if new is not None and not new.all():
-            starts, stops, rows = starts[new], stops[new], new.cumsum() - 1
-        else:
-            rows = np.arange(len(entries))
-            if codec.plain and cache is None and len(entries) * self.work >= 1 << 17:
-                into = self._part.as_stack(entries)
-        if into is not None and not (into.flags.c_contiguous and into.dtype == codec.stored):
-            into = None
-        try:
-            if into is None:
-                stack = codec.decode(load(source, starts, stops))
-                self._part.store(entries, stack, rows)
-            elif codec.raw and _tile_exactly(starts, stops, codec.nbytes):
-                source.read_into(int(starts[0]), flat_bytes(into))
+    def _decode(self, found: Located, source: Handle) -> None:
+        count, codec, into = len(found.entries), self._codec, None
+        if codec.decodes_in_place and count * self.work > 2 * LARGE and not self._context.cache:
+            into = self._part.as_stack(found.entries)
+        if into is not None and into.flags.c_contiguous and into.dtype == codec.stored:
+            if codec.raw and _tile_exactly(found.starts, found.stops, codec.nbytes):
+                source.read_into(int(found.starts[0]), flat_bytes(into))
             else:
-                codec.decode(load(source, starts, stops), into)
+                self._decode_stack(found, source, into)
+        elif count <= FEW or self.work >= LARGE or self._context.cache:
+            self._decode_each(found, source)
+        else:
+            new = np.ones(count, bool)
+            new[1:] = (found.starts[1:] != found.starts[:-1]) | (
+                found.stops[1:] != found.stops[:-1]
+            )
+            stack = self._decode_stack(found.pick(new), source)
+            self._part.store(found.entries, stack, new.cumsum() - 1)
+        self._done(found.entries)
+
+    def _decode_stack(self, found: Located, source: Handle, into: Array | None = None) -> Array:
+        try:
+            return self._codec.decode(load(source, found.starts, found.stops), into)
         except DamagedChunkError as error:
-            number, cell = divmod(self.cells[entries[rows == error.row][:1]], self._metadata.cells)
-            (position,) = self._context.tiling.positions(self.tile, number)
-            raise self._context.objects.damaged(position, error, int(cell[0])) from error
-        if cache is not None and source.version is not None:
-            for cell, row in dict(zip(self.cells[entries].tolist(), rows.tolist())).items():
-                cache.put((self.tile, source.version, cell), stack[row : row + 1].copy(), self.work)
-        self._done(entries)
+            raise self._damaged(found.entries[error.row], error) from error
+
+    def _decode_each(self, found: Located, source: Handle) -> None:
+        """Each chunk is copied out while the processor still has it at hand."""
+        cache, last = self._context.cache, None
+        for entry, *bounds in zip(*(column.tolist() for column in found)):
+            if bounds != last:
+                try:
+                    chunk, last = self._codec.decode_one(source.read(*bounds)), bounds
+                except DamagedChunkError as error:
+                    raise self._damaged(entry, error) from error
+                if cache and source.version is not None:
+                    name = self.tile, source.version, int(self.cells[entry])
+                    cache.put(name, chunk.copy(), self.work)
+            self._part.store_one(entry, chunk)
+
+    def _damaged(self, entry: int, error: DamagedChunkError) -> Exception:
+        number, cell = divmod(int(self.cells[entry]), self._metadata.cells)
+        (position,) = self._context.tiling.positions(self.tile, np.array([number]))
+        return self._context.objects.damaged(position, error, cell)
 
 
 def _tile_exactly(starts: Ints, stops: Ints, size: int) -> bool:

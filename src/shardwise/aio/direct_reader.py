@@ -9,7 +9,8 @@ from shardwise import runtime
 from shardwise.aio.cache import Cache, ShardIndex
 from shardwise.aio.demands import Demand
 from shardwise.aio.objects import FILE_GAP, Located, Objects, locate
-from shardwise.format.chunk import Ints, Packed
+from shardwise.format.chunk import DamagedChunkError, Ints, Packed
+from shardwise.format.dtypes import Array
 from shardwise.format.shard import DamagedShardError
 from shardwise.plan.ranges import Span, merge
 from shardwise.plan.tiling import Position, Tiling
@@ -28,7 +29,7 @@ class DirectReader:
     def objects_per_tile(self) -> int:
         wrapped = self._objects.sharding and not self._objects.ranged
         small = self._metadata.object_bytes <= SMALL_OBJECT and not self._metadata.dtype.hasobject
-        return 256 if small and not wrapped else 1
+        return min(1024, (4 << 20) // self._metadata.object_bytes) if small and not wrapped else 1
 
     def read(
         self, demands: Iterable[Demand], tiling: Tiling, stop: threading.Event | None = None
@@ -47,16 +48,33 @@ class DirectReader:
             for demand in demands:
                 serve(demand)
 
+    def read_chunk(self, chunk: Position) -> Array | None:
+        """One decoded chunk, if it is stored. Planning would take as long as this does."""
+        objects, (position, cell) = self._objects, self._metadata.find_chunk(chunk)
+        self._counts.requests += 1
+        if (handle := objects.open(self._store, position)) is None:
+            return None
+        with handle:
+            source, index = self._open_up(position, handle)
+            start, length = objects.checked(position, index[cell : cell + 1], source.size)[
+                0
+            ].tolist()
+            if start < 0:
+                return None
+            self._counts.bytes += length
+            try:
+                return self._metadata.codec.decode_one(source.read(start, start + length))
+            except DamagedChunkError as error:
+                raise objects.damaged(position, error, cell) from error
+
     def _read_object(self, demand: Demand, position: Position, entries: Ints, cells: Ints) -> None:
         self._counts.requests += 1
-        if (handle := self._store.open(self._objects.key(position))) is None:
+        if (handle := self._objects.open(self._store, position)) is None:
             demand.absent(entries)
             return
         with handle:
             source, index = self._open_up(position, handle)
-            found, absent = locate(
-                entries, self._objects.checked(position, index[cells], source.size)
-            )
+            found, absent = locate(entries, self._objects.rows(position, index, cells, source.size))
             if len(absent):
                 demand.absent(absent)
             found = demand.recall(found, source.version)
@@ -66,7 +84,7 @@ class DirectReader:
 
     async def index(self, position: Position) -> ShardIndex | None:
         """As `RemoteReader.index`."""
-        if (handle := self._store.open(self._objects.key(position))) is None:
+        if (handle := self._objects.open(self._store, position)) is None:
             return None
         with handle:
             return ShardIndex(self._open_up(position, handle)[1], handle.size, handle.version)
@@ -93,9 +111,12 @@ class DirectReader:
         numbers, cells = np.divmod(demand.cells, self._metadata.cells)
         wanted, owners = np.unique(numbers, return_inverse=True)
         positions = tiling.positions(demand.tile, wanted)
-        get, key, most = self._store.get, self._objects.key, self._metadata.largest_object + 1
-        bodies = [get(key(position), most) for position in positions]
+        keys, most = map(self._metadata.key, positions), self._metadata.largest_object + 1
+        bodies = self._store.get_many(self._objects.store.folder, keys, most)
         sizes = np.array([-1 if body is None else len(body) for body in bodies])
+        if missing := np.flatnonzero(sizes < 0).tolist():
+            keys = map(self._metadata.key, map(positions.__getitem__, missing))
+            self._store.check_absent(self._objects.store.folder, keys)
         data = b"".join(filter(None, bodies))
         self._counts.requests += len(bodies)
         self._counts.bytes += len(data)

@@ -7,12 +7,14 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwise.errors import CorruptDataError
+from shardwise.format import limits
 from shardwise.format.chunk import DamagedChunkError, Ints, Packed
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.shard import DamagedShardError
+from shardwise.plan.blocks import as_slice
 from shardwise.plan.ranges import merge
 from shardwise.plan.tiling import Position
-from shardwise.store.direct import BufferHandle, Handle
+from shardwise.store.direct import BufferHandle, DirectStore, Handle
 from shardwise.traffic.opened import OpenedStore
 
 FILE_GAP = 8192  # bytes that cost less to read than a system call
@@ -31,10 +33,12 @@ class Located(NamedTuple):
 
 def locate(entries: Ints, rows: Ints) -> tuple[Located, Ints]:
     """From each entry's row of the index: the present entries, and the absent ones."""
-    order = rows[:, 0].argsort(kind="stable")
-    entries, starts = entries[order], rows[:, 0][order]
-    absent = int(starts.searchsorted(0))
-    found = Located(entries, starts, starts + rows[:, 1][order])
+    starts, lengths = rows.T
+    if len(starts) > 1 and (starts[1:] < starts[:-1]).any():
+        order = starts.argsort(kind="stable")
+        entries, starts, lengths = entries[order], starts[order], lengths[order]
+    absent = 0 if starts[0] >= 0 else int(starts.searchsorted(0))
+    found = Located(entries, starts, starts + lengths)
     return found.pick(slice(absent, None)) if absent else found, entries[:absent]
 
 
@@ -65,6 +69,12 @@ class Objects:
     def key(self, position: Position) -> str:
         return self.store.folder + self.metadata.key(position)
 
+    def open(self, store: DirectStore, position: Position) -> Handle | None:
+        """None only if the object was never written."""
+        if (handle := store.open(self.key(position))) is None:
+            store.check_absent(self.store.folder, [self.metadata.key(position)])
+        return handle
+
     def damaged(
         self, position: Position, cause: object, cell: int | None = None
     ) -> CorruptDataError:
@@ -86,7 +96,7 @@ class Objects:
 
     def check_size(self, position: Position, size: int) -> None:
         """Before holding an object whole."""
-        if not self.ranged and size > 2 * self.metadata.largest_object + (1 << 16):
+        if not self.ranged and size > limits.stored_bytes(self.metadata.largest_object):
             raise self.damaged(position, f"{size} bytes are far more than it can need")
 
     def open_up(self, position: Position, handle: Handle) -> tuple[Handle, Ints]:
@@ -102,6 +112,13 @@ class Objects:
             return handle, self.sharding.decode_index(data)
         except DamagedShardError as error:
             raise self.damaged(position, error) from error
+
+    def rows(self, position: Position, index: Ints, cells: Ints, size: int | None) -> Ints:
+        """The checked rows of an index for some cells."""
+        some = as_slice(cells)
+        return self.checked(
+            position, index[some] if type(some) is slice else index.take(cells, 0), size
+        )
 
     def checked(self, position: Position, rows: Ints, size: int | None) -> Ints:
         try:

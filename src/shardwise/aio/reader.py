@@ -5,12 +5,13 @@ import threading
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
 from shardwise import runtime
 from shardwise.aio.cache import INDEX_CACHE_BYTES, Cache, ShardIndex
-from shardwise.aio.demands import Collect, Context, Decode, Demand
+from shardwise.aio.demands import BATCH_BYTES, Collect, Context, Decode, Demand
 from shardwise.aio.direct_reader import DirectReader
 from shardwise.aio.objects import Objects, locate
 from shardwise.aio.progress import Advance
@@ -22,7 +23,7 @@ from shardwise.format.compressors import Buffer
 from shardwise.format.dtypes import Array
 from shardwise.plan.blocks import Part
 from shardwise.plan.selection import Selection
-from shardwise.plan.tiling import Position, Tiling
+from shardwise.plan.tiling import Position, Tiling, within_one_chunk
 from shardwise.store.direct import BufferHandle
 from shardwise.traffic.gate import Gate
 from shardwise.traffic.tasks import each
@@ -72,6 +73,23 @@ class Reader:
         per_tile = None if advance is None else lambda share: advance(share / count)
         context = Context(self._objects, self._tiling, self._cache, per_tile)
         return count, (Decode(context, part) for part in parts)
+
+    def read_small(self, selection: Selection) -> Any:
+        """The result, if it lies in one small chunk on disk or in memory; else None."""
+        metadata, source = self._metadata, self._source
+        if (
+            not isinstance(source, DirectReader)
+            or self._cache
+            or metadata.codec.nbytes > BATCH_BYTES
+        ):
+            return None
+        if (found := within_one_chunk(selection, metadata.chunks)) is None:
+            return None
+        if (chunk := source.read_chunk(found[0])) is None:
+            result = np.full(selection.shape, metadata.fill)
+        else:
+            result = chunk[found[1]].astype(metadata.dtype, "C").reshape(selection.shape)
+        return result[()] if selection.scalar else result
 
     def read_blocking(self, wanted: Wanted, advance: Advance = None) -> None:
         count, demands = self._plan(wanted, advance)

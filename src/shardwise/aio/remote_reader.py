@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,7 +14,7 @@ from shardwise import runtime
 from shardwise.aio.cache import Cache, ShardIndex
 from shardwise.aio.demands import Demand
 from shardwise.aio.objects import Located, Objects, locate
-from shardwise.errors import ConflictError, NotFoundError
+from shardwise.errors import ConflictError, CorruptDataError, NotFoundError
 from shardwise.format.chunk import Ints
 from shardwise.plan.ranges import Span, merge
 from shardwise.plan.tiling import Position
@@ -35,6 +35,8 @@ WAGER = 4 << 20  # needless bytes that a call may risk on a link whose rate is n
 class _Call:
     began: int
     shards: int
+    window: Gate
+    """Bytes in flight. More would only crowd out other calls, and touch fresh memory."""
     active: int = 0
     requests: int = 0
     wagered: float = 0
@@ -60,7 +62,7 @@ class RemoteReader:
         self._size_guess: float | None = None
 
     async def read(self, demands: Iterable[Demand], count: int) -> None:
-        call = _Call(next(self._ticks), count)
+        call = _Call(next(self._ticks), count, Gate(self._budget.capacity // 3))
         serve = functools.partial(self._read_shard, call)
         await each(serve, [*demands] if count == 1 else demands, lambda: self._limiter.limit)
 
@@ -76,13 +78,28 @@ class RemoteReader:
         finally:
             call.active -= 1
 
+    @contextlib.asynccontextmanager
+    async def _reserve(self, call: _Call, size: int, patience: float) -> AsyncIterator[None]:
+        await call.window.acquire(size, patience)
+        try:
+            await self._budget.acquire(size, patience)
+            try:
+                yield
+            finally:
+                self._budget.release(size)
+        finally:
+            call.window.release(size)
+
     async def _read_pinned(self, call: _Call, demand: Demand) -> None:
         position = demand.tile
         while (asked := self._asked.get(position)) and not asked.is_set():
             await asked.wait()  # if that fetch fails or is cancelled, one waiter takes over
         if index := self._indexes.get(position):
             self._channel.counts.cache_hits += 1
-            found = await self._sort_out(demand, index.rows, index.size, index.version)
+            try:
+                found = await self._sort_out(demand, index.rows, index.size, index.version)
+            except CorruptDataError:
+                raise ConflictError from None  # look again: the shard may have been repaired
         elif not self._objects.ranged:
             return await self._read_whole(call, demand)
         elif first := await self._read_index(call, demand):
@@ -105,7 +122,7 @@ class RemoteReader:
         self, demand: Demand, index: Ints, size: int | None, version: str | None
     ) -> Located:
         """Settle the entries that need no request, and return the others."""
-        rows = self._objects.checked(demand.tile, index[demand.cells], size)
+        rows = self._objects.rows(demand.tile, index, demand.cells, size)
         found, absent = locate(np.arange(len(rows)), rows)
         if len(absent):
             await _run(len(absent) * demand.work // 8, demand.absent, absent)
@@ -121,7 +138,7 @@ class RemoteReader:
             functools.partial(self._objects.check_size, position),
             call.next_patience(),
         )
-        async with self._budget.hold(size, patience):
+        async with self._reserve(call, size, patience):
             asked_at = next(self._ticks)
             try:
                 fetched = await self._channel.fetch_object(
@@ -148,7 +165,7 @@ class RemoteReader:
         try:
             # An index alone waits for nothing: the limit on requests bounds its memory.
             weight = length if length > min(sharding.index_size, 1 << 16) else 0
-            async with self._budget.hold(weight) if weight else contextlib.nullcontext():
+            async with self._reserve(call, weight, 0) if weight else contextlib.nullcontext():
                 try:
                     index, fetched = await self._fetch_index(position, length)
                 except NotFoundError:
@@ -192,7 +209,8 @@ class RemoteReader:
 
     def _remember(self, position: Position, index: ShardIndex) -> None:
         if self._keeps_indexes and index.version is not None:
-            self._indexes.put(position, index, index.rows.nbytes)
+            # A view would keep the whole shard alive.
+            self._indexes.put(position, index._replace(rows=index.rows.copy()), index.rows.nbytes)
 
     def _note_size(self, size: int) -> None:
         self._size_guess = size if self._size_guess is None else (3 * self._size_guess + size) / 4
@@ -227,7 +245,7 @@ class RemoteReader:
         total = shards * float((found.stops - found.starts).sum())
         while len(found.entries):
             gap = self._link.gap(self._limiter.limit)
-            longest = min(self._link.longest(total), int(self._budget.capacity) // 4)
+            longest = min(self._link.longest(total), int(self._budget.capacity) // 8)
             for span in merge(found.starts, found.stops, gap, longest):
                 yield span, found.pick(span.ranges)
                 if not gap / 2 <= self._link.gap(self._limiter.limit) <= gap * 2:
@@ -242,14 +260,11 @@ class RemoteReader:
         async def read_span(planned: tuple[Span, Located]) -> None:
             (start, stop, _), some = planned
             patience = call.next_patience()
-            await self._budget.acquire(stop - start, patience)
-            try:
+            async with self._reserve(call, stop - start, patience):
                 one_chunk = some.starts[0] == some.starts[-1]  # only that can be too long
                 fetch = self._channel.fetch_long if one_chunk else self._channel.fetch_exactly
                 data = await fetch(key, start, stop, pinned, patience)
                 await _deliver(demand, some, BufferHandle(data, index.version), start)
-            finally:
-                self._budget.release(stop - start)
 
         spans = self.spans(found, call.shards)
         await each(

@@ -31,11 +31,14 @@ def write_tile(
         indexes[owners, cells % per_object, 1] = lengths
         for body, index in zip(bodies, sharding.encode_indexes(indexes)):
             body.insert(0 if sharding.at_start else 1, index)
-    counts, stored = objects.channel.counts, np.diff(firsts).tolist()
-    for position, body, chunks in zip(tiling.positions(part.tile, touched), bodies, stored):
+    counts, folder = objects.channel.counts, objects.store.folder
+    keys = map(objects.metadata.key, tiling.positions(part.tile, touched))
+    stored = []
+    for key, body, chunks in zip(keys, bodies, np.diff(firsts).tolist()):
         if chunks:
-            store.put(objects.key(position), body)
-            counts.bytes_written += sum(map(len, body))
+            stored.append((key, body))
         else:
-            store.remove(objects.key(position))
+            store.remove(folder + key)
+    store.put_many(folder, stored)
     counts.requests += len(bodies)
+    counts.bytes_written += len(data) + len(stored) * (sharding.index_size if sharding else 0)

@@ -7,10 +7,9 @@ from typing import Any
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from shardwise import aio
-from shardwise.aio.array import ArrayProperties, Shape
 from shardwise.aio.progress import Progress, tracking
+from shardwise.aio.properties import ArrayProperties, Shape
 from shardwise.aio.reader import Explanation
-from shardwise.aio.values import as_values
 from shardwise.api.node import Node, block
 from shardwise.format.creation import ShapeLike
 from shardwise.format.metadata import ArrayMetadata
@@ -50,7 +49,9 @@ class Array(Node[aio.Array], ArrayProperties):
         return values if dtype is None else values.astype(dtype, copy=False)
 
     def __getitem__(self, selection: Any) -> Any:
-        return self._read([select(selection, self.shape)])[0]
+        inner, chosen = self._inner, select(selection, self.shape)
+        small = None if inner._batch else inner._engine.reader.read_small(chosen)
+        return self._read([chosen])[0] if small is None else small
 
     def __setitem__(self, selection: Any, values: ArrayLike) -> None:
         self._write(select(selection, self.shape), values)
@@ -117,8 +118,8 @@ class Array(Node[aio.Array], ArrayProperties):
         self._write(select(selection, self.shape), values, progress)
 
     def _write(self, selection: Selection, values: Any, progress: Progress = False) -> None:
-        # Converted here, since `values` may be lazy and itself need the loop.
-        block(self._inner._write(selection, as_values(values, self.dtype), progress))
+        if rest := self._inner._begin_write(selection, values, progress):
+            block(rest)
 
     @contextlib.contextmanager
     def batch(self) -> Iterator[None]:
@@ -139,7 +140,7 @@ class Array(Node[aio.Array], ArrayProperties):
 
     def append(self, values: ArrayLike, axis: int = 0) -> Shape:
         """Grow along an axis by these values, and return the new shape."""
-        return block(self._inner.append(as_values(values, self.dtype), axis))
+        return block(self._inner.append(self._inner._as_values(values), axis))
 
 
 class Indexer:

@@ -89,6 +89,7 @@ class ChunkCodec:
         # Whether the steps decode to the very bytes of a C-ordered array, and need not even that.
         self.plain = list(axes) == sorted(axes) and stored.isnative and not stored.hasobject
         self.raw = self.plain and not steps
+        self.decodes_in_place = self.raw or (self.plain and self._zstd is not None)
 
     def decode(self, chunks: Packed, into: Array | None = None) -> Array:
         """A stack, which may be read-only. `into` must be C-contiguous, and needs `plain`."""
@@ -96,6 +97,12 @@ class ChunkCodec:
         data = self._decode_bytes(chunks, None if into is None else flat_bytes(into))
         stack = np.frombuffer(data, self.stored).reshape(count, *self._stored_shape)
         return stack if self.plain else stack.transpose(self._from_stored)
+
+    def decode_one(self, piece: Buffer) -> Array:
+        """One chunk, at less cost than a stack of one."""
+        if not self.plain:
+            return self.decode(Packed(piece, np.zeros(1, int), np.full(1, len(piece))))[0, ...]
+        return np.ndarray(self.shape, self.stored, self._decode_one(0, piece))
 
     def _decode_bytes(self, chunks: Packed, target: memoryview | None) -> Buffer:
         size, count = self.nbytes, len(chunks.starts)

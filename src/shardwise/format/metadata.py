@@ -1,10 +1,11 @@
 """What an array's document means. Both Zarr versions give the same model."""
 
 import math
+import operator
 
 from shardwise.errors import MetadataError
 from shardwise.format import codecs, dtypes
-from shardwise.format.documents import Document, expect, extension, lengths
+from shardwise.format.documents import Document, expect, extension, lengths, optional
 from shardwise.format.shard import Sharding
 
 
@@ -37,8 +38,10 @@ class ArrayMetadata:
         self.object_counts = tuple(-(-n // step) for n, step in zip(self.shape, self.object_shape))
 
     def _read_v3(self, document: Document) -> None:
-        if document.get("storage_transformers"):
-            raise MetadataError("storage transformers are not supported")
+        for needed in expect(document.get("storage_transformers") or [], list, "transformers"):
+            if not optional(needed):
+                name, _ = extension(needed, "a storage transformer")
+                raise MetadataError(f"storage transformer {name!r:.80} is not supported")
         name, options = extension(document.get("chunk_grid"), "chunk_grid")
         if name != "regular":
             raise MetadataError(f"chunk grid {name!r:.80} is not supported, only 'regular'")
@@ -93,8 +96,8 @@ class ArrayMetadata:
 
     def find_chunk(self, chunk: tuple[int, ...]) -> tuple[tuple[int, ...], int]:
         """The reverse of `chunk_position`."""
-        position = tuple(c // n for c, n in zip(chunk, self.grid))
-        return position, sum(c % n * s for c, n, s in zip(chunk, self.grid, self.strides))
+        position = tuple(map(operator.floordiv, chunk, self.grid))
+        return position, sum(map(operator.mul, map(operator.mod, chunk, self.grid), self.strides))
 
     def cells_in_bounds(self, position: tuple[int, ...]) -> int:
         """How many of an object's chunks reach into the array."""

@@ -6,8 +6,8 @@ rows (offset, length), with -1 in both for an absent chunk.
 
 import functools
 import math
-from collections.abc import Sequence
-from typing import Literal, NamedTuple, TypeAlias
+from collections.abc import Callable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -55,6 +55,7 @@ class Sharding:
             raise MetadataError("index_codecs must give an index of fixed size, so not compress")
         self._index_codec, self.index_size = index_codec, index_codec.chain.encoded_size
         self.largest = self.count * chunk_codec.chain.encoded_size + self.index_size
+        self._longest_chunk = min(limits.stored_bytes(chunk_codec.chain.encoded_size), 2**62)
         self.wrappers = Steps(wrappers, self.largest) if wrappers else None
 
     @staticmethod
@@ -80,14 +81,18 @@ class Sharding:
 
     def decode_indexes(self, indexes: Packed) -> Ints:
         """Indexes of several shards, as `(shard, cell, 2)`."""
-        try:
-            stack = self._index_codec.decode(indexes)
-        except DamagedChunkError as error:
-            raise DamagedShardError(f"its index is unreadable: {error}") from error
-        return np.array(stack, np.uint64, order="C").view(np.int64).reshape(-1, self.count, 2)
+        return self._as_rows(self._index_codec.decode, indexes).reshape(-1, self.count, 2)
 
     def decode_index(self, data: Buffer) -> Ints:
-        return self.decode_indexes(Packed(data, np.zeros(1, int), np.full(1, len(data))))[0]  # type: ignore[no-any-return]
+        """It may be a view of `data`."""
+        return self._as_rows(self._index_codec.decode_one, data)
+
+    @staticmethod
+    def _as_rows(decode: Callable[[Any], Any], data: Packed | Buffer) -> Ints:
+        try:
+            return np.ascontiguousarray(decode(data), np.uint64).view(np.int64).reshape(-1, 2)
+        except DamagedChunkError as error:
+            raise DamagedShardError(f"its index is unreadable: {error}") from error
 
     def encode_indexes(self, indexes: Ints) -> list[memoryview]:
         stack = indexes.view(np.uint64).reshape(-1, *self._index_codec.shape)
@@ -95,16 +100,16 @@ class Sharding:
         return [data[at : at + size] for at in range(0, len(data), size)]
 
     def check(self, rows: Ints, size: int | Ints) -> None:
-        """Each row must be absent, or lie in its shard and beside the index."""
-        offsets, lengths = rows[:, 0], rows[:, 1]
-        first = self.index_size if self.at_start else 0
-        room = size - self.index_size + first - offsets
+        """Each row must be absent, or lie in its shard, beside the index, and be no giant."""
+        first, lone = self.index_size if self.at_start else 0, len(rows) == 1
+        offsets, lengths = rows[0].tolist() if lone else rows.T  # plain integers are quicker
+        room = np.minimum(size - self.index_size + first - offsets, self._longest_chunk)
         wrong = ((offsets < first) | (lengths < 0) | (lengths > room)) & (offsets & lengths != -1)
-        if wrong.any():
-            offset, length = rows[wrong.argmax()].view(np.uint64).tolist()
-            raise DamagedShardError(
-                f"its index points outside its data, to {length} bytes at offset {offset}"
-            )
+        if wrong if lone else wrong.any():
+            offset, length = rows[np.argmax(wrong)].view(np.uint64).tolist()
+            inside = first <= offset <= int(np.max(size)) - self.index_size + first - length
+            where = "to far more than a chunk can need" if inside else "outside its data"
+            raise DamagedShardError(f"its index points {where}: {length} bytes at offset {offset}")
 
 
 class IndexBuilder:

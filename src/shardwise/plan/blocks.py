@@ -73,6 +73,17 @@ class Block:
             boxed, source = _by_rows(self.boxed, stack[(rows, *self.within)])
             boxed[np.unravel_index(places, self.counts)] = source
 
+    def store_one(self, place: int, chunk: Array) -> None:
+        if isinstance(self.cells, int):
+            self.array[self.target] = chunk[self.within]
+            return
+        at = []
+        for count in reversed(self.counts):
+            place, index = divmod(place, count)
+            at.append(index)
+        target, source = _by_rows(self.boxed[tuple(at[::-1])], chunk[self.within])
+        target[...] = source
+
     def load(self, places: Ints, stack: Array, rows: Rows) -> None:
         """Copy from the array to a stack's rows."""
         if isinstance(self.cells, int):
@@ -92,9 +103,16 @@ def _by_rows(*arrays: Array) -> tuple[Array, ...]:
     dtype, length = arrays[0].dtype, arrays[0].shape[-1]
     if dtype.hasobject or length == 1 or length * dtype.itemsize > 512:
         return arrays
-    if any(array.dtype != dtype or array.strides[-1] != dtype.itemsize for array in arrays):
-        return arrays
-    return tuple(array.view(f"V{length * dtype.itemsize}") for array in arrays)
+    for array in arrays:
+        if array.dtype != dtype or array.strides[-1] != dtype.itemsize:
+            return arrays
+    row = _opaque(length * dtype.itemsize)
+    return tuple([array.view(row) for array in arrays])
+
+
+@functools.cache
+def _opaque(size: int) -> np.dtype[np.void]:
+    return np.dtype((np.void, size))
 
 
 def as_slice(numbers: Ints) -> Rows:
@@ -115,6 +133,8 @@ class Part:
         """The cell of each entry. Several entries may want the same one."""
         if self._singles:
             self.cells = np.array([block.cells for block in blocks])
+        elif len(blocks) == 1:
+            self.cells = np.asarray(blocks[0].cells)
         else:
             self.cells = np.concatenate([block.cells for block in blocks], axis=None)
 
@@ -141,6 +161,13 @@ class Part:
     def store(self, entries: Ints, stack: Array, rows: Ints) -> None:
         for block, places, some in self.groups(entries, rows):
             block.store(places, stack, some)
+
+    def store_one(self, entry: int, chunk: Array) -> None:
+        if self._singles:
+            self.blocks[entry].store_one(0, chunk)
+        else:
+            owner = int(self._firsts.searchsorted(entry, "right")) - 1
+            self.blocks[owner].store_one(entry - int(self._firsts[owner]), chunk)
 
     def fill(self, entries: Ints, value: Array) -> None:
         for block, places, _ in self.groups(entries, np.arange(len(entries))):

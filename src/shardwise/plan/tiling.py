@@ -28,6 +28,21 @@ class _Segment(NamedTuple):
     cover: int
 
 
+def within_one_chunk(
+    selection: Selection, chunks: tuple[int, ...]
+) -> tuple[Position, tuple[slice, ...]] | None:
+    """The chunk, and the slices of it, if a selection is no more than that."""
+    if selection.order or 0 in selection.shape or not chunks:
+        return None
+    chunk, within = [], []
+    for pick, size in zip(selection.picks, chunks):
+        if type(pick) is not range or pick.step < 0 or pick.start // size != pick[-1] // size:
+            return None
+        chunk.append(pick.start // size)
+        within.append(slice(pick.start % size, pick[-1] % size + 1, pick.step))
+    return tuple(chunk), tuple(within)
+
+
 class Tiling:
     """A *tile* is the unit of work: one object, or a box of up to `most` small ones.
 
@@ -89,7 +104,9 @@ class Tiling:
 
     def _term(self, axis: int, chunk: Any) -> Any:
         """What a chunk's place in its tile along an axis adds to the number of its cell."""
-        _, _, grid, stride, object_stride = self._axes[axis]
+        _, per_tile, grid, stride, object_stride = self._axes[axis]
+        if per_tile == grid:
+            return chunk * stride
         return chunk // grid * object_stride + chunk % grid * stride
 
     def _cut_range(self, axis: int, pick: range, merge: bool) -> dict[int, list[_Segment]]:

@@ -1,7 +1,7 @@
 """Stores with no link to wait for. Their plain methods let a thread skip the event loop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable, AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator, Sequence
 from itertools import islice
 from typing import Self
 
@@ -88,8 +88,16 @@ class DirectStore(Store):
     def scan(self, prefix: str, recursive: bool) -> Iterator[Entry]: ...
 
     @abstractmethod
-    def get(self, key: str, most: int) -> Buffer | None:
-        """The first `most` bytes: for a small object, cheaper than `open`."""
+    def get_many(self, folder: str, keys: Iterable[str], most: int) -> list[bytes | None]:
+        """The first `most` bytes of each `folder + key`: for small objects, cheaper than `open`."""
+
+    def put_many(self, folder: str, bodies: Iterable[tuple[str, Sequence[Buffer]]]) -> None:
+        """Replace each `folder + key`."""
+        for key, buffers in bodies:
+            self.put(folder + key, buffers)
+
+    def check_absent(self, folder: str, keys: Iterable[str]) -> None:
+        """Each `folder + key` was not found. Raise if that may not mean "never written"."""
 
     def clear(self, prefix: str) -> None:
         """Remove everything in a folder that nobody else is using."""

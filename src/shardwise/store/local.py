@@ -8,15 +8,17 @@ import secrets
 import shutil
 import stat
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from shardwise.errors import AccessDeniedError, ConflictError, StoreError
+from shardwise.store import paths
 from shardwise.store.contract import Buffer, Entry
 from shardwise.store.direct import DirectStore, Draft, Handle
 
 STAGED_SUFFIX = ".shardwise-partial"
+CLOCK_TICK = 0.011  # seconds; the coarsest step of the stamps that Linux gives files
 MOST_BUFFERS = 1024  # IOV_MAX
 _ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
 _READ = os.O_RDONLY | os.O_NONBLOCK  # a named pipe must not hang the open
@@ -43,17 +45,39 @@ class LocalStore(DirectStore):
         os.close(descriptor)
         return None
 
-    def get(self, key: str, most: int) -> Buffer | None:
-        try:
-            descriptor = os.open(self._root + key, _READ)
-            try:
-                return os.read(descriptor, most)
-            finally:
-                os.close(descriptor)
-        except OSError as error:
-            if error.errno in _ABSENT:
-                return None
-            raise _translate(self._root + key, error) from error
+    def get_many(self, folder: str, keys: Iterable[str], most: int) -> list[bytes | None]:
+        bodies: list[bytes | None] = []
+        path = self._root + folder
+        with _opened(path) as inside:
+            for key in keys:
+                try:
+                    descriptor = os.open(key, _READ, dir_fd=inside)
+                    try:
+                        bodies.append(os.read(descriptor, most))
+                    finally:
+                        os.close(descriptor)
+                except OSError as error:
+                    if error.errno not in _ABSENT:
+                        raise _translate(path + key, error) from error
+                    bodies.append(None)
+        return bodies
+
+    def put_many(self, folder: str, bodies: Iterable[tuple[str, Sequence[Buffer]]]) -> None:
+        """New files take four system calls each. At any mishap, `put` takes over."""
+        rest = iter(bodies)
+        if _NAMELESS and not self.fsync:
+            with _opened(self._root + folder) as inside, _opened("/proc/self/fd") as own:
+                for key, buffers in rest:
+                    if not _create_quickly(inside, own, key, buffers):
+                        existed = os.path.lexists(self._root + folder + key)
+                        self.put(folder + key, buffers)
+                        if existed:  # so will the others
+                            break
+        super().put_many(folder, rest)
+
+    def check_absent(self, folder: str, keys: Iterable[str]) -> None:
+        top = self._root + folder
+        paths.check_absent(top[:-1], map(top.__add__, keys))
 
     def draft(self, key: str) -> Draft:
         return _StagedFile(self._root + key, self.fsync)
@@ -63,6 +87,7 @@ class LocalStore(DirectStore):
         try:
             if os.path.lexists(path):
                 with _locked(os.path.dirname(path), self.fsync):
+                    _outlast_stamp(path)
                     os.unlink(path)
         except OSError as error:
             if error.errno not in _ABSENT:
@@ -88,10 +113,12 @@ class LocalStore(DirectStore):
             raise _translate(self._root + folder, error) from error
         for entry in found:
             key = folder + entry.name
-            if not entry.is_dir():
+            if entry.is_symlink() and not paths.is_worth_listing(entry.path):
+                continue
+            if (broken := entry.is_symlink() and not os.path.exists(entry)) or not entry.is_dir():
                 with contextlib.suppress(FileNotFoundError):
                     if not key.endswith(STAGED_SUFFIX):
-                        yield Entry(key, entry.stat().st_size)
+                        yield Entry(key, 0 if broken else entry.stat().st_size)
             elif recursive:
                 yield from self.scan(key, recursive)
             else:
@@ -175,8 +202,6 @@ class _StagedFile(Draft):
 
     def commit(self, if_absent: bool = False, version: str | None = None) -> str:
         try:
-            # The kernel's own stamp may be coarse, and with a reused inode repeat a version.
-            self._stamp(time.time_ns())
             if self._fsync:
                 os.fsync(self._descriptor)
             if self._name or version or not self._link_if_absent():
@@ -230,11 +255,44 @@ class _StagedFile(Draft):
                 os.unlink(self._name)
 
 
+def _create_quickly(inside: int, own: int, key: str, buffers: Sequence[Buffer]) -> bool:
+    try:
+        folder = key.rpartition("/")[0] or "."
+        descriptor = os.open(folder, _NAMELESS | os.O_WRONLY, 0o666, dir_fd=inside)
+        try:
+            if os.writev(descriptor, buffers) != sum(map(len, buffers)):
+                return False
+            os.link(str(descriptor), key, src_dir_fd=own, dst_dir_fd=inside)
+        finally:
+            os.close(descriptor)
+    except OSError:
+        return False
+    return True
+
+
+@contextlib.contextmanager
+def _opened(folder: str) -> Iterator[int]:
+    """Walking the whole path for each small file would take as long as reading it."""
+    try:
+        descriptor = os.open(folder, os.O_RDONLY)
+    except OSError as error:
+        raise _translate(folder, error) from error
+    try:
+        yield descriptor
+    finally:
+        os.close(descriptor)
+
+
+def _outlast_stamp(path: str) -> None:
+    """Before deleting: a new file made in the same tick of the kernel could repeat its version."""
+    if 0 < (left := os.lstat(path).st_mtime + CLOCK_TICK - time.time()) < 2 * CLOCK_TICK:
+        time.sleep(left)
+
+
 @contextlib.contextmanager
 def _locked(folder: str, fsync: bool) -> Iterator[None]:
     """Hold a folder's lock while changing its files: the folder is never renamed, as they are."""
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
+    with _opened(folder) as descriptor:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
         except OSError as error:
@@ -248,8 +306,6 @@ def _locked(folder: str, fsync: bool) -> Iterator[None]:
             fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing would not, if a fork has a copy
         if fsync:
             os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _make_folder(folder: str, fsync: bool) -> None:
@@ -263,11 +319,8 @@ def _make_folder(folder: str, fsync: bool) -> None:
 
 
 def _sync_folder(folder: str) -> None:
-    descriptor = os.open(folder, os.O_RDONLY)
-    try:
+    with _opened(folder) as descriptor:
         os.fsync(descriptor)
-    finally:
-        os.close(descriptor)
 
 
 def _version(status: os.stat_result) -> str:

@@ -2,7 +2,7 @@
 
 import itertools
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from shardwise.errors import ConflictError
 from shardwise.store.contract import Buffer, Entry
@@ -26,9 +26,9 @@ class MemoryStore(DirectStore):
         found = self.objects.get(key)
         return BufferHandle(*found) if found else None
 
-    def get(self, key: str, most: int) -> Buffer | None:
-        found = self.objects.get(key)
-        return found[0][:most] if found else None
+    def get_many(self, folder: str, keys: Iterable[str], most: int) -> list[bytes | None]:
+        found = map(self.objects.get, map(folder.__add__, keys))
+        return [None if stored is None else stored[0][:most] for stored in found]
 
     def draft(self, key: str) -> Draft:
         return _MemoryDraft(self, key)

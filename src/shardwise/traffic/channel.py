@@ -156,7 +156,9 @@ class Channel:
             try:
                 if check and size is not None:
                     check(size)
-                data = await reply.read()
+                data = await (
+                    _read_checked(reply, check) if check and size is None else reply.read()
+                )
             finally:
                 reply.close()
                 if timed:
@@ -277,3 +279,12 @@ class Channel:
                 elapsed = endpoint.link.clock() - began
                 await asyncio.sleep(endpoint.retry.pause(error, failures, elapsed, True))
                 self.counts.retries += 1
+
+
+async def _read_checked(reply: Reply, check: Callable[[int], object]) -> Buffer:
+    """A body of unknown size may be endless, or a small one that the HTTP client inflates."""
+    body = bytearray()
+    async for piece in reply.stream():
+        body += piece
+        check(len(body))
+    return body

@@ -42,7 +42,7 @@ class Limiter(Gate):
         latency = self._link.latency
         if self._link.samples == 1 and not self.throttled:
             # Most reads end before a slow start would: begin with all that we can keep busy.
-            self._set(min(max(2 * latency / REQUEST_CPU, FIRST), WIDEST_START))
+            self._set(min(max(latency / REQUEST_CPU, FIRST), WIDEST_START))
         if self.used < self.capacity * 0.75:
             return  # a limit that is not reached teaches nothing
         if seconds < 1.25 * latency:
