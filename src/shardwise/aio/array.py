@@ -1,111 +1,30 @@
 """The asynchronous array."""
 
 import contextlib
-import functools
-import math
-from collections.abc import AsyncIterator, Generator, Iterable
+import os
+from collections.abc import AsyncIterator, Coroutine, Generator, Iterable
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from shardwise import runtime
+from shardwise.aio import resizing
 from shardwise.aio import values as pairing
-from shardwise.aio.documents import naming, read_file
+from shardwise.aio.batch import Batch
+from shardwise.aio.documents import naming
+from shardwise.aio.engine import Engine
 from shardwise.aio.node import DEFAULT_MEMORY, Node, Options
-from shardwise.aio.objects import Objects
 from shardwise.aio.prefetch import prefetch
 from shardwise.aio.progress import Progress, tracking
-from shardwise.aio.reader import Explanation, Reader
-from shardwise.aio.writer import Writer
-from shardwise.errors import InvalidArgumentError, MetadataError, NotFoundError
-from shardwise.format import documents
-from shardwise.format.creation import ShapeLike, as_shape
+from shardwise.aio.properties import ArrayProperties, Shape
+from shardwise.aio.reader import Explanation
+from shardwise.errors import InvalidArgumentError
+from shardwise.format.creation import ShapeLike
 from shardwise.format.documents import Document
-from shardwise.format.dtypes import DType
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.plan.selection import Mode, Selection, select
-from shardwise.traffic.gate import Gate
 from shardwise.traffic.opened import OpenedStore
-from shardwise.traffic.tasks import each
-
-Shape = tuple[int, ...]
-
-
-class ArrayProperties:
-    """The description of an array, which the blocking and the asynchronous one share."""
-
-    _metadata: ArrayMetadata
-
-    @property
-    def shape(self) -> Shape:
-        return self._metadata.shape
-
-    @property
-    def dtype(self) -> DType:
-        """In the machine's byte order, whatever is stored."""
-        return self._metadata.dtype
-
-    @property
-    def chunks(self) -> Shape:
-        """The shape of the pieces that are compressed, and can be read, one by one."""
-        return self._metadata.chunks
-
-    @property
-    def shards(self) -> Shape | None:
-        """The shape of each stored object; None if every chunk is its own."""
-        return self._metadata.shards
-
-    @property
-    def fill_value(self) -> Any:
-        return self._metadata.fill[()]
-
-    @property
-    def dimension_names(self) -> tuple[str | None, ...] | None:
-        return self._metadata.dimension_names
-
-    @property
-    def ndim(self) -> int:
-        return len(self.shape)
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape)
-
-    @property
-    def nbytes(self) -> int:
-        """Decoded."""
-        return self.size * self.dtype.itemsize
-
-
-class _Engine:
-    """The parts of an open array that belong to one process and one shape."""
-
-    def __init__(self, store: OpenedStore, metadata: ArrayMetadata, options: Options) -> None:
-        self.runtime, self._options = runtime.current(), options
-        self.objects = Objects(store, metadata)
-        if options.max_memory:
-            self.budget = Gate(options.max_memory)
-        else:
-            self.budget = self.runtime.shared("memory", lambda: Gate(DEFAULT_MEMORY))
-        self.reader = Reader(self.objects, self.budget, options.cache_bytes)
-
-    @functools.cached_property
-    def writer(self) -> Writer:
-        order, keep_empty = self._options.order, self._options.write_empty_chunks
-        return Writer(self.objects, self.budget, order, keep_empty, self._has_grown)
-
-    async def stored_shape(self) -> Shape:
-        store = self.objects.store
-        name = "zarr.json" if self.objects.metadata.zarr_format == 3 else ".zarray"
-        if (document := (await read_file(store, name))[0]) is None:
-            raise NotFoundError(f"{store.locate(name)}: no longer exists")
-        with naming(store.locate(name)):
-            rank = len(self.objects.metadata.shape)
-            return documents.lengths(document.get("shape"), "shape", 0, rank)
-
-    async def _has_grown(self) -> bool:
-        return any(map(int.__gt__, await self.stored_shape(), self.objects.metadata.shape))
 
 
 class Array(Node, ArrayProperties):
@@ -115,8 +34,8 @@ class Array(Node, ArrayProperties):
         super().__init__(store, document, options)
         with naming(store.locate("zarr.json" if document["zarr_format"] == 3 else ".zarray")):
             self._metadata = ArrayMetadata(document)
-        self._parts = _Engine(store, self._metadata, options)
-        self._batch: pairing.Batch | None = None
+        self._parts = Engine(store, self._metadata, options)
+        self._batch = self._new_batch()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Array, (self._store, self._document, self._options)
@@ -128,10 +47,10 @@ class Array(Node, ArrayProperties):
         )
 
     @property
-    def _engine(self) -> _Engine:
+    def _engine(self) -> Engine:
         parts = self._parts
-        if parts.runtime is not runtime.current() or parts.objects.metadata is not self._metadata:
-            parts = self._parts = _Engine(self._store, self._metadata, self._options)
+        if parts.runtime is not runtime.current() or parts.metadata is not self._metadata:
+            parts = self._parts = Engine(self._store, self._metadata, self._options)
         return parts
 
     @property
@@ -207,39 +126,47 @@ class Array(Node, ArrayProperties):
 
     async def stored_chunks(self) -> list[Shape]:
         """The stored chunks, by their place in the grid of chunks. Lists the store."""
-        metadata, found = self._metadata, list[Shape]()
-
-        async def add(position: Shape) -> None:
-            index = await self._engine.reader.index(position) if self.shards else np.zeros((1, 2))
-            cells = [] if index is None else np.flatnonzero(index[:, 0] >= 0).tolist()
-            found.extend(metadata.chunk_position(position, cell) for cell in cells)
-
         await self._flush()
-        await runtime.current().call(each(add, await self._stored_objects()))
-        counts = [-(-length // chunk) for length, chunk in zip(self.shape, self.chunks)]
-        return sorted(chunk for chunk in found if all(map(int.__lt__, chunk, counts)))
+        return await runtime.current().call(self._engine.stored_chunks())
 
     async def _stored_objects(self) -> dict[Shape, int]:
         """Their sizes, by position."""
-        listed = {self._metadata.position(key): size async for key, size in self._store.list()}
-        return {position: size for position, size in listed.items() if position is not None}
+        return await runtime.current().call(self._engine.stored_objects())
 
     async def write(self, selection: Any, values: ArrayLike, *, progress: Progress = False) -> None:
         """As NumPy's `array[selection] = values`. Leave `values` alone until it returns."""
         await self._write(select(selection, self.shape), values, progress)
 
     async def _write(self, selection: Selection, values: Any, progress: Progress = False) -> None:
-        self._check_writable()
-        values = pairing.as_values(values, self.dtype)
-        stretched = pairing.broadcast(values, selection.shape)
+        if rest := self._begin_write(selection, values, progress):
+            await runtime.current().call(rest)
+
+    def _begin_write(
+        self, selection: Selection, values: Any, progress: Progress
+    ) -> Coroutine[Any, Any, None] | None:
+        """The part for the caller's thread, since lazy values may themselves need the loop."""
+        values = self._as_values(values)
+        try:
+            stretched = pairing.broadcast(values, selection.shape)
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"{self.url}: {error}") from None
         if not stretched.size:
-            return
-        if self._batch:
-            self._batch.add(selection, values)
-            return
-        wanted = [(selection, selection.align(stretched))]
+            return None
+        if self._batch and self._batch.add(selection, values):
+            return self._flush() if self._batch.full else None
+        return self._store_values([(selection, selection.align(stretched))], progress)
+
+    def _as_values(self, values: Any) -> NDArray[Any]:
+        self._check_writable()
+        try:
+            return pairing.as_values(values, self.dtype)
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"{self.url}: {error}") from None
+
+    async def _store_values(self, wanted: pairing.Wanted, progress: Progress) -> None:
+        await self._flush()  # a batch that is just ending holds older writes
         with tracking(progress, "write") as advance:
-            await runtime.current().call(self._engine.writer.write(wanted, advance))
+            await self._engine.writer.write(wanted, advance)
 
     @contextlib.asynccontextmanager
     async def batch(self) -> AsyncIterator[None]:
@@ -248,54 +175,44 @@ class Array(Node, ArrayProperties):
         It is no transaction: the writes are stored even if the block raises, and before any read.
         """
         self._check_writable()
-        batch = self._batch = self._batch or pairing.Batch(int(self._engine.budget.capacity) // 2)
-        batch.depth += 1
+        if self._batch.owner != os.getpid():
+            self._batch = self._new_batch()
+        batch = self._batch
+        batch.enter()
         try:
             yield
         finally:
+            batch.stop_holding()
             try:  # every block stores, as an inner one may be another thread's
                 await self._flush()
             finally:
-                batch.depth -= 1
-                if not batch.depth:
-                    self._batch = None
+                batch.leave()
+
+    def _new_batch(self) -> Batch:
+        return Batch((self._options.max_memory or DEFAULT_MEMORY) // 2)
 
     async def _flush(self) -> None:
-        async def store(batch: pairing.Batch) -> None:
-            async with batch.storing:
-                while writes := batch.writes[:]:
-                    await self._engine.writer.write(writes)
-                    del batch.writes[: len(writes)]
-
         if self._batch:
-            await runtime.current().call(store(self._batch))
+            await runtime.current().call(self._batch.store(self._engine.writer.write))
 
     async def resize(self, shape: ShapeLike) -> None:
         """Values outside the new shape are erased: growing again shows the fill value there."""
         self._check_writable()
-        try:
-            new = as_shape(shape if np.ndim(shape) else [shape], "the new shape", 0, self.ndim)
-        except MetadataError as error:
-            raise InvalidArgumentError(f"{self.url}: {error}") from error
+        new = resizing.resized(self.url, self.shape, shape)
         await self._refresh_shape()
         if any(map(int.__lt__, new, self.shape)):
             await self._flush()
-            await self._erase_outside(new)
+            await runtime.current().call(resizing.erase_outside(self._engine, new))
         await self._set_shape(new)
 
     async def append(self, values: ArrayLike, axis: int = 0) -> Shape:
         """Grow along an axis by these values, and return the new shape."""
-        self._check_writable()
-        array = pairing.as_values(values, self.dtype)
+        array = self._as_values(values)
         axis = np.lib.array_utils.normalize_axis_index(axis, self.ndim)
         await self._refresh_shape()
-        before, length, after = self.shape[:axis], self.shape[axis], self.shape[axis + 1 :]
-        if array.ndim != self.ndim or array.shape != (*before, array.shape[axis], *after):
-            raise InvalidArgumentError(
-                f"{self.url}: cannot append {array.shape} to {self.shape} along axis {axis}"
-            )
-        await self._set_shape((*before, length + array.shape[axis], *after))
-        await self.write((*[slice(None)] * axis, slice(length, None)), array)
+        end = self.shape[axis]
+        await self._set_shape(resizing.extended(self.url, self.shape, array.shape, axis))
+        await self.write((*[slice(None)] * axis, slice(end, None)), array)
         return self.shape
 
     async def _refresh_shape(self) -> None:
@@ -309,23 +226,6 @@ class Array(Node, ArrayProperties):
         if shape != self.shape:
             self._document = self._document | {"shape": list(shape)}
             self._metadata = ArrayMetadata(self._document)
-
-    async def _erase_outside(self, shape: Shape) -> None:
-        """Visits only stored objects, so that a sparse array costs what it holds."""
-        metadata, gone, edges = self._metadata, [], pairing.Wanted()
-        for position in await self._stored_objects():
-            box = [slice(p * n, (p + 1) * n) for p, n in zip(position, metadata.object_shape)]
-            if any(side.start >= length for side, length in zip(box, shape)):
-                gone.append(metadata.key(position))
-                continue
-            for axis, length in enumerate(shape):
-                edge = select(
-                    (*box[:axis], slice(length, box[axis].stop), *box[axis + 1 :]), self.shape
-                )
-                if 0 not in edge.shape:
-                    edges.append((edge, np.broadcast_to(metadata.fill, edge.shape)))
-        await each(self._store.delete, gone)
-        await runtime.current().call(self._engine.writer.write(edges))
 
 
 class Indexer:

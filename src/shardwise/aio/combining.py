@@ -6,7 +6,22 @@ from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from shardwise.store.clients import BucketClients
+from shardwise.store.local import LocalStore
+from shardwise.store.memory import MemoryStore
+from shardwise.traffic.opened import OpenedStore
+
 T = TypeVar("T")
+
+
+def destination(store: OpenedStore) -> Hashable:
+    """Equal only where one store can write for the other. A URL alone does not tell."""
+    backend = store.backend
+    if isinstance(backend, BucketClients):
+        return backend._identity, store.prefix
+    if isinstance(backend, LocalStore):
+        return store.url, backend.fsync
+    return store.url if isinstance(backend, MemoryStore) else (id(backend), store.prefix)
 
 
 @dataclass(eq=False)

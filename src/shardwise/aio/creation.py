@@ -18,6 +18,7 @@ from shardwise.format.creation import Codec, ShapeLike, array_document
 from shardwise.format.documents import Document
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.shard import WriteOrder
+from shardwise.plan.text import parse_size
 from shardwise.traffic.opened import OpenedStore
 
 
@@ -27,7 +28,7 @@ class ArrayArguments(TypedDict, total=False):
     data: ArrayLike | None
     chunks: ShapeLike | Literal["auto"]
     shards: ShapeLike | Literal["auto"] | None
-    chunk_bytes: int
+    chunk_bytes: int | str
     chunks_per_shard: int
     compressors: Codec | Sequence[Codec] | None
     fill_value: Any
@@ -62,12 +63,15 @@ class ArrayPlan:
         if data is None and (shape is None or dtype is None):
             raise InvalidArgumentError(f"{store.url}: give both shape and dtype, or data")
         try:
+            if "chunk_bytes" in rest:
+                rest["chunk_bytes"] = parse_size(rest["chunk_bytes"], "chunk_bytes")
             data = np.asanyarray(data) if dtype is None else data
             dtype = _stored_dtype(data.dtype if dtype is None else dtype)
             self._values = None if data is None else as_values(data, dtype)
             shape = np.shape(self._values) if shape is None else shape  # type: ignore[arg-type]
             self._document = array_document(shape, dtype, **rest)
             metadata = ArrayMetadata(self._document)
+            _try_out(metadata)
             if self._values is not None:
                 broadcast(self._values, metadata.shape)
         except (MetadataError, TypeError, ValueError) as error:
@@ -79,6 +83,14 @@ class ArrayPlan:
         if self._values is not None:
             await array.write(..., self._values)
         return array
+
+
+def _try_out(metadata: ArrayMetadata) -> None:
+    """Some libraries look at their settings only when they are given something to compress."""
+    try:
+        metadata.codec.chain.encode(bytes(min(metadata.codec.nbytes, 64 * metadata.dtype.itemsize)))
+    except Exception as error:  # each library has its own
+        raise MetadataError(f"the compressors do not work: {error}") from error
 
 
 def _stored_dtype(given: Any) -> dtypes.DType:

@@ -112,7 +112,8 @@ async def change_file(
 
     async def attempt() -> Document | None:
         old, version = await read_file(store, name)
-        if (new := await change(old)) is None or new == old:
+        # By repr, since to Python 1, 1.0 and True are equal.
+        if (new := await change(old)) is None or repr(new) == repr(old):
             return old
         with naming(store.locate(name)):
             data = documents.serialize(new)
@@ -124,8 +125,8 @@ async def change_file(
 
 async def change_field(
     store: OpenedStore, document: Document, field: str, change: Callable[[object], object]
-) -> Document:
-    """Change one field of a stored node and keep all others, known to us or not."""
+) -> object:
+    """Change one field of a stored node, and return it. All others stay, known to us or not."""
     v2_attributes = document["zarr_format"] == 2 and field == "attributes"
     name = ".zattrs" if v2_attributes else [*documents.stored_files(document)][-1]
 
@@ -138,7 +139,7 @@ async def change_field(
 
     stored = await change_file(store, name, apply) or {}
     await tell_ancestors(store, document["zarr_format"])
-    return document | {field: stored if v2_attributes else stored[field]}
+    return stored if v2_attributes else stored[field]
 
 
 async def tell_ancestors(store: OpenedStore, zarr_format: int, replaced: bool = False) -> None:
@@ -158,7 +159,7 @@ async def tell_ancestors(store: OpenedStore, zarr_format: int, replaced: bool = 
                 return None
             gone = [p for p in nodes if p == path or (replaced and p.startswith(f"{path}/"))]
             nodes = {p: node for p, node in nodes.items() if p not in gone}
-            if found := await find(store):
+            if (found := await find(store)) and found.document["zarr_format"] == zarr_format:
                 nodes[path] = found.document
             return (
                 consolidated.into_group(file, nodes)

@@ -1,7 +1,7 @@
 """The asynchronous group."""
 
 import contextlib
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from typing import Any, Unpack
 
 from shardwise import runtime
@@ -45,7 +45,7 @@ class Group(Node):
 
     async def getitem(self, path: str) -> "Array | Group":
         """The array or group at a path such as "labels/0". Raises a `KeyError`."""
-        if not (path := path.strip("/")):
+        if not (path := self._path(path)):
             return self
         if self._nodes and path in self._nodes:
             return self._member(path, self._nodes[path])
@@ -69,9 +69,17 @@ class Group(Node):
 
     async def create_array(self, name: str, **arguments: Unpack[ArrayArguments]) -> Array:
         """As `create_array`. Missing groups on the way are made."""
+        return await self._begin_array(name, arguments)
+
+    def _begin_array(self, name: str, arguments: ArrayArguments) -> Coroutine[Any, Any, Array]:
+        """Checks and converts on the caller's thread, since lazy data may itself need the loop."""
         plan = creation.ArrayPlan(self._new_child(name), self._options, arguments)
-        await self._make_parents(name)
-        return await plan.carry_out()
+
+        async def finish() -> Array:
+            await self._make_parents(name)
+            return await plan.carry_out()
+
+        return finish()
 
     async def create_group(
         self, name: str, *, attributes: Mapping[str, Any] | None = None, overwrite: bool = False
@@ -89,11 +97,16 @@ class Group(Node):
             raise AlreadyExistsError(f"{found.url}: is an array, not a group")
         return found
 
+    def _path(self, name: str) -> str:
+        if not isinstance(name, str):
+            raise InvalidArgumentError(f"{self.url}: a member's name is a str, not {name!r:.80}")
+        return name.strip("/")
+
     def _new_child(self, name: str) -> OpenedStore:
         self._check_writable()
         if self.zarr_format == 2:
             raise InvalidArgumentError(f"{self.url}: a Zarr v2 group cannot hold new v3 nodes")
-        parts = name.strip("/").split("/")
+        parts = self._path(name).split("/")
         if any(
             p in documents.METADATA_NAMES or p.startswith("__") or not p.strip(".") for p in parts
         ):

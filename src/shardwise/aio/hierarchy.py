@@ -1,15 +1,20 @@
 """Making, listing, consolidating and clearing nodes. Runs on the runtime's loop."""
 
 import contextlib
+import os
+import re
 
 from shardwise import runtime
 from shardwise.aio.documents import change_file, find, naming, read_file, tell_ancestors
-from shardwise.errors import AlreadyExistsError, ConflictError
+from shardwise.errors import AlreadyExistsError, ConflictError, MetadataError
 from shardwise.format import consolidated, documents
 from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
+from shardwise.store.local import LocalStore
 from shardwise.traffic.opened import OpenedStore
 from shardwise.traffic.tasks import each, gather
+
+_CHUNK_KEY = re.compile(r"[0-9]+(/[0-9]+)*")
 
 
 async def create(store: OpenedStore, document: Document, overwrite: bool) -> None:
@@ -25,9 +30,10 @@ async def create(store: OpenedStore, document: Document, overwrite: bool) -> Non
         raise taken
     if found - {"c", "c/"}:
         await clear(store)
-    elif found:  # the folder is no node, so its other files are not ours to remove
-        await clear(store.child("c"))
-        await store.delete("c")
+    elif found:
+        await _clear_orphaned_chunks(store)
+    if found - {"c", "c/", "zarr.json"}:
+        await tell_ancestors(store, 2, replaced=True)
     retries = store.channel.counts.retries
     try:
         await store.channel.write(store.folder + "zarr.json", [data], if_absent=True)
@@ -40,13 +46,35 @@ async def create(store: OpenedStore, document: Document, overwrite: bool) -> Non
 
 async def clear(store: OpenedStore) -> None:
     """Remove everything below a folder. An array goes first, so that it never opens half gone."""
-    with contextlib.suppress(ValueError):
+    if _is_link(store):
+        raise AlreadyExistsError(
+            f"{store.url}: is a symbolic link, and nothing is deleted through one; "
+            "remove the link, or name the folder that it points to"
+        )
+    with contextlib.suppress(MetadataError):
         if (found := await find(store)) and found.document["node_type"] == "array":
             await each(store.delete, ["zarr.json", ".zarray"])
     if store.channel.direct:
         await runtime.current().work(store.channel.direct.clear, store.prefix)
     else:
         await each(store.delete, [entry.key async for entry in store.list()])
+
+
+async def _clear_orphaned_chunks(store: OpenedStore) -> None:
+    """The folder is no node, so only what is named like a chunk is ours to remove."""
+    chunks = store.child("c")
+    if not _is_link(chunks):
+        for key in [entry.key async for entry in chunks.list()]:
+            if not _CHUNK_KEY.fullmatch(key):
+                raise AlreadyExistsError(
+                    f"{chunks.locate(key)}: is no Zarr data, so overwrite=True will not delete it"
+                )
+    await clear(chunks)
+    await store.delete("c")
+
+
+def _is_link(store: OpenedStore) -> bool:
+    return isinstance(store.backend, LocalStore) and os.path.islink(store.url)
 
 
 async def children(store: OpenedStore) -> Nodes:
@@ -67,7 +95,9 @@ async def descendants(store: OpenedStore) -> Nodes:
 
 
 async def consolidate(store: OpenedStore, document: Document) -> Nodes:
-    nodes = await descendants(store)
+    # Other readers expect one Zarr version throughout.
+    found = (await descendants(store)).items()
+    nodes = {path: node for path, node in found if node["zarr_format"] == document["zarr_format"]}
 
     async def rewrite(old: Document | None) -> Document:
         if document["zarr_format"] == 2:

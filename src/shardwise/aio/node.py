@@ -96,7 +96,8 @@ class Node:
     async def _change(self, field: str, change: Callable[[Any], object]) -> None:
         self._check_writable()
         changing = change_field(self._store, self._document, field, change)
-        self._document = await runtime.current().call(changing)
+        stored = await runtime.current().call(changing)
+        self._document = self._document | {field: stored}
 
     def _check_writable(self) -> None:
         if self.read_only:

@@ -102,9 +102,11 @@ async def open_group(
     **arguments: Unpack[OpenArguments],
 ) -> Group:
     """Mode "a" creates the group if need be, "w" replaces what is there, and "w-" will not."""
-    if mode in ("a", "w", "w-"):
-        with contextlib.suppress(*[AlreadyExistsError] * (mode == "a")):
-            return await create_group(url, overwrite=mode == "w", **arguments)
+    if mode == "w" or mode == "w-":
+        return await create_group(url, overwrite=mode == "w", **arguments)
+    if mode == "a":
+        with contextlib.suppress(AlreadyExistsError):
+            return await create_group(url, **arguments)
         mode = "r+"
     node = await load(*prepare(url, mode, arguments), True, use_consolidated)
     if isinstance(node, Array):

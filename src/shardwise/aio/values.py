@@ -1,8 +1,5 @@
 """Pairing selections with the arrays that they are read into or written from."""
 
-import asyncio
-import math
-import tempfile
 from typing import Any
 
 import numpy as np
@@ -13,8 +10,6 @@ from shardwise.plan.selection import Selection
 
 Wanted = list[tuple[Selection, Array]]
 """Selections that are not empty, each with its aligned array."""
-
-SPOOL_BYTES = 256 << 20
 
 
 def allocate(selection: Selection, dtype: DType, out: Array | None) -> tuple[Array, Wanted]:
@@ -60,29 +55,3 @@ def broadcast(values: Array, shape: tuple[int, ...]) -> Array:
         raise InvalidArgumentError(
             f"could not broadcast input array from shape {values.shape} into shape {shape}"
         ) from None
-
-
-class Batch:
-    """Copies of writes that wait. Past `memory` bytes they wait in temporary files."""
-
-    def __init__(self, memory: int) -> None:
-        self.depth, self.writes, self.storing = 0, Wanted(), asyncio.Lock()
-        self._room, self._spool = memory, np.empty(0, np.uint8)
-
-    def add(self, selection: Selection, values: Array) -> None:
-        picks = [pick if isinstance(pick, range) else pick.copy() for pick in selection.picks]
-        kept = self._allocate(values.shape, values.dtype)
-        kept[...] = values
-        aligned = selection.align(broadcast(kept, selection.shape))
-        self.writes.append((selection._replace(picks=picks), aligned))
-
-    def _allocate(self, shape: tuple[int, ...], dtype: DType) -> Array:
-        size = math.prod(shape) * dtype.itemsize
-        self._room -= size
-        if self._room >= 0 or dtype.hasobject:
-            return np.empty(shape, dtype)
-        if len(self._spool) < size:
-            with tempfile.TemporaryFile() as file:
-                self._spool = np.memmap(file, np.uint8, "w+", shape=max(size, SPOOL_BYTES))
-        taken, self._spool = self._spool[:size], self._spool[size + -size % 16 :]
-        return np.asarray(taken).view(dtype).reshape(shape)

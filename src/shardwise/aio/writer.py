@@ -1,5 +1,6 @@
 """Writing an array: a covered object is replaced, any other goes by compare-and-swap."""
 
+import asyncio
 import contextlib
 import functools
 from collections.abc import Awaitable, Callable
@@ -7,7 +8,7 @@ from collections.abc import Awaitable, Callable
 import numpy as np
 
 from shardwise import runtime
-from shardwise.aio.combining import Combiner
+from shardwise.aio.combining import Combiner, destination
 from shardwise.aio.objects import Objects, load
 from shardwise.aio.progress import Advance
 from shardwise.aio.shard_stream import Batches, NoChunksError, ShardStream, encode_ahead
@@ -46,7 +47,8 @@ class Writer:
         # Without a fill value, other readers would leave an absent chunk undefined.
         self._keep_empty = keep_empty or self._metadata.document.get("fill_value") is None
         self._combiner: Combiner[tuple[Part, bool]] = runtime.current().shared("writes", Combiner)
-        self._kind = objects.store.url, order, keep_empty, self._metadata.shape
+        layout = {**self._metadata.document, "attributes": None}
+        self._kind = destination(objects.store), repr(layout), order, keep_empty
         self._ahead = max(1, min(AHEAD, int(budget.capacity) // (4 * self._batch_bytes)))
 
     @property
@@ -55,12 +57,14 @@ class Writer:
 
     async def write(self, wanted: Wanted, advance: Advance = None) -> None:
         metadata, direct = self._metadata, self._channel.direct
-        # Replacing an object that overhangs would wipe what lies past the shape that we know.
-        grown = any(self._may_replace_overhang(s) for s, _ in wanted) and await self._has_grown()
         small = metadata.object_bytes <= BATCH_BYTES and (
             self._objects.ranged or not metadata.shards
         )
-        in_tiles = direct and small and not grown and all(self._is_aligned(s) for s, _ in wanted)
+        in_tiles = direct and small and all(self._is_aligned(s) for s, _ in wanted)
+        # Replacing an object that overhangs would wipe what lies past the shape that we know.
+        has_grown = _once(self._has_grown)
+        if in_tiles and any(self._reaches_overhang(s) for s, _ in wanted):
+            in_tiles = not await has_grown()
         tiling = Tiling(metadata, min(128, BATCH_BYTES // metadata.object_bytes) if in_tiles else 1)
         count, parts = tiling.parts(wanted)
 
@@ -69,8 +73,10 @@ class Writer:
                 arguments = self._objects, direct, tiling, self.order, self._keep_empty, part
                 await runtime.current().work(write_tile, *arguments)
             else:
-                key = self._kind, part.tile
-                await self._combiner.submit(key, (part, self._covers(part, grown)), self._commit)
+                covers = self._covers(part)
+                if covers and metadata.overhangs(part.tile):
+                    covers = not await has_grown()
+                await self._combiner.submit((self._kind, part.tile), (part, covers), self._commit)
             if advance:
                 advance(1 / count)
 
@@ -93,7 +99,7 @@ class Writer:
             )
         )
 
-    def _may_replace_overhang(self, selection: Selection) -> bool:
+    def _reaches_overhang(self, selection: Selection) -> bool:
         return any(
             length % side and length - 1 in pick
             for pick, side, length in zip(
@@ -101,9 +107,9 @@ class Writer:
             )
         )
 
-    def _covers(self, part: Part, grown: bool) -> bool:
+    def _covers(self, part: Part) -> bool:
         needed = self._metadata.cells_in_bounds(part.tile)
-        if len(part.cells) < needed or (grown and self._metadata.overhangs(part.tile)):
+        if len(part.cells) < needed:
             return False
         return int(np.count_nonzero(np.bincount(part.cells[part.covers >= IN_BOUNDS]))) == needed
 
@@ -140,9 +146,9 @@ class Writer:
         position, key, direct = part.tile, self._objects.key(part.tile), self._channel.direct
         streamed = direct and self._objects.ranged and self._metadata.object_bytes > BUFFERED
         size = 0 if streamed else await self._size_bound(key)
-        new = 0 if streamed else len(part.cells) * self._metadata.codec.nbytes
+        new = 0 if streamed else len(np.unique(part.cells)) * self._metadata.codec.nbytes
         async with self._budget.hold(self._working_memory + size + new, 0.1):
-            handle = direct.open(key) if direct else await self._fetch(position, size)
+            handle = self._objects.open(direct, position) if direct else await self._fetch(position, size)
             with handle or contextlib.nullcontext():
                 old = await self._old_chunks(position, handle) if handle else None
                 # Deleting cannot be made conditional, so an emptied object is stored.
@@ -211,3 +217,15 @@ class Writer:
             buffers = assemble(sharding, encoded)
         await self._channel.write(key, buffers, if_absent, version)
         return True
+
+
+def _once(ask: Callable[[], Awaitable[bool]]) -> Callable[[], Awaitable[bool]]:
+    lock, answers = asyncio.Lock(), list[bool]()
+
+    async def answer() -> bool:
+        async with lock:
+            if not answers:
+                answers.append(await ask())
+        return answers[0]
+
+    return answer

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Unpack
 
 from shardwise import aio
-from shardwise.aio.creation import ArrayArguments, ArrayPlan
+from shardwise.aio.creation import ArrayArguments
 from shardwise.api.array import Array
 from shardwise.api.node import Node, block
 from shardwise.errors import NoSuchMemberError
@@ -56,9 +56,7 @@ class Group(Node[aio.Group]):
 
     def create_array(self, name: str, **arguments: Unpack[ArrayArguments]) -> Array:
         """As `shardwise.create_array`. Missing groups on the way are made."""
-        plan = ArrayPlan(self._inner._new_child(name), self._inner._options, arguments)
-        block(self._inner._make_parents(name))
-        return Array(block(plan.carry_out()))
+        return Array(block(self._inner._begin_array(name, arguments)))
 
     def create_group(
         self, name: str, *, attributes: Mapping[str, Any] | None = None, overwrite: bool = False

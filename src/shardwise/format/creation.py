@@ -1,8 +1,9 @@
 """From the arguments of `create_array` to the document of a Zarr v3 array."""
 
+import datetime
 import operator
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Literal, SupportsIndex, TypeAlias
+from typing import Any, Literal, TypeAlias
 
 import numpy as np
 
@@ -77,10 +78,10 @@ def array_document(
 def as_shape(value: Any, what: str, least: int, rank: int | None = None) -> tuple[int, ...]:
     """A lone integer stands for every axis."""
     try:
-        lone = isinstance(value, SupportsIndex) and not np.ndim(value)  # type: ignore[arg-type]
-        found = [
-            operator.index(n) for n in ([value] * (1 if rank is None else rank) if lone else value)
-        ]
+        given = [*value] if np.iterable(value) else [value] * (1 if rank is None else rank)
+        if any(isinstance(n, bool) for n in given):  # h5py's `chunks=True` must not mean 1
+            raise TypeError
+        found = [operator.index(n) for n in given]
     except TypeError:
         raise MetadataError(f"{what} must be whole numbers, not {value!r:.80}") from None
     return lengths(found, what, least, rank)
@@ -137,8 +138,14 @@ def compressor_list(compressors: Any, dtype: DType) -> list[Document]:
 def _fill(value: Any, dtype: DType) -> Array:
     if dtype.kind in "Mm" and value is None:
         return np.array("NaT", dtype)
-    if dtype.kind in "SO" and isinstance(value, bytes):
+    if dtype.kind in "Mm" and isinstance(value, str | datetime.date | datetime.timedelta):
         return np.array(value, dtype)
+    if dtype.kind in "SO" and isinstance(value, str):  # in metadata it would be base64
+        value = value.encode()
+    if dtype.kind in "SUO" and isinstance(value, str if dtype.kind == "U" else bytes):
+        if (fill := np.array(value, dtype)).item() != value:
+            raise MetadataError(f"fill value {value!r:.80} does not fit {dtype}")
+        return fill
     if isinstance(value, np.generic | np.ndarray) and not value.shape:
         if value.dtype == dtype or value.dtype.kind == dtype.kind in "Mm":
             return np.array(value, dtype)

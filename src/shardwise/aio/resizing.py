@@ -1,0 +1,44 @@
+"""The shape that `resize` or `append` asks for, and erasing what a smaller one leaves out."""
+
+from typing import Any
+
+import numpy as np
+
+from shardwise.aio.engine import Engine
+from shardwise.aio.properties import Shape
+from shardwise.aio.values import Wanted
+from shardwise.errors import InvalidArgumentError, MetadataError
+from shardwise.format.creation import as_shape
+from shardwise.plan.selection import select
+from shardwise.traffic.tasks import each
+
+
+def resized(url: str, shape: Shape, wish: Any) -> Shape:
+    try:  # here a lone number must not stand for every axis
+        return as_shape(wish if np.iterable(wish) else [wish], "the new shape", 0, len(shape))
+    except MetadataError as error:
+        raise InvalidArgumentError(f"{url}: {error}") from error
+
+
+def extended(url: str, shape: Shape, extra: Shape, axis: int) -> Shape:
+    before, after = shape[:axis], shape[axis + 1 :]
+    if len(extra) != len(shape) or extra != (*before, extra[axis], *after):
+        raise InvalidArgumentError(f"{url}: cannot append {extra} to {shape} along axis {axis}")
+    return resized(url, shape, (*before, shape[axis] + extra[axis], *after))
+
+
+async def erase_outside(engine: Engine, shape: Shape) -> None:
+    """Visits only stored objects, so that a sparse array costs what it holds."""
+    metadata, gone, edges = engine.metadata, [], Wanted()
+    for position in await engine.stored_objects():
+        box = [slice(p * n, (p + 1) * n) for p, n in zip(position, metadata.object_shape)]
+        if any(side.start >= length for side, length in zip(box, shape)):
+            gone.append(metadata.key(position))
+            continue
+        for axis, length in enumerate(shape):
+            beyond = *box[:axis], slice(length, box[axis].stop), *box[axis + 1 :]
+            edge = select(beyond, metadata.shape)
+            if 0 not in edge.shape:
+                edges.append((edge, np.broadcast_to(metadata.fill, edge.shape)))
+    await each(engine.store.delete, gone)
+    await engine.writer.write(edges)
