@@ -1,5 +1,7 @@
 """Sharded Zarr arrays on S3, GCS, HTTP and local disk."""
 
+from typing import TYPE_CHECKING
+
 from shardwise import aio
 from shardwise.api.array import Array
 from shardwise.api.group import Group
@@ -24,6 +26,19 @@ from shardwise.integrations.dask import from_dask
 from shardwise.store.contract import Entry, ObjectInfo, Reply, Store
 from shardwise.traffic.opened import open_store
 
+if TYPE_CHECKING:
+    from shardwise.conversion.running import convert
+else:
+
+    def __getattr__(name):
+        """The converter is imported on first use."""
+        if name != "convert":
+            raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
+        from shardwise.conversion.running import convert
+
+        return convert
+
+
 __version__ = "0.1.0"
 
 __all__ = [
@@ -42,6 +57,7 @@ __all__ = [
     "TransientError",
     "aio",
     "consolidate_metadata",
+    "convert",
     "create_array",
     "create_group",
     "from_dask",

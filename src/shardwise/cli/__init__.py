@@ -6,10 +6,12 @@ import click
 
 from shardwise import ShardwiseError, __version__
 from shardwise.cli.bench import bench
+from shardwise.cli.convert import convert
 from shardwise.cli.demo import demo
 from shardwise.cli.info import info
 from shardwise.cli.read import read
 from shardwise.cli.serve import serve
+from shardwise.cli.verify import verify
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -19,10 +21,12 @@ def commands() -> None:
 
 
 commands.add_command(bench)
+commands.add_command(convert)
 commands.add_command(demo)
 commands.add_command(info)
 commands.add_command(read)
 commands.add_command(serve)
+commands.add_command(verify)
 
 
 def main() -> None:

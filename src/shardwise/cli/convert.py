@@ -1,0 +1,115 @@
+"""`shardwise convert`. It takes the flags of zarr2zarr."""
+
+import dataclasses
+import math
+import time
+from typing import TYPE_CHECKING
+
+import click
+
+from shardwise.cli.options import Account, account_options
+from shardwise.cli.reporting import LOG_LEVELS, byte_bar, logging_at
+
+if TYPE_CHECKING:
+    from shardwise.conversion.running import ConvertedArray
+
+
+@click.command()
+@click.argument("source")
+@click.argument("destination")
+@click.option("--chunk", metavar="SHAPE", help="Such as 1,64,64. [default: the source's]")
+@click.option(
+    "--shard",
+    metavar="SHAPE|WORD",
+    default="auto",
+    help="A shape, auto (the default), none, SINGLE (one shard an array), CHUNK (one chunk a "
+    "shard) or SUPERCHUNK (two chunks along each axis).",
+)
+@click.option(
+    "--compression",
+    metavar="NAMES",
+    multiple=True,
+    help="none, gzip, zstd, blosc, crc32; repeated or with commas. [default: the source's]",
+)
+@click.option("--write-v2", is_flag=True, help="Write Zarr v2 and OME-Zarr 0.4.")
+@click.option("--resume", is_flag=True, help="Finish a conversion that was cut short.")
+@click.option("--overwrite", is_flag=True, help="Erase the Zarr at DESTINATION first.")
+@click.option("--verify", is_flag=True, help="Compare the decoded values with the source's.")
+@click.option("--dry-run", is_flag=True, help="Print each array's layout, and write nothing.")
+@click.option("--max-memory", metavar="SIZE", default="512MiB", show_default=True)
+@click.option("--scheduler", metavar="ADDRESS", help="Run on this dask.distributed cluster.")
+@click.option(
+    "--log-level",
+    "--debug",
+    type=click.Choice([*LOG_LEVELS], case_sensitive=False),
+    is_flag=False,
+    flag_value="DEBUG",
+    default="INFO",
+    help="INFO by default; DEBUG if no level follows.",
+)
+@account_options
+def convert(
+    source: str,
+    destination: str,
+    chunk: str | None,
+    shard: str,
+    compression: tuple[str, ...],
+    write_v2: bool,
+    resume: bool,
+    overwrite: bool,
+    verify: bool,
+    dry_run: bool,
+    max_memory: str,
+    scheduler: str | None,
+    log_level: str,
+    account: Account,
+) -> None:
+    """Convert Zarr v2, v3 or OME-Zarr to sharded Zarr v3."""
+    from shardwise.conversion.options import Wishes
+    from shardwise.conversion.running import Conversion
+    from shardwise.conversion.survey import node_at
+
+    began, wishes = time.monotonic(), Wishes.parse(chunk, shard, compression, write_v2)
+    # From a public bucket to one's own, it is the source that takes no credentials.
+    if (reading := account.storage_options(source)).get("skip_signature"):
+        account = dataclasses.replace(account, anonymous=False)
+    stores = node_at(source, reading), node_at(destination, account.storage_options(destination))
+    with logging_at(log_level) as log:
+        conversion = Conversion(*stores, wishes, resume, overwrite, max_memory)
+        if dry_run:
+            _print_table(conversion.describe())
+            conversion.raise_problems()
+            return
+        total = conversion.total_bytes
+        with byte_bar(log.isEnabledFor(LOG_LEVELS["INFO"])) as advance:
+            conversion.run(verify, scheduler, lambda done: advance(done, total))
+        log.info(
+            "%s %s%s: %s MB of values in %.1f s",
+            stores[1].url,
+            "was complete already" if conversion.state == "complete" else "is complete",
+            ", and equal to the source" * verify,
+            f"{total / 1e6:,.1f}",
+            time.monotonic() - began,
+        )
+
+
+def _print_table(arrays: "list[ConvertedArray]") -> None:
+    def sides(shape: tuple[int, ...] | None) -> str:
+        return "none" if shape is None else ",".join(map(str, shape)) or "()"
+
+    rows = [("array", "shape", "chunks", "shards", "objects", "chunks are", "memory each")]
+    rows += [
+        (
+            array.path or "/",
+            sides(array.shape),
+            sides(array.chunks),
+            sides(array.shards),
+            f"{array.objects:,}",
+            "copied" if array.repacked else "encoded",
+            f"{math.ceil(array.memory / 2**20):,} MiB",
+        )
+        for array in arrays
+    ]
+    widths = [max(map(len, column)) for column in zip(*rows)]
+    for row in rows:
+        click.echo("  ".join(map(str.ljust, row, widths)).rstrip())

@@ -1,0 +1,129 @@
+"""How the chunks of an array are encoded, in terms that both Zarr versions share."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+from shardwise.conversion.options import Shape, Wishes
+from shardwise.format import creation
+from shardwise.format.compressors import BLOSC_SHUFFLES, blosc_shuffle
+from shardwise.format.documents import Document, extension
+from shardwise.format.dtypes import DType
+from shardwise.format.filters import CHECKSUMS
+from shardwise.format.metadata import ArrayMetadata
+
+_SETTINGS = {
+    "gzip": ("level",),
+    "zstd": ("level", "checksum"),
+    "blosc": ("cname", "clevel", "shuffle", "blocksize", "typesize"),
+    "crc32c": (),
+}
+_NUMCODECS_ONLY = ("bz2", "lz4", "lzma", "zlib")
+_LAYOUT_CODECS = ("transpose", "bytes", "endian", "vlen-utf8", "vlen-bytes")
+
+
+class Encoding(NamedTuple):
+    axes: Shape
+    big_endian: bool
+    compressors: list[Document]
+    """As Zarr v3 spells them."""
+
+    def to_v3(self, dtype: DType) -> list[Document]:
+        serializer = creation.serializer(dtype)
+        if self.big_endian:
+            serializer = serializer | {"configuration": {"endian": "big"}}
+        transpose = {"name": "transpose", "configuration": {"order": list(self.axes)}}
+        return [*[transpose] * (self.axes != _in_order(self.axes)), serializer, *self.compressors]
+
+    def to_v2(self, dtype: DType) -> Document:
+        compressor = None
+        for name, options in (extension(codec, "a codec") for codec in self.compressors):
+            # Decoding needs neither setting, and older readers refuse them.
+            compressor = {"id": name} | {
+                key: BLOSC_SHUFFLES.index(value) if key == "shuffle" else value
+                for key, value in options.items()
+                if key not in ("typesize", "checksum")
+            }
+        text = dtype.hasobject
+        return {
+            "dtype": "|O" if text else dtype.newbyteorder(">" if self.big_endian else "<").str,
+            "order": "C" if self.axes == _in_order(self.axes) else "F",
+            "filters": [{"id": creation.serializer(dtype)["name"]}] if text else None,
+            "compressor": compressor,
+        }
+
+
+def _in_order(axes: Shape) -> Shape:
+    return tuple(range(len(axes)))
+
+
+def choose(
+    source: ArrayMetadata, wishes: Wishes, same_chunks: bool, warn: Callable[[str], None]
+) -> tuple[Encoding, bool]:
+    """The new encoding, and whether the source's chunks are in it already."""
+    axes, listed, nested = _inner_codecs(source)
+    kept = [_portable(name, options, source.dtype) for name, options in listed]
+    own = [codec for codec in kept if codec]
+    if wishes.compression is not None:
+        settings = {codec["name"]: codec for codec in own}
+        wanted = [settings.get(name, name) for name in wishes.compression]
+    else:
+        wanted = [*own]
+        lost = [name for (name, _), codec in zip(listed, kept) if not codec]
+        if set(lost) & set(_NUMCODECS_ONLY) and all(c["name"] == "crc32c" for c in own):
+            wanted.insert(0, "zstd")
+        if set(lost) & set(CHECKSUMS) and {"name": "crc32c"} not in own:
+            wanted.append("crc32c")
+    compressors = creation.compressor_list(wanted, source.dtype)
+    if wishes.write_v2:
+        one = [codec for codec in compressors if codec["name"] != "crc32c"][:1]
+        if left_out := [codec["name"] for codec in compressors if codec not in one]:
+            warn(f"Zarr v2 has one compressor and no checksum, so {left_out[0]} is left out")
+        compressors = one
+    plain = _in_order(axes)
+    expressible = not wishes.write_v2 or axes in (plain, plain[::-1])
+    # Readers differ on the order in which strings are serialized.
+    expressible &= axes == plain or not source.dtype.hasobject
+    if same_chunks and expressible and not nested and compressors == kept:
+        return Encoding(axes, source.codec.stored.str[0] == ">", compressors), True
+    return Encoding(plain, False, compressors), False
+
+
+def _inner_codecs(source: ArrayMetadata) -> tuple[Shape, list[tuple[str, Document]], bool]:
+    """The order of a chunk's axes, its other codecs, and whether it is a shard or in a codec."""
+    document, axes, shards = source.document, _in_order(source.shape), 0
+    if source.zarr_format == 2:
+        codecs = [*(document.get("filters") or []), document.get("compressor")]
+        listed = [(codec["id"], codec) for codec in codecs if codec]
+        axes = axes[::-1] if document.get("order") == "F" else axes
+        return axes, [codec for codec in listed if codec[0] not in _LAYOUT_CODECS], False
+    listed, waiting = [], [*document["codecs"]]
+    while waiting:
+        name, options = extension(waiting.pop(0), "a codec")
+        if name == "sharding_indexed":
+            shards += 1
+            waiting[:0] = options["codecs"]
+        elif name == "transpose":
+            order = options["order"]
+            order = {"C": _in_order(axes), "F": _in_order(axes)[::-1]}.get(str(order), order)
+            axes = tuple(axes[int(axis)] for axis in order)
+        elif name not in _LAYOUT_CODECS:
+            listed.append((name.removeprefix("numcodecs."), options))
+    sharding = source.sharding
+    return axes, listed, shards > bool(sharding) or bool(sharding and sharding.wrappers)
+
+
+def _portable(name: str, options: Document, dtype: DType) -> Document | None:
+    """None unless the Zarr v3 specification has the codec."""
+    if name not in _SETTINGS or options.get("location") == "start":
+        return None
+    settings = {key: options[key] for key in _SETTINGS[name] if options.get(key) is not None}
+    if name == "blosc":
+        typesize = settings.get("typesize") or (1 if dtype.hasobject else dtype.itemsize)
+        shuffle = blosc_shuffle(settings.get("shuffle", 1), typesize)
+        settings |= {"typesize": min(typesize, 255), "shuffle": shuffle}
+        settings.setdefault("cname", "lz4")
+    elif name == "gzip" and settings.get("level") == -1:
+        settings["level"] = 6  # what zlib means by it
+    elif name == "zstd":
+        settings["checksum"] = bool(settings.get("checksum"))
+    return creation.compressor_list({"name": name, "configuration": settings}, dtype)[0]

@@ -1,0 +1,184 @@
+"""OME-Zarr attributes, from 0.4 to 0.5 and back. What is off the spec is mended or passed on."""
+
+import copy
+import posixpath
+from collections.abc import Callable
+from typing import Any, TypeAlias
+
+from shardwise.format.documents import Document
+
+Warn: TypeAlias = Callable[[str], None]
+ShapeAt: TypeAlias = Callable[[str], tuple[int, ...] | None]
+"""The shape of the array at a path below the group."""
+
+_VERSIONED = ("multiscales", "image-label", "plate", "well")
+_AXIS_TYPES = {"t": "time", "c": "channel", "z": "space", "y": "space", "x": "space"}
+
+
+def _objects(value: object) -> list[Document]:
+    """The objects in a list, or the lone one."""
+    return [x for x in (value if isinstance(value, list) else [value]) if isinstance(x, dict)]
+
+
+def texts(value: object) -> list[str]:
+    return [x for x in value if isinstance(x, str)] if isinstance(value, list) else []
+
+
+def _path(item: Document) -> str:
+    return posixpath.normpath(str(item.get("path"))).strip("/")
+
+
+def _paths(parents: object, field: str) -> list[str]:
+    items = [item for parent in _objects(parents) for item in _objects(parent.get(field))]
+    return [_path(item) for item in items if "path" in item]
+
+
+def _loose_fields(attributes: Document) -> Document:
+    """Those of 0.4, known by their form, since anyone may have an attribute "plate"."""
+    found = {
+        "multiscales": _paths(attributes.get("multiscales"), "datasets"),
+        "plate": any("wells" in plate for plate in _objects(attributes.get("plate"))),
+        "well": any("images" in well for well in _objects(attributes.get("well"))),
+        **dict.fromkeys(("omero", "image-label", "bioformats2raw.layout"), True),
+        **{name: isinstance(attributes.get(name), list) for name in ("labels", "series")},
+    }
+    return {name: value for name, value in attributes.items() if found.get(name)}
+
+
+def fields_of(document: Document) -> Document:
+    """A group's OME fields, of either version."""
+    attributes = document.get("attributes") or {}
+    wrapped = attributes.get("ome")
+    return _loose_fields(attributes) | (wrapped if isinstance(wrapped, dict) else {})
+
+
+def members(fields: Document) -> list[str]:
+    """The paths of the nodes that a group's fields name."""
+    return [
+        *_paths(fields.get("multiscales"), "datasets"),
+        *_paths(fields.get("plate"), "wells"),
+        *_paths(fields.get("well"), "images"),
+        *texts(fields.get("labels")),
+    ]
+
+
+def level_axes(fields: Document) -> dict[str, list[Any]]:
+    """The names of the axes, by the path of each level."""
+    return {
+        path: [axis.get("name") for axis in _objects(image.get("axes"))]
+        for image in _objects(fields.get("multiscales"))
+        for path in _paths(image, "datasets")
+    }
+
+
+def upgrade(attributes: Document, name: str, shape_at: ShapeAt, warn: Warn) -> Document:
+    """`name` is that of the group's folder."""
+    fields = copy.deepcopy(_loose_fields(attributes))
+    for field, home in (("labels", "labels"), ("series", "OME")):
+        if name != home:
+            fields.pop(field, None)
+    if not fields:
+        return attributes
+    if "ome" in attributes:
+        warn("has OME fields both under 'ome' and beside it; all are kept as they are")
+        return attributes
+    if isinstance(fields.get("multiscales"), dict):
+        warn("multiscales is no list; made one")
+        fields["multiscales"] = [fields["multiscales"]]
+    for field in (*_VERSIONED, "omero"):
+        for part in _objects(fields.get(field)):
+            if (version := part.pop("version", "0.4")) != "0.4":
+                warn(f"{field} has version {version!r:.20}; read as 0.4")
+    for image in _objects(fields.get("multiscales")):
+        _mend_image(image, shape_at, warn)
+    for plate in _objects(fields.get("plate")):
+        _mend_plate(plate, warn)
+    for omero in _objects(fields.get("omero")):
+        for channel in _objects(omero.get("channels")):
+            _mend_channel(channel, warn)
+    rest = {field: value for field, value in attributes.items() if field not in fields}
+    return {"ome": {"version": "0.5"} | fields} | rest
+
+
+def downgrade(attributes: Document, warn: Warn) -> Document:
+    if not isinstance(fields := copy.deepcopy(attributes.get("ome")), dict):
+        return attributes
+    rest = {field: value for field, value in attributes.items() if field != "ome"}
+    if (version := fields.pop("version", "0.5")) != "0.5":
+        warn(f"OME-Zarr {version!r:.20} has no 0.4 form; its attributes are kept as they are")
+        return attributes
+    if clashes := [field for field in fields if rest.get(field, fields[field]) != fields[field]]:
+        warn(f"has {clashes[0]!r} both under 'ome' and beside it; all are kept as they are")
+        return attributes
+    for field in _VERSIONED:
+        for part in _objects(fields.get(field)):
+            part["version"] = "0.4"
+    return rest | fields
+
+
+def _mend_image(image: Document, shape_at: ShapeAt, warn: Warn) -> None:
+    levels = []
+    for level in _objects(image.get("datasets")):
+        if (shape := shape_at(_path(level))) is None:
+            warn(f"level {level.get('path')!r:.80} is named in multiscales, but is not there")
+            continue
+        if level["path"] != _path(level):
+            warn(f"level path {level['path']!r:.80} is written as {_path(level)!r}")
+            level["path"] = _path(level)
+        levels.append((level, shape))
+    if not levels:
+        return
+    full = levels[0][1]
+    if not image.get("axes") and len(full) <= 5:
+        image["axes"] = list("tczyx"[5 - len(full) :])
+        warn(f"multiscales has no axes; taken as {', '.join(image['axes'])}")
+    if (names := texts(image.get("axes"))) and names == image["axes"]:
+        warn("the axes are bare names; given their usual types")
+        types = [
+            {"type": _AXIS_TYPES[n.lower()]} if n.lower() in _AXIS_TYPES else {} for n in names
+        ]
+        image["axes"] = [{"name": name} | kind for name, kind in zip(names, types)]
+    for axis in _objects(image.get("axes")):
+        if "type" not in axis and (kind := _AXIS_TYPES.get(str(axis.get("name")).lower())):
+            warn(f"axis {axis['name']} has no type; taken as {kind}")
+            axis["type"] = kind
+    for level, shape in levels:
+        steps = _objects(level.get("coordinateTransformations"))
+        scales = [step for step in steps if step.get("type") == "scale"]
+        if not scales and len(shape) == len(full):
+            warn(f"level {level['path']} has no scale; worked out from its shape, in pixels")
+            scales = [
+                {"type": "scale", "scale": [a / b if b else 1.0 for a, b in zip(full, shape)]}
+            ]
+            others = [step for step in steps if step.get("type") != "identity"]
+            level["coordinateTransformations"] = scales + others
+        elif scales and steps[0] is not scales[0]:
+            warn(f"level {level['path']} does not begin with its scale; kept as it is")
+        elif not all(
+            isinstance(s := x.get("scale"), list) and len(s) == len(shape) for x in scales
+        ):
+            warn(f"the scale of level {level['path']} does not fit its axes; kept as it is")
+
+
+def _mend_plate(plate: Document, warn: Warn) -> None:
+    plate["version"] = "0.5"  # validators still look for this one
+    for well in _objects(plate.get("wells")):
+        sides = zip(("row", "column"), _path(well).split("/"))
+        for side, name in sides:
+            names = [line.get("name") for line in _objects(plate.get(f"{side}s"))]
+            if f"{side}Index" not in well and name in names:
+                warn(f"well {well['path']} has no {side}Index; worked out from its path")
+                well[f"{side}Index"] = names.index(name)
+
+
+def _mend_channel(channel: Document, warn: Warn) -> None:
+    if isinstance(color := channel.get("color"), str) and color.startswith("#"):
+        warn(f"omero color {color!r:.20} is written without its '#'")
+        channel["color"] = color[1:]
+    window = next(iter(_objects(channel.get("window"))), {})
+    for one, other in (("min", "start"), ("max", "end"), ("start", "min"), ("end", "max")):
+        if one not in window and other in window:
+            warn(f"an omero window has no {one}; taken from its {other}")
+            window[one] = window[other]
+    if "color" not in channel or not window.keys() >= {"min", "max"}:
+        warn("an omero channel lacks its color or window; kept as it is")
