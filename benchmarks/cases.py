@@ -11,7 +11,7 @@ from benchmarks.link import Link
 PRODUCT = "shardwise"
 NATIVE = ("tensorstore-tuned", "zarrista")
 TUNED = (*NATIVE, "zarr-tuned")
-# zarrista takes neither steps nor points, and works on few objects at once.
+# zarrista takes neither steps nor points, works on few objects at once, and keeps no index.
 WIDE = ("tensorstore-tuned", "zarr-tuned")
 
 
@@ -78,8 +78,8 @@ def variety() -> list[Case]:
     return [
         Case("near-patches", CUBE, "batch", patches, near),
         Case("near-volume", BLOSC, "each", place=near),
-        Case("near-tiles", GZIP, "each", boxes(GZIP, 20, (300, 300)), near),
-        Case("near-rows", ROWS, "each", boxes(ROWS, 25, (1000, 16)), link(8, 150)),
+        Case("near-tiles", GZIP, "each", boxes(GZIP, 20, (300, 300)), near, WIDE),
+        Case("near-rows", ROWS, "each", boxes(ROWS, 25, (1000, 16)), link(8, 150), WIDE),
         Case("far-patches", CUBE, "batch", patches[:25], far),
         Case("far-unsharded", FLAT, "each", (s_[20:40, 100:400, 100:400],), far, WIDE),
         Case("fat-volume", COARSE, "each", place=fat),
@@ -89,7 +89,7 @@ def variety() -> list[Case]:
         Case("thin-series", DAYS, "each", (s_[:600, 30:31, 40:41],), thin, WIDE),
         Case("thin-points", GZIP, "points", points(GZIP, 200), home, WIDE),
         Case("thin-rows", ROWS, "batch", boxes(ROWS, 30, (500, 16)), home),
-        Case("tail-coarse", COARSE, "batch", cubes, link(15, **late(0.05, 0.3))),
+        Case("tail-coarse", COARSE, "batch", cubes, link(15, **late(0.05, 0.3)), WIDE),
         Case("tail-unsharded", FLAT, "each", place=link(50, **late(0.01, 0.8)), rivals=WIDE),
         Case("throttle-patches", CUBE, "batch", patches[:20], link(12, most_in_flight=20)),
         Case("write-many-shards", DAYS, "write", place=link(45, 50, 500), rivals=WIDE[:1]),
@@ -138,9 +138,8 @@ def small() -> list[Case]:
         SMALL_LAYOUTS, ("none", "gzip"), ("memory", "disk"), ("read", "write")
     ):
         chunk, shards = SMALL_LAYOUTS[layout]
-        # With an object per chunk, zarr-python is far behind the other two.
-        rivals = ("tensorstore", "zarrista", *["zarr-fused"] * (layout == "oneshard"))
-        data = Data((10**6,), "uint8", (chunk,), shards, codec)
+        rivals = ("tensorstore", "zarrista")  # zarr-python is far behind both
+        data = Data((10**6,), "uint8", (chunk,), shards, codec, "repeated")
         name = f"{layout}-{codec}-{place}-{action}"
         cases.append(Case(name, data, action.replace("read", "each"), place=place, rivals=rivals))
     return cases
@@ -155,9 +154,10 @@ def large() -> list[Case]:
         codec, content, ms = way
         data = Data((10**size,), "uint8", (10**5,), (10**shard,), codec, content)
         place = link(ms, connect=0.005) if ms else link(0, 1e6, 1e6)
+        rivals = NATIVE[:1] if ms else NATIVE  # zarrista uploads few shards at once
         usual = size == shard + 1 and (size == 8 or tuple(way) in gigabyte)
         name = f"1e{size}-in-1e{shard}-{codec}-{content}-{ms}ms"
-        cases.append(Case(name, data, "write", place=place, rivals=NATIVE, default=usual))
+        cases.append(Case(name, data, "write", place=place, rivals=rivals, default=usual))
     return cases
 
 

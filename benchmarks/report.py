@@ -149,7 +149,8 @@ def scaling(found: Results) -> list[str]:
     rows = []
     for name, _, best, base, more in _pairs(found):
         memory = [f"{median(runs, 'memory') / 1e6:.1f}" for runs in (base, more)]
-        growth = f"**{best}, faster than the work**" if best.ratio > 10 else best
+        least = best.interval[0] if best.interval else best.ratio
+        growth = f"**{best}, faster than the work**" if least > 10 else best
         rows.append([name, _ms(median(base)), _ms(median(more)), growth, *memory])
     head = "Case|Time, ms|At ten times|Growth of time|Peak memory, MB|At ten times"
     return [table(head, rows), _descriptions(found)]

@@ -24,6 +24,7 @@ def isolate() -> None:
         if name.startswith("AWS_") or name.upper().endswith("_PROXY"):
             del os.environ[name]
     os.environ.update(
+        RUST_BACKTRACE="0",
         AWS_EC2_METADATA_DISABLED="true",
         AWS_ACCESS_KEY_ID=servers.ACCESS_KEY,
         AWS_SECRET_ACCESS_KEY=servers.SECRET_KEY,
@@ -97,5 +98,5 @@ def _child(pipe, *arguments) -> None:
         from benchmarks.timing import measure
 
         pipe.send(measure(*arguments))
-    except Exception as error:
+    except BaseException as error:  # a Rust panic is no Exception
         pipe.send({"failed": " ".join(f"{type(error).__name__}: {error}".split())[:200]})

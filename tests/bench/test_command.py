@@ -33,7 +33,7 @@ def test_only_reads_and_keeps_to_its_bytes(stocked, kind, path):
     log = stocked.take_log()
     assert {request.method for request in log} <= {"GET", "HEAD"}
     counted = sum(step.bytes for step in [found.latency, *found.by_size, *found.by_concurrency])
-    assert 2 * MIB < counted <= sum(request.sent for request in log) <= 4 * MIB
+    assert MIB < counted <= sum(request.sent for request in log) <= 4 * MIB
     assert found.objects == 4
     for step, width in zip(found.by_concurrency, CONCURRENCIES, strict=True):
         assert (step.concurrency, step.bytes) == (width, 2 * width * step.size)
@@ -41,10 +41,10 @@ def test_only_reads_and_keeps_to_its_bytes(stocked, kind, path):
 
 def test_sees_the_delay_of_the_host(stocked):
     stocked.latency = 0.03
-    found = measure(*stocked.http("data/full"), MIB, 2)
+    found = measure(*stocked.http("data/full"), MIB, 3)
     assert found.latency.first_byte(50) >= 0.029
     assert found.conclusions.hedge_after > found.conclusions.latency >= 0.029
-    assert len(found.latency.first_bytes) < 20  # a quarter of the time holds no more
+    assert len(found.latency.first_bytes) <= 21  # a fifth of the time holds no more
 
 
 def test_refusals_are_counted_and_not_retried(stocked):

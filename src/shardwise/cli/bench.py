@@ -61,7 +61,7 @@ def _show(found: "Measurement") -> None:
                 str(step.failures),
             )
         click.echo(f"\nBy {title}")
-        console.print(table)
+        console.print(table if steps else "Time ran out; raise --seconds.")
     rate = f"{decimal(int(plan.rate))}/s" if plan.rate else "a rate not yet known"
     click.echo(
         f"\nThe planner takes the link for {_ms(plan.latency)} and {rate}, and so will\n"

@@ -41,13 +41,14 @@ class Target(NamedTuple):
 
 @dataclass
 class Step:
-    """Requests of one size at one concurrency. Bodies that time cut short count as far as came."""
+    """Requests of one size at one concurrency."""
 
     size: int
     concurrency: int
     bytes: int = 0
     seconds: float = 0.0
     failures: int = 0
+    finished: bool = False
     first_bytes: list[float] = field(default_factory=list)
 
     @property
@@ -106,28 +107,31 @@ async def _measure(
     prober, left = _Prober(channel, targets), deadline - time.perf_counter()
     largest = min(target.size for target in targets)
 
-    latency = await prober.step(1, 1, FIRST_BYTE_SAMPLES, left * 0.25)
+    # The four parts end at 25%, 50%, 85% and all of the time; what one leaves, the next may use.
+    latency = await prober.step(1, 1, FIRST_BYTE_SAMPLES, left * 0.2, deadline - left * 0.75)
     if not latency.first_bytes:
         raise StoreError(f"{name}: no read was answered in time; allow more than {seconds:g} s")
 
     # Of the bytes, 30% go to the sizes, 50% to the concurrencies and 15% to the planner.
-    share = int(max_bytes * 0.3 / len(RANGE_SIZES))
-    sizes = sorted({min(size, largest, share) for size in RANGE_SIZES})
-    by_size = [
-        await prober.step(size, 1, min(share // size, 8), left * 0.25 / len(sizes))
-        for size in sizes
-    ]
+    share, by_size, end = int(max_bytes * 0.3 / len(RANGE_SIZES)), [], deadline - left * 0.5
+    for size in sorted({min(size, largest, share) for size in RANGE_SIZES}):
+        step = await prober.step(size, 1, min(share // size, 8), left * 0.03, end)
+        if not step.finished:
+            break
+        by_size.append(step)
 
-    size = min(largest, 1 << 22, max_bytes // 2 // (2 * sum(CONCURRENCIES)))
-    by_concurrency, each_time = [], left * 0.35 / len(CONCURRENCIES)
+    # What one stream brings in a round trip, so that a thin link is not swamped.
+    fitting = max((s.rate for s in by_size), default=0) * max(latency.first_byte(50), 0.03)
+    largest = min(largest, max(int(fitting), RANGE_SIZES[0]))
+    size = min(largest, max_bytes // 2 // (2 * sum(CONCURRENCIES)))
+    by_concurrency, end = [], deadline - left * 0.15
     for width in CONCURRENCIES:
-        opening = await prober.step(1, width, width, each_time / 2)  # connections, off the clock
-        by_concurrency.append(
-            await prober.step(size, width, 2 * width, each_time - opening.seconds)
-        )
+        await prober.step(1, width, width, left, end)  # opens the connections, off the clock
+        if not (step := await prober.step(size, width, 2 * width, left * 0.05, end)).finished:
+            break
+        by_concurrency.append(step)
 
-    size = min(largest, 1 << 21, int(max_bytes * 0.15) // 16)
-    conclusions = await prober.conclude(size, 16, deadline - time.perf_counter())
+    conclusions = await prober.conclude(min(largest, int(max_bytes * 0.15) // 16), 16, deadline)
     return Measurement(name, len(targets), latency, by_size, by_concurrency, conclusions)
 
 
@@ -180,12 +184,18 @@ class _Prober:
     def __init__(self, channel: Channel, targets: list[Target]) -> None:
         self._channel, self._keys = channel, itertools.cycle([target.key for target in targets])
 
-    async def step(self, size: int, concurrency: int, count: int, seconds: float) -> Step:
-        """Straight to the backend: a retry, a hedge or our own limit would hide the link."""
+    async def step(
+        self, size: int, concurrency: int, count: int, seconds: float, end: float
+    ) -> Step:
+        """No request starts after `seconds`, and none goes on past the moment `end`.
+
+        Straight to the backend: a retry, a hedge or our own limit would hide the link.
+        """
         step, began = Step(size, concurrency), time.perf_counter()
 
-        async def read(_: int) -> None:
-            sent = time.perf_counter()
+        async def read(number: int) -> None:
+            if (sent := time.perf_counter()) > began + seconds and number >= concurrency:
+                return
             try:
                 reply = await self._channel.store.read(next(self._keys), 0, size)
                 step.first_bytes.append(time.perf_counter() - sent)
@@ -195,15 +205,15 @@ class _Prober:
             except TransientError:
                 step.failures += 1
 
-        await _repeat(read, count, concurrency, seconds)
+        step.finished = await _repeat(read, count, concurrency, end)
         step.seconds = time.perf_counter() - began
         return step
 
-    async def conclude(self, size: int, count: int, seconds: float) -> Conclusions:
+    async def conclude(self, size: int, count: int, end: float) -> Conclusions:
         async def read(_: int) -> None:
             await self._channel.fetch(next(self._keys), 0, size)
 
-        await _repeat(read, count, count // 2, seconds)
+        await _repeat(read, count, count // 2, end)
         link, limit = self._channel.endpoint.link, self._channel.stats.limit
         rate = link.rate if link.rate_is_measured else None
         return Conclusions(
@@ -212,11 +222,14 @@ class _Prober:
 
 
 async def _repeat(
-    read: Callable[[int], Coroutine[Any, Any, None]], count: int, concurrency: int, seconds: float
-) -> None:
+    read: Callable[[int], Coroutine[Any, Any, None]], count: int, concurrency: int, end: float
+) -> bool:
+    """Whether all were done before the moment `end`."""
     with contextlib.suppress(TimeoutError):
-        async with asyncio.timeout(seconds):
+        async with asyncio.timeout(end - time.perf_counter()):
             await each(read, range(count), lambda: concurrency)
+        return True
+    return False
 
 
 def plotter(file: Path) -> Callable[[Measurement], None]:
@@ -239,7 +252,8 @@ def plotter(file: Path) -> Callable[[Measurement], None]:
             (third, found.by_concurrency, "concurrency", "requests at once"),
         ):
             axes.plot([getattr(s, name) for s in steps], [s.rate / 1e6 for s in steps], "o-")
-            axes.set(xlabel=label, ylabel="MB/s", xscale="log", ylim=(0, None))
+            axes.set(xlabel=label, ylabel="MB/s", xscale="log" if steps else "linear")
+            axes.set_ylim(bottom=0)
         figure.savefig(file)
 
     return plot
