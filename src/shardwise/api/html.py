@@ -35,7 +35,9 @@ def array_html(array: aio.Array) -> str:
 
 def _pieces(array: aio.Array, shape: tuple[int, ...]) -> str:
     count = math.prod(-(-length // side) for length, side in zip(array.shape, shape))
-    return f"{count:,} of {shape_text(shape)} ({size_text(math.prod(shape) * array.dtype.itemsize)})"
+    return (
+        f"{count:,} of {shape_text(shape)} ({size_text(math.prod(shape) * array.dtype.itemsize)})"
+    )
 
 
 def _drawing(array: aio.Array) -> str:

@@ -1,5 +1,6 @@
 """To and from dask arrays, in blocks that line up with the shards."""
 
+import itertools
 import math
 import uuid
 from types import ModuleType
@@ -9,7 +10,7 @@ from shardwise.aio.opening import CreateArguments
 from shardwise.api.array import Array
 from shardwise.api.opening import create_array
 from shardwise.errors import InvalidArgumentError, MissingExtraError
-from shardwise.traffic.opened import StoreLike
+from shardwise.traffic.opened import StoreLike, resolve
 
 Shape = tuple[int, ...]
 
@@ -73,6 +74,8 @@ def from_dask(source: Any, url: StoreLike, **arguments: Unpack[CreateArguments])
         raise InvalidArgumentError("the shape is unknown; call compute_chunk_sizes() first")
     if taken := {"shape", "data"} & arguments.keys():
         raise TypeError(f"from_dask() takes the {min(taken)} from the dask array")
+    if arguments.get("overwrite"):
+        _refuse_own_input(source, resolve(url, arguments.get("storage_options")).url)
     arguments.setdefault("dtype", source.dtype)
     array = create_array(url, shape=source.shape, **arguments)  # type: ignore[misc]
     if array.size:
@@ -84,11 +87,19 @@ def from_dask(source: Any, url: StoreLike, **arguments: Unpack[CreateArguments])
     return array
 
 
+def _refuse_own_input(source: Any, url: str) -> None:
+    """Overwriting comes first, so the computation would find its input gone."""
+    for name, layer in source.dask.layers.items():
+        # `from_array` keeps its array in a layer of that name.
+        array = layer.get(name) if name.startswith("original-") else None
+        if isinstance(array, Array) and f"{array.url}/".startswith(f"{url}/"):
+            raise InvalidArgumentError(f"{url}: the dask array reads from there")
+
+
 def _aligned(blocks: Shape, shard: int) -> Shape:
     """The same blocks along an axis, with each border moved back to the border of a shard."""
     borders, at = {0, sum(blocks)}, 0
     for block in blocks[:-1]:
         at += block
         borders.add(at // shard * shard)
-    ordered = sorted(borders)
-    return tuple(stop - start for start, stop in zip(ordered, ordered[1:]))
+    return tuple(stop - start for start, stop in itertools.pairwise(sorted(borders)))

@@ -29,23 +29,22 @@ class LazyValues(BackendArray):
     def __init__(self, array: aio.Array) -> None:
         self._array, self.shape, self.dtype = array, array.shape, array.dtype
         self.whole: Any = None
-        self.ends: dict[tuple[range, ...], Any] = {}
+        self.ends: dict[tuple[int, ...], Any] = {}
         """The first and the last value, from which xarray tells the type of a time."""
 
     async def fetch_ahead(self, whole: bool) -> None:
         if whole:
             self.whole = await self._array.read()
         elif self._array.size:
-            ends = [(end,) * len(self.shape) for end in (slice(0, 1), slice(-1, None))]
-            self.ends = dict(zip(map(self._box, ends), await self._array.read_many(ends)))
-
-    def _box(self, slices: tuple[slice, ...]) -> tuple[range, ...]:
-        return tuple(range(length)[part] for length, part in zip(self.shape, slices))
+            ends = [(0,) * len(self.shape), tuple(length - 1 for length in self.shape)]
+            self.ends = dict(zip(ends, await self._array.read_many(ends)))
 
     def __getitem__(self, key: indexing.ExplicitIndexer) -> Any:
-        only_slices = all(isinstance(part, slice) for part in key.tuple)
-        if self.ends and only_slices and (box := self._box(key.tuple)) in self.ends:
-            return np.asarray(self.ends[box], self.dtype)
+        if self.ends and isinstance(key, indexing.BasicIndexer):
+            picked = [range(length)[part] for length, part in zip(self.shape, key.tuple)]
+            shape = [len(axis) for axis in picked if isinstance(axis, range)]
+            if set(shape) <= {1} and (at := tuple(int(np.min(p)) for p in picked)) in self.ends:
+                return np.full(shape, self.ends[at], self.dtype)
         array = Array(self._array)
         indexer = array.vindex if isinstance(key, indexing.VectorizedIndexer) else array.oindex
         return np.asarray(indexer[key.tuple], self.dtype)
@@ -86,7 +85,7 @@ class Member:
 
 def _dimensions(array: aio.Array) -> tuple[str, ...]:
     nczarr = array._document.get("_NCZARR_ARRAY", {}).get("dimrefs", ())
-    names = array.dimension_names or array.attrs.get(DIMENSIONS)
+    names: Any = array.dimension_names or array.attrs.get(DIMENSIONS)
     names = names or [path.rpartition("/")[2] for path in nczarr]
     if not (
         isinstance(names, list | tuple)
@@ -114,7 +113,9 @@ def _missing_value(array: aio.Array) -> Any:
             return complex(*map(number, value))
         if kind in "SO":
             return base64.b64decode(value)
-        return {"f": number, "i": int, "u": int, "b": bool}.get(kind, lambda same: same)(value)
+        if kind == "f":
+            return number(value)
+        return int(value) if kind in "iu" else value
     except (TypeError, ValueError, struct.error) as error:
         raise MetadataError(
             f"{array.url}: the attribute _FillValue, {value!r:.80}, does not suit {array.dtype}"

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 
 from shardwise import aio
-from shardwise.aio.array import Shape
 from shardwise.api.node import block
 from shardwise.errors import (
     AccessDeniedError,
@@ -20,6 +19,7 @@ from shardwise.errors import (
     NotListableError,
 )
 from shardwise.format.summary import codec_names
+from shardwise.plan.tiling import Position
 from shardwise.traffic.tasks import gather
 
 Report = dict[str, Any]
@@ -101,12 +101,12 @@ async def _stored(array: aio.Array) -> Report:
     }
 
 
-async def _present_chunks(array: aio.Array, position: Shape) -> int:
+async def _present_chunks(array: aio.Array, position: Position) -> int:
     index = await array._engine.reader.index(position)
     return 0 if index is None else int(np.count_nonzero(index[:, 0] >= 0))
 
 
-async def _object_sizes(array: aio.Array) -> dict[Shape, int]:
+async def _object_sizes(array: aio.Array) -> dict[Position, int]:
     metadata = array._metadata
     try:
         return await array._stored_objects()
@@ -115,7 +115,7 @@ async def _object_sizes(array: aio.Array) -> dict[Shape, int]:
             raise
     sizes = {}
 
-    async def probe(position: Shape) -> None:
+    async def probe(position: Position) -> None:
         with contextlib.suppress(NotFoundError):
             if (size := (await array._store.head(metadata.key(position))).size) is None:
                 raise NotListableError(f"{array.url}: the host tells no sizes")

@@ -1,0 +1,125 @@
+import collections
+import sys
+import uuid
+
+import dask
+import dask.array as da
+import distributed
+import numpy as np
+import pytest
+import zarr
+
+import shardwise
+
+VALUES = np.arange(100).reshape(10, 10)
+
+
+@pytest.fixture(params=["threads", "processes", "distributed"])
+def scheduler(request, tmp_path):
+    if request.param != "distributed":
+        with dask.config.set(scheduler=request.param, num_workers=2):
+            yield
+        return
+    settings = {"host": "127.0.0.1", "dashboard_address": None, "local_directory": tmp_path / "w"}
+    with (
+        distributed.LocalCluster(n_workers=2, threads_per_worker=2, **settings) as cluster,
+        distributed.Client(cluster),
+    ):
+        yield
+
+
+def test_both_directions_under_each_scheduler(scheduler, server):
+    url, options = server.s3()
+    source = da.from_array(VALUES, (2, 2))
+    array = shardwise.from_dask(source, url, chunks=(2, 2), shards=(4, 4), storage_options=options)
+    log = [request for request in server.take_log() if "/c/" in request.key]
+    assert {request.method for request in log} == {"PUT"}
+    assert sorted(r.key for r in log) == [f"data/c/{y}/{x}" for y in range(3) for x in range(3)]
+    np.testing.assert_array_equal(array[...], VALUES)
+    np.testing.assert_array_equal((array.to_dask((3, 5)) + 1).compute(), VALUES + 1)
+    in_memory = shardwise.from_dask(source, f"memory://{uuid.uuid4().hex}", shards=(4, 4))
+    np.testing.assert_array_equal(in_memory[...], VALUES)
+
+
+@pytest.mark.parametrize("scheduler", ["threads", "processes"], indirect=True)
+def test_tasks_that_each_write_one_chunk_need_no_lock(scheduler, tmp_path):
+    values = np.arange(8000.0).reshape(20, 20, 20)
+    array = shardwise.create_array(tmp_path, shape=values.shape, dtype="f8", chunks=5, shards=10)
+    da.store(da.from_array(values, 5), array, lock=False)
+    np.testing.assert_array_equal(zarr.open_array(tmp_path)[...], values)
+
+
+@pytest.mark.parametrize("blocks", [(2, 2), (3, 7), (10, 10), ((1, 8, 1), (5, 5))])
+@pytest.mark.parametrize("shards", [(4, 4), (20, 2), None, "auto"])
+def test_each_object_is_written_once_and_never_read(server, blocks, shards):
+    url, options = server.s3()
+    source = da.from_array(VALUES, blocks)
+    array = shardwise.from_dask(source, url, chunks=(2, 2), shards=shards, storage_options=options)
+    requests = collections.Counter((r.method, r.key) for r in server.log if "/c/" in r.key)
+    assert requests == {("PUT", key): 1 for key in server.objects if "/c/" in key}
+    np.testing.assert_array_equal(array[...], VALUES)
+
+
+@pytest.mark.parametrize(
+    "values",
+    [np.array(4.5), np.zeros((0, 3)), np.array(["a", "bc"], "T"), np.array([1, 2], "M8[D]")],
+    ids=str,
+)
+def test_odd_shapes_and_types(tmp_path, values):
+    array = shardwise.from_dask(da.from_array(values, 1), tmp_path)
+    np.testing.assert_array_equal(zarr.open_array(tmp_path)[...], values, strict=True)
+    np.testing.assert_array_equal(array.to_dask().compute(), values, strict=True)
+
+
+@pytest.mark.parametrize(
+    ("shards", "room", "expected"),
+    [
+        ((40, 40), 1600, ((40, 40, 20), (40, 40, 10))),
+        ((40, 40), 6400, ((80, 20), (80, 10))),
+        ((40, 40), 10**6, ((100,), (90,))),
+        ((40, 40), 900, ((30, 10, 30, 10, 20), (30, 10, 30, 10, 10))),
+        ((40, 40), 1, ((10,) * 10, (10,) * 9)),
+        ((400, 40), 4000, ((100,), (40, 40, 10))),
+        (None, 2500, ((50, 50), (50, 40))),
+    ],
+)
+def test_blocks_are_whole_shards_or_lie_within_one(tmp_path, shards, room, expected):
+    array = shardwise.create_array(tmp_path, shape=(100, 90), dtype="u1", chunks=10, shards=shards)
+    with dask.config.set({"array.chunk-size": room}):
+        assert array.to_dask().chunks == expected
+
+
+def test_to_dask_is_lazy_and_a_slice_of_it_reads_only_that(server):
+    url, options = server.s3()
+    array = shardwise.create_array(url, data=VALUES, chunks=2, shards=4, storage_options=options)
+    server.take_log()
+    lazy = array.to_dask()[5, 4:7]
+    assert not server.log
+    np.testing.assert_array_equal(lazy.compute(), VALUES[5, 4:7])
+    assert {request.key for request in server.log} == {"data/c/1/1"}
+
+
+def test_dask_takes_an_array_as_it_is(tmp_path):
+    array = shardwise.create_array(tmp_path, data=VALUES, chunks=2, shards=4)
+    np.testing.assert_array_equal(da.from_array(array)[[7, 1]].compute(), VALUES[[7, 1]])
+
+
+def test_mistakes_create_nothing(tmp_path, monkeypatch):
+    source = da.arange(5)
+    with pytest.raises(ValueError, match="not ndarray"):
+        shardwise.from_dask(VALUES, tmp_path)
+    with pytest.raises(ValueError, match="compute_chunk_sizes"):
+        shardwise.from_dask(source[source > 1], tmp_path)
+    with pytest.raises(TypeError, match="shape"):
+        shardwise.from_dask(source, tmp_path, shape=(9,))
+    monkeypatch.setitem(sys.modules, "dask.array", None)
+    with pytest.raises(ImportError, match="pip install"):
+        shardwise.from_dask(source, tmp_path)
+    assert not [*tmp_path.iterdir()]
+
+
+def test_an_array_is_not_overwritten_while_it_is_the_source(tmp_path):
+    array = shardwise.create_array(tmp_path, data=VALUES)
+    with pytest.raises(ValueError, match="reads from"):
+        shardwise.from_dask(array.to_dask()[1:] + 1, tmp_path, overwrite=True)
+    np.testing.assert_array_equal(zarr.open_array(tmp_path)[...], VALUES)
