@@ -4,11 +4,13 @@ import contextlib
 
 from aiohttp import web
 
+from shardwise.aio.array import Array
 from shardwise.aio.documents import naming, read_file
 from shardwise.errors import CorruptDataError, MetadataError, NotFoundError
 from shardwise.format import consolidated, documents
 from shardwise.format.documents import Document
 from shardwise.format.metadata import ArrayMetadata
+from shardwise.plan.tiling import Position
 from shardwise.service import raw
 from shardwise.service.content import BINARY, send_bytes
 from shardwise.service.exchange import Exchange
@@ -60,7 +62,8 @@ async def answer(
             continue
         async with mount.memory.hold(array._metadata.codec.nbytes):
             try:
-                data = await gatherer.read(array, chunk)
+                if (data := await gatherer.read(array, chunk)) is not None:
+                    _check_length(array, chunk, len(data))
             except CorruptDataError:
                 if afresh:
                     raise
@@ -70,6 +73,14 @@ async def answer(
             return await send_bytes(exchange, data, BINARY)
     stored = raw.answer(exchange, mount, key)
     return stored if isinstance(stored, web.Response) else await stored
+
+
+def _check_length(array: Array, chunk: Position, length: int) -> None:
+    """All that can be told without decoding. A lenient client would show such bytes as values."""
+    chain = array._metadata.codec.chain
+    if not length or (chain.exact and length != chain.encoded_size):
+        position, cell = array._metadata.find_chunk(chunk)
+        raise array._engine.objects.damaged(position, f"it cannot have {length} bytes", cell)
 
 
 async def _metadata(exchange: Exchange, mount: Mount, path: str) -> web.StreamResponse:

@@ -1,0 +1,152 @@
+"""The service under wrk on loopback, beside nginx and aiohttp's static file handler.
+
+    python -m benchmarks.service.speed [--seconds 3] [--rounds 3] [raw] [flat]
+
+Needs wrk and nginx. Each server has one worker and, unless its row says so, no access log. The
+rounds take turns among the servers, and the table has each one's median round.
+"""
+
+import argparse
+import contextlib
+import re
+import socket
+import subprocess
+import sys
+import tempfile
+import urllib.request
+from pathlib import Path
+
+import numpy as np
+
+import shardwise
+from benchmarks import servers
+from tests.service.running import Running, s3_environment, until
+
+CHUNK, CHUNKS = 64 << 10, 1024
+
+STATIC = """
+import sys, uvloop
+from aiohttp import web
+app = web.Application()
+app.router.add_static("/raw/a", sys.argv[1])
+loop = uvloop.new_event_loop()
+web.run_app(app, host="127.0.0.1", port=int(sys.argv[2]), access_log=None, print=None, loop=loop)
+"""
+NGINX = """
+daemon off; master_process off; pid {home}/pid; events {{}}
+http {{
+    access_log off; sendfile on; tcp_nopush on; keepalive_requests 1000000;
+    upstream far {{ server 127.0.0.1:{upstream}; keepalive 128; }}
+    server {{
+        listen 127.0.0.1:{port};
+        location /raw/a/ {{ alias {folder}/; }}
+        location /raw/far/ {{
+            proxy_pass http://far/data/; proxy_http_version 1.1; proxy_set_header Connection "";
+            proxy_buffering off; proxy_buffer_size 128k; proxy_buffers 4 128k;
+        }}
+    }}
+}}
+"""
+SCRIPT = """
+local all = {{}}
+init = function() for n = 0, {chunks} - 1 do all[n + 1] = wrk.format("GET", {request}) end end
+request = function() return all[math.random(#all)] end
+done = function(s, latency)
+    local e = s.errors
+    print("RESULT", s.requests / s.duration * 1e6, latency:percentile(50) / 1e3,
+        latency:percentile(99) / 1e3, e.connect + e.read + e.write + e.status + e.timeout)
+end
+"""
+
+
+@contextlib.contextmanager
+def started(command_for):
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+
+    def listens():
+        with socket.socket() as client:
+            return client.connect_ex(("127.0.0.1", port)) == 0
+
+    with subprocess.Popen(command_for(port)) as process:
+        try:
+            until(listens)
+            yield port
+        finally:
+            process.kill()
+
+
+def wrk(home, port, path, seconds, connections):
+    """Requests a second, p50 and p99. `path` is of a shard, or ends in "/" and takes a chunk."""
+    span = f'{{Range = "bytes=" .. n * {CHUNK} .. "-" .. (n + 1) * {CHUNK} - 1}}'
+    request = f'"{path}" .. n' if path.endswith("/") else f'"{path}", {span}'
+    (home / "script.lua").write_text(SCRIPT.format(chunks=CHUNKS, request=request))
+    command = ["wrk", "-t1", f"-c{connections}", f"-d{seconds}s", "-s", home / "script.lua"]
+    output = subprocess.check_output([*command, f"http://127.0.0.1:{port}"], text=True)
+    *figures, errors = map(float, re.search("RESULT(.*)", output)[1].split())
+    assert not errors, output
+    return figures
+
+
+def compare(title, contestants, values, home, options, connections):
+    for port, path in contestants.values():
+        flat = path.endswith("/")
+        headers = {} if flat else {"Range": f"bytes={5 * CHUNK}-{6 * CHUNK - 1}"}
+        request = urllib.request.Request(
+            f"http://127.0.0.1:{port}{path}{'5' * flat}", None, headers
+        )
+        assert urllib.request.urlopen(request).read() == values[5 * CHUNK : 6 * CHUNK].tobytes()
+    rounds = {name: [] for name in contestants}
+    for _ in range(options.rounds):
+        for name, target in contestants.items():
+            rounds[name].append(wrk(home, *target, options.seconds, connections))
+    print(f"\n| {title}, {connections} connections | Requests/s | Ratio | p50 ms | p99 ms |")
+    print("| --- | ---: | ---: | ---: | ---: |")
+    medians = {name: sorted(some)[len(some) // 2] for name, some in rounds.items()}
+    base = next(iter(medians.values()))[0]
+    for name, (rate, p50, p99) in medians.items():
+        print(f"| {name} | {rate:,.0f} | {rate / base:.2f} | {p50:.2f} | {p99:.2f} |", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("tables", nargs="*", default=["raw", "flat"])
+    parser.add_argument("--seconds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    with contextlib.ExitStack() as stack:
+        enter = stack.enter_context
+        home = Path(enter(tempfile.TemporaryDirectory()))
+        folder, values = home / "a", np.random.default_rng(0).integers(0, 256, CHUNK * CHUNKS, "u1")
+        layout = {"chunks": (CHUNK,), "shards": values.shape, "compressors": None}
+        shardwise.create_array(folder, data=values, **layout)
+        upstream = enter(servers.simulated(folder))
+        servers.set_link(upstream, {"first_byte": 0.03})
+
+        def nginx_command(port):
+            settings = NGINX.format(home=home, folder=folder, port=port, upstream=upstream)
+            (home / "nginx.conf").write_text(settings)
+            return ["nginx", "-e", "stderr", "-c", home / "nginx.conf"]
+
+        env = s3_environment(f"http://127.0.0.1:{upstream}")
+        ours = enter(Running(folder, "far=s3://data", "--no-access-log", env=env)).port
+        nginx = enter(started(nginx_command))
+        if "raw" in options.tables:
+            static = enter(started(lambda port: [sys.executable, "-c", STATIC, folder, str(port)]))
+            ports = {"aiohttp's static handler": static, "shardwise /raw": ours}
+            ports |= {"shardwise /raw, with its access log": enter(Running(folder)).port}
+            local = {
+                name: (port, "/raw/a/c/0") for name, port in (ports | {"nginx": nginx}).items()
+            }
+            compare("Local shard", local, values, home, options, 32)
+        if "flat" in options.tables:
+            far = {
+                "nginx, passing ranges on": (nginx, "/raw/far/c/0"),
+                "shardwise /raw": (ours, "/raw/far/c/0"),
+                "shardwise /flat": (ours, "/flat/far/c/"),
+            }
+            compare("S3 at 30 ms", far, values, home, options, 32)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,19 @@
+apiVersion: kustomize.config.k8s.io/v1beta1
+kind: Kustomization
+resources: [deployment.yaml, service.yaml, autoscaler.yaml, disruption-budget.yaml]
+labels:
+  - pairs: { app.kubernetes.io/name: shardwise }
+    includeSelectors: true
+images:
+  - name: shardwise
+    newName: registry.example.org/shardwise # where you pushed the image
+    newTag: 0.1.0
+configMapGenerator:
+  - name: shardwise
+    literals:
+      - SHARDWISE_MOUNTS=volume=s3://your-bucket/volume.zarr
+      - SHARDWISE_REGION=us-east-1
+      - SHARDWISE_DRAIN=20
+secretGenerator:
+  - name: shardwise
+    envs: [secrets.env] # copy secrets.env.example

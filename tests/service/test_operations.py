@@ -1,0 +1,106 @@
+import contextlib
+import socket
+
+import psutil
+import pytest
+from openapi_spec_validator import validate
+from prometheus_client.parser import text_string_to_metric_families
+
+from tests.service.running import Running, s3_environment, until
+
+
+def test_metrics_and_log(place):
+    def samples():
+        families = text_string_to_metric_families(place.service.get("/metrics").body.decode())
+        return {(s.name[10:], *s.labels.values()): s.value for f in families for s in f.samples}
+
+    place.array()
+    before = samples()
+    for key in ("c/0/0", "c/0/1?x=%22", "c/9/9"):
+        place.get("flat", "s3", key)
+    after = samples()
+    grown = {name: value - before.get(name, 0) for name, value in after.items()}
+    assert (grown["requests_total", "flat", "200"], grown["requests_total", "flat", "404"]) == (
+        2,
+        1,
+    )
+    assert grown["request_duration_seconds_count", "flat"] == 3
+    assert grown["request_duration_seconds_bucket", "flat", "+Inf"] == 3
+    assert grown["index_cache_hits_total", "s3"] == 1
+    assert grown["upstream_requests_total", "s3"] >= 3
+    assert after["upstream_limit", "s3"] > 0 == after["upstream_limit", "disk"]
+    path = place.path("flat", "s3", "c/0/1?x=%22")
+    (line,) = until(lambda: [line for line in place.service.log() if line.get("path") == path])
+    assert (line["method"], line["status"], line["bytes"]) == ("GET", 200, 4)
+
+
+def test_openapi_describes_routes_that_exist(place):
+    place.array()
+    validate(document := place.service.get("/openapi.json").json())
+    for template in document["paths"].keys() - {"/slice/{name}"}:
+        path = template.format(name="disk", key=f"{place.name}/c/0/0", path=place.name)
+        assert place.service.get(path).status == 200, path
+
+
+def test_readiness_and_load(server):
+    server.put("data/o", b"data")
+    server.inject(403, times=None)
+    with Running(server.s3()[0], "--max-requests=1", env=s3_environment(server.address)) as service:
+        until(lambda: any("403" in line.get("error", "") for line in service.log()))
+        assert service.get("/readyz").status == 503
+        server.clear_faults()
+        until(lambda: service.get("/readyz").status == 200)
+        server.inject(600.0, key="data/slow", times=None)
+        with contextlib.closing(service.connect()) as slow:
+            slow.request("GET", "/raw/data/slow")
+            until(lambda: service.metric("requests_in_flight"))
+            got = service.get("/raw/data/o")
+            assert (got.status, got.headers["Retry-After"]) == (503, "1")
+            assert service.get("/healthz").status == 200
+        until(lambda: service.get("/raw/data/o").status == 200)
+
+
+def refuses(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) != 0
+
+
+@pytest.mark.parametrize("workers", [1, 2])
+def test_sigterm_drains(server, workers):
+    server.put("data/o", data := bytes(range(256)) * 100_000)
+    env = s3_environment(server.address) | {"SHARDWISE_MOUNTS": server.s3()[0]}
+    with Running(f"--workers={workers}", env=env) as service:
+        busy, idle = service.connect(), service.connect()
+        idle.connect()
+        busy.request("GET", "/raw/data/o")
+        response = busy.getresponse()
+        service.process.terminate()
+        until(lambda: refuses(service.port))
+        assert response.read() == data
+        assert service.process.wait(10) == 0
+
+
+def test_draining_has_an_end(tmp_path):
+    (tmp_path / "o").write_bytes(bytes(32 << 20))
+    with Running(f"a={tmp_path}", "--drain=0.2") as service:
+        stalled = service.connect()
+        stalled.request("GET", "/raw/a/o")
+        assert stalled.getresponse().status == 200
+        service.process.terminate()
+        assert service.process.wait(10) == 0
+
+
+def test_workers_share_metrics_and_are_replaced(tmp_path):
+    (tmp_path / "o").write_bytes(b"data")
+    with Running(f"a={tmp_path}", "--workers=2") as service:
+        supervisor = psutil.Process(service.process.pid)
+        until(lambda: len(supervisor.children()) == 2)
+        for _ in range(2):
+            assert [service.get("/raw/a/o").body for _ in range(10)] == [b"data"] * 10
+            workers = supervisor.children()
+            for worker in workers:
+                worker.kill()
+            until(lambda old=workers: len({*supervisor.children()} - {*old}) == 2)
+        assert service.metric('requests_total{route="raw",status="200"}') == 20
+        supervisor.kill()
+        until(lambda: refuses(service.port))
