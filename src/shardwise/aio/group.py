@@ -91,9 +91,15 @@ class Group(Node):
 
     async def require_group(self, name: str) -> "Group":
         """The group of that name, made if there is none."""
-        with contextlib.suppress(AlreadyExistsError):
-            return await self.create_group(name)
-        if not isinstance(found := await self.getitem(name), Group):
+        try:
+            found = await self.getitem(name)
+        except NoSuchMemberError:
+            store, document = self._new_child(name), creation.group_document(None)
+            await self._make_parents(name)
+            with contextlib.suppress(AlreadyExistsError):  # another writer came first
+                await runtime.current().call(hierarchy.create(store, document, False))
+            found = await self.getitem(name)
+        if not isinstance(found, Group):
             raise AlreadyExistsError(f"{found.url}: is an array, not a group")
         return found
 

@@ -37,8 +37,9 @@ class CreateArguments(StoreArguments, ArrayArguments, total=False):
 
 def prepare(url: StoreLike, mode: str, arguments: Mapping[str, Any]) -> tuple[OpenedStore, Options]:
     if mode not in ("r", "r+"):
+        shown = repr(mode) if isinstance(mode, str) else f"a {type(mode).__name__}"  # no secrets
         raise InvalidArgumentError(
-            f"mode must be 'r' or 'r+', not {mode!r}; create_array and create_group make new nodes"
+            f"mode must be 'r' or 'r+', not {shown}; create_array and create_group make new nodes"
         )
     if unknown := arguments.keys() - OpenArguments.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
@@ -98,7 +99,7 @@ async def open_group(
     url: StoreLike,
     mode: Literal["r", "r+", "a", "w", "w-"] = "r",
     *,
-    use_consolidated: bool = True,
+    use_consolidated: bool | None = True,
     **arguments: Unpack[OpenArguments],
 ) -> Group:
     """Mode "a" creates the group if need be, "w" replaces what is there, and "w-" will not."""
@@ -108,7 +109,7 @@ async def open_group(
         with contextlib.suppress(AlreadyExistsError):
             return await create_group(url, **arguments)
         mode = "r+"
-    node = await load(*prepare(url, mode, arguments), True, use_consolidated)
+    node = await load(*prepare(url, mode, arguments), True, use_consolidated is not False)
     if isinstance(node, Array):
         raise InvalidArgumentError(f"{node.url}: is an array, not a group; use open_array")
     return node

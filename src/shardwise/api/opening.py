@@ -30,7 +30,7 @@ def open_group(
     url: StoreLike,
     mode: Literal["r", "r+", "a", "w", "w-"] = "r",
     *,
-    use_consolidated: bool = True,
+    use_consolidated: bool | None = True,
     **arguments: Unpack[OpenArguments],
 ) -> Group:
     """Mode "a" creates the group if need be, "w" replaces what is there, and "w-" will not."""
