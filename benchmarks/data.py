@@ -55,6 +55,8 @@ class Data:
 
     def values(self) -> np.ndarray:
         """Noisy values are a slow wave plus noise, which zstd shrinks two to three times."""
+        if (saved := self.folder.with_suffix(".npy")).exists():
+            return np.load(saved)
         size, random = math.prod(self.shape), np.random.default_rng(0)
         if self.content == "ones":
             return np.ones(self.shape, self.dtype)

@@ -39,7 +39,8 @@ def compare(case: Case, rounds: int, only: list[str] | None) -> dict:
     runs, failed, ports = {name: [] for name in arms}, {}, {}
     with contextlib.ExitStack() as stack:
         for variant, _ in arms.values():
-            variant.data.prepare(filled=case.action != "write")
+            # Making values in the timed process would leave a peak of memory that hides a write's.
+            variant.data.prepare(filled=case.action != "write" or bool(case.tenfold))
             if case.action != "write" and variant.data not in ports:
                 ports[variant.data] = stack.enter_context(_serve(variant))
         for seed in range(rounds):
