@@ -20,7 +20,6 @@ FAULTS = [
     ("reset", errors.TransientError),
     ("lost", errors.TransientError),
     (412, errors.ConflictError),
-    (409, errors.ConflictError),
     (401, errors.AccessDeniedError),
     (403, errors.AccessDeniedError),
     (400, errors.StoreError),
@@ -59,6 +58,10 @@ async def test_failed_writes_and_deletes(server, kind):
         await expect(server, fault, expected, store.write(key, DATA))
         await expect(server, fault, expected, store.write(key, DATA, if_absent=True))
         await expect(server, fault, expected, store.delete(key))
+    # A 409 says that another write was under way. That one may have failed, too.
+    await expect(server, 409, errors.TransientError, store.write(key, DATA))
+    await expect(server, 409, errors.TransientError, store.write(key, DATA, if_absent=True))
+    await expect(server, 409, errors.ConflictError, store.write(key, DATA, version="1"))
     await expect(server, error(400, "RequestTimeout"), errors.TransientError, store.write(key, b""))
 
 

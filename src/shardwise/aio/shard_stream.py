@@ -5,10 +5,11 @@ import collections
 import contextlib
 import itertools
 import tempfile
-from collections.abc import AsyncGenerator, Callable
-from typing import TypeAlias
+from collections.abc import AsyncGenerator, Callable, Iterator
+from typing import IO, TypeAlias
 
 from shardwise import runtime
+from shardwise.errors import ShardwiseError, StoreError
 from shardwise.format.compressors import Buffer
 from shardwise.format.shard import Encoded, IndexBuilder, Sharding
 from shardwise.plan.edit import BATCH_BYTES, Edit
@@ -41,6 +42,18 @@ async def encode_ahead(edit: Edit, ahead: int, ordered: bool) -> AsyncGenerator[
             yield task.result()
     finally:
         await cancel_all(running)
+
+
+@contextlib.contextmanager
+def _spool() -> Iterator[IO[bytes]]:
+    try:
+        with tempfile.TemporaryFile() as file:
+            yield file
+    except ShardwiseError:
+        raise
+    except OSError as error:
+        cause = f"{error.strerror}; a shard with its index at the start waits there (see TMPDIR)"
+        raise StoreError(error.errno, f"{tempfile.gettempdir()}: {cause}") from error
 
 
 class ShardStream:
@@ -78,7 +91,7 @@ class ShardStream:
         """The index is known last and goes first, so the chunks wait in a file."""
         work, size = runtime.current().work, 0
         waiting: list[Buffer] = []
-        with tempfile.TemporaryFile() as spool:
+        with _spool() as spool:
             async with contextlib.aclosing(self._chunks_first()) as buffers:
                 async for buffer in buffers:
                     if size >= BATCH_BYTES:

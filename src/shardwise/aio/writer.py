@@ -14,12 +14,13 @@ from shardwise.aio.progress import Advance
 from shardwise.aio.shard_stream import Batches, NoChunksError, ShardStream, encode_ahead
 from shardwise.aio.small_objects import write_tile
 from shardwise.aio.values import Wanted
-from shardwise.errors import NotFoundError, StoreError
+from shardwise.errors import InvalidArgumentError, NotFoundError, StoreError
 from shardwise.format.shard import WriteOrder, assemble, cells_in_order
 from shardwise.plan.blocks import IN_BOUNDS, Part
 from shardwise.plan.edit import BATCH_BYTES, Edit, OldChunks
 from shardwise.plan.selection import Selection
 from shardwise.plan.tiling import Position, Tiling
+from shardwise.store.bucket import BucketStore
 from shardwise.store.direct import BufferHandle, Handle
 from shardwise.traffic.gate import Gate
 from shardwise.traffic.tasks import each
@@ -147,8 +148,13 @@ class Writer:
         streamed = direct and self._objects.ranged and self._metadata.object_bytes > BUFFERED
         size = 0 if streamed else await self._size_bound(key)
         new = 0 if streamed else len(np.unique(part.cells)) * self._metadata.codec.nbytes
+        self._check_swappable(key, size - new)
         async with self._budget.hold(self._working_memory + size + new, 0.1):
-            handle = self._objects.open(direct, position) if direct else await self._fetch(position, size)
+            handle = (
+                self._objects.open(direct, position)
+                if direct
+                else await self._fetch(position, size)
+            )
             with handle or contextlib.nullcontext():
                 old = await self._old_chunks(position, handle) if handle else None
                 # Deleting cannot be made conditional, so an emptied object is stored.
@@ -158,9 +164,18 @@ class Writer:
                 version = handle.version if handle else None
                 await self._store(position, batches, memory, not handle, version)
 
+    def _check_swappable(self, key: str, least_size: int) -> None:
+        """The store would refuse too, but only once the shard had been downloaded."""
+        store = self._channel.store
+        if isinstance(store, BucketStore) and least_size > store._largest_put:
+            raise InvalidArgumentError(
+                f"{store.locate(key)}: part of a shard cannot be written once it is over "
+                f"{store._largest_put:,} bytes; write whole shards, or use smaller ones"
+            )
+
     async def _size_bound(self, key: str) -> int:
         """Where the worst case would crowd out other writes, a round trip to ask is cheap."""
-        if (size := self._metadata.object_bytes) <= self._budget.capacity / 8:
+        if (size := self._metadata.object_bytes) <= min(self._budget.capacity / 8, 1 << 30):
             return size
         try:
             return (await self._channel.head(key)).size or 0

@@ -6,9 +6,9 @@ import numpy as np
 
 from shardwise.errors import MetadataError
 from shardwise.format import compressors, dtypes, limits
-from shardwise.format.chunk import ChunkCodec, TextCodec
+from shardwise.format.chunk import ChunkCodec, Steps, TextCodec
 from shardwise.format.compressors import Step
-from shardwise.format.documents import Document, expect, extension, lengths
+from shardwise.format.documents import Document, expect, extension, lengths, optional
 from shardwise.format.dtypes import Array, DType
 from shardwise.format.filters import CHECKSUMS, VALUE_FILTERS, BitRound, Numcodec, Rearrange
 from shardwise.format.nested import NestedShard
@@ -28,6 +28,7 @@ _COMPRESSORS: dict[str, Callable[[Document], Step]] = {
     "zlib": lambda options: compressors.Deflate(options, window=15),
     "zstd": compressors.Zstd,
 }
+_KNOWN = {*_SERIALIZERS, *_COMPRESSORS, *VALUE_FILTERS, *CHECKSUMS, "blosc", "shuffle", "transpose"}
 
 
 def from_v3(codecs: object, shape: Shape, fill: Array) -> tuple[ChunkCodec, Sharding | None]:
@@ -40,7 +41,8 @@ def _listed(codecs: object) -> Listed:
     if len(found) > limits.CODECS:
         raise MetadataError(f"{len(found)} codecs are past the limit of {limits.CODECS}")
     named = (extension(codec, "a codec") for codec in found)
-    return [(name.removeprefix("numcodecs."), options) for name, options in named]
+    listed = [(name.removeprefix("numcodecs."), options) for name, options in named]
+    return [pair for pair, codec in zip(listed, found) if pair[0] in _KNOWN or not optional(codec)]
 
 
 def _chain(
@@ -72,7 +74,7 @@ def _chain(
             stored_shape = tuple(stored_shape[axis] for axis in order)
         elif kind in VALUE_FILTERS:
             step, encoded = _value_step(kind, settings, fill.dtype)
-            steps.append(step)
+            _check_growth(steps := [*steps, step])
             fill = _filtered_fill(step, fill, encoded)
         else:
             raise MetadataError(f"codec {kind!r:.80} is not supported before {name}")
@@ -84,7 +86,7 @@ def _chain(
         raise MetadataError(f"endian must be 'little' or 'big', not {endian!r:.80}")
     elif not steps:
         dtype = dtype.newbyteorder("<" if endian == "little" else ">")
-    elif not (stored := fill.dtype.newbyteorder("<" if endian == "little" else ">")).isnative:
+    elif (stored := fill.dtype.newbyteorder("<" if endian == "little" else ">")) != fill.dtype:
         steps.append(Rearrange((-1,), (0,), fill.dtype, stored))
     return ChunkCodec(shape, axes, dtype, steps + tail), None
 
@@ -92,11 +94,17 @@ def _chain(
 def _filtered_fill(step: Step, fill: Array, encoded: DType) -> Array:
     if not isinstance(step, Numcodec):
         return fill
-    try:
-        with np.errstate(all="ignore"):
-            return np.frombuffer(step.encode(fill.tobytes()), encoded)[-1:].reshape(())
-    except (TypeError, ValueError, OverflowError) as error:
-        raise MetadataError(f"a filter does not suit {fill.dtype}: {error}") from error
+    with np.errstate(all="ignore"), compressors.unsuited(f"on {fill.dtype}"):
+        return np.frombuffer(step.encode(fill.tobytes()), encoded)[-1:].reshape(())
+
+
+def _check_growth(steps: list[Step]) -> None:
+    """Each filter may claim narrower values than the last one gave, and widen them again."""
+    filters = [step for step in steps if isinstance(step, Numcodec)]
+    if Steps(filters, 1 << 20).encoded_size >> 20 > limits.FILTER_GROWTH:
+        raise MetadataError(
+            f"filters enlarge a chunk past the limit of {limits.FILTER_GROWTH}-fold"
+        )
 
 
 def _shard(
@@ -173,4 +181,5 @@ def from_v2(document: Document, chunks: Shape) -> ChunkCodec:
         else:
             step, dtype = _bytes_step(name, options, dtype), _BYTE
         steps.append(step)
+    _check_growth(steps)
     return ChunkCodec(chunks, axes, stored, steps)

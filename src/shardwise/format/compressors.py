@@ -1,12 +1,13 @@
 """Compressors and checksums. None of them inflates its input past the limit it is given."""
 
 import bz2
+import contextlib
 import lzma
 import struct
 import threading
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, TypeAlias
 
 import google_crc32c
@@ -15,6 +16,7 @@ import zstandard
 from isal import isal_zlib
 
 from shardwise.errors import MetadataError
+from shardwise.format import limits
 from shardwise.format.documents import Document, expect
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
@@ -45,6 +47,17 @@ def check_inflated(size: int, limit: int) -> None:
         raise ValueError(f"it decodes to more than {limit} bytes")
 
 
+@contextlib.contextmanager
+def unsuited(name: str) -> Iterator[None]:
+    """For a library that checks its settings only when it uses them, and with any exception."""
+    try:
+        yield
+    except (MemoryError, MetadataError):
+        raise
+    except Exception as error:
+        raise MetadataError(f"codec {name} cannot work as it is set: {error!s:.200}") from error
+
+
 def _level(options: Document, name: str, default: int, lowest: int, highest: int) -> int:
     level = default if options.get(name) is None else expect(options[name], int, name)
     if not lowest <= level <= highest:
@@ -71,7 +84,12 @@ class Zstd(Step):
 
     def decode(self, data: Buffer, limit: int) -> Buffer:
         if zstandard.get_frame_parameters(data).content_size == limit:
-            return self._decompressor().decompress(data, allow_extra_data=False)
+            try:
+                return self._decompressor().decompress(data, allow_extra_data=False)
+            except zstandard.ZstdError:
+                pass  # more frames may follow, such as a table for seeking
+        if not _ends_with_a_frame(data):
+            raise ValueError("the zstd stream is cut short, or followed by other bytes")
         reader = self._decompressor().stream_reader(data, read_across_frames=True)
         pieces, size = [], 0
         while piece := reader.read(min(limit + 1, 1 << 22)):
@@ -85,23 +103,48 @@ class Zstd(Step):
             # Else a short chunk and a long one could make up for each other.
             if set(map(zstandard.frame_content_size, frames)) != {len(target) // len(frames)}:
                 return False
+            if not _ends_with_a_frame(frames[-1]):  # after any other, the next frame would fail
+                return False
             reader = self._decompressor().stream_reader(joined, read_across_frames=True)
             return reader.readinto(target) == len(target) and not reader.read(1)
         except zstandard.ZstdError:
             return False
 
 
+def _ends_with_a_frame(data: Buffer) -> bool:
+    """Follows the block headers (RFC 8878), as zstd's stream reader accepts a cut frame."""
+    view, at = memoryview(data), 0
+    while at + 8 <= len(view):
+        magic, length = struct.unpack_from("<II", view, at)
+        if magic >> 4 == 0x184D2A5:  # a frame to skip
+            at += 8 + length
+            continue
+        if magic != zstandard.MAGIC_NUMBER:
+            return False
+        checksum, last = view[at + 4] & 4, 0  # the flag's value is also the checksum's size
+        at += zstandard.frame_header_size(view[at:])
+        while not last:
+            if at + 3 > len(view):
+                return False
+            header = int.from_bytes(view[at : at + 3], "little")
+            last, repeated = header & 1, header & 6 == 2
+            at += 3 + (1 if repeated else header >> 3)
+        at += checksum
+    return at == len(view)
+
+
 def _inflate(make: Callable[[], Any], data: Buffer, limit: int) -> Buffer:
     """Decode one or more streams in a row, as gzip, bz2 and xz allow, then any padding."""
-    decoded: bytes = b""
-    while True:
+    pieces, size = list[bytes](), 0
+    while len(pieces) <= 64 + size // 4096:  # each stream costs a copy of all that follows it
         stream = make()
-        decoded += bytes(stream.decompress(data, limit + 1 - len(decoded)))
-        check_inflated(len(decoded), limit)
+        pieces.append(stream.decompress(data, limit + 1 - size))
+        check_inflated(size := size + len(pieces[-1]), limit)
         if not stream.eof:
             raise ValueError("the compressed stream is cut short")
         if not (data := stream.unused_data.lstrip(b"\0")):
-            return decoded
+            return b"".join(pieces)
+    raise ValueError("it is a long row of tiny compressed streams")
 
 
 class Deflate(Step):
@@ -132,14 +175,18 @@ class Bz2(Step):
 class Lzma(Step):
     def __init__(self, options: Document) -> None:
         self._format = _level(options, "format", lzma.FORMAT_XZ, 0, 3)
-        self._options = {name: options.get(name) for name in ("preset", "filters")}
+        self._preset, self._filters = options.get("preset"), options.get("filters")
+        for settings in expect(self._filters or [], list, "lzma's filters"):
+            _level(expect(settings, dict, "a filter"), "dict_size", 0, 0, limits.LZMA_BYTES)
 
     def encode(self, data: Buffer) -> Buffer:
-        return lzma.compress(data, self._format, **self._options)  # type: ignore[arg-type]
+        with unsuited("lzma"):
+            return lzma.compress(data, self._format, preset=self._preset, filters=self._filters)
 
     def decode(self, data: Buffer, limit: int) -> Buffer:
-        filters = self._options["filters"] if self._format == lzma.FORMAT_RAW else None
-        return _inflate(lambda: lzma.LZMADecompressor(self._format, None, filters), data, limit)
+        raw = self._format == lzma.FORMAT_RAW
+        memory, filters = (None, self._filters) if raw else (limits.LZMA_BYTES + (1 << 20), None)
+        return _inflate(lambda: lzma.LZMADecompressor(self._format, memory, filters), data, limit)
 
 
 class Lz4(Step):
@@ -149,7 +196,8 @@ class Lz4(Step):
         self._codec = LZ4(_level(options, "acceleration", 1, 0, 65537))
 
     def encode(self, data: Buffer) -> Buffer:
-        return self._codec.encode(data)  # type: ignore[no-any-return]
+        with unsuited("lz4"):  # it takes at most 2 GiB
+            return self._codec.encode(data)  # type: ignore[no-any-return]
 
     def decode(self, data: Buffer, limit: int) -> Buffer:
         check_inflated(int.from_bytes(data[:4], "little"), limit)
@@ -174,7 +222,10 @@ class Blosc(Step):
         )
 
     def encode(self, data: Buffer) -> Buffer:
-        return self._library.compress(data, *self._settings)  # type: ignore[no-any-return]
+        try:
+            return self._library.compress(data, *self._settings)  # type: ignore[no-any-return]
+        except (RuntimeError, OverflowError) as error:
+            raise MetadataError(f"blosc cannot compress {len(data)} bytes: {error}") from error
 
     def decode(self, data: Buffer, limit: int) -> Buffer:
         # The library trusts the header's lengths. Some writers leave bytes after the frame.

@@ -80,7 +80,9 @@ def lengths(value: object, what: str, least: int, rank: int | None = None) -> tu
         raise MetadataError(f"{what} {found} must have {rank} axes, like the array")
     found = [int(n) if isinstance(n, float) and n.is_integer() else n for n in found]
     if not all(type(n) is int and least <= n <= limits.LENGTH for n in found):
-        raise MetadataError(f"{what} must be whole numbers from {least} to 2**62, not {found}")
+        raise MetadataError(
+            f"{what} must be whole numbers from {least} to 2**62, not {found!r:.200}"
+        )
     return tuple(found)
 
 
@@ -90,7 +92,15 @@ def extension(value: object, what: str) -> tuple[str, Document]:
         return value, {}
     fields = expect(value, dict, what)
     name = expect(fields.get("name"), str, f"the name of {what}")
-    return name, expect(fields.get("configuration") or {}, dict, f"the configuration of {name}")
+    options = expect(fields.get("configuration") or {}, dict, f"the configuration of {name:.80}")
+    if name in _SETTINGS and (unknown := options.keys() - _SETTINGS[name]):
+        raise MetadataError(f"{name} has the setting {min(unknown)!r:.80}, which is not supported")
+    return name, options
+
+
+def optional(value: object) -> bool:
+    """Whether an extension says that a reader who does not know it may ignore it."""
+    return isinstance(value, dict) and value.get("must_understand") is False
 
 
 def from_v2(kind: str, fields: object, attributes: object) -> Document:
@@ -119,12 +129,21 @@ def check_node(document: Document) -> Document:
     expect(document.get("attributes") or {}, dict, "attributes")
     if document["zarr_format"] == 3:
         for name, value in document.items():
-            optional = isinstance(value, dict) and value.get("must_understand") is False
-            if name not in _V3_FIELDS and not optional:
+            if name not in _V3_FIELDS and not optional(value):
                 raise MetadataError(f"needs the extension {name!r:.80}, which is not supported")
     return document
 
 
+# These say where values lie, so to ignore a setting could give wrong ones. A compressor's
+# settings matter only to the writer.
+_SETTINGS = {
+    "bytes": {"endian"},
+    "default": {"separator"},
+    "regular": {"chunk_shape"},
+    "sharding_indexed": {"chunk_shape", "codecs", "index_codecs", "index_location"},
+    "transpose": {"order"},
+    "v2": {"separator"},
+}
 _V3_FIELDS = {
     *("zarr_format", "node_type", "attributes", "consolidated_metadata", "shape", "data_type"),
     *("chunk_grid", "chunk_key_encoding", "fill_value", "codecs", "dimension_names"),

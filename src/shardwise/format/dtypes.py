@@ -22,7 +22,7 @@ _NUMBERS = {
     *("float16", "float32", "float64", "complex64", "complex128"),
 }
 _V2_DTYPE = re.compile(
-    r"[<>|=]?(b1|[iu][1248]|f[248]|c8|c16|[SU][1-9]\d{0,7}|[Mm]8(\[\w{1,12}\])?)"
+    r"[<>|=]?(b1|[iu][1248]|f[248]|c8|c16|[SU][1-9]\d{0,7}|[Mm]8(\[(?!0)\w{1,12}\])?)"
 )
 _FLOAT_WORDS = {
     "NaN": math.nan,

@@ -4,7 +4,7 @@ import numpy as np
 
 from shardwise.errors import MetadataError
 from shardwise.format import dtypes
-from shardwise.format.compressors import Buffer, Step
+from shardwise.format.compressors import Buffer, Step, unsuited
 from shardwise.format.documents import Document, expect
 from shardwise.format.dtypes import Array, DType
 
@@ -38,6 +38,13 @@ class Rearrange(Step):
         return flat_bytes(values.transpose(np.argsort(self._axes)).astype(self._dtype, order="C"))
 
 
+def _check_type(name: str, text: object) -> None:
+    """Numbers and times only: bytes must never be taken for object pointers."""
+    with unsuited(name):
+        if not isinstance(text, str) or dtypes.from_v2(np.dtype(text).str).kind in "SU":
+            raise MetadataError(f"codec {name} cannot work on {text!r:.80}")
+
+
 class Numcodec(Step):
     """A filter or checksum of numcodecs, on values of `dtype`. It turns them into `encoded`."""
 
@@ -51,18 +58,19 @@ class Numcodec(Step):
             options = {"dtype": dtype.str} | options
         elif name == "astype":
             options = {"decode_dtype": dtype.str} | options
-        try:
+        for field in ("dtype", "astype", "decode_dtype", "encode_dtype"):
+            if options.get(field) is not None:
+                _check_type(name, options[field])
+        with unsuited(name):
             self._codec = numcodecs.get_codec(options | {"id": name})
-        except (TypeError, ValueError) as error:
-            raise MetadataError(f"codec {name}: {error}") from error
         if name == "packbits":
             self.encoded = np.dtype(np.uint8)
         elif name == "astype":
             self._dtype, self.encoded = self._codec.decode_dtype, self._codec.encode_dtype
         elif hasattr(self._codec, "astype"):
             self._dtype, self.encoded = self._codec.dtype, self._codec.astype
-        for kind in (self._dtype, self.encoded):
-            dtypes.from_v2(kind.str)  # bytes must never be taken for object pointers
+        elif name not in CHECKSUMS:
+            expect(self._codec.elementsize, int, "elementsize")
 
     def encoded_size(self, size: int) -> int:
         if self._name in CHECKSUMS:
@@ -74,12 +82,13 @@ class Numcodec(Step):
     def encode(self, data: Buffer) -> Buffer:
         from numcodecs.compat import ensure_ndarray
 
-        return flat_bytes(ensure_ndarray(self._codec.encode(np.frombuffer(data, self._dtype))))
+        with unsuited(self._name):
+            return flat_bytes(ensure_ndarray(self._codec.encode(np.frombuffer(data, self._dtype))))
 
     def decode(self, data: Buffer, limit: int) -> Buffer:
         from numcodecs.compat import ensure_ndarray
 
-        if len(data) > self.encoded_size(limit) or (self._name in CHECKSUMS and len(data) < 4):
+        if len(data) > self.encoded_size(limit) or (self._name in CHECKSUMS and len(data) <= 4):
             raise ValueError(f"{len(data)} bytes is the wrong size for {self._name}")
         return flat_bytes(ensure_ndarray(self._codec.decode(np.frombuffer(data, self.encoded))))
 
@@ -100,7 +109,10 @@ class BitRound(Step):
 
         if self._dtype.kind != "f":
             raise MetadataError(f"bitround cannot write {self._dtype}, only floats")
-        return flat_bytes(BitRound(self._keep).encode(np.frombuffer(data, self._dtype)))
+        values = np.frombuffer(data, self._dtype).astype(self._dtype.newbyteorder("="))
+        with unsuited("bitround"):
+            rounded = BitRound(self._keep).encode(values).view(values.dtype)
+        return flat_bytes(rounded.astype(self._dtype, copy=False))
 
     def decode(self, data: Buffer, limit: int) -> Buffer:
         return data

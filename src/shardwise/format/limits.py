@@ -9,3 +9,10 @@ TEXT_CHUNK_BYTES = 1 << 30  # of variable-length strings, whose size the metadat
 INDEX_BYTES = 256 << 20
 CODECS = 32
 SHARD_NESTING = 4
+FILTER_GROWTH = 16  # of a chunk through all its filters: from uint8 to complex128
+LZMA_BYTES = 256 << 20  # of a dictionary; the highest preset takes 64 MiB
+
+
+def stored_bytes(encoded_size: int) -> int:
+    """The most that a chunk may take up in a store, if its codecs need at most `encoded_size`."""
+    return 2 * encoded_size + (1 << 16)

@@ -55,7 +55,7 @@ class Sharding:
             raise MetadataError("index_codecs must give an index of fixed size, so not compress")
         self._index_codec, self.index_size = index_codec, index_codec.chain.encoded_size
         self.largest = self.count * chunk_codec.chain.encoded_size + self.index_size
-        self._longest_chunk = min(limits.stored_bytes(chunk_codec.chain.encoded_size), 2**62)
+        self._longest = min(limits.stored_bytes(chunk_codec.chain.encoded_size), 2**62)
         self.wrappers = Steps(wrappers, self.largest) if wrappers else None
 
     @staticmethod
@@ -103,8 +103,9 @@ class Sharding:
         """Each row must be absent, or lie in its shard, beside the index, and be no giant."""
         first, lone = self.index_size if self.at_start else 0, len(rows) == 1
         offsets, lengths = rows[0].tolist() if lone else rows.T  # plain integers are quicker
-        room = np.minimum(size - self.index_size + first - offsets, self._longest_chunk)
-        wrong = ((offsets < first) | (lengths < 0) | (lengths > room)) & (offsets & lengths != -1)
+        room = size - self.index_size + first - offsets
+        wrong = (offsets < first) | (lengths < 0) | (lengths > room) | (lengths > self._longest)
+        wrong &= offsets & lengths != -1
         if wrong if lone else wrong.any():
             offset, length = rows[np.argmax(wrong)].view(np.uint64).tolist()
             inside = first <= offset <= int(np.max(size)) - self.index_size + first - length

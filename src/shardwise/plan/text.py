@@ -8,8 +8,8 @@ from shardwise.errors import InvalidArgumentError
 LONGEST_SELECTION = 8192  # characters
 
 _INTEGER = re.compile(r"[+-]?[0-9]{1,19}")
-_COMMA_OUTSIDE_LIST = re.compile(r",(?![^\[]*\])")
-_SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]+)?)\s*(?:([kmgt])(i?))?b?")
+_ITEM = re.compile(r",((?:\[[^\[\]]*\]|[^,])*)")
+_SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]*)?|\.[0-9]+)\s*(?:([kmgt])(i?))?(?:b|bytes?)?")
 
 
 def parse_selection(text: str) -> tuple[Any, ...]:
@@ -18,11 +18,11 @@ def parse_selection(text: str) -> tuple[Any, ...]:
         raise InvalidArgumentError(f"a selection is limited to {LONGEST_SELECTION} characters")
     inner = text.strip().replace("\N{MINUS SIGN}", "-").replace("\N{HORIZONTAL ELLIPSIS}", "...")
     # Brackets around it all are dropped, unless they may be a list of integers.
-    if re.fullmatch(r"\(.*\)|\[(?=.*[:.N\[])(?:[^\[\]]|\[[^\[\]]*\])*\]", inner, re.DOTALL):
+    if re.fullmatch(r"\(.*\)|\[(?=.*[:.Nn\[])(?:[^\[\]]|\[[^\[\]]*\])*\]", inner, re.DOTALL):
         inner = inner[1:-1].strip()
     if not inner:
         return (...,)
-    items = _COMMA_OUTSIDE_LIST.split(inner.removesuffix(","))
+    items = _ITEM.findall("," + inner.removesuffix(","))
     return tuple(_parse_item(item.strip(), text) for item in items)
 
 
@@ -35,7 +35,7 @@ def _parse_item(item: str, text: str) -> Any:
             )
         return int(word)
 
-    if item in ("...", "None"):
+    if item.lower() in ("...", "none"):
         return ... if item == "..." else None
     if item.startswith("[") and item.endswith("]"):
         words = item[1:-1].strip().removesuffix(",")

@@ -79,6 +79,8 @@ def translate(
         return StoreError(f"{name}: the bucket does not exist")
     if code in ("RequestTimeout", "NoSuchUpload"):  # the latter when a completion is sent again
         return TransientError(f"{name}: {detail}")
+    if status == 409 and not pinned:  # another write to the key was under way, and may have failed
+        return TransientError(f"{name}: HTTP 409 {detail}")
     if code in _BAD_CREDENTIALS:
         return AccessDeniedError(f"{name}: the credentials were refused: {detail}")
     # The type tells the object's own status from that of a service that hands out credentials.

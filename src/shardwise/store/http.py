@@ -8,6 +8,7 @@ from typing import Any
 from urllib.parse import quote, unquote
 
 import aiohttp
+import numpy as np
 from yarl import URL
 
 from shardwise import runtime
@@ -35,6 +36,7 @@ from shardwise.store.remote import (
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d{1,20})-(\d{1,20})/(?:(\d{1,20})|\*)")
 _SUFFIX_REFUSALS = (400, 405, 416, 501)
 _HEAD_REFUSALS = (400, 403, 405, 501)  # a signed URL may be good for GET alone
+_TRUSTED = 1 << 30  # the longest body for which room is made on the host's word
 _FAILURES = (aiohttp.ClientError, OSError)
 
 
@@ -233,9 +235,18 @@ class _HTTPReply(Reply):
         return HeldReply(self.info._replace(size=size), size - len(kept), kept)
 
     async def read(self) -> Buffer:
-        body = bytearray()  # grown in place, where joining pieces would hold the body twice
+        if self._sent_stop is None or self._stop is None or self._stop - self.start > _TRUSTED:
+            grown = bytearray()  # in place, where joining pieces would hold the body twice
+            async for piece in self.stream():
+                grown += piece
+            return grown
+        body: Buffer = b""
+        at, length = 0, self._stop - self.start
         async for piece in self.stream():
-            body += piece
+            if len(piece) == length:
+                body = piece
+            elif isinstance(body := body or np.empty(length, np.uint8).data, memoryview):
+                body[at : (at := at + len(piece))] = piece
         return body
 
     async def stream(self) -> AsyncIterator[Buffer]:

@@ -57,12 +57,10 @@ class Upload:
             self._given_up = True
             with contextlib.suppress(asyncio.QueueFull):
                 self._queue.put_nowait(None)
-            push.cancel()
-            await asyncio.gather(put, return_exceptions=True)
             raise
         finally:
             push.cancel()
-            await asyncio.gather(push, return_exceptions=True)
+            await _outlast(asyncio.gather(put, push, return_exceptions=True))
         return put
 
     async def _push(self, name: str) -> None:
@@ -97,6 +95,18 @@ class Upload:
             yield buffer
         if self._given_up:
             raise InterruptedError("the upload was given up")
+
+
+async def _outlast(future: "asyncio.Future[Any]") -> None:
+    """Wait for its end. A cancellation is raised only then, and never reaches it."""
+    cancelled = None
+    while not future.done():
+        try:
+            await asyncio.shield(future)
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        raise cancelled
 
 
 class Streamed:

@@ -29,10 +29,12 @@ def open_backend(
     """A backend rooted as high as it can be, and the prefix of `url` in it. Does no I/O."""
     text = os.fspath(url) if isinstance(url, os.PathLike) else url
     if not isinstance(text, str) or not text:
-        raise InvalidArgumentError(f"expected a URL or a path, not {url!r}")
+        shown = "''" if text == "" else type(url).__name__  # its value may hold a secret
+        raise InvalidArgumentError(f"expected a URL or a path, not {shown}")
     options = storage_options or {}
     if not isinstance(options, Mapping):
         raise InvalidArgumentError(f"storage_options must be a dict, not {type(options).__name__}")
+    text = re.sub("^file:/(?!/)", "file:///", text, flags=re.IGNORECASE)  # as Java writes it
     if not (match := _URL.match(text)):
         return _open_path(text, options, fsync)
     scheme, rest = match[1].lower(), match[2].rstrip()
@@ -57,7 +59,7 @@ def open_backend(
             raise InvalidArgumentError(
                 "a file URL starts with file:/// and an absolute path; or give a plain path"
             )
-        return _open_path(unquote(path if os.name == "nt" else f"/{path}"), options, fsync)
+        return _open_path(unquote(f"/{path}", errors="surrogateescape"), options, fsync)
     raise InvalidArgumentError(
         f"{scheme}:// is not supported; use a path, file://, memory://, s3://, gs:// or http(s)://"
     )
@@ -69,12 +71,12 @@ def _open_path(path: str, options: Mapping[str, Any], fsync: bool) -> tuple[Stor
             f"{path.partition('/')[0]}/ lacks a slash; pass a URL as a str, since Path drops one"
         )
     _refuse_options("a local path", options)
+    if "\0" in path:
+        raise InvalidArgumentError(f"a path may not hold a NUL, as {path!r} does")
     path = os.path.expanduser(path)
     # Only the file system knows where ".." leads after a symbolic link.
-    drive, path = os.path.splitdrive(
-        os.path.realpath(path) if ".." in path else os.path.abspath(path)
-    )
-    return LocalStore(f"{drive}/", fsync), _prefix(path.replace(os.sep, "/"))
+    path = os.path.realpath(path) if ".." in path else os.path.abspath(path)
+    return LocalStore("/", fsync), _prefix(path)
 
 
 def _prefix(path: str) -> str:
