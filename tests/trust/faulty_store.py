@@ -1,0 +1,169 @@
+"""A bucket in virtual time, and one process's unreliable way to it."""
+
+import asyncio
+import hashlib
+import itertools
+from collections import Counter, defaultdict
+from collections.abc import AsyncIterable
+
+from shardwise import Store
+from shardwise.errors import (
+    AccessDeniedError,
+    ConflictError,
+    NotFoundError,
+    ThrottledError,
+    TransientError,
+)
+from shardwise.store.contract import Entry, ObjectInfo, Reply
+from shardwise.store.upload import Upload
+
+
+class Bucket:
+    """`history` has every state of every key as `(tick, bytes or None)`."""
+
+    def __init__(self, dice, swaps, pins):
+        self.dice, self.swaps, self.pins = dice, swaps, pins
+        self.versions_repeat = dice.random() < 0.3  # as ETags do, for equal bytes
+        self.fault_rate = 0.0
+        self.objects, self.history = {}, defaultdict(list)
+        self.tick = itertools.count(1).__next__
+        self.replies = self.uploads = 0
+        self.seen = Counter()
+
+    def put(self, key, data):
+        tick = self.tick()
+        self.history[key].append((tick, data))
+        if data is None:
+            return self.objects.pop(key, None)
+        version = hashlib.md5(data).hexdigest() if self.versions_repeat else str(tick)
+        self.objects[key] = data, version
+        return version
+
+    def holds(self, key, if_absent, version):
+        present = self.objects.get(key, (None, None))[1]
+        return not self.swaps or (present is None if if_absent else version in (None, present))
+
+    def strikes(self, fault, weight=1.0):
+        struck = self.dice.random() < self.fault_rate * weight
+        self.seen[fault] += struck
+        return struck
+
+
+class FaultyStore(Store):
+    def __init__(self, bucket, name):
+        self.url, self._bucket = f"faulty://{name}", bucket
+        self._latency = bucket.dice.choice([0.001, 0.01, 0.05])
+
+    async def _travel(self):
+        slowness = 30 if self._bucket.strikes("delay") else 1
+        await asyncio.sleep(self._latency * slowness * self._bucket.dice.uniform(0.1, 1))
+
+    async def _request(self, key, perform, if_abandoned=None):
+        bucket = self._bucket
+        try:
+            await self._travel()
+        except asyncio.CancelledError:
+            if if_abandoned and bucket.dice.random() < 0.5:
+                if_abandoned()
+            raise
+        if bucket.strikes("throttle"):
+            raise ThrottledError(f"{key}: slow down")
+        if bucket.strikes("reset"):
+            raise TransientError(f"{key}: reset")
+        if bucket.strikes("refusal", 0.05):
+            raise AccessDeniedError(f"{key}: refused")
+        try:
+            return perform()
+        finally:
+            await self._travel()
+            if bucket.strikes("lost reply"):
+                raise TransientError(f"{key}: the reply was lost")
+
+    def _look_up(self, key, version=None):
+        data, present = self._bucket.objects.get(key, (None, None))
+        if self._bucket.pins and version not in (None, present):
+            self._bucket.seen["replaced under a read"] += 1
+            raise ConflictError(f"{key}: changed")
+        if data is None:
+            raise NotFoundError(f"{key}: not found")
+        return data, ObjectInfo(len(data), version or present)
+
+    async def read(self, key, start=0, stop=None, *, version=None):
+        data, info = await self._request(key, lambda: self._look_up(key, version))
+        return _FaultyReply(self, info, slice(start, stop).indices(len(data))[0], data[start:stop])
+
+    async def head(self, key):
+        return (await self._request(key, lambda: self._look_up(key)))[1]
+
+    async def write(self, key, body, *, if_absent=False, version=None):
+        bucket = self._bucket
+        if isinstance(body, AsyncIterable):
+            upload = Upload(body)
+            if not await upload.ends_within(1 << 30 if if_absent or version else 64):
+                return (await upload.send(self, key, key)).result()
+            body = upload.taken
+        data = b"".join(body)
+
+        def perform():
+            if not bucket.holds(key, if_absent, version):
+                bucket.seen["lost a swap"] += 1
+                raise ConflictError(f"{key}: changed by another writer")
+            return bucket.put(key, data)
+
+        def land():
+            if bucket.holds(key, if_absent, version):
+                bucket.seen["landed after a cancel"] += 1
+                bucket.put(key, data)
+
+        def land_late():
+            asyncio.get_running_loop().call_later(bucket.dice.uniform(0, 0.2), land)
+
+        guarded = version and not bucket.versions_repeat
+        return await self._request(key, perform, land_late if guarded else land)
+
+    async def put_async(self, key, parts, **_):
+        """As obstore's: an error aborts the upload, but a cancellation leaves it open."""
+        bucket, data = self._bucket, b""
+        bucket.uploads += 1
+        bucket.seen["multipart"] += 1
+        try:
+            async for part in parts:
+                data += await self._request(key, lambda part=part: bytes(part))
+            version = await self._request(key, lambda: bucket.put(key, data))
+        except Exception:
+            bucket.uploads -= 1
+            raise
+        bucket.uploads -= 1
+        return version
+
+    async def delete(self, key):
+        def perform():
+            self._bucket.seen["delete"] += 1
+            self._bucket.put(key, None)
+
+        await self._request(key, perform, perform)
+
+    async def list(self, prefix="", *, recursive=True):
+        for key, (data, _) in [*self._bucket.objects.items()]:
+            yield Entry(key, len(data))
+
+
+class _FaultyReply(Reply):
+    def __init__(self, store, info, start, body):
+        self._store, self.info, self.start, self._body = store, info, start, body
+        self._open = True
+        store._bucket.replies += 1
+
+    async def stream(self):
+        try:
+            yield self._body[: len(self._body) // 2]
+            await self._store._travel()
+            if self._store._bucket.strikes("short body"):
+                raise TransientError("the body was cut short")
+            yield self._body[len(self._body) // 2 :]
+        finally:
+            self.close()
+
+    def close(self):
+        self._store._bucket.replies -= self._open
+        self._open = False

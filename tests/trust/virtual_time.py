@@ -1,0 +1,53 @@
+"""An event loop and a worker pool on a clock that jumps, so that waiting costs nothing."""
+
+import asyncio
+import concurrent.futures
+
+LONGEST_RUN = 3600  # virtual seconds
+
+
+class HangError(AssertionError):
+    pass
+
+
+class VirtualLoop(asyncio.BaseEventLoop):
+    def __init__(self):
+        super().__init__()
+        self._now, self._selector = 0.0, self
+
+    def time(self):
+        return self._now
+
+    def select(self, timeout):
+        if timeout is None or self._now > LONGEST_RUN:
+            raise HangError(f"still waiting at {self._now:.1f} s: {asyncio.all_tasks(self)}")
+        self._now += timeout
+
+    def _process_events(self, events):
+        pass
+
+    def _write_to_self(self):
+        pass
+
+
+class VirtualPool(concurrent.futures.Executor):
+    """Work begins a little later, and has its effect later still, as on another thread."""
+
+    def __init__(self, dice):
+        self._dice = dice
+
+    def submit(self, function, *args):
+        future, later = concurrent.futures.Future(), asyncio.get_running_loop().call_later
+
+        def begin():
+            if future.set_running_or_notify_cancel():
+                later(self._dice.uniform(0, 0.01), end)
+
+        def end():
+            try:
+                future.set_result(function(*args))
+            except Exception as error:
+                future.set_exception(error)
+
+        later(self._dice.uniform(0, 0.002), begin)
+        return future
