@@ -1,6 +1,7 @@
 """A block of new chunks: copied as they are, encoded anew, or cut from other chunks."""
 
 import struct
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -8,13 +9,14 @@ import numpy as np
 from shardwise import runtime
 from shardwise.aio.array import Array
 from shardwise.conversion import grids, stored
+from shardwise.conversion.tiles import LOADS, Block, Tiler
 from shardwise.errors import ConflictError
 from shardwise.format.chunk import Ints
 from shardwise.format.compressors import Blosc, Buffer
 from shardwise.format.dtypes import Array as Values
 from shardwise.format.empty import all_fill
-from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.shard import Encoded
+from shardwise.traffic.tasks import each
 
 AT_ONCE = 256 << 10  # bytes of small chunks that go through a codec in one call
 
@@ -29,21 +31,15 @@ class Decoded(NamedTuple):
 class ChunkMaker:
     """`certain` says that the source chunks asked for were seen in the store."""
 
-    def __init__(self, source: Array, target: ArrayMetadata, repack: bool, certain: bool) -> None:
-        self._source, self._target, self._repack, self._certain = source, target, repack, certain
+    def __init__(self, source: Array, tiler: Tiler, repack: bool, certain: bool) -> None:
+        self._source, self._tiler, self._target = source, tiler, tiler.target
+        self._repack, self._certain = repack, certain
 
-    async def make(self, chunks: Ints) -> Encoded:
+    async def make(self, block: Block) -> Encoded:
         work = runtime.current().work
-        if self._source.chunks != self._target.chunks:
-            return await work(self.cut, await self.read_around(chunks), chunks)
-        found = await stored.read_encoded(self._source, chunks)
-        pieces = [piece for piece in found if piece is not None]
-        if len(pieces) < len(found):
-            present = np.array([piece is not None for piece in found])
-            if self._certain:
-                gone = tuple(chunks[present.argmin()].tolist())
-                raise ConflictError(f"{self._source.url}: chunk {gone} went during the conversion")
-            chunks = chunks[present]
+        if self._tiler.rechunks:
+            return await work(self.cut, await self.assemble(block), block.chunks)
+        chunks, pieces = await self._fetch(block.sources)
         if not self._repack:
             return await work(self._recode, chunks, pieces)
         for row, piece in enumerate(pieces):
@@ -51,6 +47,13 @@ class ChunkMaker:
                 stored.decode(self._source, chunks[row:], [piece])
         lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
         return Encoded(stored.cells_of(self._target, chunks), pieces, lengths)
+
+    async def _fetch(self, chunks: Ints) -> tuple[Ints, list[Buffer]]:
+        present, pieces = await stored.read_encoded(self._source, chunks)
+        if self._certain and len(present) < len(chunks):
+            gone = min({*map(tuple, chunks.tolist())} - {*map(tuple, present.tolist())})
+            raise ConflictError(f"{self._source.url}: chunk {gone} went during the conversion")
+        return present, pieces
 
     def _looks_cut(self, piece: Buffer) -> bool:
         """What can be told without decoding. Other damage is copied as it is."""
@@ -61,26 +64,35 @@ class ChunkMaker:
             return len(piece) < 16 or struct.unpack_from("<I", piece, 12)[0] != len(piece)
         return not len(piece)
 
-    def _recode(self, chunks: Ints, pieces: list[Buffer]) -> Encoded:
-        step, made = max(1, AT_ONCE // self._target.codec.nbytes), []
+    def _decoded(self, chunks: Ints, pieces: list[Buffer]) -> Iterator[tuple[Ints, Values]]:
+        step = max(1, AT_ONCE // self._source._metadata.codec.nbytes)
         for at in range(0, len(chunks), step):
             some = chunks[at : at + step]
-            made.append(
-                self._encode(some, stored.decode(self._source, some, pieces[at : at + step]))
-            )
-        return _joined(made)
+            yield some, stored.decode(self._source, some, pieces[at : at + step])
 
-    async def read_around(self, chunks: Ints) -> Decoded:
-        """The values of the smallest box that holds these new chunks."""
-        shape, corner = self._target.chunks, chunks.min(axis=0)
-        grid = tuple((chunks.max(axis=0) + 1 - corner).tolist())
-        start, size = grids.times(tuple(corner.tolist()), shape), grids.times(grid, shape)
-        inside = tuple(min(n, end - a) for n, end, a in zip(size, self._target.shape, start))
-        values = np.empty(size, self._target.dtype)
-        for axis, length in enumerate(inside):
-            values[(*[slice(None)] * axis, slice(length, None))] = self._target.fill
-        box = tuple(slice(a, a + n) for a, n in zip(start, inside))
-        await self._source.read(box, out=values[grids.whole(inside).slices])
+    def _recode(self, chunks: Ints, pieces: list[Buffer]) -> Encoded:
+        return _joined([self._encode(*some) for some in self._decoded(chunks, pieces)])
+
+    async def assemble(self, block: Block) -> Decoded:
+        """The values of the smallest box that holds the block's new chunks."""
+        work, shape, corner = runtime.current().work, self._target.chunks, block.chunks.min(axis=0)
+        grid = tuple((block.chunks.max(axis=0) + 1 - corner).tolist())
+        values = await work(np.full, grids.times(grid, shape), self._target.fill)
+        origin, sides = corner * shape, np.array(self._source.chunks)
+        ends = np.minimum(values.shape, self._target.shape - origin)
+
+        def paste(chunks: Ints, pieces: list[Buffer]) -> None:
+            for some, stack in self._decoded(chunks, pieces):
+                at = some * sides - origin
+                low, high = np.maximum(at, 0), np.minimum(at + sides, ends)
+                bounds = np.stack([low, high, low - at, high - at], axis=1).tolist()
+                for chunk, (start, stop, first, last) in zip(stack, bounds):
+                    values[tuple(map(slice, start, stop))] = chunk[tuple(map(slice, first, last))]
+
+        async def load(at: int) -> None:
+            await work(paste, *await self._fetch(block.sources[at : at + self._tiler.per_load]))
+
+        await each(load, range(0, len(block.sources), self._tiler.per_load), lambda: LOADS)
         split = values.reshape([n for pair in zip(grid, shape) for n in pair])
         return Decoded(corner, split.transpose(*range(0, split.ndim, 2), *range(1, split.ndim, 2)))
 

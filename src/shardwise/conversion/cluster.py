@@ -8,6 +8,7 @@ from typing import Any
 
 from shardwise import runtime
 from shardwise.conversion.copying import Copier, Outcome, Route
+from shardwise.conversion.survey import log
 from shardwise.conversion.tiles import Tile
 from shardwise.errors import MissingExtraError, StoreError
 
@@ -32,6 +33,8 @@ def connect(address: str) -> Iterator[Any]:
     except (OSError, ValueError) as error:
         raise StoreError(f"{address}: cannot reach a dask scheduler there: {error}") from error
     with contextlib.closing(client):
+        if not client.nthreads():
+            log.warning("%s has no workers yet; waiting for some", address)
         yield client
 
 

@@ -7,18 +7,15 @@ from collections.abc import AsyncGenerator, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-import numpy as np
-
 from shardwise import runtime
 from shardwise.aio.array import Array
 from shardwise.aio.node import Options
-from shardwise.conversion import grids, stored
+from shardwise.conversion import grids
 from shardwise.conversion.chunks import ChunkMaker
-from shardwise.conversion.tiles import Tile, Tiler
+from shardwise.conversion.comparing import MismatchError, compare
+from shardwise.conversion.tiles import Block, Tile, Tiler
 from shardwise.errors import CorruptDataError
 from shardwise.format.chunk import Ints
-from shardwise.format.dtypes import Array as Values
-from shardwise.format.filters import flat_bytes
 from shardwise.format.shard import Encoded
 from shardwise.traffic.gate import Gate
 from shardwise.traffic.tasks import cancel_all, each
@@ -57,7 +54,7 @@ class Copier:
 
     def __init__(self, max_memory: int, verify: bool, advance: Callable[[float], object]) -> None:
         self._max_memory, self._verify, self._advance = max_memory, verify, advance
-        # The last quarter is the source's, for the requests of a read that is decoded.
+        # The last quarter is for what the allocator and the store's client keep.
         self._budget, self._active, self._width = Gate(max_memory * 3 // 4), 0, 2 * runtime.CORES
         self._outcome = Outcome()
 
@@ -91,7 +88,10 @@ class Copier:
                 if len(tile.objects):
                     await self._write(route, tiler, tile, blocks, advance)
                 if self._verify:
-                    await self._compare(route, tiler, blocks)
+                    await compare(route.source, route.target, tiler, blocks)
+            except MismatchError as error:
+                self._outcome.damage.append((route.path, str(error)))
+                self._outcome.suspects += error.keys
             except CorruptDataError as error:
                 self._outcome.damage.append((route.path, str(error)))
             finally:
@@ -103,13 +103,15 @@ class Copier:
         route: Route,
         tiler: Tiler,
         tile: Tile,
-        blocks: list[Ints],
+        blocks: list[Block],
         advance: Callable[[float], None],
     ) -> None:
         metadata = route.target._metadata
-        maker = ChunkMaker(route.source, metadata, route.repack, route.certain)
-        # A writer of its own, whose budget is this tile's share.
-        options = Options(writable=True, max_memory=tiler.write_memory * 4 // 3 + 1)
+        maker = ChunkMaker(route.source, tiler, route.repack, route.certain)
+        whole = tiler.rechunks and len(blocks) == 1  # and so it may hold several objects
+        # A writer of its own, which gives three quarters of its budget to a streamed upload.
+        share = tiler.memory if len(tile.objects) > 1 else tiler.write_memory * 4 // 3 + 1
+        options = Options(writable=True, max_memory=share)
         writer = Array(route.target._store, metadata.document, options)._engine.writer
 
         async def streamed() -> AsyncGenerator[Encoded, None]:
@@ -127,53 +129,17 @@ class Copier:
             finally:
                 await cancel_all(running)
 
-        if not tiler.rechunks or len(blocks) > 1:
+        if not whole:
             await writer.replace(tuple(tile.objects[0].tolist()), streamed)
             return
-        decoded, waiting = await maker.read_around(blocks[0]), {*map(tuple, tile.objects.tolist())}
+        decoded, chunks = await maker.assemble(blocks[0]), blocks[0].chunks
+        waiting = {*map(tuple, tile.objects.tolist())}
 
         async def write_object(group: tuple[Ints, Ints]) -> None:
             async def batches() -> AsyncGenerator[Encoded, None]:
-                yield await runtime.current().work(maker.cut, decoded, blocks[0][group[1]])
+                yield await runtime.current().work(maker.cut, decoded, chunks[group[1]])
 
             if (position := tuple(group[0].tolist())) in waiting:
                 await writer.replace(position, batches)
 
-        await each(write_object, grids.grouped(blocks[0] // metadata.grid))
-
-    async def _compare(self, route: Route, tiler: Tiler, blocks: list[Ints]) -> None:
-        options = Options(max_memory=tiler.memory)
-        target = Array(route.target._store, route.target._document, options)
-        metadata, chunks = target._metadata, np.concatenate(blocks)
-        owners = chunks // np.array(metadata.grid, np.int64)
-        try:
-            for position, rows in grids.grouped(owners) if metadata.sharding else ():
-                held = np.concatenate([chunks[rows], await stored.chunks_in(target, position)])
-                if len(grids.distinct(held)) > len(rows):
-                    name = target._store.locate(metadata.key(tuple(position.tolist())))
-                    raise CorruptDataError(f"{name}: holds chunks that the source does not")
-            await each(
-                lambda b: _compare_block(route.source, target, b), blocks, lambda: tiler.ahead
-            )
-        except CorruptDataError:
-            positions = map(tuple, grids.distinct(owners).tolist())
-            self._outcome.suspects += [target._store.folder + metadata.key(p) for p in positions]
-            raise
-
-
-async def _compare_block(source: Array, target: Array, chunks: Ints) -> None:
-    boxes = [grids.whole(target.shape).part(chunk, target.chunks).slices for chunk in chunks]
-    old, new = await source.read_many(boxes), await target.read_many(boxes)
-    same = await runtime.current().work(lambda: [*map(_identical, old, new)])
-    if not all(same):
-        chunk = tuple(chunks[same.index(False)].tolist())
-        name = target._store.locate(target._metadata.key(target._metadata.find_chunk(chunk)[0]))
-        raise CorruptDataError(f"{name}: chunk {chunk} differs from the source")
-
-
-def _identical(old: Values, new: Values) -> bool:
-    """Bit for bit, so that a NaN equals itself."""
-    old, new = np.asarray(old), np.asarray(new)
-    if old.dtype.hasobject:
-        return bool(np.array_equal(old, new))
-    return bool(np.array_equal(flat_bytes(old), flat_bytes(new)))
+        await each(write_object, grids.grouped(chunks // metadata.grid))

@@ -103,9 +103,8 @@ def _inner_codecs(source: ArrayMetadata) -> tuple[Shape, list[tuple[str, Documen
             shards += 1
             waiting[:0] = options["codecs"]
         elif name == "transpose":
-            order = options["order"]
-            order = {"C": _in_order(axes), "F": _in_order(axes)[::-1]}.get(str(order), order)
-            axes = tuple(axes[int(axis)] for axis in order)
+            if (order := options["order"]) != "C":  # letters are from drafts of the spec
+                axes = axes[::-1] if order == "F" else tuple(axes[int(axis)] for axis in order)
         elif name not in _LAYOUT_CODECS:
             listed.append((name.removeprefix("numcodecs."), options))
     sharding = source.sharding

@@ -3,7 +3,6 @@
 import functools
 import hashlib
 import posixpath
-import re
 from typing import Any, NamedTuple
 
 from shardwise.aio.array import Array
@@ -12,7 +11,7 @@ from shardwise.conversion import arrays, ome, overlap, stored
 from shardwise.conversion.copying import Route
 from shardwise.conversion.destination import MARKER
 from shardwise.conversion.options import Wishes
-from shardwise.conversion.survey import Survey, ancestors, below, log
+from shardwise.conversion.survey import LIKE_A_CHUNK, Survey, ancestors, below, log
 from shardwise.errors import CorruptDataError, InvalidArgumentError, MetadataError
 from shardwise.format import consolidated, documents
 from shardwise.format.chunk import Ints
@@ -20,8 +19,6 @@ from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
 from shardwise.traffic.opened import OpenedStore
 from shardwise.traffic.tasks import each
-
-_LIKE_A_CHUNK = re.compile(r"(c|[0-9]+)([./][0-9]+)*")
 
 
 class PlannedArray(NamedTuple):
@@ -46,6 +43,9 @@ class Plan:
         self = cls(survey := await Survey.of(source), target, wishes)
         if wishes.write_v2 and wishes.shard not in ("auto", "none"):
             log.warning("Zarr v2 has no shards, so the shard option has no effect")
+        for path, node in survey.nodes.items() if wishes.write_v2 else ():
+            for name in arrays.extensions(node):
+                self._warn(path, f"Zarr v2 has no place for the optional field {name!r}; left out")
         groups = [path for path, node in survey.nodes.items() if node["node_type"] == "group"]
         for path in sorted(survey.nodes.keys() - groups):
             try:
@@ -111,7 +111,7 @@ class Plan:
             if len((again := await stored.list_objects(nested)).objects):
                 self._warn(path, "its chunks are in folders, though .zarray does not say so")
                 source, listing = nested, again
-        if stale := [key for key in listing.other_keys if _LIKE_A_CHUNK.fullmatch(key)]:
+        if stale := [key for key in listing.other_keys if LIKE_A_CHUNK.fullmatch(key)]:
             self._warn(path, f"{len(stale)} files such as {stale[0]} are no chunks of it; left out")
         others = {*listing.other_keys} - {*stale, MARKER}
         self.files += [posixpath.join(path, key) for key in others]

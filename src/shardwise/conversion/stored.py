@@ -76,8 +76,11 @@ def cells_of(metadata: ArrayMetadata, chunks: Ints) -> Ints:
     return chunks % grid @ strides  # type: ignore[no-any-return]
 
 
-async def read_encoded(array: Array, chunks: Ints) -> list[Buffer | None]:
-    return await array._engine.reader.read_encoded([*map(tuple, chunks.tolist())])
+async def read_encoded(array: Array, chunks: Ints) -> tuple[Ints, list[Buffer]]:
+    """Those of the chunks that are there, and their bytes."""
+    found = await array._engine.reader.read_encoded([*map(tuple, chunks.tolist())])
+    present = [row for row, piece in enumerate(found) if piece is not None]
+    return chunks[present], [piece for piece in found if piece is not None]
 
 
 def decode(array: Array, chunks: Ints, pieces: list[Buffer]) -> Values:

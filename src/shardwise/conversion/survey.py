@@ -1,9 +1,11 @@
 """Everything in a hierarchy: by listing it, or else by following its metadata."""
 
+import collections
 import contextlib
 import itertools
 import logging
 import posixpath
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -19,6 +21,7 @@ from shardwise.traffic.opened import OpenedStore, StoreLike
 from shardwise.traffic.tasks import each
 
 OME_XML = "OME/METADATA.ome.xml"
+LIKE_A_CHUNK = re.compile(r"(c|[0-9]+)([./][0-9]+)*")
 
 log = logging.getLogger("shardwise")
 
@@ -64,8 +67,9 @@ class Survey:
                 if "" not in self.nodes:
                     raise NotListableError(self.problems[0]) from None
                 log.warning("%s cannot be listed: only what its metadata names is seen", store.url)
-        for path in {parent for path in self.nodes for parent in ancestors(path)} - {*self.nodes}:
-            await self._imply_group(path)
+        parents = {parent for path in self.nodes for parent in ancestors(path)}
+        await each(self._imply_group, sorted(parents - self.nodes.keys()))
+        self._name_orphans()
         self.nodes = dict(sorted(self.nodes.items()))
         return self
 
@@ -99,6 +103,21 @@ class Survey:
         self.nodes[path] = {"node_type": "group", "attributes": attributes}
         with contextlib.suppress(ValueError):
             self.files.remove(f"{path}/.zattrs")
+
+    def _name_orphans(self) -> None:
+        """A folder with nothing but chunks is an array that has lost its metadata."""
+        folders = collections.defaultdict[str, list[str]](list)
+        for key in self.files:
+            folders[next((p for p in ancestors(key) if p not in self.nodes), "")].append(key)
+        self.files = folders.pop("", [])
+        for folder, keys in folders.items():
+            names = {key[len(folder) + 1 :] for key in keys} - {".zattrs"}
+            if names and all(map(LIKE_A_CHUNK.fullmatch, names)):
+                self.problems.append(
+                    f"{self.store.locate(folder)}: holds chunks, but no .zarray or zarr.json"
+                )
+            else:
+                self.files += keys
 
     async def _follow(self, path: str, group: Found) -> None:
         attributes = ome.fields_of(group.document)

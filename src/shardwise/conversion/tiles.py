@@ -23,6 +23,13 @@ from shardwise.store.upload import MAX_PARTS, MIN_PART
 LOCAL_BLOCK = 2 << 20  # stays in cache between reading, decoding and writing
 REMOTE_BLOCK = 8 << 20
 MOST_CHUNKS_IN_BLOCK = 4096  # each is a few Python objects, however small it is
+LOADS = 2  # groups of source chunks that are on their way into one block
+
+
+class Block(NamedTuple):
+    chunks: Ints
+    """The new chunks, in the order of writing."""
+    sources: Ints
 
 
 class Tile(NamedTuple):
@@ -44,7 +51,7 @@ class Tiler:
         remote_source: bool,
         remote_target: bool,
     ) -> None:
-        self._source, self._target, self._box = source, target, grids.whole(source.shape)
+        self._source, self.target, self._box = source, target, grids.whole(source.shape)
         self.rechunks = source.chunks != target.chunks
         chunk_bytes, room = target.codec.nbytes, max_memory // 4
         usual = min(REMOTE_BLOCK if remote_source or self.rechunks else LOCAL_BLOCK, room // 8)
@@ -53,7 +60,9 @@ class Tiler:
         if self.rechunks:
             self._cover_source_chunks(room, usual)
             self._per_block = math.prod(grids.counts(self._block, target.chunks))
-        block = 2 * self._per_block * chunk_bytes + self.rechunks * 2 * source.codec.nbytes
+        self.per_load = max(1, min(usual // 2 // source.codec.nbytes, MOST_CHUNKS_IN_BLOCK))
+        loading = LOADS * (self.per_load + 1) * source.codec.nbytes if self.rechunks else 0
+        block = 2 * self._per_block * chunk_bytes + loading
         blocks = -(-target.cells // self._per_block)
         self.ahead = max(1, min(blocks, 2 * runtime.CORES + 4 * remote_source, 2 * room // block))
         """Blocks of one tile in the making."""
@@ -65,7 +74,7 @@ class Tiler:
 
     def _cover_source_chunks(self, room: int, usual: int) -> None:
         """Blocks span a source chunk where there is room, so that it is seldom decoded twice."""
-        target = self._target
+        target = self.target
         span = tuple(map(min, self._source.chunks, (max(1, n) for n in target.shape)))
         objects = _within(grids.counts(span, target.object_shape), room // target.object_bytes)
         if math.prod(objects) > 1:
@@ -80,13 +89,13 @@ class Tiler:
 
     def objects(self, sources: Ints) -> Ints:
         """The new objects that these source chunks reach into."""
-        shape = self._target.object_shape
+        shape = self.target.object_shape
         return grids.distinct(grids.overlapping(sources, self._source.chunks, self._box, shape)[1])
 
     def tiles(self, sources: Ints, finished: Ints) -> Iterator[Tile]:
         rows, places = grids.overlapping(sources, self._source.chunks, self._box, self._tile)
         weight = len(sources) * self._source.codec.nbytes / max(1, len(rows))
-        done, shape = {row.tobytes() for row in finished}, self._target.object_shape
+        done, shape = {row.tobytes() for row in finished}, self.target.object_shape
         for position, members in grids.grouped(places):
             some, objects = sources[rows[members]].astype(np.int64), position[None]
             if self._tile != shape:
@@ -99,30 +108,27 @@ class Tiler:
         found = grids.overlapping(sources, self._source.chunks, box, shape)[1]
         return grids.distinct(found) + np.array(grids.counts(box.start, shape), np.int64)
 
-    def blocks(self, tile: Tile) -> list[Ints]:
-        """The new chunks, in the order of writing."""
+    def blocks(self, tile: Tile) -> list[Block]:
         if not self.rechunks:
             chunks, step = self._in_order(tile.sources), self._per_block
-            return [chunks[at : at + step] for at in range(0, len(chunks), step)]
-        box = self._box.part(tile.position, self._tile)
+            runs = (chunks[at : at + step] for at in range(0, len(chunks), step))
+            return [Block(run, run) for run in runs]
+        box, found = self._box.part(tile.position, self._tile), []
         rows, places = grids.overlapping(tile.sources, self._source.chunks, box, self._block)
-        return [
-            self._in_order(
-                self._parts(
-                    tile.sources[rows[members]], box.part(place, self._block), self._target.chunks
-                )
-            )
-            for place, members in grids.grouped(places)
-        ]
+        for place, members in grids.grouped(places):
+            sources = tile.sources[rows[members]]
+            chunks = self._parts(sources, box.part(place, self._block), self.target.chunks)
+            found.append(Block(self._in_order(chunks), sources))
+        return found
 
     def _in_order(self, chunks: Ints) -> Ints:
         if len(chunks) == 1:
             return chunks
-        return chunks[self._ranks[cells_of(self._target, chunks)].argsort(kind="stable")]
+        return chunks[self._ranks[cells_of(self.target, chunks)].argsort(kind="stable")]
 
     @functools.cached_property
     def _ranks(self) -> Ints:
-        return cells_in_order(self._target.grid, self._target.strides, "morton").argsort()
+        return cells_in_order(self.target.grid, self.target.strides, "morton").argsort()
 
 
 def _within(grid: Shape, most: int) -> Shape:

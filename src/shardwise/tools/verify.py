@@ -82,9 +82,8 @@ class _Check:
         async def decode(chunks: Ints) -> None:
             nonlocal count
             async with self._budget.hold(3 * len(chunks) * metadata.codec.nbytes):
-                found = await stored.read_encoded(array, chunks)
-                if pieces := [piece for piece in found if piece is not None]:
-                    present = chunks[[piece is not None for piece in found]]
+                present, pieces = await stored.read_encoded(array, chunks)
+                if pieces:
                     await runtime.current().work(stored.decode, array, present, pieces)
                     count += len(pieces)
 
