@@ -71,12 +71,18 @@ class Tiling:
 
     def parts(self, wanted: Sequence[tuple[Selection, Array]]) -> tuple[int, Iterable[Part]]:
         """The number of tiles, and what the selections want of each. Arrays are aligned."""
-        cuts = [self._cut(selection, array) for selection, array in wanted]
-        if len(cuts) == 1:  # tiles are then made one by one, as they are needed
-            return cuts[0][0], itertools.starmap(Part, cuts[0][1])
+        if len(wanted) == 1:  # tiles are then made one by one, as they are needed
+            count, found = self._cut(*wanted[0])
+            return count, itertools.starmap(Part, found)
         tiles: dict[Position, list[Block]] = defaultdict(list)
-        for _, found in cuts:
-            for tile, blocks in found:
+        for selection, array in wanted:
+            # Batches of patches are common, and no request goes out until all are planned.
+            whole = self.objects == 1 and array.shape == self._metadata.chunks
+            if whole and (one := within_one_chunk(selection, array.shape)):
+                tile, cell = self._metadata.find_chunk(one[0])
+                tiles[tile].append(Block(array, cell, (1,) * array.ndim, one[1], one[1], WHOLE))
+                continue
+            for tile, blocks in self._cut(selection, array)[1]:
                 tiles[tile] += blocks
         return len(tiles), itertools.starmap(Part, tiles.items())
 

@@ -113,7 +113,8 @@ class Channel:
         async def send(hedge: bool = False) -> Reply:
             self.counts.requests += hedge
             self.counts.hedges += hedge
-            began, cpu, answered = link.clock(), link.cpu_clock(), False
+            began, answered = link.clock(), False
+            cpu = link.cpu_time(began)
             try:
                 reply, answered = await self.store.read(key, start, stop, version=version), True
                 return reply
@@ -127,7 +128,7 @@ class Channel:
             finally:
                 if answered:
                     link.note_first_byte(seconds := link.clock() - began)
-                    endpoint.limiter.note_first_byte(seconds, link.cpu_clock() - cpu)
+                    endpoint.limiter.note_first_byte(seconds, link.cpu_time(began + seconds) - cpu)
 
         return await endpoint.hedger.race(send, lambda: send(hedge=True))
 
@@ -151,8 +152,9 @@ class Channel:
         async def attempt() -> Fetched:
             reply = await self._first_byte(key, start, stop, version)
             size, link = reply.info.size, self.endpoint.link
-            timed = not self.direct and (stop or size or 0) - reply.start >= TIMED_BODY
-            began, data = link.begin_body() if timed else 0.0, b""  # type: float, Buffer
+            length = min(stop or 2**62, size or stop or 0) - reply.start
+            body = link.begin_body(length) if length >= TIMED_BODY and not self.direct else None
+            data: Buffer = b""
             try:
                 if check and size is not None:
                     check(size)
@@ -161,8 +163,8 @@ class Channel:
                 )
             finally:
                 reply.close()
-                if timed:
-                    link.end_body(len(data), began)
+                if body:
+                    link.end_body(body, complete=len(data) == length)
             self.counts.bytes += len(data)
             return Fetched(data, reply.start, reply.info)
 

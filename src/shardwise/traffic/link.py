@@ -3,10 +3,19 @@
 import math
 import time
 from collections.abc import Callable
+from typing import NamedTuple
 
 REQUEST_CPU = 0.0005  # seconds of our own time that a request costs, whatever its size
 FASTEST_RATE = 1e9  # bytes a second; past it, copying is what a needless byte costs
 FLOOR_MEMORY = 10.0  # seconds after which the least latency is learned anew
+LONGEST_LAG = 0.015  # seconds that a finished body may wait for our busy loop
+
+
+class Body(NamedTuple):
+    size: int
+    under_way: int
+    began: float
+    cpu: float
 
 
 class Link:
@@ -17,13 +26,19 @@ class Link:
         clock: Callable[[], float] = time.perf_counter,
         cpu_clock: Callable[[], float] = time.process_time,
     ) -> None:
-        self.clock, self.cpu_clock = clock, cpu_clock
+        self.clock, self._cpu_clock, self._cpu = clock, cpu_clock, (-math.inf, 0.0)
         self.samples = 0
-        self._typical, self._spread = 0.05, 0.0
+        self._latency, self._typical, self._spread = 0.05, 0.05, 0.0
         self._floors, self._floors_since = [math.inf, math.inf], clock()
         self._stream_rate: float | None = None
-        self._bytes, self._idle = 250e3, 0.002
-        self._bodies, self._marks = 0, (0.0, 0.0)
+        self._carried, self._waited = 250e3, 0.002
+        self._under_way = self._timed_bytes = 0
+
+    def cpu_time(self, now: float) -> float:
+        """Of the whole process. Summing over its threads is dear, so it is done now and then."""
+        if now - self._cpu[0] > 0.002:
+            self._cpu = now, self._cpu_clock()
+        return self._cpu[1]
 
     def note_first_byte(self, seconds: float) -> None:
         if (now := self.clock()) - self._floors_since > FLOOR_MEMORY:
@@ -36,35 +51,34 @@ class Link:
         error, weight = min(seconds - self._typical, self._typical), max(0.1, 1 / self.samples)
         self._typical += weight * error
         self._spread += 0.1 * (abs(error) - self._spread)
+        self._latency = max(min(self._typical, 1.25 * min(self._floors)), 1e-5)
 
-    def begin_body(self) -> float:
-        self._count_idle_time()
-        self._bodies += 1
-        return self._marks[0]
+    def begin_body(self, size: int) -> Body:
+        self._under_way += size
+        now = self.clock()
+        return Body(size, self._under_way, now, self.cpu_time(now))
 
-    def end_body(self, size: int, began: float) -> None:
-        self._count_idle_time()
-        self._bodies -= 1
-        self._bytes += size
-        if self._bytes > 32e6 or self._idle > 2:
-            self._bytes, self._idle = self._bytes / 2, self._idle / 2
-        if size >= 1 << 19:
-            rate = size / max(self._marks[0] - began, 1e-4)
+    def end_body(self, body: Body, complete: bool) -> None:
+        """A body takes as long as the link needs for all the bytes that were under way."""
+        self._under_way -= body.size
+        if not complete:
+            return
+        now = self.clock()
+        seconds = now - body.began
+        own_lag = min(self.cpu_time(now) - body.cpu, seconds, LONGEST_LAG)
+        self._carried = 0.95 * self._carried + body.under_way
+        self._waited = 0.95 * self._waited + seconds - own_lag
+        self._timed_bytes += body.size
+        if body.size >= 1 << 19:
+            rate = body.size / max(seconds, 1e-4)
             known = self._stream_rate or rate
             # A slow body may only have shared the link, so it says less than a quick one.
             self._stream_rate = known + (0.3 if rate > known else 0.03) * (rate - known)
 
-    def _count_idle_time(self) -> None:
-        """Only time spent waiting for bodies is the link's; time spent computing is ours."""
-        wall, cpu = self._marks
-        self._marks = self.clock(), self.cpu_clock()
-        if self._bodies:
-            self._idle += max(0.0, self._marks[0] - wall - (self._marks[1] - cpu))
-
     @property
     def latency(self) -> float:
         """Seconds to the first byte, without the queueing that our own load adds."""
-        return min(self._typical, 1.25 * min(self._floors))
+        return self._latency
 
     @property
     def late_after(self) -> float:
@@ -76,11 +90,11 @@ class Link:
     @property
     def rate(self) -> float:
         """Bytes a second over all streams."""
-        return min(self._bytes / self._idle, FASTEST_RATE)
+        return min(self._carried / max(self._waited, 1e-6), FASTEST_RATE)
 
     @property
     def rate_is_measured(self) -> bool:
-        return self._bytes > 1e6
+        return self._timed_bytes > 500e3
 
     @property
     def stream_rate(self) -> float:
