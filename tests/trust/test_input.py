@@ -11,7 +11,7 @@ import shardwise
 from shardwise.errors import InvalidArgumentError, MetadataError, ShardwiseError
 from shardwise.plan.text import parse_selection, parse_size
 from tests.support.objects import error
-from tests.trust.samples import VALUES, files_of, v2, v3
+from tests.trust.samples import BYTES, VALUES, codec, files_of, sharded, v2, v3
 
 NAME = "mes données #1 100%.zarr"
 
@@ -80,6 +80,14 @@ def test_metadata_as_editors_save_it(disk, make):
         disk.put({name: data})
         with pytest.raises(MetadataError, match=cause):
             disk.open()
+
+
+def test_whole_numbers_spelled_with_a_point(disk):
+    files = files_of(v3([sharded([BYTES, codec("gzip", level=3)])]))
+    disk.put(
+        files | {"zarr.json": json.dumps(json.loads(files["zarr.json"], parse_int=float)).encode()}
+    )
+    assert (disk.open()[...] == VALUES).all()
 
 
 def test_selections_as_typed():

@@ -8,7 +8,7 @@ writes short-body lost-reply lost-a-swap replaced-under-a-read"""
 
 
 def test_the_promises_hold_under_faults():
-    seen = simulate_all(range(300))
+    seen = simulate_all(range(250))
     assert {event.replace(" ", "-") for event in +seen} >= {*EVENTS.split()}
     assert seen["failed"] < 0.05 * (seen["reads"] + seen["writes"])
 

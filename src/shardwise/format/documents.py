@@ -66,6 +66,8 @@ def check_size(size: int) -> None:
 
 
 def expect(value: object, kind: type[T], what: str) -> T:
+    if kind is int and isinstance(value, float) and value.is_integer():
+        value = int(value)  # JSON has one kind of number, and some writers spell 3 as 3.0
     if not isinstance(value, kind) or isinstance(value, bool):
         raise MetadataError(f"{what} must be {_JSON_KINDS[kind]}, not {value!r:.80}")
     return value

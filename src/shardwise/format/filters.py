@@ -70,7 +70,7 @@ class Numcodec(Step):
         elif hasattr(self._codec, "astype"):
             self._dtype, self.encoded = self._codec.dtype, self._codec.astype
         elif name not in CHECKSUMS:
-            expect(self._codec.elementsize, int, "elementsize")
+            self._codec.elementsize = expect(self._codec.elementsize, int, "elementsize")
 
     def encoded_size(self, size: int) -> int:
         if self._name in CHECKSUMS:
