@@ -9,6 +9,7 @@ status, or if memory or descriptors grow between the second and the last quarter
 import argparse
 import asyncio
 import collections
+import contextlib
 import io
 import os
 import random
@@ -120,17 +121,18 @@ class Client:
 
     async def hang_up(self, mount):
         route = self.dice.choice(("raw/%s/c/0/0/0", "flat/%s/c/1/2/3", "slice/%s?select=2,:256"))
-        try:
+        with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(self.dice.uniform(0.001, 0.03)):
-                await self.session.get("/" + route % mount)
-        except TimeoutError:
-            pass
+                (await self.session.get("/" + route % mount)).close()
 
 
 async def soak(service, store, data, seconds, rate):
     dice, outcomes, samples = random.Random(0), collections.Counter(), []
     process, began = psutil.Process(service.process.pid), time.monotonic()
-    async with aiohttp.ClientSession(service.url) as session, asyncio.TaskGroup() as group:
+    session = aiohttp.ClientSession(
+        service.url, connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(45)
+    )
+    async with session, asyncio.TaskGroup() as group:
         client, room = Client(session, data, dice), asyncio.Semaphore(64)
         kinds = [client.whole, client.absent, client.hang_up, client.values]
         kinds += [client.ranges] * 6 + [client.chunk] * 8
@@ -147,14 +149,14 @@ async def soak(service, store, data, seconds, rate):
             room.release()
 
         sent = 0
-        while (elapsed := time.monotonic() - began) < seconds:
+        while (elapsed := time.monotonic() - began) < seconds and not outcomes["WRONG"]:
             await room.acquire()
             group.create_task(one(dice.choice(kinds), dice.choice(("s3", "s3", "web", "disk"))))
             if (sent := sent + 1) % rate == 0:
                 data.replace(dice)
                 store.take_log()
                 samples.append((elapsed, process.memory_info().rss / 2**20, process.num_fds()))
-            if sent % (60 * rate) == 30 * rate:  # one shard is out for longer than retries last
+            if sent % 2400 == 1200:  # one shard is out for longer than retries last
                 store.inject(500, key=f"data/{dice.choice(KEYS)}", times=200)
             await asyncio.sleep(max(0, sent / rate - (time.monotonic() - began)))
     return outcomes, samples, client.checked
@@ -178,6 +180,8 @@ def main():
             ]
     store.close()
     print(dict(outcomes), f"{checked / 2**20:,.0f} MiB checked, {sum(retries):.0f} retries")
+    if outcomes["WRONG"]:
+        sys.exit(1)
     memory, descriptors = [], []
     for quarter in range(4):
         some = [s for s in samples if int(4 * s[0] / options.seconds) == quarter]
@@ -185,7 +189,7 @@ def main():
         descriptors.append(statistics.median(s[2] for s in some))
         print(f"quarter {quarter + 1}: {memory[-1]:.1f} MiB, {descriptors[-1]:.0f} descriptors")
     grew = memory[3] > 1.15 * memory[1] or descriptors[3] > descriptors[1] + 32
-    sys.exit(bool(outcomes["WRONG"] or grew or outcomes["right"] < outcomes.total() / 2))
+    sys.exit(bool(grew or outcomes["right"] < outcomes.total() / 2))
 
 
 if __name__ == "__main__":

@@ -102,3 +102,15 @@ def test_changes_show(place, mount):
     assert place.get("flat", mount, "c/0/0").body == bytes([1, 2, 3, 4])
     place.array(chunks=(4, 1))
     until(lambda: place.get("flat", mount, "c/1/0").body == bytes([33, 41, 49, 57]), 10)
+
+
+def test_the_search_for_a_keys_array_is_short(place):
+    zarr.create_group(place.folder).create_array("1/2/3", data=VALUES, shards=(5, 6, 7))
+    place.upload()
+    assert place.get("flat", "s3", "1/2/3/c/0/0/0").status == 200
+    assert {r.key.removeprefix(place.prefix) for r in place.requests()} == {
+        "/1/2/3/zarr.json",
+        "/1/2/3/c/0/0/0",
+    }
+    assert place.get("flat", "s3", "7/" * 50 + "7").status == 400
+    assert len({r.key for r in place.requests()}) <= 12 * 5

@@ -23,6 +23,7 @@ def decide(header, size=10000):
         ("bytes= 0-999, 4500-5499, -1000", [(0, 1000), (4500, 5500), (9000, 10000)]),
         ("bytes=500-700,601-999", [(500, 1000)]),
         ("bytes=20-29,0-9", [(20, 30), (0, 10)]),
+        ("bytes=20-29,0-9,25-34", [(20, 35), (0, 10)]),
         ("Bytes=,007-8,,", [(7, 9)]),
         ("bytes=10000-,-0,1-1", [(1, 2)]),
         pytest.param(f"bytes=5-{HUGE}", [(5, 10000)], id="long end"),
@@ -94,7 +95,9 @@ def test_fuzz():
         sent, wanted = [[*range(*r)] for r in ranges], [n for some in picked for n in some]
         assert status == expected, header
         if overlap := len(set(wanted)) < len(wanted):
-            assert [n for some in sent for n in some] == sorted(set(wanted)), header
+            assert sorted(n for some in sent for n in some) == sorted(set(wanted)), header
+            mentions = [min(map(wanted.index, some)) for some in sent]
+            assert mentions == sorted(mentions), header
         else:
             assert sent == picked, header
         seen.add((status, overlap))

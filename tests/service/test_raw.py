@@ -215,3 +215,20 @@ def test_hanging_up_cancels_the_wait_for_the_store(place, route):
 def test_a_missing_bucket_is_no_missing_chunk(place):
     place.upstream.inject(Answer(404, {}, b"<Error><Code>NoSuchBucket</Code></Error>"), times=None)
     assert place.get("raw", "s3", "o").status == 502
+
+
+def test_requests_as_proxies_and_old_clients_send_them(place):
+    place.put("o", b"data")
+    path = place.path("raw", "disk", "o")
+    etag = place.service.get(path).headers["ETag"]
+    for head in [
+        f"GET {place.service.url}{path} HTTP/1.1\r\nHost: x\r\nConnection: close",
+        f"GET {path} HTTP/1.0",
+        f'GET {path} HTTP/1.0\r\nif-match: "other"\r\nIf-Match: {etag}',
+    ]:
+        with socket.create_connection(("127.0.0.1", place.service.port)) as client:
+            client.sendall(f"{head}\r\n\r\n".encode())
+            answer = client.makefile("rb").read()
+        assert answer.endswith(b"\r\n\r\ndata"), head
+        assert b"\r\nDate: " in answer
+        assert b"\r\nConnection: close\r\n" in answer

@@ -5,21 +5,21 @@ import contextlib
 import functools
 import time
 import traceback
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from urllib.parse import unquote
+from collections.abc import Callable, Coroutine, Mapping
 
 from aiohttp import web
 
 from shardwise.errors import CorruptDataError, MetadataError, NotFoundError, ShardwiseError
 from shardwise.service import catalog, flat, openapi, page, raw, slices
 from shardwise.service.access import METHODS, Access
-from shardwise.service.exchange import Answer, Exchange, HTTPError
+from shardwise.service.exchange import Answer, Exchange, HTTPError, Response
 from shardwise.service.gathering import Gatherer
 from shardwise.service.log import Log
 from shardwise.service.memory import Memory, overloaded
 from shardwise.service.metrics import Metrics
-from shardwise.service.mounts import Mount, check_key
+from shardwise.service.mounts import Mount, split_path
 from shardwise.service.settings import Settings
+from shardwise.service.whole import Whole
 from shardwise.traffic.opened import OpenedStore
 
 HUNG_UP = 499  # as in nginx's logs; never sent
@@ -42,17 +42,16 @@ class Service:
         }
         self._in_flight, self._unreached = 0, {*stores}
 
-    async def handle(self, request: web.BaseRequest) -> web.StreamResponse:
+    async def handle(self, request: web.BaseRequest) -> Response:
         began, status, cause = time.perf_counter(), HUNG_UP, None
         exchange = Exchange(request, self._access.headers(request), self._settings.timeout)
         path = request.rel_url.raw_path
         route, _, rest = path[1:].partition("/")
         try:
             answer = self._dispatch(exchange, path, route, rest)
-            if type(answer) is web.Response:
-                response: web.StreamResponse = answer
-            else:
-                response = await self._wait_for(exchange, answer)  # type: ignore[arg-type]
+            response = (
+                answer if isinstance(answer, Whole) else await self._wait_for(exchange, answer)
+            )
             status = response.status
             return response
         except Exception as error:
@@ -60,7 +59,7 @@ class Service:
             if exchange.begun is None:
                 status = refusal.status
                 return exchange.reply_json({"error": f"{path}: {refusal}"}, status, refusal.headers)
-            if isinstance(error, ConnectionError):
+            if exchange.waits_for_client or isinstance(error, ConnectionError):
                 cause = None
             else:
                 status = refusal.status
@@ -92,12 +91,7 @@ class Service:
         if not rest or route not in self._routes:
             return self._about_itself(exchange, path)
         self._access.check_token(request)
-        try:
-            name, _, key = (unquote(rest, errors="strict") if "%" in rest else rest).partition("/")
-        except UnicodeError:
-            raise HTTPError(400, "the path is not UTF-8") from None
-        if key:
-            check_key(key.removesuffix("/"))
+        name, key = split_path(rest)
         if (mount := self._mounts.get(name)) is None:
             raise HTTPError(404, "no data set has that name")
         if key.endswith("/"):
@@ -107,10 +101,9 @@ class Service:
         return self._routes[route](exchange, mount, key)
 
     async def _wait_for(
-        self, exchange: Exchange, answer: Awaitable[web.StreamResponse]
-    ) -> web.StreamResponse:
+        self, exchange: Exchange, answer: Coroutine[None, None, Response]
+    ) -> Response:
         if self._in_flight >= self._settings.max_requests:
-            assert isinstance(answer, Coroutine)
             answer.close()
             raise overloaded()
         self._in_flight += 1
@@ -120,7 +113,7 @@ class Service:
         finally:
             self._in_flight -= 1
 
-    def _about_itself(self, exchange: Exchange, path: str) -> web.Response:
+    def _about_itself(self, exchange: Exchange, path: str) -> Whole:
         if path == "/":
             return exchange.reply(200, {**page.HEADERS}, page.HTML)
         if path == "/readyz" and self._unreached:

@@ -4,17 +4,15 @@ import contextlib
 import json
 from typing import Any
 
-from aiohttp import web
-
 from shardwise.aio.documents import Found
 from shardwise.errors import NotListableError
-from shardwise.service.exchange import Exchange
+from shardwise.service.exchange import Exchange, Response
 from shardwise.service.mounts import Mount
 
 MOST_MEMBERS = 1000
 
 
-async def answer(exchange: Exchange, mount: Mount, path: str) -> web.StreamResponse:
+async def answer(exchange: Exchange, mount: Mount, path: str) -> Response:
     found, array = await mount.nodes.load(path)
     document = found.document if found else {}
     told: dict[str, Any] = {

@@ -5,11 +5,10 @@ import hashlib
 import secrets
 from collections.abc import Callable
 
-from aiohttp import web
-
 from shardwise import runtime
-from shardwise.service.exchange import PIECE, Exchange, HTTPError, Pieces
+from shardwise.service.exchange import PIECE, Exchange, HTTPError, Pieces, Response
 from shardwise.service.ranges import MOST_RANGES, Range
+from shardwise.service.whole import Whole
 from shardwise.store.contract import Buffer, ObjectInfo
 from shardwise.store.direct import BufferHandle, Handle
 
@@ -49,17 +48,18 @@ class Plan:
     def _content_range(self, start: int, stop: int) -> str:
         return f"bytes {start}-{stop - 1}/{self.size}"
 
-    def at_once(self, handle: Handle | None = None) -> web.Response | None:
+    def at_once(self, handle: Handle | None = None) -> Whole | None:
         """The response, if it has no body or a small one that is at hand."""
         if not self.has_body:
             return self._exchange.reply(self.status, self.headers)
         if handle is not None and len(self.ranges) < 2:
             start, stop = self.ranges[0] if self.ranges else (0, handle.size)
             if stop - start <= PIECE:
-                return self._exchange.reply(self.status, self.headers, handle.read(start, stop))
+                data = bytes(handle.read(start, stop))  # a view would keep a whole slice alive
+                return self._exchange.reply(self.status, self.headers, data)
         return None
 
-    async def send(self, read: Callable[[Range | None], Pieces]) -> web.StreamResponse:
+    async def send(self, read: Callable[[Range | None], Pieces]) -> Response:
         """`read` gives a range's bytes, or for None all."""
         if len(self.ranges) < 2:
             only = self.ranges[0] if self.ranges else None
@@ -88,7 +88,7 @@ class Plan:
 
 async def send_handle(
     exchange: Exchange, handle: Handle, kind: str, headers: dict[str, str] | None = None
-) -> web.StreamResponse:
+) -> Response:
     async def read(part: Range | None) -> Pieces:
         start, stop = part or (0, handle.size)
         for at in range(start, stop, PIECE):
@@ -102,7 +102,7 @@ async def send_handle(
 
 async def send_bytes(
     exchange: Exchange, data: Buffer, kind: str, headers: dict[str, str] | None = None
-) -> web.StreamResponse:
+) -> Response:
     """The ETag is a digest, so all replicas agree on it, and it outlives a shard's rewriting."""
     digest = hashlib.sha256(repr(headers).encode())
     if len(data) <= PIECE:

@@ -3,19 +3,21 @@
 import asyncio
 import contextlib
 import json
-from collections.abc import AsyncGenerator, Awaitable
+from collections.abc import AsyncGenerator, Coroutine
 from typing import TypeAlias
 
 from aiohttp import web
 
 from shardwise.service.ranges import Asked, parse_ranges
+from shardwise.service.whole import Whole
 from shardwise.store.contract import Buffer
 
 PIECE = 256 << 10
 CLIENT_SILENCE = 120  # seconds that a client may take nothing
 
 Pieces: TypeAlias = AsyncGenerator[Buffer, None]
-Answer: TypeAlias = web.Response | Awaitable[web.StreamResponse]
+Response: TypeAlias = Whole | web.StreamResponse
+Answer: TypeAlias = Whole | Coroutine[None, None, Response]
 
 
 class HTTPError(Exception):
@@ -32,6 +34,7 @@ class Exchange:
     begun: web.StreamResponse | None = None
     """Set once it is too late for an error status."""
     sent = 0
+    waits_for_client = False
 
     def __init__(self, request: web.BaseRequest, headers: dict[str, str], timeout: float) -> None:
         self.request, self.headers, self._timeout = request, headers, timeout
@@ -49,23 +52,24 @@ class Exchange:
             return Asked(specs, *(",".join(some).strip() if some else None for some in lines))
         return Asked(specs)
 
-    def reply(self, status: int, headers: dict[str, str], body: Buffer = b"") -> web.Response:
+    def reply(self, status: int, headers: dict[str, str], body: Buffer = b"") -> Whole:
+        headers = self.headers | headers
+        if body or not (self.head or status in (204, 304)):
+            headers["Content-Length"] = str(len(body))
         if self.head:
-            if body:
-                headers["Content-Length"] = str(len(body))
-            return web.Response(status=status, headers=self.headers | headers)
+            return Whole(status, headers, b"")
         self.sent = len(body)
-        return web.Response(status=status, headers=self.headers | headers, body=bytes(body))
+        return Whole(status, headers, body)
 
     def reply_json(
         self, value: object, status: int = 200, headers: dict[str, str] | None = None
-    ) -> web.Response:
+    ) -> Whole:
         fixed = {"Content-Type": "application/json", "Cache-Control": "no-store"}
         return self.reply(status, fixed | (headers or {}), json.dumps(value).encode() + b"\n")
 
     async def stream(
         self, status: int, headers: dict[str, str], length: int | None, pieces: Pieces
-    ) -> web.StreamResponse:
+    ) -> Response:
         """The headers wait for the first bytes, so that an early failure still gets its status."""
         async with contextlib.aclosing(pieces):
             first = bytearray()
@@ -89,11 +93,13 @@ class Exchange:
 
     async def _write(self, response: web.StreamResponse, data: Buffer) -> None:
         now, view = asyncio.get_running_loop().time, memoryview(data)
+        self.waits_for_client = True
         for at in range(0, len(view), PIECE):
             self.deadline.reschedule(now() + CLIENT_SILENCE)
             await response.write(piece := view[at : at + PIECE])
             self.sent += len(piece)
             await asyncio.sleep(0)  # a fast client must not keep the loop to itself
+        self.waits_for_client = False
         self.deadline.reschedule(now() + self._timeout)
 
     @staticmethod

@@ -2,8 +2,6 @@
 
 import contextlib
 
-from aiohttp import web
-
 from shardwise.aio.array import Array
 from shardwise.aio.documents import naming, read_file
 from shardwise.errors import CorruptDataError, MetadataError, NotFoundError
@@ -13,9 +11,10 @@ from shardwise.format.metadata import ArrayMetadata
 from shardwise.plan.tiling import Position
 from shardwise.service import raw
 from shardwise.service.content import BINARY, send_bytes
-from shardwise.service.exchange import Exchange
+from shardwise.service.exchange import Exchange, Response
 from shardwise.service.gathering import Gatherer
 from shardwise.service.mounts import Mount
+from shardwise.service.whole import Whole
 
 
 def flatten(document: Document) -> Document:
@@ -40,9 +39,7 @@ def flatten(document: Document) -> Document:
     }
 
 
-async def answer(
-    gatherer: Gatherer, exchange: Exchange, mount: Mount, key: str
-) -> web.StreamResponse:
+async def answer(gatherer: Gatherer, exchange: Exchange, mount: Mount, key: str) -> Response:
     path, _, name = key.rpartition("/")
     if name == "zarr.json":
         return await _metadata(exchange, mount, path)
@@ -72,7 +69,7 @@ async def answer(
                 raise NotFoundError
             return await send_bytes(exchange, data, BINARY)
     stored = raw.answer(exchange, mount, key)
-    return stored if isinstance(stored, web.Response) else await stored
+    return stored if isinstance(stored, Whole) else await stored
 
 
 def _check_length(array: Array, chunk: Position, length: int) -> None:
@@ -83,7 +80,7 @@ def _check_length(array: Array, chunk: Position, length: int) -> None:
         raise array._engine.objects.damaged(position, f"it cannot have {length} bytes", cell)
 
 
-async def _metadata(exchange: Exchange, mount: Mount, path: str) -> web.StreamResponse:
+async def _metadata(exchange: Exchange, mount: Mount, path: str) -> Response:
     folder = mount.nodes.folder(path)
     if (document := (await read_file(folder, "zarr.json"))[0]) is None:
         raise NotFoundError

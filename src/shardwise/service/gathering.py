@@ -1,4 +1,4 @@
-"""Requests for chunks of one shard that come together become one read."""
+"""Requests for neighbouring chunks of a shard that come together become one read."""
 
 import asyncio
 
@@ -7,6 +7,9 @@ from shardwise.plan.tiling import Position
 from shardwise.store.contract import Buffer
 
 WINDOW = 0.002  # seconds; little beside a round trip, and enough for a viewer's burst
+NEAR = 16  # chunks along each axis; those further apart would only wait for one another
+
+_Area = tuple[Array, Position, Position]
 
 
 class _Batch:
@@ -21,15 +24,15 @@ class Gatherer:
     """A batch closes before its read begins, so no caller gets bytes older than its request."""
 
     def __init__(self) -> None:
-        self._open: dict[tuple[Array, Position], _Batch] = {}
+        self._open: dict[_Area, _Batch] = {}
 
     async def read(self, array: Array, chunk: Position) -> Buffer | None:
         if array._store.channel.direct:
             return (await array._engine.reader.read_encoded([chunk]))[0]
-        shard = array, array._metadata.find_chunk(chunk)[0]
-        if (batch := self._open.get(shard)) is None:
-            batch = self._open[shard] = _Batch()
-            batch.task = asyncio.create_task(self._read_all(shard, batch))
+        area = array, array._metadata.find_chunk(chunk)[0], tuple(c // NEAR for c in chunk)
+        if (batch := self._open.get(area)) is None:
+            batch = self._open[area] = _Batch()
+            batch.task = asyncio.create_task(self._read_all(area, batch))
         batch.chunks.add(chunk)
         batch.waiting += 1
         try:
@@ -38,15 +41,13 @@ class Gatherer:
             batch.waiting -= 1
             if not batch.waiting:  # answered, or all have hung up
                 batch.task.cancel()
-                if self._open.get(shard) is batch:
-                    del self._open[shard]
+                if self._open.get(area) is batch:
+                    del self._open[area]
 
-    async def _read_all(
-        self, shard: tuple[Array, Position], batch: _Batch
-    ) -> dict[Position, Buffer | None]:
+    async def _read_all(self, area: _Area, batch: _Batch) -> dict[Position, Buffer | None]:
         await asyncio.sleep(WINDOW)
-        del self._open[shard]
+        del self._open[area]
         chunks = [*batch.chunks]
-        found = await shard[0]._engine.reader.read_encoded(chunks)
+        found = await area[0]._engine.reader.read_encoded(chunks)
         # Copies, since a view would keep the whole merged range alive for one slow client.
         return {c: None if data is None else bytes(data) for c, data in zip(chunks, found)}

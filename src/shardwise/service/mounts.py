@@ -1,9 +1,11 @@
 """The data sets: their names, their stores, and which keys may be asked of them."""
 
+import functools
 import os
 import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
+from urllib.parse import unquote
 
 import numpy as np
 
@@ -28,7 +30,19 @@ _PART = r"(?!\.\.?(?:/|$))[^/\\\x00-\x1f\x7f\ud800-\udfff]{1,255}"
 _KEY = re.compile(rf"{_PART}(?:/{_PART}){{0,{MOST_KEY_PARTS - 1}}}").fullmatch
 
 
-def check_key(key: str) -> None:
+@functools.lru_cache(1024)
+def split_path(path: str) -> tuple[str, str]:
+    """The data set's name, and a key that cannot lead out of it."""
+    try:
+        name, _, key = unquote(path, errors="strict").partition("/")
+    except UnicodeError:
+        raise HTTPError(400, "the path is not UTF-8") from None
+    if key:
+        _check_key(key.removesuffix("/"))
+    return name, key
+
+
+def _check_key(key: str) -> None:
     fits = key.isascii() or all(len(p.encode(errors="replace")) < 256 for p in key.split("/"))
     if not (fits and _KEY(key) and len(key.encode()) <= LONGEST_KEY):
         raise HTTPError(

@@ -9,9 +9,11 @@ from shardwise.aio.array import Array
 from shardwise.aio.documents import Found, find
 from shardwise.aio.node import Options
 from shardwise.format.documents import Document
+from shardwise.service.exchange import HTTPError
 from shardwise.traffic.opened import OpenedStore
 
 MOST_NODES = 128
+MOST_LOOKS = 12  # for the array of one key
 TRUSTED_FOR = 2.0  # seconds
 
 _CHUNK_KEY_PART = re.compile(r"(?:c|[0-9]+)(?:\.[0-9]+)*")
@@ -83,9 +85,11 @@ class Nodes:
         while first and _CHUNK_KEY_PART.fullmatch(parts[first - 1]):
             first -= 1
         splits = [("/".join(parts[:at]), "/".join(parts[at:])) for at in range(first, len(parts))]
-        # Arrays hold no nodes, so the folders above a known one need no look.
+        splits.sort(key=lambda split: not split[1].startswith("c"))  # the usual keys first
         known = [split for split in splits if (k := self._known.get(split[0])) and k.array]
-        for path, rest in splits if afresh else known or splits:
+        for looks, (path, rest) in enumerate(splits if afresh else known or splits):
+            if looks == MOST_LOOKS:
+                raise HTTPError(400, f"no array is in the first {looks} folders that could hold it")
             array = (await self.load(path))[1] if afresh else await self._recent(path)
             if array is not None:
                 return array, rest

@@ -1,6 +1,5 @@
 """Ranges and preconditions as in RFC 9110, whose sections the comments name. No I/O."""
 
-import itertools
 import re
 from typing import NamedTuple, TypeAlias
 
@@ -47,21 +46,22 @@ def _number(digits: str) -> int:
 
 
 def satisfiable(specs: list[Spec], size: int) -> list[Range]:
-    """In the order asked for; but if any overlap, merged, so that no byte is sent twice (17.15)."""
+    """In the order asked for (15.3.7.2). Overlapping ones merge, so no byte is sent twice."""
+    if len(specs) == 1:
+        start, stop, _ = slice(*specs[0]).indices(size)
+        return [(start, stop)] if start < stop else []
     found = []
-    for spec in specs:
+    for order, spec in enumerate(specs):
         start, stop, _ = slice(*spec).indices(size)
         if start < stop:
-            found.append((start, stop))
-    if len(found) < 2 or all(a[1] <= b[0] for a, b in itertools.pairwise(sorted(found))):
-        return found
-    merged: list[Range] = []
-    for start, stop in sorted(found):
-        if merged and start <= merged[-1][1]:
-            merged[-1] = merged[-1][0], max(stop, merged[-1][1])
-        else:
-            merged.append((start, stop))
-    return merged
+            found.append((start, stop, order))
+    merged: list[tuple[int, int, int]] = []
+    for start, stop, order in sorted(found):
+        if merged and start < merged[-1][2]:
+            earlier, start, end = merged.pop()
+            order, stop = min(order, earlier), max(stop, end)
+        merged.append((order, start, stop))
+    return [(start, stop) for _, start, stop in sorted(merged)]
 
 
 class Asked(NamedTuple):

@@ -2,12 +2,10 @@
 
 import contextlib
 
-from aiohttp import web
-
 from shardwise.errors import ConflictError, NotFoundError
 from shardwise.format.documents import METADATA_NAMES
 from shardwise.service.content import BINARY, Plan, send_handle
-from shardwise.service.exchange import Answer, Exchange, Pieces
+from shardwise.service.exchange import Answer, Exchange, Pieces, Response
 from shardwise.service.mounts import Mount
 from shardwise.service.ranges import BEYOND, Range, Spec
 from shardwise.store.contract import Buffer, ObjectInfo, Reply
@@ -40,12 +38,12 @@ def _open(mount: Mount, key: str) -> Handle:
     return handle
 
 
-async def _from_disk(exchange: Exchange, mount: Mount, key: str, kind: str) -> web.StreamResponse:
+async def _from_disk(exchange: Exchange, mount: Mount, key: str, kind: str) -> Response:
     with _open(mount, key) as handle:
         return await send_handle(exchange, handle, kind)
 
 
-async def _from_afar(exchange: Exchange, mount: Mount, key: str, kind: str) -> web.StreamResponse:
+async def _from_afar(exchange: Exchange, mount: Mount, key: str, kind: str) -> Response:
     for _ in range(PINNED_ATTEMPTS):
         try:
             return await _attempt(exchange, mount, key, kind)
@@ -57,7 +55,7 @@ async def _from_afar(exchange: Exchange, mount: Mount, key: str, kind: str) -> w
     return await _attempt(exchange, mount, key, kind)
 
 
-async def _attempt(exchange: Exchange, mount: Mount, key: str, kind: str) -> web.StreamResponse:
+async def _attempt(exchange: Exchange, mount: Mount, key: str, kind: str) -> Response:
     """A plain request is one request upstream, whose headers settle the conditions."""
     asked, store = exchange.asked(), mount.store
     specs: list[Spec] = [(0, None)] if asked.specs is None else asked.specs
@@ -96,7 +94,7 @@ async def _pieces(reply: Reply) -> Pieces:
             yield piece
 
 
-async def _send_many(mount: Mount, key: str, plan: Plan, info: ObjectInfo) -> web.StreamResponse:
+async def _send_many(mount: Mount, key: str, plan: Plan, info: ObjectInfo) -> Response:
     fetched: dict[Range, Buffer] = {}
 
     async def read(part: Range | None) -> Pieces:

@@ -78,7 +78,7 @@ async def _work(
     async with runtime.lend_loop():
         service = Service(settings, stores, metrics, log)
         server = web.Server(
-            service.handle,
+            service.handle,  # type: ignore[arg-type]  # see Whole
             handler_cancellation=True,
             access_log=None,
             logger=silent,

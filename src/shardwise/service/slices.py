@@ -3,7 +3,6 @@
 import math
 
 import numpy as np
-from aiohttp import web
 
 from shardwise import runtime
 from shardwise.aio.array import Array
@@ -13,7 +12,7 @@ from shardwise.plan.selection import Selection, select
 from shardwise.plan.text import parse_selection
 from shardwise.service import formats
 from shardwise.service.content import send_bytes
-from shardwise.service.exchange import Exchange, HTTPError
+from shardwise.service.exchange import Exchange, HTTPError, Response
 from shardwise.service.mounts import Mount
 
 MOST_CHUNKS = 1 << 16
@@ -21,7 +20,7 @@ MOST_OBJECTS = 1 << 12
 LEAST_WORK_LIMIT = 1 << 30  # decoded bytes; or 16 slices of the largest size, if that is more
 
 
-async def answer(largest: int, exchange: Exchange, mount: Mount, path: str) -> web.StreamResponse:
+async def answer(largest: int, exchange: Exchange, mount: Mount, path: str) -> Response:
     query = exchange.request.query
     if not {*query} <= {"select", "format", "range"} or len({*query}) < len(query):
         raise HTTPError(400, "the parameters are select, format and range, each at most once")
