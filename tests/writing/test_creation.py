@@ -53,6 +53,8 @@ BAD = [
     ({"fill_value": 2**40}, "fill value"),
     ({"fill_value": [1, 2]}, "fill value"),
     ({"dtype": "uint8", "fill_value": -1}, "fill value"),
+    ({"dtype": "float16", "fill_value": -99999}, "fill value"),
+    ({"attributes": np.ones(3)}, "attributes"),
     ({"dtype": "U2", "fill_value": "long"}, "fill value"),
     ({"index_location": "middle"}, "index_location"),
     ({"subchunk_write_order": "hilbert"}, "morton"),

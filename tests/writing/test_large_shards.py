@@ -10,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 import shardwise
 from shardwise.format.chunk import ChunkCodec
+from shardwise.store.s3 import S3Store
 from tests.writing.helpers import counting, create, files, reopen, with_tensorstore
 
 MIB = 1 << 20
@@ -107,6 +108,15 @@ async def test_cancelling_aborts_the_upload(server, bucket):
     assert not server.uploads
     assert "data/c/0/0" not in server.objects
     assert array._engine.budget.used == 0
+
+
+def test_a_partial_write_past_the_largest_put_is_refused_without_a_download(server, monkeypatch):
+    monkeypatch.setattr(S3Store, "_largest_put", 20 * MIB)
+    array = large(server.s3(), data=VALUES, max_memory="64MiB")
+    server.take_log()
+    with pytest.raises(ValueError, match="write whole shards"):
+        array[0, 0] = -1
+    assert [request.method for request in server.log] == ["HEAD"]
 
 
 def test_a_large_shard_of_fill_is_deleted_without_an_upload(server, bucket):

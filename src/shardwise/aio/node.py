@@ -53,7 +53,7 @@ class Options:
 def checked_attributes(attributes: Mapping[str, Any] | None) -> Document:
     """As they will read back."""
     try:
-        if not isinstance(attributes or {}, Mapping):
+        if not isinstance(attributes, Mapping | None):
             raise MetadataError(f"must be a dict, not {attributes!r:.80}")
         return documents.parse(documents.serialize(dict(attributes or {})))
     except MetadataError as error:

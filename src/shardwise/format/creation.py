@@ -3,6 +3,7 @@
 import datetime
 import operator
 from collections.abc import Iterable, Mapping, Sequence
+from math import inf
 from typing import Any, Literal, TypeAlias
 
 import numpy as np
@@ -152,4 +153,7 @@ def _fill(value: Any, dtype: DType) -> Array:
         value = value.item()
     if isinstance(value, complex) and dtype.kind == "c":
         return np.array(value, dtype)
-    return dtypes.parse_fill(list(value) if isinstance(value, tuple) else value, dtype)
+    fill = dtypes.parse_fill(list(value) if isinstance(value, tuple) else value, dtype)
+    if dtype.kind == "f" and np.isinf(fill) and isinstance(value, int | float) and abs(value) < inf:
+        raise MetadataError(f"fill value {value!r:.80} does not fit {dtype}")
+    return fill

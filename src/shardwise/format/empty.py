@@ -16,9 +16,11 @@ def all_fill(stack: Array, fill: Array) -> NDArray[np.bool_]:
         return all_fill(stack[:1], fill).repeat(len(stack))
     corner: Any = (slice(None), *[0] * (stack.ndim - 1))
     if not fill.dtype.hasobject:
+        if fill.tobytes() not in stack[corner].tobytes():  # ordinary data ends here
+            return np.zeros(len(stack), bool)
         stack, fill = _bits(stack), _bits(fill)
     empty: NDArray[np.bool_] = (stack[corner] == fill).reshape(len(stack), -1).all(axis=1)
-    if not empty.any():  # ordinary data ends here
+    if not empty.any():
         return empty
     if stack[:1].size <= FIRST_BLOCK:
         return (stack == fill).reshape(len(stack), -1).all(axis=1)  # type: ignore[no-any-return]
