@@ -253,10 +253,12 @@ class _HTTPReply(Reply):
         at, stop = self._sent_start, self._stop
         try:
             while stop is None or at < stop:
-                if not (piece := await self._response.content.readany()):
+                # Unlike `readany`, this does not copy what has come into one piece.
+                piece, chunk_ended = await self._response.content.readchunk()
+                if not piece and not chunk_ended:
                     break
                 first, at = at, at + len(piece)
-                if at > self.start:
+                if piece and at > self.start:
                     yield memoryview(piece)[max(0, self.start - first) : stop and stop - first]
         except _FAILURES as error:
             raise _translate(error, self._name) from None
