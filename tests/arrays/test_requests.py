@@ -98,6 +98,17 @@ def test_a_long_range_is_split_over_streams(make, server, shards):
     assert [stop for _, stop in ranges] == [a for a, _ in ranges[1:]] + [(6 if shards else 8) << 20]
 
 
+def test_rows_of_an_uncompressed_chunk_are_fetched_alone(make, server):
+    array, _ = make(chunks=(128, 512), shards=(512, 512))
+    rows = [np.s_[130:135:2, 7], np.s_[200, :], np.s_[255:257, ::-1]]
+    assert array.explain(rows[0]).bytes == 5 * 2048
+    server.take_log()
+    for got, index in zip(array.read_many(rows), rows):
+        assert (got == VALUES[index]).all()
+    wanted = [(130, 135), (200, 201), (255, 257)]
+    assert sorted(r for _, _, r in asked(server)) == [(a * 2048, b * 2048) for a, b in wanted]
+
+
 def test_a_batch_fetches_each_index_and_chunk_once(make, server):
     array, _ = make()
     array.read_many([np.s_[0, 0], np.s_[1:9, 3], np.s_[0, 64], np.s_[0, 0]])

@@ -27,8 +27,8 @@ def in_turn(count):
 
 
 def test_a_short_read_goes_out_in_one_wave():
-    _, seconds = simulate(ModelStore(lambda _: 0.03), burst(100))
-    assert seconds == pytest.approx(0.06)
+    _, seconds = simulate(ModelStore(lambda _: 0.1), burst(200))
+    assert seconds == pytest.approx(0.2)
 
 
 def test_the_limit_grows_while_latency_stays_flat():

@@ -36,8 +36,8 @@ class Demand(ABC):
     @abstractmethod
     def present(self, found: Located, source: Handle) -> None: ...
 
-    def recall(self, found: Located, version: str | None) -> Located:
-        """Serve what is cached, and return the rest."""
+    def reduce(self, found: Located, version: str | None) -> Located:
+        """The bytes that really have to be fetched."""
         return found
 
 
@@ -57,6 +57,7 @@ class Decode(Demand):
         self._metadata = context.objects.metadata
         self._codec = self._metadata.codec
         self.tile, self.cells, self.work = part.tile, part.cells, self._codec.nbytes
+        self._trimmed = False
 
     def _done(self, entries: Ints) -> None:
         if self._context.advance:
@@ -66,8 +67,10 @@ class Decode(Demand):
         self._part.fill(entries, self._metadata.fill)
         self._done(entries)
 
-    def recall(self, found: Located, version: str | None) -> Located:
-        if self._context.cache is None or version is None:
+    def reduce(self, found: Located, version: str | None) -> Located:
+        if self._context.cache is None:
+            return self._trim(found) if self._codec.raw and self.work >= LARGE else found
+        if version is None:
             return found
         missed = np.ones(len(found.entries), bool)
         for at, cell in enumerate(self.cells[found.entries].tolist()):
@@ -76,6 +79,16 @@ class Decode(Demand):
                 missed[at] = False
         self._done(found.entries[~missed])
         return found.pick(missed)
+
+    def _trim(self, found: Located) -> Located:
+        """Of an uncompressed chunk, only the selected stretch of its first axis is needed."""
+        self._trimmed = bool(self._codec.shape and (found.stops - found.starts == self.work).all())
+        if not self._trimmed:  # a wrong length is for the decoder to report
+            return found
+        length = self._codec.shape[0]
+        first, last = (self._part.extents(length)[found.entries] * (self.work // length)).T
+        trimmed = Located(found.entries, found.starts + first, found.starts + last)
+        return trimmed.pick(trimmed.starts.argsort(kind="stable"))
 
     def present(self, found: Located, source: Handle) -> None:
         step = max(1, BATCH_BYTES * (4 if self._codec.raw else 1) // self.work)
@@ -121,16 +134,17 @@ class Decode(Demand):
     def _decode_each(self, found: Located, source: Handle) -> None:
         """Each chunk is copied out while the processor still has it at hand."""
         cache, last = self._context.cache, None
+        decode = self._codec.view_rows if self._trimmed else self._codec.decode_one
         for entry, *bounds in zip(*(column.tolist() for column in found)):
             if bounds != last:
                 try:
-                    chunk, last = self._codec.decode_one(source.read(*bounds)), bounds
+                    chunk, last = decode(source.read(*bounds)), bounds
                 except DamagedChunkError as error:
                     raise self._damaged(entry, error) from error
                 if cache and source.version is not None:
                     name = self.tile, source.version, int(self.cells[entry])
                     cache.put(name, chunk.copy(), self.work)
-            self._part.store_one(entry, chunk)
+            self._part.store_one(entry, chunk, self._trimmed)
 
     def _damaged(self, entry: int, error: DamagedChunkError) -> Exception:
         number, cell = divmod(int(self.cells[entry]), self._metadata.cells)

@@ -77,7 +77,7 @@ class DirectReader:
             found, absent = locate(entries, self._objects.rows(position, index, cells, source.size))
             if len(absent):
                 demand.absent(absent)
-            found = demand.recall(found, source.version)
+            found = demand.reduce(found, source.version)
             if len(found.entries):
                 self._counts.bytes += int((found.stops - found.starts).sum())
                 demand.present(found, source)

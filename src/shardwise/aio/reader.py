@@ -11,7 +11,7 @@ import numpy as np
 
 from shardwise import runtime
 from shardwise.aio.cache import INDEX_CACHE_BYTES, Cache, ShardIndex
-from shardwise.aio.demands import BATCH_BYTES, Collect, Context, Decode, Demand
+from shardwise.aio.demands import BATCH_BYTES, LARGE, Collect, Context, Decode, Demand
 from shardwise.aio.direct_reader import DirectReader
 from shardwise.aio.objects import Objects, locate
 from shardwise.aio.progress import Advance
@@ -22,6 +22,7 @@ from shardwise.format.chunk import Ints
 from shardwise.format.compressors import Buffer
 from shardwise.format.dtypes import Array
 from shardwise.plan.blocks import Part
+from shardwise.plan.ranges import merge
 from shardwise.plan.selection import Selection
 from shardwise.plan.tiling import Position, Tiling, within_one_chunk
 from shardwise.store.direct import BufferHandle
@@ -77,11 +78,8 @@ class Reader:
     def read_small(self, selection: Selection) -> Any:
         """The result, if it lies in one small chunk on disk or in memory; else None."""
         metadata, source = self._metadata, self._source
-        if (
-            not isinstance(source, DirectReader)
-            or self._cache
-            or metadata.codec.nbytes > BATCH_BYTES
-        ):
+        largest = LARGE if metadata.codec.raw else BATCH_BYTES  # or only part of it is read
+        if not isinstance(source, DirectReader) or self._cache or metadata.codec.nbytes > largest:
             return None
         if (found := within_one_chunk(selection, metadata.chunks)) is None:
             return None
@@ -138,21 +136,23 @@ class Reader:
         count, parts = self._by_object.parts([(selection, array)])
         told = Explanation(count, index_requests=count if self._objects.ranged else 0)
 
+        objects, context = self._objects, Context(self._objects, self._by_object, None, None)
+
         async def add(part: Part) -> None:
-            cells = np.unique(part.cells)
-            if self._objects.sharding and not self._objects.ranged:
-                cells, index = cells[:1] * 0, await self._extent(part.tile)
-            else:
-                index = await self.index(part.tile)
-            found, absent = locate(
-                cells, np.full((len(cells), 2), -1) if index is None else index[cells]
-            )
+            cells = part.cells if objects.ranged else part.cells * 0
+            index = await (self.index(part.tile) if objects.ranged else self._extent(part.tile))
+            rows = np.full((len(cells), 2), -1) if index is None else index[cells]
+            found, absent = locate(np.arange(len(cells)), rows)
+            if objects.ranged:
+                found = Decode(context, part).reduce(found, None)
             spans = [span for span, _ in self._source.spans(found, count)]
-            told.chunks += len(cells)
-            told.absent_chunks += len(absent)
-            told.requests += len(spans) if self._objects.ranged else 1
-            told.bytes += sum(span.stop - span.start for span in spans)
-            told.needed_bytes += int((found.stops - found.starts).sum())
+            told.chunks += len(np.unique(part.cells))
+            told.absent_chunks += len(np.unique(part.cells[absent]))
+            told.requests += len(spans) if objects.ranged else 1
+            told.bytes += sum(stop - start for start, stop, _ in spans)
+            told.needed_bytes += sum(
+                b - a for a, b, _ in merge(found.starts, found.stops, 0, 2**62)
+            )
 
         await each(add, parts)
         return told

@@ -28,7 +28,7 @@ from shardwise.traffic.tasks import each
 
 INLINE_WORK = 256 << 10  # bytes that decode in about the time of a hop to a worker and back
 LARGEST_WHOLE = 16 << 20
-WAGER = 4 << 20  # needless bytes that a call may risk on a link whose rate is not yet known
+WAGER = 768 << 10  # needless bytes that a call may risk on a link whose rate is not yet known
 
 
 @dataclass
@@ -126,7 +126,7 @@ class RemoteReader:
         found, absent = locate(np.arange(len(rows)), rows)
         if len(absent):
             await _run(len(absent) * demand.work // 8, demand.absent, absent)
-        return demand.recall(found, version)
+        return demand.reduce(found, version)
 
     async def _all_absent(self, demand: Demand) -> None:
         count = len(demand.cells)
@@ -226,15 +226,16 @@ class RemoteReader:
         sharding, link, size = self._objects.sharding, self._link, self._expected_size
         assert sharding
         needed = size * min(1, len(demand.cells) / self._metadata.cells_in_bounds(demand.tile))
-        waste, shards = size - needed, call.shards
-        wagering = not link.rate_is_measured and call.wagered + waste <= WAGER
-        rate = FASTEST_RATE if wagering else link.rate
+        waste, shards, rate = size - needed, call.shards, link.rate
+        if not link.rate_is_measured and waste > needed / 4:
+            # A few shards go whole to find out; on a thin link, more would cost dearly.
+            if call.wagered + waste > WAGER * (1 if call.wagered or shards < 16 else 4):
+                return sharding.index_size
+            rate = FASTEST_RATE
         whole = max(size / link.stream_rate, shards * size / rate)
         split = min(needed, link.longest(shards * needed))
-        in_two = link.latency + max(
-            split / link.stream_rate,
-            shards * (needed / rate + link.request_cost(self._limiter.limit)),
-        )
+        each_more = needed / rate + link.request_cost(self._limiter.bottleneck)
+        in_two = link.latency + max(split / link.stream_rate, shards * each_more)
         if whole > in_two or size > LARGEST_WHOLE:
             return sharding.index_size
         call.wagered += waste
@@ -244,11 +245,11 @@ class RemoteReader:
         """Requests for the chunks. Those not yet sent are planned anew as the link gets known."""
         total = shards * float((found.stops - found.starts).sum())
         while len(found.entries):
-            gap = self._link.gap(self._limiter.limit)
+            gap = self._link.gap(self._limiter.bottleneck)
             longest = min(self._link.longest(total), int(self._budget.capacity) // 8)
             for span in merge(found.starts, found.stops, gap, longest):
                 yield span, found.pick(span.ranges)
-                if not gap / 2 <= self._link.gap(self._limiter.limit) <= gap * 2:
+                if not gap / 2 <= self._link.gap(self._limiter.bottleneck) <= gap * 2:
                     break
             found = found.pick(slice(span.ranges.stop, None))
 

@@ -104,6 +104,10 @@ class ChunkCodec:
             return self.decode(Packed(piece, np.zeros(1, int), np.full(1, len(piece))))[0, ...]
         return np.ndarray(self.shape, self.stored, self._decode_one(0, piece))
 
+    def view_rows(self, piece: Buffer) -> Array:
+        """A stretch of a `raw` chunk's first axis."""
+        return np.frombuffer(piece, self.stored).reshape(-1, *self.shape[1:])
+
     def _decode_bytes(self, chunks: Packed, target: memoryview | None) -> Buffer:
         size, count = self.nbytes, len(chunks.starts)
         if not self.chain.steps and (chunks.stops - chunks.starts == size).all():

@@ -73,15 +73,19 @@ class Block:
             boxed, source = _by_rows(self.boxed, stack[(rows, *self.within)])
             boxed[np.unravel_index(places, self.counts)] = source
 
-    def store_one(self, place: int, chunk: Array) -> None:
+    def store_one(self, place: int, chunk: Array, trimmed: bool) -> None:
+        """A `trimmed` chunk holds only what `Part.extents` names."""
+        within = self.within
+        if trimmed and isinstance(within[0], slice):
+            within = (slice(None, None, within[0].step), *within[1:])
         if isinstance(self.cells, int):
-            self.array[self.target] = chunk[self.within]
+            self.array[self.target] = chunk[within]
             return
         at = []
         for count in reversed(self.counts):
             place, index = divmod(place, count)
             at.append(index)
-        target, source = _by_rows(self.boxed[tuple(at[::-1])], chunk[self.within])
+        target, source = _by_rows(self.boxed[tuple(at[::-1])], chunk[within])
         target[...] = source
 
     def load(self, places: Ints, stack: Array, rows: Rows) -> None:
@@ -162,12 +166,18 @@ class Part:
         for block, places, some in self.groups(entries, rows):
             block.store(places, stack, some)
 
-    def store_one(self, entry: int, chunk: Array) -> None:
+    def store_one(self, entry: int, chunk: Array, trimmed: bool = False) -> None:
         if self._singles:
-            self.blocks[entry].store_one(0, chunk)
+            self.blocks[entry].store_one(0, chunk, trimmed)
         else:
             owner = int(self._firsts.searchsorted(entry, "right")) - 1
-            self.blocks[owner].store_one(entry - int(self._firsts[owner]), chunk)
+            self.blocks[owner].store_one(entry - int(self._firsts[owner]), chunk, trimmed)
+
+    def extents(self, length: int) -> Ints:
+        """For each entry, a start and stop on its chunk's first axis that hold all it selects."""
+        sides = [block.within[0] for block in self.blocks]
+        pairs = [(s.start, s.stop) if isinstance(s, slice) else (0, length) for s in sides]
+        return np.repeat(pairs, np.diff(self._firsts), axis=0)
 
     def fill(self, entries: Ints, value: Array) -> None:
         for block, places, _ in self.groups(entries, np.arange(len(entries))):

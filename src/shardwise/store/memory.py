@@ -30,6 +30,11 @@ class MemoryStore(DirectStore):
         found = map(self.objects.get, map(folder.__add__, keys))
         return [None if stored is None else stored[0][:most] for stored in found]
 
+    def put_many(self, folder: str, bodies: Iterable[tuple[str, Sequence[Buffer]]]) -> None:
+        new = {folder + key: (b"".join(body), str(next(_VERSIONS))) for key, body in bodies}
+        with _LOCK:
+            self.objects.update(new)
+
     def draft(self, key: str) -> Draft:
         return _MemoryDraft(self, key)
 

@@ -231,9 +231,15 @@ class Channel:
         version: str | None = None,
     ) -> str | None:
         """A conflict may be with our own attempt, if that landed and its reply was lost."""
-        written = await self._retry(
-            lambda: self.store.write(key, buffers, if_absent=if_absent, version=version), 0.01
-        )
+
+        async def attempt() -> str | None:
+            endpoint = self.endpoint
+            began = endpoint.link.clock()
+            written = await self.store.write(key, buffers, if_absent=if_absent, version=version)
+            endpoint.limiter.note_write(endpoint.link.clock() - began)
+            return written
+
+        written = await self._retry(attempt, 0.01)
         self.counts.bytes_written += sum(map(len, buffers))
         return written
 

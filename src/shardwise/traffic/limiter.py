@@ -30,6 +30,15 @@ class Limiter(Gate):
         return int(self.capacity)
 
     @property
+    def reached(self) -> bool:
+        return self.used >= self.capacity * 0.75
+
+    @property
+    def bottleneck(self) -> float:
+        """The limit, if it is holding requests back."""
+        return self.capacity if self.reached or self.throttled else math.inf
+
+    @property
     def throttled(self) -> bool:
         return self._link.clock() - self._refused_at < CAUTION
 
@@ -43,10 +52,10 @@ class Limiter(Gate):
         if self._link.samples == 1 and not self.throttled:
             # Most reads end before a slow start would: begin with all that we can keep busy.
             self._set(min(max(latency / REQUEST_CPU, FIRST), WIDEST_START))
-        if self.used < self.capacity * 0.75:
+        if not self.reached:
             return  # a limit that is not reached teaches nothing
         if seconds < 1.25 * latency:
-            self._set(self.capacity + (1 / self.capacity if self.throttled else 1))
+            self._grow()
         self._round.append(seconds - own_cpu)
         if len(self._round) >= 8 and self._link.clock() - self._round_began > seconds:
             slow = statistics.median(self._round) > 2 * latency + 0.002
@@ -54,6 +63,14 @@ class Limiter(Gate):
             if self._slow_rounds > 1:  # one slow round may be new connections
                 self._set(max(self.capacity * 0.8, min(self.capacity, FEWEST_UNTHROTTLED)))
             self._round, self._round_began = [], self._link.clock()
+
+    def note_write(self, seconds: float) -> None:
+        """A write has no first byte to time, but one that took about a round trip met no queue."""
+        if self.reached and seconds < 1.5 * self._link.latency:
+            self._grow()
+
+    def _grow(self) -> None:
+        self._set(self.capacity + (1 / self.capacity if self.throttled else 1))
 
     def note_refusal(self) -> None:
         """Over a round trip the limit falls to the number of requests that were accepted.

@@ -94,18 +94,18 @@ class Link:
 
     @property
     def rate_is_measured(self) -> bool:
-        return self._timed_bytes > 500e3
+        return self._timed_bytes > 200e3
 
     @property
     def stream_rate(self) -> float:
         """Bytes a second on one connection; at first, a TCP window each round trip."""
         return self._stream_rate or min(2e6 / self.latency, 100e6)
 
-    def request_cost(self, limit: int) -> float:
+    def request_cost(self, limit: float) -> float:
         """Seconds that one more request adds to a long read."""
         return max(REQUEST_CPU, self.latency / limit)
 
-    def gap(self, limit: int) -> int:
+    def gap(self, limit: float) -> int:
         """The most needless bytes that cost less than a request."""
         return int(min(self.request_cost(limit) * self.rate, self.latency * self.stream_rate))
 

@@ -118,7 +118,7 @@ class OpenedStore(Store):
         longest = link.longest(float((stops - starts).sum(dtype=float)))
         for _ in range(PINNED_ATTEMPTS):
             seen.clear()
-            await each(fetch, merge(starts, stops, link.gap(limiter.limit), longest))
+            await each(fetch, merge(starts, stops, link.gap(limiter.bottleneck), longest))
             if len(seen) == 1:
                 return found
         await fetch(Span(int(starts[0]), int(stops.max()), slice(0, len(ranges))))
