@@ -79,7 +79,7 @@ def test_unpickling_asks_the_store_nothing(server):
 
 
 HEAVY = {
-    *("aiohttp", "boto3", "botocore", "dask", "distributed", "matplotlib", "numcodecs"),
+    *("aiohttp", "boto3", "botocore", "dask", "distributed", "matplotlib"),
     *("pandas", "rich", "xarray", "zarr"),
 }
 

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
+import numcodecs
 import numpy as np
 from numpy.typing import NDArray
 
@@ -157,27 +158,24 @@ class ChunkCodec:
                 [bytes(piece) * count] if len(piece) <= TINY else [piece] * count
             )
             return repeats, np.full(count, len(piece))
-        stack = stack.transpose(self._to_stored)
-        if self.stored.hasobject:
-            pieces = [self.chain.encode(self._serialize(chunk)) for chunk in stack[:, None]]
-        else:
-            data = flat_bytes(np.ascontiguousarray(stack, self.stored))
-            if not self.chain.steps:
-                return [data], np.full(count, size)
-            pieces = [self.chain.encode(data[at : at + size]) for at in range(0, len(data), size)]
+        if not self.chain.steps and not self.stored.hasobject:
+            return [self._stored_bytes(stack)], np.full(count, size)
+        pieces = [self.chain.encode(data) for data in self._serialize(stack)]
         lengths = np.fromiter(map(len, pieces), np.int64, count)
         return [b"".join(pieces)] if size <= TINY else pieces, lengths
 
-    def _serialize(self, chunk: Array) -> Buffer:
-        raise NotImplementedError
+    def _stored_bytes(self, stack: Array) -> memoryview:
+        return flat_bytes(np.ascontiguousarray(stack.transpose(self._to_stored), self.stored))
+
+    def _serialize(self, stack: Array) -> Sequence[Buffer]:
+        data = self._stored_bytes(stack)
+        return [data[at : at + self.nbytes] for at in range(0, len(data), self.nbytes)]
 
 
 class TextCodec(ChunkCodec):
     """For strings and bytes of variable length."""
 
-    def _serializer(self) -> "numcodecs.abc.Codec":  # type: ignore[name-defined]  # noqa: F821
-        import numcodecs
-
+    def _serializer(self) -> Any:
         return numcodecs.VLenUTF8() if self.stored.kind == "T" else numcodecs.VLenBytes()
 
     def decode(self, chunks: Packed, into: Array | None = None) -> Array:
@@ -192,8 +190,9 @@ class TextCodec(ChunkCodec):
                 raise DamagedChunkError(row, error) from error
         return stack.reshape(len(stack), *self._stored_shape).transpose(self._from_stored)
 
-    def _serialize(self, chunk: Array) -> Buffer:
-        data: Buffer = self._serializer().encode(chunk.astype(object).reshape(-1))
-        if len(data) > limits.TEXT_CHUNK_BYTES:
+    def _serialize(self, stack: Array) -> Sequence[Buffer]:
+        rows = stack.transpose(self._to_stored).astype(object).reshape(len(stack), -1)
+        pieces = [bytes(self._serializer().encode(row)) for row in rows]
+        if max(map(len, pieces)) > limits.TEXT_CHUNK_BYTES:
             raise MetadataError("a chunk of strings is past the limit of 1 GiB")
-        return bytes(data)
+        return pieces

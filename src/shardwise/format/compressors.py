@@ -14,6 +14,7 @@ import google_crc32c
 import numpy as np
 import zstandard
 from isal import isal_zlib
+from numcodecs import LZ4, blosc
 
 from shardwise.errors import MetadataError
 from shardwise.format import limits
@@ -191,8 +192,6 @@ class Lzma(Step):
 
 class Lz4(Step):
     def __init__(self, options: Document) -> None:
-        from numcodecs import LZ4
-
         self._codec = LZ4(_level(options, "acceleration", 1, 0, 65537))
 
     def encode(self, data: Buffer) -> Buffer:
@@ -206,9 +205,6 @@ class Lz4(Step):
 
 class Blosc(Step):
     def __init__(self, options: Document, itemsize: int) -> None:
-        from numcodecs import blosc
-
-        self._library = blosc
         name = expect(options.get("cname", "lz4"), str, "cname")
         if name not in blosc.list_compressors():
             raise MetadataError(f"blosc has no compressor {name!r:.80}")
@@ -223,7 +219,7 @@ class Blosc(Step):
 
     def encode(self, data: Buffer) -> Buffer:
         try:
-            return self._library.compress(data, *self._settings)  # type: ignore[no-any-return]
+            return blosc.compress(data, *self._settings)  # type: ignore[no-any-return]
         except (RuntimeError, OverflowError) as error:
             raise MetadataError(f"blosc cannot compress {len(data)} bytes: {error}") from error
 
@@ -232,7 +228,7 @@ class Blosc(Step):
         if len(data) < 16 or struct.unpack_from("<I", data, 12)[0] > len(data):
             raise ValueError("the blosc frame is cut short")
         check_inflated(struct.unpack_from("<I", data, 4)[0], limit)
-        return self._library.decompress(data)  # type: ignore[no-any-return]
+        return blosc.decompress(data)  # type: ignore[no-any-return]
 
 
 def blosc_shuffle(shuffle: object, typesize: int) -> str:

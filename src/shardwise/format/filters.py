@@ -1,6 +1,8 @@
 """Steps that rearrange or requantize values, and the allow-list of numcodecs' own."""
 
+import numcodecs
 import numpy as np
+from numcodecs.compat import ensure_ndarray
 
 from shardwise.errors import MetadataError
 from shardwise.format import dtypes
@@ -51,8 +53,6 @@ class Numcodec(Step):
     exact = True
 
     def __init__(self, name: str, options: Document, dtype: DType) -> None:
-        import numcodecs
-
         self._name, self._dtype, self.encoded = name, dtype, dtype
         if name in ("delta", "fixedscaleoffset", "quantize"):
             options = {"dtype": dtype.str} | options
@@ -80,14 +80,10 @@ class Numcodec(Step):
         return size // self._dtype.itemsize * self.encoded.itemsize
 
     def encode(self, data: Buffer) -> Buffer:
-        from numcodecs.compat import ensure_ndarray
-
         with unsuited(self._name):
             return flat_bytes(ensure_ndarray(self._codec.encode(np.frombuffer(data, self._dtype))))
 
     def decode(self, data: Buffer, limit: int) -> Buffer:
-        from numcodecs.compat import ensure_ndarray
-
         if len(data) > self.encoded_size(limit) or (self._name in CHECKSUMS and len(data) <= 4):
             raise ValueError(f"{len(data)} bytes is the wrong size for {self._name}")
         return flat_bytes(ensure_ndarray(self._codec.decode(np.frombuffer(data, self.encoded))))
@@ -105,13 +101,11 @@ class BitRound(Step):
         return size
 
     def encode(self, data: Buffer) -> Buffer:
-        from numcodecs import BitRound
-
         if self._dtype.kind != "f":
             raise MetadataError(f"bitround cannot write {self._dtype}, only floats")
         values = np.frombuffer(data, self._dtype).astype(self._dtype.newbyteorder("="))
         with unsuited("bitround"):
-            rounded = BitRound(self._keep).encode(values).view(values.dtype)
+            rounded = numcodecs.BitRound(self._keep).encode(values).view(values.dtype)
         return flat_bytes(rounded.astype(self._dtype, copy=False))
 
     def decode(self, data: Buffer, limit: int) -> Buffer:
