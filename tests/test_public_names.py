@@ -13,8 +13,8 @@ from shardwise.aio.opening import CreateArguments, OpenArguments
 
 OPENING = "consolidate_metadata create_array create_group open open_array open_group"
 NODE = "attrs read_only stats update_attributes url zarr_format"
-ARRAY = f"""{NODE} append batch chunks dimension_names dtype explain fill_value iter_many nbytes ndim
-    oindex read read_many resize shape shards size stored_chunks vindex write"""
+ARRAY = f"""{NODE} append batch chunks dimension_names dtype explain fill_value iter_many nbytes
+    ndim oindex read read_many resize shape shards size stored_chunks vindex write"""
 GROUP = f"{NODE} create_array create_group keys members require_group"
 ERRORS = """ConflictError CorruptDataError MetadataError NotFoundError ShardwiseError StoreError
     TransientError"""

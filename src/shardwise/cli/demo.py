@@ -23,4 +23,7 @@ def demo() -> None:
     click.secho(f"{'read':<28}{'requests':>10}{'bytes':>12}{'time':>10}", bold=True)
     for name, requests, size, seconds in steps:
         click.echo(f"{name:<28}{requests:>10}{size_text(size):>12}{seconds * 1000:>7.0f} ms")
-    click.echo("\nAll values are right. Next, on data of your own: shardwise info URL")
+    click.echo(
+        "\nAll values are right. The bytes include gaps that cost less time than another request."
+        "\nNext, on data of your own: shardwise info URL"
+    )

@@ -1,0 +1,84 @@
+"""Samples a second through PyTorch's DataLoader, from a simulated S3 that is 30 ms away.
+
+    pip install torch && python -m benchmarks.dataloader
+
+Every library reads the same patches, a batch at a time and concurrently, in workers that persist.
+Rounds are interleaved, the first is not counted, and every sample is checked.
+"""
+
+import statistics
+import time
+from importlib.metadata import version
+
+import numpy as np
+import torch
+from torch.utils.data import DataLoader, Dataset
+
+from benchmarks.clients import CLIENTS, Remote
+from benchmarks.data import Data, boxes
+from benchmarks.servers import set_link, simulated
+
+DATA = Data((512, 512, 512), "uint8", (32, 32, 32), (256, 256, 256), "zstd")
+LINK = {"first_byte": 0.030, "connect": 0.005, "stream_rate": 80e6, "link_rate": 1.25e9}
+PATCH, BATCH, WORKERS = (32, 32, 32), 32, 2
+SAMPLES, ROUNDS = 256, 3
+# Only shardwise may be forked from a parent that has read.
+RUNS = [("shardwise", "fork")] + [
+    (name, "spawn")
+    for name in ("shardwise", "zarr", "zarr-tuned", "tensorstore", "tensorstore-tuned")
+]
+
+
+class Patches(Dataset):
+    def __init__(self, name: str, port: int) -> None:
+        self.name, self.port, self.array = name, port, None
+
+    def __getitems__(self, selections):
+        if self.array is None:
+            self.client = CLIENTS[self.name]()
+            self.array = self.client.open(Remote(self.port), "r")
+        return self.client.read_many(self.array, selections)
+
+
+def make_loader(name: str, start: str, port: int, selections: list) -> DataLoader:
+    patches = Patches(name, port)
+    if start == "fork":
+        patches.__getitems__(boxes(DATA, 1, PATCH))
+    return DataLoader(
+        patches,
+        BATCH,
+        sampler=selections,
+        num_workers=WORKERS,
+        multiprocessing_context=start,
+        persistent_workers=True,
+    )
+
+
+def main() -> None:
+    DATA.prepare(filled=True)
+    truth, selections, rates = DATA.truth(), [], {run: [] for run in RUNS}
+    traffic = {}
+    with simulated(DATA.folder) as port:
+        set_link(port, LINK)
+        loaders = {run: make_loader(*run, port, selections) for run in RUNS}
+        for seed in range(1 + ROUNDS):
+            selections[:] = boxes(DATA, SAMPLES, PATCH, seed)
+            expected = np.stack([truth[selection] for selection in selections])
+            for run, loader in loaders.items():
+                start = time.perf_counter()
+                batches = list(loader)
+                rates[run].append(SAMPLES / (time.perf_counter() - start))
+                traffic[run] = set_link(port, LINK)
+                np.testing.assert_array_equal(torch.cat(batches).numpy(), expected)
+    print(DATA, *(f"{name} {version(name)}" for name in ("torch", "zarr", "tensorstore")), sep="; ")
+    for (name, start), (_, *counted) in rates.items():
+        spread = f"{min(counted):.0f} to {max(counted):.0f}"
+        last = traffic[name, start]
+        print(
+            f"{name:<20}{start:<8}{statistics.median(counted):6.0f} samples/s ({spread}); each "
+            f"{last['requests'] / SAMPLES:.1f} requests, {last['bytes'] / SAMPLES / 1e3:.0f} kB"
+        )
+
+
+if __name__ == "__main__":
+    main()
