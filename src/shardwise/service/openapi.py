@@ -1,8 +1,8 @@
 """The description at /openapi.json."""
 
+from importlib.metadata import version
 from typing import Any
 
-from shardwise import __version__
 from shardwise.service.content import BINARY
 from shardwise.service.formats import MEDIA_TYPES
 
@@ -61,7 +61,7 @@ def describe() -> dict[str, Any]:
     formats = [*dict.fromkeys(MEDIA_TYPES.values())]
     return {
         "openapi": "3.1.0",
-        "info": {"title": "shardwise", "version": __version__},
+        "info": {"title": "shardwise", "version": version("shardwise")},
         "components": {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
         "security": [{"token": []}, {}],
         "paths": {
