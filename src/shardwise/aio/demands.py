@@ -19,7 +19,8 @@ from shardwise.store.direct import Handle
 
 BATCH_BYTES = 1 << 20  # decoded in one go, by one thread
 # Chunks are decoded and moved as a stack, unless they are this large or this few.
-LARGE, FEW = 32 << 10, 6
+SINGLY, FEW = 256 << 10, 6
+LARGE = 32 << 10  # from here on, it pays to keep a chunk from being copied whole
 
 
 class Demand(ABC):
@@ -114,7 +115,7 @@ class Decode(Demand):
                 source.read_into(int(found.starts[0]), flat_bytes(into))
             else:
                 self._decode_stack(found, source, into)
-        elif count <= FEW or self.work >= LARGE or self._context.cache:
+        elif count <= FEW or self.work >= SINGLY or self._trimmed or self._context.cache:
             self._decode_each(found, source)
         else:
             new = np.ones(count, bool)
