@@ -17,7 +17,7 @@ from shardwise.plan.tiling import Position, Tiling
 from shardwise.store.direct import BufferHandle, DirectStore, Handle
 
 SMALL_OBJECT = 32 << 10  # decoded bytes; such objects are read whole, many in one go
-CACHED_INDEX = 16 << 10  # a smaller index is read again in less time than it is looked up
+CACHED_INDEX = 1 << 10  # a smaller index is not worth remembering
 
 
 class DirectReader:

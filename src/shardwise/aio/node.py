@@ -1,10 +1,12 @@
 """What arrays and groups share."""
 
+import asyncio
 import copy
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from types import MappingProxyType
 from typing import Any, get_args
+from weakref import WeakKeyDictionary
 
 from shardwise import runtime
 from shardwise.aio.documents import change_field
@@ -95,9 +97,15 @@ class Node:
 
     async def _change(self, field: str, change: Callable[[Any], object]) -> None:
         self._check_writable()
-        changing = change_field(self._store, self._document, field, change)
-        stored = await runtime.current().call(changing)
-        self._document = self._document | {field: stored}
+        turns = runtime.current().shared("metadata", WeakKeyDictionary[Node, asyncio.Lock])
+
+        async def in_turn() -> None:
+            # Or the change that was stored first could be the last that this object hears of.
+            async with turns.setdefault(self, asyncio.Lock()):
+                stored = await change_field(self._store, self._document, field, change)
+                self._document = self._document | {field: stored}
+
+        await runtime.current().call(in_turn())
 
     def _check_writable(self) -> None:
         if self.read_only:

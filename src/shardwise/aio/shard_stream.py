@@ -61,7 +61,8 @@ class ShardStream:
 
     def __init__(self, sharding: Sharding, batches: Batches, may_be_empty: bool, memory: int):
         self._sharding, self._batches, self._may_be_empty = sharding, batches, may_be_empty
-        self.size_hint, self.memory, self.size = sharding.largest, memory, 0
+        self.size_hint: int | None = sharding.largest
+        self.memory, self.size = memory, 0
         self._started: list[AsyncGenerator[Buffer, None]] = []
 
     def __aiter__(self) -> AsyncGenerator[Buffer, None]:

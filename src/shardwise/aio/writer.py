@@ -214,6 +214,8 @@ class Writer:
         key, sharding = self._objects.key(position), self._objects.sharding
         if sharding and stream_memory:
             body = ShardStream(sharding, batches, version is not None, stream_memory)
+            if self._metadata.dtype.hasobject:  # their bound is so loose that parts would be huge
+                body.size_hint = None
             try:
                 async with contextlib.aclosing(body):
                     await self._channel.write_stream(key, body, if_absent, version)
