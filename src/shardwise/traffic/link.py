@@ -65,9 +65,13 @@ class Link:
             return
         now = self.clock()
         seconds = now - body.began
-        own_lag = min(self.cpu_time(now) - body.cpu, seconds, LONGEST_LAG)
+        # The first bodies meet our loop at its busiest, and a wrong "thin" would last.
+        longest_lag = LONGEST_LAG * (4 if self._timed_bytes < 2e6 else 1)
+        own_lag = min(self.cpu_time(now) - body.cpu, seconds, longest_lag)
         self._carried = 0.95 * self._carried + body.under_way
-        self._waited = 0.95 * self._waited + seconds - own_lag
+        waited = seconds - own_lag
+        one_stream = min(body.size / 50e6, 0.003)  # what it may take even on an empty link
+        self._waited = 0.95 * self._waited + (waited if waited > one_stream else 0)
         self._timed_bytes += body.size
         if body.size >= 1 << 19:
             rate = body.size / max(seconds, 1e-4)
