@@ -21,7 +21,10 @@ def subject(request, tmp_path):
     if kind in ("memory", "local"):
         place = (f"memory://{tmp_path.name}/data" if kind == "memory" else tmp_path, None)
     elif kind == "s3":
-        place = request.getfixturevalue("s3")
+        url, options = request.getfixturevalue("s3")
+        # MinIO may reset a connection after a 412, and a bare backend does not retry.
+        fresh = {**options.get("client_options", {}), "pool_max_idle_per_host": "0"}
+        place = url, {**options, "client_options": fresh}
     else:
         server = request.getfixturevalue("server")
         place = {"gcs": server.gcs, "http": server.http}.get(kind, server.s3)()

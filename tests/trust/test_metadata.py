@@ -123,6 +123,7 @@ def test_filters_agree_with_zarr_python(tmp_path, dtype, chosen, version):
     values, settings = (VALUES % 7 * 7.31).astype(dtype), chosen.get_config()
     if version == 3:
         dtype, settings = dtype.replace(">", "<"), json.loads(json.dumps(settings))
+        values = values.astype(dtype)  # zarr-python 3.4 garbles big-endian input to a filter
         if settings.get("dtype") == ">i4":
             settings |= {"dtype": "<i4", "astype": "<i4"}
         chosen = codec(f"numcodecs.{settings.pop('id')}", **settings)

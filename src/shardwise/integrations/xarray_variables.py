@@ -19,6 +19,9 @@ from shardwise.errors import MetadataError
 
 DIMENSIONS = "_ARRAY_DIMENSIONS"
 
+# As `open_zarr` does: by chunk up to xarray 2026.9, and by shard in 2026.12.
+_PREFERS_SHARDS = tuple(map(int, xarray.__version__.split(".")[:2])) > (2026, 9)
+
 
 def visible(attributes: Mapping[str, Any]) -> dict[str, Any]:
     """Without NCZarr's own."""
@@ -60,10 +63,11 @@ class Member:
         self.values, self.dimensions = LazyValues(array), _dimensions(array)
         self.attributes = dict(array.attrs) if array.zarr_format == 3 else visible(array.attrs)
         self.is_time = "since" in str(self.attributes.get("units"))
+        preferred = array.shards if array.shards and _PREFERS_SHARDS else array.chunks
         self._encoding: dict[str, Any] = {
             "chunks": array.chunks,
             "shards": array.shards,
-            "preferred_chunks": dict(zip(self.dimensions, array.chunks)),
+            "preferred_chunks": dict(zip(self.dimensions, preferred)),
         }
         if array.dtype.kind == "T":
             self._encoding["dtype"] = array.dtype
