@@ -1,5 +1,6 @@
 """From the codecs that metadata lists to the objects that run them."""
 
+import re
 from collections.abc import Callable
 
 import numpy as np
@@ -155,15 +156,30 @@ def _bytes_step(name: str, options: Document, dtype: DType) -> Step:
         return compressors.Blosc(options, 1 if dtype.hasobject else dtype.itemsize)
     if name == "crc32c" and options.get("location") != "start":
         return compressors.Crc32c()
+    if name == "shuffle" and options.get("elementsize") == 0:  # netCDF's word for "as the type"
+        options = options | {"elementsize": dtype.itemsize}
     if name in (*CHECKSUMS, "shuffle"):
         return Numcodec(name, options, _BYTE)
     raise MetadataError(f"codec {name!r:.80} is not supported")
 
 
-def from_v2(document: Document, chunks: Shape) -> ChunkCodec:
+def listed_in_v2(document: Document) -> Listed:
+    """The filters and the compressor, by name and settings, in the order of encoding."""
+
+    def as_in_v3(codec: object) -> Document:
+        # netCDF's library has written numbers as text.
+        settings = {
+            name: int(value) if re.fullmatch(r"'-?[0-9]{1,18}'", repr(value)) else value
+            for name, value in expect(codec, dict, "a codec").items()
+        }
+        return {"name": settings.pop("id", None), "configuration": settings}
+
     codecs = [*expect(document.get("filters") or [], list, "filters"), document.get("compressor")]
-    fields = [dict(expect(codec, dict, "a codec")) for codec in codecs if codec is not None]
-    listed = _listed([{"name": codec.pop("id", None), "configuration": codec} for codec in fields])
+    return _listed([as_in_v3(codec) for codec in codecs if codec is not None])
+
+
+def from_v2(document: Document, chunks: Shape) -> ChunkCodec:
+    listed = listed_in_v2(document)
     if document.get("order", "C") not in ("C", "F"):
         raise MetadataError(f"order must be 'C' or 'F', not {document['order']!r:.80}")
     axes = _transposition({"order": document.get("order", "C")}, len(chunks))

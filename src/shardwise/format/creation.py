@@ -17,7 +17,7 @@ ShapeLike: TypeAlias = int | Sequence[int]
 Codec: TypeAlias = str | Mapping[str, Any]
 
 _DEFAULTS: dict[str, Document] = {
-    "zstd": {"level": 0, "checksum": False},
+    "zstd": {"level": 0, "checksum": True},
     "gzip": {"level": 5},
     "blosc": {"cname": "zstd", "clevel": 5, "shuffle": "shuffle", "blocksize": 0},
     "crc32c": {},

@@ -4,12 +4,20 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from shardwise.errors import InvalidArgumentError
+from shardwise.errors import ConflictError, InvalidArgumentError, StoreError
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
 """Flat, contiguous bytes."""
 
 Body: TypeAlias = Buffer | Sequence[Buffer] | AsyncIterable[Buffer]
+
+
+class NoConditionsError(StoreError):
+    """The store cannot make a write conditional. Nothing was written."""
+
+
+class ResentConflictError(ConflictError):
+    """A conflict after an attempt whose outcome is unknown, so the other writer may be us."""
 
 
 class ObjectInfo(NamedTuple):

@@ -12,13 +12,21 @@ import numpy as np
 from shardwise import runtime
 from shardwise.errors import ConflictError, NotFoundError, ThrottledError, TransientError
 from shardwise.plan.ranges import split
-from shardwise.store.contract import Buffer, Entry, ObjectInfo, Reply, Store
+from shardwise.store.contract import (
+    Buffer,
+    Entry,
+    NoConditionsError,
+    ObjectInfo,
+    Reply,
+    ResentConflictError,
+    Store,
+)
 from shardwise.store.direct import DirectStore
 from shardwise.traffic.hedge import Hedger
 from shardwise.traffic.limiter import Limiter
 from shardwise.traffic.link import Link
 from shardwise.traffic.retry import RetryPolicy
-from shardwise.traffic.tasks import each
+from shardwise.traffic.tasks import each, outlast
 
 T = TypeVar("T")
 
@@ -60,8 +68,8 @@ class Fetched(NamedTuple):
 class Channel:
     """`patience` is how long a request lets later ones go first; see `Gate.acquire`."""
 
-    def __init__(self, store: Store) -> None:
-        self.store, self.counts = store, Stats()
+    def __init__(self, store: Store, single_writer: bool = False) -> None:
+        self.store, self.counts, self.single_writer = store, Stats(), single_writer
         self.direct = store if isinstance(store, DirectStore) else None
         self._name = ("endpoint", store.endpoint)
 
@@ -223,6 +231,11 @@ class Channel:
     async def head(self, key: str) -> ObjectInfo:
         return await self._retry(lambda: self.store.head(key))
 
+    async def require_conditions(self, key: str) -> None:
+        """Before a write that is safe only with its condition. Raises `NoConditionsError`."""
+        if not self.single_writer and (check := getattr(self.store, "check_conditions", None)):
+            await check(key)
+
     async def write(
         self,
         key: str,
@@ -230,16 +243,17 @@ class Channel:
         if_absent: bool = False,
         version: str | None = None,
     ) -> str | None:
-        """A conflict may be with our own attempt, if that landed and its reply was lost."""
-
-        async def attempt() -> str | None:
+        async def send(if_absent: bool, version: str | None) -> str | None:
             endpoint = self.endpoint
             began = endpoint.link.clock()
-            written = await self.store.write(key, buffers, if_absent=if_absent, version=version)
+            # A request that was merely hung up on could still land, after the call has ended.
+            written = await outlast(
+                self.store.write(key, buffers, if_absent=if_absent, version=version)
+            )
             endpoint.limiter.note_write(endpoint.link.clock() - began)
             return written
 
-        written = await self._retry(attempt, 0.01)
+        written = await self._write(send, if_absent, version, slots=1)
         self.counts.bytes_written += sum(map(len, buffers))
         return written
 
@@ -247,9 +261,38 @@ class Channel:
         self, key: str, body: AsyncIterable[Buffer], if_absent: bool, version: str | None
     ) -> str | None:
         """Each attempt iterates `body` anew. It waits on its producer, so it holds no slot."""
-        return await self._retry(
-            lambda: self.store.write(key, body, if_absent=if_absent, version=version), slots=0
-        )
+
+        def send(if_absent: bool, version: str | None) -> Awaitable[str | None]:
+            return self.store.write(key, body, if_absent=if_absent, version=version)
+
+        return await self._write(send, if_absent, version, slots=0)
+
+    async def _write(
+        self,
+        send: Callable[[bool, str | None], Awaitable[str | None]],
+        if_absent: bool,
+        version: str | None,
+        slots: int,
+    ) -> str | None:
+        may_have_landed = False
+
+        async def attempt() -> str | None:
+            nonlocal may_have_landed
+            try:
+                return await send(if_absent, version)
+            except NoConditionsError:
+                if not self.single_writer:
+                    raise
+                return await send(False, None)
+            except TransientError as error:
+                may_have_landed |= not isinstance(error, ThrottledError)
+                raise
+            except ConflictError as error:
+                if may_have_landed:
+                    raise ResentConflictError(str(error)) from None
+                raise
+
+        return await self._retry(attempt, 0.01, slots)
 
     async def until_no_conflict(self, attempt: Callable[[], Awaitable[T]]) -> T:
         """Repeat a read, modify and swap until it wins. Some writer wins every round."""
@@ -269,7 +312,7 @@ class Channel:
             await asyncio.sleep(policy.uniform(0, min(took * min(conflicts, 8), 2.0)))
 
     async def delete(self, key: str) -> None:
-        await self._retry(lambda: self.store.delete(key), 0.01)
+        await self._retry(lambda: outlast(self.store.delete(key)), 0.01)
 
     async def list(self, prefix: str, recursive: bool) -> AsyncIterator[Entry]:
         endpoint, seen = self.endpoint, set()

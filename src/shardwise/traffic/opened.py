@@ -33,15 +33,15 @@ PINNED_ATTEMPTS = 3  # before a reader stops racing a writer, and takes one requ
 class OpenedStore(Store):
     """May be used from any event loop."""
 
-    def __init__(self, backend: Store, prefix: str) -> None:
+    def __init__(self, backend: Store, prefix: str, single_writer: bool = False) -> None:
         self.backend, self.prefix = backend, prefix
         self.url = backend.locate(prefix) if prefix else backend.url
         self.writable = backend.writable
-        self.channel = Channel(backend)
+        self.channel = Channel(backend, single_writer)
         self.folder = f"{prefix}/" if prefix else ""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return OpenedStore, (self.backend, self.prefix)
+        return OpenedStore, (self.backend, self.prefix, self.channel.single_writer)
 
     def __repr__(self) -> str:
         return f"<shardwise.Store {self.url}>"
@@ -51,10 +51,13 @@ class OpenedStore(Store):
         return self.channel.stats
 
     def child(self, path: str) -> "OpenedStore":
-        return OpenedStore(self.backend, self.folder + check_key(path))
+        return self._at(self.folder + check_key(path))
 
     def parent(self) -> "OpenedStore | None":
-        return OpenedStore(self.backend, self.prefix.rpartition("/")[0]) if self.prefix else None
+        return self._at(self.prefix.rpartition("/")[0]) if self.prefix else None
+
+    def _at(self, prefix: str) -> "OpenedStore":
+        return OpenedStore(self.backend, prefix, self.channel.single_writer)
 
     def check_writable(self) -> None:
         if not self.writable:
@@ -133,15 +136,18 @@ def open_store(
 
 
 def resolve(
-    url: StoreLike, storage_options: Mapping[str, Any] | None = None, fsync: bool = False
+    url: StoreLike,
+    storage_options: Mapping[str, Any] | None = None,
+    fsync: bool = False,
+    single_writer: bool = False,
 ) -> OpenedStore:
     if not isinstance(url, Store):
-        return OpenedStore(*open_backend(url, storage_options, fsync=fsync))
+        return OpenedStore(*open_backend(url, storage_options, fsync=fsync), single_writer)
     if storage_options or fsync:
         raise InvalidArgumentError("storage_options and fsync go with a URL, not with a Store")
     if isinstance(url, OpenedStore):
-        return OpenedStore(url.backend, url.prefix)
-    return OpenedStore(url, "")
+        return OpenedStore(url.backend, url.prefix, single_writer)
+    return OpenedStore(url, "", single_writer)
 
 
 class _ResumingReply(Reply):

@@ -9,6 +9,10 @@ from typing import Any, TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
+# Seconds. Long enough for a server to answer a request that it has received whole, and short
+# enough that a dead one does not make Ctrl-C look broken.
+GRACE = 10.0
+
 
 async def each(
     function: Callable[[T], Coroutine[Any, Any, object]],
@@ -58,6 +62,22 @@ async def gather(function: Callable[[T], Coroutine[Any, Any, R]], items: Iterabl
 
     await each(run, enumerate(items))
     return [results[number] for number in range(len(results))]
+
+
+async def outlast(coroutine: Coroutine[Any, Any, R]) -> R:
+    """If the caller is cancelled, the coroutine first gets `GRACE` seconds to end by itself."""
+    loop = asyncio.get_running_loop()
+    task = loop.create_task(coroutine)
+    try:
+        await asyncio.wait([task])
+    except asyncio.CancelledError:
+        deadline = loop.time() + GRACE
+        while not task.done() and (left := deadline - loop.time()) > 0.001:
+            with contextlib.suppress(asyncio.CancelledError):
+                await asyncio.wait([task], timeout=left)
+        await cancel_all([task])
+        raise
+    return task.result()
 
 
 async def cancel_all(tasks: Collection["asyncio.Future[Any]"]) -> None:
