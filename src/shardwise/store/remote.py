@@ -19,6 +19,10 @@ SILENCE_TIMEOUT = 30
 """Seconds that a read waits for its next byte."""
 
 
+class ExplainedDenialError(AccessDeniedError):
+    """A refusal with a stated cause, such as an archived object. It never stands for absence."""
+
+
 class HeldReply(Reply):
     """A reply whose body is at hand."""
 
