@@ -1,12 +1,14 @@
 """The exact requests of typical reads, on a link whose estimate is held still."""
 
 import asyncio
+import contextlib
 
 import numpy as np
 import pytest
 
 import shardwise
 from shardwise.traffic.link import Link
+from tests.service.running import until
 
 VALUES = np.arange(1, 1 + 512 * 512, dtype="uint32").reshape(512, 512)
 CHUNK, INDEX = 64 * 64 * 4, 16 * 16 + 4
@@ -173,11 +175,49 @@ def test_explain_foretells_the_read_and_fetches_no_chunk(make, server):
     assert (told.requests, told.bytes) == (len(log), sum(r.sent for r in log)) == (4, 4 * CHUNK)
 
 
-def test_the_memory_budget_bounds_what_is_in_flight(make, server):
-    array, _ = make(opening={"max_memory": 3 * CHUNK}, shards=None)
-    server.latency, server.most_in_flight = 0.005, 0
-    assert (array[...] == VALUES).all()
+async def test_the_memory_budget_bounds_what_is_in_flight(make, server):
+    """One read paces itself. It is only the budget that holds back many at once."""
+    array = make(opening={"max_memory": 3 * CHUNK}, shards=None)[0]._inner
+    server.latency, server.most_in_flight = 0.02, 0
+    bands = await asyncio.gather(*(array.read(np.s_[y : y + 64]) for y in range(0, 512, 64)))
+    assert (np.vstack(bands) == VALUES).all()
     assert server.most_in_flight <= 3
+
+
+@pytest.fixture(params=["blocking", "aio"])
+def iter_many(request):
+    def through_aio(array, selections):
+        results = array._inner.iter_many(selections)
+        with asyncio.Runner() as runner:
+
+            async def take():
+                return await anext(results)
+
+            while True:
+                yield runner.run(take())
+
+    return through_aio if request.param == "aio" else shardwise.Array.iter_many
+
+
+def test_iter_many_reads_ahead_of_its_consumer_but_only_within_the_budget(make, server, iter_many):
+    array, _ = make(opening={"max_memory": 16 * CHUNK}, shards=None)
+    taken = []
+
+    def selections():
+        for y, x in np.ndindex(8, 8):
+            taken.append(f"c/{y}/{x}")
+            yield np.s_[64 * y : 64 * y + 64, 64 * x : 64 * x + 64]
+
+    with contextlib.closing(iter_many(array, selections())) as results:
+        assert not taken and not server.log
+        for used, (y, x) in enumerate(np.ndindex(3, 8), 1):
+            assert (next(results) == VALUES[64 * y : 64 * y + 64, 64 * x : 64 * x + 64]).all()
+            assert used + 4 <= len(taken) <= used + 16
+            # With nobody asking for them, the next four arrive.
+            ahead = {f"data/{key}" for key in taken[used : used + 4]}
+            until(lambda ahead=ahead: ahead <= {request.key for request in server.log})
+    keys = [key for _, key, _ in asked(server)]
+    assert len(keys) == len({*keys}) and {*keys} <= {*taken}
 
 
 async def test_read_ranges_merges_and_keeps_to_one_version(server, link):
