@@ -7,20 +7,57 @@ import contextlib
 import ctypes
 import itertools
 import os
+import queue
 import sys
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable
 from typing import Any, Generic, TypeVar, cast
 
-if sys.platform == "win32":
-    from asyncio import new_event_loop
-else:
-    from uvloop import new_event_loop
+from uvloop import new_event_loop
 
 T = TypeVar("T")
 
 CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+STUCK_AFTER = 30  # seconds of cleaning up, after which another Ctrl-C gives up on it
+
+
+class Pool:
+    """Worker threads. Unlike `ThreadPoolExecutor`, Ctrl-C in `submit` leaves no lock held."""
+
+    def __init__(self, size: int) -> None:
+        self._size, self._threads = size, list[threading.Thread]()
+        self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+
+    def submit(self, function: Callable[..., T], *args: Any) -> concurrent.futures.Future[T]:
+        future: concurrent.futures.Future[T] = concurrent.futures.Future()
+
+        def task() -> None:
+            if future.set_running_or_notify_cancel():
+                try:
+                    future.set_result(function(*args))
+                except BaseException as error:
+                    future.set_exception(error)
+
+        if len(self._threads) < self._size:
+            self._threads.append(_start_thread("shardwise-worker", self._serve))
+        self._tasks.put(task)
+        return future
+
+    def _serve(self) -> None:
+        while task := self._tasks.get():
+            task()
+            del task  # or an idle worker would keep its last buffers
+        self._tasks.put(None)
+
+    def shutdown(self) -> None:
+        self._tasks.put(None)
+
+
+def _start_thread(name: str, target: Callable[[], object]) -> threading.Thread:
+    thread = threading.Thread(target=target, name=name, daemon=True)
+    thread.start()
+    return thread
 
 
 class Runtime:
@@ -32,7 +69,8 @@ class Runtime:
         self._thread: threading.Thread | None = None
         self._shared: dict[Hashable, Any] = {}
         self._closers: list[Callable[[], Awaitable[object]]] = []
-        self._pool = concurrent.futures.ThreadPoolExecutor(max(2, CORES), "shardwise-worker")
+        self._pool = Pool(max(2, CORES))
+        self._exiting = False
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
@@ -41,10 +79,7 @@ class Runtime:
             with self._lock:
                 if self._loop is None:
                     loop = new_event_loop()
-                    self._thread = threading.Thread(
-                        target=loop.run_forever, name="shardwise-io", daemon=True
-                    )
-                    self._thread.start()
+                    self._thread = _start_thread("shardwise-io", loop.run_forever)
                     self._loop = loop
         return self._loop
 
@@ -65,7 +100,11 @@ class Runtime:
         if asyncio._get_running_loop() is self.loop:
             coroutine.close()
             raise RuntimeError("a blocking call on shardwise's own loop; use shardwise.aio here")
-        return Job(coroutine, self.loop).wait()
+        try:
+            return Job(coroutine, self.loop).wait()
+        finally:
+            if self._exiting:  # called by an exit handler that runs after ours
+                self.close()
 
     async def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Await a coroutine on the loop, from any loop."""
@@ -77,10 +116,7 @@ class Runtime:
         self, function: Callable[..., T], *args: Any, on_cancel: Callable[[], object] = bool
     ) -> T:
         """Call a function on a worker. Even if cancelled, it is over when this returns."""
-        try:
-            future = self._pool.submit(function, *args)
-        except RuntimeError:  # the interpreter is exiting, and pools take no more work
-            return function(*args)
+        future = self._pool.submit(function, *args)
         return await _finish(future, lambda: future.cancel() or on_cancel())
 
     def spread(self, function: Callable[[T], object], items: Iterable[T]) -> None:
@@ -93,30 +129,40 @@ class Runtime:
         if len(first) == 1:
             function(first[0])
             return
-        rest, lock, failed = itertools.chain(first, rest), threading.Lock(), threading.Event()
+        rest, taking = itertools.chain(first, rest), threading.Lock()
+        errors, helping = list[BaseException](), [threading.Lock() for _ in first[1:CORES]]
 
         def drain() -> None:
-            try:
-                while not failed.is_set():
-                    with lock:
-                        taken = list(itertools.islice(rest, 1))
-                    if not taken:
-                        return
-                    function(taken[0])
-            except BaseException:
-                failed.set()
-                raise
+            while not errors:
+                with taking:
+                    taken = list(itertools.islice(rest, 1))
+                if not taken:
+                    return
+                function(taken[0])
 
-        helpers = []
+        def assist(busy: threading.Lock) -> None:
+            with busy:
+                try:
+                    drain()
+                except BaseException as error:
+                    errors.append(error)
+
+        def join() -> None:
+            for busy in helping:
+                with busy:
+                    pass
+
         try:
-            with contextlib.suppress(RuntimeError):  # as in `work`
-                helpers += [self._pool.submit(drain) for _ in first[1:CORES]]
+            for busy in helping:
+                self._pool.submit(assist, busy)
             drain()
-        finally:
-            begun = [helper for helper in helpers if not helper.cancel()]
-            concurrent.futures.wait(begun)
-        for helper in begun:
-            helper.result()
+            join()
+        except BaseException as error:
+            errors.append(error)
+            _despite_ctrl_c(join)
+            raise
+        if errors:
+            raise errors[0]
 
     async def aclose(self) -> None:
         """Close the pooled resources. Runs on the loop."""
@@ -124,7 +170,8 @@ class Runtime:
             await self._closers.pop()()
 
     def close(self) -> None:
-        """End what still runs on the loop, then the loop's thread."""
+        """At exit: end what runs on the loop. Its thread stays, for later exit handlers."""
+        self._exiting = True
         if self._thread is None:
             return
 
@@ -134,13 +181,11 @@ class Runtime:
                     task.cancel()
                 await asyncio.wait(others, timeout=2)
             await self.aclose()
+            self._shared.clear()
 
-        concurrent.futures.wait([Job(wind_down(), self.loop).outcome], timeout=5)
+        concurrent.futures.wait([Job(wind_down(), self.loop).start().outcome], timeout=5)
         # obstore's threads abort the process if they still want the GIL during finalization.
         time.sleep(0.02)
-        self.loop.call_soon_threadsafe(self.loop.stop)
-        self._thread.join(1)
-        self._loop = self._thread = None
 
 
 class Job(Generic[T]):
@@ -148,14 +193,26 @@ class Job(Generic[T]):
 
     def __init__(self, coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop):
         self.outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
-        self._loop = loop
-        loop.call_soon_threadsafe(self._start, coroutine)
+        self._coroutine, self._loop = coroutine, loop
+        self._task: asyncio.Task[T] | None = None
+        self._started = self._ended = False
+        # A bare lock, since Ctrl-C can leave the condition inside a future locked.
+        self._running = threading.Lock()
+        self._running.acquire()
 
-    def _start(self, coroutine: Coroutine[Any, Any, Any]) -> None:
-        self._task = self._loop.create_task(coroutine)
-        self._task.add_done_callback(self._report)
+    def start(self) -> "Job[T]":
+        if not self._started:
+            self._started = True
+            self._loop.call_soon_threadsafe(self._begin)
+        return self
 
-    def _report(self, task: "asyncio.Task[Any]") -> None:
+    def _begin(self) -> "asyncio.Task[T]":
+        if self._task is None:
+            self._task = self._loop.create_task(self._coroutine)
+            self._task.add_done_callback(self._report)
+        return self._task
+
+    def _report(self, task: "asyncio.Task[T]") -> None:
         if task.cancelled():
             self.outcome.cancel()
             self.outcome.set_running_or_notify_cancel()
@@ -163,21 +220,41 @@ class Job(Generic[T]):
             self.outcome.set_exception(error)
         else:
             self.outcome.set_result(task.result())
+        self._ended = True
+        self._running.release()
 
     def cancel(self) -> None:
-        self._loop.call_soon_threadsafe(lambda: self._task.cancel())
+        self._loop.call_soon_threadsafe(lambda: self._begin().cancel())
 
     def wait(self) -> T:
-        """Ctrl-C cancels the job and lets it clean up."""
+        """Ctrl-C, wherever it strikes, cancels the job and is raised once the job has ended."""
         try:
-            return self.outcome.result()
-        finally:
-            if not self.outcome.done():
-                self.cancel()
-                concurrent.futures.wait([self.outcome], timeout=5)
+            self.start()
+            while not self._running.acquire(timeout=0.1):
+                pass  # a signal that comes just before the wait begins does not end it
+        except BaseException:
+            _despite_ctrl_c(self._stop)
+            raise
+        return self.outcome.result()
+
+    def _stop(self) -> None:
+        if not self._ended:
+            self.cancel()
+            self._running.acquire()
 
     async def finish(self) -> T:
-        return await _finish(self.outcome, self.cancel)
+        return await _finish(self.start().outcome, self.cancel)
+
+
+def _despite_ctrl_c(wait: Callable[[], object]) -> None:
+    began = time.monotonic()
+    while True:
+        try:
+            wait()
+            return
+        except KeyboardInterrupt:
+            if time.monotonic() - began > STUCK_AFTER:
+                raise
 
 
 def inline(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -224,7 +301,7 @@ async def lend_loop() -> AsyncIterator[None]:
     finally:
         lent, _current = _current, previous
         await lent.aclose()
-        lent._pool.shutdown(wait=False)
+        lent._pool.shutdown()
 
 
 def _start_afresh() -> None:
@@ -236,5 +313,4 @@ def _start_afresh() -> None:
 
 
 atexit.register(lambda: _current.close())
-if sys.platform != "win32":
-    os.register_at_fork(after_in_child=_start_afresh)
+os.register_at_fork(after_in_child=_start_afresh)

@@ -1,3 +1,4 @@
+import asyncio
 import collections
 import sys
 import uuid
@@ -118,8 +119,30 @@ def test_mistakes_create_nothing(tmp_path, monkeypatch):
     assert not [*tmp_path.iterdir()]
 
 
-def test_an_array_is_not_overwritten_while_it_is_the_source(tmp_path):
-    array = shardwise.create_array(tmp_path, data=VALUES)
-    with pytest.raises(ValueError, match="reads from"):
-        shardwise.from_dask(array.to_dask()[1:] + 1, tmp_path, overwrite=True)
-    np.testing.assert_array_equal(zarr.open_array(tmp_path)[...], VALUES)
+@pytest.mark.parametrize("hidden", [False, True])
+def test_an_array_may_be_replaced_by_what_is_computed_from_it(writable, hidden):
+    url, options = writable
+    array = shardwise.create_array(url, data=VALUES, storage_options=options)
+    source = array.to_dask()[1:] + 1
+    if hidden:  # from any look at the graph
+        source = dask.array.from_delayed(dask.delayed(lambda: array[1:] + 1)(), source.shape, "i8")
+    new = shardwise.from_dask(source, url, overwrite=True, storage_options=options, chunks=7)
+    np.testing.assert_array_equal(new[...], VALUES[1:] + 1)
+    assert keys_of(url, options) == {"zarr.json", "c/0/0"}
+
+
+def test_a_computation_that_fails_leaves_the_old_array(writable):
+    url, options = writable
+    array = shardwise.create_array(url, data=VALUES, storage_options=options)
+    before, source = keys_of(url, options), array.to_dask().map_blocks(lambda _: 1 / 0, dtype="u1")
+    with pytest.raises(ZeroDivisionError):
+        shardwise.from_dask(source, url, overwrite=True, storage_options=options)
+    np.testing.assert_array_equal(array[...], VALUES)
+    assert keys_of(url, options) == before
+
+
+def keys_of(url, options):
+    async def listed():
+        return {key async for key, _ in shardwise.open_store(url, storage_options=options).list()}
+
+    return asyncio.run(listed())

@@ -44,7 +44,7 @@ REFUSED = [
     (v2(order="K"), "order"),
     (v2(compressor="zlib"), "must be an object"),
     (v2(dimension_separator="_"), "separator"),
-    (v2(filters=[{"id": "shuffle", "elementsize": "4"}]), "elementsize"),
+    (v2(filters=[{"id": "shuffle", "elementsize": "four"}]), "elementsize"),
     (v2(filters=[{"id": "delta", "dtype": "|O"}]), "not supported"),
     (v2(filters=[{"id": "astype", "encode_dtype": "O", "decode_dtype": "i8"}]), "not supported"),
 ]

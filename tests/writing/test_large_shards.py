@@ -47,7 +47,8 @@ def test_a_large_shard_on_a_real_server(s3):
     assert np.argwhere(array[...] != VALUES).tolist() == [[3, 3]]
 
 
-def test_parts_grow_so_that_a_huge_shard_needs_under_ten_thousand(server):
+def test_parts_grow_so_that_a_huge_shard_needs_under_ten_thousand(server, monkeypatch):
+    monkeypatch.setattr("shardwise.aio.writer.LARGEST_QUICK_SWAP", 0)
     shape = (100_000, MIB // 4)
     array = create(
         server.s3(), shape=VALUES.shape, chunks=(1, MIB // 4), shards=shape, compressors=None

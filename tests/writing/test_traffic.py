@@ -28,8 +28,8 @@ def full(server, bucket):
 
 def test_creating_lists_once_and_writes_each_shard_once(server, bucket):
     create(bucket, data=counting((8, 8)))
-    # The last two look for data in the way, and for a parent group to bring up to date.
-    expected = ["PUT zarr.json if absent", *ALL_FOUR, "GET", "GET zarr.json"]
+    # The last three look for data in the way and, before and after, for a consolidated parent.
+    expected = ["PUT zarr.json if absent", *ALL_FOUR, "GET", "GET zarr.json", "GET zarr.json"]
     assert traffic(server) == sorted(expected)
 
 
@@ -82,7 +82,12 @@ def test_overhanging_shards_cost_one_look_at_the_shape(server, bucket):
     array = create(bucket, shape=(7, 7))
     server.take_log()
     array[...] = 1
-    assert traffic(server) == ["GET zarr.json", *ALL_FOUR]
+    edges = [f"{line} if absent" for line in ALL_FOUR[1:]]
+    assert traffic(server) == ["GET zarr.json", "PUT c/0/0", *edges]
+    array[4:, 4:] = 2
+    assert [line for line in traffic(server) if "c/" in line] == [
+        *("HEAD c/1/1", "PUT c/1/1 if absent", "PUT c/1/1 if unchanged")
+    ]
     array[:4, :4] = 2
     assert traffic(server) == ["PUT c/0/0"]
     array[-1, -1] = 3

@@ -12,19 +12,23 @@ from shardwise import runtime
 from shardwise.aio import resizing
 from shardwise.aio import values as pairing
 from shardwise.aio.batch import Batch
-from shardwise.aio.documents import naming
+from shardwise.aio.batch_block import BatchBlock
+from shardwise.aio.changes import change_field, changing
+from shardwise.aio.documents import find, naming
 from shardwise.aio.engine import Engine
 from shardwise.aio.node import DEFAULT_MEMORY, Node, Options
 from shardwise.aio.prefetch import prefetch
 from shardwise.aio.progress import Progress, tracking
 from shardwise.aio.properties import ArrayProperties, Shape
 from shardwise.aio.reader import Explanation
-from shardwise.errors import InvalidArgumentError
+from shardwise.errors import InvalidArgumentError, NotFoundError, ShardwiseError
+from shardwise.format import documents
 from shardwise.format.creation import ShapeLike
 from shardwise.format.documents import Document
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.plan.selection import Mode, Selection, select
 from shardwise.traffic.opened import OpenedStore
+from shardwise.traffic.tasks import outlast
 
 
 class Array(Node, ArrayProperties):
@@ -32,8 +36,7 @@ class Array(Node, ArrayProperties):
 
     def __init__(self, store: OpenedStore, document: Document, options: Options) -> None:
         super().__init__(store, document, options)
-        with naming(store.locate("zarr.json" if document["zarr_format"] == 3 else ".zarray")):
-            self._metadata = ArrayMetadata(document)
+        self._use(document)
         self._parts = Engine(store, self._metadata, options)
         self._batch = self._new_batch()
 
@@ -113,7 +116,7 @@ class Array(Node, ArrayProperties):
             self._reading(selections, out) as (wanted, results),
             tracking(progress, "read") as advance,
         ):
-            await runtime.current().call(self._engine.reader.read(wanted, advance))
+            await runtime.current().call(self._engine.read(wanted, advance))
         return results
 
     async def explain(self, selection: Any = ...) -> Explanation:
@@ -128,10 +131,6 @@ class Array(Node, ArrayProperties):
         """The stored chunks, by their place in the grid of chunks. Lists the store."""
         await self._flush()
         return await runtime.current().call(self._engine.stored_chunks())
-
-    async def _stored_objects(self) -> dict[Shape, int]:
-        """Their sizes, by position."""
-        return await runtime.current().call(self._engine.stored_objects())
 
     async def write(self, selection: Any, values: ArrayLike, *, progress: Progress = False) -> None:
         """As NumPy's `array[selection] = values`. Leave `values` alone until it returns."""
@@ -152,7 +151,7 @@ class Array(Node, ArrayProperties):
             raise InvalidArgumentError(f"{self.url}: {error}") from None
         if not stretched.size:
             return None
-        if self._batch and self._batch.add(selection, values):
+        if (block := self._batch.block_here()) and self._batch.add(block, selection, values):
             return self._flush() if self._batch.full else None
         return self._store_values([(selection, selection.align(stretched))], progress)
 
@@ -164,68 +163,120 @@ class Array(Node, ArrayProperties):
             raise InvalidArgumentError(f"{self.url}: {error}") from None
 
     async def _store_values(self, wanted: pairing.Wanted, progress: Progress) -> None:
-        await self._flush()  # a batch that is just ending holds older writes
+        await self._flush()  # a batch that this write is not in may hold older ones
         with tracking(progress, "write") as advance:
-            await self._engine.writer.write(wanted, advance)
+            await self._engine.write(wanted, advance)
 
     @contextlib.asynccontextmanager
     async def batch(self) -> AsyncIterator[None]:
-        """Hold this object's writes back, then write each shard once.
+        """Hold back the writes to this object in the block, then write each shard once.
 
         It is no transaction: the writes are stored even if the block raises, and before any read.
         """
+        block = BatchBlock()
+        try:
+            self._enter_batch(block)
+            yield
+        finally:
+            await self._leave_batch(block)
+
+    def _enter_batch(self, block: BatchBlock) -> None:
         self._check_writable()
         if self._batch.owner != os.getpid():
             self._batch = self._new_batch()
-        batch = self._batch
-        batch.enter()
+        self._batch.enter(block)
+
+    async def _leave_batch(self, block: BatchBlock) -> None:
         try:
-            yield
-        finally:
-            batch.stop_holding()
-            try:  # every block stores, as an inner one may be another thread's
+            if self._batch.owner == os.getpid():
+                self._batch.stop_holding(block)
                 await self._flush()
-            finally:
-                batch.leave()
+        finally:
+            if self._batch.owner == os.getpid():
+                self._batch.leave(block)
 
     def _new_batch(self) -> Batch:
         return Batch((self._options.max_memory or DEFAULT_MEMORY) // 2)
 
     async def _flush(self) -> None:
         if self._batch:
-            await runtime.current().call(self._batch.store(self._engine.writer.write))
+            await runtime.current().call(self._batch.store(self._engine.write))
+
+    async def refresh(self) -> None:
+        """Read the metadata again, and so see what others have appended, set or replaced."""
+
+        async def in_turn() -> None:
+            async with self._turn():
+                found = await find(self._store)
+                if found is None or found.document["node_type"] != "array":
+                    raise NotFoundError(f"{self.url}: there is no array there any more")
+                self._use(found.document)
+
+        await self._flush()
+        await runtime.current().call(in_turn())
 
     async def resize(self, shape: ShapeLike) -> None:
         """Values outside the new shape are erased: growing again shows the fill value there."""
         self._check_writable()
-        new = resizing.resized(self.url, self.shape, shape)
-        await self._refresh_shape()
-        if any(map(int.__lt__, new, self.shape)):
-            await self._flush()
-            await runtime.current().call(resizing.erase_outside(self._engine, new))
-        await self._set_shape(new)
+        await runtime.current().call(self._resize(resizing.resized(self.url, self.shape, shape)))
+
+    async def _resize(self, new: Shape) -> None:
+        def unless_more_is_cut_off(stored: list[int]) -> list[int]:
+            more = any(now > max(seen, wish) for now, seen, wish in zip(stored, self.shape, new))
+            return stored if more else [*new]
+
+        async with self._turn():
+            stored = None
+            while stored != [*new]:  # again, if an append came between
+                self._use_shape((await self._engine.stored_shape()).shape)
+                if any(map(int.__lt__, new, self.shape)):
+                    await self._flush()
+                    await resizing.erase_outside(self._engine, new)
+                stored = await change_field(
+                    self._store, self._document, "shape", unless_more_is_cut_off
+                )
+            self._use_shape(new)
 
     async def append(self, values: ArrayLike, axis: int = 0) -> Shape:
-        """Grow along an axis by these values, and return the new shape."""
+        """Grow along an axis by these values, and return the new shape. Many may append at once."""
+        return await runtime.current().call(self._begin_append(values, axis))
+
+    def _begin_append(self, values: Any, axis: int) -> Coroutine[Any, Any, Shape]:
+        """As `_begin_write`."""
         array = self._as_values(values)
         axis = np.lib.array_utils.normalize_axis_index(axis, self.ndim)
-        await self._refresh_shape()
-        end = self.shape[axis]
-        await self._set_shape(resizing.extended(self.url, self.shape, array.shape, axis))
-        await self.write((*[slice(None)] * axis, slice(end, None)), array)
-        return self.shape
+        return self._append(array, axis, self._batch.block_here())
 
-    async def _refresh_shape(self) -> None:
-        self._use_shape(await runtime.current().call(self._engine.stored_shape()))
+    async def _append(self, values: NDArray[Any], axis: int, block: BatchBlock | None) -> Shape:
+        def claim(stored: list[int]) -> list[int]:
+            return [*resizing.extended(self.url, tuple(map(int, stored)), values.shape, axis)]
 
-    async def _set_shape(self, shape: Shape) -> None:
-        await self._change("shape", lambda _: list(shape))
-        self._use_shape(shape)
+        async with self._turn(), changing(self._store, self._document, "shape", claim) as claimed:
+            shape, start = tuple(claimed), claimed[axis] - values.shape[axis]
+            place = select((*[slice(None)] * axis, slice(start, None)), shape)
+            grown = Array(self._store, self._document | {"shape": claimed}, self._options)._engine
+            if values.size and block:
+                self._use_shape(shape)
+            if values.size and not (block and self._batch.add(block, place, values)):
+                try:
+                    await grown.write([(place, values)])
+                except BaseException:  # or they would show when the array next grows
+                    with contextlib.suppress(ShardwiseError):
+                        fill = np.broadcast_to(self._metadata.fill, values.shape)
+                        await outlast(grown.write([(place, fill)]))
+                    raise
+            self._use_shape(shape)
+        if self._batch.full:
+            await self._flush()
+        return shape
 
     def _use_shape(self, shape: Shape) -> None:
         if shape != self.shape:
-            self._document = self._document | {"shape": list(shape)}
-            self._metadata = ArrayMetadata(self._document)
+            self._use(self._document | {"shape": list(shape)})
+
+    def _use(self, document: Document) -> None:
+        with naming(self._store.locate(documents.own_file(document))):
+            self._metadata, self._document = ArrayMetadata(document), document
 
 
 class Indexer:

@@ -7,9 +7,11 @@ import tempfile
 import threading
 import weakref
 from collections.abc import Awaitable, Callable
+from typing import NamedTuple
 
 import numpy as np
 
+from shardwise.aio.batch_block import BatchBlock
 from shardwise.aio.values import Wanted, broadcast
 from shardwise.errors import StoreError
 from shardwise.format.dtypes import Array
@@ -21,60 +23,84 @@ WRITE_OVERHEAD = 1024  # bytes of Python objects
 LEAST_BOOKKEEPING = 16 << 20
 
 
+class _Write(NamedTuple):
+    block: BatchBlock
+    wanted: tuple[Selection, Array]
+    values: int
+    bookkeeping: int
+    """Bytes, like `values`."""
+
+
 class Batch:
-    """Any thread may add to it. Past `memory` bytes, values wait in temporary files."""
+    """The writes that an array's open blocks hold. Past `memory` bytes, values wait in files."""
 
     def __init__(self, memory: int) -> None:
         self.owner = os.getpid()
-        self._memory, self._writes = memory, Wanted()
-        self._blocks = self._holding = 0
+        self._memory, self._writes, self._blocks = memory, list[_Write](), list[BatchBlock]()
         self._lock, self._storing = threading.Lock(), asyncio.Lock()
-        self._values = self._bookkeeping = 0  # bytes
+        self._values = self._bookkeeping = 0
         self._spool: _Spool | None = None
 
     def __bool__(self) -> bool:
         """Whether it is in use. A forked child's copy is not: nobody there would store it."""
-        return self._blocks > 0 and self.owner == os.getpid()
+        return any(block.is_open for block in self._blocks) and self.owner == os.getpid()
 
     @property
     def full(self) -> bool:
         """Of what cannot wait in a file: indexes, strings and Python objects."""
         return self._bookkeeping > max(self._memory, LEAST_BOOKKEEPING)
 
-    def enter(self) -> None:
+    def enter(self, block: BatchBlock) -> None:
+        block.begin()
         with self._lock:
-            self._holding += 1
-            self._blocks += 1
+            self._blocks = [*self._blocks, block]
 
-    def stop_holding(self) -> None:
+    def stop_holding(self, block: BatchBlock) -> None:
         """Before a block's last store, so that no write comes too late for it."""
         with self._lock:
-            self._holding -= 1
+            block.holding = False
 
-    def leave(self) -> None:
-        """What the last block failed to store is dropped: it must not land at some later call."""
+    def leave(self, block: BatchBlock) -> None:
+        block.ended = True
         with self._lock:
-            self._blocks -= 1
-            if not self._blocks:
-                self._writes, self._values, self._bookkeeping, self._spool = [], 0, 0, None
+            self._keep(self._writes)
 
-    def add(self, selection: Selection, values: Array) -> bool:
-        """Keep a copy of a write. False if the last block is ending."""
-        picks = [pick if isinstance(pick, range) else pick.copy() for pick in selection.picks]
+    def _keep(self, writes: list[_Write]) -> None:
+        """What an ended block failed to store is dropped: it must not land at some later call."""
+        self._blocks = [block for block in self._blocks if block.is_open]
+        self._writes = [write for write in writes if write.block in self._blocks]
+        self._values = sum(write.values for write in self._writes)
+        self._bookkeeping = sum(write.bookkeeping for write in self._writes)
+        self._spool = self._spool if self._blocks else None
+
+    def block_here(self) -> BatchBlock | None:
+        """The block that holds the caller's writes. Anyone else could not hear of its failure."""
+        if not self:
+            return None
+        blocks = [block for block in self._blocks[::-1] if block.holding and block.is_open]
+        for block in blocks:
+            if block.entered_here:
+                return block
+        return next((block for block in blocks if block.started_this_thread), None)
+
+    def add(self, block: BatchBlock, selection: Selection, values: Array) -> bool:
+        """Keep a copy of a write. False if the block is ending."""
+        size, bookkeeping = values.nbytes, WRITE_OVERHEAD
+        bookkeeping += sum(getattr(pick, "nbytes", 0) for pick in selection.picks)
+        if values.dtype.hasobject:
+            size, bookkeeping = 0, bookkeeping + size + sum(map(len, values.flat))
         with self._lock:
-            if not self._holding:
+            if not block.holding:
                 return False
             aligned = selection.align(broadcast(self._copy(values), selection.shape))
-            self._writes.append((selection._replace(picks=picks), aligned))
-            self._bookkeeping += WRITE_OVERHEAD + sum(getattr(p, "nbytes", 0) for p in picks)
+            block.shared |= block.started_this_thread
+            self._writes.append(_Write(block, (selection, aligned), size, bookkeeping))
+            self._values += size
+            self._bookkeeping += bookkeeping
         return True
 
     def _copy(self, values: Array) -> Array:
-        if values.dtype.hasobject:
-            self._bookkeeping += values.nbytes + sum(map(len, values.flat))
-            return values.copy()
-        self._values += values.nbytes
-        if self._values <= self._memory:
+        if values.dtype.hasobject or self._values + values.nbytes <= self._memory:
             return values.copy()
         try:
             if not self._spool or self._spool.room < values.nbytes:
@@ -84,19 +110,19 @@ class Batch:
             where = tempfile.gettempdir()
             raise StoreError(f"{where}: a batch cannot keep its values there: {error}") from error
 
-    async def store(self, write: Callable[[Wanted], Awaitable[None]]) -> None:
+    async def store(self, write: Callable[[Wanted, None, bool], Awaitable[None]]) -> None:
         """Runs on the runtime's loop. After a failure, the writes are still held."""
         async with self._storing:
             with self._lock:
-                held, values, bookkeeping = self._writes, self._values, self._bookkeeping
-                writes = held[:]
+                self._keep(self._writes)
+                writes, blocks = self._writes[:], self._blocks
             if writes:
-                await write(writes)
+                # One thread's failure on one shard must not take the other threads' shards along.
+                all_out = len(blocks) > 1 or blocks[0].shared
+                await write([held.wanted for held in writes], None, all_out)
             with self._lock:
-                if held is self._writes:
-                    del held[: len(writes)]
-                    self._values -= values
-                    self._bookkeeping -= bookkeeping
+                stored = {*map(id, writes)}
+                self._keep([held for held in self._writes if id(held) not in stored])
 
 
 class _Spool:

@@ -6,6 +6,7 @@ from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
+from shardwise.errors import CorruptDataError, MetadataError
 from shardwise.store.clients import BucketClients
 from shardwise.store.local import LocalStore
 from shardwise.store.memory import MemoryStore
@@ -51,7 +52,13 @@ class Combiner(Generic[T]):
         try:
             async with queue.lock:
                 if not request.done:
-                    await self._take_turn([r for r in queue.requests if not r.done], commit)
+                    taken = [r for r in queue.requests if not r.done]
+                    try:
+                        await self._take_turn(taken, commit)
+                    except (CorruptDataError, MetadataError):  # which may be another's fault
+                        if len(taken) == 1:
+                            raise
+                        await self._take_turn([request], commit)
         finally:
             queue.requests.remove(request)
             if not queue.requests:

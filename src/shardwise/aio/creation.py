@@ -13,7 +13,7 @@ from shardwise.aio.array import Array
 from shardwise.aio.node import Options, checked_attributes
 from shardwise.aio.values import as_values, broadcast
 from shardwise.errors import InvalidArgumentError, MetadataError
-from shardwise.format import dtypes
+from shardwise.format import documents, dtypes
 from shardwise.format.creation import Codec, ShapeLike, array_document
 from shardwise.format.documents import Document
 from shardwise.format.metadata import ArrayMetadata
@@ -77,8 +77,22 @@ class ArrayPlan:
         except (MetadataError, TypeError, ValueError) as error:
             raise InvalidArgumentError(f"{store.url}: {error}") from error
 
-    async def carry_out(self) -> Array:
-        await runtime.current().call(hierarchy.create(self._store, self._document, self._overwrite))
+    async def stage(self) -> Array | None:
+        """If there is data to replace: the new array in a scratch folder, to be filled first."""
+        call, store = runtime.current().call, self._store
+        if not await call(hierarchy.what_is_in_the_way(store, "array", self._overwrite)):
+            return None
+        scratch = store.child(hierarchy.scratch_name())
+        await scratch.write("zarr.json", documents.serialize(self._document))
+        return Array(scratch, self._document, self._options)
+
+    async def discard(self, staged: Array) -> None:
+        await runtime.current().call(hierarchy.erase_scratch(staged._store))
+
+    async def carry_out(self, staged: Array | None = None) -> Array:
+        name = staged.url.rpartition("/")[2] if staged else None
+        creating = hierarchy.create(self._store, self._document, self._overwrite, name)
+        await runtime.current().call(creating)
         array = Array(self._store, self._document, self._options)
         if self._values is not None:
             await array.write(..., self._values)

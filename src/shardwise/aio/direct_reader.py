@@ -118,6 +118,8 @@ class DirectReader:
             keys = map(self._metadata.key, map(positions.__getitem__, missing))
             self._store.check_absent(self._objects.store.folder, keys)
         data = b"".join(filter(None, bodies))
+        if data:
+            self._objects.any_found = True
         self._counts.requests += len(bodies)
         self._counts.bytes += len(data)
         entries = np.arange(len(cells))
@@ -145,7 +147,7 @@ class DirectReader:
         if not sharding:
             indexes[exists, 0, 0], indexes[:, 0, 1] = 0, sizes
         elif exists.any():
-            sharding.index_range(sizes[exists].min())
+            sharding.index_range(int(sizes[exists].min()))
             at = (starts if sharding.at_start else stops - sharding.index_size)[exists]
             indexes[exists] = sharding.decode_indexes(Packed(data, at, at + sharding.index_size))
         rows: Ints = indexes[owners, cells]

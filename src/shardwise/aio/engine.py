@@ -1,16 +1,21 @@
 """The parts of an open array that belong to one process and one shape."""
 
+import contextlib
 import functools
+from typing import Any
 
 import numpy as np
 
 from shardwise import runtime
-from shardwise.aio.documents import naming, read_file
+from shardwise.aio.changes import check_same_node
+from shardwise.aio.files import naming, read_signed
+from shardwise.aio.inventory import inventory
 from shardwise.aio.node import DEFAULT_MEMORY, Options
 from shardwise.aio.objects import Objects
+from shardwise.aio.progress import Advance
 from shardwise.aio.reader import Reader
-from shardwise.aio.writer import Writer
-from shardwise.errors import NotFoundError
+from shardwise.aio.values import Wanted
+from shardwise.aio.writer import StoredShape, Writer
 from shardwise.format import documents
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.plan.tiling import Position
@@ -34,22 +39,65 @@ class Engine:
     @functools.cached_property
     def writer(self) -> Writer:
         order, keep_empty = self._options.order, self._options.write_empty_chunks
-        return Writer(self.objects, self.budget, order, keep_empty, self._has_grown)
+        return Writer(self.objects, self.budget, order, keep_empty, self.stored_shape)
 
-    async def stored_shape(self) -> tuple[int, ...]:
-        name = "zarr.json" if self.metadata.zarr_format == 3 else ".zarray"
-        if (document := (await read_file(self.store, name))[0]) is None:
-            raise NotFoundError(f"{self.store.locate(name)}: no longer exists")
+    @property
+    def may_be_nested(self) -> bool:
+        """Old OME-Zarr has its chunks in folders without saying so. Only a chunk can tell."""
+        return self.objects.metadata.separator_is_assumed and not self.objects.any_found
+
+    def _nested(self) -> "Engine":
+        return Engine(self.store, self.metadata.nested(), self._options)
+
+    def _follow(self, nested: "Engine") -> None:
+        self.objects, self.reader = nested.objects, nested.reader
+        vars(self).pop("writer", None)
+
+    async def read(self, wanted: Wanted, advance: Advance = None) -> None:
+        objects = self.objects
+        await self.reader.read(wanted, advance)
+        if objects.metadata.separator_is_assumed and not objects.any_found:
+            await (nested := self._nested()).reader.read(wanted)
+            if nested.objects.any_found:
+                self._follow(nested)
+
+    def read_blocking(self, wanted: Wanted, advance: Advance = None) -> None:
+        if self.may_be_nested:
+            self.runtime.block(self.read(wanted, advance))
+        else:
+            self.reader.read_blocking(wanted, advance)
+
+    async def write(self, wanted: Wanted, advance: Advance = None, all_out: bool = False) -> None:
+        if direct := self.store.channel.direct:
+            direct.check_folder(self.store.folder)
+        if self.may_be_nested:
+            nested = self._nested()
+            entries: Any = self.store.list()
+            async with contextlib.aclosing(entries):
+                async for key, _ in entries:
+                    if self.metadata.position(key):
+                        break
+                    if nested.metadata.position(key):
+                        self._follow(nested)
+                        break
+            self.objects.any_found = True  # or soon will be
+        await self.writer.write(wanted, advance, all_out)
+
+    async def stored_shape(self) -> StoredShape:
+        """Raises if the array has gone, or another is in its place."""
+        known = self.metadata.document
+        file = await read_signed(self.store, name := documents.own_file(known))
+        stored = check_same_node(self.store, known, file.document)
         with naming(self.store.locate(name)):
-            return documents.lengths(document.get("shape"), "shape", 0, len(self.metadata.shape))
+            shape = documents.lengths(stored.get("shape"), "shape", 0, len(self.metadata.shape))
+        return StoredShape(shape, bool(file.signatures))
 
-    async def _has_grown(self) -> bool:
-        return any(map(int.__gt__, await self.stored_shape(), self.metadata.shape))
-
-    async def stored_objects(self) -> dict[Position, int]:
-        """Their sizes, by position."""
-        listed = {self.metadata.position(key): size async for key, size in self.store.list()}
-        return {position: size for position, size in listed.items() if position is not None}
+    async def stored_objects(self) -> list[Position]:
+        found = await inventory(self.store, self.objects.metadata, most_probes=0)
+        if found.metadata.layout != self.objects.metadata.layout:
+            self._follow(self._nested())
+        beyond = filter(None, map(found.metadata.position, found.other_keys))
+        return [*map(tuple, found.positions.tolist()), *beyond]
 
     async def stored_chunks(self) -> list[Position]:
         metadata, found = self.metadata, list[Position]()

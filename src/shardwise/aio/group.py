@@ -8,7 +8,7 @@ from shardwise import runtime
 from shardwise.aio import creation, hierarchy
 from shardwise.aio.array import Array
 from shardwise.aio.creation import ArrayArguments
-from shardwise.aio.documents import find, naming
+from shardwise.aio.documents import children, find, naming
 from shardwise.aio.node import Node, Options
 from shardwise.errors import AlreadyExistsError, InvalidArgumentError, NoSuchMemberError
 from shardwise.format import documents
@@ -57,7 +57,7 @@ class Group(Node):
 
     async def _children(self) -> Nodes:
         if self._nodes is None:
-            return await runtime.current().call(hierarchy.children(self._store))
+            return await runtime.current().call(children(self._store))
         return {path: self._nodes[path] for path in sorted(self._nodes) if "/" not in path}
 
     async def keys(self) -> list[str]:
@@ -65,7 +65,13 @@ class Group(Node):
         return [*await self._children()]
 
     async def members(self) -> "list[tuple[str, Array | Group]]":
-        return [(name, self._member(name, node)) for name, node in (await self._children()).items()]
+        return await self._members("array", "group")
+
+    async def _members(self, *kinds: str) -> "list[tuple[str, Array | Group]]":
+        """The others are not opened, so one that we cannot read is not in the way."""
+        nodes = (await self._children()).items()
+        skipped = {"array", "group"} - {*kinds}
+        return [(n, self._member(n, d)) for n, d in nodes if d.get("node_type") not in [*skipped]]
 
     async def create_array(self, name: str, **arguments: Unpack[ArrayArguments]) -> Array:
         """As `create_array`. Missing groups on the way are made."""
@@ -110,6 +116,8 @@ class Group(Node):
 
     def _new_child(self, name: str) -> OpenedStore:
         self._check_writable()
+        if direct := self._store.channel.direct:
+            direct.check_folder(self._store.folder)
         if self.zarr_format == 2:
             raise InvalidArgumentError(f"{self.url}: a Zarr v2 group cannot hold new v3 nodes")
         parts = self._path(name).split("/")

@@ -9,7 +9,7 @@ from typing import Any, get_args
 from weakref import WeakKeyDictionary
 
 from shardwise import runtime
-from shardwise.aio.documents import change_field
+from shardwise.aio.changes import change_field
 from shardwise.errors import InvalidArgumentError, MetadataError, ReadOnlyError
 from shardwise.format import documents
 from shardwise.format.documents import Document
@@ -93,19 +93,21 @@ class Node:
         await self._change_attributes(lambda old: old | new)
 
     async def _change_attributes(self, change: Callable[[Document], Document]) -> None:
-        await self._change("attributes", lambda old: change(old or {}))
-
-    async def _change(self, field: str, change: Callable[[Any], object]) -> None:
         self._check_writable()
-        turns = runtime.current().shared("metadata", WeakKeyDictionary[Node, asyncio.Lock])
 
         async def in_turn() -> None:
-            # Or the change that was stored first could be the last that this object hears of.
-            async with turns.setdefault(self, asyncio.Lock()):
-                stored = await change_field(self._store, self._document, field, change)
-                self._document = self._document | {field: stored}
+            async with self._turn():
+                stored = await change_field(
+                    self._store, self._document, "attributes", lambda old: change(old or {})
+                )
+                self._document = self._document | {"attributes": stored}
 
         await runtime.current().call(in_turn())
+
+    def _turn(self) -> asyncio.Lock:
+        """Without it, the change that was stored first could be the last that we hear of."""
+        turns = runtime.current().shared("metadata", WeakKeyDictionary[Node, asyncio.Lock])
+        return turns.setdefault(self, asyncio.Lock())
 
     def _check_writable(self) -> None:
         if self.read_only:

@@ -65,6 +65,7 @@ class Objects:
         self.sharding = metadata.sharding
         # Whether an index tells where in the stored bytes a chunk is.
         self.ranged = self.sharding is not None and self.sharding.wrappers is None
+        self.any_found = False
 
     def key(self, position: Position) -> str:
         return self.store.folder + self.metadata.key(position)
@@ -73,6 +74,8 @@ class Objects:
         """None only if the object was never written."""
         if (handle := store.open(self.key(position))) is None:
             store.check_absent(self.store.folder, [self.metadata.key(position)])
+        else:
+            self.any_found = True
         return handle
 
     def damaged(

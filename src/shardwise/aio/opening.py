@@ -5,7 +5,7 @@ from collections.abc import Mapping
 from typing import Any, Literal, TypedDict, Unpack
 
 from shardwise import runtime
-from shardwise.aio import hierarchy
+from shardwise.aio import consolidation, hierarchy
 from shardwise.aio.array import Array
 from shardwise.aio.creation import ArrayArguments, ArrayPlan, group_document
 from shardwise.aio.documents import Found, find
@@ -22,6 +22,7 @@ Mode = Literal["r", "r+"]
 class StoreArguments(TypedDict, total=False):
     storage_options: Mapping[str, Any] | None
     fsync: bool
+    single_writer: bool
     cache_bytes: int | str
     max_memory: int | str | None
 
@@ -44,7 +45,8 @@ def prepare(url: StoreLike, mode: str, arguments: Mapping[str, Any]) -> tuple[Op
     if unknown := arguments.keys() - OpenArguments.__optional_keys__:
         raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
     rest = dict(arguments)
-    store = resolve(url, rest.pop("storage_options", None), rest.pop("fsync", False))
+    flags = rest.pop("fsync", False), bool(rest.pop("single_writer", False))
+    store = resolve(url, rest.pop("storage_options", None), *flags)
     if store.prefix.rpartition("/")[2] in METADATA_NAMES:
         store = store.parent() or store
     if mode == "r+":
@@ -144,5 +146,5 @@ async def consolidate_metadata(
 ) -> Group:
     """Copy the metadata of all nodes below a group into it, so that one request opens them all."""
     group = await open_group(url, "r+", storage_options=storage_options)
-    await runtime.current().call(hierarchy.consolidate(group._store, group._document))
+    await runtime.current().call(consolidation.consolidate(group._store, group._document))
     return group

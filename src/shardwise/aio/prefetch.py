@@ -30,10 +30,13 @@ def prefetch(
             while ahead and (
                 len(ahead) >= GROUPS_AHEAD or size + sum(n for _, n in ahead) > most_values
             ):
-                yield ahead.popleft()[0]
+                yield ahead[0][0]
+                ahead.popleft()  # only now, so that it is cancelled if its consumer is
             ahead.append((runtime.Job(read(group), runtime.current().loop), size))
+            ahead[-1][0].start()
         while ahead:
-            yield ahead.popleft()[0]
+            yield ahead[0][0]
+            ahead.popleft()
         if failure:
             raise failure
     finally:

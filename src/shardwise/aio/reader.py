@@ -84,6 +84,8 @@ class Reader:
         if (found := within_one_chunk(selection, metadata.chunks)) is None:
             return None
         if (chunk := source.read_chunk(found[0])) is None:
+            if metadata.separator_is_assumed:
+                return None
             result = np.full(selection.shape, metadata.fill)
         else:
             result = chunk[found[1]].astype(metadata.dtype, "C").reshape(selection.shape)

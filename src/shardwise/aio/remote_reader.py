@@ -213,6 +213,7 @@ class RemoteReader:
             self._indexes.put(position, index._replace(rows=index.rows.copy()), index.rows.nbytes)
 
     def _note_size(self, size: int) -> None:
+        self._objects.any_found = True
         self._size_guess = size if self._size_guess is None else (3 * self._size_guess + size) / 4
 
     @property

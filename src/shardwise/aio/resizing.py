@@ -1,14 +1,18 @@
-"""The shape that `resize` or `append` asks for, and erasing what a smaller one leaves out."""
+"""Changing an array's shape, and erasing what a smaller one leaves out."""
 
 from typing import Any
 
 import numpy as np
 
+from shardwise.aio.consolidation import check_ancestors
 from shardwise.aio.engine import Engine
+from shardwise.aio.files import change_file
 from shardwise.aio.properties import Shape
 from shardwise.aio.values import Wanted
 from shardwise.errors import InvalidArgumentError, MetadataError
+from shardwise.format import documents
 from shardwise.format.creation import as_shape
+from shardwise.format.documents import Document
 from shardwise.plan.selection import select
 from shardwise.traffic.tasks import each
 
@@ -29,8 +33,16 @@ def extended(url: str, shape: Shape, extra: Shape, axis: int) -> Shape:
 
 async def erase_outside(engine: Engine, shape: Shape) -> None:
     """Visits only stored objects, so that a sparse array costs what it holds."""
-    metadata, gone, edges = engine.metadata, [], Wanted()
-    for position in await engine.stored_objects():
+
+    async def keep(file: Document | None) -> Document | None:
+        return file
+
+    # Nothing is erased until the new shape can be written, wherever it has to go.
+    await check_ancestors(engine.store, engine.metadata.zarr_format)
+    await change_file(engine.store, documents.own_file(engine.metadata.document), keep, always=True)
+    stored, gone, edges = await engine.stored_objects(), [], Wanted()
+    metadata = engine.objects.metadata
+    for position in stored:
         box = [slice(p * n, (p + 1) * n) for p, n in zip(position, metadata.object_shape)]
         if any(side.start >= length for side, length in zip(box, shape)):
             gone.append(metadata.key(position))
@@ -40,5 +52,5 @@ async def erase_outside(engine: Engine, shape: Shape) -> None:
             edge = select(beyond, metadata.shape)
             if 0 not in edge.shape:
                 edges.append((edge, np.broadcast_to(metadata.fill, edge.shape)))
+    await engine.write(edges)
     await each(engine.store.delete, gone)
-    await engine.writer.write(edges)

@@ -34,15 +34,20 @@ def allocate(selection: Selection, dtype: DType, out: Array | None) -> tuple[Arr
 
 def as_values(values: Any, dtype: DType) -> Array:
     """An array that converts to `dtype` without fail. Numbers are converted later, in batches."""
-    if isinstance(values, np.ndarray) and values.dtype.kind in "biuf" and dtype.kind in "biufc":
+    numbers = isinstance(values, np.ndarray) and values.dtype.kind in "biuf"
+    if numbers and dtype.kind in "biufc" and values is not np.ma.masked:
         return np.asarray(values)
     try:
         if values is None:
             raise TypeError("None is no value")
-        array = np.asarray(values, dtype)
+        if isinstance(values, np.generic) or values is np.ma.masked:
+            array = np.empty((), dtype)
+            array[()] = values  # which refuses what does not fit, where `asarray` would wrap it
+        else:
+            array = np.asarray(values, dtype)
         if dtype.kind == "O" and not all(isinstance(item, bytes) for item in array.flat):
             raise TypeError("each value must be bytes")
-    except (TypeError, ValueError, OverflowError) as error:
+    except (TypeError, ValueError, OverflowError, np.ma.MAError) as error:
         raise InvalidArgumentError(f"the values cannot be stored as {dtype}: {error}") from error
     return array
 

@@ -7,6 +7,7 @@ from typing import Any
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
 from shardwise import aio
+from shardwise.aio.batch_block import BlockingBatch
 from shardwise.aio.progress import Progress, tracking
 from shardwise.aio.properties import ArrayProperties, Shape
 from shardwise.aio.reader import Explanation
@@ -96,7 +97,7 @@ class Array(Node[aio.Array], ArrayProperties):
             inner._reading(selections, out) as (wanted, results),
             tracking(progress, "read") as advance,
         ):
-            inner._engine.reader.read_blocking(wanted, advance)
+            inner._engine.read_blocking(wanted, advance)
         return results
 
     def explain(self, selection: Any = ...) -> Explanation:
@@ -121,26 +122,25 @@ class Array(Node[aio.Array], ArrayProperties):
         if rest := self._inner._begin_write(selection, values, progress):
             block(rest)
 
-    @contextlib.contextmanager
-    def batch(self) -> Iterator[None]:
-        """Hold this object's writes back, then write each shard once.
+    def batch(self) -> contextlib.AbstractContextManager[None]:
+        """Hold back the writes to this object in the block, then write each shard once.
 
         It is no transaction: the writes are stored even if the block raises, and before any read.
         """
-        batch = self._inner.batch()
-        block(batch.__aenter__())
-        try:
-            yield
-        finally:
-            block(batch.__aexit__(None, None, None))
+        inner = self._inner
+        return BlockingBatch(inner._enter_batch, lambda it: block(inner._leave_batch(it)))
+
+    def refresh(self) -> None:
+        """Read the metadata again, and so see what others have appended, set or replaced."""
+        block(self._inner.refresh())
 
     def resize(self, shape: ShapeLike) -> None:
         """Values outside the new shape are erased: growing again shows the fill value there."""
         block(self._inner.resize(shape))
 
     def append(self, values: ArrayLike, axis: int = 0) -> Shape:
-        """Grow along an axis by these values, and return the new shape."""
-        return block(self._inner.append(self._inner._as_values(values), axis))
+        """Grow along an axis by these values, and return the new shape. Many may append at once."""
+        return block(self._inner._begin_append(values, axis))
 
 
 class Indexer:

@@ -49,10 +49,13 @@ class Group(Node[aio.Group]):
         return [(name, wrap(member)) for name, member in block(self._inner.members())]
 
     def arrays(self) -> list[tuple[str, Array]]:
-        return [(name, node) for name, node in self.members() if isinstance(node, Array)]
+        return [(name, node) for name, node in self._members("array") if isinstance(node, Array)]
 
     def groups(self) -> "list[tuple[str, Group]]":
-        return [(name, node) for name, node in self.members() if isinstance(node, Group)]
+        return [(name, node) for name, node in self._members("group") if isinstance(node, Group)]
+
+    def _members(self, kind: str) -> "list[tuple[str, Array | Group]]":
+        return [(name, wrap(member)) for name, member in block(self._inner._members(kind))]
 
     def create_array(self, name: str, **arguments: Unpack[ArrayArguments]) -> Array:
         """As `shardwise.create_array`. Missing groups on the way are made."""

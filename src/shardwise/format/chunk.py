@@ -92,6 +92,12 @@ class ChunkCodec:
         self.raw = self.plain and not steps
         self.decodes_in_place = self.raw or (self.plain and self._zstd is not None)
 
+    @property
+    def identity(self) -> object:
+        """As `Step.identity`."""
+        steps = [step.identity for step in self.chain.steps]
+        return self.shape, self.stored, self._to_stored, steps
+
     def decode(self, chunks: Packed, into: Array | None = None) -> Array:
         """A stack, which may be read-only. `into` must be C-contiguous, and needs `plain`."""
         count = len(chunks.starts)

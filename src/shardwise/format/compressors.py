@@ -32,6 +32,11 @@ class Step(ABC):
     exact = False
     """Whether `encoded_size` is the size, rather than a bound."""
 
+    @property
+    def identity(self) -> object:
+        """Equal for steps that read each other's output, whatever their levels."""
+        return type(self)
+
     def encoded_size(self, size: int) -> int:
         return size + size // 16 + 1024
 
@@ -151,6 +156,10 @@ def _inflate(make: Callable[[], Any], data: Buffer, limit: int) -> Buffer:
 class Deflate(Step):
     def __init__(self, options: Document, window: int) -> None:
         self._level, self._window = _level(options, "level", 1, -1, 9), window
+
+    @property
+    def identity(self) -> object:
+        return Deflate, self._window
 
     def encode(self, data: Buffer) -> Buffer:
         # ISA-L is several times quicker, but stops at level 3.

@@ -120,6 +120,11 @@ def stored_files(document: Document) -> dict[str, Document]:
     return {".zattrs": document.get("attributes") or {}, V2_NAMES[document["node_type"]]: fields}
 
 
+def own_file(document: Document) -> str:
+    """The name of the file that makes it a node."""
+    return "zarr.json" if document["zarr_format"] == 3 else V2_NAMES[document["node_type"]]
+
+
 def check_node(document: Document) -> Document:
     """Check what arrays and groups have in common."""
     if document.get("zarr_format") not in (2, 3):

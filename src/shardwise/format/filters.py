@@ -28,6 +28,10 @@ class Rearrange(Step):
     def __init__(self, shape: tuple[int, ...], axes: tuple[int, ...], dtype: DType, stored: DType):
         self._shape, self._axes, self._dtype, self._stored = shape, axes, dtype, stored
 
+    @property
+    def identity(self) -> object:
+        return self._axes, self._stored
+
     def encoded_size(self, size: int) -> int:
         return size
 
@@ -71,6 +75,10 @@ class Numcodec(Step):
             self._dtype, self.encoded = self._codec.dtype, self._codec.astype
         elif name not in CHECKSUMS:
             self._codec.elementsize = expect(self._codec.elementsize, int, "elementsize")
+
+    @property
+    def identity(self) -> object:
+        return self._codec.get_config()
 
     def encoded_size(self, size: int) -> int:
         if self._name in CHECKSUMS:

@@ -27,6 +27,11 @@ class ArrayMetadata:
             native = stored if stored.isnative else stored.newbyteorder("=")
             self.fill = dtypes.parse_fill(document.get("fill_value"), native)
             self._set_keys("v2", document.get("dimension_separator") or ".")
+        self.separator_is_assumed = (
+            self.zarr_format == 2
+            and len(self.shape) > 1
+            and not document.get("dimension_separator")
+        )
         self.dtype = self.fill.dtype
         self.chunks = self.codec.shape
         self.shards = self.object_shape if self.sharding else None
@@ -77,6 +82,17 @@ class ArrayMetadata:
         self._separator = str(separator)
         fields = ["c"] * (encoding == "default") + ["%d"] * len(self.shape)
         self._key_format = self._separator.join(fields) or "0"
+
+    def nested(self) -> "ArrayMetadata":
+        """The other reading of an array whose `separator_is_assumed`."""
+        return ArrayMetadata(self.document | {"dimension_separator": "/"})
+
+    @property
+    def layout(self) -> object:
+        """Equal where stored objects mean the same, however the metadata spells that."""
+        fill = self.fill.item() if self.dtype.hasobject else self.fill.tobytes()
+        sharding = self.sharding and self.sharding.identity
+        return self.object_shape, self._key_format, fill, self.codec.identity, sharding
 
     def key(self, position: tuple[int, ...]) -> str:
         """The key of the object at a position in the grid of objects."""

@@ -16,6 +16,10 @@ class NestedShard(Step):
         self._split = [n for pair in zip(sharding.grid, codec.shape) for n in pair]
         self._by_chunk = [*range(0, 2 * rank, 2), *range(1, 2 * rank, 2)]
 
+    @property
+    def identity(self) -> object:
+        return self._sharding.identity, self._codec.identity
+
     def encoded_size(self, size: int) -> int:
         return self._sharding.largest
 

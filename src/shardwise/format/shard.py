@@ -58,6 +58,12 @@ class Sharding:
         self._longest = min(limits.stored_bytes(chunk_codec.chain.encoded_size), 2**62)
         self.wrappers = Steps(wrappers, self.largest) if wrappers else None
 
+    @property
+    def identity(self) -> object:
+        """As `Step.identity`."""
+        wrappers = self.wrappers and [step.identity for step in self.wrappers.steps]
+        return self.strides, self.at_start, self._index_codec.identity, wrappers
+
     @staticmethod
     def check_grid(grid: tuple[int, ...]) -> None:
         if 16 * math.prod(grid) > limits.INDEX_BYTES:

@@ -1,16 +1,18 @@
 """To and from dask arrays, in blocks that line up with the shards."""
 
+import contextlib
 import itertools
 import math
+import threading
 import uuid
 from types import ModuleType
 from typing import Any, Unpack
 
-from shardwise.aio.opening import CreateArguments
+from shardwise.aio.opening import CreateArguments, plan_array
 from shardwise.api.array import Array
-from shardwise.api.opening import create_array
-from shardwise.errors import InvalidArgumentError, MissingExtraError
-from shardwise.traffic.opened import StoreLike, resolve
+from shardwise.api.node import block
+from shardwise.errors import InvalidArgumentError, MissingExtraError, StoreError
+from shardwise.traffic.opened import StoreLike
 
 Shape = tuple[int, ...]
 
@@ -74,32 +76,71 @@ def from_dask(source: Any, url: StoreLike, **arguments: Unpack[CreateArguments])
         raise InvalidArgumentError("the shape is unknown; call compute_chunk_sizes() first")
     if taken := {"shape", "data"} & arguments.keys():
         raise TypeError(f"from_dask() takes the {min(taken)} from the dask array")
-    if arguments.get("overwrite"):
-        _refuse_own_input(source, resolve(url, arguments.get("storage_options")).url)
     arguments.setdefault("dtype", source.dtype)
-    array = create_array(url, shape=source.shape, **arguments)  # type: ignore[misc]
-    if array.size:
-        shard = array.shards or array.chunks
-        blocks = tuple(map(_aligned, source.chunks, shard))
-        # Another process would write to its own memory, and nothing would arrive here.
-        scheduler = "threads" if array.url.startswith("memory://") else None
-        dask_array.store(source.rechunk(blocks), array, lock=False, scheduler=scheduler)
+    plan = plan_array(url, arguments | {"shape": source.shape})
+    # No look at a graph can rule out that it reads what is to be replaced, so that goes last.
+    if (staged := block(plan.stage()) if arguments.get("overwrite") else None) is None:
+        _store(source, array := Array(block(plan.carry_out())))
+        return array
+    try:
+        _store(source, Array(staged))
+    except BaseException:
+        with contextlib.suppress(StoreError):
+            block(plan.discard(staged))
+        raise
+    try:
+        array = Array(block(plan.carry_out(staged)))
+    except BaseException as error:
+        error.add_note(f"What was computed is kept at {staged.url}")
+        raise
+    block(plan.discard(staged))
     return array
 
 
-def _refuse_own_input(source: Any, url: str) -> None:
-    """Overwriting comes first, so the computation would find its input gone."""
-    for name, layer in source.dask.layers.items():
-        # `from_array` keeps its array in a layer of that name.
-        array = layer.get(name) if name.startswith("original-") else None
-        if isinstance(array, Array) and f"{array.url}/".startswith(f"{url}/"):
-            raise InvalidArgumentError(f"{url}: the dask array reads from there")
+def _store(source: Any, array: Array) -> None:
+    if array.size:
+        blocks = tuple(map(_aligned, source.chunks, array.shards or array.chunks))
+        # Another process would write to its own memory, and nothing would arrive here.
+        scheduler = "threads" if array.url.startswith("memory://") else None
+        target = _Target(array)
+        try:
+            _dask_array().store(source.rechunk(blocks), target, lock=False, scheduler=scheduler)
+        finally:
+            target.close()
+
+
+class _Target:
+    """dask's threads run on after an error or Ctrl-C. Their writes must not."""
+
+    def __init__(self, array: Array) -> None:
+        self._array, self._closed, self._writing = array, False, 0
+        self._changed = threading.Condition()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Target, (self._array,)
+
+    def __setitem__(self, selection: Any, values: Any) -> None:
+        with self._changed:
+            if self._closed:
+                return
+            self._writing += 1
+        try:
+            self._array[selection] = values
+        finally:
+            with self._changed:
+                self._writing -= 1
+                self._changed.notify_all()
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.wait_for(lambda: not self._writing)
 
 
 def _aligned(blocks: Shape, shard: int) -> Shape:
     """The same blocks along an axis, with each border moved back to the border of a shard."""
     borders, at = {0, sum(blocks)}, 0
-    for block in blocks[:-1]:
-        at += block
+    for length in blocks[:-1]:
+        at += length
         borders.add(at // shard * shard)
     return tuple(stop - start for start, stop in itertools.pairwise(sorted(borders)))

@@ -161,7 +161,7 @@ def _in_bounds(index: Any, axis: int, length: int) -> Any:
             raise IndexError(f"index {extreme} is out of bounds for axis {axis} with size {length}")
     if lone:
         return index % length
-    index = index.astype(np.int64, copy=False)
+    index = index.astype(np.int64)  # a copy: the caller may change its own before the read is made
     return index % length if extremes and extremes[0] < 0 else index
 
 

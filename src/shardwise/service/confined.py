@@ -20,9 +20,14 @@ class ConfinedStore(LocalStore):
         super().__init__(os.path.realpath(root))
 
     def open(self, key: str) -> Handle | None:
-        if (handle := super().open(key)) is None:
-            if not os.path.isdir(self._root):  # or a lost disk would read as an empty array
-                raise StoreError(f"{self.url}: the folder is gone")
+        try:
+            handle = super().open(key)
+        except StoreError:  # what is outside must not show whether it exists
+            if not self._holds(os.path.realpath(self._root + key)):
+                raise _leads_outside() from None
+            raise
+        if handle is None:
+            self.check_folder("")  # or a lost disk would read as an empty array
             if not self._holds(os.path.realpath(self._root + key)):
                 raise _leads_outside()
             return None

@@ -82,7 +82,8 @@ class DirectStore(Store):
     def draft(self, key: str) -> Draft: ...
 
     @abstractmethod
-    def remove(self, key: str) -> None: ...
+    def remove(self, key: str, version: str | None = None) -> None:
+        """Raises `ConflictError` if the object is not at a given `version`."""
 
     @abstractmethod
     def scan(self, prefix: str, recursive: bool) -> Iterator[Entry]: ...
@@ -99,10 +100,8 @@ class DirectStore(Store):
     def check_absent(self, folder: str, keys: Iterable[str]) -> None:
         """Each `folder + key` was not found. Raise if that may not mean "never written"."""
 
-    def clear(self, prefix: str) -> None:
-        """Remove everything in a folder that nobody else is using."""
-        for entry in [*self.scan(prefix, recursive=True)]:
-            self.remove(entry.key)
+    def check_folder(self, folder: str) -> None:
+        """Raise if the folder of an open node has gone: a write would make it anew, unseen."""
 
     def put(
         self,

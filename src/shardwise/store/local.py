@@ -21,6 +21,7 @@ from shardwise.store.staging import (
     locked,
     opened,
     outlast_stamp,
+    status_at,
     translate,
     version_of,
 )
@@ -40,6 +41,7 @@ class LocalStore(DirectStore):
             descriptor = os.open(path, _READ)
         except OSError as error:
             if error.errno in _ABSENT:
+                paths.check_links(path)
                 return None
             raise translate(path, error) from error
         status = os.fstat(descriptor)
@@ -82,23 +84,36 @@ class LocalStore(DirectStore):
         top = self._root + folder
         paths.check_absent(top[:-1], map(top.__add__, keys))
 
+    def check_folder(self, folder: str) -> None:
+        paths.check_folder((self._root + folder)[:-1])
+
     def draft(self, key: str) -> Draft:
         return StagedFile(self._root + key, self.fsync)
 
-    def remove(self, key: str) -> None:
+    def remove(self, key: str, version: str | None = None) -> None:
         path = self._root + key
         try:
-            if os.path.lexists(path):
-                with locked(os.path.dirname(path), self.fsync):
-                    outlast_stamp(path)
-                    os.unlink(path)
+            if version or os.path.lexists(path):
+                with locked(os.path.dirname(path), self.fsync, required=bool(version)):
+                    if status_at(path, version):
+                        outlast_stamp(path)
+                        os.unlink(path)
+            else:
+                paths.check_links(path)
         except OSError as error:
             if error.errno not in _ABSENT:
                 raise translate(path, error) from error
 
-    def clear(self, prefix: str) -> None:
+    def move(self, key: str, new_key: str) -> None:
+        """Give a file or a folder a name that is free."""
         try:
-            for entry in [*os.scandir(self._root + prefix)]:
+            os.rename(self._root + key, self._root + new_key)
+        except OSError as error:
+            raise translate(self._root + new_key, error) from error
+
+    def clear(self, prefix: str, keep: str | None = None) -> None:
+        try:
+            for entry in [e for e in os.scandir(self._root + prefix) if e.name != keep]:
                 # What a link points to is not ours to remove.
                 (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
         except OSError as error:
@@ -112,7 +127,7 @@ class LocalStore(DirectStore):
                 found = [*listing]
         except OSError as error:
             if error.errno in _ABSENT:
-                return
+                return paths.check_links((self._root + folder)[:-1])
             raise translate(self._root + folder, error) from error
         for entry in found:
             key = folder + entry.name

@@ -1,6 +1,7 @@
 """Objects in this process's memory, shared by name."""
 
 import itertools
+import os
 import threading
 from collections.abc import Iterable, Iterator, Sequence
 
@@ -12,6 +13,9 @@ from shardwise.store.direct import BufferHandle, DirectStore, Draft, Handle
 _STORES: dict[str, dict[str, tuple[bytes, str]]] = {}
 _VERSIONS = itertools.count(1)
 _LOCK = threading.Lock()
+os.register_at_fork(
+    before=_LOCK.acquire, after_in_parent=_LOCK.release, after_in_child=_LOCK.release
+)
 
 
 class MemoryStore(DirectStore):
@@ -38,9 +42,15 @@ class MemoryStore(DirectStore):
     def draft(self, key: str) -> Draft:
         return _MemoryDraft(self, key)
 
-    def remove(self, key: str) -> None:
+    def remove(self, key: str, version: str | None = None) -> None:
         with _LOCK:
+            self.check_version(key, False, version)
             self.objects.pop(key, None)
+
+    def check_version(self, key: str, if_absent: bool, version: str | None) -> None:
+        _, present = self.objects.get(key, (None, None))
+        if (if_absent and present) or version not in (None, present):
+            raise ConflictError(f"{self.locate(key)}: changed by another writer")
 
     def scan(self, prefix: str, recursive: bool) -> Iterator[Entry]:
         folder, seen = f"{prefix.strip('/')}/".lstrip("/"), set()
@@ -66,9 +76,7 @@ class _MemoryDraft(Draft):
     def commit(self, if_absent: bool = False, version: str | None = None) -> str:
         data, objects = b"".join(self._pieces), self._store.objects
         with _LOCK:
-            _, present = objects.get(self._key, (None, None))
-            if (if_absent and present) or version not in (None, present):
-                raise ConflictError(f"{self._store.locate(self._key)}: changed by another writer")
+            self._store.check_version(self._key, if_absent, version)
             objects[self._key] = data, str(next(_VERSIONS))
             return objects[self._key][1]
 

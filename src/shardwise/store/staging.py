@@ -9,7 +9,7 @@ import time
 from collections.abc import Iterator, Sequence
 
 from shardwise.errors import AccessDeniedError, ConflictError, StoreError
-from shardwise.store.contract import Buffer
+from shardwise.store.contract import Buffer, NoConditionsError
 from shardwise.store.direct import Draft
 
 STAGED_SUFFIX = ".shardwise-partial"
@@ -17,6 +17,8 @@ CLOCK_TICK = 0.011  # seconds; the coarsest step of the stamps that Linux gives 
 MOST_BUFFERS = 1024  # IOV_MAX
 # A file with no name vanishes with a killed writer, and is made without locking its folder.
 NAMELESS = getattr(os, "O_TMPFILE", 0) if os.path.isdir("/proc/self/fd") else 0
+_NO_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP)  # exFAT, SMB, FUSE
+_NO_LOCKS = (*_NO_LINKS, errno.EBADF, errno.EINVAL, errno.ENOLCK)
 
 
 class StagedFile(Draft):
@@ -24,6 +26,7 @@ class StagedFile(Draft):
         self._path, self._fsync = path, fsync
         self._folder = path.rpartition("/")[0] or "/"
         self._name: str | None = None
+        self._can_link = True
         try:
             try:
                 self._descriptor = self._create()
@@ -47,8 +50,10 @@ class StagedFile(Draft):
         return f"{self._folder}/.{secrets.token_hex(8)}{STAGED_SUFFIX}"
 
     def _link(self, path: str) -> None:
-        # Naming a folder's descriptor makes Python call linkat, which can follow the link.
-        os.link(f"/proc/self/fd/{self._descriptor}", path, src_dir_fd=self._descriptor)
+        if self._name:
+            os.link(self._name, path)
+        else:  # naming a folder's descriptor makes Python call linkat, which can follow the link
+            os.link(f"/proc/self/fd/{self._descriptor}", path, src_dir_fd=self._descriptor)
 
     def append(self, buffers: Sequence[Buffer]) -> None:
         try:
@@ -66,47 +71,47 @@ class StagedFile(Draft):
         try:
             if self._fsync:
                 os.fsync(self._descriptor)
-            if self._name or version or not self._link_if_absent():
-                self._replace(if_absent, version)
+            if version or not self._link_if_absent():
+                self._commit_in_turn(if_absent, version)
             return version_of(os.fstat(self._descriptor))
         except OSError as error:
             raise translate(self._path, error) from error
-
-    def _stamp(self, moment: int) -> None:
-        os.utime(self._descriptor, ns=(moment, moment))
 
     def _link_if_absent(self) -> bool:
         """Linking fails if the name is taken, so it needs no lock."""
         try:
             self._link(self._path)
         except FileExistsError:
+            # NFS says so too when it has sent a link again that had been made.
+            if not self._name or os.fstat(self._descriptor).st_nlink < 2:
+                return False
+        except OSError as error:
+            if not (self._name and error.errno in _NO_LINKS):
+                raise
+            self._can_link = False
             return False
         if self._fsync:
             _sync_folder(self._folder)
         return True
 
-    def _replace(self, if_absent: bool, version: str | None) -> None:
-        with locked(self._folder, self._fsync):
-            try:
-                old = os.stat(self._path)
-            except FileNotFoundError:
-                old = None
-            if (if_absent and old) or version not in (None, old and version_of(old)):
-                raise ConflictError(f"{self._path}: changed by another writer")
-            if old:
-                step = 1000
-                while os.fstat(self._descriptor).st_mtime_ns <= old.st_mtime_ns and step < 1e10:
-                    self._stamp(old.st_mtime_ns + step)  # the disk may round the stamp down
-                    step *= 10
-            elif not self._name and not os.path.lexists(self._path):
-                # A rename could overwrite a file that was just linked, without the lock.
+    def _commit_in_turn(self, if_absent: bool, version: str | None) -> None:
+        if if_absent and self._can_link:
+            raise _changed(self._path)
+        with locked(self._folder, self._fsync, required=bool(if_absent or version)):
+            # Others link without the lock, so a rename must never be what creates the file.
+            while not (old := status_at(self._path, version)) and self._can_link:
                 if self._link_if_absent():
                     return
-                if if_absent:
-                    raise ConflictError(f"{self._path}: changed by another writer")
+            if old and if_absent:
+                raise _changed(self._path)
+            step = 1000
+            while old and os.fstat(self._descriptor).st_mtime_ns <= old.st_mtime_ns and step < 1e10:
+                moment = old.st_mtime_ns + step
+                os.utime(self._descriptor, ns=(moment, moment))
+                step *= 10  # the disk may have rounded the stamp down
             if not self._name:
-                self._name = self._new_name()
-                self._link(self._name)
+                self._link(name := self._new_name())
+                self._name = name
             os.replace(self._name, self._path)
             self._name = None
 
@@ -145,6 +150,21 @@ def opened(folder: str) -> Iterator[int]:
         os.close(descriptor)
 
 
+def status_at(path: str, version: str | None) -> os.stat_result | None:
+    """Of the file, or of a broken link in its place. Raises unless it is at a given `version`."""
+    found = None
+    for look in (os.stat, os.lstat):
+        with contextlib.suppress(FileNotFoundError):
+            found = found or look(path)
+    if version not in (None, found and version_of(found)):
+        raise _changed(path)
+    return found
+
+
+def _changed(path: str) -> ConflictError:
+    return ConflictError(f"{path}: changed by another writer")
+
+
 def outlast_stamp(path: str) -> None:
     """Before deleting: a new file made in the same tick of the kernel could repeat its version."""
     if 0 < (left := os.lstat(path).st_mtime + CLOCK_TICK - time.time()) < 2 * CLOCK_TICK:
@@ -152,20 +172,26 @@ def outlast_stamp(path: str) -> None:
 
 
 @contextlib.contextmanager
-def locked(folder: str, fsync: bool) -> Iterator[None]:
-    """Hold a folder's lock while changing its files: the folder is never renamed, as they are."""
-    with opened(folder) as descriptor:
+def locked(folder: str, fsync: bool, required: bool) -> Iterator[None]:
+    """Hold a folder's lock while changing its files: the folder is never renamed, as they are.
+
+    Where there are no locks nobody can compare and swap, so a plain change has no one to exclude.
+    """
+    with opened(folder) as descriptor, contextlib.ExitStack() as stack:
         try:
             fcntl.flock(descriptor, fcntl.LOCK_EX)
+            # Closing would not unlock, if a fork has a copy.
+            stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)
         except OSError as error:
-            raise StoreError(
-                f"{folder}: this file system cannot lock a folder ({error.strerror}), "
-                "so concurrent writes could be lost"
-            ) from error
-        try:
-            yield
-        finally:
-            fcntl.flock(descriptor, fcntl.LOCK_UN)  # closing would not, if a fork has a copy
+            if error.errno not in _NO_LOCKS:
+                raise
+            if required:
+                raise NoConditionsError(
+                    f"{folder}: this file system cannot lock a folder ({error.strerror}), so "
+                    "writes of others could be lost; if nobody else writes, pass single_writer=True"
+                ) from error
+        yield
+        stack.close()
         if fsync:
             os.fsync(descriptor)
 
