@@ -7,6 +7,8 @@ server     Our own S3, GCS and web host on loopback, new for each test (tests/su
 s3         A place on MinIO ($SHARDWISE_TEST_MINIO, or `minio` on PATH), else on moto.
 minio      A place on MinIO, or a skip. Use it for races, which moto gets wrong.
 s3_server  The server behind those two; `.client()` is boto3's.
+seaweedfs  A place on SeaweedFS ($SHARDWISE_TEST_SEAWEEDFS, or `weed` on PATH), or a skip.
+tls_server As `server`, behind a certificate of its own, whose PEM is `.certificate`.
 writable   A place on each writable backend in turn: memory, local, s3, gcs.
 corpus     The folder ../shared/corpus, or a skip.
 
@@ -21,8 +23,9 @@ from pathlib import Path
 
 import pytest
 
-from tests.support.s3_servers import BUCKET, S3Server, minio_binary
+from tests.support.s3_servers import BUCKET, S3Server, SeaweedServer, minio_binary, seaweedfs_binary
 from tests.support.server import Server
+from tests.support.tls import self_signed
 
 
 def pytest_configure(config):
@@ -40,6 +43,7 @@ def pytest_configure(config):
         AWS_EC2_METADATA_DISABLED="true",
         AWS_EC2_METADATA_SERVICE_ENDPOINT=f"http://{nowhere}",
         AWS_METADATA_ENDPOINT=f"http://{nowhere}",
+        CLOUDSDK_CONFIG=no_file,
         GCE_METADATA_HOST=nowhere,
         GCE_METADATA_IP=nowhere,
         GCE_METADATA_ROOT=nowhere,
@@ -51,6 +55,30 @@ def server():
     server = Server()
     yield server
     server.close()
+
+
+@pytest.fixture
+def tls_server(tmp_path):
+    context, certificate = self_signed(tmp_path)
+    server = Server(context)
+    server.certificate = certificate
+    yield server
+    server.close()
+
+
+@pytest.fixture(scope="session")
+def seaweedfs_server(tmp_path_factory):
+    if not seaweedfs_binary():
+        pytest.skip("needs SeaweedFS")
+    server = SeaweedServer(tmp_path_factory.mktemp("seaweedfs"))
+    server.start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def seaweedfs(seaweedfs_server):
+    return f"s3://{BUCKET}/{uuid.uuid4().hex}", dict(seaweedfs_server.options)
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,7 @@ import inspect
 import pytest
 
 from shardwise import runtime
+from tests.support.server import Server
 
 
 @pytest.hookimpl(tryfirst=True)
@@ -18,3 +19,11 @@ def pytest_pycollect_makeitem(collector, name, obj):
 
     setattr(collector.obj, name, blocking)
     return collector.ihook.pytest_pycollect_makeitem(collector=collector, name=name, obj=blocking)
+
+
+@pytest.fixture
+def other():
+    """A second server."""
+    server = Server()
+    yield server
+    server.close()

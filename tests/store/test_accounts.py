@@ -1,12 +1,17 @@
 """Finding credentials and regions. Every bucket and metadata service here is the test server."""
 
+import asyncio
 import json
+import os
+import pickle
 import sys
 import traceback
+from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from shardwise import errors
+from shardwise.store import forked
 from shardwise.store.urls import open_backend
 from tests.store.helpers import DATA, backend, fetch
 from tests.support.objects import Answer, error
@@ -162,24 +167,154 @@ async def test_secrets_are_never_shown(server):
         assert "hush" not in str(caught.value)
 
 
+@pytest.mark.parametrize("forwarded", [False, True])
+async def test_a_store_keeps_the_endpoint_and_keys_that_it_was_opened_with(
+    server, other, monkeypatch, forwarded
+):
+    monkeypatch.setattr(forked, "obstore_hangs", forwarded)
+    stores = []
+    for host, secret in [(server, "hush-1"), (other, "hush-1"), (other, "hush-2")]:
+        monkeypatch.setenv("AWS_ENDPOINT_URL_S3", host.address)
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "key")
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", secret)
+        monkeypatch.setenv("AWS_SESSION_TOKEN", secret)
+        stores.append((store := backend((host.s3()[0], None))[0], host, secret))
+        with pytest.raises(errors.NotFoundError):
+            await store.head("k")
+    for store, host, secret in stores:
+        host.take_log()
+        await store.write("k", b"")
+        assert [r.headers["x-amz-security-token"] for r in host.log] == [secret]
+        assert b"hush" not in pickle.dumps(store)
+        assert pickle.loads(pickle.dumps(store)).endpoint == f"{host.address}/s3-bucket"
+
+
+async def test_a_bucket_goes_through_the_proxy_that_is_named_now(server, other, monkeypatch):
+    server.put("data/k", b"direct")
+    other.put("data/k", b"by proxy")
+    assert await fetch(*backend(server.s3())) == b"direct"
+    monkeypatch.setenv("http_proxy", other.address)
+    assert await fetch(*backend(server.s3())) == b"by proxy"
+
+
+async def test_options_are_copied_when_the_store_is_opened(server):
+    headers = {"x-team": "first"}
+    store, key = backend(server.s3(), client_options={"default_headers": headers})
+    headers["x-team"] = "second"
+    await store.write(key, b"")
+    assert server.log[0].headers["x-team"] == "first"
+
+
+@pytest.mark.parametrize("keys_from", ["profile", "environment"])
 @pytest.mark.parametrize(
-    ("options", "skipped"),
+    "setting",
     [
-        ({"endpoint": "http://127.0.0.1", "anon": True}, True),
-        ({"endpoint": "http://127.0.0.1", "key": "k", "secret": "s"}, True),
-        ({"endpoint": "https://127.0.0.1", "anon": True}, False),
-        ({"anon": True}, False),
-        ({"endpoint": "http://127.0.0.1", "credential_provider": dict}, False),
-        (
-            {
-                "endpoint": "http://127.0.0.1",
-                "anon": True,
-                "client_options": {"proxy_url": "https://127.0.0.1"},
-            },
-            False,
-        ),
+        "endpoint_url = {0}\n",
+        "endpoint_url = {0}/wrong\nservices = own\n[services own]\ns3 =\n  endpoint_url = {0}\n",
     ],
+    ids=["plain", "services"],
 )
-async def test_certificates_are_skipped_only_without_tls(options, skipped):
-    client = await open_backend("s3://bucket", options)[0]._client("read")  # sends nothing
-    assert ("allow_invalid_certificates" in client.client_options) == skipped
+async def test_a_profile_names_the_endpoint(
+    server, place, aws_files, tmp_path, monkeypatch, setting, keys_from
+):
+    config = "[profile lab]\nregion = garage\n" + setting.format(server.address)
+    (tmp_path / ".aws/config").write_text(config)
+    monkeypatch.setenv("AWS_PROFILE", "lab")
+    if keys_from == "environment":
+        monkeypatch.setenv("AWS_ACCESS_KEY_ID", "lab-key")
+        monkeypatch.setenv("AWS_SECRET_ACCESS_KEY", "s")
+    assert open_backend(place[0])[0].endpoint == f"{server.address}/s3-bucket"  # before any request
+    assert await signer(server, (place[0], None)) == ("lab-key", "garage")
+    monkeypatch.setenv("AWS_IGNORE_CONFIGURED_ENDPOINT_URLS", "true")
+    assert open_backend(place[0])[0].endpoint == "s3://s3-bucket"
+
+
+async def test_a_containers_role_needs_no_token_file(server, place, monkeypatch):
+    keys = {"AccessKeyId": "container", "SecretAccessKey": "s", "Token": "t"}
+    keys = json.dumps(keys | {"Expiration": "2099-01-01T00:00:00Z"}).encode()
+    server.inject(Answer(200, {}, keys), key="role", times=None)
+    monkeypatch.setenv("AWS_CONTAINER_CREDENTIALS_FULL_URI", f"{server.address}/web/role")
+    assert await signer(server, place) == ("container", "us-east-1")
+
+
+async def test_without_credentials_a_403_is_absence_only_if_that_was_meant(server, place):
+    server.inject(403, times=None)
+    with pytest.raises(errors.AccessDeniedError, match="needs skip_signature"):
+        await signer(server, place, forbidden_as_missing=True)
+    with pytest.raises(errors.NotFoundError):
+        await signer(server, place, forbidden_as_missing=True, anon=True)
+
+
+@pytest.mark.parametrize("awaited", [False, True])
+async def test_a_failed_renewal_counts_only_once_the_keys_have_expired(server, place, awaited):
+    keys = {"access_key_id": "renewed", "secret_access_key": "s", "token": None}
+    keys["expires_at"], calls = datetime.now(UTC) + timedelta(minutes=4), []
+
+    def provide():
+        calls.append(1)
+        if len(calls) > 1:
+            raise ConnectionError("no answer")
+        return keys
+
+    async def provide_later():
+        return provide()
+
+    store, key = backend(place, credential_provider=provide_later if awaited else provide)
+    while len(calls) < 2:
+        assert await fetch(store, key) == DATA
+        await asyncio.sleep(0.05)
+    keys["expires_at"] = datetime.now(UTC)
+    with pytest.raises(errors.StoreError, match="no answer"):
+        await store.write(key, b"")
+
+
+async def test_a_bucket_is_found_from_the_region_in_the_environment(server, place, monkeypatch):
+    monkeypatch.setenv("AWS_REGION", "us-west-2")
+    server.region = "us-east-1"
+    with pytest.raises(errors.TransientError, match="another region"):
+        await signer(server, place, key="k", secret="s")
+    assert await signer(server, place, key="k", secret="s") == ("k", "us-east-1")
+
+
+async def test_r2_gets_the_region_auto(server, place):
+    server.inject(error(400, "InvalidRegionName"))
+    with pytest.raises(errors.TransientError, match="another region"):
+        await signer(server, server.s3())
+    assert await signer(server, server.s3()) == ("testkey", "auto")
+
+
+async def test_a_variable_named_service_account_is_not_ours(server, place, monkeypatch):
+    monkeypatch.setenv("SERVICE_ACCOUNT", "builder")
+    assert await fetch(*backend(server.gcs())) == DATA
+    assert os.popen("echo $SERVICE_ACCOUNT").read() == "builder\n"
+
+
+@pytest.fixture
+def workload_identity(server, tmp_path, monkeypatch):
+    (tmp_path / "subject").write_text("dummy")
+    login = {"type": "external_account", "audience": "tests", "subject_token_type": "jwt"}
+    login["token_url"] = f"{server.address}/web/exchange"
+    login["credential_source"] = {"file": str(tmp_path / "subject")}
+    (tmp_path / "login.json").write_text(json.dumps(login))
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", str(tmp_path / "login.json"))
+    monkeypatch.setenv("https_proxy", os.environ["AWS_METADATA_ENDPOINT"])  # a closed port
+    token = json.dumps({"access_token": "exchanged", "expires_in": 3600}).encode()
+    server.inject(Answer(200, {}, token), key="exchange", times=None)
+    server.put("data/k", DATA)
+    return server.gcs()[0], {"endpoint": server.address}
+
+
+async def test_gcs_logs_in_through_google_auth(server, workload_identity):
+    pytest.importorskip("google.auth")
+    assert await fetch(*backend(workload_identity)) == DATA
+    assert server.log[-1].headers["authorization"] == "Bearer exchanged"
+
+
+async def test_such_a_login_does_not_hinder_other_reads(server, workload_identity, monkeypatch):
+    monkeypatch.setitem(sys.modules, "google.auth", None)
+    assert await signer(server, workload_identity, anon=True) is None
+    assert await fetch(*backend(server.gcs())) == DATA
+    assert await signer(server, workload_identity) is None
+    server.inject(403)
+    with pytest.raises(errors.AccessDeniedError, match="needs google-auth"):
+        await signer(server, workload_identity)

@@ -10,7 +10,7 @@ from shardwise.errors import ConflictError, NotFoundError, NotListableError, Rea
 from shardwise.store.forked import Forwarded
 from tests.store.helpers import DATA, MIB, Stream, backend, fetch
 
-WRITABLE = ["memory", "local", "s3", "s3-double", "gcs", "forwarded"]
+WRITABLE = ["memory", "local", "s3", "seaweedfs", "s3-double", "gcs", "forwarded"]
 LARGE = random.Random(1).randbytes(11 * MIB)
 
 
@@ -20,8 +20,8 @@ def subject(request, tmp_path):
     kind = request.param
     if kind in ("memory", "local"):
         place = (f"memory://{tmp_path.name}/data" if kind == "memory" else tmp_path, None)
-    elif kind == "s3":
-        url, options = request.getfixturevalue("s3")
+    elif kind in ("s3", "seaweedfs"):
+        url, options = request.getfixturevalue(kind)
         # MinIO may reset a connection after a 412, and a bare backend does not retry.
         fresh = {**options.get("client_options", {}), "pool_max_idle_per_host": "0"}
         place = url, {**options, "client_options": fresh}
@@ -133,6 +133,13 @@ async def test_conditional_writes(subject, wrap):
         with pytest.raises(ConflictError):
             await store.write(key, wrap(b"3"), **condition)
     assert await fetch(store, key) == b"2"
+
+
+@pytest.mark.parametrize("subject", ["s3", "seaweedfs", "gcs", "forwarded"], indirect=True)
+async def test_a_store_with_conditions_passes_the_check_and_keeps_nothing_of_it(subject):
+    store, key, _ = subject
+    await store.check_conditions(f"{key}/c")
+    assert [entry async for entry in store.list(key)] == []
 
 
 # MinIO lets such a write through, and moto has been seen to let two racers win.

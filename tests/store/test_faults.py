@@ -6,10 +6,11 @@ import pytest
 
 from shardwise import errors
 from shardwise.store import upload
+from shardwise.store.remote import ExplainedDenialError
 from shardwise.store.s3 import S3Store
 from shardwise.store.urls import open_backend
 from tests.store.helpers import DATA, MIB, Stream, backend, fetch, until
-from tests.support.objects import error
+from tests.support.objects import Answer, error
 
 FAULTS = [
     (503, errors.ThrottledError),
@@ -56,7 +57,8 @@ async def test_failed_writes_and_deletes(server, kind):
     store, key = backend(getattr(server, kind)())
     for fault, expected in FAULTS:
         await expect(server, fault, expected, store.write(key, DATA))
-        await expect(server, fault, expected, store.write(key, DATA, if_absent=True))
+        if fault != 501:  # see test_conditions.py
+            await expect(server, fault, expected, store.write(key, DATA, if_absent=True))
         await expect(server, fault, expected, store.delete(key))
     # A 409 says that another write was under way. That one may have failed, too.
     await expect(server, 409, errors.TransientError, store.write(key, DATA))
@@ -205,3 +207,96 @@ async def test_random_faults_never_give_wrong_bytes(server, kind):
     failed = [isinstance(outcome, errors.TransientError) for outcome in outcomes]
     assert 10 < sum(failed) < 50
     assert all(failed[n] or outcomes[n] == DATA[n : n + 100] for n in range(60))
+
+
+NOT_ALLOWED = "User: arn:aws:iam::1:role/kms-expired is not authorized to perform: "
+BARE = [
+    Answer(403, {}),
+    Answer(403, {}, b"<html><title>403 Forbidden</title></html>"),
+    error(403, message="Access denied."),
+    error(403, message=NOT_ALLOWED + "s3:ListBucket on resource"),
+    error(403, extra="<Details>Permission denied on resource (or it may not exist).</Details>"),
+]
+EXPLAINED = [
+    error(403, "InvalidObjectState"),
+    error(403, "AllAccessDisabled"),
+    error(401, "AuthenticationRequired"),
+    error(403, "UserProjectAccountProblem"),
+    error(403, "AuthenticationFailed"),
+    error(403, message="Request has expired"),
+    error(403, message=NOT_ALLOWED + "kms:Decrypt"),
+    error(403, message=NOT_ALLOWED + "s3:GetObject"),
+    error(403, message="Cannot download file, download cap exceeded"),
+    Answer(403, {}, b'{"error": {"code": 403, "message": "The billing account is closed"}}'),
+    Answer(403, {}, b"This link has expired"),
+]
+
+
+@remotes
+async def test_only_a_bare_403_may_stand_for_an_absent_key(server, kind):
+    store, key = backend(getattr(server, kind)(), forbidden_as_missing=True)
+    for answer in BARE + EXPLAINED:
+        server.clear_faults()
+        server.inject(answer, times=None)
+        for call in (store.read(key), store.read(key, -68), store.head(key), store.read(key, 1, 1)):
+            with pytest.raises(errors.StoreError) as caught:
+                await call
+            expected = errors.NotFoundError if answer in BARE else ExplainedDenialError
+            assert (answer, type(caught.value)) == (answer, expected)
+
+
+@buckets
+async def test_a_throttle_is_known_by_its_code(server, kind):
+    store, key = backend(getattr(server, kind)())
+    for fault in (error(400, "ThrottlingException"), error(403, "RequestLimitExceeded")):
+        await expect(server, fault, errors.ThrottledError, store.write(key, DATA))
+
+
+@pytest.mark.parametrize("recursive", [True, False])
+async def test_a_listing_repeats_only_the_page_that_failed(server, recursive):
+    for n in range(2100):
+        server.put(f"data/{n}", b"")
+    server.inject(503, after=2, times=2)
+    store, _ = backend(server.s3())
+    assert len([entry async for entry in store.list("data", recursive=recursive)]) == 2100
+    assert [r.status for r in server.log] == [200, 200, 503, 503, 200]
+
+
+async def test_a_refused_abort_does_not_make_a_failed_part_final(server):
+    store, key = backend(server.s3())
+    server.inject(400, method="PUT")
+    server.inject(403, method="DELETE")
+    with pytest.raises(errors.TransientError, match="a part of the upload failed"):
+        await store.write(key, Stream(bytes(22 * MIB), memory=1))
+
+
+async def test_gcs_is_told_not_to_cache_what_is_written(server):
+    store, key = backend(server.gcs())
+    await store.write(key, DATA)
+    await store.write(key, Stream(bytes(11 * MIB)))
+    assert [r.headers["cache-control"] for r in server.log[:2]] == ["no-cache"] * 2
+
+
+async def test_an_object_that_gcs_unpacks_is_named_as_the_cause(server):
+    store, key = backend(server.gcs())
+    headers = server._describe("gcs-bucket", server.put("data/k", DATA))
+    unpacked = Answer(200, headers | {"Transfer-Encoding": "chunked"}, b"1\r\nx\r\n0\r\n\r\n")
+    server.inject(unpacked, method="GET", times=None)
+    for span in [(), (0, 10), (-68,)]:
+        with pytest.raises(errors.StoreError, match="Content-Encoding: gzip"):
+            await store.read(key, *span)
+
+
+async def test_a_tenants_bucket_is_escaped_as_its_signature_needs(server):
+    with pytest.raises(errors.StoreError, match="bucket does not exist"):
+        await fetch(*backend(("s3://tenant:My_Bucket/a", server.s3()[1])))
+    assert server.log[0].target == "/tenant%3AMy_Bucket/a/k"
+
+
+async def test_all_parts_but_the_last_are_of_one_size_as_r2_demands(server):
+    store, key = backend(server.s3())
+    await store.write(key, Stream(bytes(23 * MIB), 7 * MIB + 1, size_hint=23 * MIB))
+    parts = sorted(
+        (int(r.query["partNumber"]), r.received) for r in server.log if r.method == "PUT"
+    )
+    assert [size for _, size in parts] == [5 * MIB] * 4 + [3 * MIB]

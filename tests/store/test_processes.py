@@ -8,8 +8,8 @@ import textwrap
 
 import pytest
 
-from shardwise import errors, runtime
-from shardwise.store.forked import Forwarded, _Relay
+from shardwise import errors
+from shardwise.store.forked import Forwarded
 from tests.store.helpers import DATA, MIB, Stream, backend, fetch, until
 
 pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
@@ -94,7 +94,7 @@ async def test_a_dead_helper_fails_its_calls_and_is_replaced(server):
     task = asyncio.create_task(Forwarded(store).read(key))
     await until(lambda: server.in_flight)
     assert await fetch(Forwarded(store), key) == DATA  # not behind the slow one
-    runtime.current().shared(_Relay, _Relay).process.kill()
+    Forwarded(store).relay.process.kill()
     with pytest.raises(errors.StoreError, match="has died"):
         await task
     assert await fetch(Forwarded(store), key) == DATA

@@ -25,6 +25,8 @@ class Request:
     """Bytes in the body of a successful reply."""
     status: int | None = None
     """None while it is in flight, and if the connection was reset before it was performed."""
+    target: str = field(default="", repr=False)
+    """Path and query, as they were sent."""
 
     @property
     def range(self):
@@ -58,8 +60,11 @@ class Stored(NamedTuple):
     written_at: float
 
 
-def error(status, code="Injected", extra=""):
-    body = f"<Error><Code>{code}</Code><Message>As scripted.</Message>{extra}</Error>"
+def error(status, code=None, extra="", message=None):
+    """A denial is bare, as S3's for a key that may be absent, unless given a code or a message."""
+    code = code or ("AccessDenied" if status in (401, 403) else "Injected")
+    message = message or ("Access Denied" if code == "AccessDenied" else "As scripted.")
+    body = f"<Error><Code>{code}</Code><Message>{message}</Message>{extra}</Error>"
     return Answer(status, {}, body.encode())
 
 
@@ -74,14 +79,17 @@ class Objects:
         """GCS answers 429 to a second write to an object within this many seconds (really 1)."""
         self.region = None
         """S3 redirects a request that is signed for another region."""
+        self.conditions = "honoured"
+        """On writes; or "ignored", "unimplemented" (501), or "unquoted" (If-Match's ETag)."""
         self.ignores_range = False
+        self.ignores_suffixes = False
         self.suffix_status = None
         """The status with which the web host refuses a suffix range."""
         self.length_on_head = True
         self.chunked = False
         """The web host sends no Content-Length at all."""
         self.etags = "strong"
-        """Of the web host: "strong", "weak" or None."""
+        """Of the web host: "strong", "weak", "unquoted" or None."""
         self._generations = itertools.count(time.time_ns() // 1000)
 
     def put(self, key, data):
@@ -122,7 +130,8 @@ class Objects:
             headers["x-goog-generation"] = stored.generation
         if bucket == WEB and self.etags != "strong":
             etag = headers.pop("ETag")
-            headers |= {"ETag": f"W/{etag}"} if self.etags else {}
+            odd = f"W/{etag}" if self.etags == "weak" else etag.strip('"')
+            headers |= {"ETag": odd} if self.etags else {}
         return headers
 
     def _read(self, request):
@@ -134,6 +143,8 @@ class Objects:
         web = request.bucket == WEB
         if request.range is None or (web and self.ignores_range):
             return Answer(200, headers, stored.data)
+        if web and self.ignores_suffixes and request.range[0] < 0:
+            return Answer(200, headers, stored.data)
         if web and self.suffix_status and request.range[0] < 0:
             return error(self.suffix_status)
         start, stop, _ = slice(*request.range).indices(size)
@@ -144,9 +155,15 @@ class Objects:
 
     def _write(self, request, body):
         old = self.objects.get(request.key)
+        if self.conditions == "unimplemented" and (request.if_absent or request.if_version):
+            return error(501, "NotImplemented")
+        if self.conditions == "ignored":
+            return Answer(200, self._describe(request.bucket, self.put(request.key, body)))
         if request.if_version and not old and request.bucket == S3:
             return error(404, "NoSuchKey")
         version = old and (old.generation if request.bucket == GCS else old.etag)
+        if old and self.conditions == "unquoted":
+            version = version.strip('"')
         if (old and request.if_absent) or request.if_version not in (None, version):
             return error(412, "PreconditionFailed")
         too_soon = old and time.monotonic() - old.written_at < self.write_interval

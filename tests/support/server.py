@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import fnmatch
 import random
+import re
 import socket
 import struct
 import threading
@@ -35,14 +36,18 @@ class Server(Objects):
     - a function: call it with the request first; it may return another fault
     """
 
-    def __init__(self):
+    def __init__(self, tls=None):
         super().__init__()
+        self._tls = tls
         self.log = []
+        self.probes = []
+        """Requests that try out conditions on a scratch key. `log` and faults leave them out."""
+        self.probe_fault = lambda request: None
         self.latency = 0.0
         self.in_flight = self.most_in_flight = 0
         self._rules = []
         self._socket = _fresh_socket()
-        self.address = f"http://127.0.0.1:{self._socket.getsockname()[1]}"
+        self.address = f"{'https' if tls else 'http'}://127.0.0.1:{self._socket.getsockname()[1]}"
         self._loop, self._stop = asyncio.new_event_loop(), asyncio.Event()
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
@@ -88,7 +93,9 @@ class Server(Objects):
             runner.run(self._serve())
 
     async def _serve(self):
-        server = await asyncio.start_server(self._talk, sock=self._socket, backlog=1024)
+        server = await asyncio.start_server(
+            self._talk, sock=self._socket, backlog=1024, ssl=self._tls
+        )
         await self._stop.wait()
         server.close()
 
@@ -103,15 +110,11 @@ class Server(Objects):
         """Answer one request, and say whether the connection lives on."""
         request = _parse(await reader.readuntil(b"\r\n\r\n"))
         body = await reader.readexactly(request.received)
-        self.log.append(request)
-        self.in_flight += 1
-        self.most_in_flight = max(self.most_in_flight, self.in_flight)
-        try:
-            fault = self._fault(request)
-            if delay := self.latency + (fault if isinstance(fault, float) else 0):
-                await asyncio.sleep(delay)
-        finally:
-            self.in_flight -= 1
+        if request.key.endswith(".shardwise-partial"):
+            self.probes.append(request)
+            fault = self.probe_fault(request)
+        else:
+            fault = await self._admit(request)
         if fault != "reset":
             answer = error(fault) if isinstance(fault, int) else fault
             answer = answer if isinstance(answer, Answer) else self.answer(request, body)
@@ -124,6 +127,19 @@ class Server(Objects):
         writer.write(self._render(request, answer, short))
         await writer.drain()
         return not short
+
+    async def _admit(self, request):
+        """Log it and let it wait. Returns its fault, if any."""
+        self.log.append(request)
+        self.in_flight += 1
+        self.most_in_flight = max(self.most_in_flight, self.in_flight)
+        try:
+            fault = self._fault(request)
+            if delay := self.latency + (fault if isinstance(fault, float) else 0):
+                await asyncio.sleep(delay)
+        finally:
+            self.in_flight -= 1
+        return fault
 
     def _fault(self, request):
         for rule in self._rules:
@@ -143,7 +159,9 @@ class Server(Objects):
         if web and self.chunked and not head:
             headers["Transfer-Encoding"] = "chunked"
             body = (b"%x\r\n%b\r\n" % (len(body), body) if body else b"") + b"0\r\n\r\n"
-        elif not (web and head and (self.chunked or not self.length_on_head)):
+        elif "Transfer-Encoding" not in headers and not (
+            web and head and (self.chunked or not self.length_on_head)
+        ):
             headers.setdefault("Content-Length", len(answer.body))
         if answer.status < 300 and not head:
             request.sent = len(answer.body) // (2 if short else 1)
@@ -163,11 +181,12 @@ def s3_options(endpoint):
 def _parse(head):
     first, *lines = head.decode().strip().split("\r\n")
     method, target, _ = first.split(" ")
-    path, _, query = target.partition("?")
+    path, _, query = re.sub("^http://[^/]*", "", target).partition("?")  # as a proxy gets it
     bucket, _, key = unquote(path[1:]).partition("/")
     headers = {k.lower(): v.strip() for k, v in (line.split(":", 1) for line in lines)}
     query = dict(parse_qsl(query, keep_blank_values=True))
-    return Request(method, bucket, key, query, headers, int(headers.get("content-length", 0)))
+    length = int(headers.get("content-length", 0))
+    return Request(method, bucket, key, query, headers, length, target=target)
 
 
 def _fresh_socket():

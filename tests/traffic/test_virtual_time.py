@@ -5,7 +5,7 @@ import itertools
 
 import pytest
 
-from shardwise.errors import StoreError, TransientError
+from shardwise.errors import ThrottledError, TransientError
 from shardwise.traffic.gate import Gate
 from tests.traffic.virtual import ModelStore, simulate
 
@@ -108,11 +108,36 @@ def test_retries_back_off_and_then_name_the_cause():
 
     async def scenario(channel, loop):
         await channel.fetch("zarr.json")
-        with pytest.raises(StoreError, match=r"connection reset .*10 attempts"):
+        with pytest.raises(TransientError, match=r"connection reset .*10 attempts"):
             await channel.fetch("c/0")
 
     stats, seconds = simulate(ModelStore(delay), scenario)
     assert stats.retries == 9 and 5 < seconds < 20
+
+
+def failing(*failures):
+    rest = [*failures]
+
+    def delay(store):
+        if rest and len(store.keys) > 1:
+            raise rest.pop(0)
+        return 0.03
+
+    return ModelStore(delay)
+
+
+def test_throttles_do_not_use_up_the_attempts():
+    stats, _ = simulate(failing(*[ThrottledError()] * 12, TransientError()), in_turn(2))
+    assert stats.retries == 13
+
+
+def test_a_short_retry_after_is_waited_for_and_a_long_one_is_shown():
+    throttle = ThrottledError("slow down")
+    throttle.retry_after = 20
+    assert 20 < simulate(failing(throttle), in_turn(2))[1] < 21
+    throttle.retry_after = 45
+    with pytest.raises(ThrottledError, match="a wait of 45 s"):
+        simulate(failing(throttle), in_turn(2))
 
 
 def test_an_urgent_request_passes_a_scan():

@@ -3,7 +3,7 @@
 import functools
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from typing import Any
 
 import click
@@ -17,6 +17,7 @@ class Account:
     endpoint: str | None
     region: str | None
     profile: str | None
+    forbidden_as_missing: bool = False
 
     def storage_options(self, url: str) -> dict[str, Any]:
         """Those that apply to a URL, since one command may name stores of several kinds."""
@@ -25,8 +26,11 @@ class Account:
             options |= {"endpoint": self.endpoint, "region": self.region, "profile": self.profile}
         elif re.match("gc?s://", url, re.IGNORECASE):
             options |= {"base_url": self.endpoint}
+        elif re.match("https?://", url, re.IGNORECASE):
+            options = {}
         else:
             return {}
+        options["forbidden_as_missing"] = self.forbidden_as_missing
         return {name: value for name, value in options.items() if value}
 
 
@@ -42,10 +46,15 @@ def account_options(command: Callable[..., Any]) -> Callable[..., Any]:
     @click.option("--endpoint", envvar="SHARDWISE_ENDPOINT", help="URL of an S3 or GCS server.")
     @click.option("--region", envvar="SHARDWISE_REGION", help="Region of an S3 bucket.")
     @click.option("--profile", envvar="SHARDWISE_PROFILE", help="AWS profile.")
+    @click.option(
+        "--forbidden-as-missing",
+        is_flag=True,
+        envvar="SHARDWISE_FORBIDDEN_AS_MISSING",
+        help="Take a bare 403 for an absent key, as from a bucket that you may not list.",
+    )
     @functools.wraps(command)
-    def with_account(
-        anonymous: bool, endpoint: str | None, region: str | None, profile: str | None, **rest: Any
-    ) -> Any:
-        return command(account=Account(anonymous, endpoint, region, profile), **rest)
+    def with_account(**arguments: Any) -> Any:
+        account = Account(**{field.name: arguments.pop(field.name) for field in fields(Account)})
+        return command(account=account, **arguments)
 
     return with_account

@@ -12,11 +12,12 @@ import pickle
 import socket
 import subprocess
 import sys
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from pathlib import Path
 
 from shardwise import runtime
 from shardwise.errors import InvalidArgumentError, StoreError
+from shardwise.store import environment
 from shardwise.store.contract import Body, Buffer, Entry, ObjectInfo, Reply, Store
 from shardwise.store.wire import Channel, Wire
 
@@ -47,9 +48,10 @@ if sys.platform != "win32":
 
 
 class _Relay:
-    """This process's helper. One that has died is replaced at the next call."""
+    """This process's helper for one environment. One that has died is replaced at the next call."""
 
-    def __init__(self) -> None:
+    def __init__(self, variables: Mapping[str, str]) -> None:
+        self._variables = variables
         self._wire: Wire | None = None
         self._lock = asyncio.Lock()
         self._numbers = itertools.count()
@@ -78,7 +80,8 @@ class _Relay:
                     [sys.executable, "-P", "-m", "shardwise.store.relay", str(os.getpid())],
                     stdin=theirs.fileno(),
                     stdout=subprocess.DEVNULL,
-                    env={**os.environ, "PYTHONPATH": os.pathsep.join(sys.path)},
+                    env=environment.restored(self._variables)
+                    | {"PYTHONPATH": os.pathsep.join(sys.path)},
                     start_new_session=True,
                 )
             except OSError as error:
@@ -101,11 +104,21 @@ class _Relay:
 class Forwarded(Store):
     """A store whose work the helper does."""
 
-    def __init__(self, store: Store) -> None:
-        self._store, self.url = store, store.url
+    def __init__(self, store: Store, variables: Mapping[str, str] | None = None) -> None:
+        self._store, self.url, self._variables = store, store.url, variables
+
+    @property
+    def relay(self) -> _Relay:
+        variables = environment.snapshot() if self._variables is None else self._variables
+        name = (_Relay, frozenset(variables.items()))
+        return runtime.current().shared(name, lambda: _Relay(variables))
 
     async def _call(self, method: str, *args: object) -> Channel:
-        return await runtime.current().shared(_Relay, _Relay).call(self._store, method, *args)
+        return await self.relay.call(self._store, method, *args)
+
+    async def check_conditions(self, key: str) -> None:
+        with await self._call("check_conditions", key) as channel:
+            await channel.receive()
 
     async def read(
         self, key: str, start: int = 0, stop: int | None = None, *, version: str | None = None

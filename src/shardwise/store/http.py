@@ -1,8 +1,11 @@
 """Reading from a web host, however little of RFC 9110 it keeps. Runs on the runtime's loop."""
 
 import base64
+import contextlib
+import email.utils
+import logging
 import re
-import urllib.request
+import time
 from collections.abc import AsyncIterator, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
@@ -20,10 +23,10 @@ from shardwise.errors import (
     ThrottledError,
     TransientError,
 )
+from shardwise.store import denials, environment, web
 from shardwise.store.contract import Body, Buffer, Entry, ObjectInfo, Reply, Store
 from shardwise.store.remote import (
-    CONNECT_TIMEOUT,
-    SILENCE_TIMEOUT,
+    ExplainedDenialError,
     HeldReply,
     changed,
     check_options,
@@ -35,19 +38,21 @@ from shardwise.store.remote import (
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d{1,20})-(\d{1,20})/(?:(\d{1,20})|\*)")
 _SUFFIX_REFUSALS = (400, 405, 416, 501)
-_HEAD_REFUSALS = (400, 403, 405, 501)  # a signed URL may be good for GET alone
+# A signed URL may be good for GET alone, and only the reply to a GET can say why it was denied.
+_HEAD_REFUSALS = (400, 401, 403, 405, 501)
 _TRUSTED = 1 << 30  # the longest body for which room is made on the host's word
-_FAILURES = (aiohttp.ClientError, OSError)
+_WORTH_A_REQUEST = 256 << 10  # unwanted bytes, above which hanging up and asking again is faster
+_LONGEST_EXCUSE = 16 << 10
 
 
 class _Host:
     """What a process has learned about a host."""
 
-    def __init__(self, origin: str) -> None:
-        scheme, _, host = origin.partition("://")
-        proxy = urllib.request.getproxies().get(scheme)
-        self.proxy = None if not proxy or urllib.request.proxy_bypass(host) else proxy
-        self.takes_suffixes = True
+    def __init__(self) -> None:
+        self.takes_suffixes = self.takes_open_ends = True
+        self.outdated: set[tuple[str, str | None]] = set()
+        """Keys, and versions of them that the host has called out of date."""
+        self.has_replicas = False
 
 
 class HTTPStore(Store):
@@ -63,9 +68,8 @@ class HTTPStore(Store):
         client_options = options.get("client_options", {})
         check_options(self.url, client_options, ("allow_http", "default_headers"))
         self._forbidden_as_missing = is_on(options.get("forbidden_as_missing"))
-        # A signature covers the query as it was written, so what is escaped stays as it is.
-        self._query = query and "?" + quote(query, safe="%/?:@!$&'()*+,;=[]")
-        self._headers = {"Accept-Encoding": "identity"}
+        self._query = query and "?" + web.escape(query)
+        self._headers: dict[str, str] = {}
         if userinfo:
             pair = unquote(userinfo if ":" in userinfo else f"{userinfo}:")
             self._headers["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
@@ -73,43 +77,74 @@ class HTTPStore(Store):
         for name, value in given.items():
             if not isinstance(value, str) or not f"{name}{value.strip()}".isprintable():
                 raise InvalidArgumentError(f"{self.url}: header {name!r} must be one line of text")
-            self._headers[name] = value.strip()
+            self._headers[str(name).title()] = value.strip()
+        self._note_environment()
+
+    def _note_environment(self) -> None:
+        # Stores share cookies and proxies only if they also share what decides them.
+        given = (self.url, self._query, *self._headers.items())
+        self._identity = (web.Visitor, repr((given, environment.snapshot())))
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_identity": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._note_environment()
 
     def __repr__(self) -> str:
         return f"<HTTPStore {self.url}>"
 
     def _host(self) -> _Host:
-        return runtime.current().shared((_Host, self.url), lambda: _Host(self.url))
+        return runtime.current().shared((_Host, self.url), _Host)
 
     async def _request(
         self, method: str, key: str, span: str = "", version: str | None = None
     ) -> aiohttp.ClientResponse:
-        headers = self._headers.copy()
+        headers = {"Accept-Encoding": "identity"}
         if span:
             headers["Range"] = f"bytes={span}"
-        if version is not None:
+        if version and version.startswith('"'):  # any other is not valid there, and is compared
             headers["If-Match"] = version
         url = URL(f"{self.url}/{quote(key, safe='/:@=,')}{self._query}", encoded=True)
-        try:
-            return await _session().request(method, url, headers=headers, proxy=self._host().proxy)
-        except _FAILURES as error:
-            raise _translate(error, self.locate(key)) from None
+        visitor = runtime.current().shared(
+            self._identity, lambda: web.Visitor(self.url, self._headers)
+        )
+        return await visitor.request(method, url, headers, self.locate(key))
 
-    def _check(self, response: aiohttp.ClientResponse, key: str, version: str | None) -> None:
-        status = response.status
+    async def _check(self, response: aiohttp.ClientResponse, key: str, version: str | None) -> None:
+        status, name = response.status, self.locate(key)
         if status in (200, 203, 206) and version in (None, _version(response)):
+            self._watch_for_replicas(key, _version(response))
             return
-        response.release()
-        name = self.locate(key)
-        if status in (200, 203, 206):
+        try:
+            cause = await _cause_of_denial(response, name) if status in (401, 403) else ""
+        finally:
+            response.release()
+        if cause:
+            raise ExplainedDenialError(f"{name}: HTTP {status} {cause}")
+        if status in (200, 203, 206, 412) and version is not None:
+            if len(outdated := self._host().outdated) > 1000:
+                outdated.clear()
+            outdated.add((key, version))
             raise changed(name)
         if status in (404, 410) or (status == 403 and self._forbidden_as_missing):
             raise missing(name, version is not None)
         error = refusal(name, status, "", reading=True)
-        wait = response.headers.get("Retry-After", "")
-        if isinstance(error, ThrottledError) and wait.isdecimal():
-            error.retry_after = float(wait)
+        if isinstance(error, ThrottledError):
+            error.retry_after = _seconds_to_wait(response.headers.get("Retry-After", ""))
         raise error
+
+    def _watch_for_replicas(self, key: str, version: str | None) -> None:
+        host = self._host()
+        if (key, version) in host.outdated and not host.has_replicas:
+            host.has_replicas = True
+            logging.getLogger("shardwise").warning(
+                "%s: its ETag changed and came back, as when the replicas behind a host each have "
+                "their own. Reads stay right, but may fetch whole shards; have the servers agree "
+                "on ETags, or send none",
+                self.locate(key),
+            )
 
     async def read(
         self, key: str, start: int = 0, stop: int | None = None, *, version: str | None = None
@@ -132,14 +167,14 @@ class HTTPStore(Store):
         if response.status == 206 and _is_encoded(response):  # a part of a gzip stream is useless
             response.release()
             response = await self._request("GET", key, "", version)
-        self._check(response, key, version)
+        await self._check(response, key, version)
         reply = _HTTPReply(response, name)
         if not reply.narrow(start, stop):
             raise StoreError(f"{name}: the host sent other bytes than those asked for")
         return reply
 
     async def _read_suffix(self, key: str, length: int, version: str | None) -> Reply:
-        host = self._host()
+        host, size = self._host(), None
         if host.takes_suffixes:
             response = await self._request("GET", key, f"-{length}", version)
             if response.status in _SUFFIX_REFUSALS or (
@@ -147,11 +182,16 @@ class HTTPStore(Store):
             ):
                 response.release()
             else:
-                self._check(response, key, version)
-                if reply := await _HTTPReply(response, self.locate(key)).tail(length):
+                await self._check(response, key, version)
+                sent = _HTTPReply(response, self.locate(key))
+                if response.status != 206 and (sent.info.size or 0) > length + _WORTH_A_REQUEST:
+                    sent.close()  # Azure honours only a range that names both of its ends
+                    size, host.takes_open_ends = sent.info.size, False
+                elif reply := await sent.tail(length):
                     return reply
-        size = (await self._head(key, version)).size
-        whole = await self.read(key, max(0, (size or 0) - length), version=version)
+        size = size or (await self._head(key, version)).size
+        stop = None if host.takes_open_ends else size or None
+        whole = await self.read(key, max(0, (size or 0) - length), stop, version=version)
         if size and whole.info.size not in (size, None):
             whole.close()
             raise TransientError(f"{self.locate(key)}: changed while it was being read")
@@ -168,7 +208,7 @@ class HTTPStore(Store):
         response = await self._request("HEAD", key, "", version)
         response.release()
         if response.status not in _HEAD_REFUSALS:
-            self._check(response, key, version)
+            await self._check(response, key, version)
             # Hosts that do not know the length may also say 0.
             if response.content_length and not _is_encoded(response):
                 return ObjectInfo(response.content_length, _version(response))
@@ -176,7 +216,7 @@ class HTTPStore(Store):
         if response.status == 416:
             response.release()
             response = await self._request("GET", key, "", version)
-        self._check(response, key, version)
+        await self._check(response, key, version)
         reply = _HTTPReply(response, self.locate(key))
         reply.close()
         return reply.info
@@ -260,8 +300,8 @@ class _HTTPReply(Reply):
                 first, at = at, at + len(piece)
                 if piece and at > self.start:
                     yield memoryview(piece)[max(0, self.start - first) : stop and stop - first]
-        except _FAILURES as error:
-            raise _translate(error, self._name) from None
+        except web.FAILURES as error:
+            raise web.translate(error, self._name) from None
         finally:
             self.close()
         if self._sent_stop is not None and stop is not None and at < stop:
@@ -271,44 +311,32 @@ class _HTTPReply(Reply):
         self._response.release()  # keeps the connection only if the body has all come
 
 
-async def header_of(url: str, name: str) -> str:
-    """A header of the reply to an anonymous HEAD, whatever its status; "" if there is none."""
-    origin = str(URL(url).origin())
+async def _cause_of_denial(response: aiohttp.ClientResponse, name: str) -> str:
+    """A CDN passes on the error document of the bucket behind it."""
+    body = b""
     try:
-        async with _session().head(url, proxy=_Host(origin).proxy) as response:
-            return response.headers.get(name, "")
-    except _FAILURES as error:
-        raise _translate(error, origin) from None
+        while piece := await response.content.read(_LONGEST_EXCUSE - len(body)):
+            body += piece
+    except web.FAILURES as error:
+        raise web.translate(error, name) from None
+    code = response.headers.get("x-ms-error-code") or response.headers.get("x-amz-error-code")
+    in_header = denials.stated_cause(f"<Code>{code or ''}</Code>")
+    return denials.stated_cause(body.decode(errors="replace")) or in_header
 
 
-def _session() -> aiohttp.ClientSession:
-    return runtime.current().shared(aiohttp.ClientSession, _open_session)
-
-
-def _open_session() -> aiohttp.ClientSession:
-    session = aiohttp.ClientSession(
-        connector=aiohttp.TCPConnector(limit=0),  # the traffic layer sets the limit
-        cookie_jar=aiohttp.DummyCookieJar(),
-        read_bufsize=1 << 20,
-        timeout=aiohttp.ClientTimeout(sock_connect=CONNECT_TIMEOUT, sock_read=SILENCE_TIMEOUT),
-    )
-    session._retry_connection = False  # aiohttp has no public switch for its one silent retry
-    runtime.current().on_close(session.close)
-    return session
+def _seconds_to_wait(retry_after: str) -> float | None:
+    if retry_after.isdecimal():
+        return float(retry_after)
+    with contextlib.suppress(ValueError, OverflowError):
+        return max(0, email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time())
+    return None
 
 
 def _version(response: aiohttp.ClientResponse) -> str | None:
-    """Only a strong ETag promises equal bytes (RFC 9110, 8.8.1)."""
+    """Only a strong ETag promises equal bytes (RFC 9110, 8.8.1). Azure's lack their quotes."""
     etag = response.headers.get("ETag", "")
-    return etag if etag.startswith('"') else None
+    return etag if etag and not etag.upper().startswith("W/") else None
 
 
 def _is_encoded(response: aiohttp.ClientResponse) -> bool:
     return response.headers.get("Content-Encoding", "").lower() in ("gzip", "deflate", "br", "zstd")
-
-
-def _translate(error: Exception, name: str) -> StoreError:
-    # Most of aiohttp's messages hold the URL, query and all.
-    cause = error if isinstance(error, aiohttp.ClientConnectorError) else type(error).__name__
-    lasting = (aiohttp.ClientSSLError, aiohttp.TooManyRedirects, aiohttp.RedirectClientError)
-    return (StoreError if isinstance(error, lasting) else TransientError)(f"{name}: {cause}")

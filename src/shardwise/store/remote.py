@@ -23,6 +23,10 @@ class ExplainedDenialError(AccessDeniedError):
     """A refusal with a stated cause, such as an archived object. It never stands for absence."""
 
 
+class GaveUpError(TransientError):
+    """It has been retried for as long as is worth it."""
+
+
 class HeldReply(Reply):
     """A reply whose body is at hand."""
 
@@ -61,7 +65,8 @@ def refusal(name: str, status: int, detail: str, reading: bool, advice: str = ""
     if status == 403 and reading:
         advice += (
             ". A host that may not be listed answers so for a key that is merely absent; if that "
-            'is the case here, pass storage_options={"forbidden_as_missing": True}'
+            'is the case here, pass storage_options={"forbidden_as_missing": True} '
+            "or --forbidden-as-missing"
         )
     if status in (401, 403):
         return AccessDeniedError(message.removesuffix(".") + advice)
@@ -79,6 +84,13 @@ def check_options(url: str, options: Mapping[str, Any], known: Collection[str]) 
         # obstore panics on a header that holds a line break. Only the key file's JSON may.
         if isinstance(value, str) and not value.isprintable() and name != "service_account_key":
             raise InvalidArgumentError(f"{url}: the storage option {name!r} must be one line")
+
+
+def copied(value: Any) -> Any:
+    """An option that the caller can no longer change."""
+    if isinstance(value, Mapping) and not callable(value):
+        return {name: copied(inner) for name, inner in value.items()}
+    return value
 
 
 def is_on(value: object) -> bool:

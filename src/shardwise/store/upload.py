@@ -14,6 +14,7 @@ MIN_PART = 5 << 20
 MAX_PARTS = 10_000
 MEMORY = 128 << 20
 UNHINTED_SIZE = 100 << 30
+_ABORT_WAIT = 10  # seconds, after which an abort goes on unwatched
 _WORTH_A_HOP = 256 << 10
 
 
@@ -27,7 +28,7 @@ class Upload:
         self._in_flight = max(1, memory // self._part - 1)  # one more is being filled
         self._source = aiter(body)
         self._queue: asyncio.Queue[Buffer | None] = asyncio.Queue(1)
-        self._given_up = False
+        self._given_up = self._handed_over = False
         self.taken: list[Buffer] = []
 
     async def ends_within(self, limit: int) -> bool:
@@ -39,11 +40,18 @@ class Upload:
                 return False
         return True
 
-    async def send(self, client: Any, key: str, name: str) -> "asyncio.Future[Any]":
+    async def send(
+        self, client: Any, key: str, name: str, attributes: Any
+    ) -> "asyncio.Future[Any]":
         """Returns obstore's ended future, so that its errors are told from the body's."""
         put = asyncio.ensure_future(
             obstore.put_async(
-                client, key, self._pull(), chunk_size=self._part, max_concurrency=self._in_flight
+                client,
+                key,
+                self._pull(),
+                chunk_size=self._part,
+                max_concurrency=self._in_flight,
+                attributes=attributes,
             )
         )
         push = asyncio.ensure_future(self._push(name))
@@ -53,14 +61,19 @@ class Upload:
                 push.result()
                 await asyncio.wait([put])
         except BaseException:
-            # Cancelling `put` would leave the parts behind; an error from the stream aborts them.
+            # An error from the stream aborts the upload, where cancelling leaves its parts behind.
+            # But once obstore has seen the stream's end, only that keeps it from completing.
             self._given_up = True
+            if self._handed_over:
+                put.cancel()
             with contextlib.suppress(asyncio.QueueFull):
                 self._queue.put_nowait(None)
             raise
         finally:
             push.cancel()
-            await _outlast(asyncio.gather(put, push, return_exceptions=True))
+            ended = asyncio.gather(put, push, return_exceptions=True)
+            await asyncio.wait([push])
+            await asyncio.wait([ended], timeout=_ABORT_WAIT)
         return put
 
     async def _push(self, name: str) -> None:
@@ -95,18 +108,7 @@ class Upload:
             yield buffer
         if self._given_up:
             raise InterruptedError("the upload was given up")
-
-
-async def _outlast(future: "asyncio.Future[Any]") -> None:
-    """Wait for its end. A cancellation is raised only then, and never reaches it."""
-    cancelled = None
-    while not future.done():
-        try:
-            await asyncio.shield(future)
-        except asyncio.CancelledError as error:
-            cancelled = error
-    if cancelled:
-        raise cancelled
+        self._handed_over = True
 
 
 class Streamed:

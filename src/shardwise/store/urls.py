@@ -15,7 +15,7 @@ from shardwise.store.s3 import S3Store
 
 _URL = re.compile(r"\s*([a-z][a-z0-9+.:-]+)://(.*)", re.IGNORECASE | re.DOTALL)
 _WEB = re.compile(r"([^/?#]*)([^?#]*)\??([^#]*)")
-_BUCKET = re.compile(r"[\w.-]+", re.ASCII)
+_BUCKET = re.compile(r"(?:[\w.-]*:(?!\d+$))?[\w.-]+", re.ASCII)  # Ceph's tenant:bucket; no port
 _BUCKETS: dict[str, type[S3Store | GCSStore]] = {"s3": S3Store, "gs": GCSStore, "gcs": GCSStore}
 _MANGLED = ("s3:/", "gs:/", "gcs:/", "http:/", "https:/", "memory:/")
 
@@ -40,7 +40,8 @@ def open_backend(
     scheme, rest = match[1].lower(), match[2].rstrip()
     host, _, path = rest.partition("/")
     if scheme in _BUCKETS:
-        if not _BUCKET.fullmatch(host):  # not shown, as it may be "key:secret@bucket"
+        # It is not shown, as it may be "key:secret@bucket", even with a slash in the secret.
+        if not _BUCKET.fullmatch(host) or (":" in host and "@" in path):
             raise InvalidArgumentError(
                 f"{scheme}:// must be followed by a bucket's name; "
                 "credentials and endpoints go in storage_options"

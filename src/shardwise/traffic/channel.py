@@ -3,7 +3,6 @@
 import asyncio
 import contextlib
 import dataclasses
-import itertools
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -25,7 +24,8 @@ from shardwise.store.direct import DirectStore
 from shardwise.traffic.hedge import Hedger
 from shardwise.traffic.limiter import Limiter
 from shardwise.traffic.link import Link
-from shardwise.traffic.retry import RetryPolicy
+from shardwise.traffic.retry import Failures, RetryPolicy
+from shardwise.traffic.streams import send_stream
 from shardwise.traffic.tasks import each, outlast
 
 T = TypeVar("T")
@@ -84,27 +84,27 @@ class Channel:
         )
 
     async def _retry(
-        self, attempt: Callable[[], Awaitable[T]], patience: float = 0.0, slots: int = 1
+        self,
+        attempt: Callable[[], Awaitable[T]],
+        patience: float = 0.0,
+        slots: int = 1,
+        requests: int = 1,
     ) -> T:
         if self.direct:
-            self.counts.requests += 1
+            self.counts.requests += requests
             return await attempt()
-        endpoint, failures = self.endpoint, 0
+        endpoint, failed = self.endpoint, Failures()
         link, limiter = endpoint.link, endpoint.limiter
         while True:
             if slots:
                 await limiter.acquire(slots, patience)
             try:
-                self.counts.requests += 1
+                self.counts.requests += requests
                 return await attempt()
             except TransientError as error:
                 if isinstance(error, ThrottledError):
                     limiter.note_refusal()
-                if (failures := failures + 1) == 1:
-                    began = link.clock()
-                pause = endpoint.retry.pause(
-                    error, failures, link.clock() - began, link.samples > 0
-                )
+                pause = endpoint.retry.pause(error, failed, link.clock(), link.samples > 0)
             finally:
                 limiter.release(slots)
             self.counts.retries += 1
@@ -233,8 +233,13 @@ class Channel:
 
     async def require_conditions(self, key: str) -> None:
         """Before a write that is safe only with its condition. Raises `NoConditionsError`."""
-        if not self.single_writer and (check := getattr(self.store, "check_conditions", None)):
+        if self.single_writer or not (check := getattr(self.store, "check_conditions", None)):
+            return
+        if self.direct:
             await check(key)
+            return
+        with contextlib.suppress(TransientError):  # that proves nothing, and the write may work
+            await self._retry(lambda: outlast(check(key)), slots=0, requests=0)
 
     async def write(
         self,
@@ -263,7 +268,7 @@ class Channel:
         """Each attempt iterates `body` anew. It waits on its producer, so it holds no slot."""
 
         def send(if_absent: bool, version: str | None) -> Awaitable[str | None]:
-            return self.store.write(key, body, if_absent=if_absent, version=version)
+            return send_stream(self.store, key, body, if_absent, version)
 
         return await self._write(send, if_absent, version, slots=0)
 
@@ -279,10 +284,11 @@ class Channel:
         async def attempt() -> str | None:
             nonlocal may_have_landed
             try:
-                return await send(if_absent, version)
-            except NoConditionsError:
-                if not self.single_writer:
-                    raise
+                try:
+                    return await send(if_absent, version)
+                except NoConditionsError:
+                    if not self.single_writer:
+                        raise
                 return await send(False, None)
             except TransientError as error:
                 may_have_landed |= not isinstance(error, ThrottledError)
@@ -315,9 +321,8 @@ class Channel:
         await self._retry(lambda: outlast(self.store.delete(key)), 0.01)
 
     async def list(self, prefix: str, recursive: bool) -> AsyncIterator[Entry]:
-        endpoint, seen = self.endpoint, set()
-        began = endpoint.link.clock()
-        for failures in itertools.count(1):
+        endpoint, seen, failed = self.endpoint, set(), Failures()
+        while True:
             try:
                 self.counts.requests += 1
                 async for entry in self.store.list(prefix, recursive=recursive):
@@ -327,8 +332,9 @@ class Channel:
                         yield entry
                 return
             except TransientError as error:
-                elapsed = endpoint.link.clock() - began
-                await asyncio.sleep(endpoint.retry.pause(error, failures, elapsed, True))
+                await asyncio.sleep(
+                    endpoint.retry.pause(error, failed, endpoint.link.clock(), True)
+                )
                 self.counts.retries += 1
 
 

@@ -22,6 +22,7 @@ from shardwise.store.contract import (
 )
 from shardwise.store.urls import open_backend
 from shardwise.traffic.channel import Channel, Stats
+from shardwise.traffic.streams import Hinted, send_stream
 from shardwise.traffic.tasks import each
 
 T = TypeVar("T")
@@ -81,7 +82,7 @@ class OpenedStore(Store):
         self.check_writable()
         key = self.folder + check_key(key)
         if isinstance(body, AsyncIterable):  # it can be taken only once, so there is no retry
-            write = self.backend.write(key, _here(body), if_absent=if_absent, version=version)
+            write = send_stream(self.backend, key, Hinted(_here(body), body), if_absent, version)
         else:
             buffers = [body] if isinstance(body, Buffer) else body
             flat = [memoryview(buffer).cast("B") for buffer in buffers if len(buffer)]

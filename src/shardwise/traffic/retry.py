@@ -4,7 +4,18 @@ import random
 from collections.abc import Callable
 from dataclasses import dataclass
 
-from shardwise.errors import StoreError, ThrottledError, TransientError
+from shardwise.errors import ThrottledError, TransientError
+from shardwise.store.remote import GaveUpError
+
+
+@dataclass
+class Failures:
+    """Of one request."""
+
+    all: int = 0
+    errors: int = 0
+    """Those that were no throttling, which is limited by time and not by number."""
+    since: float = 0.0
 
 
 @dataclass
@@ -17,13 +28,29 @@ class RetryPolicy:
     conflicts_for: float = 300.0
     uniform: Callable[[float, float], float] = random.SystemRandom().uniform
 
-    def pause(self, error: TransientError, failures: int, elapsed: float, reached: bool) -> float:
+    def pause(self, error: TransientError, failed: Failures, now: float, reached: bool) -> float:
         """Seconds before the next attempt. Raises if there is to be none."""
-        pause = min(self.first_pause * 2 ** min(failures - 1, 20), self.longest_pause)
+        if isinstance(error, GaveUpError):
+            raise error
+        if not failed.all:
+            failed.since = now
+        failed.all += 1
+        pause = min(self.first_pause * 2 ** min(failed.all - 1, 20), self.longest_pause)
+        ending = f"gave up after {failed.all} attempts"
         if not isinstance(error, ThrottledError):
-            if failures < (self.attempts if reached else self.attempts_unreached):
+            failed.errors += 1
+            if failed.errors < (self.attempts if reached else self.attempts_unreached):
                 return self.uniform(pause / 2, pause)
-        elif elapsed + (error.retry_after or 0) < self.throttled_for:
+            raise GaveUpError(f"{error} ({ending})") from error
+        if now - failed.since + (error.retry_after or 0) < self.throttled_for:
             # The lowered limit does the pacing at first.
             return (error.retry_after or 0) + self.uniform(0, min(pause / 2, 1.0))
-        raise StoreError(f"{error} (gave up after {failures} attempts)") from error
+        if error.retry_after:
+            ending += f"; the host's Retry-After asks for a wait of {error.retry_after:.0f} s"
+        last = _StillThrottledError(f"{error} ({ending})")
+        last.retry_after = error.retry_after
+        raise last from error
+
+
+class _StillThrottledError(GaveUpError, ThrottledError):
+    pass

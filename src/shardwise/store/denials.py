@@ -1,0 +1,31 @@
+"""Telling a bare 403, which may stand for an absent key, from one that states its cause."""
+
+import re
+
+_BARE_CODES = ("", "accessdenied", "forbidden", "403")
+# The last two are how S3 and GCS word it when the caller may not know whether the key exists.
+_BARE_MESSAGE = re.compile(
+    r"^\W*(403\W*)?(access\W*denied|forbidden)?\W*$|s3:ListBucket|may not exist", re.IGNORECASE
+)
+_CAUSE = re.compile(
+    r"\b(expired|kms|archived|disabled|requester.pays|billing|quota|rate.limit|signature)",
+    re.IGNORECASE,
+)
+
+
+def field(name: str, body: str) -> str:
+    """Of an error document in XML or JSON."""
+    match = re.search(rf'<{name}>([^<]*)<|"{name}"\s*:\s*"([^"]*)"', body, re.IGNORECASE)
+    return (match[1] or match[2] or "").strip() if match else ""
+
+
+def stated_cause(body: str) -> str:
+    """A few words that hold no secret, or "" if the body says no more than "forbidden"."""
+    code, message = field("Code", body), field("Message", body)
+    known = _CAUSE.search(message or body)
+    if code.lower() not in _BARE_CODES:
+        return code if re.fullmatch(r"[A-Za-z._]{1,60}", code) else "with an error code"
+    if _BARE_MESSAGE.search(message):
+        # Such a message names a user and a bucket, which may be called anything.
+        return known[1] if known and not (code or message) else ""
+    return f"{code} ({known[1] if known else 'with a reason'})".lstrip()

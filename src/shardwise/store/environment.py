@@ -1,0 +1,44 @@
+"""The environment variables that decide whose requests go where, as they were at one moment."""
+
+import contextlib
+import os
+from collections.abc import Collection, Iterator, Mapping
+
+_PREFIXES = ("AWS_", "GOOGLE_", "GCE_", "CLOUDSDK_", "SSL_CERT_")
+_NAMES = ("HOME", "APPDATA", "SERVICE_ACCOUNT")
+
+
+def snapshot(without: Collection[str] = ()) -> dict[str, str]:
+    return {name: os.environ[name] for name in os.environ if _counts(name) and name not in without}
+
+
+def restored(variables: Mapping[str, str]) -> dict[str, str]:
+    """The whole environment, for a new process."""
+    return {name: value for name, value in os.environ.items() if not _counts(name)} | {**variables}
+
+
+@contextlib.contextmanager
+def shown_to_obstore(variables: Mapping[str, str]) -> Iterator[None]:
+    """obstore reads the environment whenever a client is made, and no argument unsets a variable.
+
+    `os.environ` stays as it is, and usually nothing differs.
+    """
+    now = snapshot()
+    differing = [name for name in {*now, *variables} if now.get(name) != variables.get(name)]
+
+    def show(values: Mapping[str, str]) -> None:
+        for name in differing:
+            if name in values:
+                os.putenv(name, values[name])
+            else:
+                os.unsetenv(name)
+
+    try:
+        show(variables)
+        yield
+    finally:
+        show(os.environ)
+
+
+def _counts(name: str) -> bool:
+    return name.startswith(_PREFIXES) or name.endswith(("_proxy", "_PROXY")) or name in _NAMES
