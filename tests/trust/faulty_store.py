@@ -2,8 +2,6 @@
 
 import asyncio
 import hashlib
-import itertools
-from collections import Counter, defaultdict
 from collections.abc import AsyncIterable
 
 from shardwise import Store
@@ -16,23 +14,27 @@ from shardwise.errors import (
 )
 from shardwise.store.contract import Entry, ObjectInfo, Reply
 from shardwise.store.upload import Upload
+from tests.trust.medium import Medium
 
 
-class Bucket:
-    """`history` has every state of every key as `(tick, bytes or None)`."""
+class Bucket(Medium):
+    """Its guards are "swaps" (conditions on writes) and "pins" (on reads)."""
 
-    def __init__(self, dice, swaps, pins):
-        self.dice, self.swaps, self.pins = dice, swaps, pins
+    def __init__(self, dice, without):
+        super().__init__(dice)
+        self.swaps, self.pins = without != "swaps", without != "pins"
         self.versions_repeat = dice.random() < 0.3  # as ETags do, for equal bytes
-        self.fault_rate = 0.0
-        self.objects, self.history = {}, defaultdict(list)
-        self.tick = itertools.count(1).__next__
+        self.objects = {}
         self.replies = self.uploads = 0
-        self.seen = Counter()
+
+    def connect(self):
+        return FaultyStore(self)
+
+    def held(self):
+        return {"replies": self.replies, "uploads": self.uploads}
 
     def put(self, key, data):
-        tick = self.tick()
-        self.history[key].append((tick, data))
+        tick = self.record(key, data)
         if data is None:
             return self.objects.pop(key, None)
         version = hashlib.md5(data).hexdigest() if self.versions_repeat else str(tick)
@@ -43,15 +45,10 @@ class Bucket:
         present = self.objects.get(key, (None, None))[1]
         return not self.swaps or (present is None if if_absent else version in (None, present))
 
-    def strikes(self, fault, weight=1.0):
-        struck = self.dice.random() < self.fault_rate * weight
-        self.seen[fault] += struck
-        return struck
-
 
 class FaultyStore(Store):
-    def __init__(self, bucket, name):
-        self.url, self._bucket = f"faulty://{name}", bucket
+    def __init__(self, bucket):
+        self.url, self._bucket = "faulty://bucket", bucket
         self._latency = bucket.dice.choice([0.001, 0.01, 0.05])
 
     async def _travel(self):
@@ -70,7 +67,7 @@ class FaultyStore(Store):
             raise ThrottledError(f"{key}: slow down")
         if bucket.strikes("reset"):
             raise TransientError(f"{key}: reset")
-        if bucket.strikes("refusal", 0.05):
+        if bucket.refuses("refusal", 0.05):
             raise AccessDeniedError(f"{key}: refused")
         try:
             return perform()
@@ -100,7 +97,7 @@ class FaultyStore(Store):
         if isinstance(body, AsyncIterable):
             upload = Upload(body)
             if not await upload.ends_within(1 << 30 if if_absent or version else 64):
-                return (await upload.send(self, key, key)).result()
+                return (await upload.send(self, key, key, {})).result()
             body = upload.taken
         data = b"".join(body)
 
@@ -144,8 +141,19 @@ class FaultyStore(Store):
         await self._request(key, perform, perform)
 
     async def list(self, prefix="", *, recursive=True):
-        for key, (data, _) in [*self._bucket.objects.items()]:
-            yield Entry(key, len(data))
+        folder = f"{prefix.strip('/')}/".lstrip("/")
+
+        def perform():
+            sizes = {}
+            for key, (data, _) in self._bucket.objects.items():
+                name, slash, _ = key.removeprefix(folder).partition("/")
+                if key.startswith(folder):
+                    whole = recursive or not slash
+                    sizes[key if whole else f"{folder}{name}/"] = len(data) * whole
+            return sorted(sizes.items())
+
+        for entry in await self._request(prefix, perform):
+            yield Entry(*entry)
 
 
 class _FaultyReply(Reply):

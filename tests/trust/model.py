@@ -1,9 +1,10 @@
-"""What concurrent reads and writes may give, judged from the bytes that the bucket held.
+"""What concurrent reads and writes may give, judged from the bytes that were stored.
 
 Time is a counter. A call has the ticks at which it began and ended.
 """
 
 import itertools
+import json
 import math
 import struct
 import zlib
@@ -28,8 +29,12 @@ class WrongReadError(AssertionError):
     pass
 
 
+class WrongMetadataError(AssertionError):
+    pass
+
+
 class Layout(NamedTuple):
-    """Of a two-dimensional int32 array whose fill value is 0."""
+    """Of a two-dimensional int32 array at "a", whose fill value is 0."""
 
     shape: tuple
     chunks: tuple
@@ -62,7 +67,7 @@ class Layout(NamedTuple):
         starts = [range(0, length, side) for length, side in zip(self.shape, self.objects)]
         (height, width), boxes = self.objects, {}
         for y, x in itertools.product(*starts):
-            boxes[f"c/{y // height}/{x // width}"] = np.s_[y : y + height, x : x + width]
+            boxes[f"a/c/{y // height}/{x // width}"] = np.s_[y : y + height, x : x + width]
         return boxes
 
     def decode(self, data):
@@ -115,3 +120,107 @@ def judge(layout, history, writes, reads):
             got, during = read.values[box], stored[(since < read.ended) & (until > read.began)]
             if not ((during == got) | (got == -1)).all((1, 2)).any():
                 raise WrongReadError(f"{key} was read as\n{got}\nbut held\n{during}")
+
+
+def stored_at(history, key, tick=NEVER):
+    return next((data for since, data in reversed(history[key]) if since <= tick), None)
+
+
+def document_at(history, path, tick=NEVER):
+    return json.loads(stored_at(history, f"{path}/zarr.json".lstrip("/"), tick) or "null")
+
+
+def values_at(layout, history, tick=NEVER):
+    """The whole array, and what its last objects hold beyond its shape."""
+    shape = document_at(history, "a", tick)["shape"]
+    keys = [key.split("/") for key in history if key.startswith("a/c/")]
+    last = np.max([[-1, -1]] + [[*map(int, key[2:])] for key in keys], axis=0)
+    counts = np.maximum(last + 1, -(-np.array(shape) // layout.objects))
+    padded = layout._replace(shape=tuple(counts * layout.objects))
+    values = np.zeros(padded.shape, np.int32)
+    for key, box in padded.boxes().items():
+        values[box] = layout.decode(stored_at(history, key, tick))
+    inside = values[: shape[0], : shape[1]].copy()
+    values[: shape[0], : shape[1]] = 0
+    return inside, values
+
+
+class Append(NamedTuple):
+    values: np.ndarray
+    """None of them is fill, or is written by any other call."""
+    ended: int = NEVER
+    shape: tuple | None = None
+    """As returned."""
+
+
+def judge_growth(layout, history, axis, appends, resize, resized):
+    """`resize` is the length that a call asked for, past all that appends alone can reach."""
+
+    def rows(values):
+        return np.moveaxis(values, axis, 0)
+
+    final, beyond = map(rows, values_at(layout, history))
+    lengths = [json.loads(data)["shape"][axis] for _, data in history["a/zarr.json"]]
+    explained = np.arange(len(final)) < layout.shape[axis]
+    if resize and len(final) >= resize:
+        added = slice([length for length in lengths if length < resize][-1], resize)
+        if final[added].any():
+            raise LostWriteError(f"a resize added {added}, but the array is\n{final}")
+        explained[added] = True
+    elif resized:  # only one that failed may be taken back
+        raise LostWriteError(f"a resize to {resize} was undone: the lengths were {lengths}")
+    spare, failed = 0, [0]
+    for values, ended, shape in appends:
+        values = rows(values)
+        if ended == NEVER:
+            spare, failed = spare + len(values), [*failed, *values.flat]
+            continue
+        place = slice(shape[axis] - len(values), shape[axis])
+        for stored in rows(values_at(layout, history, ended)[0]), final:
+            if not np.array_equal(stored[place], values):
+                raise LostWriteError(f"appended at {place}:\n{values}\nbut stored:\n{stored}")
+        explained[place] = True
+    # What is left can only be the places of appends that failed, with none or some of their values.
+    left = final[~explained]
+    once = np.unique(left[left != 0]).size == np.count_nonzero(left)
+    if len(left) > spare or not once or not np.isin(left, failed).all():
+        raise LostWriteError(f"no append explains {np.flatnonzero(~explained)} of\n{final}")
+    if beyond.any():
+        raise LostWriteError(f"values lie beyond the shape, and would show on growing:\n{beyond}")
+
+
+class Attribute(NamedTuple):
+    """Acknowledged. Only one client sets this name, and to ever greater values."""
+
+    path: str
+    name: str
+    value: int
+    ended: int
+
+
+def judge_attributes(history, attributes):
+    for path, name, value, ended in attributes:
+        later = [tick for tick, _ in history[f"{path}/zarr.json".lstrip("/")] if tick > ended]
+        for tick in ended, *later:
+            document = document_at(history, path, tick) or {}
+            if document.get("attributes", {}).get(name, -1) < value:
+                raise LostWriteError(f"{name}={value} of {path!r} is lost at tick {tick}")
+
+
+def judge_hierarchy(history, consolidated, all_succeeded):
+    """`consolidated` are the groups that were acknowledged to be so."""
+    paths = [key.rpartition("/")[0] for key in history if key.endswith("zarr.json")]
+    nodes = {path: node for path in paths if (node := document_at(history, path))}
+    copies = {path: node.pop("consolidated_metadata", None) for path, node in nodes.items()}
+    for path, copy in copies.items():
+        if nodes.get(path.rpartition("/")[0], {}).get("node_type") != "group":
+            raise WrongMetadataError(f"{path!r} is in no group")
+        if path in consolidated and not copy:
+            raise WrongMetadataError(f"{path!r} is no longer consolidated")
+        top = f"{path}/".lstrip("/")
+        below = {p.removeprefix(top): n for p, n in nodes.items() if p and p.startswith(top)}
+        if copy and all_succeeded and copy["metadata"] != below:
+            wrong = {p: n for p, n in below.items() if copy["metadata"].get(p) != n}
+            raise WrongMetadataError(
+                f"{path!r} has consolidated {copy['metadata']},\nbut has {wrong}"
+            )

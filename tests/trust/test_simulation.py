@@ -1,28 +1,65 @@
+import contextlib
+from collections import Counter
+
 import pytest
 
-from tests.trust.model import LostWriteError, WrongReadError
-from tests.trust.simulation import simulate, simulate_all
+from tests.trust.model import LostWriteError, WrongMetadataError, WrongReadError
+from tests.trust.simulation import KINDS, kind_of, simulate
 
-EVENTS = """cached cancelled delay delete failed hedges multipart reads refusal reset throttle
-writes short-body lost-reply lost-a-swap replaced-under-a-read"""
-
-
-def test_the_promises_hold_under_faults():
-    seen = simulate_all(range(250))
-    assert {event.replace(" ", "-") for event in +seen} >= {*EVENTS.split()}
-    assert seen["failed"] < 0.05 * (seen["reads"] + seen["writes"])
-
-
-def test_without_compare_and_swap_writes_are_lost():
-    with pytest.raises(LostWriteError):
-        for seed in range(50):
-            simulate(seed, swaps=False)
+EVENTS = {
+    "cells": "read read_many write",
+    "growth": "append overwrite read refresh resize set_attribute shrink write",
+    "regions": "resize_and_write set_attribute",
+    "nodes": "annotate came-second consolidate create require",
+    "bucket": "delay lost-a-swap lost-reply refusal reset short-body throttle",
+    "disk": """disk-full found-the-folder-locked found-the-name-taken with-O_TMPFILE
+        without-O_TMPFILE""",
+    "cells-bucket": "cached delete hedges multipart replaced-under-a-read",
+}
 
 
-def test_without_version_pinning_reads_are_wrong():
-    with pytest.raises(WrongReadError):
-        for seed in range(50):
+def seeds(kind, count):
+    return [seed for seed in range(count * len(KINDS)) if kind_of(seed) == kind]
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_the_promises_hold_under_faults(kind):
+    seen = sum(map(simulate, seeds(kind, 60)), Counter())
+    expected = " ".join(EVENTS.get(part, "") for part in [kind, *kind.split("-")]).split()
+    assert {event.replace(" ", "-") for event in seen} >= {"cancelled", "failed", *expected}
+    assert seen["failed"] < 0.1 * seen["succeeded"]
+    assert seen["runs without a failure"] >= 10
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_seed_gives_the_same_run_again(kind):
+    for seed in seeds(kind, 3):
+        assert simulate(seed) == simulate(seed)
+
+
+@pytest.mark.parametrize(
+    ("kind", "without", "objection", "words"),
+    [
+        ("cells-bucket", "swaps", LostWriteError, "held"),
+        ("cells-bucket", "pins", WrongReadError, "was read as"),
+        ("cells-disk", "links", LostWriteError, "held"),
+        ("cells-disk", "locks", LostWriteError, "held"),
+        ("growth-bucket", "swaps", LostWriteError, "appended at"),
+        ("growth-disk", "locks", LostWriteError, "appended at"),
+        ("nodes-bucket", "swaps", LostWriteError, "is lost at tick"),
+        ("nodes-bucket", "swaps", WrongMetadataError, "consolidated"),
+        ("nodes-disk", "links", LostWriteError, "made at"),
+    ],
+)
+def test_the_model_objects_when_a_guard_is_switched_off(kind, without, objection, words):
+    objections = []
+    for seed in seeds(kind, 300):
+        # Other harm comes first in some runs, such as a mixture that does not even decode.
+        with contextlib.suppress(AssertionError, ValueError):
             try:
-                simulate(seed, pins=False)
-            except (ValueError, LostWriteError):
-                continue  # a mixture that does not even decode, or that a partial write stored
+                simulate(seed, without)
+            except objection as error:
+                objections += [seed] * (words in str(error))
+        if objections:
+            break
+    assert objections

@@ -2,6 +2,9 @@
 
 import asyncio
 import concurrent.futures
+import contextvars
+
+import greenlet
 
 LONGEST_RUN = 3600  # virtual seconds
 
@@ -30,6 +33,21 @@ class VirtualLoop(asyncio.BaseEventLoop):
         pass
 
 
+class _Worker(greenlet.greenlet):
+    """Stands in for a thread, but gives way only in `pause`, so that a seed fixes the order."""
+
+
+def on_worker():
+    return type(greenlet.getcurrent()) is _Worker
+
+
+def pause(seconds):
+    """On a worker: let the loop and the other workers go on meanwhile."""
+    worker = greenlet.getcurrent()
+    asyncio.get_running_loop().call_later(seconds, worker.switch)
+    worker.parent.switch()
+
+
 class VirtualPool(concurrent.futures.Executor):
     """Work begins a little later, and has its effect later still, as on another thread."""
 
@@ -37,17 +55,20 @@ class VirtualPool(concurrent.futures.Executor):
         self._dice = dice
 
     def submit(self, function, *args):
-        future, later = concurrent.futures.Future(), asyncio.get_running_loop().call_later
+        future = concurrent.futures.Future()
+
+        def run():
+            if future.set_running_or_notify_cancel():
+                pause(self._dice.uniform(0, 0.01))
+                try:
+                    future.set_result(function(*args))
+                except Exception as error:
+                    future.set_exception(error)
 
         def begin():
-            if future.set_running_or_notify_cancel():
-                later(self._dice.uniform(0, 0.01), end)
+            worker = _Worker(run)
+            worker.gr_context = contextvars.copy_context()
+            worker.switch()
 
-        def end():
-            try:
-                future.set_result(function(*args))
-            except Exception as error:
-                future.set_exception(error)
-
-        later(self._dice.uniform(0, 0.002), begin)
+        asyncio.get_running_loop().call_later(self._dice.uniform(0, 0.002), begin)
         return future
