@@ -1,7 +1,11 @@
-"""Every public name is a permanent promise: adding one means changing this file and docs/api.md."""
+"""Every public name is a permanent promise: adding one means changing this file and docs/api.md.
+
+So is every parameter, flag, variable and route. released/surface.txt has those that were released.
+"""
 
 import dataclasses
 import inspect
+import json
 import re
 from pathlib import Path
 
@@ -10,15 +14,26 @@ import pytest
 import shardwise
 from shardwise import aio, errors
 from shardwise.aio.opening import CreateArguments, OpenArguments
+from tests.released.surface import surface
+from tests.service.running import Running, until
 
 OPENING = "consolidate_metadata create_array create_group open open_array open_group"
 NODE = "attrs read_only stats update_attributes url zarr_format"
 ARRAY = f"""{NODE} append batch chunks dimension_names dtype explain fill_value iter_many nbytes
-    ndim oindex read read_many resize shape shards size stored_chunks vindex write"""
+    ndim oindex read read_many refresh resize shape shards size stored_chunks vindex write"""
 GROUP = f"{NODE} create_array create_group keys members require_group"
 ERRORS = """ConflictError CorruptDataError MetadataError NotFoundError ShardwiseError StoreError
     TransientError"""
-OPTIONS = "cache_bytes fsync max_memory storage_options subchunk_write_order write_empty_chunks"
+OPTIONS = """cache_bytes fsync max_memory single_writer storage_options subchunk_write_order
+    write_empty_chunks"""
+ADDED_SINCE_THE_RELEASE = {
+    "Array.refresh(self)",
+    "aio.Array.refresh(self) async",
+    *(
+        f"shardwise {command} --forbidden-as-missing default=False $SHARDWISE_FORBIDDEN_AS_MISSING"
+        for command in ("bench", "convert", "info", "read", "serve", "verify")
+    ),
+}
 
 
 def public(thing):
@@ -85,3 +100,40 @@ def test_names_are_pinned_and_in_the_reference(find, names):
     reference = (Path(__file__).parents[1] / "docs" / "api.md").read_text("utf-8")
     documented = re.findall(r"\w+", " ".join(re.findall("`(.+?)`", reference)))
     assert not set(names.split()) - set(documented)
+
+
+def released():
+    return {*(Path(__file__).parent / "released" / "surface.txt").read_text("utf-8").splitlines()}
+
+
+def test_parameters_flags_variables_and_routes_are_pinned():
+    assert surface() == released() | ADDED_SINCE_THE_RELEASE
+
+
+def test_the_released_routes_and_their_parameters_are_answered():
+    """The pinned routes are those that the service describes, so ask the service itself."""
+    data = Path(__file__).parent / "released" / "data" / "group-v3"
+    queries = {"format": "=json", "select": "=1:3", "range": "=auto&format=png"}
+    routes = [line.split()[1] for line in released() if line.startswith("GET/HEAD")]
+    assert routes
+    with Running(f"group={data}", f"array={data / 'counts'}") as service:
+        until(lambda: service.get("/readyz").status == 200)
+        for route in routes:
+            name = "group" if "{path}" in route else "array"
+            target = route.format(name=name, path="counts", key="zarr.json")
+            target += queries.get(route.partition("?")[2], "")
+            assert [service.get(target, m).status for m in ("GET", "HEAD")] == [200, 200], target
+
+
+def test_the_released_defaults_of_creating(tmp_path):
+    """They are passed as `**arguments`, so no signature shows them."""
+    array = shardwise.create_array(tmp_path, shape=(1 << 32,), dtype="u1")
+    (sharding,) = json.loads((tmp_path / "zarr.json").read_text())["codecs"]
+    assert array.chunks == (1 << 20,) and 500 <= array.shards[0] >> 20 <= 2000
+    assert [codec["name"] for codec in sharding["configuration"]["codecs"]] == ["bytes", "zstd"]
+    assert sharding["configuration"]["index_location"] == "end"
+    assert (array.fill_value, array.dimension_names, array.attrs) == (0, None, {})
+    array[0] = 0
+    assert array.stored_chunks() == []
+    with pytest.raises(errors.AlreadyExistsError):
+        shardwise.create_array(tmp_path, shape=1, dtype="u1")
