@@ -19,7 +19,7 @@ class _Contents(AbstractDataStore):
     def __init__(self, group: aio.Group, members: dict[str, Member]) -> None:
         self._group, self.members = group, members
 
-    def get_variables(self) -> dict[str, xarray.Variable]:
+    def get_variables(self) -> dict[str, Any]:
         return {name: member.variable() for name, member in self.members.items()}
 
     def get_attrs(self) -> dict[str, Any]:

@@ -81,7 +81,7 @@ class Member:
             if "_FillValue" in self.attributes:
                 self.attributes["_FillValue"] = _missing_value(array)
 
-    def variable(self) -> xarray.Variable:
+    def variable(self) -> Any:
         whole = self.values.whole
         data = indexing.LazilyIndexedArray(self.values) if whole is None else whole
         return xarray.Variable(self.dimensions, data, self.attributes, self._encoding)
