@@ -1,3 +1,4 @@
+import contextlib
 import os
 import signal
 import socket
@@ -6,7 +7,7 @@ import distributed
 import pytest
 
 import shardwise
-from tests.conversion.helpers import assert_holds, counting, v2_array
+from tests.conversion.helpers import assert_holds, counting, files, v2_array
 
 
 def test_a_worker_is_killed_midway(src, dst, server, monkeypatch):
@@ -48,3 +49,27 @@ def test_no_scheduler_there(src, dst, monkeypatch):
         deaf.bind(("127.0.0.1", 0))
         shardwise.convert(src, dst, scheduler=f"tcp://127.0.0.1:{deaf.getsockname()[1]}")
     assert not dst.exists()
+
+
+def test_a_folder_that_the_workers_do_not_share(src, dst, tmp_path):
+    """Each process has a folder of its own at /proc/self/cwd."""
+    if not os.path.isdir("/proc/self/cwd"):
+        pytest.skip("needs /proc")
+    v2_array(src, counting((4,)), (2,))
+    shardwise.convert(src, dst)
+    before = files(dst)
+    (tmp_path / "other").mkdir()
+    loopback = {"host": "127.0.0.1", "dashboard_address": None}
+    loopback["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
+    with (
+        distributed.LocalCluster(n_workers=1, threads_per_worker=1, **loopback) as cluster,
+        distributed.Client(cluster, set_as_default=False) as client,
+        contextlib.chdir(tmp_path),
+    ):
+        options = {"overwrite": True, "scheduler": cluster.scheduler_address}
+        client.run(os.chdir, tmp_path / "other")
+        with pytest.raises(ValueError, match="does not see this destination"):
+            shardwise.convert(src, f"/proc/self/cwd/{dst.name}", **options)
+        assert files(dst) == before
+        shardwise.convert(src, dst, shard="none", **options)
+    assert_holds(dst, counting((4,)))

@@ -135,3 +135,37 @@ def test_members_that_a_web_host_hides_are_named(src, dst, server):
     server.load(src, "data")
     with pytest.raises(shardwise.MetadataError, match="tables/rois: cannot be listed"):
         shardwise.convert(server.http()[0], dst)
+
+
+@pytest.mark.parametrize("sign", ["root", "element", "transformation", "version"])
+def test_spatialdata_keeps_its_attributes(src, dst, sign):
+    own = {"spatialdata_attrs": {"version": "0.1"}}
+    attributes = multiscales("yx", 1) | (own if sign == "element" else {})
+    attributes["multiscales"][0] |= {
+        "transformation": {"coordinateTransformations": [{"type": "identity", "output": {}}]},
+        "version": {"version": "0.4-dev-spatialdata"},
+    }.get(sign, {})
+    v2_group(src, own if sign == "root" else {})
+    v2_group(src / "labels", {"labels": ["cells"]})
+    image(src / "labels/cells", "yx", [(2, 2)], (2, 2), **attributes)
+    shardwise.convert(src, dst)
+    assert document(dst / "labels")["attributes"] == {"labels": ["cells"]}
+    assert document(dst / "labels/cells")["attributes"] == attributes
+
+
+def test_a_pyramid_of_data_sets_is_no_image(src, dst):
+    attributes = {"multiscales": [{"datasets": [{"path": "0"}], "type": "reduce"}], "omero": 1}
+    v2_group(src, attributes)
+    v2_group(src / "0", {"omero": {"id": 3}})
+    shardwise.convert(src, dst)
+    assert document(dst)["attributes"] == attributes
+    assert document(dst / "0")["attributes"] == {"omero": {"id": 3}}
+
+
+def test_an_image_of_version_0_6_gets_no_warning(src, dst, caplog):
+    systems = [{"name": "physical", "axes": [{"name": "y"}, {"name": "x"}]}]
+    images = [{"coordinateSystems": systems, "datasets": [{"path": "s0"}]}]
+    group = zarr.create_group(src, attributes={"ome": {"version": "0.6", "multiscales": images}})
+    group.create_array("s0", data=counting((2, 2)), dimension_names="yx")
+    shardwise.convert(src, dst)
+    assert not caplog.text and document(dst / "s0")["dimension_names"] == ["y", "x"]

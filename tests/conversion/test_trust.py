@@ -11,7 +11,7 @@ import numpy as np
 import pytest
 
 import shardwise
-from shardwise.conversion.destination import MARKER
+from shardwise.conversion.marker import MARKER
 from shardwise.tools.verify import verify
 from tests.conversion.helpers import assert_holds, command, counting, files, image, v2_array
 from tests.support.server import ACCESS_KEY, SECRET_KEY

@@ -1,46 +1,70 @@
 """From an array's document to that of its converted form."""
 
-import base64
 import math
-import struct
-from typing import Any
+from typing import Any, NamedTuple
 
-import numpy as np
-
-from shardwise.conversion import encoding, grids
+from shardwise.conversion import encoding, grids, masks
 from shardwise.conversion.ome import Warn
 from shardwise.conversion.options import Shape, Wishes
 from shardwise.format import creation, dtypes, layout
 from shardwise.format.documents import Document
+from shardwise.format.dtypes import Array as Values
 from shardwise.format.metadata import ArrayMetadata
 
 CHUNKS_PER_SHARD = 1000
 LARGEST_AUTO_SHARD = 2 << 30  # decoded; a shard is also the work that a kill can undo
+MOST_GAPS = 10_000  # absent chunks to write out for a mask's sake, or as many as are stored
 
 
-def converted(
-    source: ArrayMetadata, wishes: Wishes, axes: list[Any] | None, in_group: bool, warn: Warn
-) -> tuple[Document, bool]:
-    """Also whether chunks can be copied undecoded. `axes` are given for an OME-Zarr level."""
+class Setting(NamedTuple):
+    """What an array's new form depends on, besides its own document."""
+
+    axes: list[Any] | None
+    """Given for a level of OME-Zarr."""
+    in_group: bool
+    in_dataset: bool
+    """Whether its group is one that xarray opens."""
+    stored_chunks: int | None
+    """None if that is not known."""
+    checksum: bool
+
+
+class Converted(NamedTuple):
+    document: Document
+    repack: bool
+    """Whether chunks can be copied undecoded."""
+    fills_gaps: bool
+    """Whether absent chunks are written out, as the new fill value is another."""
+
+
+def converted(source: ArrayMetadata, wishes: Wishes, setting: Setting, warn: Warn) -> Converted:
     rank, chunks = len(source.shape), wishes.chunk or source.chunks
     if len(chunks) != rank:
         warn(f"has {rank} axes, so keeps its chunks {source.chunks} rather than take {chunks}")
         chunks = source.chunks
     codecs, repack = encoding.choose(source, wishes, chunks == source.chunks, warn)
     attributes = dict(source.document.get("attributes") or {})
-    names = _dimension_names(source, attributes, axes, warn)
-    for_xarray = axes is None and names is not None and source.dtype.kind in "iuf"
+    names = _dimension_names(source, attributes, setting.axes, warn)
+    if names is None and not rank and setting.in_dataset and source.zarr_format == 3:
+        names = []  # which v3 need not spell out
+    for_xarray = setting.axes is None and names is not None
+    is_variable = setting.in_group or masks.MASK in attributes
+    is_null = source.zarr_format == 2 and source.document.get("fill_value") is None
+    fill, fills_gaps = None if is_null else source.fill, False
+    if for_xarray and source.zarr_format == 2 and not wishes.write_v2:
+        masks.to_v3(source, attributes, warn)
+    elif for_xarray and source.zarr_format == 3 and wishes.write_v2 and is_variable:
+        fill, fills_gaps = _masking_fill(source, attributes, setting.stored_chunks, warn)
+    repack &= not fills_gaps
+    if setting.checksum and not repack:
+        codecs = codecs.with_checksum()
     if wishes.write_v2:
-        if names is not None and names != axes:
+        if names is not None and names != setting.axes:
             attributes["_ARRAY_DIMENSIONS"] = names
-        fill = _v2_fill(source, warn)
-        if for_xarray and in_group and source.zarr_format == 3:
-            fill = _mask_to_v2(fill, attributes, warn)
         fields = {"zarr_format": 2, "node_type": "array", "attributes": attributes}
         grid = {"shape": list(source.shape), "chunks": list(chunks), "dimension_separator": "/"}
-        return fields | grid | codecs.to_v2(source.dtype) | {"fill_value": fill}, repack
-    if for_xarray and source.zarr_format == 2:
-        _mask_to_v3(source, attributes)
+        document = fields | grid | codecs.to_v2(source.dtype)
+        return Converted(document | {"fill_value": _v2_fill(fill, warn)}, repack, fills_gaps)
     shards = _shards(source, chunks, wishes.shard, warn)
     document = creation.array_document(
         source.shape,
@@ -53,7 +77,7 @@ def converted(
     inner = codecs.to_v3(source.dtype)
     document["codecs"] = inner if shards is None else [creation.sharded(chunks, inner)]
     document["fill_value"] = dtypes.fill_to_json(source.fill)
-    return extensions(source.document) | document, repack
+    return Converted(extensions(source.document) | document, repack, False)
 
 
 def extensions(document: Document) -> Document:
@@ -94,12 +118,15 @@ def _dimension_names(
         return isinstance(names, list) and [*map(type, names)] == [str] * len(source.shape)
 
     names = None if source.dimension_names is None else list(source.dimension_names)
+    netcdf = source.document.get("_NCZARR_ARRAY")
     if source.zarr_format == 2 and "_ARRAY_DIMENSIONS" in attributes:
         if fit(attributes["_ARRAY_DIMENSIONS"]):
             names = attributes.pop("_ARRAY_DIMENSIONS")
         else:
             warn("_ARRAY_DIMENSIONS does not name each axis; kept as an attribute")
-    if axes is None:
+    elif isinstance(netcdf, dict) and fit(netcdf.get("dimrefs")):
+        names = [path.rpartition("/")[2] for path in netcdf["dimrefs"]]
+    if not axes:
         return names
     if not fit(axes):
         warn(f"has {len(source.shape)} axes, but its multiscales names {axes}")
@@ -109,39 +136,32 @@ def _dimension_names(
     return axes
 
 
-def _v2_fill(source: ArrayMetadata, warn: Warn) -> Any:
-    if source.zarr_format == 2 and source.document.get("fill_value") is None:
+def _masking_fill(
+    source: ArrayMetadata, attributes: Document, stored: int | None, warn: Warn
+) -> tuple[Values | None, bool]:
+    """The v2 fill value of an xarray variable, and whether absent chunks must be written out."""
+    before = dict(attributes)
+    fill = masks.to_v2(source, attributes)
+    absent = dtypes.parse_fill(None, source.dtype) if fill is None else fill
+    gaps = math.prod(grids.counts(source.shape, source.chunks)) - (stored or 0)
+    if not gaps or repr(dtypes.fill_to_json(absent)) == repr(dtypes.fill_to_json(source.fill)):
+        return fill, False
+    if stored is None or gaps <= max(stored, MOST_GAPS):
+        return fill, True
+    if fill is not None and fill.dtype.kind in "iuf" and not any(source.fill.tobytes()):
+        attributes[masks.MASK] = fill.item()
+        return None, False  # null reads as zero, and leaves the attribute in force
+    attributes.update(before)
+    warn(f"is too sparse to write out, so xarray will mask its fill value {source.fill} in Zarr v2")
+    return source.fill, False
+
+
+def _v2_fill(value: Values | None, warn: Warn) -> Any:
+    if value is None:
         return None
-    fill = dtypes.fill_to_json(source.fill)
+    fill = dtypes.fill_to_json(value)
     parts = fill if isinstance(fill, list) else [fill]
-    if source.dtype.kind in "fc" and any(str(part).startswith("0x") for part in parts):
+    if value.dtype.kind in "fc" and any(str(part).startswith("0x") for part in parts):
         warn(f"Zarr v2 cannot spell the fill value {fill}, so it becomes a plain NaN")
         parts = ["NaN" if str(part).startswith("0x") else part for part in parts]
     return parts if isinstance(fill, list) else parts[0]
-
-
-# xarray masks the fill value of a v2 array, but the attribute `_FillValue` of a v3 array.
-
-
-def _mask_to_v3(source: ArrayMetadata, attributes: Document) -> None:
-    if source.document.get("fill_value") is not None and not np.isnan(source.fill):
-        attributes["_FillValue"] = source.fill.item()
-    if source.dtype.kind == "f" and isinstance(mask := attributes.get("_FillValue"), int | float):
-        attributes["_FillValue"] = base64.b64encode(struct.pack("<d", mask)).decode()
-
-
-def _mask_to_v2(fill: Any, attributes: Document, warn: Warn) -> Any:
-    mask = attributes.get("_FillValue")
-    if isinstance(mask, str) and len(mask) == 12:
-        try:
-            (number,) = struct.unpack("<d", base64.b64decode(mask))
-        except (ValueError, struct.error):
-            return fill
-        mask = attributes["_FillValue"] = dtypes.fill_to_json(np.array(number))
-    if mask == fill:
-        del attributes["_FillValue"]
-    elif str(fill) in ("0", "0.0"):
-        return None  # which reads as zero, and masks nothing
-    elif mask is not None or fill != "NaN":
-        warn(f"xarray will mask the fill value {fill} in Zarr v2, as it did not in v3")
-    return fill

@@ -48,6 +48,11 @@ class ChunkMaker:
         lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
         return Encoded(stored.cells_of(self._target, chunks), pieces, lengths)
 
+    async def check(self, block: Block) -> None:
+        """Raises unless the block's source chunks can be read."""
+        fetched = await self._fetch(block.sources)
+        await runtime.current().work(lambda: sum(1 for _ in self._decoded(*fetched)))
+
     async def _fetch(self, chunks: Ints) -> tuple[Ints, list[Buffer]]:
         present, pieces = await stored.read_encoded(self._source, chunks)
         if self._certain and len(present) < len(chunks):
@@ -77,7 +82,7 @@ class ChunkMaker:
         """The values of the smallest box that holds the block's new chunks."""
         work, shape, corner = runtime.current().work, self._target.chunks, block.chunks.min(axis=0)
         grid = tuple((block.chunks.max(axis=0) + 1 - corner).tolist())
-        values = await work(np.full, grids.times(grid, shape), self._target.fill)
+        values = await work(np.full, grids.times(grid, shape), self._source._metadata.fill)
         origin, sides = corner * shape, np.array(self._source.chunks)
         ends = np.minimum(values.shape, self._target.shape - origin)
 
@@ -86,8 +91,9 @@ class ChunkMaker:
                 at = some * sides - origin
                 low, high = np.maximum(at, 0), np.minimum(at + sides, ends)
                 bounds = np.stack([low, high, low - at, high - at], axis=1).tolist()
-                for chunk, (start, stop, first, last) in zip(stack, bounds):
-                    values[tuple(map(slice, start, stop))] = chunk[tuple(map(slice, first, last))]
+                for row, (start, stop, first, last) in enumerate(bounds):
+                    part = stack[row, ...][tuple(map(slice, first, last))]
+                    values[tuple(map(slice, start, stop))] = part
 
         async def load(at: int) -> None:
             await work(paste, *await self._fetch(block.sources[at : at + self._tiler.per_load]))
@@ -102,7 +108,8 @@ class ChunkMaker:
 
         def encode(at: int) -> None:
             some = chunks[at : at + step]
-            stack = decoded.values[tuple((some - decoded.corner).T)]
+            rows = np.zeros(len(some), np.intp)  # so that it is a stack with no axes, too
+            stack = decoded.values[None][rows, *(some - decoded.corner).T]
             if (empty := all_fill(stack, self._target.fill)).any():
                 some, stack = some[~empty], stack[~empty]
             made[at] = self._encode(some, stack)

@@ -7,10 +7,13 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 from shardwise import runtime
-from shardwise.conversion.copying import Copier, Outcome, Route
+from shardwise.conversion.copying import Copier, Job, Outcome, Route
+from shardwise.conversion.marker import MARKER
+from shardwise.conversion.overlap import probe
 from shardwise.conversion.survey import log
 from shardwise.conversion.tiles import Tile
-from shardwise.errors import MissingExtraError, StoreError
+from shardwise.errors import InvalidArgumentError, MissingExtraError, NotFoundError, StoreError
+from shardwise.traffic.opened import OpenedStore
 
 TASK_BYTES = 64 << 20  # small tiles travel together, up to this or to TASK_TILES
 TASK_TILES = 64
@@ -35,16 +38,35 @@ def connect(address: str) -> Iterator[Any]:
     with contextlib.closing(client):
         if not client.nthreads():
             log.warning("%s has no workers yet; waiting for some", address)
+            client.wait_for_workers(1)
         yield client
+
+
+async def check_shared(client: Any, target: OpenedStore) -> None:
+    """Raises unless every worker's destination is ours, and not a folder of the same name."""
+    async with probe(target) as key:
+        await runtime.current().work(client.run, _check_seen, target, key)
+
+
+def _check_seen(target: OpenedStore, key: str) -> None:
+    try:
+        runtime.current().block(target.head(key))
+    except NotFoundError:
+        raise InvalidArgumentError(
+            f"{target.url}: a worker of the cluster does not see this destination; "
+            "choose a bucket or a shared disk"
+        ) from None
 
 
 def run(
     client: Any,
     work: Iterable[tuple[Route, Iterable[Tile]]],
     max_memory: int,
-    verify: bool,
+    job: Job,
+    marked: OpenedStore | None,
     advance: Callable[[float], object],
 ) -> Outcome:
+    """Each task first looks for the marker in `marked`, as a worker may have joined late."""
     import distributed
 
     tasks = ((route, some) for route, tiles in work for some in _bundles(tiles))
@@ -54,7 +76,7 @@ def run(
         while True:
             room = TASKS_PER_THREAD * max(1, sum(client.nthreads().values())) - len(weights)
             for route, tiles in itertools.islice(tasks, max(0, room)):
-                task = _Task(route, tiles, max_memory, verify)
+                task = _Task(route, tiles, max_memory, job, marked)
                 future = client.submit(_carry_out, task, pure=False)
                 weights[future] = sum(tile.weight for tile in tiles)
                 running.add(future)
@@ -83,9 +105,14 @@ def _bundles(tiles: Iterable[Tile]) -> Iterator[list[Tile]]:
 class _Task:
     """No tuple or dataclass, which dask would search for futures and rebuild."""
 
-    def __init__(self, route: Route, tiles: list[Tile], max_memory: int, verify: bool) -> None:
-        self.work, self.max_memory, self.verify = [(route, tiles)], max_memory, verify
+    def __init__(
+        self, route: Route, tiles: list[Tile], max_memory: int, job: Job, marked: OpenedStore | None
+    ) -> None:
+        self.work, self.max_memory, self.marked = [(route, tiles)], max_memory, marked
+        self.job: Job = job
 
 
 def _carry_out(task: _Task) -> Outcome:
-    return runtime.current().block(Copier(task.max_memory, task.verify, bool).run(task.work))
+    if task.marked:
+        _check_seen(task.marked, MARKER)
+    return runtime.current().block(Copier(task.max_memory, task.job, bool).run(task.work))

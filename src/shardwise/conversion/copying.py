@@ -5,7 +5,7 @@ import collections
 import itertools
 from collections.abc import AsyncGenerator, Callable, Iterable
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 from shardwise import runtime
 from shardwise.aio.array import Array
@@ -22,6 +22,8 @@ from shardwise.traffic.tasks import cancel_all, each
 
 REMOTE_TILES = 128  # at a time, if memory allows
 
+Job = Literal["read", "copy", "copy and compare"]
+
 
 class Route(NamedTuple):
     """From one array to its new form, whose metadata is not stored yet. It pickles."""
@@ -31,10 +33,12 @@ class Route(NamedTuple):
     target: Array
     repack: bool
     certain: bool
+    fills_gaps: bool = False
 
     def tiler(self, max_memory: int) -> Tiler:
-        remote = (not array._store.channel.direct for array in (self.source, self.target))
-        return Tiler(self.source._metadata, self.target._metadata, max_memory, *remote)
+        old, new = self.source, self.target
+        remote = not old._store.channel.direct, not new._store.channel.direct
+        return Tiler(old._metadata, new._metadata, max_memory, *remote, self.fills_gaps)
 
 
 @dataclass
@@ -52,8 +56,8 @@ class Outcome:
 class Copier:
     """Damage fails its tile and is noted; any other error ends the run."""
 
-    def __init__(self, max_memory: int, verify: bool, advance: Callable[[float], object]) -> None:
-        self._max_memory, self._verify, self._advance = max_memory, verify, advance
+    def __init__(self, max_memory: int, job: Job, advance: Callable[[float], object]) -> None:
+        self._max_memory, self._job, self._advance = max_memory, job, advance
         # The last quarter is for what the allocator and the store's client keep.
         self._budget, self._active, self._width = Gate(max_memory * 3 // 4), 0, 2 * runtime.CORES
         self._outcome = Outcome()
@@ -85,9 +89,12 @@ class Copier:
             self._active += 1
             try:
                 blocks = tiler.blocks(tile)
-                if len(tile.objects):
+                if self._job == "read":
+                    maker = ChunkMaker(route.source, tiler, route.repack, route.certain)
+                    await each(maker.check, blocks, lambda: tiler.ahead)
+                elif len(tile.objects):
                     await self._write(route, tiler, tile, blocks, advance)
-                if self._verify:
+                if self._job == "copy and compare":
                     await compare(route.source, route.target, tiler, blocks)
             except MismatchError as error:
                 self._outcome.damage.append((route.path, str(error)))

@@ -1,7 +1,6 @@
-"""The states of a destination. A marker file is there from the first write to the last.
+"""The states of a destination, and the steps from one to the next.
 
-It says what is being made, or that the old contents are still being erased. Objects appear whole
-or not at all, so those that are there are the record of progress.
+Objects appear whole or not at all, so those that are there are the record of progress.
 """
 
 import contextlib
@@ -10,111 +9,162 @@ import shutil
 from typing import Literal
 
 from shardwise import runtime
-from shardwise.aio.documents import find, read_file
+from shardwise.aio.consolidation import check_ancestors, tell_ancestors
 from shardwise.conversion import overlap
-from shardwise.conversion.survey import below
-from shardwise.errors import AlreadyExistsError, InvalidArgumentError, MetadataError
+from shardwise.conversion.marker import ERASING, MARKER, Claim
+from shardwise.conversion.planning import Plan
+from shardwise.conversion.survey import Survey, below, is_scratch
+from shardwise.errors import (
+    AlreadyExistsError,
+    InvalidArgumentError,
+    MetadataError,
+    NotFoundError,
+)
 from shardwise.format import documents
 from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import METADATA_NAMES, Document
 from shardwise.traffic.opened import OpenedStore
-from shardwise.traffic.tasks import each, gather
-
-MARKER = ".shardwise-unfinished.json"
-_ERASING = {"erasing": True}
+from shardwise.traffic.tasks import each
 
 State = Literal["empty", "to erase", "begun", "complete"]
 
+_CHECKED_APART = ("metadata", "chunks", "versions", "checksum")
 
-async def inspect(
-    store: OpenedStore, marker: Document, nodes: Nodes, resume: bool, overwrite: bool
-) -> State:
-    """Changes nothing. `marker` and `nodes` are what this conversion would write."""
-    if (folder := overlap.folder_of(store)) and folder.exists() and not folder.is_dir():
-        raise AlreadyExistsError(f"{store.url}: is a file, and a Zarr needs a folder")
-    names = {entry.key async for entry in store.list(recursive=False)} - {""}
-    if not names:
-        return "empty"
-    if names.isdisjoint((MARKER, *METADATA_NAMES)):
-        raise AlreadyExistsError(
-            f"{store.url}: holds files such as {min(names)!r} but is no Zarr, so it is left alone "
-            "even with --overwrite; choose a new or empty folder"
+
+class Destination:
+    def __init__(self, store: OpenedStore) -> None:
+        self._store, self.claim = store, Claim(store)
+        self.state: State = "empty"
+
+    async def inspect(self, resume: bool, overwrite: bool) -> None:
+        """Finds the state, and changes nothing."""
+        store = self._store
+        if (folder := overlap.folder_of(store)) and folder.exists() and not folder.is_dir():
+            raise AlreadyExistsError(f"{store.url}: is a file, and a Zarr needs a folder")
+        if not (names := await self._names()):
+            return
+        if names.isdisjoint((MARKER, *METADATA_NAMES)):
+            raise AlreadyExistsError(
+                f"{store.url}: holds files such as {min(names)!r} but is no Zarr, so it is left "
+                "alone even with --overwrite; choose a new or empty folder"
+            )
+        if not (resume or overwrite):
+            raise AlreadyExistsError(
+                f"{store.url}: holds an unfinished conversion; --resume finishes it, --overwrite "
+                "starts again"
+                if MARKER in names
+                else f"{store.url}: there is data already; --overwrite replaces it"
+            )
+        marker = await self.claim.look()
+        if overwrite or (marker and marker.get("erasing")):
+            self.state = "to erase"
+        else:
+            self.state = "complete" if marker is None else "begun"
+
+    async def _names(self) -> set[str]:
+        listed = self._store.list(recursive=False)
+        return {key async for key, _ in listed if key and not is_scratch(key)}
+
+    @property
+    def begun_without_checksum(self) -> bool:
+        return self.state == "begun" and not (self.claim.seen or {}).get("checksum")
+
+    def is_of_same_objects(self, plan: Plan) -> bool:
+        """Whether the source's objects are known to be the ones that the marker's run saw."""
+        versions = (self.claim.seen or {}).get("versions")
+        return versions is not None and versions == plan.marker["versions"]
+
+    def check_resumable(self, plan: Plan) -> None:
+        old, new = self.claim.seen or {}, documents.parse(documents.serialize(plan.marker))
+        changes = [
+            f"{name} was {old.get(name)}, not {value}"
+            for name, value in new.items()
+            if name not in _CHECKED_APART and old.get(name) != value
+        ]
+        # Fewer chunks are no harm: taking out a damaged one is a way to get on.
+        before = documents.expect(old.get("chunks"), dict, "chunks")
+        grown = any(count > before.get(path, count) for path, count in new["chunks"].items())
+        # A marker without versions has a digest of an earlier release's plan, which may differ
+        # for the same source. Its objects are compared with the source instead.
+        same = old.get("metadata") == new["metadata"] or (
+            "versions" not in old and before.keys() <= plan.nodes.keys()
         )
-    if overwrite:
-        return "to erase"
-    if not resume:
-        raise AlreadyExistsError(
-            f"{store.url}: holds an unfinished conversion; --resume finishes it, --overwrite "
-            "starts again"
-            if MARKER in names
-            else f"{store.url}: there is data already; --overwrite replaces it"
-        )
-    if (old := (await read_file(store, MARKER))[0]) == _ERASING:
-        return "to erase"
-    if old is not None:
-        _check_same(store, old, documents.parse(documents.serialize(marker)))
-        return "begun"
-    if not all(await gather(lambda path: _holds(below(store, path), nodes[path]), nodes)):
-        raise AlreadyExistsError(
-            f"{store.url}: is not what this source and these options give, so there is nothing "
-            "to resume; --overwrite replaces it"
-        )
-    return "complete"
+        if not changes and (grown or not same):
+            changes.append("the source has changed since")
+        if changes:
+            raise InvalidArgumentError(
+                f"{self._store.url}: cannot resume, as {' and '.join(changes)}; "
+                "--overwrite starts again"
+            )
 
+    async def has_nodes_of(self, plan: Plan) -> bool:
+        def texts(nodes: Nodes) -> dict[str, bytes]:
+            return {p: documents.serialize(dict(sorted(d.items()))) for p, d in nodes.items()}
 
-def _check_same(store: OpenedStore, old: Document, new: Document) -> None:
-    changes = [
-        f"{name} was {old.get(name)}, not {value}"
-        for name, value in new.items()
-        if name not in ("metadata", "chunks") and old.get(name) != value
-    ]
-    # Fewer chunks are no harm: taking out a damaged one is a way to get on.
-    before = documents.expect(old.get("chunks"), dict, "chunks")
-    grown = any(count > before.get(path, count) for path, count in new["chunks"].items())
-    if not changes and (grown or old.get("metadata") != new["metadata"]):
-        changes.append("the source has changed since")
-    if changes:
-        raise InvalidArgumentError(
-            f"{store.url}: cannot resume, as {' and '.join(changes)}; --overwrite starts again"
-        )
+        with contextlib.suppress(MetadataError, NotFoundError):
+            return texts((await Survey.of(self._store)).nodes) == texts(plan.nodes)
+        return False
 
+    async def begin(self, plan: Plan) -> None:
+        store, claim = self._store, self.claim
+        await check_ancestors(store)
+        if self.state == "begun":
+            await claim.take(claim.seen or {})
+            return
+        if self.state == "to erase":
+            await claim.take(ERASING)
+            await self._erase()
+        await claim.take(plan.marker)
+        if self.state == "empty":
+            try:
+                if await self._names() != {MARKER}:  # one began and ended since `inspect`
+                    raise claim.lost()
+                await overlap.check_unseen(plan.source, store, MARKER)
+            except Exception:
+                await store.delete(MARKER)
+                raise
 
-async def _holds(store: OpenedStore, document: Document) -> bool:
-    with contextlib.suppress(MetadataError):
-        if found := await find(store):
-            texts = [
-                documents.serialize(dict(sorted(d.items()))) for d in (found.document, document)
-            ]
-            return texts[0] == texts[1]
-    return False
-
-
-async def begin(store: OpenedStore, source: OpenedStore, state: State, marker: Document) -> None:
-    if state == "to erase":
-        await overlap.check_before_erasing(source, store)
-        await store.write(MARKER, documents.serialize(_ERASING))
+    async def _erase(self) -> None:
+        store = self._store
         await each(store.delete, METADATA_NAMES)  # first, so that it never opens half gone
+        await self._tell_ancestors()
         if folder := overlap.folder_of(store):
-            await runtime.current().work(_erase, folder)
+            await runtime.current().work(_erase_folder, folder)
         else:
             await each(store.delete, [e.key async for e in store.list() if e.key != MARKER])
-    if state in ("empty", "to erase"):
-        await store.write(MARKER, documents.serialize(marker))
+
+    async def _tell_ancestors(self) -> None:
+        for zarr_format in (2, 3):
+            await tell_ancestors(self._store, zarr_format, replaced=True)
+
+    async def check_still_ours(self) -> None:
+        """Raises if another run has taken over, which only a lock can prevent."""
+        ours = self.claim.seen or {}
+        theirs = await self.claim.look() or {}
+        if self.claim.is_ours:
+            return
+        if theirs | {"run": None} != ours | {"run": None}:
+            # It may hold our objects among its own, so it must not pass for complete.
+            await self._store.write(MARKER, documents.serialize(ERASING))
+        raise self.claim.lost()
+
+    async def finish(self, files: dict[str, dict[str, Document]]) -> None:
+        """Writes the nodes, the deepest first, so that one that opens is complete."""
+
+        async def write(path: str) -> None:
+            for name, content in files[path].items():
+                await below(self._store, path).write(name, documents.serialize(content))
+
+        depths = {path: path.count("/") + bool(path) for path in files}
+        for depth in sorted({*depths.values()}, reverse=True):
+            await each(write, [path for path in files if depths[path] == depth])
+        if "" in files:
+            await self._tell_ancestors()
+            await self.check_still_ours()
+            await self._store.delete(MARKER)
 
 
-def _erase(folder: os.PathLike[str]) -> None:
+def _erase_folder(folder: os.PathLike[str]) -> None:
     for entry in [*os.scandir(folder)]:
         if entry.name != MARKER:  # what a link points to is not ours to remove
             (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
-
-
-async def write_nodes(store: OpenedStore, files: dict[str, dict[str, Document]]) -> None:
-    """The deepest first, so that a node that opens is complete."""
-
-    async def write(path: str) -> None:
-        for name, content in files[path].items():
-            await below(store, path).write(name, documents.serialize(content))
-
-    depths = {path: path.count("/") + bool(path) for path in files}
-    for depth in sorted({*depths.values()}, reverse=True):
-        await each(write, [path for path in files if depths[path] == depth])

@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from shardwise.conversion.options import Shape, Wishes
 from shardwise.format import creation
+from shardwise.format.codecs import listed_in_v2
 from shardwise.format.compressors import BLOSC_SHUFFLES, blosc_shuffle
 from shardwise.format.documents import Document, extension
 from shardwise.format.dtypes import DType
@@ -17,6 +18,7 @@ _SETTINGS = {
     "blosc": ("cname", "clevel", "shuffle", "blocksize", "typesize"),
     "crc32c": (),
 }
+_PLAIN_ZSTD = {"name": "zstd", "configuration": {"checksum": False}}
 _NUMCODECS_ONLY = ("bz2", "lz4", "lzma", "zlib")
 _LAYOUT_CODECS = ("transpose", "bytes", "endian", "vlen-utf8", "vlen-bytes")
 
@@ -26,6 +28,16 @@ class Encoding(NamedTuple):
     big_endian: bool
     compressors: list[Document]
     """As Zarr v3 spells them."""
+
+    def with_checksum(self) -> "Encoding":
+        """zstd's own, which costs four bytes a chunk."""
+        compressors = [
+            codec | {"configuration": codec["configuration"] | {"checksum": True}}
+            if codec["name"] == "zstd"
+            else codec
+            for codec in self.compressors
+        ]
+        return self._replace(compressors=compressors)
 
     def to_v3(self, dtype: DType) -> list[Document]:
         serializer = creation.serializer(dtype)
@@ -37,11 +49,10 @@ class Encoding(NamedTuple):
     def to_v2(self, dtype: DType) -> Document:
         compressor = None
         for name, options in (extension(codec, "a codec") for codec in self.compressors):
-            # Decoding needs neither setting, and older readers refuse them.
             compressor = {"id": name} | {
                 key: BLOSC_SHUFFLES.index(value) if key == "shuffle" else value
                 for key, value in options.items()
-                if key not in ("typesize", "checksum")
+                if key != "typesize"
             }
         text = dtype.hasobject
         return {
@@ -50,6 +61,13 @@ class Encoding(NamedTuple):
             "filters": [{"id": creation.serializer(dtype)["name"]}] if text else None,
             "compressor": compressor,
         }
+
+
+def as_stored(document: Document) -> Document:
+    """Decoding needs no word of zstd's checksum, and some readers of Zarr v2 refuse it."""
+    if not (compressor := document.get("compressor")):
+        return document
+    return document | {"compressor": {k: v for k, v in compressor.items() if k != "checksum"}}
 
 
 def _in_order(axes: Shape) -> Shape:
@@ -73,6 +91,7 @@ def choose(
             wanted.insert(0, "zstd")
         if set(lost) & set(CHECKSUMS) and {"name": "crc32c"} not in own:
             wanted.append("crc32c")
+    wanted = [_PLAIN_ZSTD if codec == "zstd" else codec for codec in wanted]
     compressors = creation.compressor_list(wanted, source.dtype)
     if wishes.write_v2:
         one = [codec for codec in compressors if codec["name"] != "crc32c"][:1]
@@ -92,8 +111,7 @@ def _inner_codecs(source: ArrayMetadata) -> tuple[Shape, list[tuple[str, Documen
     """The order of a chunk's axes, its other codecs, and whether it is a shard or in a codec."""
     document, axes, shards = source.document, _in_order(source.shape), 0
     if source.zarr_format == 2:
-        codecs = [*(document.get("filters") or []), document.get("compressor")]
-        listed = [(codec["id"], codec) for codec in codecs if codec]
+        listed = listed_in_v2(document)
         axes = axes[::-1] if document.get("order") == "F" else axes
         return axes, [codec for codec in listed if codec[0] not in _LAYOUT_CODECS], False
     listed, waiting = [], [*document["codecs"]]

@@ -2,6 +2,7 @@
 
 import copy
 import posixpath
+import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
@@ -12,6 +13,8 @@ ShapeAt: TypeAlias = Callable[[str], tuple[int, ...] | None]
 """The shape of the array at a path below the group."""
 
 _VERSIONED = ("multiscales", "image-label", "plate", "well")
+# Formats that build on OME-Zarr, and whose own readers look for it where they put it.
+_OTHER_OWNERS = {"spatialdata_attrs", "multiscaleSpatialImageVersion", "zarr_conventions"}
 _AXIS_TYPES = {"t": "time", "c": "channel", "z": "space", "y": "space", "x": "space"}
 
 
@@ -30,26 +33,45 @@ def _path(item: Document) -> str:
 
 def _paths(parents: object, field: str) -> list[str]:
     items = [item for parent in _objects(parents) for item in _objects(parent.get(field))]
-    return [_path(item) for item in items if "path" in item]
+    return [_path(item) for item in items if isinstance(item.get("path"), str | int)]
 
 
-def _loose_fields(attributes: Document) -> Document:
-    """Those of 0.4, known by their form, since anyone may have an attribute "plate"."""
+def _loose_fields(attributes: Document, name: str) -> Document:
+    """Those of 0.4, known by their form and place, since anyone may have an attribute "plate"."""
+    image = bool(_paths(attributes.get("multiscales"), "datasets"))
     found = {
-        "multiscales": _paths(attributes.get("multiscales"), "datasets"),
+        **dict.fromkeys(("multiscales", "omero", "image-label"), image),
         "plate": any("wells" in plate for plate in _objects(attributes.get("plate"))),
         "well": any("images" in well for well in _objects(attributes.get("well"))),
-        **dict.fromkeys(("omero", "image-label", "bioformats2raw.layout"), True),
-        **{name: isinstance(attributes.get(name), list) for name in ("labels", "series")},
+        "bioformats2raw.layout": True,
+        "labels": name == "labels" and isinstance(attributes.get("labels"), list),
+        "series": name == "OME" and isinstance(attributes.get("series"), list),
     }
-    return {name: value for name, value in attributes.items() if found.get(name)}
+    return {field: value for field, value in attributes.items() if found.get(field)}
 
 
-def fields_of(document: Document) -> Document:
-    """A group's OME fields, of either version."""
+def fields_of(document: Document, name: str) -> Document:
+    """A group's OME fields, of either version. `name` is that of its folder."""
     attributes = document.get("attributes") or {}
     wrapped = attributes.get("ome")
-    return _loose_fields(attributes) | (wrapped if isinstance(wrapped, dict) else {})
+    return _loose_fields(attributes, name) | (wrapped if isinstance(wrapped, dict) else {})
+
+
+def has_other_owner(document: Document) -> bool:
+    """Whether a group, with all below it, belongs to another format."""
+    return not _OTHER_OWNERS.isdisjoint(document.get("attributes") or {})
+
+
+def is_lookalike(fields: Document, is_group: Callable[[str], bool]) -> bool:
+    """Whether `multiscales` is another format's, such as a pyramid of xarray data sets."""
+    images = _objects(fields.get("multiscales"))
+    versions = [image["version"] for image in images if isinstance(image.get("version"), str)]
+    steps = [step for image in images for step in _objects(image.get("coordinateTransformations"))]
+    return (
+        any(map(is_group, _paths(images, "datasets")))
+        or not all(re.fullmatch(r"0\.[0-9](\.[0-9]+)?(-dev)?", version) for version in versions)
+        or ("version" not in fields and any("output" in step for step in steps))
+    )
 
 
 def members(fields: Document) -> list[str]:
@@ -63,7 +85,7 @@ def members(fields: Document) -> list[str]:
 
 
 def level_axes(fields: Document) -> dict[str, list[Any]]:
-    """The names of the axes, by the path of each level."""
+    """The names of the axes, by the path of each level. From 0.6 on an image has none."""
     return {
         path: [axis.get("name") for axis in _objects(image.get("axes"))]
         for image in _objects(fields.get("multiscales"))
@@ -73,10 +95,7 @@ def level_axes(fields: Document) -> dict[str, list[Any]]:
 
 def upgrade(attributes: Document, name: str, shape_at: ShapeAt, warn: Warn) -> Document:
     """`name` is that of the group's folder."""
-    fields = copy.deepcopy(_loose_fields(attributes))
-    for field, home in (("labels", "labels"), ("series", "OME")):
-        if name != home:
-            fields.pop(field, None)
+    fields = copy.deepcopy(_loose_fields(attributes, name))
     if not fields:
         return attributes
     if "ome" in attributes:
@@ -120,7 +139,6 @@ def _mend_image(image: Document, shape_at: ShapeAt, warn: Warn) -> None:
     levels = []
     for level in _objects(image.get("datasets")):
         if (shape := shape_at(_path(level))) is None:
-            warn(f"level {level.get('path')!r:.80} is named in multiscales, but is not there")
             continue
         if level["path"] != _path(level):
             warn(f"level path {level['path']!r:.80} is written as {_path(level)!r}")

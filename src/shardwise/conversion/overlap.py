@@ -3,12 +3,16 @@
 import contextlib
 import os
 import secrets
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
-from shardwise.conversion.survey import below
+from shardwise.conversion.survey import PROBE, below
 from shardwise.errors import AccessDeniedError, InvalidArgumentError, NotFoundError
 from shardwise.store.local import LocalStore
+from shardwise.store.paths import is_worth_listing
 from shardwise.traffic.opened import OpenedStore
+
+MOST_HOPS = 40  # links in a row, as Linux allows
 
 
 def folder_of(store: OpenedStore) -> Path | None:
@@ -16,9 +20,11 @@ def folder_of(store: OpenedStore) -> Path | None:
     return Path(os.path.realpath(store.url)) if isinstance(store.backend, LocalStore) else None
 
 
-def _refusal(source: OpenedStore, target: OpenedStore) -> InvalidArgumentError:
+def _refusal(source: OpenedStore, target: OpenedStore, link: object = "") -> InvalidArgumentError:
+    way = f" by way of {link}" if link else ""
     return InvalidArgumentError(
-        f"{target.url}: the destination overlaps the source {source.url}; choose one outside it"
+        f"{target.url}: the destination overlaps the source {source.url}{way}; "
+        "choose one outside it"
     )
 
 
@@ -33,32 +39,95 @@ def check_names(source: OpenedStore, target: OpenedStore) -> None:
         raise _refusal(source, target)
 
 
+def check_links(source: OpenedStore, target: OpenedStore, erasing: bool) -> None:
+    """Erasing removes the destination's own links without following them, so they do no harm."""
+    if not ((one := folder_of(source)) and (other := folder_of(target))):
+        return
+    written = [other] if erasing else [other, *(_resolved(link) for link in _links(other))]
+    for link in (Path(source.url).absolute(), *_links(one)):
+        end = _resolved(link)
+        passes = any(_lies_in(hop.parent, other) for hop in _hops(link))
+        if passes or any(_lies_in(end, place) or _lies_in(place, end) for place in written):
+            raise _refusal(source, target, link if link.is_symlink() else "a link")
+
+
+def _resolved(path: Path) -> Path:
+    return Path(os.path.realpath(path))
+
+
+def _links(top: Path) -> Iterator[Path]:
+    """Those that a listing follows, at any depth."""
+    waiting, seen = [top] * top.is_dir(), {top}
+    while waiting:
+        with os.scandir(waiting.pop()) as entries:
+            for entry in entries:
+                if entry.is_dir(follow_symlinks=False):
+                    waiting.append(Path(entry))
+                elif entry.is_symlink() and is_worth_listing(entry.path):
+                    yield (link := Path(entry))
+                    if os.path.isdir(link) and (end := _resolved(link)) not in seen:
+                        seen.add(end)
+                        waiting.append(link)
+
+
+def _hops(path: Path) -> Iterator[Path]:
+    """Where each link is that resolving a path passes through."""
+    waiting = [path]
+    for _ in range(MOST_HOPS):
+        if not waiting:
+            return
+        step = waiting.pop()
+        for link in filter(os.path.islink, (step, *step.parents)):
+            yield (hop := _resolved(link.parent) / link.name)
+            waiting.append(hop.parent / os.readlink(hop))
+
+
 def _lies_in(path: Path, folder: Path) -> bool:
-    """By identity, as a disk may ignore letter case or be mounted twice."""
-    return folder.exists() and any(p.exists() and p.samefile(folder) for p in (path, *path.parents))
+    """Also by identity, as a disk may ignore letter case or be mounted twice."""
+    if path.is_relative_to(folder):
+        return True
+    exists = os.path.exists
+    return exists(folder) and any(exists(p) and p.samefile(folder) for p in (path, *path.parents))
+
+
+@contextlib.asynccontextmanager
+async def probe(store: OpenedStore) -> AsyncIterator[str]:
+    """The key of a file that is in the store for the time being, and nowhere else."""
+    key = PROBE + secrets.token_hex(8)
+    await store.write(key, key.encode())
+    try:
+        yield key
+    finally:
+        await store.delete(key)
 
 
 async def check_before_erasing(source: OpenedStore, target: OpenedStore) -> None:
-    """Look for what the names do not tell: links, and one store under two addresses."""
-    if (one := folder_of(source)) and (other := folder_of(target)):
-        for parent, folders, files in os.walk(one, followlinks=True):
-            paths = (os.path.join(parent, name) for name in folders + files)
-            if any(_lies_in(Path(p).resolve(), other) for p in paths if os.path.islink(p)):
-                raise _refusal(source, target)
+    """Look for what the names do not tell: one store under two addresses."""
+    if folder_of(source) and folder_of(target):
         return
-    views = [(target, below(source, tail)) for tail in _tails(target.prefix)]
+    async with probe(target) as key:
+        await check_unseen(source, target, key)
     for tail in _tails(source.prefix)[:-1]:
         if [entry async for entry in target.list(tail, recursive=False)]:
-            views.append((target.child(tail), source))
-    probe = f".shardwise-probe-{secrets.token_hex(8)}"
-    for written, seen in views:
-        await written.write(probe, probe.encode())
-        try:
-            with contextlib.suppress(NotFoundError, AccessDeniedError):
-                if await (await seen.read(probe)).read() == probe.encode():
+            async with probe(target.child(tail)) as key:
+                if await _shows(source, key, key.encode()):
                     raise _refusal(source, target)
-        finally:
-            await written.delete(probe)
+
+
+async def check_unseen(source: OpenedStore, target: OpenedStore, key: str) -> None:
+    """Raise if a file that was just written to the destination shows up in the source."""
+    if folder_of(source) and folder_of(target):
+        return
+    content = bytes(await (await target.read(key)).read())
+    for tail in _tails(target.prefix):
+        if await _shows(below(source, tail), key, content):
+            raise _refusal(source, target)
+
+
+async def _shows(store: OpenedStore, key: str, content: bytes) -> bool:
+    with contextlib.suppress(NotFoundError, AccessDeniedError):
+        return await (await store.read(key)).read() == content
+    return False
 
 
 def _tails(path: str) -> list[str]:

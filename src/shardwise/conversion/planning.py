@@ -2,16 +2,22 @@
 
 import functools
 import hashlib
+import json
+import math
+import os
 import posixpath
 from typing import Any, NamedTuple
 
+import numpy as np
+
+from shardwise import runtime
 from shardwise.aio.array import Array
+from shardwise.aio.inventory import Inventory
 from shardwise.aio.node import Options
-from shardwise.conversion import arrays, ome, overlap, stored
+from shardwise.conversion import arrays, encoding, grids, ome, overlap, stored
 from shardwise.conversion.copying import Route
-from shardwise.conversion.destination import MARKER
 from shardwise.conversion.options import Wishes
-from shardwise.conversion.survey import LIKE_A_CHUNK, Survey, ancestors, below, log
+from shardwise.conversion.survey import Survey, ancestors, below, log
 from shardwise.errors import CorruptDataError, InvalidArgumentError, MetadataError
 from shardwise.format import consolidated, documents
 from shardwise.format.chunk import Ints
@@ -24,23 +30,31 @@ from shardwise.traffic.tasks import each
 class PlannedArray(NamedTuple):
     route: Route
     chunks: Ints
-    """Those that the source has stored."""
+    """Those to read from the source."""
 
 
 class Plan:
-    def __init__(self, survey: Survey, target: OpenedStore, wishes: Wishes) -> None:
+    """`checksum` says whether chunks that are encoded to zstd get one."""
+
+    def __init__(self, survey: Survey, target: OpenedStore, wishes: Wishes, checksum: bool) -> None:
         self.source, self.target, self._survey, self._wishes = survey.store, target, survey, wishes
+        self._checksum = checksum
         self.nodes: Nodes = {}
         self.arrays: list[PlannedArray] = []
-        self.files = [key for key in survey.files if key != MARKER]
+        self.files = [*survey.files]
         self.unsupported = [*survey.problems]
         self.damage: list[tuple[str, str]] = []
         self._sources: dict[str, Array] = {}
         self._axes: dict[str, list[Any]] = {}
+        self._counts: dict[str, int] = {}
+        self._versions: dict[str, str] = {}
+        self._not_datasets: set[str] = set()
 
     @classmethod
-    async def of(cls, source: OpenedStore, target: OpenedStore, wishes: Wishes) -> "Plan":
-        self = cls(survey := await Survey.of(source), target, wishes)
+    async def of(
+        cls, survey: Survey, target: OpenedStore, wishes: Wishes, checksum: bool
+    ) -> "Plan":
+        self, source = cls(survey, target, wishes, checksum), survey.store
         if wishes.write_v2 and wishes.shard not in ("auto", "none"):
             log.warning("Zarr v2 has no shards, so the shard option has no effect")
         for path, node in survey.nodes.items() if wishes.write_v2 else ():
@@ -54,14 +68,53 @@ class Plan:
                 if not path:
                     raise
                 self.unsupported.append(str(error))
+        self._not_datasets = {
+            posixpath.dirname(path)
+            for path, array in self._sources.items()
+            if (array.shape and array.dimension_names is None) or "encoding-type" in array.attrs
+        }
         for path in groups:
             self._add_group(path)
         await each(self._add_array, self._sources, lambda: 16)
         self.arrays.sort(key=lambda planned: planned.route.path)
         if not wishes.write_v2:
+            for path in sorted(self.nodes):
+                self._check_strict_json(path)
             for path in sorted(survey.consolidated, reverse=True):
                 self.nodes[path] = consolidated.into_group(self.nodes[path], self._within(path))
+        for path in self.nodes:  # so that none turns out too large when the rest is written
+            for content in self.metadata_files(path).values():
+                documents.serialize(content)
         return self
+
+    def _check_strict_json(self, path: str) -> None:
+        for name, value in self.nodes[path]["attributes"].items():
+            try:
+                json.dumps(value, allow_nan=False)
+            except ValueError:
+                self._warn(
+                    path,
+                    f"the attribute {name!r:.80} holds NaN or an infinity, which JSON lacks; it is "
+                    "kept, so strict readers such as tensorstore will refuse this zarr.json",
+                )
+
+    def _name(self, path: str) -> str:
+        return posixpath.basename(below(self.source, path).prefix)
+
+    def _is_only_ome(self, path: str) -> bool:
+        """False for a group whose OME fields, if it has any, another format lays claim to."""
+        nodes = self._survey.nodes
+
+        def is_group(member: str) -> bool:
+            return nodes.get(posixpath.join(path, member), {}).get("node_type") == "group"
+
+        fields = ome.fields_of(nodes[path], self._name(path))
+        labels = [name for name in ome.texts(fields.get("labels")) if name and is_group(name)]
+        return (
+            not any(ome.has_other_owner(nodes[group]) for group in (path, *ancestors(path)))
+            and not ome.is_lookalike(fields, is_group)
+            and all(self._is_only_ome(posixpath.join(path, name)) for name in labels)
+        )
 
     def _warn(self, path: str, message: str) -> None:
         log.warning("%s: %s", below(self.source, path).url, message)
@@ -72,50 +125,63 @@ class Plan:
             return None if array is None else array.shape
 
         old, warn = self._survey.nodes[path], functools.partial(self._warn, path)
-        attributes = old.get("attributes") or {}
+        attributes, name = old.get("attributes") or {}, self._name(path)
+        is_ome = self._is_only_ome(path)
         if self._wishes.write_v2:
-            new = {"zarr_format": 2, "attributes": ome.downgrade(attributes, warn)}
+            attributes = ome.downgrade(attributes, warn) if is_ome else attributes
+            new = {"zarr_format": 2, "attributes": attributes}
         else:
-            name = posixpath.basename(below(self.source, path).prefix)
-            attributes = ome.upgrade(attributes, name, shape_at, warn)
+            attributes = ome.upgrade(attributes, name, shape_at, warn) if is_ome else attributes
             new = {"zarr_format": 3, "attributes": attributes} | arrays.extensions(old)
         self.nodes[path] = new | {"node_type": "group"}
-        for level, axes in ome.level_axes(ome.fields_of(new)).items():
-            self._axes.setdefault(posixpath.join(path, level), axes)
+        for level, axes in ome.level_axes(ome.fields_of(new, name)).items():
+            self._axes.setdefault(posixpath.join(path, level), axes if is_ome else [])
 
     async def _add_array(self, path: str) -> None:
-        source, warn = self._sources[path], functools.partial(self._warn, path)
+        source, found = await self._list(path)
         try:
-            document, repack = arrays.converted(
-                source._metadata, self._wishes, self._axes.get(path), bool(path), warn
+            # Listing fills the array's cache of indexes, which need not be kept.
+            lister = Array(source._store, source._document, source._options)
+            chunks = await stored.list_chunks(lister, found.positions)
+        except CorruptDataError as error:
+            self.damage.append((path, str(error)))
+            chunks = None
+        certain = found.certain or source.shards is not None
+        setting = arrays.Setting(
+            self._axes.get(path),
+            in_group=bool(path),
+            in_dataset=bool(path) and posixpath.dirname(path) not in self._not_datasets,
+            stored_chunks=len(chunks) if certain and chunks is not None else None,
+            checksum=self._checksum,
+        )
+        try:
+            document, repack, fills_gaps = arrays.converted(
+                source._metadata, self._wishes, setting, functools.partial(self._warn, path)
             )
             target = Array(below(self.target, path), document, Options())
         except MetadataError as error:
             raise InvalidArgumentError(f"{source.url}: with these options, {error}") from error
-        self.nodes[path] = document
-        try:
-            source, listing = await self._list(path, source)
-            # Listing fills the array's cache of indexes, which need not be kept.
-            chunks = await stored.list_chunks(_reopened(source, {}), listing)
-        except CorruptDataError as error:
-            self.damage.append((path, str(error)))
+        self.nodes[path] = encoding.as_stored(document)
+        if chunks is None:
             return
-        certain = listing.certain or source.shards is not None
-        self.arrays.append(PlannedArray(Route(path, source, target, repack, certain), chunks))
+        self._counts[path] = len(chunks)
+        if fills_gaps:
+            grid = grids.counts(source.shape, source.chunks)
+            chunks, certain = np.indices(grid).reshape(len(grid), math.prod(grid)).T, False
+        route = Route(path, source, target, repack, certain, fills_gaps)
+        self.arrays.append(PlannedArray(route, chunks))
 
-    async def _list(self, path: str, source: Array) -> tuple[Array, stored.Listing]:
-        listing = await stored.list_objects(source)
-        undeclared = source.zarr_format == 2 and not source._document.get("dimension_separator")
-        if undeclared and listing.other_keys and not len(listing.objects):
-            nested = _reopened(source, {"dimension_separator": "/"})
-            if len((again := await stored.list_objects(nested)).objects):
-                self._warn(path, "its chunks are in folders, though .zarray does not say so")
-                source, listing = nested, again
-        if stale := [key for key in listing.other_keys if LIKE_A_CHUNK.fullmatch(key)]:
+    async def _list(self, path: str) -> tuple[Array, Inventory]:
+        source, found, files, stale, problems = await stored.contents(self._sources[path])
+        if found.metadata is not self._sources[path]._metadata:
+            self._warn(path, "its chunks are in folders, though .zarray does not say so")
+        if stale:
             self._warn(path, f"{len(stale)} files such as {stale[0]} are no chunks of it; left out")
-        others = {*listing.other_keys} - {*stale, MARKER}
-        self.files += [posixpath.join(path, key) for key in others]
-        return source, listing
+        self.files += [posixpath.join(path, key) for key in files]
+        self.unsupported += problems
+        if folder := overlap.folder_of(source._store):
+            self._versions[path] = await runtime.current().work(_versions, str(folder), found)
+        return source, found
 
     def _within(self, group: str) -> Nodes:
         return {
@@ -139,13 +205,23 @@ class Plan:
         for path in sorted(self.nodes):
             pair = {"path": path, "old": self._survey.nodes[path], "new": self.nodes[path]}
             digest.update(documents.serialize(pair))
+        versions = hashlib.sha256(repr(sorted(self._versions.items())).encode()).hexdigest()
         return {
             "source": str(overlap.folder_of(self.source) or self.source.url),
             **self._wishes._asdict(),
             "metadata": digest.hexdigest(),
-            "chunks": {route.path: len(chunks) for route, chunks in self.arrays},
+            "chunks": dict(sorted(self._counts.items())),
+            "versions": versions if overlap.folder_of(self.source) else None,
+            "checksum": self._checksum,
         }
 
 
-def _reopened(array: Array, changes: Document) -> Array:
-    return Array(array._store, array._document | changes, array._options)
+def _versions(folder: str, found: Inventory) -> str:
+    """A digest that changes when any object does. Only a disk tells that at little cost."""
+    total = 0
+    for position in found.positions:
+        key = found.metadata.key(tuple(position.tolist()))
+        status = os.stat(f"{folder}/{key}")
+        text = f"{key} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        total += int.from_bytes(hashlib.sha256(text.encode()).digest())  # in any order
+    return f"{total:x}"

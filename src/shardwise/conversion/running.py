@@ -6,14 +6,22 @@ from collections.abc import AsyncIterator, Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardwise import runtime
+from shardwise.aio.inventory import inventory
 from shardwise.aio.progress import Progress, tracking
-from shardwise.conversion import cluster, destination, overlap, stored
-from shardwise.conversion.copying import Copier, Outcome, Route
+from shardwise.conversion import cluster, overlap
+from shardwise.conversion.comparing import same_file
+from shardwise.conversion.copying import Copier, Job, Outcome, Route
+from shardwise.conversion.destination import Destination
 from shardwise.conversion.options import Shape, ShapeText, Wishes
 from shardwise.conversion.planning import Plan, PlannedArray
-from shardwise.conversion.survey import ancestors, log, node_at
+from shardwise.conversion.survey import Survey, ancestors, log, node_at
 from shardwise.conversion.tiles import Tile
-from shardwise.errors import CorruptDataError, InvalidArgumentError, MetadataError
+from shardwise.errors import (
+    AlreadyExistsError,
+    CorruptDataError,
+    InvalidArgumentError,
+    MetadataError,
+)
 from shardwise.format.chunk import Ints
 from shardwise.format.compressors import Buffer
 from shardwise.plan.text import parse_size
@@ -101,8 +109,11 @@ class Conversion:
         target.check_writable()
         overlap.check_names(source, target)
         block = runtime.current().block
-        self._plan = plan = block(Plan.of(source, target, wishes))
-        self.state = block(destination.inspect(target, plan.marker, plan.nodes, resume, overwrite))
+        survey, self._destination = block(Survey.of(source)), Destination(target)
+        block(self._destination.inspect(resume, overwrite))
+        self.state = self._destination.state
+        overlap.check_links(source, target, erasing=self.state == "to erase")
+        self._plan = plan = block(self._make_plan(survey, target, wishes))
         self.total_bytes = sum(len(c) * r.source._metadata.codec.nbytes for r, c in plan.arrays)
         """Decoded, of the chunks that are stored."""
         for route, _ in plan.arrays:
@@ -110,6 +121,20 @@ class Conversion:
                 log.warning(
                     "%s: needs %d MiB, more than max_memory", route.source.url, needed >> 20
                 )
+
+    async def _make_plan(self, survey: Survey, target: OpenedStore, wishes: Wishes) -> Plan:
+        destination = self._destination
+        plan = await Plan.of(survey, target, wishes, not destination.begun_without_checksum)
+        if self.state == "begun":
+            destination.check_resumable(plan)
+        if self.state == "complete" and not await destination.has_nodes_of(plan):
+            plan = await Plan.of(survey, target, wishes, checksum=False)
+            if not await destination.has_nodes_of(plan):
+                raise AlreadyExistsError(
+                    f"{target.url}: is not what this source and these options give, so there is "
+                    "nothing to resume; --overwrite replaces it"
+                )
+        return plan
 
     def describe(self) -> list[ConvertedArray]:
         found = []
@@ -124,25 +149,83 @@ class Conversion:
         plan, block = self._plan, runtime.current().block
         if scheduler and MemoryStore in (type(plan.source.backend), type(plan.target.backend)):
             raise InvalidArgumentError("a cluster's workers cannot reach memory://")
-        with cluster.connect(scheduler) if scheduler else contextlib.nullcontext() as client:
-            block(destination.begin(plan.target, plan.source, self.state, plan.marker))
+        destination, complete = self._destination, self.state == "complete"
+        # What is there already counts only if it is known to come from this very source.
+        if complete or (self.state == "begun" and not destination.is_of_same_objects(plan)):
+            log.info("%s: comparing what is there with the source", plan.target.url)
+            verify = True
+        with (
+            cluster.connect(scheduler) if scheduler else contextlib.nullcontext() as client,
+            contextlib.closing(destination.claim),
+        ):
+            if self.state == "to erase":
+                block(overlap.check_before_erasing(plan.source, plan.target))
+            if client and not complete:
+                block(cluster.check_shared(client, plan.target))
+            if self.state == "to erase":
+                self._read_through(client)
+            if not complete:
+                block(destination.begin(plan))
             work = self._work(block(gather(self._finished, plan.arrays)), verify, advance)
-            if client:
-                outcome = cluster.run(client, work, self._max_memory, verify, advance)
-            else:
-                outcome = block(Copier(self._max_memory, verify, advance).run(work))
-        plan.damage += outcome.damage
-        if self.state != "complete":
-            block(self._finish(outcome))
+            outcome = self._carry_out(
+                client, work, "copy and compare" if verify else "copy", advance
+            )
+            plan.damage += outcome.damage
+            block(self._compare_files() if complete else self._finish(outcome, verify))
         self.raise_problems()
 
+    def _carry_out(
+        self,
+        client: Any,
+        work: Iterator[tuple[Route, Iterator[Tile]]],
+        job: Job,
+        advance: Callable[[float], object],
+    ) -> Outcome:
+        if not client:
+            return runtime.current().block(Copier(self._max_memory, job, advance).run(work))
+        marked = self._plan.target if self._destination.claim.is_ours else None
+        return cluster.run(client, work, self._max_memory, job, marked, advance)
+
+    def _read_through(self, client: Any) -> None:
+        """Raises unless all of the source can be read, as the old copy may be the last good one."""
+        plan = self._plan
+
+        def work() -> Iterator[tuple[Route, Iterator[Tile]]]:
+            for route, chunks in plan.arrays:
+                route = route._replace(target=route.source, fills_gaps=False)
+                yield route, route.tiler(self._max_memory).tiles(chunks, chunks[:0])
+
+        async def open_file(key: str) -> None:
+            (await plan.source.read(key)).close()
+
+        if not (plan.damage or plan.unsupported):
+            log.info("%s: reading it through before anything is erased", plan.source.url)
+            runtime.current().block(each(open_file, plan.files))
+            plan.damage += self._carry_out(client, work(), "read", bool).damage
+        self.raise_problems(
+            f"{plan.target.url} is left as it was, as it cannot be replaced in full"
+        )
+
     async def _finished(self, planned: PlannedArray) -> Ints:
+        """The objects that need not be written. Those that the source has no chunks for go."""
         route, chunks = planned
-        if self.state == "complete":
-            return route.tiler(self._max_memory).objects(chunks)
+        store, metadata = route.target._store, route.target._metadata
+        if self.state not in ("begun", "complete") or not await _has_begun(store):
+            return chunks[:0]
+        found = await inventory(store, metadata)
+        wanted = route.tiler(self._max_memory).objects(chunks)
+        known = {row.tobytes() for row in wanted}
+        extra = [
+            metadata.key(tuple(p.tolist())) for p in found.positions if p.tobytes() not in known
+        ]
         if self.state == "begun":
-            return (await stored.list_objects(route.target)).objects
-        return chunks[:0]
+            beyond = [key for key in found.other_keys if metadata.position(key) is not None]
+            await each(store.delete, extra + beyond)
+            return found.positions
+        for key in extra:
+            problem = f"{store.locate(key)}: holds chunks that the source does not"
+            self._plan.damage.append((route.path, problem))
+        return wanted
 
     def _work(
         self, finished: list[Ints], verify: bool, advance: Callable[[float], object]
@@ -158,7 +241,7 @@ class Conversion:
             log.debug("%s: %d chunks, %d objects done", route.source.url, len(chunks), len(done))
             yield route, waiting(route.tiler(self._max_memory).tiles(chunks, done))
 
-    async def _finish(self, outcome: Outcome) -> None:
+    async def _finish(self, outcome: Outcome, verify: bool) -> None:
         plan, channel = self._plan, self._plan.target.channel
 
         async def copy_file(key: str) -> None:
@@ -167,15 +250,25 @@ class Conversion:
                 plan.target.folder + key, _File(plan.source, key), False, None
             )
 
+        await self._destination.check_still_ours()
         await each(channel.delete, outcome.suspects)  # so that resuming makes them again
         await each(copy_file, plan.files, lambda: max(1, min(16, self._max_memory >> 25)))
+        if verify:
+            await self._compare_files()
         held_back = {node for path, _ in plan.damage for node in (path, *ancestors(path))}
         ready = {path: plan.metadata_files(path) for path in plan.nodes.keys() - held_back}
-        await destination.write_nodes(plan.target, ready)
-        if not held_back:
-            await plan.target.delete(destination.MARKER)
+        await self._destination.finish(ready)
 
-    def raise_problems(self) -> None:
+    async def _compare_files(self) -> None:
+        plan = self._plan
+
+        async def compare(key: str) -> None:
+            if not await same_file(plan.source, plan.target, key):
+                plan.damage.append((key, f"{plan.target.locate(key)}: differs from the source"))
+
+        await each(compare, plan.files, lambda: 16)
+
+    def raise_problems(self, result: str | None = None) -> None:
         plan = self._plan
         if not (problems := [*sorted({text for _, text in plan.damage}), *plan.unsupported]):
             return
@@ -184,9 +277,17 @@ class Conversion:
             named += f"; and {len(problems) - MOST_NAMED} more, which are logged"
             for problem in problems[MOST_NAMED:]:
                 log.error("%s", problem)
-        if plan.damage:
-            raise CorruptDataError(f"{plan.target.url} is not complete: {named}")
-        raise MetadataError(f"cannot be converted, and is left out: {named}")
+        if not plan.damage:
+            raise MetadataError(f"{result or 'cannot be converted, and is left out'}: {named}")
+        if self.state == "complete":
+            named += "; --overwrite replaces it"
+        raise CorruptDataError(f"{result or f'{plan.target.url} is not complete'}: {named}")
+
+
+async def _has_begun(store: OpenedStore) -> bool:
+    """On a disk, an array's folder comes with its first object."""
+    folder = overlap.folder_of(store)
+    return folder is None or (folder.is_dir() and any(folder.iterdir()))
 
 
 class _File:

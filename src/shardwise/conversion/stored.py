@@ -1,50 +1,46 @@
 """What an array has in its store."""
 
-import array as compact
-import math
 from typing import NamedTuple
 
 import numpy as np
 
 from shardwise.aio.array import Array
+from shardwise.aio.inventory import Inventory, inventory
 from shardwise.conversion import grids
-from shardwise.errors import MetadataError, NotListableError
+from shardwise.conversion.survey import LIKE_A_CHUNK, is_scratch, sort_out
 from shardwise.format.chunk import DamagedChunkError, Ints, Packed
 from shardwise.format.compressors import Buffer
-from shardwise.format.documents import METADATA_NAMES
 from shardwise.format.dtypes import Array as Values
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.traffic.tasks import each
 
-MOST_PROBES = 20_000_000  # objects of one array to ask for, on a host that lists nothing
+
+class Contents(NamedTuple):
+    array: Array
+    """Opened with the key separator that its objects have."""
+    inventory: Inventory
+    files: list[str]
+    """Those that are no chunks."""
+    stale: list[str]
+    """Named like chunks, but not read as any."""
+    problems: list[str]
 
 
-class Listing(NamedTuple):
-    objects: Ints
-    """Their positions; unless `certain`, all that there could be."""
-    other_keys: list[str]
-    certain: bool
-
-
-async def list_objects(array: Array) -> Listing:
-    metadata, numbers, count, others = array._metadata, compact.array("q"), 0, []
-    grid = metadata.object_counts
-    try:
-        async for key, _ in array._store.list():
-            position = metadata.position(key)
-            if position is not None and all(map(int.__lt__, position, grid)):
-                numbers.extend(position)
-                count += 1
-            elif key not in METADATA_NAMES and not key.endswith("/"):
-                others.append(key)
-    except NotListableError:
-        if (count := math.prod(grid)) > MOST_PROBES:
-            raise MetadataError(
-                f"{array.url}: cannot be listed, and {count:,} objects are past the limit of "
-                f"{MOST_PROBES:,} to ask for one by one"
-            ) from None
-        return Listing(np.indices(grid).reshape(len(grid), count).T, [], False)
-    return Listing(np.array(numbers, np.int64).reshape(count, len(grid)), others, True)
+async def contents(array: Array) -> Contents:
+    store, found = array._store, await inventory(array._store, array._metadata)
+    metadata, others = found.metadata, [key for key in found.other_keys if not is_scratch(key)]
+    stale = sorted(key for key in others if LIKE_A_CHUNK.fullmatch(key))
+    files, problems = sort_out(store, sorted({*others} - {*stale}))
+    problems += sort_out(store, stale)[1]
+    # Beside real objects they are leftovers, unless the metadata does not say which are real.
+    guessed = array.zarr_format == 2 and not array._document.get("dimension_separator")
+    misnamed = [key for key in stale if metadata.position(key) is None]
+    if misnamed and (guessed or not len(found.positions)):
+        problems.append(
+            f"{array.url}: holds chunks such as {misnamed[0]}, but its keys are like "
+            f"{metadata.key((0,) * len(array.shape))}"
+        )
+    return Contents(Array(store, metadata.document, array._options), found, files, stale, problems)
 
 
 async def chunks_in(array: Array, position: Ints) -> Ints:
@@ -57,17 +53,17 @@ async def chunks_in(array: Array, position: Ints) -> Ints:
     return chunks[(chunks < grids.counts(array.shape, array.chunks)).all(axis=1)]
 
 
-async def list_chunks(array: Array, listing: Listing) -> Ints:
+async def list_chunks(array: Array, objects: Ints) -> Ints:
     """In the smallest type that fits, as they are held for the whole conversion."""
     small = np.min_scalar_type(max(grids.counts(array.shape, array.chunks), default=0))
     if array.shards is None:
-        return listing.objects.astype(small)
-    found = [listing.objects[:0].astype(small)]
+        return objects.astype(small)
+    found = [objects[:0].astype(small)]
 
     async def add(position: Ints) -> None:
         found.append((await chunks_in(array, position)).astype(small))
 
-    await each(add, listing.objects)
+    await each(add, objects)
     return np.concatenate(found)
 
 

@@ -10,17 +10,27 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardwise.aio.documents import Found, find, read_file
+from shardwise.aio.documents import Found, find
+from shardwise.aio.files import read_file
+from shardwise.aio.inventory import SCRATCH_SUFFIX
 from shardwise.aio.opening import prepare
 from shardwise.conversion import ome
-from shardwise.errors import InvalidArgumentError, MetadataError, NotFoundError, NotListableError
+from shardwise.conversion.marker import MARKER
+from shardwise.errors import (
+    InvalidArgumentError,
+    MetadataError,
+    NotFoundError,
+    NotListableError,
+    StoreError,
+)
 from shardwise.format.consolidated import Nodes
-from shardwise.format.documents import METADATA_NAMES
+from shardwise.format.documents import METADATA_NAMES, Document
 from shardwise.store.contract import check_key
 from shardwise.traffic.opened import OpenedStore, StoreLike
 from shardwise.traffic.tasks import each
 
 OME_XML = "OME/METADATA.ome.xml"
+PROBE = ".shardwise-probe-"
 LIKE_A_CHUNK = re.compile(r"(c|[0-9]+)([./][0-9]+)*")
 
 log = logging.getLogger("shardwise")
@@ -41,6 +51,28 @@ def ancestors(path: str) -> list[str]:
     return ["/".join(parts[:depth]) for depth in range(len(parts))]
 
 
+def is_scratch(key: str) -> bool:
+    """Whether a file is ours, and only there because a program was killed."""
+    return key.endswith(SCRATCH_SUFFIX) or posixpath.basename(key).startswith(PROBE)
+
+
+def sort_out(store: OpenedStore, keys: list[str]) -> tuple[list[str], list[str]]:
+    """Of listed files: those that can be copied, and what is wrong with the others."""
+    files, problems = [], []
+    for key in keys:
+        folder, name = posixpath.split(key)
+        if name == MARKER:
+            problems.append(f"{below(store, folder).url}: is an unfinished conversion")
+            continue
+        try:
+            if store.channel.direct:  # a broken link may stand for a file or for a whole node
+                store.channel.direct.check_absent(store.folder, [key])
+            files.append(key)
+        except StoreError as error:
+            problems.append(str(error))
+    return files, problems
+
+
 @dataclass
 class Survey:
     store: OpenedStore
@@ -49,8 +81,10 @@ class Survey:
     """Those beside the nodes, such as OME-XML."""
     consolidated: set[str] = field(default_factory=set)
     problems: list[str] = field(default_factory=list)
-    """What is there, but is left out."""
+    """What is there or should be, but is left out."""
     _named: set[str] = field(default_factory=set)
+    """Paths at which the metadata promises a node."""
+    _reported: set[str] = field(default_factory=set)
 
     @classmethod
     async def of(cls, store: OpenedStore) -> "Survey":
@@ -69,7 +103,10 @@ class Survey:
                 log.warning("%s cannot be listed: only what its metadata names is seen", store.url)
         parents = {parent for path in self.nodes for parent in ancestors(path)}
         await each(self._imply_group, sorted(parents - self.nodes.keys()))
+        self.files, unreadable = sort_out(store, self.files)
+        self.problems += unreadable
         self._name_orphans()
+        self._name_missing()
         self.nodes = dict(sorted(self.nodes.items()))
         return self
 
@@ -78,23 +115,49 @@ class Survey:
         self.nodes[path] = found.document
         if found.nodes:
             self.consolidated.add(path)
-        return bool(found.document["node_type"] == "group")
+        if is_group := bool(found.document["node_type"] == "group"):
+            self._named |= {posixpath.join(path, name) for name in self._members(path, found)}
+        return is_group
+
+    def _fields(self, path: str, document: Document) -> Document:
+        return ome.fields_of(document, posixpath.basename(below(self.store, path).prefix))
+
+    def _members(self, path: str, group: Found) -> set[str]:
+        """The paths below a group that its metadata names."""
+        tables = (group.document.get("attributes") or {}).get("tables")
+        tables = ome.texts(tables) if posixpath.basename(path) == "tables" else []
+        named = {*ome.members(self._fields(path, group.document)), *tables, *(group.nodes or ())}
+        return named - {"", "."}
+
+    def _report(self, path: str, problem: object) -> None:
+        self._reported.add(path)
+        self.problems.append(str(problem))
+
+    def _name_missing(self) -> None:
+        for path, node in self.nodes.items():
+            series = ome.texts(self._fields(path, node).get("series")) if path else []
+            self._named |= {posixpath.join(posixpath.dirname(path), name) for name in series}
+        for path in sorted(self._named - self.nodes.keys()):
+            if self._reported.isdisjoint((path, *ancestors(path))):
+                where = self.store.locate(path)
+                self._report(path, f"{where}: is named in the metadata, but is not there")
 
     async def _list(self, path: str) -> None:
         names = [entry.key async for entry in below(self.store, path).list(recursive=False)]
         own = METADATA_NAMES if path in self.nodes else ()
 
         async def visit(name: str) -> None:
+            child = posixpath.join(path, name.removesuffix("/"))
             try:
-                child = check_key(posixpath.join(path, name.removesuffix("/")))
+                check_key(child)
                 if not name.endswith("/"):
                     self.files.append(child)
                 elif not (found := await find(self.store.child(child))) or self._add(child, found):
                     await self._list(child)
             except (MetadataError, InvalidArgumentError) as error:
-                self.problems.append(str(error))
+                self._report(child, error)
 
-        await each(visit, [name for name in names if name and name not in own])
+        await each(visit, [n for n in names if n and n not in own and not is_scratch(n)])
 
     async def _imply_group(self, path: str) -> None:
         store = self.store.child(path)
@@ -111,23 +174,22 @@ class Survey:
             folders[next((p for p in ancestors(key) if p not in self.nodes), "")].append(key)
         self.files = folders.pop("", [])
         for folder, keys in folders.items():
-            names = {key[len(folder) + 1 :] for key in keys} - {".zattrs"}
+            names = [key[len(folder) + 1 :] for key in keys if "/." not in key[len(folder) :]]
             if names and all(map(LIKE_A_CHUNK.fullmatch, names)):
-                self.problems.append(
-                    f"{self.store.locate(folder)}: holds chunks, but no .zarray or zarr.json"
-                )
+                where = self.store.locate(folder)
+                self._report(folder, f"{where}: holds chunks, but no .zarray or zarr.json")
             else:
                 self.files += keys
 
     async def _follow(self, path: str, group: Found) -> None:
-        attributes = ome.fields_of(group.document)
-        tables = ome.texts((group.document.get("attributes") or {}).get("tables"))
-        named = {*ome.members(attributes), *tables, *(group.nodes or ())}
-        if not (named or attributes or self._is_described(path)):
+        attributes, named = self._fields(path, group.document), self._members(path, group)
+        told = named or attributes.keys() & {"bioformats2raw.layout", "labels"}
+        if not (told or self._is_described(path)):
             del self.nodes[path]
-            self.problems.append(
+            self._report(
+                path,
                 f"{below(self.store, path).url}: cannot be listed, and has neither OME-Zarr nor "
-                "consolidated metadata to name its members"
+                "consolidated metadata to name its members",
             )
             return
         # Groups on the way to a member have attributes too.
@@ -139,13 +201,13 @@ class Survey:
             with contextlib.suppress(NotFoundError):
                 await self.store.head(xml := posixpath.join(path, OME_XML))
                 self.files.append(xml)
-        self._named |= {posixpath.join(path, name) for name in named}
-        await each(lambda name: self._ask(path, name, name in named), sorted(named | usual))
+        await each(lambda name: self._ask(path, name), sorted(named | usual))
         if "bioformats2raw.layout" in attributes and "plate" not in attributes:
-            series = ome.fields_of(self.nodes.get(posixpath.join(path, "OME"), {})).get("series")
-            await each(lambda name: self._ask(path, name, True), ome.texts(series))
+            listing = posixpath.join(path, "OME")
+            series = self._fields(listing, self.nodes.get(listing, {})).get("series")
+            await each(lambda name: self._ask(path, name), ome.texts(series))
             for number in itertools.count():
-                if not await self._ask(path, str(number), False):
+                if not await self._ask(path, str(number)):
                     break
 
     def _is_described(self, path: str) -> bool:
@@ -156,16 +218,14 @@ class Survey:
             or any(name.startswith(f"{path}/") for name in self._named)
         )
 
-    async def _ask(self, parent: str, name: str, promised: bool) -> bool:
+    async def _ask(self, parent: str, name: str) -> bool:
         if (path := posixpath.join(parent, name)) in self.nodes:
             return True
         try:
-            found = await find(store := self.store.child(path))
+            found = await find(self.store.child(path))
         except (MetadataError, InvalidArgumentError) as error:
-            self.problems.append(str(error))
+            self._report(path, error)
             return False
-        if found is None and promised:
-            log.warning("%s: is named in the metadata, but is not there", store.url)
         if found and path not in self.nodes and self._add(path, found):
             await self._follow(path, found)
         return found is not None

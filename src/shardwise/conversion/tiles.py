@@ -50,9 +50,10 @@ class Tiler:
         max_memory: int,
         remote_source: bool,
         remote_target: bool,
+        fills_gaps: bool,
     ) -> None:
         self._source, self.target, self._box = source, target, grids.whole(source.shape)
-        self.rechunks = source.chunks != target.chunks
+        self.rechunks = source.chunks != target.chunks or fills_gaps
         chunk_bytes, room = target.codec.nbytes, max_memory // 4
         usual = min(REMOTE_BLOCK if remote_source or self.rechunks else LOCAL_BLOCK, room // 8)
         self._per_block = max(1, min(usual // chunk_bytes, MOST_CHUNKS_IN_BLOCK, target.cells))

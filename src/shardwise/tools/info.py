@@ -1,7 +1,6 @@
 """What is at a URL: the tree, each array's layout, and how much of it is stored."""
 
 import contextlib
-import itertools
 import math
 import random
 from collections.abc import Mapping
@@ -10,13 +9,14 @@ from typing import Any
 import numpy as np
 
 from shardwise import aio
+from shardwise.aio.inventory import inventory
 from shardwise.api.node import block
 from shardwise.errors import (
-    AccessDeniedError,
     CorruptDataError,
     MetadataError,
     NotFoundError,
     NotListableError,
+    StoreError,
 )
 from shardwise.format.summary import codec_names
 from shardwise.plan.tiling import Position
@@ -51,7 +51,7 @@ async def _node(node: aio.Array | aio.Group, sizes: bool) -> Report:
         else:
             report |= _layout(node) | {"stored": None}
             report["stored"] = await _stored(node) if sizes else None
-    except (NotListableError, AccessDeniedError, CorruptDataError) as error:
+    except (StoreError, CorruptDataError) as error:
         report["problem"] = str(error)
     return report
 
@@ -60,7 +60,7 @@ async def _members(group: aio.Group, sizes: bool) -> dict[str, Report]:
     async def member(name: str) -> Report:
         try:
             return await _node(await group.getitem(name), sizes)
-        except MetadataError as error:
+        except (MetadataError, StoreError) as error:
             return {"url": f"{group.url}/{name}", "node_type": None, "problem": str(error)}
 
     names = await group.keys()
@@ -82,11 +82,7 @@ def _layout(array: aio.Array) -> Report:
 
 async def _stored(array: aio.Array) -> Report:
     counts = array._metadata.object_counts
-    sizes = {
-        position: size
-        for position, size in (await _object_sizes(array)).items()
-        if all(map(int.__lt__, position, counts))
-    }
+    sizes = await _object_sizes(array)
     # Seeded, so that the same array gets the same report.
     sample = random.Random(0).sample(sorted(sizes), min(len(sizes), MOST_PROBES))
     sample = sample if array.shards else []
@@ -107,12 +103,10 @@ async def _present_chunks(array: aio.Array, position: Position) -> int:
 
 
 async def _object_sizes(array: aio.Array) -> dict[Position, int]:
-    metadata = array._metadata
-    try:
-        return await array._stored_objects()
-    except NotListableError:
-        if math.prod(metadata.object_counts) > MOST_PROBES:
-            raise
+    found = await inventory(array._store, array._metadata, MOST_PROBES)
+    metadata, positions = found.metadata, [*map(tuple, found.positions.tolist())]
+    if found.certain:
+        return dict(zip(positions, found.sizes.tolist()))
     sizes = {}
 
     async def probe(position: Position) -> None:
@@ -121,6 +115,5 @@ async def _object_sizes(array: aio.Array) -> dict[Position, int]:
                 raise NotListableError(f"{array.url}: the host tells no sizes")
             sizes[position] = size
 
-    if array.size:
-        await gather(probe, list(itertools.product(*map(range, metadata.object_counts))))
+    await gather(probe, positions)
     return sizes

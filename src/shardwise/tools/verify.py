@@ -7,12 +7,19 @@ from typing import Any
 
 from shardwise import runtime
 from shardwise.aio.array import Array
-from shardwise.aio.documents import read_file
+from shardwise.aio.files import read_file
+from shardwise.aio.inventory import Inventory
 from shardwise.aio.node import DEFAULT_MEMORY, Options
 from shardwise.conversion import stored
-from shardwise.conversion.destination import MARKER
+from shardwise.conversion.marker import MARKER
 from shardwise.conversion.survey import Survey, below, node_at
-from shardwise.errors import AccessDeniedError, CorruptDataError, MetadataError
+from shardwise.errors import (
+    AccessDeniedError,
+    CorruptDataError,
+    MetadataError,
+    NotFoundError,
+    StoreError,
+)
 from shardwise.format.chunk import Ints
 from shardwise.traffic.gate import Gate
 from shardwise.traffic.opened import OpenedStore, StoreLike
@@ -43,7 +50,7 @@ def verify(
 class _Check:
     def __init__(self, progress: Callable[[float, float], object]) -> None:
         self._found, self._progress, self._budget = Findings(), progress, Gate(DEFAULT_MEMORY)
-        self._listed: list[tuple[Array, Ints]] = []
+        self._listed: list[tuple[Array, Inventory]] = []
 
     async def run(self, store: OpenedStore) -> Findings:
         found = self._found
@@ -56,26 +63,28 @@ class _Check:
         async def add(path: str) -> None:
             try:
                 array = Array(below(store, path), survey.nodes[path], Options())
-                self._listed.append((array, (await stored.list_objects(array)).objects))
-            except MetadataError as error:
+                contents = await stored.contents(array)
+                self._listed.append((contents.array, contents.inventory))
+                found.problems += contents.problems
+            except (MetadataError, StoreError) as error:
                 found.problems.append(str(error))
 
         await each(
             add, [path for path, node in survey.nodes.items() if node["node_type"] == "array"]
         )
         found.arrays = len(self._listed)
-        total = sum(len(objects) * array._metadata.object_bytes for array, objects in self._listed)
+        total = sum(len(held.positions) * held.metadata.object_bytes for _, held in self._listed)
         width = 2 * runtime.CORES if store.channel.direct else 64
         await each(lambda task: self._check(*task, total), self._objects(), lambda: width)
         found.problems.sort()
         return found
 
-    def _objects(self) -> Iterator[tuple[Array, Ints]]:
+    def _objects(self) -> Iterator[tuple[Array, Ints, bool]]:
         while self._listed:  # an array goes, with its cache of indexes, once it is done
-            array, objects = self._listed.pop()
-            yield from ((array, position) for position in objects)
+            array, held = self._listed.pop()
+            yield from ((array, position, held.certain) for position in held.positions)
 
-    async def _check(self, array: Array, position: Ints, total: int) -> None:
+    async def _check(self, array: Array, position: Ints, certain: bool, total: int) -> None:
         metadata, count = array._metadata, 0
         step = max(1, min(BATCH_BYTES // metadata.codec.nbytes, BATCH_CHUNKS))
 
@@ -83,6 +92,9 @@ class _Check:
             nonlocal count
             async with self._budget.hold(3 * len(chunks) * metadata.codec.nbytes):
                 present, pieces = await stored.read_encoded(array, chunks)
+                if certain and len(present) < len(chunks):
+                    name = array._store.locate(metadata.key(tuple(position.tolist())))
+                    raise CorruptDataError(f"{name}: is listed, but cannot be found")
                 if pieces:
                     await runtime.current().work(stored.decode, array, present, pieces)
                     count += len(pieces)
@@ -91,9 +103,11 @@ class _Check:
             chunks = (
                 await stored.chunks_in(array, position) if metadata.sharding else position[None]
             )
+            if certain and not len(chunks):  # an empty shard, or one that has gone
+                await array._store.head(metadata.key(tuple(position.tolist())))
             batches = [chunks[at : at + step] for at in range(0, len(chunks), step)]
             await each(decode, batches, lambda: 2 * runtime.CORES)
-        except CorruptDataError as error:
+        except (CorruptDataError, NotFoundError) as error:
             self._found.problems.append(str(error))
         self._found.objects += count > 0
         self._found.chunks += count

@@ -1,0 +1,84 @@
+"""Keeping what xarray masks: the fill value of a v2 array, but `_FillValue` of a v3 array."""
+
+import base64
+import struct
+from typing import Any
+
+import numpy as np
+
+from shardwise.conversion.ome import Warn
+from shardwise.errors import MetadataError
+from shardwise.format import dtypes
+from shardwise.format.documents import Document
+from shardwise.format.dtypes import Array as Values
+from shardwise.format.dtypes import DType
+from shardwise.format.metadata import ArrayMetadata
+
+MASK = "_FillValue"
+
+
+def to_v3(source: ArrayMetadata, attributes: Document, warn: Warn) -> None:
+    """Sets the attribute. In v2 a fill value hides it."""
+    if source.document.get("fill_value") is not None:
+        attributes.pop(MASK, None)
+        mask: Values | None = source.fill
+    else:
+        mask = _parsed(attributes.get(MASK), source.dtype)
+    if mask is None or (_is_idle(mask, attributes) and MASK not in attributes):
+        return
+    if (text := _spelled(mask)) is None:
+        warn(f"xarray masks the fill value {mask} in Zarr v2, but has no way to in v3")
+    else:
+        attributes[MASK] = text
+
+
+def to_v2(source: ArrayMetadata, attributes: Document) -> Values | None:
+    """The fill value that masks the same; None for null. It takes the attribute's place."""
+    mask = _parsed(attributes.get(MASK), source.dtype)
+    if mask is None and attributes.get(MASK) is not None:
+        return None  # no value of this type, so it stays an attribute
+    attributes.pop(MASK, None)
+    if mask is not None and not _is_idle(mask, attributes):
+        return mask
+    if _is_idle(source.fill, attributes):
+        return source.fill
+    # Readers differ on what a null date is, and NaT masks nothing.
+    return np.array("NaT", source.dtype) if source.dtype.kind in "Mm" else None
+
+
+def _is_idle(mask: Values, attributes: Document) -> bool:
+    """NaN masks nothing, but having a mask decides the type that scaled values get."""
+    scaled = mask.dtype.kind == "f" and attributes.keys() & {"scale_factor", "add_offset"}
+    return mask.dtype.kind in "fcMm" and bool(np.isnan(mask)) and not scaled
+
+
+def _spelled(mask: Values) -> Any:
+    """As xarray reads it in v3; None if it reads none for this type."""
+    kind = mask.dtype.kind
+    if kind == "c":
+        return [_spelled(mask.real), _spelled(mask.imag)]
+    if kind == "f":
+        return base64.b64encode(struct.pack("<d", mask.item())).decode()
+    if kind == "S":
+        return mask.item().decode() if mask.item().isascii() else None
+    return mask.item() if kind in "biuUT" else None
+
+
+def _parsed(value: Any, dtype: DType) -> Values | None:
+    """The reverse of `_spelled`, which also takes plain numbers."""
+
+    def number(part: Any) -> Any:
+        packed = isinstance(part, str) and len(part) == 12 and part.endswith("=")
+        return struct.unpack("<d", base64.b64decode(part))[0] if packed else part
+
+    try:
+        if dtype.kind in "SUT":
+            fits = isinstance(value, str) and np.array(value, dtype).astype(str) == value
+            return np.array(value, dtype) if fits else None
+        if value is None or dtype.kind in "MmO":
+            return None
+        return dtypes.parse_fill(
+            [*map(number, value)] if type(value) is list else number(value), dtype
+        )
+    except (MetadataError, ValueError, TypeError, struct.error):
+        return None
