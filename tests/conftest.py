@@ -25,6 +25,7 @@ import pytest
 
 from tests.support.s3_servers import BUCKET, S3Server, SeaweedServer, minio_binary, seaweedfs_binary
 from tests.support.server import Server
+from tests.support.steady import steady_link
 from tests.support.tls import self_signed
 
 
@@ -53,7 +54,8 @@ def pytest_configure(config):
 @pytest.fixture
 def server():
     server = Server()
-    yield server
+    with steady_link(server):
+        yield server
     server.close()
 
 
@@ -62,7 +64,8 @@ def tls_server(tmp_path):
     context, certificate = self_signed(tmp_path)
     server = Server(context)
     server.certificate = certificate
-    yield server
+    with steady_link(server):
+        yield server
     server.close()
 
 

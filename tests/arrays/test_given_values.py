@@ -84,6 +84,12 @@ def test_settings_as_netcdf_writes_them(tmp_path, size, level):
     assert_array_equal(shardwise.open_array(tmp_path)[...], values)
 
 
+@pytest.mark.parametrize("dtype", ["<M8[s]", "<m8[s]"])
+def test_times_without_a_fill_value_are_not_invented(tmp_path, dtype):
+    write_v2(tmp_path, dtype=dtype, fill_value=None)
+    assert_array_equal(shardwise.open_array(tmp_path)[...], zarr.open_array(tmp_path)[...])
+
+
 @pytest.mark.parametrize("kind", ["disk", "s3", "http"])
 @pytest.mark.parametrize("separator", "/.")
 def test_chunks_are_found_under_a_separator_that_is_not_declared(tmp_path, server, kind, separator):

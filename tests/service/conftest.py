@@ -5,6 +5,7 @@
 
 import os
 import shutil
+import sys
 import uuid
 
 import numpy as np
@@ -12,6 +13,7 @@ import pytest
 import zarr
 
 from tests.service.running import Running, s3_environment
+from tests.support import steady
 from tests.support.server import Server
 
 ORIGIN = "https://viewer.example"
@@ -70,8 +72,11 @@ def _shared(tmp_path_factory):
     upstream, root = Server(), tmp_path_factory.mktemp("served")
     mounts = f"disk={root}", f"s3={upstream.s3()[0]}", f"web={upstream.http()[0]}"
     flags = "--cors", "HTTPS://Viewer.example:443/"
+    command = sys.executable, steady.__file__, "serve"
     try:
-        with Running(*mounts, *flags, env=s3_environment(upstream.address)) as service:
+        with Running(
+            *mounts, *flags, command=command, env=s3_environment(upstream.address)
+        ) as service:
             yield service, upstream, root
     finally:
         upstream.close()

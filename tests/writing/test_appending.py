@@ -80,7 +80,7 @@ def test_a_large_edge_looks_at_the_shape_before_its_upload_ends(server, streamed
     assert reopen(server.s3())[63:].tolist() == [1, 5, 9]
 
 
-@pytest.mark.parametrize("refused", ["data/zarr.json", "data/a/c/2"])
+@pytest.mark.parametrize("refused", ["data/zarr.json", "data/a/c/2", "data/a/c/*"])
 @pytest.mark.parametrize("change", ["append", "grow", "shrink", "attrs", "create", "overwrite"])
 def test_a_change_that_cannot_be_finished_leaves_no_half(server, refused, change):
     url, options = server.s3()

@@ -13,7 +13,7 @@ from shardwise.aio import resizing
 from shardwise.aio import values as pairing
 from shardwise.aio.batch import Batch
 from shardwise.aio.batch_block import BatchBlock
-from shardwise.aio.changes import change_field, changing
+from shardwise.aio.changes import Claim, change_field
 from shardwise.aio.documents import find, naming
 from shardwise.aio.engine import Engine
 from shardwise.aio.node import DEFAULT_MEMORY, Node, Options
@@ -248,23 +248,33 @@ class Array(Node, ArrayProperties):
         return self._append(array, axis, self._batch.block_here())
 
     async def _append(self, values: NDArray[Any], axis: int, block: BatchBlock | None) -> Shape:
-        def claim(stored: list[int]) -> list[int]:
-            return [*resizing.extended(self.url, tuple(map(int, stored)), values.shape, axis)]
+        def place_in(shape: Shape) -> tuple[Engine, Selection]:
+            grown = Array(self._store, self._document | {"shape": [*shape]}, self._options)
+            start = shape[axis] - values.shape[axis]
+            return grown._engine, select((*[slice(None)] * axis, slice(start, None)), shape)
 
-        async with self._turn(), changing(self._store, self._document, "shape", claim) as claimed:
-            shape, start = tuple(claimed), claimed[axis] - values.shape[axis]
-            place = select((*[slice(None)] * axis, slice(start, None)), shape)
-            grown = Array(self._store, self._document | {"shape": claimed}, self._options)._engine
-            if values.size and block:
-                self._use_shape(shape)
-            if values.size and not (block and self._batch.add(block, place, values)):
-                try:
+        async def give_back(shape: Shape) -> None:
+            with contextlib.suppress(ShardwiseError):  # the first error counts
+                if began_writing:  # or those values would show when the array next grows
+                    await resizing.erase(*place_in(shape))
+                await claim.give_back()
+
+        async with self._turn():
+            claim, began_writing = Claim(self._store, self._document), False
+            try:
+                shape = await claim.make(
+                    lambda s: resizing.extended(self.url, s, values.shape, axis)
+                )
+                grown, place = place_in(shape)
+                if values.size and block:
+                    self._use_shape(shape)
+                if values.size and not (block and self._batch.add(block, place, values)):
+                    began_writing = True
                     await grown.write([(place, values)])
-                except BaseException:  # or they would show when the array next grows
-                    with contextlib.suppress(ShardwiseError):
-                        fill = np.broadcast_to(self._metadata.fill, values.shape)
-                        await outlast(grown.write([(place, fill)]))
-                    raise
+            except BaseException:
+                if claim.shape:
+                    await outlast(give_back(claim.shape))
+                raise
             self._use_shape(shape)
         if self._batch.full:
             await self._flush()

@@ -1,12 +1,11 @@
 """Changing one field of a stored node. Runs on the runtime's loop."""
 
-import contextlib
-from collections.abc import AsyncIterator, Callable
+from collections.abc import Callable
 from typing import Any
 
-from shardwise.aio.consolidation import tell_ancestors
-from shardwise.aio.files import change_file, naming, read_file
-from shardwise.errors import MetadataError, NotFoundError, ShardwiseError
+from shardwise.aio.consolidation import check_ancestors, tell_ancestors
+from shardwise.aio.files import change_file, naming, new_signature, read_file
+from shardwise.errors import MetadataError, NotFoundError
 from shardwise.format import documents
 from shardwise.format.documents import Document
 from shardwise.format.metadata import ArrayMetadata
@@ -37,54 +36,59 @@ def _fixed_part(document: Document) -> str:
 async def change_field(
     store: OpenedStore, document: Document, field: str, change: Callable[[Any], object]
 ) -> Any:
-    """As `changing`, with nothing else to do. A cancellation lets it finish."""
+    """Change a field and its consolidated copies, and return it. All other fields stay."""
 
-    async def run() -> Any:
-        async with changing(store, document, field, change) as value:
-            return value
-
-    return await outlast(run())
-
-
-@contextlib.asynccontextmanager
-async def changing(
-    store: OpenedStore, document: Document, field: str, change: Callable[[Any], object]
-) -> AsyncIterator[Any]:
-    """Change a field and its consolidated copies, and give its new value. Other fields stay.
-
-    If that or the block fails, the field is put back, unless another writer has changed it since.
-    """
-    before = after = None
-
-    def note_and_change(old: Any) -> object:
-        nonlocal before
-        before = old
-        return change(old)
-
-    async def make() -> None:
-        nonlocal after
-        after = await _swap_field(store, document, field, note_and_change)
-
-    async def undo() -> None:
-        def back(now: Any) -> object:
-            return now if repr(now) != repr(after) else {} if before is None else before
-
-        with contextlib.suppress(ShardwiseError):  # the first error counts
-            await _swap_field(store, document, field, back)
-            await tell_ancestors(store, document["zarr_format"])
-
-    try:
-        await outlast(make())  # or after Ctrl-C we could not know whether it was made
+    async def make() -> Any:
+        signature = new_signature() if field == "shape" else None
+        value = await _swap_field(store, document, field, change, signature)
         await tell_ancestors(store, document["zarr_format"])
-        yield after
-    except BaseException:
-        if after is not None:
-            await outlast(undo())
-        raise
+        return value
+
+    # Undoing is no option, as others may build on the change at once.
+    await check_ancestors(store, document["zarr_format"])
+    return await outlast(make())
+
+
+class Claim:
+    """The growth of an array for one append, which may have to be given back."""
+
+    def __init__(self, store: OpenedStore, document: Document) -> None:
+        self._store, self._document, self._signature = store, document, new_signature()
+        self._before: list[int] = []
+        self.shape: tuple[int, ...] | None = None
+        """Once it is made."""
+
+    async def make(self, grow: Callable[[tuple[int, ...]], tuple[int, ...]]) -> tuple[int, ...]:
+        def change(stored: list[int]) -> list[int]:
+            self._before = stored
+            return [*grow(tuple(map(int, stored)))]
+
+        async def swap() -> tuple[int, ...]:
+            new = await _swap_field(self._store, self._document, "shape", change, self._signature)
+            self.shape = tuple(new)
+            return self.shape
+
+        shape = await outlast(swap())  # or after Ctrl-C we could not know whether it was made
+        await tell_ancestors(self._store, self._document["zarr_format"])
+        return shape
+
+    async def give_back(self) -> None:
+        """Unless anyone has set the shape since."""
+
+        async def shrink(file: Document | None) -> Document | None:
+            return file and file | {"shape": self._before}
+
+        name = documents.own_file(self._document)
+        await change_file(self._store, name, shrink, sign=new_signature(), after=self._signature)
+        await tell_ancestors(self._store, self._document["zarr_format"])
 
 
 async def _swap_field(
-    store: OpenedStore, document: Document, field: str, change: Callable[[Any], object]
+    store: OpenedStore,
+    document: Document,
+    field: str,
+    change: Callable[[Any], object],
+    signature: bytes | None,
 ) -> Any:
     name = documents.own_file(document)
 
@@ -98,4 +102,4 @@ async def _swap_field(
 
     if document["zarr_format"] == 2 and field == "attributes":
         return await change_file(store, ".zattrs", change_zattrs) or {}
-    return (await change_file(store, name, change_own, once=field == "shape") or {})[field]
+    return (await change_file(store, name, change_own, sign=signature) or {})[field]

@@ -25,6 +25,10 @@ class File(NamedTuple):
     signatures: tuple[bytes, ...] = ()
 
 
+def new_signature() -> bytes:
+    return bytes(b" \t"[n & 1] for n in secrets.token_bytes(40))
+
+
 @contextlib.contextmanager
 def naming(where: str) -> Iterator[None]:
     try:
@@ -74,35 +78,39 @@ async def change_file(
     name: str,
     change: Callable[[Document | None], Awaitable[Document | None]],
     *,
-    once: bool = False,
+    sign: bytes | None = None,
+    after: bytes | None = None,
     always: bool = False,
 ) -> Document | None:
     """Swap in what `change` makes of the file, unless that is None, and return the outcome.
 
-    `change` is called again after a conflict: also on its own result, unless `once`.
+    `change` is called again after a conflict: also on its own result, unless we `sign`.
+    With `after`, nothing is changed unless that is the last signature.
     `always` writes a file that has not changed too, which shows that it can be written.
     """
-    key, signature = store.folder + name, bytes(b" \t"[n & 1] for n in secrets.token_bytes(40))
+    key = store.folder + name
     in_doubt: tuple[File, Document] | None = None
 
     async def attempt() -> Document | None:
         nonlocal in_doubt
         old = await read_signed(store, name)
-        if in_doubt and _has_landed(store.locate(name), signature, in_doubt[0], old):
+        if sign and in_doubt and _has_landed(store.locate(name), sign, in_doubt[0], old):
             return in_doubt[1]
+        if after and old.signatures[-1:] != (after,):
+            return old.document
         in_doubt, new = None, await change(old.document)
         # By repr, since to Python 1, 1.0 and True are equal.
-        if new is None or (repr(new) == repr(old.document) and not always):
+        if new is None or (repr(new) == repr(old.document) and not (always or sign)):
             return old.document
         with naming(store.locate(name)):
             data = documents.serialize(new)
-        signatures = (*old.signatures, *[signature] * once)[-MOST_SIGNATURES:]
+        signatures = (*old.signatures, *filter(None, [sign]))[-MOST_SIGNATURES:]
         await require_swap(store, key, old.document is not None, old.version)
         try:
             body = b"\n".join([data, *signatures])
             await store.channel.write(key, [body], old.document is None, old.version)
         except ResentConflictError:
-            in_doubt = (old, documents.parse(data)) if once else None
+            in_doubt = old, documents.parse(data)
             raise
         return documents.parse(data)
 

@@ -9,11 +9,12 @@ from shardwise.aio.engine import Engine
 from shardwise.aio.files import change_file
 from shardwise.aio.properties import Shape
 from shardwise.aio.values import Wanted
-from shardwise.errors import InvalidArgumentError, MetadataError
+from shardwise.errors import InvalidArgumentError, MetadataError, StoreError
 from shardwise.format import documents
 from shardwise.format.creation import as_shape
 from shardwise.format.documents import Document
-from shardwise.plan.selection import select
+from shardwise.format.empty import all_fill
+from shardwise.plan.selection import Selection, select
 from shardwise.traffic.tasks import each
 
 
@@ -29,6 +30,17 @@ def extended(url: str, shape: Shape, extra: Shape, axis: int) -> Shape:
     if len(extra) != len(shape) or extra != (*before, extra[axis], *after):
         raise InvalidArgumentError(f"{url}: cannot append {extra} to {shape} along axis {axis}")
     return resized(url, shape, (*before, shape[axis] + extra[axis], *after))
+
+
+async def erase(engine: Engine, box: Selection) -> None:
+    """Returns only if the box holds nothing but fill."""
+    fill = engine.metadata.fill
+    try:
+        await engine.write([(box, np.broadcast_to(fill, box.shape))])
+    except StoreError:  # a store that takes no write may never have taken one
+        await engine.read([(box, found := np.empty(box.shape, fill.dtype))])
+        if not all_fill(found[None], fill)[0]:
+            raise
 
 
 async def erase_outside(engine: Engine, shape: Shape) -> None:

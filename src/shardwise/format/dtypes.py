@@ -76,7 +76,7 @@ def to_v3(dtype: DType) -> object:
 
 
 def parse_fill(value: Any, dtype: DType) -> Array:
-    """The fill value as a 0-d array of a native dtype, bit for bit. Null is zero."""
+    """The fill value as a 0-d array of a native dtype, bit for bit. Null is zero, or NaT."""
     try:
         return _parse_fill(value, dtype)
     except (TypeError, ValueError, OverflowError) as error:
@@ -91,7 +91,7 @@ def _parse_fill(value: Any, dtype: DType) -> Array:
             return np.array(bytes(text) if type(text) is list else base64.b64decode(text), dtype)
         return np.array(expect(text, str, "it"), dtype)
     if value is None:
-        return np.zeros((), dtype)
+        return np.array("NaT", dtype) if kind in "Mm" else np.zeros((), dtype)
     if kind == "f":
         return _parse_float(value, dtype)
     if kind == "c":
