@@ -4,7 +4,6 @@ A scenario stores its first state, says what each process opens, and offers `act
 """
 
 import contextlib
-import copy
 import json
 from typing import NamedTuple
 
@@ -244,11 +243,15 @@ class Growth(Cells):
 
     async def overwrite(self, client, outdated):
         await client.root.create_array("a", shape=self.layout.shape, dtype="f4", overwrite=True)
-        before = copy.deepcopy(self.medium.history)
+
+        def stored():  # a consolidated copy may be written again as it is, to see that it can be
+            return {key: model.stored_at(self.medium.history, key) for key in self.medium.history}
+
+        before = stored()
         with contextlib.suppress(MetadataError):
             await self.dice.choice([self.append, self.set_attribute])(outdated)
             raise AssertionError("a handle of the replaced array was not refused")
-        assert self.medium.history == before, "a refused handle changed something"
+        assert stored() == before, "a refused handle changed something"
 
 
 class Regions(Cells):

@@ -156,13 +156,14 @@ class Writer:
             if not any(covers for _, covers, _ in writes):
                 await self._channel.until_no_conflict(lambda: self._update(part))
             elif self._metadata.overhangs(position):
+                looks = iter([writes[0][2]])  # after a conflict, the call's look is outdated
                 await self._channel.until_no_conflict(
-                    lambda: self._replace_edge(part, writes[0][2])
+                    lambda: self._replace_edge(part, next(looks, None))
                 )
             else:
                 await self.replace(position, self._batches(part, None, self._keep_empty))
 
-    async def _replace_edge(self, part: Part, look: Look, must_ask: bool = False) -> None:
+    async def _replace_edge(self, part: Part, look: Look | None) -> None:
         """An append may put values in the part that overhangs, at any moment before we land.
 
         So we note the object's version, then see that the array has not grown, then swap.
@@ -173,11 +174,11 @@ class Writer:
         size = self._metadata.cells_in_bounds(position) * self._metadata.codec.nbytes
         streamed = direct and self._objects.ranged and size > BUFFERED
         # Most edges are new, and asking would cost a round trip; a small upload risks little.
-        exists, version, asked = False, None, bool(direct) or size > BUFFERED or must_ask
+        exists, version, asked = False, None, bool(direct) or size > BUFFERED or not look
         with contextlib.suppress(NotFoundError):
             if asked:
                 exists, version = True, (await self._channel.head(key)).version
-        stored = await (self._stored_shape() if exists else look())
+        stored = await (look() if look and not exists else self._stored_shape())
         if self._has_grown(position, stored):
             return await self._update(part)
         if self._channel.single_writer or (exists and version is None):
@@ -201,7 +202,7 @@ class Writer:
             if asked:
                 raise
         if not asked:
-            await self._replace_edge(part, look, must_ask=True)
+            await self._replace_edge(part, None)
 
     async def _replace_large_edge(self, position: Position, batches: Batches) -> None:
         """An upload in parts takes no condition, so the shape is checked last, and afterwards."""
