@@ -4,7 +4,6 @@ from unittest import mock
 
 from shardwise.plan.ranges import merge
 
-READER = "shardwise.aio.remote_reader.RemoteReader"
 LIMITER = "shardwise.traffic.limiter.Limiter"
 
 
@@ -14,17 +13,17 @@ def _nothing(*_) -> None:
 
 PATCHES = {
     "no-merging": {
-        "shardwise.aio.remote_reader.merge": lambda starts, stops, _, longest: merge(
+        "shardwise.traffic.batching.merge": lambda starts, stops, _, longest: merge(
             starts, stops, -1, longest
         )
     },
     "no-splitting": {"shardwise.traffic.link.Link.longest": lambda *_: 1 << 40},
-    "no-whole-shard": {
-        f"{READER}._first_length": lambda reader, *_: reader._objects.sharding.index_size
-    },
+    "no-whole-shard": {"shardwise.source.first_request.LARGEST_WHOLE": -1},
     "no-limit": {f"{LIMITER}.note_first_byte": _nothing, f"{LIMITER}.note_refusal": _nothing},
-    "no-hedging": {"shardwise.traffic.hedge.Hedger.race": lambda _, send, *__: send()},
-    "no-index-cache": {f"{READER}._remember": _nothing},
+    "no-hedging": {
+        "shardwise.traffic.hedge.Hedger.race": lambda _, send, *arguments: send(*arguments)
+    },
+    "no-index-cache": {"shardwise.source.source.Source._remember": _nothing},
 }
 
 

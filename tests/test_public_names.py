@@ -13,7 +13,7 @@ import pytest
 
 import shardwise
 from shardwise import aio, errors
-from shardwise.aio.opening import CreateArguments, OpenArguments
+from shardwise.handles.opening import CreateArguments, OpenArguments
 from tests.released.surface import surface
 from tests.service.running import Running, until
 

@@ -24,17 +24,17 @@ from shardwise.errors import (
 )
 from shardwise.integrations.dask import from_dask
 from shardwise.store.contract import Entry, ObjectInfo, Reply, Store
-from shardwise.traffic.opened import open_store
+from shardwise.traffic.folder import open_store
 
 if TYPE_CHECKING:
-    from shardwise.conversion.running import convert
+    from shardwise.conversion.convert import convert
 else:
 
     def __getattr__(name):
         """The converter is imported on first use."""
         if name != "convert":
             raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
-        from shardwise.conversion.running import convert
+        from shardwise.conversion.convert import convert
 
         return convert
 

@@ -11,7 +11,7 @@ import zarr
 from numpy.testing import assert_array_equal
 
 import shardwise
-from shardwise import runtime
+from shardwise.concurrency import runtime
 from shardwise.traffic.channel import Endpoint
 from tests.writing.helpers import counting, create, files, index_of, reopen, with_tensorstore
 
@@ -258,7 +258,7 @@ def host(request, server, tmp_path):
 
     def open_array(**more):
         array = shardwise.open_array(url, storage_options=(options or {}) | more)
-        name = "endpoint", array._inner._store.backend.endpoint
+        name = "endpoint", array._handle.store.backend.endpoint
         runtime.current().shared(name, Endpoint).retry.first_pause = 1e-5
         return array
 

@@ -10,6 +10,7 @@ import zarr
 from numpy.testing import assert_array_equal
 
 import shardwise
+from tests.support.objects import error
 
 VALUES = [
     *(70000, -1, 2**70, 1.5, np.nan, np.inf, 1j, "x", b"x", None, np.ma.masked, [np.int64(70000)]),
@@ -118,3 +119,11 @@ def test_walking_the_groups_does_not_open_an_array_that_we_cannot_read(tmp_path)
     zarr.open_group(tmp_path, mode="w", zarr_format=2).create_group("g")
     write_v2(tmp_path / "objects", dtype="|O", filters=[{"id": "json2"}])
     assert [name for name, _ in shardwise.open_group(tmp_path).groups()] == ["g"]
+
+
+def test_a_bucket_that_has_gone_from_behind_a_web_host_is_not_fill(server):
+    url, options = server.s3()
+    shardwise.create_array(url, data=[1], storage_options=options)
+    server.inject(error(404, "NoSuchBucket"), key="data/c/*")
+    with pytest.raises(shardwise.StoreError, match="does not exist"):
+        shardwise.open_array(server.http()[0])[0]

@@ -9,6 +9,7 @@ import pytest
 import shardwise
 from shardwise.traffic.link import Link
 from tests.service.running import until
+from tests.support.faces import as_aio
 
 VALUES = np.arange(1, 1 + 512 * 512, dtype="uint32").reshape(512, 512)
 CHUNK, INDEX = 64 * 64 * 4, 16 * 16 + 4
@@ -118,7 +119,7 @@ def test_a_batch_fetches_each_index_and_chunk_once(make, server):
 
 
 async def test_callers_share_an_index_fetch_even_when_the_first_is_cancelled(make, server):
-    array = make()[0]._inner
+    array = as_aio(make()[0])
     server.latency = 0.1
     for shard, cancel in (0, False), (256, True):
         reads = [asyncio.create_task(array.read((shard + 64 * n, 0))) for n in range(4)]
@@ -128,6 +129,22 @@ async def test_callers_share_an_index_fetch_even_when_the_first_is_cancelled(mak
             reads.pop(0).cancel()
         assert await asyncio.gather(*reads) == [*VALUES[shard : shard + 256 : 64, 0]][cancel:]
         assert sum(r == (-INDEX, None) for _, _, r in asked(server)) == 1 + cancel
+
+
+async def test_what_goes_wrong_for_one_caller_spares_those_who_share_its_index(make, server, link):
+    array = as_aio(make()[0])
+    link(0.1, 1e8, 1e7)  # so that the first caller's chunks come with the index
+    server.latency = 0.1
+
+    def give_up(_):
+        raise RuntimeError("enough")
+
+    first = asyncio.create_task(array.read((0, 0), progress=give_up))
+    while not server.log:
+        await asyncio.sleep(0.001)
+    assert await array.read((64, 0)) == VALUES[64, 0]
+    with pytest.raises(RuntimeError, match="enough"):
+        await first
 
 
 def test_a_remembered_absence_is_checked(make, server):
@@ -177,7 +194,7 @@ def test_explain_foretells_the_read_and_fetches_no_chunk(make, server):
 
 async def test_the_memory_budget_bounds_what_is_in_flight(make, server):
     """One read paces itself. It is only the budget that holds back many at once."""
-    array = make(opening={"max_memory": 3 * CHUNK}, shards=None)[0]._inner
+    array = as_aio(make(opening={"max_memory": 3 * CHUNK}, shards=None)[0])
     server.latency, server.most_in_flight = 0.02, 0
     bands = await asyncio.gather(*(array.read(np.s_[y : y + 64]) for y in range(0, 512, 64)))
     assert (np.vstack(bands) == VALUES).all()
@@ -187,7 +204,7 @@ async def test_the_memory_budget_bounds_what_is_in_flight(make, server):
 @pytest.fixture(params=["blocking", "aio"])
 def iter_many(request):
     def through_aio(array, selections):
-        results = array._inner.iter_many(selections)
+        results = as_aio(array).iter_many(selections)
         with asyncio.Runner() as runner:
 
             async def take():

@@ -9,8 +9,9 @@ import tensorstore
 import zarr
 
 import shardwise
-from shardwise.aio import writer
+from shardwise.engine.writing import object_writer
 from shardwise.plan import edit
+from shardwise.source import local
 from tests.arrays import generate
 from tests.arrays.generate import assert_same
 
@@ -22,8 +23,8 @@ def _small_batches(request, monkeypatch):
     """On odd seeds even tiny shards are cut into batches and streamed."""
     if request.node.callspec.params["seed"] % 2:
         monkeypatch.setattr(edit, "BATCH_BYTES", 64)
-        monkeypatch.setattr(writer, "BATCH_BYTES", 64)
-        monkeypatch.setattr(writer, "BUFFERED", 64)
+        monkeypatch.setattr(local, "BATCH_BYTES", 64)
+        monkeypatch.setattr(object_writer, "BUFFERED", 64)
 
 
 def assign(rng, array, model):

@@ -14,7 +14,7 @@ from benchmarks.cases import ablation
 def test_every_ablation_patches_names_that_exist():
     assert {case.rivals[0] for case in ablation()} == set(ablations.PATCHES)
     for patches in ablations.PATCHES.values():
-        assert all(callable(pkgutil.resolve_name(target)) for target in patches)
+        assert all(pkgutil.resolve_name(target) for target in patches)
 
 
 @pytest.mark.parametrize("index_location", ["start", "end"])

@@ -134,8 +134,8 @@ def test_bad_options_write_nothing(src, dst, options):
 def test_any_layout_to_any_other(src, dst, seed, monkeypatch):
     dice = np.random.default_rng(seed)
     if seed % 2:  # many blocks to a shard, as with large arrays
-        monkeypatch.setattr("shardwise.conversion.tiles.LOCAL_BLOCK", 100)
-        monkeypatch.setattr("shardwise.conversion.tiles.REMOTE_BLOCK", 100)
+        monkeypatch.setattr("shardwise.conversion.partition.LOCAL_PORTION", 100)
+        monkeypatch.setattr("shardwise.conversion.partition.REMOTE_PORTION", 100)
 
     def sides(least, most):
         return tuple(dice.integers(least, most + 1, rank).tolist())
@@ -173,6 +173,17 @@ def test_a_sparse_array_costs_what_it_stores(server, dst, chunk):
     assert len([request for request in server.take_log() if "/c/" in request.key]) <= 4
     new = shardwise.open_array(dst)
     assert (new[5, 6], new[2**39, 2**38], len(new.stored_chunks())) == (1, 2, 2)
+
+
+@pytest.mark.parametrize("chunk", ["2,2", "8,4"])
+def test_new_chunks_of_a_null_fill_value_are_absent(src, dst, chunk):
+    values = counting((8, 8))
+    values[:, 4:] = 0
+    v2_array(src, values, (4, 8), fill_value=None)
+    shardwise.convert(src, dst, chunk=chunk, write_v2=True, verify=True)
+    assert document(dst, ".zarray")["fill_value"] is None
+    assert len(files(dst)) - 1 == {"2,2": 8, "8,4": 1}[chunk]
+    assert_holds(dst, values)
 
 
 def test_a_source_chunk_is_fetched_once_for_all_the_objects_cut_from_it(server, src, dst):

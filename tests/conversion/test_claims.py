@@ -9,10 +9,10 @@ import pytest
 import zarr
 
 import shardwise
+from shardwise.conversion.convert import Conversion
 from shardwise.conversion.marker import MARKER
-from shardwise.conversion.options import Wishes
-from shardwise.conversion.running import Conversion
 from shardwise.conversion.survey import node_at
+from shardwise.conversion.wishes import Wishes
 from shardwise.tools.verify import verify
 from tests.conversion.helpers import (
     assert_holds,
@@ -101,6 +101,98 @@ def test_chunks_under_another_separator_than_the_declared_one(src, dst):
         shardwise.convert(src, dst)
 
 
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize(("stored", "declared"), ["./", "/."])
+def test_another_separator_on_a_web_host(src, dst, server, zarr_format, stored, declared):
+    values = counting((8, 8))
+    values[:6] = 0
+    keys = {"name": "v2" if zarr_format == 2 else "default", "separator": stored}
+    zarr.create_array(
+        src, data=values, chunks=(2, 2), chunk_key_encoding=keys, zarr_format=zarr_format
+    )
+    header = src / (".zarray" if zarr_format == 2 else "zarr.json")
+    header.write_text(header.read_text().replace(f'"{stored}"', f'"{declared}"'))
+    server.load(src, "data")
+    assert f"3{stored}0, but its keys" in verify(server.http()[0]).problems[0]
+    with pytest.raises(shardwise.MetadataError, match="but its keys"):
+        shardwise.convert(server.http()[0], dst)
+
+
+@pytest.mark.parametrize("misnamed", ["c.1.1", "1.1", "c/01/1"])
+def test_a_misnamed_chunk_is_a_leftover_only_beside_the_right_one(src, dst, tmp_path, misnamed):
+    shardwise.create_array(src, data=counting((4, 4)), chunks=2, shards=None)
+    (src / misnamed).parent.mkdir(exist_ok=True)
+    shutil.copy(src / "c/1/1", src / misnamed)
+    assert not verify(src).problems
+    shardwise.convert(src, tmp_path / "whole")
+    (src / "c/1/1").unlink()
+    assert f"such as {misnamed}" in verify(src).problems[0]
+    with pytest.raises(shardwise.MetadataError, match=f"such as {misnamed}"):
+        shardwise.convert(src, dst)
+
+
+@pytest.mark.parametrize("times", [1, None])
+@pytest.mark.parametrize("status", [403, 404])
+def test_a_listed_shard_that_cannot_be_had(src, dst, server, status, times):
+    shardwise.create_array(src, data=counting((64,)), chunks=8, shards=32)
+    server.load(src, "data")
+    url, options = server.s3()
+    options |= {"forbidden_as_missing": True}
+    shardwise.convert(url, dst, storage_options=options)
+    server.inject(status, method="GET", key="data/c/0", times=times)
+    assert "c/0: is listed, but" in verify(url, options).problems[0]
+    server.inject(status, method="GET", key="data/c/0", times=times)
+    with pytest.raises(shardwise.StoreError, match="c/0: is listed, but"):
+        shardwise.convert(url, dst, overwrite=True, storage_options=options)
+    assert_holds(dst, counting((64,)))
+
+
+def test_a_shard_with_no_chunks_in_bounds_is_sound(src, dst):
+    array = shardwise.create_array(src, shape=8, dtype="u1", chunks=2, shards=4)
+    array[2:] = 1
+    array[2:4] = 0  # which leaves an index of no chunks
+    array[4:6] = 0
+    (src / "zarr.json").write_text(json.dumps(document(src) | {"shape": [6]}))
+    assert (src / "c/0").exists() and not verify(src).problems
+    shardwise.convert(src, dst, verify=True)
+    assert_holds(dst, np.zeros(6))
+
+
+@pytest.mark.parametrize("key", [".zattrs", "a/.zattrs", "a/.zarray", "g/.zgroup"])
+def test_listed_metadata_that_cannot_be_had(src, dst, server, key):
+    v2_group(src, {"title": "x"})
+    v2_group(src / "g")
+    v2_array(src / "a", counting((4,)), (2,), attributes={"unit": "m"})
+    server.load(src, "data")
+    url, options = server.s3()
+    server.inject(404, method="GET", key=f"data/{key}", times=None)
+    with pytest.raises(shardwise.StoreError, match=f"{key}: is listed, but"):
+        shardwise.convert(url, dst, storage_options=options)
+
+
+def test_a_scratch_folder_is_not_data(src, dst, tmp_path, server, pair):
+    shardwise.convert(src, tmp_path / "clean")
+    for folder in (src, src / "a"):
+        shardwise.create_array(folder / ".1f.shardwise-partial", data=counting((4,)))
+    server.load(src, "data")
+    for url, options in ((src, None), server.s3()):
+        shardwise.convert(url, dst, overwrite=True, storage_options=options)
+        assert files(dst) == files(tmp_path / "clean")
+        assert verify(url, options).arrays == 2
+
+
+@pytest.mark.parametrize(("key", "end"), [("c", "."), ("c/1", "."), ("c/1", ".."), ("c/1/1", "..")])
+def test_chunks_replaced_by_a_link_to_a_folder_above(src, dst, key, end):
+    shardwise.create_array(src, data=counting((4, 4)), chunks=2, shards=None)
+    (src / "latest").symlink_to(".")
+    assert not verify(src).problems
+    (src / key).rename(src.with_name("aside"))
+    (src / key).symlink_to(end)
+    assert verify(src).problems == [f"{src / key}: is a link to a folder that holds it"]
+    with pytest.raises(shardwise.StoreError, match="is a link to a folder"):
+        shardwise.convert(src, dst)
+
+
 def test_an_unfinished_conversion_inside_a_hierarchy(src, dst):
     v2_array(src, counting((4,)), (2,))
     shardwise.create_group(dst)
@@ -156,6 +248,22 @@ def test_resuming_a_finished_destination_of_a_changed_source(src, dst, pair, cha
     with pytest.raises(shardwise.ShardwiseError, match="--overwrite"):
         shardwise.convert(src, dst, shard="4", resume=True)
     assert files(dst) == before
+
+
+@pytest.mark.parametrize("finished", [False, True])
+@pytest.mark.parametrize("key", ["notes.txt", "a/notes.txt", "docs/1"])
+def test_resuming_names_a_file_that_the_source_has_lost(src, dst, pair, key, finished):
+    (src / "docs").mkdir()
+    for name in ("docs/kept.txt", key):
+        (src / name).write_text("old")
+    (shardwise.convert if finished else interrupted)(src, dst)
+    (dst / key).parent.mkdir(exist_ok=True)
+    shutil.move(src / key, dst / key)
+    with pytest.raises(shardwise.CorruptDataError, match=f"{key}: is not in the source"):
+        shardwise.convert(src, dst, resume=True)
+    (dst / key).unlink()
+    shardwise.convert(src, dst, resume=True)
+    assert not verify(dst).problems
 
 
 @pytest.mark.parametrize("change", [*CHANGES][:4])

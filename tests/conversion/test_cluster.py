@@ -11,7 +11,7 @@ from tests.conversion.helpers import assert_holds, counting, files, v2_array
 
 
 def test_a_worker_is_killed_midway(src, dst, server, monkeypatch):
-    monkeypatch.setattr("shardwise.conversion.cluster.TASK_TILES", 2)
+    monkeypatch.setattr("shardwise.conversion.cluster.TASK_REGIONS", 2)
     values = v2_array(src, counting((64, 64)), (4, 4))
     server.load(src, "data")
     server.latency = 0.01

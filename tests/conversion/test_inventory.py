@@ -5,11 +5,11 @@ import shutil
 import pytest
 
 import shardwise
-from shardwise import runtime
-from shardwise.aio.documents import find
-from shardwise.aio.inventory import inventory
+from shardwise.concurrency import runtime
+from shardwise.engine.inventory import inventory
 from shardwise.format.metadata import ArrayMetadata
-from shardwise.traffic.opened import resolve
+from shardwise.nodes.finding import find
+from shardwise.traffic.folder import resolve
 from tests.conversion.helpers import counting, v2_array
 
 

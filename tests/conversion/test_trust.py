@@ -1,5 +1,6 @@
 """Faults, kills and mistaken destinations lose and invent nothing."""
 
+import asyncio
 import collections
 import os
 import shutil
@@ -225,6 +226,37 @@ def test_a_listed_chunk_that_cannot_be_had_is_no_gap(src, server, levels, status
         with pytest.raises(shardwise.StoreError):
             to_bucket(server.s3("in")[0], server, chunk=chunk, overwrite=True)
         assert not held(server).keys() & {"zarr.json", "0/zarr.json", "0/c/0/0"}
+
+
+@pytest.mark.parametrize("chunk", [None, "8,8"])
+def test_a_chunk_that_goes_once_it_is_listed_is_no_gap(src, server, levels, chunk):
+    server.load(src, "in")
+    server.inject(404, key="in/0/3.3", times=None)
+    with pytest.raises(shardwise.StoreError, match=r"0/3\.3: is listed, but"):
+        to_bucket(server.s3("in")[0], server, chunk=chunk)
+    assert not held(server).keys() & {"zarr.json", "0/zarr.json", "0/c/0/0"}
+
+
+@pytest.mark.parametrize("shard", ["none", "8,8"])
+def test_resuming_among_objects_that_share_source_chunks(src, server, tmp_path, shard):
+    values = counting((40, 40))
+    values[14:28, :14] = 0
+    v2_array(src, values, (14, 14))
+    options = {"chunk": "4,4", "shard": shard}
+    shardwise.convert(src, tmp_path / "expected", verify=True, **options)
+    assert_holds(tmp_path / "expected", values)
+    server.inject(403, method="PUT", key="out/zarr.json")
+    with pytest.raises(PermissionError):
+        to_bucket(src, server, **options)
+    url, account = server.s3("out")
+    store = shardwise.open_store(url, storage_options=account)
+    lost = sorted(held(server).keys() - {MARKER})[::7]
+    for key in lost:
+        asyncio.run(store.delete(key))
+    server.take_log()
+    to_bucket(src, server, resume=True, **options)
+    assert {*shards_put(server.take_log())} == {f"out/{key}" for key in lost}
+    assert held(server) == files(tmp_path / "expected")
 
 
 def test_verify_finds_a_wrong_shard_and_resuming_makes_it_again(src, server, expected):

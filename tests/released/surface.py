@@ -10,7 +10,12 @@ import click
 import shardwise
 from shardwise import aio, errors
 from shardwise.cli import commands
-from shardwise.service import openapi
+
+try:
+    from shardwise.service.routes import openapi
+except ImportError:  # when a release before the move is described
+    from shardwise.service import openapi
+from tests.support.faces import as_aio
 
 PROTOCOLS = """__array__ __bool__ __contains__ __delitem__ __getitem__ __iter__ __len__
     __setitem__"""
@@ -41,8 +46,8 @@ def python():
         "Array.vindex": type(array.vindex),
         "Group": shardwise.Group,
         "aio.Array": aio.Array,
-        "aio.Array.oindex": type(array._inner.oindex),
-        "aio.Array.vindex": type(array._inner.vindex),
+        "aio.Array.oindex": type(as_aio(array).oindex),
+        "aio.Array.vindex": type(as_aio(array).vindex),
         "aio.Group": aio.Group,
         "Store": shardwise.Store,
         "Reply": shardwise.Reply,

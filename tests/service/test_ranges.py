@@ -4,7 +4,7 @@ import random
 
 import pytest
 
-from shardwise.service.ranges import MOST_RANGES, Asked, parse_ranges
+from shardwise.service.protocol.ranges import MOST_RANGES, Asked, parse_ranges
 
 HUGE = "9" * 5000  # past what `int` converts
 

@@ -3,7 +3,7 @@ import inspect
 
 import pytest
 
-from shardwise import runtime
+from shardwise.concurrency import runtime
 from tests.support.server import Server
 
 

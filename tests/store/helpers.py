@@ -1,7 +1,7 @@
 import asyncio
 import random
 
-from shardwise.store.urls import open_backend
+from shardwise.store.registry import open_backend
 
 DATA = random.Random(0).randbytes(1000)
 MIB = 1 << 20

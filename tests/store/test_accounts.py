@@ -11,8 +11,8 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from shardwise import errors
-from shardwise.store import forked
-from shardwise.store.urls import open_backend
+from shardwise.store.bucket.fork import forwarding
+from shardwise.store.registry import open_backend
 from tests.store.helpers import DATA, backend, fetch
 from tests.support.objects import Answer, error
 
@@ -171,7 +171,7 @@ async def test_secrets_are_never_shown(server):
 async def test_a_store_keeps_the_endpoint_and_keys_that_it_was_opened_with(
     server, other, monkeypatch, forwarded
 ):
-    monkeypatch.setattr(forked, "obstore_hangs", forwarded)
+    monkeypatch.setattr(forwarding, "obstore_hangs", forwarded)
     stores = []
     for host, secret in [(server, "hush-1"), (other, "hush-1"), (other, "hush-2")]:
         monkeypatch.setenv("AWS_ENDPOINT_URL_S3", host.address)

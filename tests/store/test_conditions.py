@@ -5,9 +5,10 @@ import asyncio
 import pytest
 
 from shardwise import errors
-from shardwise.store import bucket, forked
+from shardwise.store.bucket import store as bucket
+from shardwise.store.bucket.fork import forwarding
 from shardwise.store.contract import NoConditionsError
-from shardwise.traffic.opened import resolve
+from shardwise.traffic.folder import resolve
 from tests.store.helpers import DATA, Stream, backend
 from tests.support.objects import Answer
 
@@ -82,11 +83,11 @@ async def test_a_cache_that_shows_an_old_version_is_named(server, kind, monkeypa
 async def test_one_probe_serves_all_callers_and_leaves_nothing(
     server, habit, forwarded, monkeypatch
 ):
-    monkeypatch.setattr(forked, "obstore_hangs", forwarded)
+    monkeypatch.setattr(forwarding, "obstore_hangs", forwarded)
     server.conditions = habit
-    await channel(server, single_writer=True).require_conditions("data/c/0")
+    await channel(server, single_writer=True).require_swap("data/c/0")
     assert server.probes == []
-    checks = [channel(server).require_conditions(f"data/c/{n}") for n in range(5)]
+    checks = [channel(server).require_swap(f"data/c/{n}") for n in range(5)]
     outcomes = await asyncio.gather(*checks, return_exceptions=True)
     expected = type(None) if habit in ("honoured", "unquoted") else NoConditionsError
     assert {type(outcome) for outcome in outcomes} == {expected}
@@ -100,7 +101,7 @@ async def test_one_probe_serves_all_callers_and_leaves_nothing(
 async def test_ignoring_either_condition_is_noticed(server, header):
     server.probe_fault = lambda request: request.headers.pop(header, None) and None
     with pytest.raises(NoConditionsError, match=rf"(?i)ignores the condition \({header}\)"):
-        await channel(server).require_conditions("data/k")
+        await channel(server).require_swap("data/k")
 
 
 @pytest.mark.parametrize("step", range(6))
@@ -108,14 +109,14 @@ async def test_a_probe_outlives_a_lost_reply(server, step):
     server.probe_fault = lambda _: "lost" if len(server.probes) == step + 1 else None
     server.conditions = "ignored"
     with pytest.raises(NoConditionsError):
-        await channel(server).require_conditions("data/k")
+        await channel(server).require_swap("data/k")
     assert server.objects == {}
 
 
 @pytest.mark.parametrize(("method", "status"), [("PUT", 403), ("DELETE", 403), ("PUT", 500)])
 async def test_a_probe_that_proves_nothing_refuses_nothing(server, method, status):
     server.probe_fault = lambda request: status if request.method == method else None
-    await channel(server).require_conditions("data/k")
+    await channel(server).require_swap("data/k")
     assert server.probes and server.objects == {}
 
 

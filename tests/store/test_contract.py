@@ -7,7 +7,7 @@ import random
 import pytest
 
 from shardwise.errors import ConflictError, NotFoundError, NotListableError, ReadOnlyError
-from shardwise.store.forked import Forwarded
+from shardwise.store.bucket.fork.forwarding import Forwarded
 from tests.store.helpers import DATA, MIB, Stream, backend, fetch
 
 WRITABLE = ["memory", "local", "s3", "seaweedfs", "s3-double", "gcs", "forwarded"]

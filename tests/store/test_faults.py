@@ -5,10 +5,10 @@ import asyncio
 import pytest
 
 from shardwise import errors
-from shardwise.store import upload
-from shardwise.store.remote import ExplainedDenialError
-from shardwise.store.s3 import S3Store
-from shardwise.store.urls import open_backend
+from shardwise.store.bucket import upload
+from shardwise.store.bucket.s3 import S3Store
+from shardwise.store.contract import ExplainedDenialError
+from shardwise.store.registry import open_backend
 from tests.store.helpers import DATA, MIB, Stream, backend, fetch, until
 from tests.support.objects import Answer, error
 

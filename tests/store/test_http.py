@@ -8,7 +8,7 @@ import traceback
 import pytest
 
 from shardwise import errors
-from shardwise.store.urls import open_backend
+from shardwise.store.registry import open_backend
 from tests.store.helpers import DATA, MIB, backend, fetch
 from tests.support.objects import Answer
 

@@ -5,19 +5,19 @@ import json
 import subprocess
 import sys
 import textwrap
+from pathlib import Path
 
 import pytest
 
 from shardwise import errors
-from shardwise.store.forked import Forwarded
+from shardwise.store import environment
+from shardwise.store.bucket.fork.forwarding import Forwarded
 from tests.store.helpers import DATA, MIB, Stream, backend, fetch, until
-
-pytestmark = pytest.mark.skipif(sys.platform == "win32", reason="needs fork")
 
 PRELUDE = """
 import asyncio, json, multiprocessing, os, sys
-from shardwise import runtime
-from shardwise.store.urls import open_backend
+from shardwise.concurrency import runtime
+from shardwise.store.registry import open_backend
 
 places = json.loads(sys.argv[1])
 opened = [open_backend(*place) for place in places]
@@ -87,6 +87,31 @@ def test_a_script_exits_cleanly_with_requests_in_flight(server):
     run(server, script)
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs /proc")
+async def test_the_helper_starts_without_numpy_or_aiohttp(server):
+    store, key = backend(server.s3())
+    server.put("data/k", DATA)
+    store = Forwarded(store, {**environment.snapshot(), "AWS_UNUSED": "a helper of its own"})
+    assert await fetch(store, key) == DATA
+    loaded = Path(f"/proc/{store.helper.get().process.pid}/maps").read_text()
+    assert "/obstore/" in loaded and "/numpy/" not in loaded and "/aiohttp/" not in loaded
+
+
+async def test_a_provider_in_the_helper_may_use_the_public_names(server, tmp_path, monkeypatch):
+    (tmp_path / "own_keys.py").write_text(
+        "from shardwise import open_array\n"
+        "def provide():\n"
+        "    keys = {'access_key_id': 'dummy', 'secret_access_key': 'dummy', 'expires_at': None}\n"
+        "    return {**keys, 'token': open_array.__name__}\n"
+    )
+    monkeypatch.syspath_prepend(tmp_path)
+    monkeypatch.setenv("AWS_UNUSED", str(tmp_path))  # so that a new helper starts
+    store, key = backend(server.s3(), credential_provider=__import__("own_keys").provide)
+    server.put("data/k", DATA)
+    assert await fetch(Forwarded(store), key) == DATA
+    assert server.log[-1].headers["x-amz-security-token"] == "open_array"
+
+
 async def test_a_dead_helper_fails_its_calls_and_is_replaced(server):
     store, key = backend(server.s3())
     server.put("data/k", DATA)
@@ -94,7 +119,7 @@ async def test_a_dead_helper_fails_its_calls_and_is_replaced(server):
     task = asyncio.create_task(Forwarded(store).read(key))
     await until(lambda: server.in_flight)
     assert await fetch(Forwarded(store), key) == DATA  # not behind the slow one
-    Forwarded(store).relay.process.kill()
+    Forwarded(store).helper.get().process.kill()
     with pytest.raises(errors.StoreError, match="has died"):
         await task
     assert await fetch(Forwarded(store), key) == DATA

@@ -5,7 +5,7 @@ import asyncio
 import pytest
 
 import shardwise
-from shardwise.traffic import tasks
+from shardwise.concurrency import waiting
 from tests.store.helpers import MIB, Stream, until
 
 
@@ -43,7 +43,7 @@ async def test_a_write_that_the_server_has_ends_before_its_cancelled_call(server
 
 
 async def test_an_upload_whose_last_part_stalls_is_never_completed(server, monkeypatch):
-    monkeypatch.setattr(tasks, "GRACE", 0.01)
+    monkeypatch.setattr(waiting, "GRACE", 0.01)
     server.inject(lambda request: request.received == MIB and 1.0, times=None)
     body = Stream(bytes(11 * MIB), size_hint=11 * MIB)
     await cancel(opened(server).write("k", body), lambda: MIB in [r.received for r in server.log])

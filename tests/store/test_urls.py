@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from shardwise.errors import InvalidArgumentError
-from shardwise.store.urls import open_backend
+from shardwise.store.registry import open_backend, scheme_of
 
 
 @pytest.mark.parametrize(
@@ -24,6 +24,22 @@ from shardwise.store.urls import open_backend
 def test_urls(url, root, prefix):
     store, found = open_backend(url)
     assert (store.url.rstrip("/"), found) == (root, prefix)
+
+
+@pytest.mark.parametrize(
+    ("url", "scheme"),
+    [
+        (" S3://bucket", "s3"),
+        ("GCS://bucket", "gs"),
+        ("https://host.example", "https"),
+        ("file:/data", "file"),
+        ("ftp://host", "ftp"),
+        ("data/s3://bucket", None),
+        (Path("/data"), None),
+    ],
+)
+def test_schemes_have_one_spelling(url, scheme):
+    assert scheme_of(url) == scheme
 
 
 def test_spellings_of_one_folder(tmp_path, monkeypatch):

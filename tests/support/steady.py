@@ -14,7 +14,7 @@ LOOPBACK = 0.001  # seconds to the first byte on an idle machine
 
 
 def no_hedging():
-    return mock.patch.object(Hedger, "race", lambda _, send, send_again: send())
+    return mock.patch.object(Hedger, "race", lambda _, send, *arguments: send(*arguments))
 
 
 @contextlib.contextmanager

@@ -5,8 +5,8 @@ import itertools
 
 import pytest
 
+from shardwise.concurrency.gate import Gate
 from shardwise.errors import ThrottledError, TransientError
-from shardwise.traffic.gate import Gate
 from tests.traffic.virtual import ModelStore, simulate
 
 

@@ -3,7 +3,7 @@
 import asyncio
 import selectors
 
-from shardwise import runtime
+from shardwise.concurrency import runtime
 from shardwise.errors import ThrottledError
 from shardwise.store.contract import ObjectInfo, Reply, Store
 from shardwise.traffic.channel import Channel, Endpoint

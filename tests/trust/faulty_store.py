@@ -12,8 +12,8 @@ from shardwise.errors import (
     ThrottledError,
     TransientError,
 )
+from shardwise.store.bucket.upload import Upload
 from shardwise.store.contract import Entry, ObjectInfo, Reply
-from shardwise.store.upload import Upload
 from tests.trust.medium import Medium
 
 

@@ -134,5 +134,7 @@ class Disk(Medium):
             try:
                 return real(descriptor, operation | fcntl.LOCK_NB)
             except BlockingIOError:
+                if operation & fcntl.LOCK_NB:
+                    raise
                 self.seen["found the folder locked"] += 1
                 pause(0.02 * self.dice.random())

@@ -4,14 +4,16 @@ import asyncio
 import contextlib
 import contextvars
 import tempfile
+import threading
 import types
 from unittest import mock
 
-from shardwise import runtime
+from shardwise.concurrency import runtime
+from shardwise.concurrency.budget import Budget
+from shardwise.concurrency.gate import Gate
 from shardwise.traffic.channel import Endpoint
-from shardwise.traffic.gate import Gate
 from shardwise.traffic.link import Link
-from tests.trust.virtual_time import VirtualPool
+from tests.trust.virtual_time import VirtualPool, pause
 
 _runtime = contextvars.ContextVar("runtime")
 
@@ -34,14 +36,28 @@ class SmallLink(Link):
         return self._longest
 
 
+class _WorkerLock:
+    """For a worker that waits for memory. All of them run on one real thread."""
+
+    locked = False
+
+    def acquire(self):
+        while self.locked:
+            pause(0.001)
+        self.locked = True
+
+    def release(self):
+        self.locked = False
+
+
 class Internals:
     def __init__(self, dice):
         self._dice, self._gates, self._spools = dice, [], []
 
     def become_a_process(self):
         """This task, and those that it starts, get a link, budget and turns of their own."""
-        _runtime.set(own := runtime.Runtime())
-        own._loop, own._pool = asyncio.get_running_loop(), VirtualPool(self._dice)
+        _runtime.set(own := runtime.Runtime(asyncio.get_running_loop()))
+        own.pool = VirtualPool(self._dice)
 
     def held(self):
         return {
@@ -58,33 +74,42 @@ class Internals:
 
     @contextlib.contextmanager
     def patched(self):
-        pick, make_spool, make_gate = self._dice.choice, tempfile.TemporaryFile, Gate.__init__
+        pick, make_spool = self._dice.choice, tempfile.TemporaryFile
 
         def spool():
             self._spools.append(make_spool())
             return self._spools[-1]
 
-        def gate(new, capacity):
-            make_gate(new, capacity)
-            self._gates.append(new)
+        def watched(kind):
+            make = kind.__init__
+
+            def init(new, capacity):
+                make(new, capacity)
+                self._gates.append(new)
+
+            return init
 
         def put_async(store, *args, **options):
             return store.put_async(*args, **options)
 
         patches = {
-            "shardwise.runtime.current": _runtime.get,
-            "shardwise.runtime.CORES": 1,  # with more, a worker blocks until its helpers end
+            "shardwise.concurrency.runtime.current": _runtime.get,
+            "shardwise.concurrency.pool.CORES": 1,  # or a worker would block on its helpers
             "shardwise.traffic.channel.Endpoint": self._endpoint,
-            "shardwise.traffic.gate.Gate.__init__": gate,
-            "shardwise.store.upload.obstore": types.SimpleNamespace(put_async=put_async),
+            "shardwise.concurrency.gate.Gate.__init__": watched(Gate),
+            "shardwise.concurrency.budget.Budget.__init__": watched(Budget),
+            "shardwise.concurrency.budget.threading": types.SimpleNamespace(
+                Lock=_WorkerLock, RLock=threading.RLock
+            ),
+            "shardwise.store.bucket.upload.obstore": types.SimpleNamespace(put_async=put_async),
             "tempfile.TemporaryFile": spool,
             # Thresholds that let tiny shards take the paths of large ones.
-            "shardwise.aio.writer.AHEAD": 3,
-            "shardwise.aio.writer.BUFFERED": pick([0, 1 << 20]),
+            "shardwise.engine.writing.object_writer.AHEAD": 3,
+            "shardwise.engine.writing.object_writer.BUFFERED": pick([0, 1 << 20]),
             "shardwise.plan.edit.BATCH_BYTES": pick([40, 1 << 20]),
-            "shardwise.aio.shard_stream.BATCH_BYTES": 64,
-            "shardwise.aio.remote_reader.INLINE_WORK": pick([0, 1 << 20]),
-            "shardwise.store.upload._WORTH_A_HOP": 64,
+            "shardwise.engine.writing.shard_stream.BATCH_BYTES": 64,
+            "shardwise.source.remote.INLINE_WORK": pick([0, 1 << 20]),
+            "shardwise.store.bucket.upload._WORTH_A_HOP": 64,
         }
         with contextlib.ExitStack() as stack:
             for name, value in patches.items():

@@ -1,15 +1,16 @@
 import pytest
 
-from shardwise.aio import writer
+from shardwise.engine.writing import object_writer
 from shardwise.plan import edit
+from shardwise.source import local
 
 
 @pytest.fixture
 def streamed(monkeypatch):
     """Even tiny shards are cut into batches and streamed, as large ones are."""
     monkeypatch.setattr(edit, "BATCH_BYTES", 64)
-    monkeypatch.setattr(writer, "BATCH_BYTES", 64)
-    monkeypatch.setattr(writer, "BUFFERED", 64)
+    monkeypatch.setattr(local, "BATCH_BYTES", 64)
+    monkeypatch.setattr(object_writer, "BUFFERED", 64)
 
 
 @pytest.fixture(params=["s3", "gcs"])

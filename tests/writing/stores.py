@@ -4,7 +4,7 @@ import random
 
 import shardwise
 from shardwise.errors import ThrottledError, TransientError
-from shardwise.store.urls import open_backend
+from shardwise.store.registry import open_backend
 
 
 class Wrapped(shardwise.Store):

@@ -70,7 +70,7 @@ def test_an_append_survives_a_write_to_the_edge_that_is_under_way(server, shards
 
 
 def test_a_large_edge_looks_at_the_shape_before_its_upload_ends(server, streamed, monkeypatch):
-    monkeypatch.setattr("shardwise.aio.writer.LARGEST_QUICK_SWAP", 0)
+    monkeypatch.setattr("shardwise.engine.writing.edges.LARGEST_QUICK_SWAP", 0)
     stale = line(server.s3(), 65, shards=64)
     other = reopen(server.s3(), subchunk_write_order="unordered")
     appending = threading.Thread(target=other.append, args=([9],))
@@ -165,3 +165,27 @@ def test_nothing_is_erased_where_nothing_can_be_written(server):
         with pytest.raises(StoreError):
             erase()
         assert reopen(server.s3())[...].tolist() == [1] * 5
+
+
+@pytest.mark.parametrize("status", [400, 412, 501])
+def test_overwriting_works_however_a_store_refuses_conditions(server, status):
+    line(server.s3())
+    server.inject(lambda request: request.if_absent and status, method="PUT", times=None)
+    assert line(server.s3(), 4, data=2, overwrite=True)[...].tolist() == [2] * 4
+
+
+@pytest.mark.parametrize("single_writer", [False, True])
+def test_an_edge_is_written_where_every_condition_is_answered_412(server, single_writer):
+    server.probe_fault = refuse = lambda request: (request.if_absent or request.if_version) and 412
+    server.inject(refuse, method="PUT", times=None)
+    assert line(server.s3(), 5, data=2, single_writer=single_writer)[...].tolist() == [2] * 5
+
+
+def test_a_single_writer_still_uses_the_conditions_that_the_store_has(server):
+    line(server.s3())
+    array = reopen(server.s3(), single_writer=True)
+    appending = threading.Thread(target=array.append, args=([9, 9],))
+    server.inject(lambda _: appending.start() or 0.5, method="PUT", key="data/c/1")
+    array[...] = 2
+    appending.join()
+    assert array[...].tolist() == [2] * 5 + [9, 9]

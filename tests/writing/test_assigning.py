@@ -10,7 +10,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 from shardwise import ShardwiseError
-from shardwise.aio import batch
+from shardwise.handles import batch
 from tests.writing.helpers import counting, create, files, reopen, traffic, with_tensorstore
 
 BAD_INDEXES = [

@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 
 import shardwise
 from shardwise import aio
+from tests.support.faces import as_aio
 from tests.writing.helpers import counting, create, reopen
 
 
@@ -53,7 +54,7 @@ def test_one_array_serves_many_loops_at_once_and_in_turn(writable):
 
 
 async def test_a_task_that_writes_as_a_batch_ends_loses_nothing(tmp_path):
-    array = create(tmp_path, shape=200, chunks=10, shards=200)._inner
+    array = as_aio(create(tmp_path, shape=200, chunks=10, shards=200))
 
     async def trickle():
         for n in range(1, 200):
@@ -115,7 +116,7 @@ try:
     {}
 except KeyboardInterrupt:
     array[-1, -1] = 7
-    print("stopped", array[-1, -1], array._inner._engine.budget.used)
+    print("stopped", array[-1, -1], array._handle.stored.budget.used)
 """
 
 

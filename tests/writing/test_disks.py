@@ -10,8 +10,7 @@ from numpy.testing import assert_array_equal
 
 import shardwise
 from shardwise.errors import ConflictError, StoreError
-from shardwise.store import staging
-from shardwise.store.local import LocalStore
+from shardwise.store.local import LocalStore, staging
 from tests.writing.helpers import counting, create, files, reopen, with_tensorstore
 from tests.writing.stores import Wrapped
 
@@ -27,7 +26,7 @@ def failing(number):
 def named(monkeypatch):
     """As on macOS and NFS, which have no O_TMPFILE."""
     monkeypatch.setattr(staging, "NAMELESS", 0)
-    monkeypatch.setattr("shardwise.store.local.NAMELESS", 0)
+    monkeypatch.setattr("shardwise.store.local.store.NAMELESS", 0)
 
 
 @pytest.mark.parametrize("with_name", [False, True])
@@ -79,6 +78,7 @@ def test_without_locks_only_a_single_writer_may_swap(tmp_path, monkeypatch, name
     array[...] = model = counting((7, 7))
     changes = [
         lambda array: array.write((0, 0), 9),
+        lambda array: array.write(slice(5), model[:5] + 1),  # which covers some shards
         lambda array: array.append([[9] * 7]),
         lambda array: array.attrs.update(a=1),
         lambda array: array.resize((7, 2)),
@@ -90,7 +90,7 @@ def test_without_locks_only_a_single_writer_may_swap(tmp_path, monkeypatch, name
         assert files(tmp_path) == before
     for change in changes:
         change(reopen(tmp_path, single_writer=True))
-    model[0, 0] = 9
+    model[:5] += 1
     assert_array_equal(with_tensorstore(tmp_path), model[:, :2])
 
 

@@ -245,7 +245,7 @@ def test_consolidating_on_every_store(writable):
     shardwise.create_group(url, storage_options=options).create_array("a/b", data=[1])
     shardwise.consolidate_metadata(url, storage_options=options)
     root = shardwise.open_group(url, storage_options=options)
-    assert root._inner._nodes.keys() == {"a", "a/b"}
+    assert root._handle.nodes.keys() == {"a", "a/b"}
 
 
 @pytest.mark.parametrize(("use", "length"), [(True, 3), (None, 3), (False, 50)])

@@ -2,8 +2,10 @@
 
 import asyncio
 import contextlib
+import functools
 import gc
 import itertools
+import signal
 import subprocess
 import sys
 import threading
@@ -13,7 +15,8 @@ import numpy as np
 import pytest
 
 import shardwise
-from shardwise import runtime
+from shardwise.concurrency import runtime
+from tests.support.faces import as_aio
 from tests.writing.helpers import create, reopen
 
 
@@ -72,7 +75,7 @@ def test_after_ctrl_c_anywhere_nothing_runs_and_no_batch_is_open(tmp_path, kind)
 
 
 def test_a_cancelled_write_does_not_land_after_its_call(server):
-    array = create(server.s3())._inner
+    array = as_aio(create(server.s3()))
 
     async def cancel_then_write():
         loop = asyncio.get_running_loop()
@@ -124,8 +127,35 @@ def test_a_batch_that_fails_on_one_shard_keeps_its_threads_other_shards(server):
     assert array[7, 7] == 2
 
 
+def test_a_batch_that_cannot_be_stored_does_not_fail_calls_to_other_shards(server):
+    array = create(server.s3())
+    server.inject(403, key="data/c/0/0", times=None)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(bool).result()
+        with pytest.raises(PermissionError), array.batch():
+            array[0, 0] = 1
+            pool.submit(array.write, (7, 7), 2).result()
+            assert pool.submit(array.read, (7, 7)).result() == 2
+    assert array[7, 7] == 2
+
+
+def test_replacing_an_array_by_a_computed_one_is_not_stopped_halfway(server):
+    url, options = server.s3()
+    array = create(server.s3(), data=1)
+    interrupt = functools.partial(signal.pthread_kill, threading.get_ident(), signal.SIGINT)
+    server.inject(lambda _: interrupt() or 0.3, method="PUT", key="data/c/*")
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    try:
+        with pytest.raises(KeyboardInterrupt):
+            shardwise.from_dask(array.to_dask() + 1, url, storage_options=options, overwrite=True)
+    finally:
+        signal.signal(signal.SIGINT, before)
+    assert (reopen(server.s3())[...] == 2).all()
+    assert sorted(server.objects) == ["data/c/0/0", "data/zarr.json"]
+
+
 def test_only_the_write_to_a_damaged_chunk_fails(server):
-    array = create(server.s3(), data=1)._inner
+    array = as_aio(create(server.s3(), data=1))
     server.put("data/c/0/0", b"\0" + server.get("data/c/0/0")[1:])
 
     async def together():

@@ -10,7 +10,8 @@ from numpy.testing import assert_array_equal
 
 import shardwise
 from shardwise.format.chunk import ChunkCodec
-from shardwise.store.s3 import S3Store
+from shardwise.store.bucket.s3 import S3Store
+from tests.support.faces import as_aio
 from tests.writing.helpers import counting, create, files, reopen, with_tensorstore
 
 MIB = 1 << 20
@@ -48,7 +49,7 @@ def test_a_large_shard_on_a_real_server(s3):
 
 
 def test_parts_grow_so_that_a_huge_shard_needs_under_ten_thousand(server, monkeypatch):
-    monkeypatch.setattr("shardwise.aio.writer.LARGEST_QUICK_SWAP", 0)
+    monkeypatch.setattr("shardwise.engine.writing.edges.LARGEST_QUICK_SWAP", 0)
     shape = (100_000, MIB // 4)
     array = create(
         server.s3(), shape=VALUES.shape, chunks=(1, MIB // 4), shards=shape, compressors=None
@@ -99,7 +100,7 @@ def test_a_failure_to_encode_leaves_no_file(tmp_path, monkeypatch):
 
 
 async def test_cancelling_aborts_the_upload(server, bucket):
-    array = large(bucket, rows=48, max_memory="16MiB")._inner
+    array = as_aio(large(bucket, rows=48, max_memory="16MiB"))
     loop = asyncio.get_running_loop()
     writing = asyncio.create_task(array.write(..., 1))
     server.inject(lambda _: loop.call_soon_threadsafe(writing.cancel) and 0.3, method="PUT")
@@ -108,7 +109,7 @@ async def test_cancelling_aborts_the_upload(server, bucket):
     assert parts(server)
     assert not server.uploads
     assert "data/c/0/0" not in server.objects
-    assert array._engine.budget.used == 0
+    assert array._handle.stored.budget.used == 0
 
 
 def test_a_partial_write_past_the_largest_put_is_refused_without_a_download(server, monkeypatch):

@@ -8,9 +8,10 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import shardwise
-from shardwise import runtime
+from shardwise.concurrency import runtime
 from shardwise.errors import StoreError
 from shardwise.format.chunk import ChunkCodec
+from tests.support.faces import as_aio
 from tests.support.server import Server
 from tests.writing.helpers import chunks_of, counting, create, reopen, traffic
 from tests.writing.stores import Wrapped
@@ -254,7 +255,7 @@ def test_threads_are_not_held_to_one_write_a_second(server):
 
 @pytest.mark.parametrize("cancelled", [0, 1])
 async def test_a_cancelled_writer_takes_no_other_with_it(server, cancelled):
-    array = create(server.s3())._inner
+    array = as_aio(create(server.s3()))
     server.latency = 0.05
     tasks = [asyncio.create_task(array.write((0, n), n + 1)) for n in range(4)]
     await asyncio.sleep(0.02)
@@ -273,7 +274,7 @@ async def test_arrays_of_one_url_in_two_places_do_not_combine(server, tmp_path, 
             "endpoints": [server.s3(), other.s3()],
             "stores": [Wrapped(tmp_path / "a"), Wrapped(tmp_path / "b")],
         }
-        one, two = (create(place)._inner for place in places[kind])
+        one, two = (as_aio(create(place)) for place in places[kind])
         assert one.url == two.url
         await asyncio.gather(*((one, two)[n % 2].write((0, n), 1) for n in range(4)))
         assert (await one.read((0, slice(4)))).tolist() == [1, 0, 1, 0]

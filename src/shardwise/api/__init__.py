@@ -1,1 +1,1 @@
-"""The blocking API: thin forwarding to `shardwise.aio`."""
+"""The blocking API. Like `shardwise.aio`, it only forwards to the handles."""

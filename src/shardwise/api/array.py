@@ -6,31 +6,26 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
-from shardwise import aio
-from shardwise.aio.batch_block import BlockingBatch
-from shardwise.aio.progress import Progress, tracking
-from shardwise.aio.properties import ArrayProperties, Shape
-from shardwise.aio.reader import Explanation
+from shardwise.api.dask_blocks import to_dask
+from shardwise.api.html import array_html
 from shardwise.api.node import Node, block
+from shardwise.engine.explaining import Explanation
+from shardwise.engine.progress import Progress
 from shardwise.format.creation import ShapeLike
-from shardwise.format.metadata import ArrayMetadata
-from shardwise.plan.selection import Mode, Selection, select
+from shardwise.format.layout import Shape
+from shardwise.handles.array import ArrayHandle
+from shardwise.handles.batch_block import BlockingBatch
+from shardwise.handles.properties import ArrayProperties
+from shardwise.plan.selection import Mode
 
 
-class Array(Node[aio.Array], ArrayProperties):
+class Array(Node[ArrayHandle], ArrayProperties):
     """A Zarr array that is indexed like NumPy's. Any number of threads may share it."""
 
-    @property
-    def _metadata(self) -> ArrayMetadata:  # type: ignore[override]
-        return self._inner._metadata
-
-    def __repr__(self) -> str:
-        return repr(self._inner).replace(".aio.", ".", 1)
+    _name = "shardwise.Array"
 
     def _repr_html_(self) -> str:
-        from shardwise.api.html import array_html
-
-        return array_html(self._inner)
+        return array_html(self, self._handle.metadata)
 
     def __len__(self) -> int:
         if not self.shape:
@@ -50,76 +45,52 @@ class Array(Node[aio.Array], ArrayProperties):
         return values if dtype is None else values.astype(dtype, copy=False)
 
     def __getitem__(self, selection: Any) -> Any:
-        inner, chosen = self._inner, select(selection, self.shape)
-        small = None if inner._batch else inner._engine.reader.read_small(chosen)
-        return self._read([chosen])[0] if small is None else small
+        return self._handle.read_blocking([self._handle.select(selection)])[0]
 
     def __setitem__(self, selection: Any, values: ArrayLike) -> None:
-        self._write(select(selection, self.shape), values)
+        self.write(selection, values)
 
     @property
     def oindex(self) -> "Indexer":
         """Lists and masks apply to their axes one by one, as with `np.ix_`."""
-        return Indexer(self, "outer")
+        return Indexer(self._handle, "outer")
 
     @property
     def vindex(self) -> "Indexer":
         """Lists pair up as the coordinates of points, whose axes come first in the result."""
-        return Indexer(self, "points")
+        return Indexer(self._handle, "points")
 
     def read(
         self, selection: Any = ..., *, out: NDArray[Any] | None = None, progress: Progress = False
     ) -> Any:
         """`array[selection]`, optionally into `out`."""
-        return self._read([select(selection, self.shape)], out, progress)[0]
+        return self._handle.read_blocking([self._handle.select(selection)], out, progress)[0]
 
     def read_many(self, selections: Iterable[Any], *, progress: Progress = False) -> list[Any]:
         """Many reads in one plan: each index and each chunk is fetched once."""
-        shape = self.shape
-        return self._read([select(selection, shape) for selection in selections], None, progress)
+        return self._handle.read_blocking([*map(self._handle.select, selections)], None, progress)
 
     def iter_many(self, selections: Iterable[Any]) -> Iterator[Any]:
         """As `read_many`, but lazily, reading ahead within the memory budget."""
-        with contextlib.closing(self._inner._prefetch(selections)) as jobs:
+        with contextlib.closing(self._handle.read_ahead(selections)) as jobs:
             for job in jobs:
                 yield from job.wait()
 
-    def _read(
-        self,
-        selections: list[Selection],
-        out: NDArray[Any] | None = None,
-        progress: Progress = False,
-    ) -> list[Any]:
-        inner = self._inner
-        if inner._batch:
-            block(inner._flush())
-        with (
-            inner._reading(selections, out) as (wanted, results),
-            tracking(progress, "read") as advance,
-        ):
-            inner._engine.read_blocking(wanted, advance)
-        return results
-
     def explain(self, selection: Any = ...) -> Explanation:
         """The shards, requests and bytes of a read. Fetches indexes, but no chunks."""
-        return block(self._inner.explain(selection))
+        return block(self._handle.stored.explain(self._handle.select(selection)))
 
     def stored_chunks(self) -> list[Shape]:
         """The stored chunks, by their place in the grid of chunks. Lists the store."""
-        return block(self._inner.stored_chunks())
+        return block(self._handle.stored_chunks())
 
     def to_dask(self, chunks: Any = "auto") -> Any:
         """A lazy dask array, whose blocks suit the shards unless `chunks` says otherwise."""
-        from shardwise.integrations.dask import to_dask
-
         return to_dask(self, chunks)
 
     def write(self, selection: Any, values: ArrayLike, *, progress: Progress = False) -> None:
         """`array[selection] = values`."""
-        self._write(select(selection, self.shape), values, progress)
-
-    def _write(self, selection: Selection, values: Any, progress: Progress = False) -> None:
-        if rest := self._inner._begin_write(selection, values, progress):
+        if rest := self._handle.begin_write(self._handle.select(selection), values, progress):
             block(rest)
 
     def batch(self) -> contextlib.AbstractContextManager[None]:
@@ -127,30 +98,31 @@ class Array(Node[aio.Array], ArrayProperties):
 
         It is no transaction: the writes are stored even if the block raises, and before any read.
         """
-        inner = self._inner
-        return BlockingBatch(inner._enter_batch, lambda it: block(inner._leave_batch(it)))
+        handle = self._handle
+        return BlockingBatch(handle.enter_batch, lambda it: block(handle.leave_batch(it)))
 
     def refresh(self) -> None:
         """Read the metadata again, and so see what others have appended, set or replaced."""
-        block(self._inner.refresh())
+        block(self._handle.refresh())
 
     def resize(self, shape: ShapeLike) -> None:
         """Values outside the new shape are erased: growing again shows the fill value there."""
-        block(self._inner.resize(shape))
+        block(self._handle.resize(shape))
 
     def append(self, values: ArrayLike, axis: int = 0) -> Shape:
         """Grow along an axis by these values, and return the new shape. Many may append at once."""
-        return block(self._inner._begin_append(values, axis))
+        return block(self._handle.begin_append(values, axis))
 
 
 class Indexer:
     """Indexing under the rules of `oindex` or `vindex`."""
 
-    def __init__(self, array: Array, mode: Mode) -> None:
-        self._array, self._mode = array, mode
+    def __init__(self, handle: ArrayHandle, mode: Mode) -> None:
+        self._handle, self._mode = handle, mode
 
     def __getitem__(self, selection: Any) -> Any:
-        return self._array._read([select(selection, self._array.shape, self._mode)])[0]
+        return self._handle.read_blocking([self._handle.select(selection, self._mode)])[0]
 
     def __setitem__(self, selection: Any, values: ArrayLike) -> None:
-        self._array._write(select(selection, self._array.shape, self._mode), values)
+        if rest := self._handle.begin_write(self._handle.select(selection, self._mode), values):
+            block(rest)

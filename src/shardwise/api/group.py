@@ -4,25 +4,26 @@ import contextlib
 from collections.abc import Iterator, Mapping
 from typing import Any, Unpack
 
-from shardwise import aio
-from shardwise.aio.creation import ArrayArguments
 from shardwise.api.array import Array
 from shardwise.api.node import Node, block
 from shardwise.errors import NoSuchMemberError
+from shardwise.handles.array import ArrayHandle
+from shardwise.handles.creation import ArrayArguments
+from shardwise.handles.group import GroupHandle
 
 
-def wrap(node: aio.Array | aio.Group) -> "Array | Group":
-    return Array(node) if isinstance(node, aio.Array) else Group(node)
+def wrap(handle: ArrayHandle | GroupHandle) -> "Array | Group":
+    return Array(handle) if isinstance(handle, ArrayHandle) else Group(handle)
 
 
-class Group(Node[aio.Group]):
+class Group(Node[GroupHandle]):
     """A Zarr group. Its members are opened with its own options."""
 
     def __repr__(self) -> str:
         return f"<shardwise.Group {self.url}>"
 
     def __getitem__(self, path: str) -> "Array | Group":
-        return wrap(block(self._inner.getitem(path)))
+        return wrap(self._handle.store.block(self._handle.member(path)))
 
     def get(self, path: str, default: Any = None) -> Any:
         with contextlib.suppress(NoSuchMemberError):
@@ -43,31 +44,28 @@ class Group(Node[aio.Group]):
 
     def keys(self) -> list[str]:
         """The names of the arrays and groups directly in this one, sorted."""
-        return block(self._inner.keys())
+        return [*block(self._handle.children())]
 
     def members(self) -> "list[tuple[str, Array | Group]]":
-        return [(name, wrap(member)) for name, member in block(self._inner.members())]
+        return [(name, wrap(member)) for name, member in block(self._handle.members())]
 
     def arrays(self) -> list[tuple[str, Array]]:
-        return [(name, node) for name, node in self._members("array") if isinstance(node, Array)]
+        found = block(self._handle.members(but="group"))
+        return [(name, Array(it)) for name, it in found if isinstance(it, ArrayHandle)]
 
     def groups(self) -> "list[tuple[str, Group]]":
-        return [(name, node) for name, node in self._members("group") if isinstance(node, Group)]
-
-    def _members(self, kind: str) -> "list[tuple[str, Array | Group]]":
-        return [(name, wrap(member)) for name, member in block(self._inner._members(kind))]
+        found = block(self._handle.members(but="array"))
+        return [(name, Group(it)) for name, it in found if isinstance(it, GroupHandle)]
 
     def create_array(self, name: str, **arguments: Unpack[ArrayArguments]) -> Array:
         """As `shardwise.create_array`. Missing groups on the way are made."""
-        return Array(block(self._inner._begin_array(name, arguments)))
+        return Array(block(self._handle.begin_array(name, arguments)))
 
     def create_group(
         self, name: str, *, attributes: Mapping[str, Any] | None = None, overwrite: bool = False
     ) -> "Group":
-        return Group(
-            block(self._inner.create_group(name, attributes=attributes, overwrite=overwrite))
-        )
+        return Group(block(self._handle.create_group(name, attributes, overwrite)))
 
     def require_group(self, name: str) -> "Group":
         """The group of that name, made if there is none."""
-        return Group(block(self._inner.require_group(name)))
+        return Group(block(self._handle.require_group(name)))

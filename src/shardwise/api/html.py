@@ -3,22 +3,23 @@
 import math
 from html import escape
 
-from shardwise import aio
+from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.summary import codec_names, shape_text, size_text
+from shardwise.handles.properties import ArrayProperties
 
 SIDE = 160  # pixels
 LEAST_SIDE = 24
 LEAST_SPACING = 3  # between lines, below which they would only be a grey area
 
 
-def array_html(array: aio.Array) -> str:
+def array_html(array: ArrayProperties, metadata: ArrayMetadata) -> str:
     rows = {
         "Shape": f"{shape_text(array.shape)} ({size_text(array.nbytes)})",
         "Dimensions": ", ".join(name or "-" for name in array.dimension_names or ()),
         "Type": f"{array.dtype}, fill value {array.fill_value}",
         "Shards": _pieces(array, array.shards) if array.shards else "none",
         "Chunks": _pieces(array, array.chunks),
-        "Codecs": ", ".join(codec_names(array._document)),
+        "Codecs": ", ".join(codec_names(metadata)),
         "Format": f"Zarr v{array.zarr_format}",
     }
     cells = "".join(
@@ -33,14 +34,14 @@ def array_html(array: aio.Array) -> str:
     )
 
 
-def _pieces(array: aio.Array, shape: tuple[int, ...]) -> str:
+def _pieces(array: ArrayProperties, shape: tuple[int, ...]) -> str:
     count = math.prod(-(-length // side) for length, side in zip(array.shape, shape))
     return (
         f"{count:,} of {shape_text(shape)} ({size_text(math.prod(shape) * array.dtype.itemsize)})"
     )
 
 
-def _drawing(array: aio.Array) -> str:
+def _drawing(array: ArrayProperties) -> str:
     """The last two axes."""
     if not (array.ndim and array.size):
         return ""

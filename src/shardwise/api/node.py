@@ -2,14 +2,13 @@
 
 import copy
 from collections.abc import Coroutine, Iterator, Mapping, MutableMapping
-from typing import Any, Generic, Self, TypeVar
+from typing import Any, Self, TypeVar
 
-from shardwise import runtime
-from shardwise.aio import node
-from shardwise.traffic.channel import Stats
+from shardwise.concurrency import runtime
+from shardwise.handles.node import NodeHandle, checked_attributes
+from shardwise.handles.properties import H, NodeProperties
 
 T = TypeVar("T")
-Inner = TypeVar("Inner", bound=node.Node)
 
 
 def block(coroutine: Coroutine[Any, Any, T]) -> T:
@@ -19,70 +18,47 @@ def block(coroutine: Coroutine[Any, Any, T]) -> T:
 class Attributes(MutableMapping[str, Any]):
     """A node's attributes. Each change is stored at once."""
 
-    def __init__(self, owner: node.Node) -> None:
+    def __init__(self, owner: NodeHandle) -> None:
         self._owner = owner
 
-    @property
-    def _known(self) -> dict[str, Any]:
-        return self._owner._document.get("attributes") or {}
-
     def __getitem__(self, name: str) -> Any:
-        return copy.deepcopy(self._known[name])
+        return copy.deepcopy(self._owner.attributes[name])
 
     def __iter__(self) -> Iterator[str]:
-        return iter(self._known)
+        return iter(self._owner.attributes)
 
     def __len__(self) -> int:
-        return len(self._known)
+        return len(self._owner.attributes)
 
     def __setitem__(self, name: str, value: Any) -> None:
         self.update({name: value})
 
     def __delitem__(self, name: str) -> None:
-        if name not in self._known:
+        if name not in self._owner.attributes:
             raise KeyError(name)
-        block(self._owner._change_attributes(lambda old: {k: old[k] for k in old if k != name}))
+        block(self._owner.change_attributes(lambda old: {k: old[k] for k in old if k != name}))
 
     def __repr__(self) -> str:
-        return repr(self._known)
+        return repr(self._owner.attributes)
 
     def update(self, *args: Any, **named: Any) -> None:
         """In one write."""
-        block(self._owner.update_attributes(dict(*args, **named)))
+        new = checked_attributes(dict(*args, **named))
+        block(self._owner.change_attributes(lambda old: old | new))
 
     def put(self, attributes: Mapping[str, Any]) -> None:
         """Replace them all."""
-        new = node.checked_attributes(attributes)
-        block(self._owner._change_attributes(lambda _: new))
+        new = checked_attributes(attributes)
+        block(self._owner.change_attributes(lambda _: new))
 
     def asdict(self) -> dict[str, Any]:
-        return copy.deepcopy(self._known)
+        return copy.deepcopy(self._owner.attributes)
 
 
-class Node(Generic[Inner]):
-    def __init__(self, inner: Inner) -> None:
-        self._inner = inner
-
-    @property
-    def url(self) -> str:
-        return self._inner.url
-
-    @property
-    def zarr_format(self) -> int:
-        return self._inner.zarr_format
-
-    @property
-    def read_only(self) -> bool:
-        return self._inner.read_only
-
+class Node(NodeProperties[H]):
     @property
     def attrs(self) -> Attributes:
-        return Attributes(self._inner)
-
-    @property
-    def stats(self) -> Stats:
-        """Requests, bytes, retries and hedges since opening, and the present limit."""
-        return self._inner.stats
+        return Attributes(self._handle)
 
     def update_attributes(self, attributes: Mapping[str, Any]) -> Self:
         self.attrs.update(attributes)

@@ -1,45 +1,45 @@
 """Opening and creating arrays and groups, blocking."""
 
 from collections.abc import Mapping
-from typing import Any, Literal, Unpack
+from typing import Any, Unpack
 
-from shardwise import aio, runtime
-from shardwise.aio import opening
-from shardwise.aio.opening import CreateArguments, Mode, OpenArguments
 from shardwise.api.array import Array
 from shardwise.api.group import Group, wrap
 from shardwise.api.node import block
-from shardwise.traffic.opened import StoreLike
+from shardwise.handles import opening
+from shardwise.handles.group import GroupHandle
+from shardwise.handles.opening import CreateArguments, GroupMode, Mode, OpenArguments
+from shardwise.traffic.folder import StoreLike
 
 
 def open(url: StoreLike, mode: Mode = "r", **arguments: Unpack[OpenArguments]) -> Array | Group:
     """The array or group at a URL, whichever it is."""
     store, options = opening.prepare(url, mode, arguments)
-    run = runtime.inline if store.channel.direct else block
-    return wrap(run(opening.load(store, options, expect_group=False)))
+    return wrap(store.block(opening.load(store, options)))
 
 
 def open_array(url: StoreLike, mode: Mode = "r", **arguments: Unpack[OpenArguments]) -> Array:
     """Open a Zarr v3 or v2 array; with mode "r+", for writing too."""
-    if isinstance(node := open(url, mode, **arguments), Group):
-        raise block(opening.not_an_array(node._inner))
-    return node
+    store, options = opening.prepare(url, mode, arguments)
+    if isinstance(handle := store.block(opening.load(store, options)), GroupHandle):
+        raise block(opening.not_an_array(handle))
+    return Array(handle)
 
 
 def open_group(
     url: StoreLike,
-    mode: Literal["r", "r+", "a", "w", "w-"] = "r",
+    mode: GroupMode = "r",
     *,
     use_consolidated: bool | None = True,
     **arguments: Unpack[OpenArguments],
 ) -> Group:
     """Mode "a" creates the group if need be, "w" replaces what is there, and "w-" will not."""
-    return Group(block(aio.open_group(url, mode, use_consolidated=use_consolidated, **arguments)))
+    return Group(block(opening.open_group(url, mode, use_consolidated, arguments)))
 
 
 def create_array(url: StoreLike, **arguments: Unpack[CreateArguments]) -> Array:
     """Create a Zarr v3 array from `shape` and `dtype`, or from `data`. It is sharded by default."""
-    return Array(block(opening.plan_array(url, arguments).carry_out()))
+    return Array(block(opening.new_array(url, arguments).create()))
 
 
 def create_group(
@@ -50,13 +50,11 @@ def create_group(
     **arguments: Unpack[OpenArguments],
 ) -> Group:
     """Create a Zarr v3 group."""
-    return Group(
-        block(aio.create_group(url, attributes=attributes, overwrite=overwrite, **arguments))
-    )
+    return Group(block(opening.create_group(url, attributes, overwrite, arguments)))
 
 
 def consolidate_metadata(
     url: StoreLike, *, storage_options: Mapping[str, Any] | None = None
 ) -> Group:
     """Copy the metadata of all nodes below a group into it, so that one request opens them all."""
-    return Group(block(aio.consolidate_metadata(url, storage_options=storage_options)))
+    return Group(block(opening.consolidate_group(url, storage_options)))

@@ -11,7 +11,7 @@ from shardwise.cli.options import Account, account_options
 from shardwise.cli.reporting import LOG_LEVELS, byte_bar, logging_at
 
 if TYPE_CHECKING:
-    from shardwise.conversion.running import ConvertedArray
+    from shardwise.conversion.convert import ConvertedArray
 
 
 @click.command()
@@ -65,9 +65,9 @@ def convert(
     account: Account,
 ) -> None:
     """Convert Zarr v2, v3 or OME-Zarr to sharded Zarr v3."""
-    from shardwise.conversion.options import Wishes
-    from shardwise.conversion.running import Conversion
+    from shardwise.conversion.convert import Conversion
     from shardwise.conversion.survey import node_at
+    from shardwise.conversion.wishes import Wishes
 
     began, wishes = time.monotonic(), Wishes.parse(chunk, shard, compression, write_v2)
     # From a public bucket to one's own, it is the source that takes no credentials.

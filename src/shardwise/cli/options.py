@@ -1,12 +1,13 @@
 """Options that several commands share."""
 
 import functools
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, fields
 from typing import Any
 
 import click
+
+from shardwise.store.registry import scheme_of
 
 
 @dataclass(frozen=True)
@@ -22,11 +23,12 @@ class Account:
     def storage_options(self, url: str) -> dict[str, Any]:
         """Those that apply to a URL, since one command may name stores of several kinds."""
         options: dict[str, Any] = {"skip_signature": self.anonymous}
-        if re.match("s3://", url, re.IGNORECASE):
+        scheme = scheme_of(url)
+        if scheme == "s3":
             options |= {"endpoint": self.endpoint, "region": self.region, "profile": self.profile}
-        elif re.match("gc?s://", url, re.IGNORECASE):
+        elif scheme == "gs":
             options |= {"base_url": self.endpoint}
-        elif re.match("https?://", url, re.IGNORECASE):
+        elif scheme in ("http", "https"):
             options = {}
         else:
             return {}

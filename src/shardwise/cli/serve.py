@@ -59,7 +59,7 @@ def serve(mounts: tuple[str, ...], max_slice: str, account: Account, **flags: An
     arguments.
     """
     from shardwise.service import server
-    from shardwise.service.mounts import open_stores
+    from shardwise.service.datasets.mounts import open_stores
     from shardwise.service.settings import Settings
 
     if (token := os.environ.get("SHARDWISE_TOKEN")) is not None and not token.strip():

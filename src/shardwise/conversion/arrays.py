@@ -5,10 +5,11 @@ from typing import Any, NamedTuple
 
 from shardwise.conversion import encoding, grids, masks
 from shardwise.conversion.ome import Warn
-from shardwise.conversion.options import Shape, Wishes
+from shardwise.conversion.wishes import Wishes
 from shardwise.format import creation, dtypes, layout
-from shardwise.format.documents import Document
+from shardwise.format.documents import Document, optional
 from shardwise.format.dtypes import Array as Values
+from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
 
 CHUNKS_PER_SHARD = 1000
@@ -85,8 +86,7 @@ def extensions(document: Document) -> Document:
     return {
         name: value
         for name, value in document.items()
-        if isinstance(value, dict) and value.get("must_understand") is False
-        if name != "consolidated_metadata"
+        if optional(value) and name != "consolidated_metadata"
     }
 
 

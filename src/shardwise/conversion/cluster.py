@@ -1,4 +1,4 @@
-"""Tiles on a dask.distributed cluster. A tile may run twice, as it writes the same objects."""
+"""Regions on a dask.distributed cluster. A region may run twice, as it writes the same objects."""
 
 import concurrent.futures
 import contextlib
@@ -6,17 +6,18 @@ import itertools
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from shardwise import runtime
-from shardwise.conversion.copying import Copier, Job, Outcome, Route
+from shardwise.concurrency import runtime
+from shardwise.concurrency.budget import Budget
+from shardwise.conversion.copier import Action, Copier, Outcome, Route
 from shardwise.conversion.marker import MARKER
 from shardwise.conversion.overlap import probe
+from shardwise.conversion.partition import Region
 from shardwise.conversion.survey import log
-from shardwise.conversion.tiles import Tile
 from shardwise.errors import InvalidArgumentError, MissingExtraError, NotFoundError, StoreError
-from shardwise.traffic.opened import OpenedStore
+from shardwise.traffic.folder import StoreFolder
 
-TASK_BYTES = 64 << 20  # small tiles travel together, up to this or to TASK_TILES
-TASK_TILES = 64
+TASK_BYTES = 64 << 20  # small regions travel together, up to this or to TASK_REGIONS
+TASK_REGIONS = 64
 TASKS_PER_THREAD = 2
 CONNECT_SECONDS = 10
 
@@ -42,13 +43,13 @@ def connect(address: str) -> Iterator[Any]:
         yield client
 
 
-async def check_shared(client: Any, target: OpenedStore) -> None:
+async def check_shared(client: Any, target: StoreFolder) -> None:
     """Raises unless every worker's destination is ours, and not a folder of the same name."""
     async with probe(target) as key:
         await runtime.current().work(client.run, _check_seen, target, key)
 
 
-def _check_seen(target: OpenedStore, key: str) -> None:
+def _check_seen(target: StoreFolder, key: str) -> None:
     try:
         runtime.current().block(target.head(key))
     except NotFoundError:
@@ -60,25 +61,24 @@ def _check_seen(target: OpenedStore, key: str) -> None:
 
 def run(
     client: Any,
-    work: Iterable[tuple[Route, Iterable[Tile]]],
-    max_memory: int,
-    job: Job,
-    marked: OpenedStore | None,
+    work: Iterable[tuple[Route, Iterable[Region]]],
+    action: Action,
+    marked: StoreFolder | None,
     advance: Callable[[float], object],
 ) -> Outcome:
     """Each task first looks for the marker in `marked`, as a worker may have joined late."""
     import distributed
 
-    tasks = ((route, some) for route, tiles in work for some in _bundles(tiles))
+    tasks = ((route, some) for route, regions in work for some in _bundles(regions))
     running: Any = distributed.as_completed(loop=client.loop)  # type: ignore[no-untyped-call]
     weights, outcome = dict[Any, float](), Outcome()
     try:
         while True:
             room = TASKS_PER_THREAD * max(1, sum(client.nthreads().values())) - len(weights)
-            for route, tiles in itertools.islice(tasks, max(0, room)):
-                task = _Task(route, tiles, max_memory, job, marked)
+            for route, regions in itertools.islice(tasks, max(0, room)):
+                task = _Task(route, regions, action, marked)
                 future = client.submit(_carry_out, task, pure=False)
-                weights[future] = sum(tile.weight for tile in tiles)
+                weights[future] = sum(region.weight for region in regions)
                 running.add(future)
             if not weights:
                 return outcome
@@ -91,11 +91,11 @@ def run(
         client.cancel([*weights])
 
 
-def _bundles(tiles: Iterable[Tile]) -> Iterator[list[Tile]]:
-    bundle: list[Tile] = []
-    for tile in tiles:
-        bundle.append(tile)
-        if len(bundle) == TASK_TILES or sum(tile.weight for tile in bundle) >= TASK_BYTES:
+def _bundles(regions: Iterable[Region]) -> Iterator[list[Region]]:
+    bundle: list[Region] = []
+    for region in regions:
+        bundle.append(region)
+        if len(bundle) == TASK_REGIONS or sum(region.weight for region in bundle) >= TASK_BYTES:
             yield bundle
             bundle = []
     if bundle:
@@ -106,13 +106,15 @@ class _Task:
     """No tuple or dataclass, which dask would search for futures and rebuild."""
 
     def __init__(
-        self, route: Route, tiles: list[Tile], max_memory: int, job: Job, marked: OpenedStore | None
+        self, route: Route, regions: list[Region], action: Action, marked: StoreFolder | None
     ) -> None:
-        self.work, self.max_memory, self.marked = [(route, tiles)], max_memory, marked
-        self.job: Job = job
+        self.route, self.regions, self.marked = route, regions, marked
+        self.max_memory = route.source.budget.capacity
+        self.action: Action = action
 
 
 def _carry_out(task: _Task) -> Outcome:
     if task.marked:
         _check_seen(task.marked, MARKER)
-    return runtime.current().block(Copier(task.max_memory, task.job, bool).run(task.work))
+    work = [(task.route.within(Budget(task.max_memory)), task.regions)]
+    return runtime.current().block(Copier(task.action, bool).run(work))

@@ -1,4 +1,4 @@
-"""Comparing a tile with its source, both as any reader would decode them."""
+"""Comparing a region with its source, both as any reader would decode them."""
 
 import contextlib
 import hashlib
@@ -6,16 +6,16 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from shardwise import runtime
-from shardwise.aio.array import Array
-from shardwise.aio.node import Options
-from shardwise.conversion import grids, stored
-from shardwise.conversion.tiles import Block, Tiler
+from shardwise.concurrency import runtime
+from shardwise.concurrency.tasks import each
+from shardwise.conversion import grids
+from shardwise.conversion.partition import Portion
+from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import CorruptDataError, NotFoundError
-from shardwise.format.dtypes import Array as Values
+from shardwise.format.dtypes import Array
 from shardwise.format.filters import flat_bytes
-from shardwise.traffic.opened import OpenedStore
-from shardwise.traffic.tasks import each
+from shardwise.plan.selection import select
+from shardwise.traffic.folder import StoreFolder
 
 
 class MismatchError(Exception):
@@ -26,14 +26,15 @@ class MismatchError(Exception):
         self.keys = keys
 
 
-async def compare(source: Array, target: Array, tiler: Tiler, blocks: list[Block]) -> None:
-    target = Array(target._store, target._document, Options(max_memory=tiler.memory))
-    metadata, store, box = target._metadata, target._store, grids.whole(target.shape)
-    chunks = np.concatenate([block.chunks for block in blocks])
+async def compare(
+    source: StoredArray, target: StoredArray, portions: list[Portion], at_once: int
+) -> None:
+    metadata, store = target.metadata, target.store
+    chunks = np.concatenate([portion.chunks for portion in portions])
     objects = [*grids.grouped(chunks // np.array(metadata.grid, np.int64))]
     keys = [metadata.key(tuple(position.tolist())) for position, _ in objects]
     # On a disk, an array with no object yet has no folder either, and cannot be read.
-    blank = bool(store.channel.direct) and not await _has_any(store, keys)
+    blank = bool(store.features.blocking) and not await _has_any(store, keys)
 
     @contextlib.contextmanager
     def blaming_the_target() -> Iterator[None]:
@@ -42,30 +43,38 @@ async def compare(source: Array, target: Array, tiler: Tiler, blocks: list[Block
         except CorruptDataError as error:
             raise MismatchError(error, [store.folder + key for key in keys]) from error
 
-    async def compare_block(block: Block) -> None:
-        boxes = [box.part(chunk, target.chunks).slices for chunk in block.chunks]
+    async def compare_portion(portion: Portion) -> None:
+        boxes = grids.whole(metadata.shape).covered_by(portion.chunks, metadata.chunks)
         with blaming_the_target():
-            new = [] if blank else await target.read_many(boxes)
-        old = await source.read_many(boxes)
-        new = new or [np.broadcast_to(metadata.fill, np.shape(values)) for values in old]
-        same = await runtime.current().work(lambda: [*map(_identical, old, new)])
-        with blaming_the_target():
-            if not all(same):
-                chunk = tuple(block.chunks[same.index(False)].tolist())
+            new = [] if blank else await _read(target, boxes)
+        old = await _read(source, boxes)
+        new = new or [np.full(box.shape, metadata.fill) for box in boxes]
+        differences = await runtime.current().work(lambda: [*map(_difference, old, new)])
+        for box, at in zip(boxes, differences):
+            if at is not None:
+                chunk = tuple((a + b) // n for a, b, n in zip(box.start, at, metadata.chunks))
                 name = store.locate(metadata.key(metadata.find_chunk(chunk)[0]))
-                raise CorruptDataError(f"{name}: chunk {chunk} differs from the source")
+                with blaming_the_target():
+                    raise CorruptDataError(f"{name}: chunk {chunk} differs from the source")
 
     with blaming_the_target():
         for key, (position, rows) in zip(keys, objects if metadata.sharding and not blank else ()):
-            held = np.concatenate([chunks[rows], await stored.chunks_in(target, position)])
+            held = np.concatenate([chunks[rows], await target.chunks_in(tuple(position.tolist()))])
             if len(grids.distinct(held)) > len(rows):
                 raise CorruptDataError(
                     f"{store.locate(key)}: holds chunks that the source does not"
                 )
-    await each(compare_block, blocks, lambda: tiler.ahead)
+    await each(compare_portion, portions, lambda: at_once)
 
 
-async def _has_any(store: OpenedStore, keys: list[str]) -> bool:
+async def _read(array: StoredArray, boxes: list[grids.Box]) -> list[Array]:
+    shape, dtype = array.metadata.shape, array.metadata.dtype
+    wanted = [(select(box.slices, shape), np.empty(box.shape, dtype)) for box in boxes]
+    await array.read(wanted)
+    return [values for _, values in wanted]
+
+
+async def _has_any(store: StoreFolder, keys: list[str]) -> bool:
     for key in keys:
         with contextlib.suppress(NotFoundError):
             await store.head(key)
@@ -73,8 +82,8 @@ async def _has_any(store: OpenedStore, keys: list[str]) -> bool:
     return False
 
 
-async def same_file(source: OpenedStore, target: OpenedStore, key: str) -> bool:
-    async def digest(store: OpenedStore) -> bytes:
+async def same_file(source: StoreFolder, target: StoreFolder, key: str) -> bool:
+    async def digest(store: StoreFolder) -> bytes:
         found = hashlib.sha256()
         async for piece in (await store.read(key)).stream():
             found.update(piece)
@@ -83,9 +92,12 @@ async def same_file(source: OpenedStore, target: OpenedStore, key: str) -> bool:
     return await _has_any(target, [key]) and await digest(source) == await digest(target)
 
 
-def _identical(old: Values, new: Values) -> bool:
-    """Bit for bit, so that a NaN equals itself."""
-    old, new = np.asarray(old), np.asarray(new)
+def _difference(old: Array, new: Array) -> list[int] | None:
+    """The first place where they differ. Bit for bit, so that a NaN equals itself."""
     if old.dtype.hasobject:
-        return bool(np.array_equal(old, new))
-    return bool(np.array_equal(flat_bytes(old), flat_bytes(new)))
+        differs = np.ravel(old != new)
+    else:
+        differs = np.not_equal(flat_bytes(old), flat_bytes(new))
+    if not differs.any():
+        return None
+    return [*map(int, np.unravel_index(differs.argmax() // (differs.size // old.size), old.shape))]

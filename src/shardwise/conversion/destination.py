@@ -4,16 +4,13 @@ Objects appear whole or not at all, so those that are there are the record of pr
 """
 
 import contextlib
-import os
-import shutil
 from typing import Literal
 
-from shardwise import runtime
-from shardwise.aio.consolidation import check_ancestors, tell_ancestors
+from shardwise.concurrency.tasks import each
 from shardwise.conversion import overlap
-from shardwise.conversion.marker import ERASING, MARKER, Claim
-from shardwise.conversion.planning import Plan
-from shardwise.conversion.survey import Survey, below, is_scratch
+from shardwise.conversion.marker import ERASING, MARKER, MarkerClaim
+from shardwise.conversion.plan import ConversionPlan
+from shardwise.conversion.survey import LIKE_A_CHUNK, Survey, ancestors, below, is_leftover
 from shardwise.errors import (
     AlreadyExistsError,
     InvalidArgumentError,
@@ -23,8 +20,9 @@ from shardwise.errors import (
 from shardwise.format import documents
 from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import METADATA_NAMES, Document
-from shardwise.traffic.opened import OpenedStore
-from shardwise.traffic.tasks import each
+from shardwise.nodes.consolidation import check_ancestors, tell_ancestors
+from shardwise.nodes.creating import erase
+from shardwise.traffic.folder import StoreFolder
 
 State = Literal["empty", "to erase", "begun", "complete"]
 
@@ -32,8 +30,8 @@ _CHECKED_APART = ("metadata", "chunks", "versions", "checksum")
 
 
 class Destination:
-    def __init__(self, store: OpenedStore) -> None:
-        self._store, self.claim = store, Claim(store)
+    def __init__(self, store: StoreFolder) -> None:
+        self._store, self.claim = store, MarkerClaim(store)
         self.state: State = "empty"
 
     async def inspect(self, resume: bool, overwrite: bool) -> None:
@@ -63,18 +61,18 @@ class Destination:
 
     async def _names(self) -> set[str]:
         listed = self._store.list(recursive=False)
-        return {key async for key, _ in listed if key and not is_scratch(key)}
+        return {key async for key, _ in listed if key and not is_leftover(key)}
 
     @property
     def begun_without_checksum(self) -> bool:
         return self.state == "begun" and not (self.claim.seen or {}).get("checksum")
 
-    def is_of_same_objects(self, plan: Plan) -> bool:
+    def is_of_same_objects(self, plan: ConversionPlan) -> bool:
         """Whether the source's objects are known to be the ones that the marker's run saw."""
         versions = (self.claim.seen or {}).get("versions")
         return versions is not None and versions == plan.marker["versions"]
 
-    def check_resumable(self, plan: Plan) -> None:
+    def check_resumable(self, plan: ConversionPlan) -> None:
         old, new = self.claim.seen or {}, documents.parse(documents.serialize(plan.marker))
         changes = [
             f"{name} was {old.get(name)}, not {value}"
@@ -97,7 +95,7 @@ class Destination:
                 "--overwrite starts again"
             )
 
-    async def has_nodes_of(self, plan: Plan) -> bool:
+    async def has_nodes_of(self, plan: ConversionPlan) -> bool:
         def texts(nodes: Nodes) -> dict[str, bytes]:
             return {p: documents.serialize(dict(sorted(d.items()))) for p, d in nodes.items()}
 
@@ -105,7 +103,19 @@ class Destination:
             return texts((await Survey.of(self._store)).nodes) == texts(plan.nodes)
         return False
 
-    async def begin(self, plan: Plan) -> None:
+    async def extra_files(self, plan: ConversionPlan) -> list[str]:
+        """Those that are neither metadata, nor chunks, nor copies of the source's files."""
+        copies = {MARKER, *plan.files}
+
+        def is_planned(key: str) -> bool:
+            node = max(plan.nodes.keys() & ancestors(key), key=len)
+            name, is_array = key[len(node) :].lstrip("/"), plan.nodes[node]["node_type"] == "array"
+            return name in METADATA_NAMES or bool(is_array and LIKE_A_CHUNK.fullmatch(name))
+
+        keys = (key async for key, _ in self._store.list() if key and not key.endswith("/"))
+        return [k async for k in keys if not (k in copies or is_leftover(k) or is_planned(k))]
+
+    async def begin(self, plan: ConversionPlan) -> None:
         store, claim = self._store, self.claim
         await check_ancestors(store)
         if self.state == "begun":
@@ -128,10 +138,7 @@ class Destination:
         store = self._store
         await each(store.delete, METADATA_NAMES)  # first, so that it never opens half gone
         await self._tell_ancestors()
-        if folder := overlap.folder_of(store):
-            await runtime.current().work(_erase_folder, folder)
-        else:
-            await each(store.delete, [e.key async for e in store.list() if e.key != MARKER])
+        await erase(store, keep=MARKER)
 
     async def _tell_ancestors(self) -> None:
         for zarr_format in (2, 3):
@@ -162,9 +169,3 @@ class Destination:
             await self._tell_ancestors()
             await self.check_still_ours()
             await self._store.delete(MARKER)
-
-
-def _erase_folder(folder: os.PathLike[str]) -> None:
-    for entry in [*os.scandir(folder)]:
-        if entry.name != MARKER:  # what a link points to is not ours to remove
-            (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)

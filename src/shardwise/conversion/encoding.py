@@ -3,13 +3,13 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
-from shardwise.conversion.options import Shape, Wishes
+from shardwise.conversion.wishes import Wishes
 from shardwise.format import creation
-from shardwise.format.codecs import listed_in_v2
 from shardwise.format.compressors import BLOSC_SHUFFLES, blosc_shuffle
 from shardwise.format.documents import Document, extension
 from shardwise.format.dtypes import DType
 from shardwise.format.filters import CHECKSUMS
+from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
 
 _SETTINGS = {
@@ -78,15 +78,16 @@ def choose(
     source: ArrayMetadata, wishes: Wishes, same_chunks: bool, warn: Callable[[str], None]
 ) -> tuple[Encoding, bool]:
     """The new encoding, and whether the source's chunks are in it already."""
-    axes, listed, nested = _inner_codecs(source)
-    kept = [_portable(name, options, source.dtype) for name, options in listed]
+    chain, sharding, axes = source.codec_chain, source.sharding, source.codec_chain.axes
+    listed = [codec for codec in chain.leaves() if codec.name not in _LAYOUT_CODECS]
+    kept = [_portable(codec.name, codec.settings, source.dtype) for codec in listed]
     own = [codec for codec in kept if codec]
     if wishes.compression is not None:
         settings = {codec["name"]: codec for codec in own}
         wanted = [settings.get(name, name) for name in wishes.compression]
     else:
         wanted = [*own]
-        lost = [name for (name, _), codec in zip(listed, kept) if not codec]
+        lost = [old.name for old, new in zip(listed, kept) if not new]
         if set(lost) & set(_NUMCODECS_ONLY) and all(c["name"] == "crc32c" for c in own):
             wanted.insert(0, "zstd")
         if set(lost) & set(CHECKSUMS) and {"name": "crc32c"} not in own:
@@ -102,31 +103,11 @@ def choose(
     expressible = not wishes.write_v2 or axes in (plain, plain[::-1])
     # Readers differ on the order in which strings are serialized.
     expressible &= axes == plain or not source.dtype.hasobject
+    # Whether a chunk is itself a shard, or lies in a codec around its shard.
+    nested = chain.shard_depth > bool(sharding) or bool(sharding and sharding.wrappers)
     if same_chunks and expressible and not nested and compressors == kept:
         return Encoding(axes, source.codec.stored.str[0] == ">", compressors), True
     return Encoding(plain, False, compressors), False
-
-
-def _inner_codecs(source: ArrayMetadata) -> tuple[Shape, list[tuple[str, Document]], bool]:
-    """The order of a chunk's axes, its other codecs, and whether it is a shard or in a codec."""
-    document, axes, shards = source.document, _in_order(source.shape), 0
-    if source.zarr_format == 2:
-        listed = listed_in_v2(document)
-        axes = axes[::-1] if document.get("order") == "F" else axes
-        return axes, [codec for codec in listed if codec[0] not in _LAYOUT_CODECS], False
-    listed, waiting = [], [*document["codecs"]]
-    while waiting:
-        name, options = extension(waiting.pop(0), "a codec")
-        if name == "sharding_indexed":
-            shards += 1
-            waiting[:0] = options["codecs"]
-        elif name == "transpose":
-            if (order := options["order"]) != "C":  # letters are from drafts of the spec
-                axes = axes[::-1] if order == "F" else tuple(axes[int(axis)] for axis in order)
-        elif name not in _LAYOUT_CODECS:
-            listed.append((name.removeprefix("numcodecs."), options))
-    sharding = source.sharding
-    return axes, listed, shards > bool(sharding) or bool(sharding and sharding.wrappers)
 
 
 def _portable(name: str, options: Document, dtype: DType) -> Document | None:

@@ -1,12 +1,16 @@
 """Sets of places in a grid, as arrays with a row for each and a column for each axis."""
 
+import itertools
+import math
+import operator
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwise.conversion.options import Shape
 from shardwise.format.chunk import Ints
+from shardwise.format.layout import Shape
+from shardwise.plan.axes import group
 
 
 class Box(NamedTuple):
@@ -18,9 +22,36 @@ class Box(NamedTuple):
         start = tuple(a + p * n for a, p, n in zip(self.start, position.tolist(), shape))
         return Box(start, tuple(min(a + n, b) for a, n, b in zip(start, shape, self.stop)))
 
+    def around(self, positions: Ints, piece: Shape) -> "Box":
+        """What lies in this box of the smallest one that holds these pieces of an array."""
+        start, stop = positions.min(axis=0) * piece, (positions.max(axis=0) + 1) * piece
+        return Box(
+            tuple(map(max, self.start, start.tolist())), tuple(map(min, self.stop, stop.tolist()))
+        )
+
+    def covered_by(self, positions: Ints, piece: Shape) -> list["Box"]:
+        """What these pieces cover of it: one box if they form one, else one for each run."""
+        if len(positions) == math.prod((np.ptp(positions, axis=0) + 1).tolist()):
+            return [self.around(positions, piece)]
+        positions = distinct(positions)
+        steps = np.diff(positions, axis=0)
+        breaks = np.flatnonzero(steps[:, :-1].any(axis=1) | (steps[:, -1] != 1))
+        starts = np.maximum(positions[np.r_[0, breaks + 1]] * piece, self.start)
+        stops = np.minimum((positions[np.r_[breaks, -1]] + 1) * piece, self.stop)
+        sides = np.stack([starts, stops], axis=1)[(starts < stops).all(axis=1)]
+        return [Box(tuple(start), tuple(stop)) for start, stop in sides.tolist()]
+
+    @property
+    def shape(self) -> Shape:
+        return tuple(map(operator.sub, self.stop, self.start))
+
     @property
     def slices(self) -> tuple[slice, ...]:
         return tuple(map(slice, self.start, self.stop))
+
+    def slices_in(self, outer: "Box") -> tuple[Any, ...]:
+        """They give a view, even with no axes."""
+        return *(slice(a - at, b - at) for a, b, at in zip(self.start, self.stop, outer.start)), ...
 
 
 def whole(shape: Shape) -> Box:
@@ -51,18 +82,15 @@ def overlapping(pieces: Ints, piece: Shape, box: Box, part: Shape) -> tuple[Ints
 
 def grouped(positions: Ints) -> Iterator[tuple[Ints, Ints]]:
     """Each distinct position, in order, with the rows that hold it."""
-    order, firsts = _sorted(positions)
-    for first, end in zip(firsts, np.append(firsts[1:], len(order))):
+    order, edges = _sorted(positions)
+    for first, end in itertools.pairwise(edges):
         yield positions[order[first]], order[first:end]
 
 
 def distinct(positions: Ints) -> Ints:
-    order, firsts = _sorted(positions)
-    return positions[order[firsts]]
+    order, edges = _sorted(positions)
+    return positions[order[edges[:-1]]]
 
 
 def _sorted(positions: Ints) -> tuple[Ints, Ints]:
-    order = np.lexsort(positions.T[::-1]) if positions.size else np.arange(len(positions))
-    ordered, new = positions[order], np.ones(len(order), bool)
-    new[1:] = (ordered[1:] != ordered[:-1]).any(axis=1)
-    return order, np.flatnonzero(new)
+    return group([*positions.T] or [np.zeros(len(positions))])  # no axes: all are equal

@@ -7,22 +7,21 @@ import contextlib
 import fcntl
 import secrets
 
-from shardwise.aio.files import read_file
 from shardwise.errors import ConflictError, MetadataError
 from shardwise.format import documents
 from shardwise.format.documents import Document
+from shardwise.nodes.files import read_file
 from shardwise.store.contract import NoConditionsError
-from shardwise.store.local import LocalStore
-from shardwise.traffic.opened import OpenedStore
+from shardwise.traffic.folder import StoreFolder
 
 MARKER = ".shardwise-unfinished.json"
 ERASING = {"erasing": True}
 
 
-class Claim:
+class MarkerClaim:
     """One run's hold on a destination. On a disk it also locks the marker, until `close`."""
 
-    def __init__(self, store: OpenedStore) -> None:
+    def __init__(self, store: StoreFolder) -> None:
         self._store, self._run = store, secrets.token_hex(8)
         self._locks = contextlib.ExitStack()
         self._version: str | None = None
@@ -31,7 +30,7 @@ class Claim:
 
     async def look(self) -> Document | None:
         try:
-            self.seen, self._version = await read_file(self._store, MARKER)
+            self.seen, self._version, _ = await read_file(self._store, MARKER)
         except MetadataError:  # torn by a power cut, so nothing is known of what is there
             self.seen, self._version = ERASING, None
         return self.seen
@@ -66,7 +65,7 @@ class Claim:
 
     def _lock(self) -> None:
         """A lock ends with its process, so it tells a running conversion from a killed one."""
-        if isinstance(self._store.backend, LocalStore):
+        if self._store.features.disk:
             try:
                 file = self._locks.enter_context(open(self._store.locate(MARKER), "r+b"))  # noqa: SIM115
                 fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

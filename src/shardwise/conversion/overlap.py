@@ -8,19 +8,18 @@ from pathlib import Path
 
 from shardwise.conversion.survey import PROBE, below
 from shardwise.errors import AccessDeniedError, InvalidArgumentError, NotFoundError
-from shardwise.store.local import LocalStore
-from shardwise.store.paths import is_worth_listing
-from shardwise.traffic.opened import OpenedStore
+from shardwise.store.local.paths import is_worth_listing
+from shardwise.traffic.folder import StoreFolder
 
 MOST_HOPS = 40  # links in a row, as Linux allows
 
 
-def folder_of(store: OpenedStore) -> Path | None:
+def folder_of(store: StoreFolder) -> Path | None:
     """Where a store is on disk, with links resolved."""
-    return Path(os.path.realpath(store.url)) if isinstance(store.backend, LocalStore) else None
+    return Path(os.path.realpath(store.url)) if store.features.disk else None
 
 
-def _refusal(source: OpenedStore, target: OpenedStore, link: object = "") -> InvalidArgumentError:
+def _refusal(source: StoreFolder, target: StoreFolder, link: object = "") -> InvalidArgumentError:
     way = f" by way of {link}" if link else ""
     return InvalidArgumentError(
         f"{target.url}: the destination overlaps the source {source.url}{way}; "
@@ -28,7 +27,7 @@ def _refusal(source: OpenedStore, target: OpenedStore, link: object = "") -> Inv
     )
 
 
-def check_names(source: OpenedStore, target: OpenedStore) -> None:
+def check_names(source: StoreFolder, target: StoreFolder) -> None:
     if (one := folder_of(source)) and (other := folder_of(target)):
         overlap = _lies_in(one, other) or _lies_in(other, one)
     else:
@@ -39,7 +38,7 @@ def check_names(source: OpenedStore, target: OpenedStore) -> None:
         raise _refusal(source, target)
 
 
-def check_links(source: OpenedStore, target: OpenedStore, erasing: bool) -> None:
+def check_links(source: StoreFolder, target: StoreFolder, erasing: bool) -> None:
     """Erasing removes the destination's own links without following them, so they do no harm."""
     if not ((one := folder_of(source)) and (other := folder_of(target))):
         return
@@ -91,7 +90,7 @@ def _lies_in(path: Path, folder: Path) -> bool:
 
 
 @contextlib.asynccontextmanager
-async def probe(store: OpenedStore) -> AsyncIterator[str]:
+async def probe(store: StoreFolder) -> AsyncIterator[str]:
     """The key of a file that is in the store for the time being, and nowhere else."""
     key = PROBE + secrets.token_hex(8)
     await store.write(key, key.encode())
@@ -101,7 +100,7 @@ async def probe(store: OpenedStore) -> AsyncIterator[str]:
         await store.delete(key)
 
 
-async def check_before_erasing(source: OpenedStore, target: OpenedStore) -> None:
+async def check_before_erasing(source: StoreFolder, target: StoreFolder) -> None:
     """Look for what the names do not tell: one store under two addresses."""
     if folder_of(source) and folder_of(target):
         return
@@ -114,7 +113,7 @@ async def check_before_erasing(source: OpenedStore, target: OpenedStore) -> None
                     raise _refusal(source, target)
 
 
-async def check_unseen(source: OpenedStore, target: OpenedStore, key: str) -> None:
+async def check_unseen(source: StoreFolder, target: StoreFolder, key: str) -> None:
     """Raise if a file that was just written to the destination shows up in the source."""
     if folder_of(source) and folder_of(target):
         return
@@ -124,7 +123,7 @@ async def check_unseen(source: OpenedStore, target: OpenedStore, key: str) -> No
             raise _refusal(source, target)
 
 
-async def _shows(store: OpenedStore, key: str, content: bytes) -> bool:
+async def _shows(store: StoreFolder, key: str, content: bytes) -> bool:
     with contextlib.suppress(NotFoundError, AccessDeniedError):
         return await (await store.read(key)).read() == content
     return False

@@ -10,12 +10,10 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardwise.aio.documents import Found, find
-from shardwise.aio.files import read_file
-from shardwise.aio.inventory import SCRATCH_SUFFIX
-from shardwise.aio.opening import prepare
+from shardwise.concurrency.tasks import each
 from shardwise.conversion import ome
 from shardwise.conversion.marker import MARKER
+from shardwise.engine.inventory import is_scratch, vanished
 from shardwise.errors import (
     InvalidArgumentError,
     MetadataError,
@@ -25,9 +23,10 @@ from shardwise.errors import (
 )
 from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import METADATA_NAMES, Document
+from shardwise.nodes.files import read_file
+from shardwise.nodes.finding import Found, find, node_folder
 from shardwise.store.contract import check_key
-from shardwise.traffic.opened import OpenedStore, StoreLike
-from shardwise.traffic.tasks import each
+from shardwise.traffic.folder import StoreFolder, StoreLike, resolve
 
 OME_XML = "OME/METADATA.ome.xml"
 PROBE = ".shardwise-probe-"
@@ -36,12 +35,12 @@ LIKE_A_CHUNK = re.compile(r"(c|[0-9]+)([./][0-9]+)*")
 log = logging.getLogger("shardwise")
 
 
-def node_at(url: StoreLike, storage_options: Mapping[str, Any] | None) -> OpenedStore:
+def node_at(url: StoreLike, storage_options: Mapping[str, Any] | None) -> StoreFolder:
     """The folder that opening the URL would look in."""
-    return prepare(url, "r", {"storage_options": storage_options})[0]
+    return node_folder(resolve(url, storage_options))
 
 
-def below(store: OpenedStore, path: str) -> OpenedStore:
+def below(store: StoreFolder, path: str) -> StoreFolder:
     return store.child(path) if path else store
 
 
@@ -51,12 +50,19 @@ def ancestors(path: str) -> list[str]:
     return ["/".join(parts[:depth]) for depth in range(len(parts))]
 
 
-def is_scratch(key: str) -> bool:
-    """Whether a file is ours, and only there because a program was killed."""
-    return key.endswith(SCRATCH_SUFFIX) or posixpath.basename(key).startswith(PROBE)
+def is_leftover(key: str) -> bool:
+    """Whether a file or folder is ours, and only there because a program was killed."""
+    return is_scratch(key) or posixpath.basename(key).startswith(PROBE)
 
 
-def sort_out(store: OpenedStore, keys: list[str]) -> tuple[list[str], list[str]]:
+async def check_attributes(store: StoreFolder, node: Document, listed_size: int) -> None:
+    """Raises if a node has none only because a .zattrs of that size could not be had."""
+    lacks = node["zarr_format"] == 2 and not node.get("attributes")
+    if lacks and listed_size > len("{}\n") and (await read_file(store, ".zattrs")).document != {}:
+        raise vanished(store.locate(".zattrs"))
+
+
+def sort_out(store: StoreFolder, keys: list[str]) -> tuple[list[str], list[str]]:
     """Of listed files: those that can be copied, and what is wrong with the others."""
     files, problems = [], []
     for key in keys:
@@ -65,8 +71,8 @@ def sort_out(store: OpenedStore, keys: list[str]) -> tuple[list[str], list[str]]
             problems.append(f"{below(store, folder).url}: is an unfinished conversion")
             continue
         try:
-            if store.channel.direct:  # a broken link may stand for a file or for a whole node
-                store.channel.direct.check_absent(store.folder, [key])
+            if store.features.blocking:  # a broken link may stand for a file or for a whole node
+                store.features.blocking.check_absent(store.folder, [key])
             files.append(key)
         except StoreError as error:
             problems.append(str(error))
@@ -75,7 +81,7 @@ def sort_out(store: OpenedStore, keys: list[str]) -> tuple[list[str], list[str]]
 
 @dataclass
 class Survey:
-    store: OpenedStore
+    store: StoreFolder
     nodes: Nodes = field(default_factory=dict)
     files: list[str] = field(default_factory=list)
     """Those beside the nodes, such as OME-XML."""
@@ -87,7 +93,7 @@ class Survey:
     _reported: set[str] = field(default_factory=set)
 
     @classmethod
-    async def of(cls, store: OpenedStore) -> "Survey":
+    async def of(cls, store: StoreFolder) -> "Survey":
         self = cls(store)
         if (root := await find(store)) is None:
             raise NotFoundError(
@@ -143,8 +149,13 @@ class Survey:
                 self._report(path, f"{where}: is named in the metadata, but is not there")
 
     async def _list(self, path: str) -> None:
-        names = [entry.key async for entry in below(self.store, path).list(recursive=False)]
+        store = below(self.store, path)
+        names = {key: size async for key, size in store.list(recursive=False)}
         own = METADATA_NAMES if path in self.nodes else ()
+        if own:
+            await check_attributes(store, self.nodes[path], names.get(".zattrs", 0))
+        elif unread := names.keys() & {"zarr.json", ".zarray", ".zgroup"}:
+            raise vanished(store.locate(min(unread)))
 
         async def visit(name: str) -> None:
             child = posixpath.join(path, name.removesuffix("/"))
@@ -157,12 +168,12 @@ class Survey:
             except (MetadataError, InvalidArgumentError) as error:
                 self._report(child, error)
 
-        await each(visit, [n for n in names if n and n not in own and not is_scratch(n)])
+        await each(visit, [n for n in names if n and n not in own and not is_leftover(n)])
 
     async def _imply_group(self, path: str) -> None:
         store = self.store.child(path)
         log.warning("%s: holds arrays but has no group metadata; taken as a group", store.url)
-        attributes, _ = await read_file(store, ".zattrs")
+        attributes = (await read_file(store, ".zattrs")).document
         self.nodes[path] = {"node_type": "group", "attributes": attributes}
         with contextlib.suppress(ValueError):
             self.files.remove(f"{path}/.zattrs")

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from shardwise.errors import MetadataError
 from shardwise.format import limits
-from shardwise.format.compressors import Buffer, Step, Zstd
+from shardwise.format.compressors import Buffer, CodecStep, Zstd
 from shardwise.format.dtypes import Array, DType
 from shardwise.format.filters import flat_bytes
 
@@ -45,10 +45,10 @@ class Packed(NamedTuple):
         return b"".join(self.pieces())
 
 
-class Steps:
+class CodecSteps:
     """Steps in a row, each of which knows the most that it may decode to."""
 
-    def __init__(self, steps: Sequence[Step], size: int) -> None:
+    def __init__(self, steps: Sequence[CodecStep], size: int) -> None:
         self.steps, sizes = steps, [size]
         for step in steps:
             sizes.append(step.encoded_size(sizes[-1]))
@@ -74,7 +74,11 @@ class ChunkCodec:
     """
 
     def __init__(
-        self, shape: tuple[int, ...], axes: tuple[int, ...], stored: DType, steps: Sequence[Step]
+        self,
+        shape: tuple[int, ...],
+        axes: tuple[int, ...],
+        stored: DType,
+        steps: Sequence[CodecStep],
     ) -> None:
         self.shape, self.stored = shape, stored
         self.nbytes = math.prod(shape) * stored.itemsize
@@ -82,7 +86,7 @@ class ChunkCodec:
             raise MetadataError(
                 f"a chunk of {shape} is past the limit of {limits.CHUNK_BYTES >> 30} GiB"
             )
-        self.chain = Steps(steps, limits.TEXT_CHUNK_BYTES if stored.hasobject else self.nbytes)
+        self.chain = CodecSteps(steps, limits.TEXT_CHUNK_BYTES if stored.hasobject else self.nbytes)
         self._stored_shape = [shape[axis] for axis in axes]
         self._to_stored = (0, *(axis + 1 for axis in axes))
         self._from_stored = (0, *(axes.index(axis) + 1 for axis in range(len(axes))))
@@ -94,7 +98,7 @@ class ChunkCodec:
 
     @property
     def identity(self) -> object:
-        """As `Step.identity`."""
+        """As `CodecStep.identity`."""
         steps = [step.identity for step in self.chain.steps]
         return self.shape, self.stored, self._to_stored, steps
 
@@ -121,8 +125,8 @@ class ChunkCodec:
             data = chunks.joined()
         elif count == 1 and (target is None or not self._zstd):
             data = self._decode_one(0, chunks.pieces()[0])
-        elif size <= TINY and not self._zstd:
-            data = self._decode_tiny(chunks)
+        elif size <= TINY and not self._zstd:  # one join is quicker than a copy for each
+            data = b"".join(map(self._decode_one, range(count), chunks.pieces()))
         else:
             target = np.empty(count * size, np.uint8).data if target is None else target
             pieces = chunks.pieces()
@@ -133,16 +137,6 @@ class ChunkCodec:
         if target is not None:
             np.frombuffer(target, np.uint8)[:] = np.frombuffer(data, np.uint8)  # frees the GIL
         return data
-
-    def _decode_tiny(self, chunks: Packed) -> Buffer:
-        """Tiny chunks repeat often (masks, labels, shard indexes), so each is decoded once."""
-        first = chunks.starts.min()
-        data = bytes(chunks.data[first : chunks.stops.max()])
-        bounds = zip((chunks.starts - first).tolist(), (chunks.stops - first).tolist())
-        pieces = [data[start:stop] for start, stop in bounds]
-        rows = {piece: row for row, piece in enumerate(pieces)}
-        decoded = {piece: self._decode_one(row, piece) for piece, row in rows.items()}
-        return b"".join(map(decoded.__getitem__, pieces))
 
     def _decode_one(self, row: int, piece: Buffer) -> Buffer:
         try:

@@ -13,7 +13,7 @@ from typing import Any, TypeAlias
 import google_crc32c
 import numpy as np
 import zstandard
-from isal import isal_zlib
+from isal import igzip_lib, isal_zlib
 from numcodecs import LZ4, blosc
 
 from shardwise.errors import MetadataError
@@ -26,7 +26,7 @@ BLOSC_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
 _per_thread = threading.local()  # a zstd context is dear to make, and serves one thread
 
 
-class Step(ABC):
+class CodecStep(ABC):
     """A link in a codec chain, from flat bytes to flat bytes."""
 
     exact = False
@@ -71,7 +71,7 @@ def _level(options: Document, name: str, default: int, lowest: int, highest: int
     return level
 
 
-class Zstd(Step):
+class Zstd(CodecStep):
     def __init__(self, options: Document) -> None:
         self._settings = _level(options, "level", 0, -131072, 22), bool(options.get("checksum"))
 
@@ -80,7 +80,9 @@ class Zstd(Step):
         if self._settings not in contexts:
             level, checksum = self._settings
             contexts[self._settings] = zstandard.ZstdCompressor(level, write_checksum=checksum)
-        return contexts[self._settings].compress(data)
+        frame = contexts[self._settings].compress(data)
+        # The library shortens its result but keeps the room for the worst case. A copy frees it.
+        return bytes(memoryview(frame)) if 4 * len(frame) < 3 * len(data) else frame
 
     @staticmethod
     def _decompressor() -> zstandard.ZstdDecompressor:
@@ -153,7 +155,7 @@ def _inflate(make: Callable[[], Any], data: Buffer, limit: int) -> Buffer:
     raise ValueError("it is a long row of tiny compressed streams")
 
 
-class Deflate(Step):
+class Deflate(CodecStep):
     def __init__(self, options: Document, window: int) -> None:
         self._level, self._window = _level(options, "level", 1, -1, 9), window
 
@@ -167,11 +169,14 @@ class Deflate(Step):
         return library.compress(data, self._level, self._window)  # type: ignore[no-any-return]
 
     def decode(self, data: Buffer, limit: int) -> Buffer:
-        library = isal_zlib if limit > 2048 else zlib  # ISA-L takes longer to set up
-        return _inflate(lambda: library.decompressobj(self._window), data, limit)
+        if limit <= 2048:  # ISA-L takes longer to set up
+            return _inflate(lambda: zlib.decompressobj(self._window), data, limit)
+        # This reader makes its output in one piece, where `decompressobj` keeps doubling it.
+        container = igzip_lib.DECOMP_GZIP if self._window > 15 else igzip_lib.DECOMP_ZLIB
+        return _inflate(lambda: igzip_lib.IgzipDecompressor(container), data, limit)
 
 
-class Bz2(Step):
+class Bz2(CodecStep):
     def __init__(self, options: Document) -> None:
         self._level = _level(options, "level", 1, 1, 9)
 
@@ -182,7 +187,7 @@ class Bz2(Step):
         return _inflate(bz2.BZ2Decompressor, data, limit)
 
 
-class Lzma(Step):
+class Lzma(CodecStep):
     def __init__(self, options: Document) -> None:
         self._format = _level(options, "format", lzma.FORMAT_XZ, 0, 3)
         self._preset, self._filters = options.get("preset"), options.get("filters")
@@ -199,7 +204,7 @@ class Lzma(Step):
         return _inflate(lambda: lzma.LZMADecompressor(self._format, memory, filters), data, limit)
 
 
-class Lz4(Step):
+class Lz4(CodecStep):
     def __init__(self, options: Document) -> None:
         self._codec = LZ4(_level(options, "acceleration", 1, 0, 65537))
 
@@ -212,7 +217,7 @@ class Lz4(Step):
         return self._codec.decode(data)  # type: ignore[no-any-return]
 
 
-class Blosc(Step):
+class Blosc(CodecStep):
     def __init__(self, options: Document, itemsize: int) -> None:
         name = expect(options.get("cname", "lz4"), str, "cname")
         if name not in blosc.list_compressors():
@@ -250,7 +255,7 @@ def blosc_shuffle(shuffle: object, typesize: int) -> str:
     raise MetadataError(f"blosc has no shuffle mode {shuffle!r:.80}")
 
 
-class Crc32c(Step):
+class Crc32c(CodecStep):
     exact = True
 
     def encoded_size(self, size: int) -> int:

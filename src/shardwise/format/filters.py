@@ -6,7 +6,7 @@ from numcodecs.compat import ensure_ndarray
 
 from shardwise.errors import MetadataError
 from shardwise.format import dtypes
-from shardwise.format.compressors import Buffer, Step, unsuited
+from shardwise.format.compressors import Buffer, CodecStep, unsuited
 from shardwise.format.documents import Document, expect
 from shardwise.format.dtypes import Array, DType
 
@@ -20,7 +20,7 @@ def flat_bytes(array: Array) -> memoryview:
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
-class Rearrange(Step):
+class Rearrange(CodecStep):
     """Changes the order of axes or of bytes."""
 
     exact = True
@@ -51,7 +51,7 @@ def _check_type(name: str, text: object) -> None:
             raise MetadataError(f"codec {name} cannot work on {text!r:.80}")
 
 
-class Numcodec(Step):
+class Numcodec(CodecStep):
     """A filter or checksum of numcodecs, on values of `dtype`. It turns them into `encoded`."""
 
     exact = True
@@ -97,7 +97,7 @@ class Numcodec(Step):
         return flat_bytes(ensure_ndarray(self._codec.decode(np.frombuffer(data, self.encoded))))
 
 
-class BitRound(Step):
+class BitRound(CodecStep):
     """Rounds when writing, so there is nothing to undo."""
 
     exact = True

@@ -4,7 +4,7 @@ import math
 import operator
 
 from shardwise.errors import MetadataError
-from shardwise.format import codecs, dtypes
+from shardwise.format import chain, codecs, dtypes
 from shardwise.format.documents import Document, expect, extension, lengths, optional
 from shardwise.format.shard import Sharding
 
@@ -22,7 +22,8 @@ class ArrayMetadata:
             self._read_v3(document)
         else:
             self.object_shape = self._chunk_shape(document.get("chunks"))
-            self.codec = codecs.from_v2(document, self.object_shape)
+            self.codec_chain = chain.parse_v2(document, len(self.shape))
+            self.codec = codecs.from_v2(self.codec_chain, self.object_shape, document.get("dtype"))
             stored = self.codec.stored
             native = stored if stored.isnative else stored.newbyteorder("=")
             self.fill = dtypes.parse_fill(document.get("fill_value"), native)
@@ -55,9 +56,8 @@ class ArrayMetadata:
             raise MetadataError("fill_value is missing")
         dtype = dtypes.from_v3(document.get("data_type"))
         self.fill = dtypes.parse_fill(document["fill_value"], dtype)
-        self.codec, self.sharding = codecs.from_v3(
-            document.get("codecs"), self.object_shape, self.fill
-        )
+        self.codec_chain = chain.parse_v3(document.get("codecs"), len(self.shape))
+        self.codec, self.sharding = codecs.from_v3(self.codec_chain, self.object_shape, self.fill)
         name, options = extension(document.get("chunk_key_encoding"), "chunk_key_encoding")
         self._set_keys(name, options.get("separator", "." if name == "v2" else "/"))
         if (names := document.get("dimension_names")) is not None:

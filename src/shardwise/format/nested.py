@@ -3,13 +3,13 @@
 import numpy as np
 
 from shardwise.format.chunk import ChunkCodec, Packed
-from shardwise.format.compressors import Buffer, Step
+from shardwise.format.compressors import Buffer, CodecStep
 from shardwise.format.dtypes import Array
 from shardwise.format.filters import flat_bytes
 from shardwise.format.shard import Encoded, Sharding, assemble
 
 
-class NestedShard(Step):
+class NestedShard(CodecStep):
     def __init__(self, sharding: Sharding, codec: ChunkCodec, fill: Array) -> None:
         self._sharding, self._codec, self._fill = sharding, codec, fill
         rank = len(codec.shape)
@@ -27,7 +27,7 @@ class NestedShard(Step):
         values = np.frombuffer(data, self._fill.dtype).reshape(self._split)
         stack = values.transpose(self._by_chunk).reshape(-1, *self._codec.shape)
         chunks = Encoded(np.arange(len(stack)), *self._codec.encode(stack))
-        return b"".join(assemble(self._sharding, [chunks]))
+        return b"".join(assemble(self._sharding, [chunks])[0] or ())
 
     def decode(self, data: Buffer, limit: int) -> Buffer:
         start, stop = self._sharding.index_range(len(data))

@@ -5,6 +5,7 @@ rows (offset, length), with -1 in both for an absent chunk.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable, Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
@@ -13,8 +14,8 @@ import numpy as np
 
 from shardwise.errors import MetadataError
 from shardwise.format import limits
-from shardwise.format.chunk import ChunkCodec, DamagedChunkError, Ints, Packed, Steps
-from shardwise.format.compressors import Buffer, Step
+from shardwise.format.chunk import ChunkCodec, CodecSteps, DamagedChunkError, Ints, Packed
+from shardwise.format.compressors import Buffer, CodecStep
 
 WriteOrder: TypeAlias = Literal["morton", "lexicographic", "colexicographic", "unordered"]
 
@@ -44,7 +45,7 @@ class Sharding:
         chunk_codec: ChunkCodec,
         index_codec: ChunkCodec,
         at_start: bool,
-        wrappers: Sequence[Step],
+        wrappers: Sequence[CodecStep],
     ) -> None:
         self.grid, self.count, self.at_start = grid, math.prod(grid), at_start
         self.strides = tuple(
@@ -56,11 +57,11 @@ class Sharding:
         self._index_codec, self.index_size = index_codec, index_codec.chain.encoded_size
         self.largest = self.count * chunk_codec.chain.encoded_size + self.index_size
         self._longest = min(limits.stored_bytes(chunk_codec.chain.encoded_size), 2**62)
-        self.wrappers = Steps(wrappers, self.largest) if wrappers else None
+        self.wrappers = CodecSteps(wrappers, self.largest) if wrappers else None
 
     @property
     def identity(self) -> object:
-        """As `Step.identity`."""
+        """As `CodecStep.identity`."""
         wrappers = self.wrappers and [step.identity for step in self.wrappers.steps]
         return self.strides, self.at_start, self._index_codec.identity, wrappers
 
@@ -119,29 +120,49 @@ class Sharding:
             raise DamagedShardError(f"its index points {where}: {length} bytes at offset {offset}")
 
 
-class IndexBuilder:
-    """Keeps track of where the chunks of a shard land as they are written."""
+class ShardBuilder:
+    """Keeps track of where chunks land, in one shard or in `count` whose cells are numbered on."""
 
-    def __init__(self, sharding: Sharding) -> None:
-        self._sharding, self._index = sharding, np.full((sharding.count, 2), -1)
-        self._offset = sharding.index_size if sharding.at_start else 0
+    def __init__(self, sharding: Sharding, count: int = 1) -> None:
+        self._sharding, self._rows = sharding, np.full((count * sharding.count, 2), -1)
+        self._offset = 0
 
-    def add(self, chunks: Encoded) -> list[Buffer]:
-        self._index[chunks.cells, 0] = self._offset + chunks.lengths.cumsum() - chunks.lengths
-        self._index[chunks.cells, 1] = chunks.lengths
+    def add(self, chunks: Encoded) -> None:
+        """In the order of the bytes, and shard after shard."""
+        self._rows[chunks.cells, 0] = self._offset + chunks.lengths.cumsum() - chunks.lengths
+        self._rows[chunks.cells, 1] = chunks.lengths
         self._offset += int(chunks.lengths.sum())
-        return chunks.buffers
 
-    def finish(self) -> Buffer:
-        return self._sharding.encode_indexes(self._index)[0]
+    def finish(self) -> list[memoryview]:
+        """The encoded index of each shard."""
+        indexes = self._rows.reshape(-1, self._sharding.count, 2)
+        sizes = np.maximum(indexes[..., 1], 0).sum(axis=1, keepdims=True)
+        lead = self._sharding.index_size if self._sharding.at_start else 0
+        indexes[..., 0] += (indexes[..., 0] >= 0) * (lead + sizes - sizes.cumsum(axis=0))
+        return self._sharding.encode_indexes(indexes)
 
 
-def assemble(sharding: Sharding, batches: Sequence[Encoded]) -> list[Buffer]:
-    """A whole shard."""
-    builder = IndexBuilder(sharding)
-    buffers = [buffer for batch in batches for buffer in builder.add(batch)]
-    buffers.insert(0 if sharding.at_start else len(buffers), builder.finish())
-    return [sharding.wrappers.encode(b"".join(buffers))] if sharding.wrappers else buffers
+def assemble(
+    sharding: Sharding | None, batches: Sequence[Encoded], count: int = 1, empty_too: bool = False
+) -> list[list[Buffer] | None]:
+    """The buffers of `count` whole objects; None for one without chunks, unless `empty_too`."""
+    bodies = [[buffer for batch in batches for buffer in batch.buffers]]
+    filled = [any(len(batch.cells) for batch in batches)]
+    if count > 1:
+        (cells, _, lengths), data = batches[0], memoryview(b"".join(bodies[0]))
+        firsts = (cells // (sharding.count if sharding else 1)).searchsorted(np.arange(count + 1))
+        edges = np.concatenate([[0], lengths.cumsum()])[firsts].tolist()
+        bodies = [[data[start:stop]] for start, stop in itertools.pairwise(edges)]
+        filled = (np.diff(firsts) > 0).tolist()
+    if sharding and (empty_too or any(filled)):
+        builder = ShardBuilder(sharding, count)
+        for batch in batches:
+            builder.add(batch)
+        for body, index in zip(bodies, builder.finish()):
+            body.insert(0 if sharding.at_start else len(body), index)
+            if sharding.wrappers:
+                body[:] = [sharding.wrappers.encode(b"".join(body))]
+    return [body if kept or empty_too else None for body, kept in zip(bodies, filled)]
 
 
 @functools.lru_cache(8)

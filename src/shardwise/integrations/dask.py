@@ -1,73 +1,24 @@
-"""To and from dask arrays, in blocks that line up with the shards."""
+"""From a dask array to a stored one, in blocks that line up with the shards."""
 
 import contextlib
 import itertools
 import math
 import threading
-import uuid
-from types import ModuleType
 from typing import Any, Unpack
 
-from shardwise.aio.opening import CreateArguments, plan_array
 from shardwise.api.array import Array
+from shardwise.api.dask_blocks import import_dask_array
 from shardwise.api.node import block
-from shardwise.errors import InvalidArgumentError, MissingExtraError, StoreError
-from shardwise.traffic.opened import StoreLike
-
-Shape = tuple[int, ...]
-
-
-def _dask_array() -> ModuleType:
-    try:
-        import dask.array
-    except ImportError as error:
-        raise MissingExtraError('this needs dask: pip install "dask[array]"') from error
-    return dask.array
-
-
-def _grown(unit: Shape, bounds: Shape, itemsize: int) -> Shape:
-    """The most whole units within the bounds that dask's `array.chunk-size` has room for."""
-    import dask
-
-    room = dask.utils.parse_bytes(dask.config.get("array.chunk-size")) // itemsize
-    sides = [max(1, min(side, bound)) for side, bound in zip(unit, bounds)]
-    counts = [max(1, -(-bound // side)) for side, bound in zip(sides, bounds)]
-    left = max(1, room // math.prod(sides))
-    for done, axis in enumerate(sorted(range(len(unit)), key=counts.__getitem__)):
-        times = min(counts[axis], int(left ** (1 / (len(unit) - done)) + 1e-9))
-        sides[axis], left = min(sides[axis] * times, max(1, bounds[axis])), left // times
-    return tuple(sides)
-
-
-def _cut(length: int, shard: int, block: int) -> Shape:
-    """Lengths along an axis. Blocks smaller than a shard begin anew in each shard."""
-    outer = max(shard, block)
-    return tuple(
-        min(block, start + outer - at, length - at)
-        for start in range(0, length, outer)
-        for at in range(start, min(start + outer, length), block)
-    ) or (0,)
-
-
-def to_dask(array: Array, chunks: Any) -> Any:
-    """A block is some whole shards or, where one shard is too large, whole chunks of one."""
-    dask_array = _dask_array()
-    if isinstance(chunks, str) and chunks == "auto":
-        shard, itemsize = array.shards or array.chunks, array.dtype.itemsize
-        inside = tuple(map(min, shard, array.shape))
-        block = _grown(array.chunks, inside, itemsize)
-        if block == inside:
-            block = _grown(shard, array.shape, itemsize)
-        chunks = tuple(map(_cut, array.shape, shard, block))
-    # A fresh name, since a scheduler would take a rewritten array for the one that it has cached.
-    name = f"shardwise-{uuid.uuid4().hex}"
-    meta = dask_array.utils.meta_from_array(None, array.ndim, array.dtype)
-    return dask_array.from_array(array, chunks, name=name, meta=meta, asarray=True)
+from shardwise.errors import InvalidArgumentError, StoreError
+from shardwise.format.layout import Shape
+from shardwise.handles.opening import CreateArguments, new_array
+from shardwise.nodes.creating import erase_scratch
+from shardwise.traffic.folder import StoreLike
 
 
 def from_dask(source: Any, url: StoreLike, **arguments: Unpack[CreateArguments]) -> Array:
     """Compute a dask array into a new array, writing each shard once. As `create_array`."""
-    dask_array = _dask_array()
+    dask_array = import_dask_array()
     if not isinstance(source, dask_array.Array):
         raise InvalidArgumentError(
             f"from_dask takes a dask array, not {type(source).__name__}; try create_array(data=...)"
@@ -77,24 +28,18 @@ def from_dask(source: Any, url: StoreLike, **arguments: Unpack[CreateArguments])
     if taken := {"shape", "data"} & arguments.keys():
         raise TypeError(f"from_dask() takes the {min(taken)} from the dask array")
     arguments.setdefault("dtype", source.dtype)
-    plan = plan_array(url, arguments | {"shape": source.shape})
+    new = new_array(url, arguments | {"shape": source.shape})
     # No look at a graph can rule out that it reads what is to be replaced, so that goes last.
-    if (staged := block(plan.stage()) if arguments.get("overwrite") else None) is None:
-        _store(source, array := Array(block(plan.carry_out())))
+    if (staged := block(new.stage()) if arguments.get("overwrite") else None) is None:
+        _store(source, array := Array(block(new.create())))
         return array
     try:
         _store(source, Array(staged))
     except BaseException:
         with contextlib.suppress(StoreError):
-            block(plan.discard(staged))
+            block(erase_scratch(staged.store))
         raise
-    try:
-        array = Array(block(plan.carry_out(staged)))
-    except BaseException as error:
-        error.add_note(f"What was computed is kept at {staged.url}")
-        raise
-    block(plan.discard(staged))
-    return array
+    return Array(block(new.create(staged)))
 
 
 def _store(source: Any, array: Array) -> None:
@@ -104,7 +49,9 @@ def _store(source: Any, array: Array) -> None:
         scheduler = "threads" if array.url.startswith("memory://") else None
         target = _Target(array)
         try:
-            _dask_array().store(source.rechunk(blocks), target, lock=False, scheduler=scheduler)
+            import_dask_array().store(
+                source.rechunk(blocks), target, lock=False, scheduler=scheduler
+            )
         finally:
             target.close()
 
@@ -139,8 +86,7 @@ class _Target:
 
 def _aligned(blocks: Shape, shard: int) -> Shape:
     """The same blocks along an axis, with each border moved back to the border of a shard."""
-    borders, at = {0, sum(blocks)}, 0
-    for length in blocks[:-1]:
-        at += length
+    borders = {0, sum(blocks)}
+    for at in itertools.accumulate(blocks[:-1]):
         borders.add(at // shard * shard)
     return tuple(stop - start for start, stop in itertools.pairwise(sorted(borders)))

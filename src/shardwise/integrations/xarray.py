@@ -6,24 +6,26 @@ from typing import Any
 import xarray
 from xarray.backends import AbstractDataStore, BackendEntrypoint, StoreBackendEntrypoint
 
-from shardwise import aio
 from shardwise.api.node import block
+from shardwise.concurrency.tasks import each, gather
 from shardwise.errors import InvalidArgumentError
+from shardwise.handles.array import ArrayHandle
+from shardwise.handles.group import GroupHandle
+from shardwise.handles.opening import open_group
 from shardwise.integrations.xarray_variables import LazyValues, Member, visible
-from shardwise.traffic.tasks import each, gather
 
 
 class _Contents(AbstractDataStore):
     """A group's arrays and attributes, for xarray to decode."""
 
-    def __init__(self, group: aio.Group, members: dict[str, Member]) -> None:
+    def __init__(self, group: GroupHandle, members: dict[str, Member]) -> None:
         self._group, self.members = group, members
 
     def get_variables(self) -> dict[str, Any]:
         return {name: member.variable() for name, member in self.members.items()}
 
     def get_attrs(self) -> dict[str, Any]:
-        return visible(self._group.attrs)
+        return visible(self._group.attributes)
 
     def needed_at_once(self, decode_times: bool) -> list[tuple[LazyValues, bool]]:
         """What xarray would read, one by one, while opening: all of an array, or its two ends."""
@@ -37,12 +39,12 @@ class _Contents(AbstractDataStore):
 
 
 async def _walk(
-    group: aio.Group, path: str, dropped: set[str], recursive: bool
+    group: GroupHandle, path: str, dropped: set[str], recursive: bool
 ) -> dict[str, _Contents]:
     nodes = await group.members()
-    arrays = {n: Member(a) for n, a in nodes if isinstance(a, aio.Array) and n not in dropped}
+    arrays = {n: Member(a) for n, a in nodes if isinstance(a, ArrayHandle) and n not in dropped}
     found = {path or "/": _Contents(group, arrays)}
-    below = [(name, node) for name, node in nodes if recursive and isinstance(node, aio.Group)]
+    below = [(name, node) for name, node in nodes if recursive and isinstance(node, GroupHandle)]
     for more in await gather(lambda it: _walk(it[1], f"{path}/{it[0]}", dropped, True), below):
         found |= more
     return found
@@ -63,15 +65,12 @@ def _open(
     dropped = {drop_variables} if isinstance(drop_variables, str) else set(drop_variables or ())
 
     async def fetch() -> dict[str, _Contents]:
-        root = await aio.open_group(
-            url,
-            use_consolidated=consolidated is not False,
-            storage_options=storage_options,
-            cache_bytes=cache_bytes,
-            max_memory=max_memory,
+        options = {"cache_bytes": cache_bytes, "max_memory": max_memory}
+        root = await open_group(
+            url, "r", consolidated, options | {"storage_options": storage_options}
         )
-        if not isinstance(top := await root.getitem(group or ""), aio.Group):
-            raise InvalidArgumentError(f"{top.url}: is an array, not a group")
+        if not isinstance(top := await root.member(group or ""), GroupHandle):
+            raise InvalidArgumentError(f"{top.store.url}: is an array, not a group")
         groups = await _walk(top, "", dropped, recursive)
         times = bool(decoding.get("decode_times", True))
         needed = [it for contents in groups.values() for it in contents.needed_at_once(times)]

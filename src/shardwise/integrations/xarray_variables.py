@@ -16,6 +16,7 @@ from xarray.core import indexing
 from shardwise import aio
 from shardwise.api.array import Array
 from shardwise.errors import MetadataError
+from shardwise.handles.array import ArrayHandle
 
 DIMENSIONS = "_ARRAY_DIMENSIONS"
 
@@ -29,8 +30,9 @@ def visible(attributes: Mapping[str, Any]) -> dict[str, Any]:
 
 
 class LazyValues(BackendArray):
-    def __init__(self, array: aio.Array) -> None:
-        self._array, self.shape, self.dtype = array, array.shape, array.dtype
+    def __init__(self, handle: ArrayHandle) -> None:
+        self._blocking, self._array = Array(handle), aio.Array(handle)
+        self.shape, self.dtype = self._array.shape, self._array.dtype
         self.whole: Any = None
         self.ends: dict[tuple[int, ...], Any] = {}
         """The first and the last value, from which xarray tells the type of a time."""
@@ -48,7 +50,7 @@ class LazyValues(BackendArray):
             shape = [len(axis) for axis in picked if isinstance(axis, range)]
             if set(shape) <= {1} and (at := tuple(int(np.min(p)) for p in picked)) in self.ends:
                 return np.full(shape, self.ends[at], self.dtype)
-        array = Array(self._array)
+        array = self._blocking
         indexer = array.vindex if isinstance(key, indexing.VectorizedIndexer) else array.oindex
         return np.asarray(indexer[key.tuple], self.dtype)
 
@@ -59,8 +61,9 @@ class LazyValues(BackendArray):
 
 
 class Member:
-    def __init__(self, array: aio.Array) -> None:
-        self.values, self.dimensions = LazyValues(array), _dimensions(array)
+    def __init__(self, handle: ArrayHandle) -> None:
+        array = aio.Array(handle)
+        self.values, self.dimensions = LazyValues(handle), _dimensions(array, handle.document)
         self.attributes = dict(array.attrs) if array.zarr_format == 3 else visible(array.attrs)
         self.is_time = "since" in str(self.attributes.get("units"))
         preferred = array.shards if array.shards and _PREFERS_SHARDS else array.chunks
@@ -74,7 +77,7 @@ class Member:
         # In version 2 the fill value also marks missing data; version 3 has an attribute for that.
         if array.zarr_format == 2:
             self.attributes.pop(DIMENSIONS, None)
-            if array._document.get("fill_value") is not None:
+            if handle.document.get("fill_value") is not None:
                 self.attributes["_FillValue"] = array.fill_value
         else:
             self._encoding["fill_value"] = array.fill_value
@@ -87,8 +90,8 @@ class Member:
         return xarray.Variable(self.dimensions, data, self.attributes, self._encoding)
 
 
-def _dimensions(array: aio.Array) -> tuple[str, ...]:
-    nczarr = array._document.get("_NCZARR_ARRAY", {}).get("dimrefs", ())
+def _dimensions(array: aio.Array, document: Mapping[str, Any]) -> tuple[str, ...]:
+    nczarr = document.get("_NCZARR_ARRAY", {}).get("dimrefs", ())
     names: Any = array.dimension_names or array.attrs.get(DIMENSIONS)
     names = names or [path.rpartition("/")[2] for path in nczarr]
     if not (

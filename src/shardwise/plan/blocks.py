@@ -1,6 +1,8 @@
 """Moving values between decoded chunks and the caller's arrays."""
 
 import functools
+import itertools
+import math
 from collections.abc import Iterator
 from typing import Any
 
@@ -8,6 +10,8 @@ import numpy as np
 
 from shardwise.format.chunk import Ints
 from shardwise.format.dtypes import Array
+from shardwise.plan.mask import Mask
+from shardwise.plan.slabs import slabs
 
 Rows = Ints | slice
 
@@ -68,7 +72,7 @@ class Block:
         """Copy from a stack's rows to the array."""
         if isinstance(self.cells, int):
             row = rows.start if isinstance(rows, slice) else rows[0]
-            self.array[self.target] = stack[(row, ...)][self.within]
+            self._from_chunk(stack[(row, ...)], self.within)
         else:
             boxed, source = _by_rows(self.boxed, stack[(rows, *self.within)])
             boxed[np.unravel_index(places, self.counts)] = source
@@ -79,7 +83,7 @@ class Block:
         if trimmed and isinstance(within[0], slice):
             within = (slice(None, None, within[0].step), *within[1:])
         if isinstance(self.cells, int):
-            self.array[self.target] = chunk[within]
+            self._from_chunk(chunk, within)
             return
         at = []
         for count in reversed(self.counts):
@@ -92,7 +96,7 @@ class Block:
         """Copy from the array to a stack's rows."""
         if isinstance(self.cells, int):
             row = rows.start if isinstance(rows, slice) else rows[0]
-            stack[(row, ...)][self.within] = self.array[self.target]
+            self._to_chunk(stack[(row, ...)])
         else:
             stack[(rows, *self.within)] = self.take(places)
 
@@ -100,6 +104,59 @@ class Block:
         (boxed,) = _by_rows(self.boxed)
         taken = boxed[np.unravel_index(places, self.counts)]
         return taken if taken.dtype == self.array.dtype else taken.view(self.array.dtype)
+
+    def fill(self, places: Ints, value: Array) -> None:
+        if isinstance(self.cells, int) or len(places) == len(self.cells):
+            self.array[self.target] = value[()]
+        else:
+            self.boxed[np.unravel_index(places, self.counts)] = value[()]
+
+    def _from_chunk(self, chunk: Array, within: tuple[Any, ...]) -> None:
+        self.array[self.target] = chunk[within]
+
+    def _to_chunk(self, chunk: Array) -> None:
+        chunk[self.within] = self.array[self.target]
+
+
+class MaskedBlock(Block):
+    """One chunk under a mask. Its cells are looked up only as they move, a slab at a time.
+
+    At the mask's `axes`, `target` holds the chunk's place in the mask.
+    """
+
+    __slots__ = ("_axes", "_list_shape", "_mask")
+
+    def __init__(self, mask: Mask, axes: slice, list_shape: list[int], *fields: Any) -> None:
+        """`list_shape` is how the mask broadcasts with the lists of other axes."""
+        super().__init__(*fields)
+        self._mask, self._axes, self._list_shape = mask, axes, list_shape
+
+    def _moves(self, within: tuple[Any, ...]) -> Iterator[tuple[Any, Any, Any]]:
+        """A slab of the chunk, the index of the cells in that slab, and theirs in the array."""
+        first, last, box = self._axes.start, self._axes.stop, self.target[self._axes]
+        for slab in slabs(tuple(side.stop - side.start for side in box)):
+            place = tuple(slice(b.start + s.start, b.start + s.stop) for b, s in zip(box, slab))
+            chosen, ranks = self._mask.values[place], self._mask.ranks(place)
+            if len(self._list_shape) > 1:
+                chosen = chosen.nonzero()[0].reshape(self._list_shape)
+                ranks = np.r_[ranks].reshape(self._list_shape)
+            yield (
+                (*[slice(None)] * first, *slab),
+                (*within[:first], chosen, *within[last:]),
+                (*self.target[:first], ranks, *[0] * (len(box) - 1), *self.target[last:]),
+            )
+
+    def fill(self, places: Ints, value: Array) -> None:
+        for _, _, target in self._moves(self.within):
+            self.array[target] = value[()]
+
+    def _from_chunk(self, chunk: Array, within: tuple[Any, ...]) -> None:
+        for slab, chosen, target in self._moves(within):
+            self.array[target] = chunk[slab][chosen]
+
+    def _to_chunk(self, chunk: Array) -> None:
+        for slab, chosen, target in self._moves(self.within):
+            chunk[slab][chosen] = self.array[target]
 
 
 def _by_rows(*arrays: Array) -> tuple[Array, ...]:
@@ -122,7 +179,7 @@ def _opaque(size: int) -> np.dtype[np.void]:
 def as_slice(numbers: Ints) -> Rows:
     """The same index as a slice, if it can be one."""
     first, count = int(numbers[0]), len(numbers)
-    if numbers[-1] - first == count - 1 and (count < 3 or (numbers[1:] > numbers[:-1]).all()):
+    if int(numbers[-1]) - first == count - 1 and (count < 3 or (numbers[1:] > numbers[:-1]).all()):
         return slice(first, first + count)
     return numbers
 
@@ -132,19 +189,27 @@ class Part:
 
     def __init__(self, tile: tuple[int, ...], blocks: list[Block]) -> None:
         self.tile, self.blocks = tile, blocks
-        self._singles = all(type(block.cells) is int for block in blocks)
+        cells = [block.cells for block in blocks]
+        self._singles = np.ndarray not in map(type, cells)
         self.cells: Ints
         """The cell of each entry. Several entries may want the same one."""
         if self._singles:
-            self.cells = np.array([block.cells for block in blocks])
+            self.cells = np.array(cells)
         elif len(blocks) == 1:
-            self.cells = np.asarray(blocks[0].cells)
+            self.cells = np.asarray(cells[0])
         else:
-            self.cells = np.concatenate([block.cells for block in blocks], axis=None)
+            self.cells = np.concatenate(cells, axis=None)
 
     @functools.cached_property
     def _firsts(self) -> Ints:
-        return np.cumsum([0, *(np.size(block.cells) for block in self.blocks)])
+        return np.array([0, *itertools.accumulate(self._sizes)])
+
+    @property
+    def _sizes(self) -> list[int]:
+        return [math.prod(block.counts) for block in self.blocks]
+
+    def _for_each_entry(self, by_block: list[Any]) -> Ints:
+        return np.array(by_block) if self._singles else np.array(by_block).repeat(self._sizes, 0)
 
     def groups(self, entries: Ints, rows: Ints) -> Iterator[tuple[Block, Ints, Rows]]:
         """Block by block, in their order: the entries' places in the block, and their rows."""
@@ -177,14 +242,11 @@ class Part:
         """For each entry, a start and stop on its chunk's first axis that hold all it selects."""
         sides = [block.within[0] for block in self.blocks]
         pairs = [(s.start, s.stop) if isinstance(s, slice) else (0, length) for s in sides]
-        return np.repeat(pairs, np.diff(self._firsts), axis=0)
+        return self._for_each_entry(pairs)
 
     def fill(self, entries: Ints, value: Array) -> None:
         for block, places, _ in self.groups(entries, np.arange(len(entries))):
-            if len(places) == np.size(block.cells):
-                block.array[block.target] = value[()]
-            else:
-                block.boxed[np.unravel_index(places, block.counts)] = value[()]
+            block.fill(places, value)
 
     def as_stack(self, entries: Ints) -> Array | None:
         """As `Block.as_stack`."""
@@ -198,7 +260,7 @@ class Part:
     @functools.cached_property
     def covers(self) -> Ints:
         """Of each entry."""
-        return np.repeat([block.cover for block in self.blocks], np.diff(self._firsts))
+        return self._for_each_entry([block.cover for block in self.blocks])
 
 
 _FIRST = np.zeros(1, np.int64)

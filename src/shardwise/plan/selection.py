@@ -1,16 +1,20 @@
 """NumPy's indexing rules, reduced to a list of picks along each axis."""
 
-import math
 import operator
+from collections.abc import Sequence
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 import numpy as np
 
 from shardwise.format.chunk import Ints
 from shardwise.format.dtypes import Array
+from shardwise.plan.mask import Mask, reduce_boxes
 
 Mode: TypeAlias = Literal["numpy", "outer", "points"]
-Pick: TypeAlias = range | Ints
+Pick: TypeAlias = range | Ints | Mask
+
+# A mask becomes a list of points if they are this few, or if that list is no larger than it.
+FEW_POINTS, BYTES_PER_POINT = 1024, 32
 
 _ALL = slice(None)
 _INVALID = (
@@ -23,7 +27,7 @@ class Selection(NamedTuple):
     """The cells that an index means, and where each goes in the result."""
 
     picks: list[Pick]
-    """For each axis of the array."""
+    """For each axis of the array. A mask stands at each of its axes."""
     joint: tuple[int, ...]
     """Axes whose picks pair up as the coordinates of points. All others combine freely."""
     shape: tuple[int, ...]
@@ -31,24 +35,68 @@ class Selection(NamedTuple):
     order: list[int] | None = None
     """The array's axes as the result has them, where NumPy moves some to the front."""
     scalar: bool = False
+    folds: dict[int, tuple[int, ...]] | None = None
+    """By axis, the shape of picks that take up several axes of the result."""
 
-    def align(self, result: Array, copy: bool | None = None) -> Array:
-        """View a result with one axis for each of the array's. Points lie along `joint[0]`."""
-        sizes = [len(pick) for pick in self.picks]
-        for axis in self.joint[1:]:
-            sizes[axis] = 1
+    @property
+    def nbytes(self) -> int:
+        """What its lists and masks hold."""
+        held = {id(pick): pick.nbytes for pick in self.picks if not isinstance(pick, range)}
+        return sum(held.values())
+
+    def touched(self, box: tuple[int, ...]) -> int:
+        """How many boxes of a grid it reaches into."""
+        if 0 in self.shape:
+            return 0
+        count = 1
+        for axis, (pick, side) in enumerate(zip(self.picks, box)):
+            axes = self.joint if axis in self.joint else (axis,)
+            if isinstance(pick, range):
+                count *= min(len(pick), abs(pick[-1] // side - pick[0] // side) + 1)
+            elif axis != axes[0]:
+                continue
+            elif isinstance(pick, Mask):
+                count *= int(reduce_boxes(np.logical_or, pick.values, [box[a] for a in axes]).sum())
+            else:
+                points = [np.asarray(self.picks[a]) // box[a] for a in axes]
+                count *= np.unique(points, axis=1).shape[1]
+        return count
+
+    def align(self, result: Array) -> Array:
+        """View a result with one axis for each of the array's. Points lie along `joint[0]`.
+
+        Where the strides allow no such view, the axes of `folds` are left apart.
+        """
+        sizes = tuple(map(len, self.picks))
+        if sizes == result.shape and not self.joint and self.order is None:
+            return result
+        sides = [(1 if axis in self.joint[1:] else size,) for axis, size in enumerate(sizes)]
+        try:
+            return self._view(result, sides)
+        except ValueError:
+            folds = self.folds or {}
+            return self._view(result, [folds.get(axis, side) for axis, side in enumerate(sides)])
+
+    def _view(self, result: Array, sides: Sequence[tuple[int, ...]]) -> Array:
+        order = self.order or range(len(sides))
+        view = result.reshape([n for axis in order for n in sides[axis]], copy=False)
         if self.order is None:
-            return result.reshape(sizes, copy=copy)
-        moved = result.reshape([sizes[axis] for axis in self.order], copy=copy)
-        return moved.transpose(np.argsort(self.order))
+            return view
+        owners = [axis for axis in order for _ in sides[axis]]
+        return view.transpose(sorted(range(len(owners)), key=owners.__getitem__))
 
 
 def select(index: Any, shape: tuple[int, ...], mode: Mode = "numpy") -> Selection:
     """Raises what NumPy would. "outer" is `oindex`, and "points" is `vindex`."""
     items: Any = index if isinstance(index, tuple) else (index,)
-    if len(items) == len(shape) and all(type(item) is slice for item in items):
-        ranges: list[Pick] = [range(*item.indices(n)) for item, n in zip(items, shape)]
-        return Selection(ranges, (), tuple(map(len, ranges)), None, not shape)
+    picks: list[Any] = []
+    for item, length in zip(items, shape):
+        if type(item) is not slice:
+            break
+        picks.append(range(length)[item])
+    if len(picks) == len(items):
+        picks += map(range, shape[len(picks) :])
+        return Selection(picks, (), tuple(map(len, picks)), None, not shape)
 
     items = [_classify(item) for item in items]
     scalar = len(items) == len(shape) and all(type(item) is int for item in items)
@@ -66,7 +114,10 @@ def select(index: Any, shape: tuple[int, ...], mode: Mode = "numpy") -> Selectio
         widths.append(0)
     widths[ellipses[0] if ellipses else -1] = len(shape) - sum(widths)
 
-    picks: list[Any] = []
+    arrays = [item for item in items if isinstance(item, np.ndarray)]
+    # Only a mask that pairs up with no other array can stay a mask, and only one does.
+    alone = max(arrays, key=np.size, default=None) if mode == "outer" or len(arrays) == 1 else None
+    picks = []
     result: list[int] = []  # without the axes that index arrays share
     advanced: list[int] = []  # places in `items` of what NumPy broadcasts together
     shapes: list[tuple[int, ...]] = []
@@ -88,15 +139,16 @@ def select(index: Any, shape: tuple[int, ...], mode: Mode = "numpy") -> Selectio
                 continue
             if mode == "outer" and item.ndim != 1:
                 raise IndexError("oindex takes only one-dimensional lists and masks")
-            found = _coordinates(item, axis, shape)
+            found = _coordinates(item, axis, shape, may_stay=item is alone)
+            alone = None if item is alone else alone
             picks += found
-            shapes += [pick.shape for pick in found] or [(int(item),)]
+            shapes += [_shape(pick) for pick in found] or [(int(item),)]
             if mode == "outer":
                 result.append(len(found[0]))
 
-    joint = tuple(axis for axis, pick in enumerate(picks) if not isinstance(pick, range))
+    listed = [axis for axis, pick in enumerate(picks) if not isinstance(pick, range)]
     if mode == "outer" or not shapes:
-        for axis in joint:
+        for axis in listed:
             picks[axis] = _simplify(_in_bounds(picks[axis], axis, shape[axis]))
         return Selection(picks, (), tuple(result), None, scalar)
     try:
@@ -106,16 +158,64 @@ def select(index: Any, shape: tuple[int, ...], mode: Mode = "numpy") -> Selectio
             "shape mismatch: indexing arrays could not be broadcast together with shapes "
             + " ".join(map(str, shapes))
         ) from None
-    for axis in joint:
-        pick = _in_bounds(picks[axis], axis, shape[axis]) if math.prod(common) else picks[axis]
-        picks[axis] = np.broadcast_to(pick, common).reshape(-1)
-    order = None
+    for axis in listed:
+        empty = 0 in common  # NumPy then checks no bounds
+        picks[axis] = np.empty(common, int) if empty else _in_bounds(picks[axis], axis, shape[axis])
+    groups = _groups({axis: _shape(picks[axis]) for axis in listed}, len(common))
+    joint: tuple[int, ...] = ()
+    folds = {}
+    for axes, span in groups:
+        sides = common[span]
+        if len(axes) > 1:
+            joint = tuple(axes)
+        if sum(side > 1 for side in sides) > 1:
+            folds[axes[0]] = sides
+        for axis in axes:
+            picks[axis] = _flatten(picks[axis], sides + (1,) * (len(common) - span.stop))
+        if len(axes) == 1 and axes[0] not in folds:
+            picks[axes[0]] = _simplify(picks[axes[0]])
     if mode == "points" or advanced[-1] - advanced[0] >= len(advanced):
-        order, insert_at = [*joint, *(a for a in range(len(shape)) if a not in joint)], 0
+        insert_at, before = 0, []
+    else:
+        before = [*range(min(listed, default=0))]
     result[insert_at:insert_at] = common
-    if len(joint) == 1:
-        picks[joint[0]], joint = _simplify(picks[joint[0]]), ()
-    return Selection(picks, joint, tuple(result), order)
+    order = before + [axis for axes, _ in groups for axis in axes]
+    order += [axis for axis in range(len(shape)) if axis not in order]
+    moved = None if order == sorted(order) else order
+    return Selection(picks, joint, tuple(result), moved, folds=folds)
+
+
+def _groups(shapes: dict[int, tuple[int, ...]], rank: int) -> list[tuple[list[int], slice]]:
+    """The axes whose index arrays pair up, with the stretch of the broadcast shape that they fill.
+
+    Arrays that vary along different axes, as those of `np.ix_` do, combine freely instead.
+    Only one group has several axes.
+    """
+    spans = {}
+    for axis, shape in shapes.items():
+        varying = [at for at, length in enumerate(shape, rank - len(shape)) if length != 1]
+        spans[axis] = (varying[0], varying[-1] + 1) if varying else (0, 0)
+    shared = [
+        (start, stop)
+        for axis, (start, stop) in spans.items()
+        if any(start < b and a < stop for other, (a, b) in spans.items() if other != axis)
+    ]
+    first, last = min(shared, default=(0, 0))[0], max((stop for _, stop in shared), default=0)
+    joint = [axis for axis, (start, stop) in spans.items() if first < stop and start < last]
+    groups = [([axis], slice(*span)) for axis, span in spans.items() if axis not in joint]
+    if joint:
+        groups.append((joint, slice(first, last)))
+    return sorted(groups, key=lambda group: group[1].start)
+
+
+def _shape(pick: Array | Mask) -> tuple[int, ...]:
+    return (len(pick),) if isinstance(pick, Mask) else pick.shape
+
+
+def _flatten(pick: Array | Mask, shape: tuple[int, ...]) -> Pick:
+    if isinstance(pick, Mask):
+        return pick
+    return np.broadcast_to(pick, np.broadcast_shapes(pick.shape, shape)).reshape(-1)
 
 
 def _classify(item: Any) -> Any:
@@ -141,7 +241,7 @@ def _width(item: Any) -> int:
     return item.ndim if isinstance(item, np.ndarray) and item.dtype == bool else 1
 
 
-def _coordinates(item: Array, axis: int, shape: tuple[int, ...]) -> list[Array]:
+def _coordinates(item: Array, axis: int, shape: tuple[int, ...], may_stay: bool) -> list[Any]:
     if item.dtype != bool:
         return [item]
     for at, length in enumerate(item.shape, axis):
@@ -150,10 +250,15 @@ def _coordinates(item: Array, axis: int, shape: tuple[int, ...]) -> list[Array]:
                 f"boolean index did not match indexed array along axis {at}; size of axis is "
                 f"{shape[at]} but size of corresponding boolean axis is {length}"
             )
+    most_points = max(FEW_POINTS, item.size // BYTES_PER_POINT)
+    if may_stay and np.count_nonzero(item) > most_points:
+        return [Mask(item)] * item.ndim
     return list(item.nonzero()) if item.ndim else []
 
 
 def _in_bounds(index: Any, axis: int, length: int) -> Any:
+    if isinstance(index, Mask):
+        return index
     lone = type(index) is int
     extremes = (index,) if lone else (int(index.min()), int(index.max())) if index.size else ()
     for extreme in extremes:
@@ -162,11 +267,13 @@ def _in_bounds(index: Any, axis: int, length: int) -> Any:
     if lone:
         return index % length
     index = index.astype(np.int64)  # a copy: the caller may change its own before the read is made
-    return index % length if extremes and extremes[0] < 0 else index
+    return np.remainder(index, length, out=index) if extremes and extremes[0] < 0 else index
 
 
-def _simplify(pick: Ints) -> Pick:
+def _simplify(pick: Ints | Mask) -> Pick:
     """A list with even steps is a slice, which is much cheaper."""
+    if isinstance(pick, Mask):
+        return pick
     step = int(pick[1] - pick[0]) if len(pick) > 1 else 1
     if len(pick) and step and (np.diff(pick) == step).all():
         return range(int(pick[0]), int(pick[-1]) + step, step)

@@ -3,44 +3,25 @@
 import functools
 import itertools
 import math
+import operator
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
 from shardwise.format.chunk import Ints
 from shardwise.format.dtypes import Array
 from shardwise.format.metadata import ArrayMetadata
-from shardwise.plan.blocks import IN_BOUNDS, SOME, WHOLE, Block, Part, as_slice, runs
+from shardwise.plan.axes import Axis, Cut, Segment, by_tile, cut_mask, cut_points
+from shardwise.plan.blocks import WHOLE, Block, MaskedBlock, Part
+from shardwise.plan.mask import Mask
 from shardwise.plan.selection import Selection
 
 Position = tuple[int, ...]
+_Placed = tuple[Position, Block]
 
-
-class _Segment(NamedTuple):
-    """Along one axis, `count` chunks in a row that are cut alike: one side of a block."""
-
-    cells: Any  # this axis's term in the number of each cell
-    count: int  # type: ignore[assignment]
-    within: Any
-    target: Any
-    cover: int
-
-
-def within_one_chunk(
-    selection: Selection, chunks: tuple[int, ...]
-) -> tuple[Position, tuple[slice, ...]] | None:
-    """The chunk, and the slices of it, if a selection is no more than that."""
-    if selection.order or 0 in selection.shape or not chunks:
-        return None
-    chunk, within = [], []
-    for pick, size in zip(selection.picks, chunks):
-        if type(pick) is not range or pick.step < 0 or pick.start // size != pick[-1] // size:
-            return None
-        chunk.append(pick.start // size)
-        within.append(slice(pick.start % size, pick[-1] % size + 1, pick.step))
-    return tuple(chunk), tuple(within)
+_ONLY_RANGES = frozenset([range])
 
 
 class Tiling:
@@ -50,17 +31,13 @@ class Tiling:
     """
 
     def __init__(self, metadata: ArrayMetadata, most: int = 1) -> None:
-        self._metadata = metadata
         sides: list[int] = []
         for count in reversed(metadata.object_counts):
             sides.insert(0, max(1, min(count, most // math.prod(sides))))
         self._sides, self.objects = tuple(sides), math.prod(sides)
-        self._axes = [
-            (chunk, grid * side, grid, stride, metadata.cells * math.prod(sides[axis + 1 :]))
-            for axis, (chunk, grid, side, stride) in enumerate(
-                zip(metadata.chunks, metadata.grid, sides, metadata.strides)
-            )
-        ]
+        object_strides = [metadata.cells * math.prod(sides[at + 1 :]) for at in range(len(sides))]
+        strides = zip(metadata.strides, object_strides)
+        self._axes = [*map(Axis, metadata.shape, metadata.chunks, metadata.grid, sides, strides)]
 
     def positions(self, tile: Position, objects: Ints) -> list[Position]:
         """Where in the array's grid of objects a tile's objects are."""
@@ -72,132 +49,86 @@ class Tiling:
     def parts(self, wanted: Sequence[tuple[Selection, Array]]) -> tuple[int, Iterable[Part]]:
         """The number of tiles, and what the selections want of each. Arrays are aligned."""
         if len(wanted) == 1:  # tiles are then made one by one, as they are needed
-            count, found = self._cut(*wanted[0])
-            return count, itertools.starmap(Part, found)
+            return self._cut(*wanted[0])
         tiles: dict[Position, list[Block]] = defaultdict(list)
+        # Selections that lie side by side have ranges in common.
+        cutters = [functools.cache(axis.cut_range) for axis in self._axes]
         for selection, array in wanted:
-            # Batches of patches are common, and no request goes out until all are planned.
-            whole = self.objects == 1 and array.shape == self._metadata.chunks
-            if whole and (one := within_one_chunk(selection, array.shape)):
-                tile, cell = self._metadata.find_chunk(one[0])
-                tiles[tile].append(Block(array, cell, (1,) * array.ndim, one[1], one[1], WHOLE))
-                continue
-            for tile, blocks in self._cut(selection, array)[1]:
-                tiles[tile] += blocks
+            picks: list[Any] = selection.picks
+            if _ONLY_RANGES.issuperset(map(type, picks)):
+                for segments in itertools.product(*map(operator.call, cutters, picks)):
+                    tile, block = _place(array, segments)
+                    tiles[tile].append(block)
+            else:
+                for part in self._cut_lists(selection, array)[1]:
+                    tiles[part.tile] += part.blocks
         return len(tiles), itertools.starmap(Part, tiles.items())
 
-    def _cut(
-        self, selection: Selection, array: Array
-    ) -> tuple[int, Iterator[tuple[Position, list[Block]]]]:
-        picks, joint = selection.picks, selection.joint
-        lists = [axis for axis, pick in enumerate(picks) if type(pick) is not range]
-        free: list[dict[Any, list[Any]]] = []
-        for axis, pick in enumerate(picks):
+    def _cut(self, selection: Selection, array: Array) -> tuple[int, Iterator[Part]]:
+        picks: list[Any] = selection.picks
+        if not _ONLY_RANGES.issuperset(map(type, picks)):
+            return self._cut_lists(selection, array)
+        tiles = [*map(by_tile, map(Axis.cut_range, self._axes, picks))]
+        return math.prod(map(len, tiles)), (
+            _part([_place(array, segments) for segments in itertools.product(*tile)])
+            for tile in itertools.product(*tiles)
+        )
+
+    def _cut_lists(self, selection: Selection, array: Array) -> tuple[int, Iterator[Part]]:
+        picks: list[Any] = selection.picks
+        groups = [[axis] for axis in range(len(picks)) if axis not in selection.joint]
+        groups += [[*selection.joint]] if selection.joint else []
+        # The first group's tiles are cut as they are needed, and the others' are kept.
+        groups.sort(key=lambda axes: (type(picks[axes[0]]) is range, -len(picks[axes[0]])))
+        lists = [axes for axes in groups if type(picks[axes[0]]) is not range]
+        folds = selection.folds if selection.folds and array.ndim > len(picks) else {}
+        make: Callable[..., Block] = _unfolded_block if folds else Block
+        cuts: list[Cut] = []
+        for group in groups:
+            axes, pick = [self._axes[axis] for axis in group], picks[group[0]]
+            # As in `np.ix_`, each list gets an axis of its own to broadcast along.
+            shape = [-1 if other is group else 1 for other in sorted(lists)]
             if type(pick) is range:
-                if pick.step < 0:
-                    pick, array = pick[::-1], np.flip(array, axis)
-                free.append(self._cut_range(axis, pick, merge=not lists))
-            elif not joint:
-                # As in `np.ix_`, each list gets an axis of its own to broadcast along.
-                shape = [-1 if other == axis else 1 for other in lists]
-                cut = self._cut_points([axis], [pick], shape)
-                free.append({tile: [s for (s,) in found] for (tile,), found in cut.items()})
-        if not joint:
-            return math.prod(map(len, free)), _combine(array, free)
-        points = self._cut_points(joint, [picks[axis] for axis in joint], [-1])
-        order = np.argsort([*joint, *(a for a in range(len(picks)) if a not in joint)]).tolist()
-        return len(points) * math.prod(map(len, free)), _combine_points(array, points, free, order)
+                tiles = by_tile(axes[0].cut_range(pick, merge=False))
+                cuts.append((len(tiles), ([*zip(segments)] for segments in tiles)))
+            elif type(pick) is Mask:
+                make = functools.partial(MaskedBlock, pick, slice(group[0], group[-1] + 1), shape)
+                cuts.append(cut_mask(axes, pick))
+            else:
+                cuts.append(cut_points(axes, [picks[a] for a in group], shape, folds.get(group[0])))
+        owners = [axis for group in groups for axis in group]
+        order = sorted(range(len(owners)), key=owners.__getitem__)
 
-    def _term(self, axis: int, chunk: Any) -> Any:
-        """What a chunk's place in its tile along an axis adds to the number of its cell."""
-        _, per_tile, grid, stride, object_stride = self._axes[axis]
-        if per_tile == grid:
-            return chunk * stride
-        return chunk // grid * object_stride + chunk % grid * stride
+        def place(sides: tuple[tuple[Segment, ...], ...]) -> _Placed:
+            segments = sum(sides, ())
+            return _place(array, [segments[at] for at in order], make)
 
-    def _cut_range(self, axis: int, pick: range, merge: bool) -> dict[int, list[_Segment]]:
-        size, per_tile = self._axes[axis][:2]
-        start, step, total, done = pick.start, pick.step, len(pick), 0
-        tiles: dict[int, list[_Segment]] = {}
-        while done < total:
-            chunk, offset = divmod(start + done * step, size)
-            room = self._metadata.shape[axis] - chunk * size
-            tile, chunk = divmod(chunk, per_tile)
-            each, count = min(total - done, (size - offset - 1) // step + 1), 1
-            if merge and each * step == size:  # the next chunks are cut like this one
-                count = min((total - done) // each, per_tile - chunk)
-            cells = self._term(axis, chunk if count == 1 else np.arange(chunk, chunk + count))
-            within = slice(offset, offset + (each - 1) * step + 1, step)
-            target = slice(done, done := done + each * count)
-            cover = WHOLE if each == size else IN_BOUNDS if each == room else SOME
-            tiles.setdefault(tile, []).append(_Segment(cells, count, within, target, cover))
-        return tiles
-
-    def _cut_points(
-        self, axes: Sequence[int], picks: list[Any], shape: list[int]
-    ) -> dict[Position, list[tuple[_Segment, ...]]]:
-        sizes = [self._axes[axis][0] for axis in axes]
-        # A stable sort, so that of two writes to one cell the later wins.
-        order = np.lexsort([pick // size for pick, size in zip(picks, sizes)][::-1])
-        chunks, offsets = zip(*(np.divmod(pick[order], size) for pick, size in zip(picks, sizes)))
-        changes = np.logical_or.reduce([np.diff(c, prepend=c[:1]) != 0 for c in chunks]).cumsum()
-        tiles = defaultdict(list)
-        for start, stop in runs(changes):
-            tile: list[int] = []
-            segments: list[_Segment] = []
-            rooms = [
-                min(size, self._metadata.shape[axis] - int(chunk[start]) * size)
-                for axis, size, chunk in zip(axes, sizes, chunks)
-            ]
-            cover = _cover([offset[start:stop] for offset in offsets], rooms)
-            for axis, chunk, offset in zip(axes, chunks, offsets):
-                place, inner = divmod(int(chunk[start]), self._axes[axis][1])
-                within: Any = offset[start:stop].reshape(shape)
-                target: Any = 0 if segments else order[start:stop].reshape(shape)
-                if len(axes) == 1:
-                    slices = as_slice(offset[start:stop]), as_slice(order[start:stop])
-                    if all(isinstance(found, slice) for found in slices):
-                        within, target = slices
-                        cover = WHOLE if stop - start == sizes[0] else cover
-                tile.append(place)
-                segments.append(_Segment(self._term(axis, inner), 1, within, target, cover))
-            tiles[tuple(tile)].append(tuple(segments))
-        return tiles
+        others = [[*tiles] for _, tiles in cuts[1:]]
+        return math.prod(count for count, _ in cuts), (
+            _part([*map(place, itertools.product(first, *rest))])
+            for first in cuts[0][1]
+            for rest in itertools.product(*others)
+        )
 
 
-def _cover(offsets: list[Ints], rooms: list[int]) -> int:
-    if len(offsets[0]) < math.prod(rooms):
-        return SOME
-    hit = np.zeros(rooms, bool)
-    hit[tuple(offsets)] = True
-    return IN_BOUNDS if hit.all() else SOME
-
-
-def _combine(
-    array: Array, free: list[dict[int, list[_Segment]]]
-) -> Iterator[tuple[Position, list[Block]]]:
-    for tile in itertools.product(*free):
-        sides = itertools.product(*map(dict.__getitem__, free, tile))
-        yield tile, [_block(array, segments) for segments in sides]
-
-
-def _combine_points(
-    array: Array,
-    points: dict[Position, list[tuple[_Segment, ...]]],
-    free: list[dict[int, list[_Segment]]],
-    order: list[int],
-) -> Iterator[tuple[Position, list[Block]]]:
-    def by_axis(joint: tuple[Any, ...], *others: Any) -> tuple[Any, ...]:
-        return tuple(map((joint + others).__getitem__, order))
-
-    for tile in itertools.product(points, *free):
-        sides = itertools.product(points[tile[0]], *map(dict.__getitem__, free, tile[1:]))
-        yield by_axis(*tile), [_block(array, by_axis(*segments)) for segments in sides]
-
-
-def _block(array: Array, segments: tuple[_Segment, ...]) -> Block:
+def _place(
+    array: Array, segments: Sequence[Segment], make: Callable[..., Block] = Block
+) -> _Placed:
+    """The block with these sides, and its tile."""
     if not segments:
-        return Block(array, 0, (), (), (), WHOLE)
-    terms, counts, within, target, covers = zip(*segments)
-    cells = sum(terms) if max(counts) == 1 else functools.reduce(np.add.outer, terms).ravel()
-    return Block(array, cells, counts, within, target, min(covers))
+        return (), Block(array, 0, (), (), (), WHOLE)
+    tile, terms, counts, within, target, covers = zip(*segments)
+    single = counts.count(1) == len(counts)
+    cells = sum(terms) if single else functools.reduce(np.add.outer, terms).ravel()
+    return tile, make(array, cells, counts, within, target, min(covers))
+
+
+def _part(placed: list[_Placed]) -> Part:
+    return Part(placed[0][0], [block for _, block in placed])
+
+
+def _unfolded_block(*fields: Any) -> Block:
+    """For an array that has several axes for one list."""
+    block = Block(*fields)
+    block.target = sum((side if type(side) is tuple else (side,) for side in block.target), ())
+    return block

@@ -10,17 +10,17 @@ from collections.abc import Callable, Coroutine, Mapping
 from aiohttp import web
 
 from shardwise.errors import CorruptDataError, MetadataError, NotFoundError, ShardwiseError
-from shardwise.service import catalog, flat, openapi, page, raw, slices
-from shardwise.service.access import METHODS, Access
-from shardwise.service.exchange import Answer, Exchange, HTTPError, Response
-from shardwise.service.gathering import Gatherer
-from shardwise.service.log import Log
-from shardwise.service.memory import Memory, overloaded
-from shardwise.service.metrics import Metrics
-from shardwise.service.mounts import Mount, split_path
+from shardwise.service.datasets.memory import Memory, overloaded
+from shardwise.service.datasets.mounts import Mount, split_path
+from shardwise.service.monitoring.log import Log
+from shardwise.service.monitoring.metrics import Metrics
+from shardwise.service.protocol.access import METHODS, Access
+from shardwise.service.protocol.exchange import Answer, Exchange, HTTPError, Response
+from shardwise.service.protocol.small_response import SmallResponse
+from shardwise.service.routes import catalog, flat, openapi, page, raw, slices
+from shardwise.service.routes.gathering import Gatherer
 from shardwise.service.settings import Settings
-from shardwise.service.whole import Whole
-from shardwise.traffic.opened import OpenedStore
+from shardwise.traffic.folder import StoreFolder
 
 HUNG_UP = 499  # as in nginx's logs; never sent
 
@@ -29,7 +29,7 @@ class Service:
     """One worker's handler."""
 
     def __init__(
-        self, settings: Settings, stores: Mapping[str, OpenedStore], metrics: Metrics, log: Log
+        self, settings: Settings, stores: Mapping[str, StoreFolder], metrics: Metrics, log: Log
     ) -> None:
         self._settings, self._metrics, self._log = settings, metrics, log
         self._access, memory = Access(settings), Memory(settings.timeout / 3)
@@ -50,7 +50,9 @@ class Service:
         try:
             answer = self._dispatch(exchange, path, route, rest)
             response = (
-                answer if isinstance(answer, Whole) else await self._wait_for(exchange, answer)
+                answer
+                if isinstance(answer, SmallResponse)
+                else await self._wait_for(exchange, answer)
             )
             status = response.status
             return response
@@ -113,7 +115,7 @@ class Service:
         finally:
             self._in_flight -= 1
 
-    def _about_itself(self, exchange: Exchange, path: str) -> Whole:
+    def _about_itself(self, exchange: Exchange, path: str) -> SmallResponse:
         if path == "/":
             return exchange.reply(200, {**page.HEADERS}, page.HTML)
         if path == "/readyz" and self._unreached:

@@ -13,14 +13,15 @@ from collections.abc import Callable, Mapping
 import uvloop
 from aiohttp import web
 
-from shardwise import runtime
+from shardwise.concurrency import runtime
+from shardwise.concurrency.waiting import cancel_all
 from shardwise.errors import InvalidArgumentError
 from shardwise.service.app import Service
-from shardwise.service.log import Log
-from shardwise.service.metrics import Metrics
+from shardwise.service.datasets.memory import BUDGET
+from shardwise.service.monitoring.log import Log
+from shardwise.service.monitoring.metrics import Metrics
 from shardwise.service.settings import Settings
-from shardwise.traffic.opened import OpenedStore
-from shardwise.traffic.tasks import cancel_all
+from shardwise.traffic.folder import StoreFolder
 
 BACKLOG = 2048
 KEEP_ALIVE = 620  # seconds; longer than load balancers keep an idle connection
@@ -28,7 +29,7 @@ _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def serve(
-    settings: Settings, stores: Mapping[str, OpenedStore], announce: Callable[[str], object]
+    settings: Settings, stores: Mapping[str, StoreFolder], announce: Callable[[str], object]
 ) -> None:
     """Returns after a signal, once the requests in flight are answered."""
     with contextlib.suppress(ValueError, OSError):  # each connection is a descriptor
@@ -63,7 +64,7 @@ def _listen(settings: Settings) -> socket.socket:
 
 async def _work(
     settings: Settings,
-    stores: Mapping[str, OpenedStore],
+    stores: Mapping[str, StoreFolder],
     metrics: Metrics,
     log: Log,
     listener: socket.socket,
@@ -75,10 +76,10 @@ async def _work(
     if parent := multiprocessing.parent_process():  # a killed supervisor leaves no orphans
         loop.add_reader(parent.sentinel, stop.set)
     silent = logging.Logger("malformed requests", logging.CRITICAL)  # it would quote their headers
-    async with runtime.lend_loop():
+    async with runtime.lend_loop(BUDGET):
         service = Service(settings, stores, metrics, log)
         server = web.Server(
-            service.handle,  # type: ignore[arg-type]  # see Whole
+            service.handle,  # type: ignore[arg-type]  # see SmallResponse
             handler_cancellation=True,
             access_log=None,
             logger=silent,

@@ -4,12 +4,19 @@ from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator, Sequence
 from typing import NamedTuple, TypeAlias
 
-from shardwise.errors import ConflictError, InvalidArgumentError, StoreError
+from shardwise.errors import AccessDeniedError, ConflictError, InvalidArgumentError, StoreError
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
 """Flat, contiguous bytes."""
 
 Body: TypeAlias = Buffer | Sequence[Buffer] | AsyncIterable[Buffer]
+
+SCRATCH_SUFFIX = ".shardwise-partial"
+"""Ends the name of whatever is written on the way to something else. It is never data."""
+
+
+class ExplainedDenialError(AccessDeniedError):
+    """A refusal with a stated cause, such as an archived object. It never stands for absence."""
 
 
 class NoConditionsError(StoreError):

@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 
 _PREFIXES = ("AWS_", "GOOGLE_", "GCE_", "CLOUDSDK_", "SSL_CERT_")
-_NAMES = ("HOME", "APPDATA", "SERVICE_ACCOUNT")
+_NAMES = ("HOME", "SERVICE_ACCOUNT")
 
 
 def snapshot(without: Collection[str] = ()) -> dict[str, str]:

@@ -6,8 +6,10 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 
 from shardwise.errors import ConflictError
+from shardwise.store.blocking import BufferHandle, Draft, Handle
 from shardwise.store.contract import Buffer, Entry
-from shardwise.store.direct import BufferHandle, DirectStore, Draft, Handle
+from shardwise.store.features import Features
+from shardwise.store.threaded import ThreadedStore
 
 # Not in the runtime, because a forked child keeps its copy of the objects.
 _STORES: dict[str, dict[str, tuple[bytes, str]]] = {}
@@ -18,9 +20,12 @@ os.register_at_fork(
 )
 
 
-class MemoryStore(DirectStore):
+class MemoryStore(ThreadedStore):
     def __init__(self, name: str) -> None:
         self.name, self.url = name, f"memory://{name}"
+
+    def features(self) -> Features:
+        return Features(self.url, blocking=self, process_local=True)
 
     @property
     def objects(self) -> dict[str, tuple[bytes, str]]:

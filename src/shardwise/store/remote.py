@@ -19,10 +19,6 @@ SILENCE_TIMEOUT = 30
 """Seconds that a read waits for its next byte."""
 
 
-class ExplainedDenialError(AccessDeniedError):
-    """A refusal with a stated cause, such as an archived object. It never stands for absence."""
-
-
 class GaveUpError(TransientError):
     """It has been retried for as long as is worth it."""
 

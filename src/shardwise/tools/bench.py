@@ -13,7 +13,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwise import aio, runtime
+from shardwise.concurrency import runtime
+from shardwise.concurrency.tasks import each
 from shardwise.errors import (
     AccessDeniedError,
     InvalidArgumentError,
@@ -23,9 +24,11 @@ from shardwise.errors import (
     StoreError,
     TransientError,
 )
+from shardwise.handles.array import ArrayHandle
+from shardwise.handles.group import GroupHandle
+from shardwise.handles.opening import load, prepare
 from shardwise.traffic.channel import Channel
-from shardwise.traffic.opened import resolve
-from shardwise.traffic.tasks import each
+from shardwise.traffic.folder import resolve
 
 FEWEST_BYTES = 1 << 20
 FIRST_BYTE_SAMPLES = 200
@@ -40,7 +43,7 @@ class Target(NamedTuple):
 
 
 @dataclass
-class Step:
+class Trial:
     """Requests of one size at one concurrency."""
 
     size: int
@@ -75,9 +78,9 @@ class Conclusions(NamedTuple):
 class Measurement(NamedTuple):
     url: str
     objects: int
-    latency: Step
-    by_size: list[Step]
-    by_concurrency: list[Step]
+    latency: Trial
+    by_size: list[Trial]
+    by_concurrency: list[Trial]
     conclusions: Conclusions
 
 
@@ -95,11 +98,11 @@ async def _measure(
 ) -> Measurement:
     deadline, store = time.perf_counter() + seconds, resolve(url, storage_options)
     name, channel = store.url, store.channel
-    if channel.direct:
+    if store.features.blocking:
         raise InvalidArgumentError(f"{name}: is local, so there is no link to measure")
     try:
         async with asyncio.timeout(seconds):
-            targets = await _find_targets(await aio.open(store))
+            targets = await _find_targets(await load(*prepare(store, "r", {})))
     except TimeoutError:
         raise StoreError(f"{name}: found nothing to read within {seconds:g} s") from None
     if not targets:
@@ -135,8 +138,8 @@ async def _measure(
     return Measurement(name, len(targets), latency, by_size, by_concurrency, conclusions)
 
 
-async def _find_targets(node: aio.Array | aio.Group) -> list[Target]:
-    if isinstance(node, aio.Group):
+async def _find_targets(node: ArrayHandle | GroupHandle) -> list[Target]:
+    if isinstance(node, GroupHandle):
         for _, member in await node.members():
             if targets := await _find_targets(member):
                 return targets
@@ -149,19 +152,19 @@ async def _find_targets(node: aio.Array | aio.Group) -> list[Target]:
     return [target for target in found if target.size > largest // 2]
 
 
-async def _listed(array: aio.Array) -> list[Target]:
+async def _listed(array: ArrayHandle) -> list[Target]:
     found = []
-    async for key, size in array._store.list():
-        if array._metadata.position(key) is not None:
-            found.append(Target(array._store.folder + key, size))
+    async for key, size in array.store.list():
+        if array.metadata.position(key) is not None:
+            found.append(Target(array.store.folder + key, size))
             if len(found) == CANDIDATES:
                 break
     return found
 
 
-async def _guessed(array: aio.Array) -> list[Target]:
+async def _guessed(array: ArrayHandle) -> list[Target]:
     """Ask for the first object, the middle one, and others from all over the grid."""
-    metadata, store, found = array._metadata, array._store, []
+    metadata, store, found = array.metadata, array.store, []
     counts, dice = metadata.object_counts, random.Random(0)
     if 0 in counts:
         return []
@@ -186,12 +189,12 @@ class _Prober:
 
     async def step(
         self, size: int, concurrency: int, count: int, seconds: float, end: float
-    ) -> Step:
+    ) -> Trial:
         """No request starts after `seconds`, and none goes on past the moment `end`.
 
         Straight to the backend: a retry, a hedge or our own limit would hide the link.
         """
-        step, began = Step(size, concurrency), time.perf_counter()
+        step, began = Trial(size, concurrency), time.perf_counter()
 
         async def read(number: int) -> None:
             if (sent := time.perf_counter()) > began + seconds and number >= concurrency:

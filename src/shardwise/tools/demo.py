@@ -21,14 +21,14 @@ LATENCY = 0.03  # seconds
 PATCHES, PATCH_SIDE = 40, 16
 
 
-class Step(NamedTuple):
+class DemoRead(NamedTuple):
     name: str
     requests: int
     bytes: int
     seconds: float
 
 
-async def run() -> list[Step]:
+async def run() -> list[DemoRead]:
     """Each step has a newly opened array, so that none gains from another's cached indexes."""
     random = np.random.default_rng(0)
     volume = random.integers(0, 1024, SHAPE, np.uint16)
@@ -44,7 +44,7 @@ async def run() -> list[Step]:
             ]
 
 
-async def _read(name: str, url: str, batches: list[list[Any]], volume: NDArray[Any]) -> Step:
+async def _read(name: str, url: str, batches: list[list[Any]], volume: NDArray[Any]) -> DemoRead:
     array = await aio.open_array(url)
     before, start = array.stats, time.perf_counter()
     results = [await array.read_many(batch) for batch in batches]
@@ -53,7 +53,7 @@ async def _read(name: str, url: str, batches: list[list[Any]], volume: NDArray[A
         for selection, values in zip(batch, found, strict=True):
             if not np.array_equal(values, volume[selection]):
                 raise CorruptDataError(f"{url}: {selection} differs from what was written")
-    return Step(name, after.requests - before.requests, after.bytes - before.bytes, seconds)
+    return DemoRead(name, after.requests - before.requests, after.bytes - before.bytes, seconds)
 
 
 @contextlib.asynccontextmanager

@@ -6,11 +6,9 @@ import random
 from collections.abc import Mapping
 from typing import Any
 
-import numpy as np
-
-from shardwise import aio
-from shardwise.aio.inventory import inventory
 from shardwise.api.node import block
+from shardwise.concurrency.tasks import gather
+from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import (
     CorruptDataError,
     MetadataError,
@@ -18,9 +16,12 @@ from shardwise.errors import (
     NotListableError,
     StoreError,
 )
+from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.summary import codec_names
+from shardwise.handles.array import ArrayHandle
+from shardwise.handles.group import GroupHandle
+from shardwise.handles.opening import load, prepare
 from shardwise.plan.tiling import Position
-from shardwise.traffic.tasks import gather
 
 Report = dict[str, Any]
 
@@ -31,63 +32,65 @@ def describe(url: str, storage_options: Mapping[str, Any] | None, sizes: bool = 
     """JSON-like. What cannot be found out is None, and the node's "problem" says why."""
 
     async def from_root() -> Report:
-        return await _node(await aio.open(url, storage_options=storage_options), sizes)
+        return await _node(
+            await load(*prepare(url, "r", {"storage_options": storage_options})), sizes
+        )
 
     return block(from_root())
 
 
-async def _node(node: aio.Array | aio.Group, sizes: bool) -> Report:
+async def _node(node: ArrayHandle | GroupHandle, sizes: bool) -> Report:
     report: Report = {
-        "url": node.url,
-        "node_type": "group" if isinstance(node, aio.Group) else "array",
-        "zarr_format": node.zarr_format,
-        "attributes": dict(node.attrs),
+        "url": node.store.url,
+        "node_type": "group" if isinstance(node, GroupHandle) else "array",
+        "zarr_format": node.document["zarr_format"],
+        "attributes": node.attributes,
         "problem": None,
     }
     try:
-        if isinstance(node, aio.Group):
+        if isinstance(node, GroupHandle):
             report["members"] = None
             report["members"] = await _members(node, sizes)
         else:
-            report |= _layout(node) | {"stored": None}
-            report["stored"] = await _stored(node) if sizes else None
+            report |= _layout(node.metadata) | {"stored": None}
+            report["stored"] = await _stored(node.stored) if sizes else None
     except (StoreError, CorruptDataError) as error:
         report["problem"] = str(error)
     return report
 
 
-async def _members(group: aio.Group, sizes: bool) -> dict[str, Report]:
+async def _members(group: GroupHandle, sizes: bool) -> dict[str, Report]:
     async def member(name: str) -> Report:
         try:
-            return await _node(await group.getitem(name), sizes)
+            return await _node(await group.member(name), sizes)
         except (MetadataError, StoreError) as error:
-            return {"url": f"{group.url}/{name}", "node_type": None, "problem": str(error)}
+            return {"url": f"{group.store.url}/{name}", "node_type": None, "problem": str(error)}
 
-    names = await group.keys()
+    names = [*await group.children()]
     return dict(zip(names, await gather(member, names)))
 
 
-def _layout(array: aio.Array) -> Report:
+def _layout(array: ArrayMetadata) -> Report:
     return {
         "shape": array.shape,
         "dtype": str(array.dtype),
-        "nbytes": array.nbytes,
+        "nbytes": math.prod(array.shape) * array.dtype.itemsize,
         "chunks": array.chunks,
         "shards": array.shards,
-        "codecs": codec_names(array._document),
-        "fill_value": array._document.get("fill_value"),
+        "codecs": codec_names(array),
+        "fill_value": array.document.get("fill_value"),
         "dimension_names": array.dimension_names,
     }
 
 
-async def _stored(array: aio.Array) -> Report:
-    counts = array._metadata.object_counts
+async def _stored(array: StoredArray) -> Report:
+    counts = array.metadata.object_counts
     sizes = await _object_sizes(array)
     # Seeded, so that the same array gets the same report.
     sample = random.Random(0).sample(sorted(sizes), min(len(sizes), MOST_PROBES))
-    sample = sample if array.shards else []
-    present = await gather(lambda position: _present_chunks(array, position), sample)
-    room = sum(map(array._metadata.cells_in_bounds, sample))
+    sample = sample if array.metadata.shards else []
+    present = [len(chunks) for chunks in await gather(array.chunks_in, sample)]
+    room = sum(map(array.metadata.cells_in_bounds, sample))
     return {
         "bytes": sum(sizes.values()),
         "objects": len(sizes),
@@ -97,13 +100,8 @@ async def _stored(array: aio.Array) -> Report:
     }
 
 
-async def _present_chunks(array: aio.Array, position: Position) -> int:
-    index = await array._engine.reader.index(position)
-    return 0 if index is None else int(np.count_nonzero(index[:, 0] >= 0))
-
-
-async def _object_sizes(array: aio.Array) -> dict[Position, int]:
-    found = await inventory(array._store, array._metadata, MOST_PROBES)
+async def _object_sizes(array: StoredArray) -> dict[Position, int]:
+    found = await array.inventory(MOST_PROBES)
     metadata, positions = found.metadata, [*map(tuple, found.positions.tolist())]
     if found.certain:
         return dict(zip(positions, found.sizes.tolist()))
@@ -111,8 +109,8 @@ async def _object_sizes(array: aio.Array) -> dict[Position, int]:
 
     async def probe(position: Position) -> None:
         with contextlib.suppress(NotFoundError):
-            if (size := (await array._store.head(metadata.key(position))).size) is None:
-                raise NotListableError(f"{array.url}: the host tells no sizes")
+            if (size := (await array.store.head(metadata.key(position))).size) is None:
+                raise NotListableError(f"{array.store.url}: the host tells no sizes")
             sizes[position] = size
 
     await gather(probe, positions)

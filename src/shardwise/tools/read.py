@@ -47,7 +47,6 @@ def save(array: Array, selection: Any, path: Path, progress: bool) -> tuple[int,
         else:
             mapped = np.lib.format.open_memmap(draft, "w+", array.dtype, shape)
             array.read(selection, out=np.asarray(mapped), progress=progress)
-            del mapped  # Windows cannot rename a mapped file
         draft.replace(target)
     return shape
 

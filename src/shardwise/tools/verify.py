@@ -5,27 +5,27 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from shardwise import runtime
-from shardwise.aio.array import Array
-from shardwise.aio.files import read_file
-from shardwise.aio.inventory import Inventory
-from shardwise.aio.node import DEFAULT_MEMORY, Options
-from shardwise.conversion import stored
+from shardwise.concurrency import runtime
+from shardwise.concurrency.budget import Budget, Use
+from shardwise.concurrency.pool import CORES
+from shardwise.concurrency.tasks import each
+from shardwise.conversion.contents import array_at, contents, count_sound
 from shardwise.conversion.marker import MARKER
 from shardwise.conversion.survey import Survey, below, node_at
+from shardwise.engine.inventory import Inventory
+from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import (
     AccessDeniedError,
+    ConflictError,
     CorruptDataError,
     MetadataError,
-    NotFoundError,
     StoreError,
 )
 from shardwise.format.chunk import Ints
-from shardwise.traffic.gate import Gate
-from shardwise.traffic.opened import OpenedStore, StoreLike
-from shardwise.traffic.tasks import each
+from shardwise.nodes.files import read_file
+from shardwise.traffic.folder import StoreFolder, StoreLike
 
-BATCH_BYTES = 4 << 20
+CHECKED_AT_ONCE = 4 << 20
 BATCH_CHUNKS = 4096
 
 
@@ -49,23 +49,24 @@ def verify(
 
 class _Check:
     def __init__(self, progress: Callable[[float, float], object]) -> None:
-        self._found, self._progress, self._budget = Findings(), progress, Gate(DEFAULT_MEMORY)
-        self._listed: list[tuple[Array, Inventory]] = []
+        self._found, self._progress = Findings(), progress
+        self._budget = Budget(runtime.DEFAULT_MEMORY)
+        self._listed: list[tuple[StoredArray, Inventory]] = []
 
-    async def run(self, store: OpenedStore) -> Findings:
+    async def run(self, store: StoreFolder) -> Findings:
         found = self._found
         with contextlib.suppress(AccessDeniedError, MetadataError):  # some hosts hide dot files
-            if (await read_file(store, MARKER))[0]:
+            if (await read_file(store, MARKER)).document:
                 return Findings(problems=[f"{store.url}: is an unfinished conversion"])
         survey = await Survey.of(store)
         found.problems += survey.problems
 
         async def add(path: str) -> None:
             try:
-                array = Array(below(store, path), survey.nodes[path], Options())
-                contents = await stored.contents(array)
-                self._listed.append((contents.array, contents.inventory))
-                found.problems += contents.problems
+                array = array_at(below(store, path), survey.nodes[path], self._budget)
+                held = await contents(array)
+                self._listed.append((array, held.inventory))
+                found.problems += held.problems
             except (MetadataError, StoreError) as error:
                 found.problems.append(str(error))
 
@@ -74,40 +75,31 @@ class _Check:
         )
         found.arrays = len(self._listed)
         total = sum(len(held.positions) * held.metadata.object_bytes for _, held in self._listed)
-        width = 2 * runtime.CORES if store.channel.direct else 64
-        await each(lambda task: self._check(*task, total), self._objects(), lambda: width)
+        if self._listed:
+            last, _ = self._listed[-1]  # they share one store
+            await each(lambda task: self._check(*task, total), self._objects(), lambda: last.width)
         found.problems.sort()
         return found
 
-    def _objects(self) -> Iterator[tuple[Array, Ints, bool]]:
-        while self._listed:  # an array goes, with its cache of indexes, once it is done
-            array, held = self._listed.pop()
+    def _objects(self) -> Iterator[tuple[StoredArray, Ints, bool]]:
+        for array, held in self._listed:
             yield from ((array, position, held.certain) for position in held.positions)
 
-    async def _check(self, array: Array, position: Ints, certain: bool, total: int) -> None:
-        metadata, count = array._metadata, 0
-        step = max(1, min(BATCH_BYTES // metadata.codec.nbytes, BATCH_CHUNKS))
+    async def _check(self, array: StoredArray, position: Ints, certain: bool, total: int) -> None:
+        metadata, count = array.metadata, 0
+        step = max(1, min(CHECKED_AT_ONCE // metadata.codec.nbytes, BATCH_CHUNKS))
 
         async def decode(chunks: Ints) -> None:
             nonlocal count
-            async with self._budget.hold(3 * len(chunks) * metadata.codec.nbytes):
-                present, pieces = await stored.read_encoded(array, chunks)
-                if certain and len(present) < len(chunks):
-                    name = array._store.locate(metadata.key(tuple(position.tolist())))
-                    raise CorruptDataError(f"{name}: is listed, but cannot be found")
-                if pieces:
-                    await runtime.current().work(stored.decode, array, present, pieces)
-                    count += len(pieces)
+            async with self._budget.lease(Use.KEEP, 2 * len(chunks) * metadata.codec.nbytes):
+                sound = await count_sound(array, chunks, certain or bool(metadata.sharding))
+            count += sound
 
         try:
-            chunks = (
-                await stored.chunks_in(array, position) if metadata.sharding else position[None]
-            )
-            if certain and not len(chunks):  # an empty shard, or one that has gone
-                await array._store.head(metadata.key(tuple(position.tolist())))
+            chunks = await array.stored_chunks(position[None], certain)
             batches = [chunks[at : at + step] for at in range(0, len(chunks), step)]
-            await each(decode, batches, lambda: 2 * runtime.CORES)
-        except (CorruptDataError, NotFoundError) as error:
+            await each(decode, batches, lambda: 2 * CORES)
+        except (ConflictError, CorruptDataError) as error:
             self._found.problems.append(str(error))
         self._found.objects += count > 0
         self._found.chunks += count

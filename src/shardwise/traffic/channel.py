@@ -6,11 +6,9 @@ import dataclasses
 from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Sequence
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-
-from shardwise import runtime
+from shardwise.concurrency import runtime
+from shardwise.concurrency.waiting import outlast
 from shardwise.errors import ConflictError, NotFoundError, ThrottledError, TransientError
-from shardwise.plan.ranges import split
 from shardwise.store.contract import (
     Buffer,
     Entry,
@@ -20,13 +18,12 @@ from shardwise.store.contract import (
     ResentConflictError,
     Store,
 )
-from shardwise.store.direct import DirectStore
+from shardwise.store.features import features_of
 from shardwise.traffic.hedge import Hedger
 from shardwise.traffic.limiter import Limiter
 from shardwise.traffic.link import Link
 from shardwise.traffic.retry import Failures, RetryPolicy
 from shardwise.traffic.streams import send_stream
-from shardwise.traffic.tasks import each, outlast
 
 T = TypeVar("T")
 
@@ -70,8 +67,8 @@ class Channel:
 
     def __init__(self, store: Store, single_writer: bool = False) -> None:
         self.store, self.counts, self.single_writer = store, Stats(), single_writer
-        self.direct = store if isinstance(store, DirectStore) else None
-        self._name = ("endpoint", store.endpoint)
+        self.features = features_of(store)
+        self._blocking, self._name = self.features.blocking, ("endpoint", store.endpoint)
 
     @property
     def endpoint(self) -> Endpoint:
@@ -79,9 +76,19 @@ class Channel:
 
     @property
     def stats(self) -> Stats:
-        return dataclasses.replace(
-            self.counts, limit=0 if self.direct else self.endpoint.limiter.limit
+        limit = 0 if self._blocking else self.endpoint.limiter.limit
+        return dataclasses.replace(self.counts, limit=limit)
+
+    def pause_after(self, error: TransientError, failed: Failures) -> float:
+        """The seconds before another attempt. Raises if there is to be none."""
+        endpoint = self.endpoint
+        if isinstance(error, ThrottledError):
+            endpoint.limiter.note_refusal()
+        pause = endpoint.retry.pause(
+            error, failed, endpoint.link.clock(), endpoint.link.samples > 0
         )
+        self.counts.retries += 1
+        return pause
 
     async def _retry(
         self,
@@ -90,11 +97,10 @@ class Channel:
         slots: int = 1,
         requests: int = 1,
     ) -> T:
-        if self.direct:
+        if self._blocking:
             self.counts.requests += requests
             return await attempt()
-        endpoint, failed = self.endpoint, Failures()
-        link, limiter = endpoint.link, endpoint.limiter
+        limiter, failed = self.endpoint.limiter, None
         while True:
             if slots:
                 await limiter.acquire(slots, patience)
@@ -102,43 +108,48 @@ class Channel:
                 self.counts.requests += requests
                 return await attempt()
             except TransientError as error:
-                if isinstance(error, ThrottledError):
-                    limiter.note_refusal()
-                pause = endpoint.retry.pause(error, failed, link.clock(), link.samples > 0)
+                pause = self.pause_after(error, failed := failed or Failures())
             finally:
                 limiter.release(slots)
-            self.counts.retries += 1
             await asyncio.sleep(pause)
 
-    async def _first_byte(
+    def _first_byte(
         self, key: str, start: int, stop: int | None, version: str | None
-    ) -> Reply:
-        if self.direct:
-            return await self.store.read(key, start, stop, version=version)
+    ) -> Awaitable[Reply]:
+        if self._blocking:
+            return self.store.read(key, start, stop, version=version)
         endpoint = self.endpoint
+        return endpoint.hedger.race(self._send_timed, endpoint, key, start, stop, version)
+
+    async def _send_timed(
+        self,
+        endpoint: Endpoint,
+        key: str,
+        start: int,
+        stop: int | None,
+        version: str | None,
+        hedge: bool = False,
+    ) -> Reply:
+        if hedge:
+            self.counts.requests += 1
+            self.counts.hedges += 1
         link = endpoint.link
-
-        async def send(hedge: bool = False) -> Reply:
-            self.counts.requests += hedge
-            self.counts.hedges += hedge
-            began, answered = link.clock(), False
-            cpu = link.cpu_time(began)
-            try:
-                reply, answered = await self.store.read(key, start, stop, version=version), True
-                return reply
-            except (NotFoundError, ConflictError):
-                answered = True
-                raise
-            except ThrottledError:
-                if hedge:
-                    endpoint.limiter.note_refusal()
-                raise
-            finally:
-                if answered:
-                    link.note_first_byte(seconds := link.clock() - began)
-                    endpoint.limiter.note_first_byte(seconds, link.cpu_time(began + seconds) - cpu)
-
-        return await endpoint.hedger.race(send, lambda: send(hedge=True))
+        began, answered = link.clock(), False
+        cpu = link.cpu_time(began)
+        try:
+            reply, answered = await self.store.read(key, start, stop, version=version), True
+            return reply
+        except (NotFoundError, ConflictError):
+            answered = True
+            raise
+        except ThrottledError:
+            if hedge:
+                endpoint.limiter.note_refusal()
+            raise
+        finally:
+            if answered:
+                link.note_first_byte(seconds := link.clock() - began)
+                endpoint.limiter.note_first_byte(seconds, link.cpu_time(began + seconds) - cpu)
 
     async def open(
         self, key: str, start: int = 0, stop: int | None = None, version: str | None = None
@@ -161,7 +172,7 @@ class Channel:
             reply = await self._first_byte(key, start, stop, version)
             size, link = reply.info.size, self.endpoint.link
             length = min(stop or 2**62, size or stop or 0) - reply.start
-            body = link.begin_body(length) if length >= TIMED_BODY and not self.direct else None
+            body = link.begin_body(length) if length >= TIMED_BODY and not self._blocking else None
             data: Buffer = b""
             try:
                 if check and size is not None:
@@ -178,68 +189,42 @@ class Channel:
 
         return await self._retry(attempt, patience)
 
-    async def fetch_long(
-        self,
-        key: str,
-        start: int,
-        stop: int,
-        pinned: ObjectInfo,
-        patience: float,
-        first: Buffer = b"",
-    ) -> Buffer:
-        """Exactly `start:stop`, of which `first` is at hand, over as many streams as pay."""
-        longest = self.endpoint.link.longest(stop - start)
-        if not first and stop - start <= 2 * longest:
-            return await self.fetch_exactly(key, start, stop, pinned, patience)
-        whole = np.empty(stop - start, np.uint8)
-
-        async def fetch_piece(piece: tuple[int, int]) -> None:
-            data = await self.fetch_exactly(key, *piece, pinned, patience)
-            whole[piece[0] - start : piece[1] - start] = np.frombuffer(data, np.uint8)
-
-        whole[: len(first)] = np.frombuffer(first, np.uint8)
-        await each(fetch_piece, split(start + len(first), stop, longest), lambda: 32)
-        return whole.data
-
-    async def fetch_exactly(
-        self, key: str, start: int, stop: int, pinned: ObjectInfo, patience: float
-    ) -> Buffer:
-        if stop == start:
-            return b""
-        # On a host without versions, the size is all that can betray a change.
-        with contextlib.suppress(NotFoundError):
-            data, _, (size, _) = await self.fetch(key, start, stop, pinned.version, patience)
-            if len(data) == stop - start and (size == pinned.size or None in (size, pinned.size)):
-                return data
-        raise ConflictError(f"{self.store.locate(key)}: changed while it was read")
-
-    async def fetch_object(
-        self, key: str, expected: int, patience: float, check: Callable[[int], object] | None = None
-    ) -> Fetched:
-        """A whole object of about the `expected` size, from one version."""
-        longest = self.endpoint.link.longest(expected)
-        if expected > 2 * longest:
-            first = await self.fetch(key, 0, longest, None, patience, check)
-            size, version = first.info
-            if len(first.data) < longest or len(first.data) == size:
-                return first
-            if size is not None and version is not None:
-                data = await self.fetch_long(key, 0, size, first.info, patience, first.data)
-                return first._replace(data=data)
-        return await self.fetch(key, patience=patience, check=check)
+    async def fetch_file(
+        self, key: str, check: Callable[[int], object]
+    ) -> tuple[bytes, str | None] | None:
+        """A small object and its version, if it exists. On disk and in memory, it never waits."""
+        if not self._blocking:
+            with contextlib.suppress(NotFoundError):
+                data, _, info = await self.fetch(key, check=check)
+                check(len(data))
+                return bytes(data), info.version
+        elif file := self._blocking.open(key):
+            with file:
+                check(file.size)
+                return bytes(file.read(0, file.size)), file.version
+        return None
 
     async def head(self, key: str) -> ObjectInfo:
         return await self._retry(lambda: self.store.head(key))
 
-    async def require_conditions(self, key: str) -> None:
+    async def require_swap(self, key: str, unversioned: bool = False) -> None:
         """Before a write that is safe only with its condition. Raises `NoConditionsError`."""
-        if self.single_writer or not (check := getattr(self.store, "check_conditions", None)):
+        if self.single_writer:
             return
-        if self.direct:
+        if unversioned:
+            raise NoConditionsError(
+                f"{self.store.locate(key)}: the store gives no versions, so changing it could lose "
+                "an update; if nobody else writes, pass single_writer=True"
+            )
+        if (check := self.features.check_conditions) and self._blocking:
             await check(key)
-            return
-        with contextlib.suppress(TransientError):  # that proves nothing, and the write may work
-            await self._retry(lambda: outlast(check(key)), slots=0, requests=0)
+        elif check:
+
+            async def probe() -> None:
+                await check(key)
+
+            with contextlib.suppress(TransientError):  # that proves nothing, and the write may work
+                await self._retry(lambda: outlast(probe()), slots=0, requests=0)
 
     async def write(
         self,
@@ -317,25 +302,30 @@ class Channel:
             self.counts.retries += 1
             await asyncio.sleep(policy.uniform(0, min(took * min(conflicts, 8), 2.0)))
 
-    async def delete(self, key: str) -> None:
-        await self._retry(lambda: outlast(self.store.delete(key)), 0.01)
+    async def delete(self, key: str, version: str | None = None) -> None:
+        """Only a store with `deletes_on_condition` takes a `version`."""
+        if version and self._blocking:
+            await runtime.current().work(self._blocking.remove, key, version)
+        else:
+            await self._retry(lambda: outlast(self.store.delete(key)), 0.01)
+
+    @property
+    def deletes_on_condition(self) -> bool:
+        return self._blocking is not None
 
     async def list(self, prefix: str, recursive: bool) -> AsyncIterator[Entry]:
-        endpoint, seen, failed = self.endpoint, set(), Failures()
+        seen, failed = set[str](), Failures()
         while True:
             try:
                 self.counts.requests += 1
                 async for entry in self.store.list(prefix, recursive=recursive):
                     if entry.key not in seen:  # a retry begins at the top
-                        if not self.direct:
+                        if not self._blocking:
                             seen.add(entry.key)
                         yield entry
                 return
             except TransientError as error:
-                await asyncio.sleep(
-                    endpoint.retry.pause(error, failed, endpoint.link.clock(), True)
-                )
-                self.counts.retries += 1
+                await asyncio.sleep(self.pause_after(error, failed))
 
 
 async def _read_checked(reply: Reply, check: Callable[[int], object]) -> Buffer:

@@ -3,12 +3,12 @@
 from collections.abc import AsyncIterator
 
 from shardwise.store.contract import Buffer
-from shardwise.traffic.opened import OpenedStore
+from shardwise.traffic.folder import StoreFolder
 
 COPY_MEMORY = 16 << 20
 
 
-async def copy_object(source: OpenedStore, target: OpenedStore, key: str) -> None:
+async def copy_object(source: StoreFolder, target: StoreFolder, key: str) -> None:
     await target.channel.write_stream(target.folder + key, _Source(source, key), False, None)
 
 
@@ -17,7 +17,7 @@ class _Source:
 
     memory = COPY_MEMORY
 
-    def __init__(self, store: OpenedStore, key: str) -> None:
+    def __init__(self, store: StoreFolder, key: str) -> None:
         self._store, self._key = store, key
 
     async def __aiter__(self) -> AsyncIterator[Buffer]:

@@ -1,6 +1,7 @@
 """Sending a read again when its first byte is late."""
 
 import asyncio
+import itertools
 from collections.abc import Callable, Coroutine
 from typing import Any
 
@@ -8,56 +9,81 @@ from shardwise.store.contract import Reply
 from shardwise.traffic.limiter import Limiter
 from shardwise.traffic.link import Link
 
-SHARE = 0.05  # of requests
+SHARE = 0.05  # of requests; AWS suggests sending the slowest 1 to 5% again
 BURST = 10.0
+SETTLING = 0.002  # seconds; a reply that seems late may be waiting for our own loop to get to it
 
-Send = Callable[[], Coroutine[Any, Any, Reply]]
+Send = Callable[..., Coroutine[Any, Any, Reply]]
+
+
+class _Race:
+    """The first attempt runs in the caller's task, and a second that wins cancels that."""
+
+    overdue = overtaken = over = False
+    second: "asyncio.Task[Reply] | None" = None
+
+    def __init__(self, began: float, send: Send, arguments: tuple[Any, ...]) -> None:
+        self.began, self._send, self._arguments = began, send, arguments
+        self.task: asyncio.Task[Any] = asyncio.current_task()  # type: ignore[assignment]
+        self.cancellations = self.task.cancelling()
+
+    def hedge(self) -> None:
+        self.second = asyncio.create_task(self._send(*self._arguments, hedge=True))
+        self.second.add_done_callback(self._overtake)
+
+    def _overtake(self, second: "asyncio.Task[Reply]") -> None:
+        if not (self.over or second.cancelled() or second.exception()):
+            self.overtaken = True
+            self.task.cancel()
 
 
 class Hedger:
+    """One timer watches all requests to an endpoint."""
+
     def __init__(self, link: Link, limiter: Limiter) -> None:
         self._link, self._limiter = link, limiter
         self._allowance = BURST / 2
+        self._watched: dict[_Race, None] = {}  # the oldest first
+        self._timer: asyncio.TimerHandle | None = None
 
-    async def race(self, send: Send, send_again: Send) -> Reply:
-        """The first attempt runs in the caller's task, so that the usual case costs one timer."""
-        loop, link = asyncio.get_running_loop(), self._link
+    async def race(self, send: Send, *arguments: Any) -> Reply:
+        """`send(*arguments)`, or if that is late `send(*arguments, hedge=True)`."""
         self._allowance = min(self._allowance + SHARE, BURST)
-        began, racing = link.clock(), True
-        second: asyncio.Task[Reply] | None = None
-        timer: asyncio.TimerHandle
-
-        def consider(settled: bool = False) -> None:
-            nonlocal timer, second
-            if (early := began + link.late_after - link.clock()) > 0.001:
-                timer = loop.call_later(early, consider)
-            elif not settled:  # the reply may be waiting for our own loop to get to it
-                timer = loop.call_later(0.002, consider, True)
-            elif self._allowance >= 1 and not self._limiter.throttled:
-                self._allowance -= 1
-                second = loop.create_task(send_again())
-                second.add_done_callback(on_second)
-
-        def on_second(task: "asyncio.Task[Reply]") -> None:
-            if racing and not task.cancelled() and not task.exception():
-                overtaken.reschedule(0)
-
-        # The estimate may fall meanwhile, so look early.
-        timer = loop.call_later(min(link.late_after, 2 * link.latency + 0.005), consider)
+        self._watched[race := _Race(self._link.clock(), send, arguments)] = None
+        if self._timer is None:
+            self._look_in(self._link.late_after)
         try:
-            async with asyncio.timeout(None) as overtaken:
-                return await send()
-        except TimeoutError:
-            if second is None or not overtaken.expired():
+            return await send(*arguments)
+        except asyncio.CancelledError:
+            if not (race.second and race.overtaken) or race.task.uncancel() > race.cancellations:
                 raise
-            winner, second = second.result(), None
+            winner, race.second = race.second.result(), None
             return winner
         finally:
-            racing = False
-            timer.cancel()
-            if second is not None:
-                second.cancel()
-                second.add_done_callback(_discard)
+            race.over = True
+            self._watched.pop(race, None)
+            if self._timer and not self._watched:
+                self._timer.cancel()
+                self._timer = None
+            if race.second:
+                race.second.cancel()
+                race.second.add_done_callback(_discard)
+
+    def _look_in(self, seconds: float) -> None:
+        soon = 2 * self._link.latency + 0.005  # the estimate may fall meanwhile
+        self._timer = asyncio.get_running_loop().call_later(min(seconds, soon), self._look)
+
+    def _look(self) -> None:
+        self._timer, due = None, self._link.clock() - self._link.late_after
+        for race in [*itertools.takewhile(lambda it: it.began <= due + 0.001, self._watched)]:
+            if race.overdue:
+                del self._watched[race]
+                if self._allowance >= 1 and not self._limiter.throttled:
+                    self._allowance -= 1
+                    race.hedge()
+            race.overdue = True
+        if oldest := next(iter(self._watched), None):
+            self._look_in(max(oldest.began - due, SETTLING))
 
 
 def _discard(task: "asyncio.Task[Reply]") -> None:

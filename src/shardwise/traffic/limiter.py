@@ -4,7 +4,7 @@ import math
 import resource
 import statistics
 
-from shardwise.traffic.gate import Gate
+from shardwise.concurrency.gate import Gate
 from shardwise.traffic.link import REQUEST_CPU, Link
 
 FEWEST, FEWEST_UNTHROTTLED, FIRST, WIDEST_START = 2, 16, 64, 256

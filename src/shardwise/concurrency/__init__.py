@@ -1,0 +1,1 @@
+"""What a process shares (the I/O loop, the workers, the memory budget), and ways to wait."""

@@ -1,0 +1,217 @@
+"""What a process shares: the I/O loop and its thread, the workers, and pooled resources."""
+
+import asyncio
+import atexit
+import concurrent.futures
+import contextlib
+import ctypes
+import os
+import threading
+import time
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable
+from typing import Any, Generic, TypeVar, cast
+
+from uvloop import new_event_loop
+
+from shardwise.concurrency.budget import Budget
+from shardwise.concurrency.pool import CORES, Pool, spread, start_thread
+from shardwise.concurrency.waiting import despite_ctrl_c, from_thread
+from shardwise.errors import ShardwiseError
+
+T = TypeVar("T")
+
+DEFAULT_MEMORY = 256 << 20
+
+
+class Runtime:
+    """One per process; a forked child gets a new one. Threads start on first use."""
+
+    def __init__(
+        self, loop: asyncio.AbstractEventLoop | None = None, memory: int = DEFAULT_MEMORY
+    ) -> None:
+        self.pool, self.budget = Pool(max(2, CORES)), Budget(memory)
+        self._lock, self._loop, self._owner = threading.RLock(), loop, os.getpid()
+        self._thread: threading.Thread | None = None
+        self._shared: dict[Hashable, Any] = {}
+        self._closers: list[Callable[[], Awaitable[object]]] = []
+        self._exiting = False
+
+    @property
+    def loop(self) -> asyncio.AbstractEventLoop:
+        """The loop that all remote I/O runs on."""
+        if self._loop is None:
+            with self._lock:
+                if self._loop is None:
+                    loop = new_event_loop()
+                    self._thread = start_thread("shardwise-io", loop.run_forever)
+                    self._loop = loop
+        return self._loop
+
+    def shared(self, key: Hashable, make: Callable[[], T]) -> T:
+        """The process's one resource of that key, made on first use."""
+        if key not in self._shared:
+            with self._lock:
+                if key not in self._shared:
+                    self._shared[key] = make()
+        return cast(T, self._shared[key])
+
+    def on_close(self, closer: Callable[[], Awaitable[object]]) -> None:
+        """Have `closer` awaited on the loop when the runtime ends."""
+        self._closers.append(closer)
+
+    def block(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the loop and wait."""
+        if asyncio._get_running_loop() is self.loop:  # noqa: SLF001  # public, as its module says
+            coroutine.close()
+            raise RuntimeError("a blocking call on shardwise's own loop; use shardwise.aio here")
+        try:
+            return Job(coroutine, self.loop).wait()
+        finally:
+            if self._exiting:  # called by an exit handler that runs after ours
+                self.close()
+
+    async def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Await a coroutine on the loop, from any loop."""
+        if asyncio.get_running_loop() is self.loop:
+            return await coroutine
+        return await Job(coroutine, self.loop).finish()
+
+    async def work(
+        self, function: Callable[..., T], *args: Any, on_cancel: Callable[[], object] = bool
+    ) -> T:
+        """Call a function on a worker. Even if cancelled, it is over when this returns."""
+        future = self.pool.submit(function, *args)
+        return await from_thread(future, lambda: future.cancel() or on_cancel())
+
+    def spread(
+        self, function: Callable[[T], object], items: Iterable[T], most: int = CORES
+    ) -> None:
+        """Call a function for each item, on this thread and on workers that are idle."""
+        spread(self.pool, function, items, most)
+
+    def check_not_forked(self, what: str) -> None:
+        """In a child, what was begun here would wait for threads that are gone."""
+        if self._owner != os.getpid():
+            raise ShardwiseError(f"{what} was begun before a fork, and cannot go on in the child")
+
+    async def aclose(self) -> None:
+        """Close the pooled resources. Runs on the loop."""
+        while self._closers:
+            await self._closers.pop()()
+
+    def close(self) -> None:
+        """At exit: end what runs on the loop. Its thread stays, for later exit handlers."""
+        self._exiting = True
+        if self._thread is None:
+            return
+
+        async def wind_down() -> None:
+            if others := asyncio.all_tasks() - {asyncio.current_task()}:
+                for task in others:
+                    task.cancel()
+                await asyncio.wait(others, timeout=2)
+            await self.aclose()
+            self._shared.clear()
+
+        concurrent.futures.wait([Job(wind_down(), self.loop).start().outcome], timeout=5)
+        # obstore's threads abort the process if they still want the GIL during finalization.
+        time.sleep(0.02)
+
+
+class Job(Generic[T]):
+    """A coroutine on another thread's loop, whose outcome is set only once it has really ended."""
+
+    def __init__(self, coroutine: Coroutine[Any, Any, T], loop: asyncio.AbstractEventLoop):
+        self.outcome: concurrent.futures.Future[T] = concurrent.futures.Future()
+        self._coroutine, self._loop = coroutine, loop
+        self._task: asyncio.Task[T] | None = None
+        self._started = self._ended = False
+        # A bare lock, since Ctrl-C can leave the condition inside a future locked.
+        self._running = threading.Lock()
+        self._running.acquire()
+
+    def start(self) -> "Job[T]":
+        if not self._started:
+            self._started = True
+            self._loop.call_soon_threadsafe(self._begin)
+        return self
+
+    def _begin(self) -> "asyncio.Task[T]":
+        if self._task is None:
+            self._task = self._loop.create_task(self._coroutine)
+            self._task.add_done_callback(self._report)
+        return self._task
+
+    def _report(self, task: "asyncio.Task[T]") -> None:
+        if task.cancelled():
+            self.outcome.cancel()
+            self.outcome.set_running_or_notify_cancel()
+        elif error := task.exception():
+            self.outcome.set_exception(error)
+        else:
+            self.outcome.set_result(task.result())
+        self._ended = True
+        self._running.release()
+
+    def cancel(self) -> None:
+        self._loop.call_soon_threadsafe(lambda: self._begin().cancel())
+
+    def wait(self) -> T:
+        """Ctrl-C, wherever it strikes, cancels the job and is raised once the job has ended."""
+        try:
+            self.start()
+            while not self._running.acquire(timeout=0.1):
+                pass  # a signal that comes just before the wait begins does not end it
+        except BaseException:
+            despite_ctrl_c(self._stop)
+            raise
+        return self.outcome.result()
+
+    def _stop(self) -> None:
+        if not self._ended:
+            self.cancel()
+            self._running.acquire()
+
+    async def finish(self) -> T:
+        return await from_thread(self.start().outcome, self.cancel)
+
+
+def inline(coroutine: Coroutine[Any, Any, T]) -> T:
+    """Run, on this thread, a coroutine that is known never to wait."""
+    try:
+        coroutine.send(None)
+    except StopIteration as done:
+        return cast(T, done.value)
+    raise AssertionError(f"{coroutine} had to wait")
+
+
+_current = Runtime()
+
+
+def current() -> Runtime:
+    return _current
+
+
+@contextlib.asynccontextmanager
+async def lend_loop(memory: int = DEFAULT_MEMORY) -> AsyncIterator[None]:
+    """Make the running loop the process's I/O loop, which saves a server two thread hops."""
+    global _current
+    previous, _current = _current, Runtime(asyncio.get_running_loop(), memory)
+    try:
+        yield
+    finally:
+        lent, _current = _current, previous
+        await lent.aclose()
+        lent.pool.shutdown()
+
+
+def _start_afresh() -> None:
+    global _current
+    # Never finalized, not even at exit: closing the parent's connections from here would take
+    # them out of the epoll set that both processes share.
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(_current))
+    _current = Runtime()
+
+
+atexit.register(lambda: _current.close())
+os.register_at_fork(after_in_child=_start_afresh)

@@ -1,0 +1,89 @@
+"""What an array has in its store. What was listed and cannot be had is never taken for absent."""
+
+import re
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwise.concurrency import runtime
+from shardwise.concurrency.budget import Budget
+from shardwise.conversion.survey import LIKE_A_CHUNK, check_attributes, is_leftover, sort_out
+from shardwise.engine.inventory import Inventory, vanished
+from shardwise.engine.stored_array import StoredArray
+from shardwise.format.chunk import Ints
+from shardwise.format.compressors import Buffer
+from shardwise.format.documents import Document, own_file
+from shardwise.format.dtypes import Array
+from shardwise.format.metadata import ArrayMetadata
+from shardwise.nodes.files import naming
+from shardwise.traffic.folder import StoreFolder
+
+AT_ONCE = 256 << 10  # bytes of small chunks that go through a codec in one call
+
+
+class Contents(NamedTuple):
+    inventory: Inventory
+    files: list[str]
+    """Those that are no chunks."""
+    stale: list[str]
+    """Named like chunks, but not read as any."""
+    problems: list[str]
+
+
+def array_at(store: StoreFolder, document: Document, budget: Budget) -> StoredArray:
+    with naming(store.locate(own_file(document))):
+        return StoredArray(store, ArrayMetadata(document), budget=budget)
+
+
+async def contents(array: StoredArray) -> Contents:
+    store, found = array.store, await array.inventory()
+    metadata, others = found.metadata, [key for key in found.other_keys if not is_leftover(key)]
+    await check_attributes(store, metadata.document, found.attributes_size)
+    stale = sorted(key for key in others if LIKE_A_CHUNK.fullmatch(key))
+    files, problems = sort_out(store, sorted({*others} - {*stale}))
+    problems += sort_out(store, stale)[1]
+    if key := _misnamed_chunk(found, [key for key in stale if metadata.position(key) is None]):
+        problems.append(
+            f"{store.url}: holds chunks such as {key}, but its keys are like "
+            f"{metadata.key((0,) * len(metadata.shape))}"
+        )
+    return Contents(found, files, stale, problems)
+
+
+def _misnamed_chunk(found: Inventory, keys: list[str]) -> str | None:
+    """A key that may hold values. One is a mere leftover if the properly named object is there."""
+    metadata, grid = found.metadata, found.metadata.object_counts
+    guessed = metadata.zarr_format == 2 and not metadata.document.get("dimension_separator")
+    if not keys or guessed or not (found.certain and len(found.positions)):
+        return min(keys, default=None)
+    stored = {*map(tuple, found.positions.tolist())}
+    for key in keys:
+        position = tuple(map(int, re.findall("[0-9]+", key)))
+        fits = len(position) == len(grid) and all(map(int.__lt__, position, grid))
+        if fits and position not in stored:
+            return key
+    return None
+
+
+async def fetch(array: StoredArray, chunks: Ints, listed: bool) -> tuple[Ints, list[Buffer]]:
+    """Those of the chunks that are there, and their bytes."""
+    found = await array.read_encoded(map(tuple, chunks.tolist()))
+    present = np.array([piece is not None for piece in found], bool)
+    if listed and not present.all():
+        position, _ = array.metadata.find_chunk(tuple(chunks[present.argmin()].tolist()))
+        raise vanished(array.store.locate(array.metadata.key(position)))
+    return chunks[present], [piece for piece in found if piece is not None]
+
+
+def decoded(array: StoredArray, chunks: Ints, pieces: list[Buffer]) -> Iterator[tuple[Ints, Array]]:
+    """A few chunks at a time, with their stack."""
+    step = max(1, AT_ONCE // array.metadata.codec.nbytes)
+    for at in range(0, len(chunks), step):
+        yield chunks[at : at + step], array.decode(chunks[at : at + step], pieces[at : at + step])
+
+
+async def count_sound(array: StoredArray, chunks: Ints, listed: bool) -> int:
+    """How many of the chunks are there. Raises unless they all decode."""
+    stacks = decoded(array, *await fetch(array, chunks, listed))
+    return await runtime.current().work(sum, (len(some) for some, _ in stacks))

@@ -1,0 +1,302 @@
+"""A conversion from start to end."""
+
+import contextlib
+import os
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from shardwise.concurrency import runtime
+from shardwise.concurrency.budget import Budget
+from shardwise.concurrency.tasks import each, gather
+from shardwise.conversion import cluster, overlap
+from shardwise.conversion.comparing import same_file
+from shardwise.conversion.copier import Action, Copier, Outcome, Route
+from shardwise.conversion.destination import Destination
+from shardwise.conversion.partition import Region
+from shardwise.conversion.plan import ConversionPlan, PlannedArray
+from shardwise.conversion.survey import Survey, ancestors, log, node_at
+from shardwise.conversion.wishes import ShapeText, Wishes
+from shardwise.engine.progress import Progress, tracking
+from shardwise.errors import (
+    AlreadyExistsError,
+    CorruptDataError,
+    InvalidArgumentError,
+    MetadataError,
+)
+from shardwise.format.chunk import Ints
+from shardwise.format.layout import Shape
+from shardwise.plan.text import parse_size
+from shardwise.store.registry import scheme_of
+from shardwise.traffic.copying import COPY_MEMORY, copy_object
+from shardwise.traffic.folder import StoreFolder, StoreLike
+
+LEAST_MEMORY = 1 << 20
+MOST_NAMED = 5  # problems in an error's message; all of them are logged
+
+
+class ConvertedArray(NamedTuple):
+    """The new form of one array."""
+
+    path: str
+    shape: Shape
+    chunks: Shape
+    shards: Shape | None
+    objects: int
+    """The most that it stores; fewer if some hold nothing."""
+    repacked: bool
+    """Whether its chunks are copied without being decoded."""
+    memory: int
+    """The bytes that making one object needs."""
+
+
+def convert(
+    source: StoreLike,
+    destination: StoreLike,
+    *,
+    chunk: ShapeText | None = None,
+    shard: ShapeText | None = "auto",
+    compression: str | Sequence[str] | None = None,
+    write_v2: bool = False,
+    resume: bool = False,
+    overwrite: bool = False,
+    verify: bool = False,
+    dry_run: bool = False,
+    max_memory: int | str = "512MiB",
+    scheduler: str | None = None,
+    storage_options: Mapping[str, Any] | None = None,
+    progress: Progress = False,
+) -> list[ConvertedArray]:
+    """Copy a Zarr array or hierarchy into sharded Zarr v3, or with `write_v2` into Zarr v2.
+
+    The arguments are the flags of `shardwise convert`. `storage_options` go to each URL that
+    names a bucket; for two accounts, pass stores from `open_store`. Warnings go to the logger
+    "shardwise". What cannot be converted raises, after all else has been converted.
+    """
+    buckets = [
+        isinstance(url, str | os.PathLike) and scheme_of(url) in ("s3", "gs")
+        for url in (source, destination)
+    ]
+    conversion = Conversion(
+        node_at(source, storage_options if buckets[0] or not buckets[1] else None),
+        node_at(destination, storage_options if buckets[1] else None),
+        Wishes.parse(chunk, shard, compression, write_v2),
+        resume,
+        overwrite,
+        max_memory,
+    )
+    if dry_run:
+        conversion.raise_problems()
+    else:
+        with tracking(progress, "convert") as advance:
+            total = conversion.total_bytes or 1
+            conversion.run(verify, scheduler, lambda size: advance and advance(size / total))
+    return conversion.describe()
+
+
+class Conversion:
+    """Making one reads both stores, and changes neither."""
+
+    def __init__(
+        self,
+        source: StoreFolder,
+        target: StoreFolder,
+        wishes: Wishes,
+        resume: bool,
+        overwrite: bool,
+        max_memory: int | str,
+    ) -> None:
+        if resume and overwrite:
+            raise InvalidArgumentError("resume and overwrite exclude each other")
+        self._budget = Budget(parse_size(max_memory, "max_memory"))
+        if self._budget.capacity < LEAST_MEMORY:
+            raise InvalidArgumentError(f"max_memory must be 1MiB or more, not {max_memory} bytes")
+        target.check_writable()
+        overlap.check_names(source, target)
+        block = runtime.current().block
+        survey, self._destination = block(Survey.of(source)), Destination(target)
+        block(self._destination.inspect(resume, overwrite))
+        self.state = self._destination.state
+        self._resumes = self.state in ("begun", "complete")
+        overlap.check_links(source, target, erasing=self.state == "to erase")
+        self._plan = plan = block(self._make_plan(survey, target, wishes))
+        self.total_bytes = sum(len(c) * r.source.metadata.codec.nbytes for r, c in plan.arrays)
+        """Decoded, of the chunks that are stored."""
+        for route, _ in plan.arrays:
+            if (needed := route.partition().memory) > self._budget.capacity:
+                log.warning(
+                    "%s: needs %d MiB, more than max_memory", route.source.store.url, needed >> 20
+                )
+
+    async def _make_plan(
+        self, survey: Survey, target: StoreFolder, wishes: Wishes
+    ) -> ConversionPlan:
+        destination, budget = self._destination, self._budget
+        plan = await ConversionPlan.of(
+            survey, target, wishes, budget, not destination.begun_without_checksum
+        )
+        if self.state == "begun":
+            destination.check_resumable(plan)
+        if self.state == "complete" and not await destination.has_nodes_of(plan):
+            plan = await ConversionPlan.of(survey, target, wishes, budget, checksum=False)
+            if not await destination.has_nodes_of(plan):
+                raise AlreadyExistsError(
+                    f"{target.url}: is not what this source and these options give, so there is "
+                    "nothing to resume; --overwrite replaces it"
+                )
+        return plan
+
+    def describe(self) -> list[ConvertedArray]:
+        found = []
+        for route, chunks in self._plan.arrays:
+            new, partition = route.target.metadata, route.partition()
+            layout = new.shape, new.chunks, new.shards, len(partition.objects(chunks))
+            found.append(ConvertedArray(route.path, *layout, route.repack, partition.memory))
+        return found
+
+    def run(self, verify: bool, scheduler: str | None, advance: Callable[[float], object]) -> None:
+        """`advance` is told the decoded bytes that were just done, on any thread."""
+        plan, block = self._plan, runtime.current().block
+        if scheduler and (plan.source.features.process_local or plan.target.features.process_local):
+            raise InvalidArgumentError("a cluster's workers cannot reach memory://")
+        destination, complete = self._destination, self.state == "complete"
+        # What is there already counts only if it is known to come from this very source.
+        if complete or (self.state == "begun" and not destination.is_of_same_objects(plan)):
+            log.info("%s: comparing what is there with the source", plan.target.url)
+            verify = True
+        with (
+            cluster.connect(scheduler) if scheduler else contextlib.nullcontext() as client,
+            contextlib.closing(destination.claim),
+        ):
+            if self.state == "to erase":
+                block(overlap.check_before_erasing(plan.source, plan.target))
+            if client and not complete:
+                block(cluster.check_shared(client, plan.target))
+            if self.state == "to erase":
+                self._read_through(client)
+            if not complete:
+                block(destination.begin(plan))
+            work = self._work(block(gather(self._finished, plan.arrays)), verify, advance)
+            outcome = self._carry_out(
+                client, work, "copy and compare" if verify else "copy", advance
+            )
+            plan.damage += outcome.damage
+            for key in block(destination.extra_files(plan)) if self._resumes else ():
+                plan.damage.append((key, f"{plan.target.locate(key)}: is not in the source"))
+            block(self._compare_files() if complete else self._finish(outcome, verify))
+        self.raise_problems()
+
+    def _carry_out(
+        self,
+        client: Any,
+        work: Iterator[tuple[Route, Iterator[Region]]],
+        action: Action,
+        advance: Callable[[float], object],
+    ) -> Outcome:
+        if not client:
+            return runtime.current().block(Copier(action, advance).run(work))
+        marked = self._plan.target if self._destination.claim.is_ours else None
+        return cluster.run(client, work, action, marked, advance)
+
+    def _read_through(self, client: Any) -> None:
+        """Raises unless all of the source can be read, as the old copy may be the last good one."""
+        plan = self._plan
+
+        def work() -> Iterator[tuple[Route, Iterator[Region]]]:
+            for route, chunks in plan.arrays:
+                route = route._replace(target=route.source, fills_gaps=False)
+                yield route, route.partition().regions(chunks, chunks[:0])
+
+        async def open_file(key: str) -> None:
+            (await plan.source.read(key)).close()
+
+        if not (plan.damage or plan.unsupported):
+            log.info("%s: reading it through before anything is erased", plan.source.url)
+            runtime.current().block(each(open_file, plan.files))
+            plan.damage += self._carry_out(client, work(), "read", bool).damage
+        self.raise_problems(
+            f"{plan.target.url} is left as it was, as it cannot be replaced in full"
+        )
+
+    async def _finished(self, planned: PlannedArray) -> Ints:
+        """The objects that need not be written. Those that the source has no chunks for go."""
+        route, chunks = planned
+        store, metadata = route.target.store, route.target.metadata
+        if not self._resumes or not await _has_begun(store):
+            return chunks[:0]
+        found = await route.target.inventory()
+        wanted = route.partition().objects(chunks)
+        known = {row.tobytes() for row in wanted}
+        extra = [
+            metadata.key(tuple(p.tolist())) for p in found.positions if p.tobytes() not in known
+        ]
+        if self.state == "begun":
+            beyond = [key for key in found.other_keys if metadata.position(key) is not None]
+            await each(store.delete, extra + beyond)
+            return found.positions
+        for key in extra:
+            problem = f"{store.locate(key)}: holds chunks that the source does not"
+            self._plan.damage.append((route.path, problem))
+        return wanted
+
+    def _work(
+        self, finished: list[Ints], verify: bool, advance: Callable[[float], object]
+    ) -> Iterator[tuple[Route, Iterator[Region]]]:
+        def waiting(regions: Iterator[Region]) -> Iterator[Region]:
+            for region in regions:
+                if verify or len(region.objects):
+                    yield region
+                else:
+                    advance(region.weight)
+
+        for (route, chunks), done in zip(self._plan.arrays, finished):
+            log.debug(
+                "%s: %d chunks, %d objects done", route.source.store.url, len(chunks), len(done)
+            )
+            yield route, waiting(route.partition().regions(chunks, done))
+
+    async def _finish(self, outcome: Outcome, verify: bool) -> None:
+        plan, channel = self._plan, self._plan.target.channel
+
+        async def copy_file(key: str) -> None:
+            log.debug("%s: copied as it is", plan.source.locate(key))
+            await copy_object(plan.source, plan.target, key)
+
+        await self._destination.check_still_ours()
+        await each(channel.delete, outcome.suspects)  # so that resuming makes them again
+        at_once = min(16, self._budget.capacity // (2 * COPY_MEMORY))
+        await each(copy_file, plan.files, lambda: at_once)
+        if verify:
+            await self._compare_files()
+        held_back = {node for path, _ in plan.damage for node in (path, *ancestors(path))}
+        ready = {path: plan.metadata_files(path) for path in plan.nodes.keys() - held_back}
+        await self._destination.finish(ready)
+
+    async def _compare_files(self) -> None:
+        plan = self._plan
+
+        async def compare(key: str) -> None:
+            if not await same_file(plan.source, plan.target, key):
+                plan.damage.append((key, f"{plan.target.locate(key)}: differs from the source"))
+
+        await each(compare, plan.files, lambda: 16)
+
+    def raise_problems(self, result: str | None = None) -> None:
+        plan = self._plan
+        if not (problems := [*sorted({text for _, text in plan.damage}), *plan.unsupported]):
+            return
+        named = "; ".join(problems[:MOST_NAMED])
+        if len(problems) > MOST_NAMED:
+            named += f"; and {len(problems) - MOST_NAMED} more, which are logged"
+            for problem in problems[MOST_NAMED:]:
+                log.error("%s", problem)
+        if not plan.damage:
+            raise MetadataError(f"{result or 'cannot be converted, and is left out'}: {named}")
+        if self.state == "complete":
+            named += "; --overwrite replaces it"
+        raise CorruptDataError(f"{result or f'{plan.target.url} is not complete'}: {named}")
+
+
+async def _has_begun(store: StoreFolder) -> bool:
+    """On a disk, an array's folder comes with its first object."""
+    folder = overlap.folder_of(store)
+    return folder is None or (folder.is_dir() and any(folder.iterdir()))

@@ -1,0 +1,136 @@
+"""Carrying out regions, in this process or on a cluster's worker. Runs on the runtime's loop."""
+
+import contextlib
+from collections.abc import AsyncGenerator, Callable, Iterable
+from dataclasses import dataclass, field
+from typing import Literal, NamedTuple
+
+from shardwise.concurrency.budget import Budget, Use
+from shardwise.concurrency.tasks import ahead, each
+from shardwise.conversion.chunk_maker import ChunkMaker
+from shardwise.conversion.comparing import MismatchError, compare
+from shardwise.conversion.contents import count_sound
+from shardwise.conversion.partition import Partition, Portion, Region
+from shardwise.engine.stored_array import StoredArray
+from shardwise.errors import CorruptDataError
+from shardwise.format.shard import Encoded
+
+Action = Literal["read", "copy", "copy and compare"]
+
+
+class Route(NamedTuple):
+    """From one array to its new form, whose metadata is not stored yet. The two share a budget."""
+
+    path: str
+    source: StoredArray
+    target: StoredArray
+    repack: bool
+    certain: bool
+    fills_gaps: bool = False
+
+    def partition(self) -> Partition:
+        return Partition(self.source, self.target, self.fills_gaps)
+
+    def within(self, budget: Budget) -> "Route":
+        """It pickles without its budget."""
+        old, new = (
+            StoredArray(it.store, it.metadata, budget=budget) for it in (self.source, self.target)
+        )
+        return self._replace(source=old, target=new)
+
+    @property
+    def width(self) -> int:
+        return max(self.source.width, self.target.width)
+
+
+@dataclass
+class Outcome:
+    damage: list[tuple[str, str]] = field(default_factory=list)
+    """The path of an array, and what is wrong."""
+    suspects: list[str] = field(default_factory=list)
+    """Keys of the new objects in regions that failed the comparison."""
+
+    def add(self, other: "Outcome") -> None:
+        self.damage += other.damage
+        self.suspects += other.suspects
+
+
+class Copier:
+    """Damage fails its region and is noted; any other error ends the run."""
+
+    def __init__(self, action: Action, advance: Callable[[float], object]) -> None:
+        self._action, self._advance = action, advance
+        self._outcome, self._active = Outcome(), 0
+
+    async def run(self, work: Iterable[tuple[Route, Iterable[Region]]]) -> Outcome:
+        route = None
+
+        def tasks() -> Iterable[tuple[Route, Partition, Region]]:
+            nonlocal route
+            for route, regions in work:
+                partition = route.partition()
+                yield from ((route, partition, region) for region in regions)
+
+        await each(lambda it: self._carry_out(*it), tasks(), lambda: route.width if route else 2)
+        return self._outcome
+
+    async def _carry_out(self, route: Route, partition: Partition, region: Region) -> None:
+        left, source = region.weight, route.source
+
+        def advance(share: float) -> None:
+            nonlocal left
+            step = min(left, share * region.weight)  # a write that is retried starts over
+            left -= step
+            self._advance(step)
+
+        async def check(portion: Portion) -> None:
+            await count_sound(source, portion.sources, route.certain)
+
+        # Only the holder of this use may wait for room both to write and to read.
+        async with source.budget.lease(Use.KEEP, partition.held):
+            self._active += 1
+            try:
+                portions = partition.portions(region)
+                if self._action == "read":
+                    await each(check, portions, lambda: partition.ahead)
+                elif len(region.objects):
+                    await self._write(route, partition, region, portions, advance)
+                if self._action == "copy and compare":
+                    await compare(source, route.target, portions, partition.ahead)
+            except MismatchError as error:
+                self._outcome.damage.append((route.path, str(error)))
+                self._outcome.suspects += error.keys
+            except CorruptDataError as error:
+                self._outcome.damage.append((route.path, str(error)))
+            finally:
+                self._active -= 1
+        advance(1)
+
+    async def _write(
+        self,
+        route: Route,
+        partition: Partition,
+        region: Region,
+        portions: list[Portion],
+        advance: Callable[[float], None],
+    ) -> None:
+        maker = ChunkMaker(route.source, partition, route.repack, route.certain)
+        target = route.target
+
+        def most() -> int:
+            return min(partition.ahead, -(-route.width // self._active))
+
+        async def streamed() -> AsyncGenerator[Encoded, None]:
+            async with contextlib.aclosing(ahead(maker.make, portions, most)) as made:
+                async for batches in made:
+                    while batches:
+                        yield batches.pop(0)
+                    advance(1 / len(portions))
+
+        if partition.groups_objects:
+            (portion,) = portions
+            await target.write(
+                await maker.read(portion, region.objects, target.metadata.object_shape)
+            )
+        else:
+            await target.write_encoded(tuple(region.objects[0].tolist()), streamed, route.width)

@@ -1,0 +1,1 @@
+"""`StoredArray`, the internal API: values and encoded chunks, in and out."""

@@ -1,0 +1,187 @@
+"""What a read does with the chunks that it finds: decode them into arrays, or hand them over."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwise.concurrency import runtime
+from shardwise.concurrency.budget import Budget, Use
+from shardwise.concurrency.cache import Cache
+from shardwise.engine.inventory import vanished
+from shardwise.format.chunk import TINY, DamagedChunkError, Ints
+from shardwise.format.compressors import Buffer
+from shardwise.format.dtypes import Array
+from shardwise.format.filters import flat_bytes
+from shardwise.plan.blocks import Part
+from shardwise.plan.tiling import Position, Tiling
+from shardwise.source import demand
+from shardwise.source.demand import Demand, Located, load
+from shardwise.source.objects import Objects
+from shardwise.store.blocking import BufferHandle, Handle
+
+DECODED_AT_ONCE = 1 << 20  # decoded in one go, by one thread
+# Chunks are decoded and moved as a stack, unless they are this large or this few.
+SINGLY, FEW = 256 << 10, 6
+LARGE = 32 << 10  # from here on, it pays to keep a chunk from being copied whole
+
+
+class Context(NamedTuple):
+    """What the parts of one read share."""
+
+    objects: Objects
+    tiling: Tiling
+    budget: Budget
+    cache: Cache[Array] | None = None
+    advance: Callable[[float], None] | None = None
+    """Takes the share of a tile that was just done."""
+
+
+class Decode(Demand):
+    def __init__(self, context: Context, part: Part) -> None:
+        self._context, self._part = context, part
+        self._metadata = context.objects.metadata
+        self._codec = self._metadata.codec
+        self.tile, self.cells, self.work = part.tile, part.cells, self._codec.nbytes
+        self.tiling, self._trimmed = context.tiling, False
+
+    def _done(self, entries: Ints) -> None:
+        if self._context.advance:
+            self._context.advance(len(entries) / len(self.cells))
+
+    def absent(self, entries: Ints) -> None:
+        self._part.fill(entries, self._metadata.fill)
+        self._done(entries)
+
+    def reduce(self, found: Located, version: str | None) -> Located:
+        worth_trimming = self._codec.raw and self.work >= LARGE and len(found.entries)
+        return self._trim(found) if worth_trimming else found
+
+    def _trim(self, found: Located) -> Located:
+        """Of an uncompressed chunk, only the selected stretch of its first axis is needed."""
+        self._trimmed = bool(self._codec.shape and (found.stops - found.starts == self.work).all())
+        if not self._trimmed:  # a wrong length is for the decoder to report
+            return found
+        length = self._codec.shape[0]
+        first, last = (self._part.extents(length)[found.entries] * (self.work // length)).T
+        trimmed = Located(found.entries, found.starts + first, found.starts + last)
+        return trimmed.pick(trimmed.starts.argsort(kind="stable"))
+
+    def present(self, found: Located, held: Handle) -> None:
+        count, decode = len(found.entries), self._decode_leased
+        if count * self.work <= demand.INLINE_WORK and isinstance(held, BufferHandle):
+            return self._decode(found, held)  # perhaps on the loop, which must never wait
+        if count <= (step := max(1, DECODED_AT_ONCE * (4 if self._codec.raw else 1) // self.work)):
+            return decode(found, held)
+        # Entries that want one chunk stay in one batch, which decodes it once.
+        edges = [*dict.fromkeys(found.starts.searchsorted(found.starts[::step]).tolist()), count]
+        batches = map(found.pick, map(slice, edges, edges[1:]))
+        most = self._context.budget.capacity // (2 * step * self.work)
+        if self.work <= TINY and not self._codec.raw:  # threads would only fight over the GIL
+            most = 1
+        runtime.current().spread(lambda batch: decode(batch, held), batches, most)
+
+    def _decode_leased(self, found: Located, held: Handle) -> None:
+        at_once = 1 if self.work >= SINGLY else len(found.entries)
+        with self._context.budget.lease(Use.DECODE, 2 * at_once * self.work):
+            self._decode(found, held)
+
+    def _decode(self, found: Located, held: Handle) -> None:
+        count, codec, into = len(found.entries), self._codec, None
+        if codec.decodes_in_place and count * self.work > 2 * LARGE:
+            into = self._part.as_stack(found.entries)
+        if into is not None and into.flags.c_contiguous and into.dtype == codec.stored:
+            if codec.raw and _tile_exactly(found.starts, found.stops, codec.nbytes):
+                held.read_into(int(found.starts[0]), flat_bytes(into))
+            else:
+                self._decode_stack(found, held, into)
+        elif count <= FEW or self.work >= SINGLY or self._trimmed:
+            self._decode_each(found, held)
+        else:
+            new = np.ones(count, bool)
+            new[1:] = (found.starts[1:] != found.starts[:-1]) | (
+                found.stops[1:] != found.stops[:-1]
+            )
+            stack = self._decode_stack(found.pick(new), held)
+            self._part.store(found.entries, stack, new.cumsum() - 1)
+        self._done(found.entries)
+
+    def _decode_stack(self, found: Located, held: Handle, into: Array | None = None) -> Array:
+        try:
+            return self._codec.decode(load(held, found.starts, found.stops), into)
+        except DamagedChunkError as error:
+            raise self._damaged(found.entries[error.row], error) from error
+
+    def _decode_each(
+        self, found: Located, held: Handle, keep: Callable[[int, Array], object] | None = None
+    ) -> None:
+        """Each chunk is copied out while the processor still has it at hand."""
+        decode, last = self._codec.view_rows if self._trimmed else self._codec.decode_one, None
+        columns = found.entries.tolist(), found.starts.tolist(), found.stops.tolist()
+        for entry, start, stop in zip(*columns):
+            if (start, stop) != last:
+                try:
+                    chunk, last = decode(held.read(start, stop)), (start, stop)
+                except DamagedChunkError as error:
+                    raise self._damaged(entry, error) from error
+                if keep:
+                    keep(entry, chunk)
+            self._part.store_one(entry, chunk, self._trimmed)
+
+    def _damaged(self, entry: int, error: DamagedChunkError) -> Exception:
+        number, cell = divmod(int(self.cells[entry]), self._metadata.cells)
+        (position,) = self.tiling.positions(self.tile, np.array([number]))
+        return self._context.objects.damaged(position, error, cell)
+
+
+def _tile_exactly(starts: Ints, stops: Ints, size: int) -> bool:
+    return bool((starts[1:] == stops[:-1]).all() and (stops - starts == size).all())
+
+
+class CachingDecode(Decode):
+    """Keeps decoded chunks, by the version of their object, so none is ever stale."""
+
+    def reduce(self, found: Located, version: str | None) -> Located:
+        if version is None or (cache := self._context.cache) is None:
+            return found
+        missed = np.ones(len(found.entries), bool)
+        for at, cell in enumerate(self.cells[found.entries].tolist()):
+            if (chunk := cache.get((self.tile, version, cell))) is not None:
+                self._part.store_one(int(found.entries[at]), chunk)
+                missed[at] = False
+        self._done(found.entries[~missed])
+        return found.pick(missed)
+
+    def _decode(self, found: Located, held: Handle) -> None:
+        def keep(entry: int, chunk: Array) -> None:
+            if held.version is not None and (cache := self._context.cache):
+                name = self.tile, held.version, int(self.cells[entry])
+                cache.put(name, chunk.copy(), self.work)
+
+        self._decode_each(found, held, keep)
+        self._done(found.entries)
+
+
+class DecodeListed(Decode):
+    """Of chunks that were seen in the store, so that none may read as the fill value."""
+
+    def absent(self, entries: Ints) -> None:
+        number = self.cells[entries[:1]] // self._metadata.cells
+        raise vanished(self._context.objects.name(self.tiling.positions(self.tile, number)[0]))
+
+
+class Collect(Demand):
+    """Chunks as they are stored, with None for an absent one."""
+
+    def __init__(self, tiling: Tiling, position: Position, cells: Ints) -> None:
+        self.tiling, self.tile, self.cells = tiling, position, cells
+        self.chunks: list[Buffer | None] = [None] * len(cells)
+
+    def absent(self, entries: Ints) -> None:
+        for entry in entries.tolist():
+            self.chunks[entry] = None
+
+    def present(self, found: Located, held: Handle) -> None:
+        pieces = load(held, found.starts, found.stops).pieces()
+        for entry, piece in zip(found.entries.tolist(), pieces):
+            self.chunks[entry] = piece

@@ -1,0 +1,199 @@
+"""An array in a store: the one internal API for its values and its chunks."""
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+
+from shardwise.concurrency import runtime
+from shardwise.concurrency.budget import Budget
+from shardwise.concurrency.cache import Cache
+from shardwise.concurrency.tasks import each
+from shardwise.engine.decoding import CachingDecode, Collect, Context, Decode, DecodeListed
+from shardwise.engine.explaining import Explanation, explain
+from shardwise.engine.inventory import MOST_PROBES, Inventory, inventory, vanished
+from shardwise.engine.options import Options
+from shardwise.engine.progress import Advance
+from shardwise.engine.writing.edges import Look
+from shardwise.engine.writing.shard_stream import Batches
+from shardwise.engine.writing.writer import Writer
+from shardwise.errors import CorruptDataError
+from shardwise.format.chunk import DamagedChunkError, Ints, Packed
+from shardwise.format.compressors import Buffer
+from shardwise.format.dtypes import Array
+from shardwise.format.metadata import ArrayMetadata
+from shardwise.plan.selection import Selection
+from shardwise.plan.tiling import Position, Tiling
+from shardwise.plan.values import Wanted
+from shardwise.source.choosing import open_source
+from shardwise.source.demand import Demand
+from shardwise.traffic.folder import StoreFolder
+
+_DEFAULTS = Options()
+
+
+class StoredArray:
+    """Making one does no I/O. It belongs to one process, and its coroutines to the runtime's loop.
+
+    `look` reads the stored shape. Without it, the caller vouches that nobody appends.
+    A *position* is an object's place in the grid of objects, and a *chunk* its place among chunks.
+    """
+
+    def __init__(
+        self,
+        store: StoreFolder,
+        metadata: ArrayMetadata,
+        options: Options = _DEFAULTS,
+        budget: Budget | None = None,
+        look: Look | None = None,
+    ) -> None:
+        self.store, self.options, self.runtime, self._look = store, options, runtime.current(), look
+        own = options.max_memory
+        self.budget = budget or (Budget(own) if own else self.runtime.budget)
+        self._cache = Cache[Array](options.cache_bytes) if options.cache_bytes else None
+        self._use(metadata)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _unpickle, (self.store, self.metadata.document, self.options)
+
+    def _use(self, metadata: ArrayMetadata) -> None:
+        self.metadata = metadata
+        self._source = open_source(self.store, metadata, self.budget, bool(self._cache))
+        most = 1 if self._cache else self._source.objects_per_tile(writing=False)
+        self._tiling = Tiling(metadata, most)
+        vars(self).pop("_writer", None)
+
+    @functools.cached_property
+    def _writer(self) -> Writer:
+        return Writer(self._source, self.budget, self.options, self._look)
+
+    @property
+    def width(self) -> int:
+        """How many objects it pays to work on at a time."""
+        return self._source.width
+
+    # Values
+
+    def _demands(self, wanted: Wanted, advance: Advance) -> tuple[Iterable[Demand], int]:
+        count, parts = self._tiling.parts(wanted)
+        per_tile = advance and (lambda share: advance(share / count))
+        context = Context(self._source.objects, self._tiling, self.budget, self._cache, per_tile)
+        return map(
+            functools.partial(CachingDecode if self._cache else Decode, context), parts
+        ), count
+
+    @property
+    def _may_be_nested(self) -> bool:
+        """Old OME-Zarr has its chunks in folders without saying so. Only a chunk can tell."""
+        return self.metadata.separator_is_assumed and not self._source.any_found
+
+    async def read(self, wanted: Wanted, advance: Advance = None) -> None:
+        source = self._source
+        await source.read(*self._demands(wanted, advance))
+        if source.objects.metadata.separator_is_assumed and not source.any_found:
+            nested = open_source(self.store, self.metadata.nested(), self.budget, False)
+            await nested.read(*self._demands(wanted, None))
+            if nested.any_found:
+                self._use(nested.objects.metadata)
+
+    def read_blocking(self, wanted: Wanted, advance: Advance = None) -> None:
+        """As `read`, for any thread but the loop's."""
+        if self._may_be_nested:
+            self.runtime.block(self.read(wanted, advance))
+        else:
+            self._source.read_blocking(*self._demands(wanted, advance))
+
+    async def read_listed(self, wanted: Wanted) -> None:
+        """As `read`, of chunks that were seen in the store. One that has gone is an error."""
+        count, parts = self._tiling.parts(wanted)
+        context = Context(self._source.objects, self._tiling, self.budget)
+        await self._source.read((DecodeListed(context, part) for part in parts), count)
+
+    async def explain(self, selection: Selection) -> Explanation:
+        return await explain(self._source, self.budget, selection)
+
+    async def write(self, wanted: Wanted, advance: Advance = None, all_out: bool = False) -> None:
+        """With `all_out`, an object that fails does not stop the others."""
+        if self._may_be_nested:
+            await self._settle_separator()
+        await self._writer.write(wanted, advance, all_out)
+
+    async def _settle_separator(self) -> None:
+        nested, entries = self.metadata.nested(), self.store.list()
+        async with contextlib.aclosing(entries):  # type: ignore[type-var]
+            async for key, _ in entries:
+                if self.metadata.position(key):
+                    break
+                if nested.position(key):
+                    self._use(nested)
+                    break
+        self._source.any_found = True  # or soon will be
+
+    # Encoded chunks
+
+    async def read_encoded(self, chunks: Iterable[Position]) -> list[Buffer | None]:
+        """The chunks as they are stored; None for an absent one."""
+        places, cells = [], defaultdict[Position, list[int]](list)
+        for position, cell in map(self.metadata.find_chunk, chunks):
+            places.append((position, len(cells[position])))
+            cells[position].append(cell)
+        tiling = Tiling(self.metadata)
+        demands = {at: Collect(tiling, at, np.array(some)) for at, some in cells.items()}
+        await self._source.read(demands.values(), len(demands))
+        return [demands[position].chunks[entry] for position, entry in places]
+
+    def decode(self, chunks: Ints, pieces: list[Buffer]) -> Array:
+        """A stack of these chunks, from their bytes. The error for a damaged one names it."""
+        lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
+        stops, data = lengths.cumsum(), pieces[0] if len(pieces) == 1 else b"".join(pieces)
+        try:
+            return self.metadata.codec.decode(Packed(data, stops - lengths, stops))
+        except DamagedChunkError as error:
+            raise self.damaged(tuple(chunks[error.row].tolist()), error) from error
+
+    def damaged(self, chunk: Position, cause: object) -> CorruptDataError:
+        position, cell = self.metadata.find_chunk(chunk)
+        return self._source.objects.damaged(position, cause, cell)
+
+    async def write_encoded(self, position: Position, batches: Batches, among: int = 1) -> None:
+        """Replace one of `among` objects by these chunks, or with none delete it."""
+        await self._writer.objects.replace(position, batches, among)
+
+    # What is stored
+
+    async def inventory(self, most_probes: int = MOST_PROBES) -> Inventory:
+        found = await inventory(self.store, self.metadata, most_probes)
+        if found.metadata.layout != self.metadata.layout:
+            self._use(found.metadata)
+        return found
+
+    async def chunks_in(self, position: Position, listed: bool = False) -> Ints:
+        """A row for each chunk that an object holds in bounds. A `listed` one must be there."""
+        metadata, index = self.metadata, await self._source.index(position)
+        if listed and index is None:
+            raise vanished(self._source.objects.name(position))
+        rows = self._source.objects.rows(position, index) if index else np.zeros((0, 2))
+        grid, strides = np.array([metadata.grid, metadata.strides], np.int64)
+        chunks: Ints = position * grid + np.flatnonzero(rows[:, 0] >= 0)[:, None] // strides % grid
+        return chunks[(chunks * metadata.chunks < metadata.shape).all(axis=1)]
+
+    async def stored_chunks(self, positions: Ints, listed: bool = False) -> Ints:
+        """Those in the objects of an inventory, in any order, and the smallest type that fits."""
+        counts = [-(-n // side) for n, side in zip(self.metadata.shape, self.metadata.chunks)]
+        small = np.min_scalar_type(max(counts, default=0))
+        if not self.metadata.sharding:
+            return positions.astype(small)
+        found = [positions[:0].astype(small)]
+
+        async def add(position: Ints) -> None:
+            found.append((await self.chunks_in(tuple(position.tolist()), listed)).astype(small))
+
+        await each(add, positions)
+        return np.concatenate(found)
+
+
+def _unpickle(store: StoreFolder, document: dict[str, Any], options: Options) -> StoredArray:
+    return StoredArray(store, ArrayMetadata(document), options)

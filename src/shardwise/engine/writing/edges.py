@@ -1,0 +1,122 @@
+"""Replacing an object that overhangs the array, where an append may put values at any moment.
+
+So we note the object's version, then see that the array has not grown, and then swap.
+"""
+
+import contextlib
+import functools
+from collections.abc import AsyncGenerator, Awaitable, Callable
+from typing import NamedTuple
+
+from shardwise.concurrency.sharing import SharedFetches
+from shardwise.engine.writing.object_writer import BUFFERED, Expected, ObjectWriter
+from shardwise.errors import ConflictError, MetadataError, NotFoundError, StoreError
+from shardwise.format.shard import Encoded
+from shardwise.plan.blocks import Part
+from shardwise.plan.tiling import Position
+from shardwise.source.objects import Objects
+from shardwise.store.contract import NoConditionsError
+
+# A swap is one request, which carries this much in about the time of an upload in parts.
+LARGEST_QUICK_SWAP = 32 << 20
+
+
+class StoredShape(NamedTuple):
+    shape: tuple[int, ...]
+    has_changed: bool
+    """Whether the array has been appended to or resized before."""
+
+
+Look = Callable[[], Awaitable[StoredShape]]
+
+
+def once(look: Look) -> Look:
+    shared, answers = SharedFetches[StoredShape](), list[StoredShape]()
+
+    async def answer() -> StoredShape:
+        if not answers:
+            answers.append(await shared.get(None, look))
+        return answers[0]
+
+    return answer
+
+
+class EdgeWriter:
+    def __init__(self, objects: Objects, writer: ObjectWriter, look: Look) -> None:
+        self._objects, self._writer = objects, writer
+        self._metadata, self._channel = objects.metadata, objects.store.channel
+        self._look_now = functools.partial(SharedFetches[StoredShape]().get, None, look, fresh=True)
+
+    async def replace(self, part: Part, among: int, look: Look) -> None:
+        """`look` is the one that the whole call takes, which does for an object that is absent."""
+        size = self._metadata.cells_in_bounds(part.tile) * self._metadata.codec.nbytes
+        # Most edges are new, and asking costs a round trip, while a small upload risks little.
+        if size <= BUFFERED and not self._has_grown(part.tile, stored := await look()):
+            with contextlib.suppress(ConflictError):
+                if await self._swap(part, size, among, Expected(absent=True), stored):
+                    return
+        await self._channel.until_no_conflict(lambda: self._ask_and_swap(part, size, among))
+
+    async def _ask_and_swap(self, part: Part, size: int, among: int) -> None:
+        key = self._objects.key(part.tile)
+        try:
+            expected = Expected(False, (await self._channel.head(key)).version)
+        except NotFoundError:
+            expected = Expected(absent=True)
+        if self._has_grown(part.tile, stored := await self._look_now()):
+            await self._channel.require_swap(key)
+            await self._writer.update(part)
+        elif not await self._swap(part, size, among, expected, stored) and expected.version:
+            try:
+                await self._channel.delete(key, expected.version)
+            except NoConditionsError:
+                await self._channel.delete(key)
+
+    async def _swap(
+        self, part: Part, size: int, among: int, expected: Expected, stored: StoredShape
+    ) -> bool:
+        """False if there are no chunks to store, and nothing was done."""
+        position, channel, writer = part.tile, self._channel, self._writer
+        longest = channel.features.largest_conditional_write
+        if not (stored.has_changed or channel.features.streams_conditional_writes):
+            longest = LARGEST_QUICK_SWAP
+        if any(expected):
+            if self._objects.ranged and size > longest:
+                await self._replace_in_parts(part, among)
+                return True
+            # Where deleting cannot be made conditional, an emptied object is stored.
+            keep = not (expected.absent or channel.deletes_on_condition)
+            batches = writer.batches(part, keep=keep and not self._objects.sharding)
+            with contextlib.suppress(NoConditionsError):  # so nobody else can append either
+                return await writer.put(position, batches, size, among, expected, keep)
+        await writer.replace(position, writer.batches(part), among)
+        return True
+
+    async def _replace_in_parts(self, part: Part, among: int) -> None:
+        """Such an upload takes no condition, so the shape is checked last, and afterwards."""
+        position, name = part.tile, self._objects.name(part.tile)
+
+        async def then_look() -> AsyncGenerator[Encoded, None]:
+            async with contextlib.aclosing(self._writer.batches(part)()) as encoded:
+                async for batch in encoded:
+                    yield batch
+            if self._has_grown(position, await self._look_now()):
+                raise ConflictError(f"{name}: the array grew during the upload")
+
+        await self._writer.replace(position, then_look, among)
+        if self._has_grown(position, await self._look_now()):
+            raise StoreError(
+                f"{name}: was written, but the array grew as the upload ended; "
+                "values that were appended to this shard just then may have to be written again"
+            )
+
+    def _has_grown(self, position: Position, stored: StoredShape) -> bool:
+        """Into this object. Raises if it has shrunk: our values would show when it grows again."""
+        ends = [(p + 1) * n for p, n in zip(position, self._metadata.object_shape)]
+        ours, theirs = ([*map(min, ends, shape)] for shape in (self._metadata.shape, stored.shape))
+        if any(map(int.__lt__, theirs, ours)):
+            raise MetadataError(
+                f"{self._objects.store.url}: has shrunk to {stored.shape} after it was opened; "
+                "refresh() it, or open it again"
+            )
+        return theirs != ours

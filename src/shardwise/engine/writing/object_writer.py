@@ -1,0 +1,156 @@
+"""Storing one object within the budget: whole or streamed, anew or over its old chunks."""
+
+import contextlib
+import functools
+from collections.abc import AsyncGenerator
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwise.concurrency import runtime
+from shardwise.concurrency.budget import Budget, Use
+from shardwise.concurrency.pool import CORES
+from shardwise.concurrency.tasks import ahead
+from shardwise.engine.options import Options
+from shardwise.engine.writing.shard_stream import Batches, NoChunksError, ShardStream
+from shardwise.errors import InvalidArgumentError, NotFoundError
+from shardwise.format.shard import Encoded, assemble, cells_in_order
+from shardwise.plan.blocks import Part
+from shardwise.plan.edit import BATCH_BYTES, Edit, OldChunks
+from shardwise.plan.tiling import Position
+from shardwise.source.demand import load
+from shardwise.source.source import Source
+from shardwise.store.bucket.upload import MAX_PARTS, MIN_PART
+
+BUFFERED = 8 << 20  # decoded bytes; a larger shard is streamed
+AHEAD = CORES + 1  # batches of one shard that are encoded at a time
+CELL_BYTES = 64  # of bookkeeping, for each chunk of a shard that is being written
+UPLOADS = 4  # that share the memory for parts, so that some send while others begin or end
+PATIENCE = 0.1  # seconds
+
+
+class Expected(NamedTuple):
+    """The state that an object must be in for a write to land."""
+
+    absent: bool = False
+    version: str | None = None
+
+
+ANY = Expected()
+
+
+class ObjectWriter:
+    def __init__(self, source: Source, budget: Budget, options: Options) -> None:
+        self._source, self._budget, self._objects = source, budget, source.objects
+        self._metadata = metadata = source.objects.metadata
+        self._channel, self._ordered = source.objects.store.channel, options.order != "unordered"
+        self.order = cells_in_order(metadata.grid, metadata.strides, options.order)
+        """An object's cells in the order of writing."""
+        # Without a fill value, other readers would leave an absent chunk undefined.
+        self.keep_empty = options.write_empty_chunks or metadata.document.get("fill_value") is None
+        batch = min(max(BATCH_BYTES, metadata.codec.nbytes), metadata.object_bytes)
+        self._ahead = max(1, min(AHEAD, budget.capacity // (8 * batch)))
+        self._encoding = 2 * min(self._ahead * batch, metadata.object_bytes)
+        self._encoding += CELL_BYTES * metadata.cells
+
+    def batches(self, part: Part, old: OldChunks | None = None, keep: bool = False) -> Batches:
+        """The part's values laid over the old chunks. `keep` stores even those that are empty."""
+
+        def start() -> AsyncGenerator[Encoded, None]:
+            edit = Edit(self._metadata, part, self.order, old, keep or self.keep_empty)
+            encode = functools.partial(runtime.current().work, edit.encode)
+            return ahead(encode, edit.batches, lambda: self._ahead, self._ordered)
+
+        return start
+
+    async def replace(self, position: Position, batches: Batches, among: int = 1) -> None:
+        """Store an object made of these chunks, without reading it; with none, delete it."""
+        if not await self.put(position, batches, self._metadata.object_bytes, among):
+            await self._channel.delete(self._objects.key(position))
+
+    async def put(
+        self,
+        position: Position,
+        batches: Batches,
+        size: int,
+        among: int,
+        expected: Expected = ANY,
+        may_be_empty: bool = False,
+    ) -> bool:
+        """One of `among` objects, of up to `size` decoded bytes. False if it has no chunks."""
+        streaming = self._stream_memory(size, among, expected is not ANY)
+        async with self._budget.lease(Use.WRITE, self._encoding + (streaming or size), PATIENCE):
+            return await self._store(position, batches, streaming, expected, may_be_empty)
+
+    async def update(self, part: Part) -> None:
+        """One attempt to read an object, lay the part over it, and swap it in."""
+        position, key = part.tile, self._objects.key(part.tile)
+        streaming = self._stream_memory(self._metadata.object_bytes, 1, conditional=True)
+        size = 0 if streaming else await self._size_bound(key)
+        new = 0 if streaming else len(np.unique(part.cells)) * self._metadata.codec.nbytes
+        # The store would refuse too, but only once the shard had been downloaded.
+        if size - new > (largest := self._channel.features.largest_conditional_write):
+            raise InvalidArgumentError(
+                f"{self._objects.name(position)}: part of a shard cannot be written once it is "
+                f"over {largest:,} bytes; write whole shards, or use smaller ones"
+            )
+        memory = self._encoding + streaming + size + new
+        async with self._budget.lease(Use.WRITE, memory, PATIENCE) as lease:
+            if (file := await self._source.open_whole(position, size, lease)) is None:
+                await self._store(position, self.batches(part), streaming, Expected(True), False)
+                return
+            with file:
+                if file.version is None:
+                    await self._channel.require_swap(key, unversioned=True)
+                held, index = await runtime.current().work(self._objects.open_up, position, file)
+                old = OldChunks(self._objects.rows(position, index), functools.partial(load, held))
+                # Not every store can delete on condition, so an emptied object is stored.
+                batches = self.batches(part, old, keep=not self._objects.sharding)
+                await self._store(position, batches, streaming, Expected(False, file.version), True)
+
+    def _stream_memory(self, size: int, among: int, conditional: bool) -> int:
+        """What a streamed shard holds on its way out; 0 if it is to be sent whole."""
+        if not self._objects.ranged or size <= BUFFERED:
+            return 0
+        if self._channel.features.streams_conditional_writes:  # it needs no parts at all
+            return BATCH_BYTES
+        two_parts = 2 * max(MIN_PART, size // MAX_PARTS)
+        share = self._budget.capacity // 2 // min(among, UPLOADS)
+        return 0 if conditional else min(size, max(two_parts, share))
+
+    async def _size_bound(self, key: str) -> int:
+        """Where the worst case would crowd out other writes, a round trip to ask is cheap."""
+        if (size := self._metadata.object_bytes) <= min(self._budget.capacity / 8, 1 << 30):
+            return size
+        try:
+            return (await self._channel.head(key)).size or 0
+        except NotFoundError:
+            return 0
+
+    async def _store(
+        self,
+        position: Position,
+        batches: Batches,
+        streaming: int,
+        expected: Expected,
+        may_be_empty: bool,
+    ) -> bool:
+        key, sharding = self._objects.key(position), self._objects.sharding
+        if sharding and streaming:
+            body = ShardStream(sharding, batches, may_be_empty, streaming)
+            if self._metadata.dtype.hasobject:  # their bound is so loose that parts would be huge
+                body.size_hint = None
+            try:
+                async with contextlib.aclosing(body):
+                    await self._channel.write_stream(key, body, *expected)
+            except NoChunksError:
+                return False
+            self._channel.counts.bytes_written += body.size
+            return True
+        make = functools.partial(
+            assemble, sharding, [it async for it in batches()], 1, may_be_empty
+        )
+        (buffers,) = await runtime.current().work(make) if self._objects.wrapped else make()
+        if buffers is not None:
+            await self._channel.write(key, buffers, *expected)
+        return buffers is not None

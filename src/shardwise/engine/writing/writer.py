@@ -1,0 +1,148 @@
+"""A write, cut up by object: a covered one is replaced, and any other goes by compare-and-swap."""
+
+import functools
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwise.concurrency import runtime
+from shardwise.concurrency.budget import Budget, Use
+from shardwise.concurrency.tasks import each
+from shardwise.engine.options import Options
+from shardwise.engine.progress import Advance
+from shardwise.engine.writing.combining import Combiner
+from shardwise.engine.writing.edges import EdgeWriter, Look, once
+from shardwise.engine.writing.object_writer import ObjectWriter
+from shardwise.errors import ShardwiseError
+from shardwise.format.documents import own_file
+from shardwise.format.shard import Encoded, assemble
+from shardwise.plan.blocks import IN_BOUNDS, Part
+from shardwise.plan.edit import Edit
+from shardwise.plan.selection import Selection
+from shardwise.plan.tiling import Position, Tiling
+from shardwise.plan.values import Wanted
+from shardwise.source.source import Source
+from shardwise.store.contract import NoConditionsError
+
+
+class _Write(NamedTuple):
+    """What one call has for one object."""
+
+    part: Part
+    covers: bool
+    among: int
+    """The objects of that call."""
+    look: Look | None
+
+
+class Writer:
+    """Runs on the runtime's loop. `look` reads the stored shape, unless nobody can change it."""
+
+    def __init__(self, source: Source, budget: Budget, options: Options, look: Look | None) -> None:
+        self._source, self._budget, self._look = source, budget, look
+        self._metadata, store = source.objects.metadata, source.objects.store
+        self.objects = ObjectWriter(source, budget, options)
+        self._edges = look and EdgeWriter(source.objects, self.objects, look)
+        self._combiner = runtime.current().shared(Combiner, Combiner[_Write])
+        place = store.features.identity, store.prefix, store.channel.single_writer
+        layout = repr({**self._metadata.document, "attributes": None})
+        self._kind = place, layout, options.order, options.write_empty_chunks
+
+    async def write(self, wanted: Wanted, advance: Advance = None, all_out: bool = False) -> None:
+        """With `all_out`, an object that fails does not stop the others."""
+        metadata, look = self._metadata, self._look and once(self._look)
+        most, at_edge = self._source.objects_per_tile(writing=True), False
+        if not all(self._is_aligned(selection) for selection, _ in wanted):
+            most = 1
+            await self._refuse_early(wanted)
+        elif most > 1 and look and (at_edge := any(self._reaches_overhang(s) for s, _ in wanted)):
+            most = most if (await look()).shape == metadata.shape else 1
+        count, parts = (tiling := Tiling(metadata, most)).parts(wanted)
+        spared, failures = set[Position](), list[ShardwiseError]()
+
+        async def write_object(part: Part) -> None:
+            write = _Write(part, self._covers(part), count, look)
+            await self._combiner.submit((self._kind, part.tile), write, self._commit)
+
+        async def write_tile(part: Part) -> None:
+            async with self._budget.lease(Use.WRITE, 3 * tiling.objects * metadata.object_bytes):
+                spared.update(await runtime.current().work(self._put_tile, tiling, part, at_edge))
+
+        async def write_part(part: Part) -> None:
+            try:
+                await (write_object if most == 1 else write_tile)(part)
+            except ShardwiseError as error:
+                if not all_out:
+                    raise
+                failures.append(error)
+            if advance:
+                advance(1 / count)
+
+        await each(write_part, parts, lambda: self._source.width)
+        if spared:
+            rest = (part for part in Tiling(metadata).parts(wanted)[1] if part.tile in spared)
+            await each(write_object, rest, lambda: self._source.width)
+        if failures:
+            raise failures[0]
+
+    async def _refuse_early(self, wanted: Wanted) -> None:
+        """Or the shards that are covered would be replaced before the first other is refused."""
+        store = self._source.objects.store
+        try:
+            await store.channel.require_swap(store.folder + own_file(self._metadata.document))
+        except NoConditionsError:
+            if not all(map(self._covers, Tiling(self._metadata).parts(wanted)[1])):
+                raise
+
+    def _is_aligned(self, selection: Selection) -> bool:
+        """Whether it covers every object that it touches."""
+        return all(
+            isinstance(pick, range)
+            and pick.step == 1
+            and pick.start % side == 0
+            and (pick.stop % side == 0 or pick.stop == length)
+            for pick, side, length in zip(
+                selection.picks, self._metadata.object_shape, self._metadata.shape
+            )
+        )
+
+    def _reaches_overhang(self, selection: Selection) -> bool:
+        return any(
+            length % side and isinstance(pick, range) and length - 1 in pick
+            for pick, side, length in zip(
+                selection.picks, self._metadata.object_shape, self._metadata.shape
+            )
+        )
+
+    def _covers(self, part: Part) -> bool:
+        needed = self._metadata.cells_in_bounds(part.tile)
+        if len(part.cells) < needed:
+            return False
+        return int(np.count_nonzero(np.bincount(part.cells[part.covers >= IN_BOUNDS]))) == needed
+
+    async def _commit(self, writes: list[_Write]) -> None:
+        part, _, among, look = writes[0]
+        position = part.tile
+        if len(writes) > 1:
+            part = Part(position, [block for write in writes for block in write.part.blocks])
+        with self._source.objects.naming(position):
+            if not any(write.covers for write in writes):
+                channel = self._source.objects.store.channel
+                await channel.until_no_conflict(functools.partial(self.objects.update, part))
+            elif self._edges and look and self._metadata.overhangs(position):
+                await self._edges.replace(part, among, look)
+            else:
+                await self.objects.replace(position, self.objects.batches(part), among)
+
+    def _put_tile(self, tiling: Tiling, part: Part, spare_edges: bool) -> list[Position]:
+        """Encode a tile of small objects in one go. The part covers all that it touches."""
+        metadata, each_has = self._metadata, self._metadata.cells
+        order = np.add.outer(np.arange(tiling.objects) * each_has, self.objects.order).ravel()
+        edit = Edit(metadata, part, order, None, self.objects.keep_empty)
+        cells, buffers, lengths = edit.encode_all()
+        touched = np.flatnonzero(np.bincount(part.cells // each_has))
+        cells = touched.searchsorted(cells // each_has) * each_has + cells % each_has
+        bodies = assemble(metadata.sharding, [Encoded(cells, buffers, lengths)], len(touched))
+        return self._source.put_small(
+            zip(tiling.positions(part.tile, touched), bodies), spare_edges
+        )

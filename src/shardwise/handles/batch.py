@@ -1,0 +1,148 @@
+"""Writes that are held back, so that each shard is written once for all of them."""
+
+import asyncio
+import mmap
+import tempfile
+import threading
+import weakref
+from collections.abc import Awaitable, Callable
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwise.concurrency.budget import Budget, Lease, Use
+from shardwise.errors import StoreError
+from shardwise.format.dtypes import Array
+from shardwise.format.filters import flat_bytes
+from shardwise.handles.batch_block import BatchBlock
+from shardwise.plan.selection import Selection
+from shardwise.plan.values import Wanted, broadcast
+
+SPOOL_BYTES = 256 << 20
+WRITE_OVERHEAD = 1024  # bytes of Python objects
+LEAST_BOOKKEEPING = 16 << 20
+
+
+class _HeldWrite(NamedTuple):
+    block: BatchBlock
+    wanted: tuple[Selection, Array]
+    lease: Lease | None
+    """For values that wait in memory."""
+    bookkeeping: int
+
+
+class Batch:
+    """The writes that an array's open blocks hold. Past the budget, values wait in files."""
+
+    def __init__(self, budget: Budget) -> None:
+        self._budget, self._writes, self._blocks = budget, list[_HeldWrite](), list[BatchBlock]()
+        self._lock, self._storing = threading.Lock(), asyncio.Lock()
+        self._bookkeeping = 0  # bytes
+        self._spool: _Spool | None = None
+
+    def __bool__(self) -> bool:
+        return bool(self._blocks) and any(block.is_open for block in self._blocks)
+
+    @property
+    def full(self) -> bool:
+        """Of what cannot wait in a file: indexes, strings and Python objects."""
+        return self._bookkeeping > max(self._budget.capacity // 2, LEAST_BOOKKEEPING)
+
+    @property
+    def held(self) -> Wanted:
+        return [write.wanted for write in self._writes]
+
+    def enter(self, block: BatchBlock) -> None:
+        block.begin()
+        with self._lock:
+            self._blocks = [*self._blocks, block]
+
+    def stop_holding(self, block: BatchBlock) -> None:
+        """Before a block's last store, so that no write comes too late for it."""
+        with self._lock:
+            block.holding = False
+
+    def leave(self, block: BatchBlock) -> None:
+        block.ended = True
+        with self._lock:
+            self._keep(self._writes)
+
+    def _keep(self, writes: list[_HeldWrite]) -> None:
+        """What an ended block failed to store is dropped: it must not land at some later call."""
+        self._blocks = [block for block in self._blocks if block.is_open]
+        before, self._writes = self._writes, [it for it in writes if it.block in self._blocks]
+        kept = {*map(id, self._writes)}
+        for write in before:
+            if write.lease and id(write) not in kept:
+                write.lease.release()
+        self._bookkeeping = sum(write.bookkeeping for write in self._writes)
+        self._spool = self._spool if self._blocks else None
+
+    def block_here(self) -> BatchBlock | None:
+        """The block that holds the caller's writes. Anyone else could not hear of its failure."""
+        if not self:
+            return None
+        blocks = [block for block in self._blocks[::-1] if block.holding and block.is_open]
+        for block in blocks:
+            if block.entered_here:
+                return block
+        return next((block for block in blocks if block.started_this_thread), None)
+
+    def add(self, block: BatchBlock, selection: Selection, values: Array) -> bool:
+        """Keep a copy of a write. False if the block is ending."""
+        lease, bookkeeping = None, WRITE_OVERHEAD + selection.nbytes
+        # What the caller has broadcast is kept once.
+        values = values[(*(slice(None if step else 1) for step in values.strides), ...)]
+        if values.dtype.hasobject:
+            bookkeeping += values.nbytes + sum(map(len, values.flat))
+        else:
+            lease = self._budget.lease_if_free(Use.KEEP, values.nbytes)
+        with self._lock:
+            if not block.holding:
+                return False
+            copy = values.copy() if lease or values.dtype.hasobject else self._spill(values)
+            aligned = selection.align(broadcast(copy, selection.shape))
+            block.shared |= block.started_this_thread
+            self._writes.append(_HeldWrite(block, (selection, aligned), lease, bookkeeping))
+            self._bookkeeping += bookkeeping
+        return True
+
+    def _spill(self, values: Array) -> Array:
+        try:
+            if not self._spool or self._spool.room < values.nbytes:
+                self._spool = _Spool(max(values.nbytes, SPOOL_BYTES))
+            return self._spool.copy(values)
+        except OSError as error:
+            where = tempfile.gettempdir()
+            raise StoreError(f"{where}: a batch cannot keep its values there: {error}") from error
+
+    async def store(self, write: Callable[[Wanted, None, bool], Awaitable[None]]) -> None:
+        """Runs on the runtime's loop. After a failure, the writes are still held."""
+        async with self._storing:
+            with self._lock:
+                self._keep(self._writes)
+                writes, blocks = self._writes[:], self._blocks
+            if writes:
+                # One thread's failure on one shard must not take the other threads' shards along.
+                all_out = len(blocks) > 1 or blocks[0].shared
+                await write([held.wanted for held in writes], None, all_out)
+            with self._lock:
+                stored = {*map(id, writes)}
+                self._keep([held for held in self._writes if id(held) not in stored])
+
+
+class _Spool:
+    """Read through a map, but written by calls: through a map, a full disk kills the process."""
+
+    def __init__(self, size: int) -> None:
+        self._file, self.room = tempfile.TemporaryFile(), size  # noqa: SIM115
+        weakref.finalize(self, self._file.close)
+        self._file.truncate(size)
+        self._map = mmap.mmap(self._file.fileno(), size, access=mmap.ACCESS_READ)
+
+    def copy(self, values: Array) -> Array:
+        start = self._file.seek(len(self._map) - self.room)
+        self._file.write(flat_bytes(values))
+        self._file.flush()
+        self.room -= values.nbytes + -values.nbytes % 16
+        return np.frombuffer(self._map, values.dtype, values.size, start).reshape(values.shape)

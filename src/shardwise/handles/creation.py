@@ -1,0 +1,117 @@
+"""Checking everything about a new node before anything is written."""
+
+import dataclasses
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any, Literal, TypedDict
+
+import numpy as np
+from numpy.typing import ArrayLike, DTypeLike
+
+from shardwise.engine.options import Options
+from shardwise.errors import InvalidArgumentError, MetadataError
+from shardwise.format import documents, dtypes
+from shardwise.format.creation import Codec, ShapeLike, array_document
+from shardwise.format.documents import Document
+from shardwise.format.metadata import ArrayMetadata
+from shardwise.format.shard import WriteOrder
+from shardwise.handles.array import ArrayHandle
+from shardwise.handles.node import checked_attributes
+from shardwise.nodes import creating
+from shardwise.plan.text import parse_size
+from shardwise.plan.values import as_values, broadcast
+from shardwise.traffic.folder import StoreFolder
+
+
+class ArrayArguments(TypedDict, total=False):
+    shape: ShapeLike | None
+    dtype: DTypeLike | None
+    data: ArrayLike | None
+    chunks: ShapeLike | Literal["auto"]
+    shards: ShapeLike | Literal["auto"] | None
+    chunk_bytes: int | str
+    chunks_per_shard: int
+    compressors: Codec | Sequence[Codec] | None
+    fill_value: Any
+    index_location: Literal["start", "end"]
+    dimension_names: Iterable[str | None] | None
+    attributes: Mapping[str, Any] | None
+    subchunk_write_order: WriteOrder
+    write_empty_chunks: bool
+    overwrite: bool
+
+
+def group_document(attributes: Mapping[str, Any] | None) -> Document:
+    return {"zarr_format": 3, "node_type": "group", "attributes": checked_attributes(attributes)}
+
+
+class NewArray:
+    """Making one checks and converts, on the caller's thread. Its coroutines run on the loop."""
+
+    def __init__(self, store: StoreFolder, options: Options, arguments: ArrayArguments) -> None:
+        if unknown := arguments.keys() - ArrayArguments.__optional_keys__:
+            raise TypeError(f"create_array() got an unexpected keyword argument {min(unknown)!r}")
+        rest: dict[str, Any] = dict(arguments)
+        shape, dtype, data = (rest.pop(name, None) for name in ("shape", "dtype", "data"))
+        self._store, self._overwrite = store, rest.pop("overwrite", False)
+        chosen = Options.checked(
+            True,
+            subchunk_write_order=rest.pop("subchunk_write_order", options.order),
+            write_empty_chunks=rest.pop("write_empty_chunks", options.write_empty_chunks),
+        )
+        self._options = dataclasses.replace(
+            chosen, cache_bytes=options.cache_bytes, max_memory=options.max_memory
+        )
+        rest["attributes"] = checked_attributes(rest.get("attributes"))
+        if data is None and (shape is None or dtype is None):
+            raise InvalidArgumentError(f"{store.url}: give both shape and dtype, or data")
+        try:
+            if "chunk_bytes" in rest:
+                rest["chunk_bytes"] = parse_size(rest["chunk_bytes"], "chunk_bytes")
+            data = np.asanyarray(data) if dtype is None else data
+            dtype = _stored_dtype(data.dtype if dtype is None else dtype)
+            self._values = None if data is None else as_values(data, dtype)
+            shape = np.shape(self._values) if shape is None else shape  # type: ignore[arg-type]
+            self._document = array_document(shape, dtype, **rest)
+            metadata = ArrayMetadata(self._document)
+            _try_out(metadata)
+            if self._values is not None:
+                broadcast(self._values, metadata.shape)
+        except (MetadataError, TypeError, ValueError) as error:
+            raise InvalidArgumentError(f"{store.url}: {error}") from error
+
+    async def stage(self) -> ArrayHandle | None:
+        """If there is data to replace: the new array in a scratch folder, to be filled first."""
+        if not await creating.what_is_in_the_way(self._store, "array", self._overwrite):
+            return None
+        scratch = self._store.child(creating.scratch_name())
+        await scratch.write("zarr.json", documents.serialize(self._document))
+        return ArrayHandle(scratch, self._document, self._options)
+
+    async def create(self, staged: ArrayHandle | None = None) -> ArrayHandle:
+        name = staged.store.url.rpartition("/")[2] if staged else None
+        await creating.create(self._store, self._document, self._overwrite, name)
+        array = ArrayHandle(self._store, self._document, self._options)
+        if self._values is not None and (
+            rest := array.begin_write(array.select(...), self._values)
+        ):
+            await rest
+        return array
+
+
+def _try_out(metadata: ArrayMetadata) -> None:
+    """Some libraries look at their settings only when they are given something to compress."""
+    try:
+        metadata.codec.chain.encode(bytes(min(metadata.codec.nbytes, 64 * metadata.dtype.itemsize)))
+    except Exception as error:  # each library has its own
+        raise MetadataError(f"the compressors do not work: {error}") from error
+
+
+def _stored_dtype(given: Any) -> dtypes.DType:
+    dtype = dtypes.TEXT if isinstance(given, str) and given == "string" else np.dtype(given)
+    if dtype.kind == "O":
+        raise MetadataError(
+            "Python objects cannot be stored; for text or bytes, use dtype=str or bytes"
+        )
+    if dtype.kind == "T" or not dtype.itemsize and dtype.kind in "SU":  # noqa: RUF021
+        return dtypes.BYTES if dtype.kind == "S" else dtypes.TEXT
+    return dtype.newbyteorder("=")

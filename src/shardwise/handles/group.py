@@ -1,0 +1,130 @@
+"""An open group."""
+
+import contextlib
+import functools
+from collections import defaultdict
+from collections.abc import Coroutine, Mapping
+from typing import Any
+
+from shardwise.engine.options import Options
+from shardwise.errors import AlreadyExistsError, InvalidArgumentError, NoSuchMemberError
+from shardwise.format import documents
+from shardwise.format.consolidated import Nodes
+from shardwise.format.documents import Document
+from shardwise.handles.array import ArrayHandle
+from shardwise.handles.creation import ArrayArguments, NewArray, group_document
+from shardwise.handles.node import NodeHandle
+from shardwise.nodes.creating import create
+from shardwise.nodes.files import naming
+from shardwise.nodes.finding import children, find
+from shardwise.traffic.folder import StoreFolder
+
+
+class GroupHandle(NodeHandle):
+    """`nodes` are those below it, if its metadata is consolidated."""
+
+    def __init__(
+        self, store: StoreFolder, document: Document, options: Options, nodes: Nodes | None = None
+    ) -> None:
+        super().__init__(store, document, options)
+        # A writer goes by the real nodes: acting on an outdated shape could lose data.
+        self.nodes = None if options.writable else nodes
+
+    @functools.cached_property
+    def _nodes_by_child(self) -> dict[str, Nodes]:
+        below = defaultdict[str, Nodes](dict)
+        for path, node in (self.nodes or {}).items():
+            child, _, rest = path.partition("/")
+            if rest:
+                below[child][rest] = node
+        return below
+
+    def _member(
+        self, path: str, document: Document, nodes: Nodes | None = None
+    ) -> "ArrayHandle | GroupHandle":
+        store = self.store.child(path)
+        with naming(store.url):
+            documents.check_node(document)
+        if document["node_type"] == "array":
+            return ArrayHandle(store, document, self.options)
+        if self.nodes is not None and path in self.nodes:
+            child, _, inside = f"{path}/".partition("/")
+            below = self._nodes_by_child.get(child, {}).items()
+            nodes = {p.removeprefix(inside): node for p, node in below if p.startswith(inside)}
+        return GroupHandle(store, document, self.options, nodes)
+
+    async def member(self, path: str) -> "ArrayHandle | GroupHandle":
+        """It only fetches files; see `StoreFolder.block`."""
+        if not (path := self._path(path)):
+            return self
+        if self.nodes and path in self.nodes:
+            return self._member(path, self.nodes[path])
+        if (found := await find(self.store.child(path))) is None:
+            raise NoSuchMemberError(f"{self.store.url} has no array or group {path!r}")
+        return self._member(path, *found)
+
+    async def children(self) -> Nodes:
+        if self.nodes is None:
+            return await children(self.store)
+        return {path: self.nodes[path] for path in sorted(self.nodes) if "/" not in path}
+
+    async def members(
+        self, but: str | None = None
+    ) -> "list[tuple[str, ArrayHandle | GroupHandle]]":
+        """Nodes of the type `but` are not opened, so one that we cannot read is not in the way."""
+        nodes = (await self.children()).items()
+        return [(n, self._member(n, d)) for n, d in nodes if not but or d.get("node_type") != but]
+
+    def begin_array(self, name: str, arguments: ArrayArguments) -> Coroutine[Any, Any, ArrayHandle]:
+        """As `ArrayHandle`'s `begin_` methods."""
+        new = NewArray(self._new_child(name), self.options, arguments)
+
+        async def finish() -> ArrayHandle:
+            await self._make_parents(name)
+            return await new.create()
+
+        return finish()
+
+    async def create_group(
+        self, name: str, attributes: Mapping[str, Any] | None = None, overwrite: bool = False
+    ) -> "GroupHandle":
+        store, document = self._new_child(name), group_document(attributes)
+        await self._make_parents(name)
+        await create(store, document, overwrite)
+        return GroupHandle(store, document, self.options)
+
+    async def require_group(self, name: str) -> "GroupHandle":
+        try:
+            found = await self.member(name)
+        except NoSuchMemberError:
+            store = self._new_child(name)
+            await self._make_parents(name)
+            with contextlib.suppress(AlreadyExistsError):  # another writer came first
+                await create(store, group_document(None), False)
+            found = await self.member(name)
+        if not isinstance(found, GroupHandle):
+            raise AlreadyExistsError(f"{found.store.url}: is an array, not a group")
+        return found
+
+    def _path(self, name: str) -> str:
+        if not isinstance(name, str):
+            raise InvalidArgumentError(
+                f"{self.store.url}: a member's name is a str, not {name!r:.80}"
+            )
+        return name.strip("/")
+
+    def _new_child(self, name: str) -> StoreFolder:
+        self.check_writable()
+        self.store.check_still_there()
+        url, parts = self.store.url, self._path(name).split("/")
+        if self.document["zarr_format"] == 2:
+            raise InvalidArgumentError(f"{url}: a Zarr v2 group cannot hold new v3 nodes")
+        if any(
+            p in documents.METADATA_NAMES or p.startswith("__") or not p.strip(".") for p in parts
+        ):
+            raise InvalidArgumentError(f"{url}: Zarr allows no node named {name!r}")
+        return self.store.child("/".join(parts))
+
+    async def _make_parents(self, name: str) -> None:
+        if parent := name.strip("/").rpartition("/")[0]:
+            await self.require_group(parent)

@@ -1,0 +1,52 @@
+"""What open arrays and groups share."""
+
+import asyncio
+from collections.abc import Callable, Mapping
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from shardwise.concurrency import runtime
+from shardwise.engine.options import Options
+from shardwise.errors import InvalidArgumentError, MetadataError, ReadOnlyError
+from shardwise.format import documents
+from shardwise.format.documents import Document
+from shardwise.nodes.changes import change_field
+from shardwise.traffic.folder import StoreFolder
+
+
+def checked_attributes(attributes: Mapping[str, Any] | None) -> Document:
+    """As they will read back."""
+    try:
+        if not isinstance(attributes, Mapping | None):
+            raise MetadataError(f"must be a dict, not {attributes!r:.80}")
+        return documents.parse(documents.serialize(dict(attributes or {})))
+    except MetadataError as error:
+        raise InvalidArgumentError(f"attributes {error}") from error
+
+
+class NodeHandle:
+    """`document` is the metadata as last seen. Coroutines run on the runtime's loop."""
+
+    def __init__(self, store: StoreFolder, document: Document, options: Options) -> None:
+        self.store, self.document, self.options = store, document, options
+
+    @property
+    def attributes(self) -> Document:
+        return self.document.get("attributes") or {}
+
+    async def change_attributes(self, change: Callable[[Document], Document]) -> None:
+        self.check_writable()
+        async with self._turn():
+            stored = await change_field(
+                self.store, self.document, "attributes", lambda old: change(old or {})
+            )
+            self.document = self.document | {"attributes": stored}
+
+    def _turn(self) -> asyncio.Lock:
+        """Without it, the change that was stored first could be the last that we hear of."""
+        turns = runtime.current().shared("metadata", WeakKeyDictionary[NodeHandle, asyncio.Lock])
+        return turns.setdefault(self, asyncio.Lock())
+
+    def check_writable(self) -> None:
+        if not self.options.writable:
+            raise ReadOnlyError(f"{self.store.url}: opened read-only; pass mode='r+' to change it")

@@ -1,0 +1,120 @@
+"""From the arguments of `open` and `create` to a handle. Coroutines run on the runtime's loop."""
+
+import contextlib
+from collections.abc import Mapping
+from typing import Any, Literal, TypedDict
+
+from shardwise.engine.options import Options
+from shardwise.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError, ShardwiseError
+from shardwise.format.shard import WriteOrder
+from shardwise.handles.array import ArrayHandle
+from shardwise.handles.creation import ArrayArguments, NewArray, group_document
+from shardwise.handles.group import GroupHandle
+from shardwise.nodes.consolidation import consolidate
+from shardwise.nodes.creating import create
+from shardwise.nodes.finding import Found, find, node_folder
+from shardwise.traffic.folder import StoreFolder, StoreLike, resolve
+
+Mode = Literal["r", "r+"]
+GroupMode = Literal["r", "r+", "a", "w", "w-"]
+
+
+class StoreArguments(TypedDict, total=False):
+    storage_options: Mapping[str, Any] | None
+    fsync: bool
+    single_writer: bool
+    cache_bytes: int | str
+    max_memory: int | str | None
+
+
+class OpenArguments(StoreArguments, total=False):
+    subchunk_write_order: WriteOrder
+    write_empty_chunks: bool
+
+
+class CreateArguments(StoreArguments, ArrayArguments, total=False):
+    pass
+
+
+def prepare(url: StoreLike, mode: str, arguments: Mapping[str, Any]) -> tuple[StoreFolder, Options]:
+    if mode not in ("r", "r+"):
+        shown = repr(mode) if isinstance(mode, str) else f"a {type(mode).__name__}"  # no secrets
+        raise InvalidArgumentError(
+            f"mode must be 'r' or 'r+', not {shown}; create_array and create_group make new nodes"
+        )
+    if unknown := arguments.keys() - OpenArguments.__optional_keys__:
+        raise TypeError(f"unexpected keyword argument {min(unknown)!r}")
+    rest = dict(arguments)
+    flags = rest.pop("fsync", False), bool(rest.pop("single_writer", False))
+    store = node_folder(resolve(url, rest.pop("storage_options", None), *flags))
+    if mode == "r+":
+        store.check_writable()
+    return store, Options.checked(mode == "r+", **rest)
+
+
+async def load(
+    store: StoreFolder, options: Options, expect_group: bool = False, use_consolidated: bool = True
+) -> ArrayHandle | GroupHandle:
+    """It only fetches files; see `StoreFolder.block`."""
+    found = await find(store, expect_group and use_consolidated and not options.writable)
+    if found is None:
+        raise NotFoundError(f"{store.url}: no Zarr array or group there (no zarr.json or .zarray)")
+    document, nodes = found if use_consolidated else Found(found.document)
+    if document["node_type"] == "array":
+        return ArrayHandle(store, document, options)
+    return GroupHandle(store, document, options, nodes)
+
+
+async def not_an_array(group: GroupHandle) -> InvalidArgumentError:
+    """Names the arrays on the first levels, since the user most likely meant one of them."""
+    arrays, level = list[str](), [("", group)]
+    with contextlib.suppress(ShardwiseError):
+        while level and not arrays:
+            folder, parent = level.pop(0)
+            for name, member in await parent.members():
+                if isinstance(member, ArrayHandle):
+                    arrays.append(folder + name)
+                elif len(level) < 4 and folder.count("/") < 4:
+                    level.append((f"{folder}{name}/", member))
+    hint = f"; its arrays: {', '.join(arrays[:20])}{', ...' * (len(arrays) > 20)}" if arrays else ""
+    return InvalidArgumentError(f"{group.store.url}: is a group, not an array{hint}")
+
+
+async def open_group(
+    url: StoreLike, mode: GroupMode, use_consolidated: bool | None, arguments: Mapping[str, Any]
+) -> GroupHandle:
+    if mode in ("w", "w-"):
+        return await create_group(url, None, mode == "w", arguments)
+    if mode == "a":
+        with contextlib.suppress(AlreadyExistsError):
+            return await create_group(url, None, False, arguments)
+        mode = "r+"
+    node = await load(*prepare(url, mode, arguments), True, use_consolidated is not False)
+    if isinstance(node, ArrayHandle):
+        raise InvalidArgumentError(f"{node.store.url}: is an array, not a group; use open_array")
+    return node
+
+
+def new_array(url: StoreLike, arguments: CreateArguments) -> NewArray:
+    rest: Any = dict(arguments)
+    shared = {name: rest.pop(name) for name in StoreArguments.__optional_keys__ & rest.keys()}
+    return NewArray(*prepare(url, "r+", shared), rest)
+
+
+async def create_group(
+    url: StoreLike,
+    attributes: Mapping[str, Any] | None,
+    overwrite: bool,
+    arguments: Mapping[str, Any],
+) -> GroupHandle:
+    (store, options), document = prepare(url, "r+", arguments), group_document(attributes)
+    await create(store, document, overwrite)
+    return GroupHandle(store, document, options)
+
+
+async def consolidate_group(
+    url: StoreLike, storage_options: Mapping[str, Any] | None
+) -> GroupHandle:
+    group = await open_group(url, "r+", True, {"storage_options": storage_options})
+    await consolidate(group.store, group.document)
+    return group

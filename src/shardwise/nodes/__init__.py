@@ -1,0 +1,1 @@
+"""Metadata documents in a store: finding, creating, changing and consolidating them."""

@@ -1,0 +1,122 @@
+"""Keeping consolidated metadata equal to the nodes that it copies. Runs on the runtime's loop."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+
+from shardwise.errors import AccessDeniedError, MetadataError
+from shardwise.format import consolidated
+from shardwise.format.consolidated import Nodes
+from shardwise.format.documents import Document
+from shardwise.nodes.files import change_file, read_file, rewrite_unchanged
+from shardwise.nodes.finding import descendants, find
+from shardwise.store.contract import ExplainedDenialError, NoConditionsError
+from shardwise.traffic.folder import StoreFolder, resolve
+
+_FILES = {3: "zarr.json", 2: ".zmetadata"}
+MOST_ROUNDS = 10  # nodes that never come to rest have writers who update the copy themselves
+
+
+async def consolidate(store: StoreFolder, document: Document) -> None:
+    """Make the copy in a group."""
+    zarr_format = document["zarr_format"]
+
+    async def gather(_: Nodes | None) -> Nodes:
+        itself = await _stored(store, [""]) if zarr_format == 2 else {}
+        return itself | await descendants(store)
+
+    await _update(store, zarr_format, gather)
+
+
+async def tell_ancestors(store: StoreFolder, zarr_format: int, replaced: bool = False) -> None:
+    """Bring a node up to date in every copy above it; if `replaced`, what is below it too."""
+    async for group in _consolidated_above(store, zarr_format):
+        path = store.prefix.removeprefix(group.prefix).lstrip("/")
+
+        async def renew(
+            nodes: Nodes | None, group: StoreFolder = group, path: str = path
+        ) -> Nodes | None:
+            if nodes is None:
+                return None
+            # The creator of a group on the way may not have told yet, and readers need it first.
+            parents = [path[:at] for at, letter in enumerate(path) if letter == "/"]
+            fresh = await _stored(group, [path, *{*parents} - nodes.keys()])
+            below = f"{path}/".lstrip("/")
+            if replaced and fresh.get(path, {}).get("node_type") == "group":
+                fresh |= {below + p: node for p, node in (await descendants(store)).items()}
+            gone = {p for p in nodes if p == path or (replaced and p.startswith(below))}
+            return {p: node for p, node in nodes.items() if p not in gone} | fresh
+
+        await _update(group, zarr_format, renew)
+
+
+async def check_ancestors(store: StoreFolder, *zarr_formats: int) -> None:
+    """Before a change that cannot be undone. Raises if a copy above cannot be written."""
+
+    for zarr_format in zarr_formats or _FILES:
+        async for group in _consolidated_above(store.parent(), zarr_format, from_itself=True):
+            await _even_without_conditions(rewrite_unchanged, group, _FILES[zarr_format])
+
+
+async def _stored(group: StoreFolder, paths: list[str]) -> Nodes:
+    nodes = {}
+    for path in paths:
+        if found := await find(group.child(path) if path else group, consolidated_too=False):
+            nodes[path] = found.document
+    return nodes
+
+
+async def _consolidated_above(
+    store: StoreFolder | None, zarr_format: int, from_itself: bool = False
+) -> AsyncIterator[StoreFolder]:
+    """The groups that may hold a copy of a node, nearest first. A v2 group lists itself too."""
+    group = store and (store if from_itself or zarr_format == 2 else store.parent())
+    while group is not None:
+        try:
+            marker, _, _ = await read_file(group, "zarr.json" if zarr_format == 3 else ".zgroup")
+        except ExplainedDenialError:
+            raise
+        except (AccessDeniedError, MetadataError):  # beyond what is ours
+            return
+        if marker is None and (from_itself or group is not store):
+            return
+        if marker is not None and (zarr_format == 2 or marker.get("consolidated_metadata")):
+            yield group
+        group = group.parent()
+
+
+async def _update(
+    group: StoreFolder, zarr_format: int, change: Callable[[Nodes | None], Awaitable[Nodes | None]]
+) -> None:
+    """Repeats until nothing is left to change: a node may change between a look and the swap."""
+    changed = False
+
+    async def rewrite(file: Document | None) -> Document | None:
+        nonlocal changed
+        parse = consolidated.from_group if zarr_format == 3 else consolidated.from_zmetadata
+        changed = False
+        if (file is None and zarr_format == 3) or (
+            nodes := await change(None if file is None else parse(file))
+        ) is None:
+            return None
+        # Other readers expect one Zarr version throughout.
+        nodes = {path: node for path, node in nodes.items() if node["zarr_format"] == zarr_format}
+        if zarr_format == 3:
+            new = consolidated.into_group(file or {}, nodes)
+        else:
+            new = (file or {}) | consolidated.to_zmetadata(nodes)
+        changed = repr(new) != repr(file)
+        return new
+
+    for _ in range(MOST_ROUNDS):
+        await _even_without_conditions(change_file, group, _FILES[zarr_format], rewrite)
+        if not changed:
+            return
+
+
+async def _even_without_conditions(
+    change: Callable[..., Awaitable[object]], group: StoreFolder, *arguments: object
+) -> None:
+    """A copy can be made again, and on such a store nobody else can swap that file."""
+    try:
+        await change(group, *arguments)
+    except NoConditionsError:
+        await change(resolve(group, single_writer=True), *arguments)

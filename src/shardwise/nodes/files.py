@@ -1,0 +1,113 @@
+"""The JSON files that hold metadata: reading one, and changing one by compare-and-swap."""
+
+import contextlib
+import re
+import secrets
+from collections.abc import Awaitable, Callable, Iterator
+from typing import NamedTuple
+
+from shardwise.errors import MetadataError, TransientError
+from shardwise.format import documents
+from shardwise.format.documents import Document
+from shardwise.store.contract import ResentConflictError
+from shardwise.traffic.folder import StoreFolder
+
+# Two appends of one length write the same JSON, so after a lost reply a writer could not tell its
+# own change from another's. Each therefore signs the file with a random line of white space, which
+# every JSON reader ignores, and the last few signatures are kept.
+_SIGNATURE = re.compile(rb"^[ \t]{40}$", re.MULTILINE)
+MOST_SIGNATURES = 16
+
+
+class File(NamedTuple):
+    document: Document | None = None
+    version: str | None = None
+    signatures: tuple[bytes, ...] = ()
+
+
+def new_signature() -> bytes:
+    return bytes(b" \t"[n & 1] for n in secrets.token_bytes(40))
+
+
+@contextlib.contextmanager
+def naming(where: str) -> Iterator[None]:
+    try:
+        yield
+    except MetadataError as error:
+        raise MetadataError(f"{where}: {error}") from error
+
+
+async def read_file(store: StoreFolder, name: str) -> File:
+    """Its document is None if there is no such file. On disk and in memory, it never waits."""
+    with naming(store.locate(name)):
+        if (
+            found := await store.channel.fetch_file(store.folder + name, documents.check_size)
+        ) is None:
+            return File()
+        data, version = found
+        signatures = _SIGNATURE.findall(data, data.rfind(b"}") + 1)[-MOST_SIGNATURES:]
+        return File(documents.parse(data), version, tuple(signatures))
+
+
+async def change_file(
+    store: StoreFolder,
+    name: str,
+    change: Callable[[Document | None], Awaitable[Document | None]],
+    *,
+    sign: bytes | None = None,
+    after: bytes | None = None,
+    always: bool = False,
+) -> Document | None:
+    """Swap in what `change` makes of the file, unless that is None, and return the outcome.
+
+    `change` is called again after a conflict: also on its own result, unless we `sign`.
+    With `after`, nothing is changed unless that is the last signature.
+    `always` writes a file that has not changed too, which shows that it can be written.
+    """
+    key = store.folder + name
+    in_doubt: tuple[File, Document] | None = None
+
+    async def attempt() -> Document | None:
+        nonlocal in_doubt
+        old = await read_file(store, name)
+        if sign and in_doubt and _has_landed(store.locate(name), sign, in_doubt[0], old):
+            return in_doubt[1]
+        if after and old.signatures[-1:] != (after,):
+            return old.document
+        in_doubt, new = None, await change(old.document)
+        # By repr, since to Python 1, 1.0 and True are equal.
+        if new is None or (repr(new) == repr(old.document) and not (always or sign)):
+            return old.document
+        with naming(store.locate(name)):
+            data = documents.serialize(new)
+        signatures = (*old.signatures, *filter(None, [sign]))[-MOST_SIGNATURES:]
+        await store.channel.require_swap(key, old.document is not None and old.version is None)
+        try:
+            body = b"\n".join([data, *signatures])
+            await store.channel.write(key, [body], old.document is None, old.version)
+        except ResentConflictError:
+            in_doubt = old, documents.parse(data)
+            raise
+        return documents.parse(data)
+
+    return await store.channel.until_no_conflict(attempt)
+
+
+async def rewrite_unchanged(store: StoreFolder, name: str) -> None:
+    """Raises unless the file, if there is one, can be changed."""
+
+    async def keep(file: Document | None) -> Document | None:
+        return file
+
+    await change_file(store, name, keep, always=True)
+
+
+def _has_landed(name: str, signature: bytes, before: File, now: File) -> bool:
+    if signature in now.signatures:
+        return True
+    if len(now.signatures) == MOST_SIGNATURES and {*before.signatures}.isdisjoint(now.signatures):
+        raise TransientError(
+            f"{name}: a reply was lost, and others have changed the file too often since to tell "
+            "whether this change was made"
+        )
+    return False

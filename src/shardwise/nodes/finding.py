@@ -1,0 +1,118 @@
+"""Finding the nodes in a store. On disk and in memory, `find` never waits."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from shardwise.concurrency.tasks import gather
+from shardwise.errors import AccessDeniedError, MetadataError
+from shardwise.format import consolidated, documents
+from shardwise.format.consolidated import Nodes
+from shardwise.format.documents import Document
+from shardwise.nodes.files import naming, read_file
+from shardwise.store.contract import SCRATCH_SUFFIX, Entry, ExplainedDenialError
+from shardwise.traffic.folder import StoreFolder
+
+
+class Found(NamedTuple):
+    document: Document
+    nodes: Nodes | None = None
+    """Below a group, if its metadata is consolidated."""
+
+
+def node_folder(store: StoreFolder) -> StoreFolder:
+    """The folder of the node that a URL means, which may name its metadata file."""
+    names_file = store.prefix.rpartition("/")[2] in documents.METADATA_NAMES
+    return (store.parent() if names_file else None) or store
+
+
+async def find(
+    store: StoreFolder, expect_group: bool = False, consolidated_too: bool = True
+) -> Found | None:
+    """The node in a folder, of either Zarr version. Version 3 wins."""
+    files: dict[str, Document | Exception | None] = {}
+
+    async def read(name: str) -> None:
+        try:
+            files[name] = (await read_file(store, name)).document
+        except (AccessDeniedError, MetadataError) as error:
+            files[name] = error  # it counts only if that file turns out to matter
+
+    async def read_all(names: Sequence[str]) -> None:
+        missing = [name for name in names if name not in files]
+        if store.features.blocking or len(missing) == 1:
+            for name in missing:
+                await read(name)
+        else:
+            await gather(read, missing)
+
+    def take(name: str, denied_is_absent: bool = not store.features.blocking) -> Document | None:
+        found = files.get(name)
+        # Some hosts say 403 for what is merely absent.
+        unexplained = not isinstance(found, ExplainedDenialError)
+        if isinstance(found, AccessDeniedError) and unexplained and denied_is_absent:
+            return None
+        if isinstance(found, Exception):
+            raise found
+        return found
+
+    # A group is opened in one round trip whatever its version; a v3 array in one request.
+    eager = expect_group and not store.features.blocking
+    await read_all(["zarr.json", ".zmetadata"] if eager else ["zarr.json"])
+    if (document := take("zarr.json")) is not None:
+        with naming(store.locate("zarr.json")):
+            if document.get("zarr_format") != 3:
+                raise MetadataError(
+                    f"zarr_format must be 3, not {document.get('zarr_format')!r:.80}"
+                )
+            return Found(documents.check_node(document), consolidated.from_group(document))
+    if not (eager and isinstance(files[".zmetadata"], dict)):
+        await read_all([".zarray", ".zgroup", ".zattrs"])
+        if take(".zarray") is None and consolidated_too:
+            await read_all([".zmetadata"])
+    nodes = None
+    if (zmetadata := take(".zmetadata")) is not None:
+        with naming(store.locate(".zmetadata")):
+            nodes = consolidated.from_zmetadata(zmetadata)
+            if (root := nodes.pop("", None)) and ".zgroup" not in files:
+                return Found(documents.check_node(root), nodes)
+        await read_all([".zarray", ".zgroup", ".zattrs"])
+    for kind, name in documents.V2_NAMES.items():
+        if (fields := take(name)) is not None:
+            # A host that said 404 for zarr.json means its 403.
+            attributes = take(".zattrs", files["zarr.json"] is not None)
+            document = documents.from_v2(kind, fields, attributes)
+            with naming(store.locate(name)):
+                if document.get("zarr_format") != 2:
+                    raise MetadataError(
+                        f"zarr_format must be 2, not {fields.get('zarr_format')!r:.80}"
+                    )
+                return Found(documents.check_node(document), nodes)
+    take("zarr.json", denied_is_absent=False)
+    return None
+
+
+async def children(store: StoreFolder) -> Nodes:
+    """The nodes directly in a group, as they are stored."""
+
+    def may_be_member(entry: Entry) -> bool:
+        if entry.key.endswith("/"):
+            return not entry.key.endswith(f"{SCRATCH_SUFFIX}/")
+        # A broken link is listed as an empty file. Looking into it raises.
+        return bool(store.features.blocking) and not entry.size and not entry.key.startswith(".")
+
+    listed = [entry async for entry in store.list(recursive=False)]
+    if not listed:
+        store.check_still_there()
+    names = sorted(entry.key.removesuffix("/") for entry in listed if may_be_member(entry))
+    found = await gather(lambda name: find(store.child(name), consolidated_too=False), names)
+    return {name: node.document for name, node in zip(names, found) if node}
+
+
+async def descendants(store: StoreFolder) -> Nodes:
+    nodes = await children(store)
+    groups = [name for name, node in nodes.items() if node["node_type"] == "group"]
+    for name, below in zip(
+        groups, await gather(lambda name: descendants(store.child(name)), groups)
+    ):
+        nodes |= {f"{name}/{path}": node for path, node in below.items()}
+    return nodes

@@ -1,0 +1,79 @@
+"""Pairing selections with the arrays that they are read into or written from."""
+
+from typing import Any
+
+import numpy as np
+
+from shardwise.errors import InvalidArgumentError
+from shardwise.format.dtypes import Array, DType
+from shardwise.plan.selection import Selection
+from shardwise.plan.slabs import SLAB, slabs
+
+Wanted = list[tuple[Selection, Array]]
+"""Selections that are not empty, each with its aligned array."""
+
+
+def allocate(selection: Selection, dtype: DType, out: Array | None) -> tuple[Array, Wanted]:
+    """The array to read into. It is `out`, if that is given."""
+    if out is not None and not (
+        isinstance(out, np.ndarray)
+        and out.shape == selection.shape
+        and out.flags.writeable
+        and np.can_cast(dtype, out.dtype)
+    ):
+        given = f"{out.dtype} {out.shape}" if isinstance(out, np.ndarray) else type(out).__name__
+        raise InvalidArgumentError(
+            f"out must be a writable NumPy array of shape {selection.shape} that can hold "
+            f"{dtype}, not {given}"
+        )
+    result = np.empty(selection.shape, dtype) if out is None else out
+    return result, [(selection, selection.align(result))] if result.size else []
+
+
+def as_values(values: Any, dtype: DType) -> Array:
+    """An array that converts to `dtype` without fail. A large one is converted later, in parts."""
+    numbers = isinstance(values, np.ndarray) and values.dtype.kind in "biuf"
+    if numbers and dtype.kind in "biufc" and values is not np.ma.masked:
+        return np.asarray(values)
+    try:
+        if values is None:
+            raise TypeError("None is no value")
+        if isinstance(values, np.ndarray) and values.size > SLAB and _can_wait(values.dtype, dtype):
+            return _tried_out(np.asarray(values), dtype)
+        if isinstance(values, np.generic) or values is np.ma.masked:
+            array = np.empty((), dtype)
+            array[()] = values  # which refuses what does not fit, where `asarray` would wrap it
+        else:
+            array = np.asarray(values, dtype)
+        if dtype.kind == "O" and not all(isinstance(item, bytes) for item in array.flat):
+            raise TypeError("each value must be bytes")
+    except (TypeError, ValueError, OverflowError, np.ma.MAError) as error:
+        raise InvalidArgumentError(f"the values cannot be stored as {dtype}: {error}") from error
+    return array
+
+
+def _can_wait(given: DType, stored: DType) -> bool:
+    """Python objects cannot: they convert by code of their own."""
+    return given.kind == "S" if stored.kind == "O" else given.kind not in "OV"
+
+
+def _tried_out(values: Array, dtype: DType) -> Array:
+    """Raises what converting would, but keeps no result."""
+    kinds = values.dtype.kind + dtype.kind
+    never_fails = values.dtype == dtype or kinds in ("cc", "cb", "SS", "UU", "SO")
+    drops_imaginary = kinds in ("ci", "cu", "cf")  # NumPy warns of it, which one slab is enough for
+    for slab in () if never_fails else slabs(values.shape):
+        np.empty(values[slab].shape, dtype)[...] = values[slab]
+        if drops_imaginary:
+            return values.real
+    return values
+
+
+def broadcast(values: Array, shape: tuple[int, ...]) -> Array:
+    extra = max(0, values.ndim - len(shape))
+    try:
+        return np.broadcast_to(values.reshape(values.shape[extra:]), shape)
+    except ValueError:
+        raise InvalidArgumentError(
+            f"could not broadcast input array from shape {values.shape} into shape {shape}"
+        ) from None

@@ -1,0 +1,74 @@
+"""The data sets: their names, their stores, and which keys may be asked of them."""
+
+import functools
+import os
+import re
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+from urllib.parse import unquote
+
+from shardwise.errors import InvalidArgumentError, NotFoundError
+from shardwise.nodes.finding import node_folder
+from shardwise.service.datasets.confined import ConfinedStore
+from shardwise.service.datasets.memory import Memory
+from shardwise.service.datasets.nodes import OpenNodes
+from shardwise.service.protocol.exchange import HTTPError
+from shardwise.traffic.folder import StoreFolder, resolve
+
+LONGEST_KEY = 1024  # bytes, as on S3
+MOST_KEY_PARTS = 64
+
+_NAMED = re.compile(r"\s*([\w][\w. -]*?)\s*=\s*(.*)", re.DOTALL)
+_PART = r"(?!\.\.?(?:/|$))[^/\\\x00-\x1f\x7f\ud800-\udfff]{1,255}"
+_KEY = re.compile(rf"{_PART}(?:/{_PART}){{0,{MOST_KEY_PARTS - 1}}}").fullmatch
+
+
+@functools.lru_cache(1024)
+def split_path(path: str) -> tuple[str, str]:
+    """The data set's name, and a key that cannot lead out of it."""
+    try:
+        name, _, key = unquote(path, errors="strict").partition("/")
+    except UnicodeError:
+        raise HTTPError(400, "the path is not UTF-8") from None
+    if key:
+        _check_key(key.removesuffix("/"))
+    return name, key
+
+
+def _check_key(key: str) -> None:
+    fits = key.isascii() or all(len(p.encode(errors="replace")) < 256 for p in key.split("/"))
+    if not (fits and _KEY(key) and len(key.encode()) <= LONGEST_KEY):
+        raise HTTPError(
+            400,
+            f"a key has at most {LONGEST_KEY} bytes, in at most {MOST_KEY_PARTS} parts of 1 to "
+            "255; no part is '.' or '..', or holds a backslash or a control character",
+        )
+
+
+def open_stores(
+    arguments: Sequence[str], options_for: Callable[[str], Mapping[str, Any]]
+) -> dict[str, StoreFolder]:
+    """From each `[NAME=]URL`. It sends no request, so workers may be forked afterwards."""
+    stores = {}
+    for argument in arguments:
+        named = None if os.path.exists(argument) else _NAMED.fullmatch(argument)
+        url = named[2] if named else argument.strip()
+        store = node_folder(resolve(url, options_for(url)))
+        name = named[1] if named else store.url.rstrip("/").rpartition("/")[2]
+        if store.features.disk:
+            if not os.path.isdir(store.url):
+                raise NotFoundError(f"{store.url}: no such folder")
+            store = StoreFolder(ConfinedStore(store.url), "")
+        if not name or name in stores:
+            raise InvalidArgumentError(f"{store.url}: needs a name of its own, as in NAME=URL")
+        stores[name] = store
+    return stores
+
+
+class Mount:
+    """A data set as one worker serves it."""
+
+    def __init__(self, name: str, store: StoreFolder, memory: Memory) -> None:
+        self.name, self.store, self.memory = name, store, memory
+        self.blocking, self.counts = store.features.blocking, store.channel.counts
+        self.nodes = OpenNodes(store)

@@ -1,0 +1,102 @@
+"""The open arrays of a data set, kept for their shard indexes and checked against the store."""
+
+import asyncio
+import re
+import time
+from dataclasses import dataclass
+
+from shardwise.engine.stored_array import StoredArray
+from shardwise.format.documents import Document, own_file
+from shardwise.format.metadata import ArrayMetadata
+from shardwise.nodes.files import naming
+from shardwise.nodes.finding import Found, find
+from shardwise.service.protocol.exchange import HTTPError
+from shardwise.traffic.folder import StoreFolder
+
+MOST_NODES = 128
+MOST_LOOKS = 12  # for the array of one key
+TRUSTED_FOR = 2.0  # seconds
+
+_CHUNK_KEY_PART = re.compile(r"(?:c|[0-9]+)(?:\.[0-9]+)*")
+
+
+@dataclass
+class _Known:
+    document: Document
+    array: StoredArray | None
+    """None for a group."""
+    asked_at: float
+
+
+class OpenNodes:
+    def __init__(self, store: StoreFolder) -> None:
+        self._store = store
+        self._known: dict[str, _Known] = {}
+        self._asking: dict[str, asyncio.Task[object]] = {}
+
+    def folder(self, path: str) -> StoreFolder:
+        store = self._store.child(path) if path else self._store
+        store.channel = self._store.channel  # one set of counts for the whole data set
+        return store
+
+    async def load(self, path: str) -> tuple[Found | None, StoredArray | None]:
+        """What is stored there now. An array whose metadata is unchanged keeps its indexes."""
+        asked_at, store = time.monotonic(), self.folder(path)
+        found = await find(store)
+        known, array = self._known.pop(path, None), None
+        if found is None:
+            return None, None
+        if found.document["node_type"] == "array":
+            array = known.array if known and _same(known.document, found.document) else None
+            with naming(store.locate(own_file(found.document))):
+                array = array or StoredArray(store, ArrayMetadata(found.document))
+        self._known[path] = _Known(found.document, array, asked_at)
+        if len(self._known) > MOST_NODES:
+            del self._known[next(iter(self._known))]
+        return found, array
+
+    def note(self, path: str, document: Document) -> None:
+        """A client was shown this metadata, so its chunks must not follow older one."""
+        known = self._known.get(path)
+        if known and known.array and not _same(known.document, document):
+            del self._known[path]
+
+    async def _recent(self, path: str) -> StoredArray | None:
+        """Requests share one look at the metadata, which is renewed before they have to wait."""
+        known = self._known.get(path)
+        if self._store.features.blocking and (known is None or known.array is not None):
+            return (await self.load(path))[1]
+        age = time.monotonic() - known.asked_at if known else TRUSTED_FOR
+        if age > TRUSTED_FOR / 2 and path not in self._asking:
+            self._asking[path] = asyncio.create_task(self.load(path))
+            self._asking[path].add_done_callback(lambda task: self._asked(path, task))
+        if age >= TRUSTED_FOR:
+            await asyncio.shield(self._asking[path])
+            known = self._known.get(path)
+        return known.array if known else None
+
+    def _asked(self, path: str, task: "asyncio.Task[object]") -> None:
+        del self._asking[path]
+        if not task.cancelled() and task.exception():
+            self._known.pop(path, None)
+
+    async def owner(self, key: str, afresh: bool) -> tuple[StoredArray, str] | None:
+        """The array that a key may be a chunk of, and the rest of the key."""
+        parts = key.split("/")
+        first = len(parts)
+        while first and _CHUNK_KEY_PART.fullmatch(parts[first - 1]):
+            first -= 1
+        splits = [("/".join(parts[:at]), "/".join(parts[at:])) for at in range(first, len(parts))]
+        splits.sort(key=lambda split: not split[1].startswith("c"))  # the usual keys first
+        known = [split for split in splits if (k := self._known.get(split[0])) and k.array]
+        for looks, (path, rest) in enumerate(splits if afresh else known or splits):
+            if looks == MOST_LOOKS:
+                raise HTTPError(400, f"no array is in the first {looks} folders that could hold it")
+            array = (await self.load(path))[1] if afresh else await self._recent(path)
+            if array is not None:
+                return array, rest
+        return None
+
+
+def _same(one: Document, other: Document) -> bool:
+    return repr(one) == repr(other)  # to `==`, a fill value of 0.0 is one of -0.0

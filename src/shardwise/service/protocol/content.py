@@ -1,0 +1,108 @@
+"""Sending an object, or ranges of it, wherever its bytes come from."""
+
+import contextlib
+import hashlib
+import secrets
+from collections.abc import Callable
+
+from shardwise.concurrency import runtime
+from shardwise.service.protocol.exchange import PIECE, Exchange, HTTPError, Pieces, Response
+from shardwise.service.protocol.ranges import MOST_RANGES, Range
+from shardwise.service.protocol.small_response import SmallResponse
+from shardwise.store.blocking import BufferHandle, Handle
+from shardwise.store.contract import Buffer
+
+BINARY = "application/octet-stream"
+
+
+class ResponsePlan:
+    """The status, headers and ranges that answer a request for one version of an object."""
+
+    def __init__(self, exchange: Exchange, size: int | None, version: str | None, kind: str):
+        self._exchange, self.size = exchange, size
+        etag = version if not version or version[0] == '"' else f'"{version}"'
+        self.status, self.ranges = exchange.asked().decide(size, etag)
+        self.headers = {"ETag": etag} if etag else {}
+        self.has_body = self.status != 304 and not exchange.head
+        if self.status == 304:
+            return
+        if self.status == 412:
+            raise HTTPError(412, "the object is not at a version that If-Match names", self.headers)
+        if self.status == 416:
+            raise HTTPError(
+                416,
+                f"Range must list 1 to {MOST_RANGES} valid ranges, one within the {size} bytes",
+                {"Content-Range": f"bytes */{size}"},
+            )
+        self.headers["Content-Type"] = kind
+        self.headers["Accept-Ranges"] = "bytes"
+        if len(self.ranges) == 1:
+            self.headers["Content-Range"] = self._content_range(*self.ranges[0])
+        elif exchange.head and size is not None:
+            self.headers["Content-Length"] = str(size)
+
+    def _content_range(self, start: int, stop: int) -> str:
+        return f"bytes {start}-{stop - 1}/{self.size}"
+
+    def at_once(self, handle: Handle | None = None) -> SmallResponse | None:
+        """The response, if it has no body or a small one that is at hand."""
+        if not self.has_body:
+            return self._exchange.reply(self.status, self.headers)
+        if handle is not None and len(self.ranges) < 2:
+            start, stop = self.ranges[0] if self.ranges else (0, handle.size)
+            if stop - start <= PIECE:
+                data = bytes(handle.read(start, stop))  # a view would keep a whole slice alive
+                return self._exchange.reply(self.status, self.headers, data)
+        return None
+
+    async def send(self, read: Callable[[Range | None], Pieces]) -> Response:
+        """`read` gives a range's bytes, or for None all."""
+        if len(self.ranges) < 2:
+            only = self.ranges[0] if self.ranges else None
+            length = only[1] - only[0] if only else self.size
+            return await self._exchange.stream(self.status, self.headers, length, read(only))
+        boundary, kind = secrets.token_hex(16), self.headers["Content-Type"]
+        heads = [
+            f"\r\n--{boundary}\r\nContent-Type: {kind}\r\n"
+            f"Content-Range: {self._content_range(*part)}\r\n\r\n".encode()
+            for part in self.ranges
+        ]
+        heads[0], end = heads[0].lstrip(), f"\r\n--{boundary}--\r\n".encode()
+
+        async def parts() -> Pieces:
+            for head, part in zip(heads, self.ranges):
+                yield head
+                async with contextlib.aclosing(read(part)) as pieces:
+                    async for piece in pieces:
+                        yield piece
+            yield end
+
+        length = sum(map(len, [*heads, end])) + sum(stop - start for start, stop in self.ranges)
+        headers = self.headers | {"Content-Type": f"multipart/byteranges; boundary={boundary}"}
+        return await self._exchange.stream(206, headers, length, parts())
+
+
+async def send_handle(
+    exchange: Exchange, handle: Handle, kind: str, headers: dict[str, str] | None = None
+) -> Response:
+    async def read(part: Range | None) -> Pieces:
+        start, stop = part or (0, handle.size)
+        for at in range(start, stop, PIECE):
+            yield handle.read(at, min(at + PIECE, stop))
+
+    plan = ResponsePlan(exchange, handle.size, handle.version, kind)
+    plan.headers |= headers or {}
+    response = plan.at_once(handle)
+    return await plan.send(read) if response is None else response
+
+
+async def send_bytes(
+    exchange: Exchange, data: Buffer, kind: str, headers: dict[str, str] | None = None
+) -> Response:
+    """The ETag is a digest, so all replicas agree on it, and it outlives a shard's rewriting."""
+    digest = hashlib.sha256(repr(headers).encode())
+    if len(data) <= PIECE:
+        digest.update(data)
+    else:
+        await runtime.current().work(digest.update, data)
+    return await send_handle(exchange, BufferHandle(data, digest.hexdigest()[:32]), kind, headers)

@@ -1,0 +1,108 @@
+"""One request, and the two ways to answer it: at once, or piece by piece."""
+
+import asyncio
+import contextlib
+import json
+from collections.abc import AsyncGenerator, Coroutine
+from typing import TypeAlias
+
+from aiohttp import web
+
+from shardwise.service.protocol.ranges import Asked, parse_ranges
+from shardwise.service.protocol.small_response import SmallResponse
+from shardwise.store.contract import Buffer
+
+PIECE = 256 << 10
+CLIENT_SILENCE = 120  # seconds that a client may take nothing
+
+Pieces: TypeAlias = AsyncGenerator[Buffer, None]
+Response: TypeAlias = SmallResponse | web.StreamResponse
+Answer: TypeAlias = SmallResponse | Coroutine[None, None, Response]
+
+
+class HTTPError(Exception):
+    """Its message goes to the client."""
+
+    def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
+        super().__init__(message)
+        self.status, self.headers = status, headers or {}
+
+
+class Exchange:
+    deadline: asyncio.Timeout
+    """Of an answer that has to wait."""
+    begun: web.StreamResponse | None = None
+    """Set once it is too late for an error status."""
+    sent = 0
+    waits_for_client = False
+
+    def __init__(self, request: web.BaseRequest, headers: dict[str, str], timeout: float) -> None:
+        self.request, self.headers, self._timeout = request, headers, timeout
+        self.head = request.method == "HEAD"
+        self._range = None if self.head else request.headers.get("Range")  # defined for GET alone
+
+    def ignore_range(self) -> None:
+        self._range = None
+
+    def asked(self) -> Asked:
+        headers = self.request.headers
+        specs = None if self._range is None else parse_ranges(self._range)
+        if "If-Match" in headers or "If-None-Match" in headers or "If-Range" in headers:
+            lines = (headers.getall(f"If-{name}", ()) for name in ("Match", "None-Match", "Range"))
+            return Asked(specs, *(",".join(some).strip() if some else None for some in lines))
+        return Asked(specs)
+
+    def reply(self, status: int, headers: dict[str, str], body: Buffer = b"") -> SmallResponse:
+        headers = self.headers | headers
+        if body or not (self.head or status in (204, 304)):
+            headers["Content-Length"] = str(len(body))
+        if self.head:
+            return SmallResponse(status, headers, b"")
+        self.sent = len(body)
+        return SmallResponse(status, headers, body)
+
+    def reply_json(
+        self, value: object, status: int = 200, headers: dict[str, str] | None = None
+    ) -> SmallResponse:
+        fixed = {"Content-Type": "application/json", "Cache-Control": "no-store"}
+        return self.reply(status, fixed | (headers or {}), json.dumps(value).encode() + b"\n")
+
+    async def stream(
+        self, status: int, headers: dict[str, str], length: int | None, pieces: Pieces
+    ) -> Response:
+        """The headers wait for the first bytes, so that an early failure still gets its status."""
+        async with contextlib.aclosing(pieces):
+            first = bytearray()
+            async for piece in pieces:
+                first += piece
+                if len(first) > PIECE or (len(first) == PIECE and length != PIECE):
+                    break
+            else:
+                self._check_length(len(first), length)
+                return self.reply(status, headers, first)
+            response = web.StreamResponse(status=status, headers=self.headers | headers)
+            response.content_length = length
+            self.begun = response
+            await response.prepare(self.request)
+            await self._write(response, first)
+            del first
+            async for piece in pieces:
+                await self._write(response, piece)
+        self._check_length(self.sent, length)
+        return response
+
+    async def _write(self, response: web.StreamResponse, data: Buffer) -> None:
+        now, view = asyncio.get_running_loop().time, memoryview(data)
+        self.waits_for_client = True
+        for at in range(0, len(view), PIECE):
+            self.deadline.reschedule(now() + CLIENT_SILENCE)
+            await response.write(piece := view[at : at + PIECE])
+            self.sent += len(piece)
+            await asyncio.sleep(0)  # a fast client must not keep the loop to itself
+        self.waits_for_client = False
+        self.deadline.reschedule(now() + self._timeout)
+
+    @staticmethod
+    def _check_length(found: int, promised: int | None) -> None:
+        if promised not in (None, found):
+            raise HTTPError(502, f"the store sent {found} bytes in place of {promised}")

@@ -1,0 +1,115 @@
+"""/raw: stored objects as they are."""
+
+import contextlib
+
+from shardwise.errors import ConflictError, NotFoundError
+from shardwise.format.documents import METADATA_NAMES
+from shardwise.service.datasets.mounts import Mount
+from shardwise.service.protocol.content import BINARY, ResponsePlan, send_handle
+from shardwise.service.protocol.exchange import Answer, Exchange, Pieces, Response
+from shardwise.service.protocol.ranges import BEYOND, Range, Spec
+from shardwise.store.blocking import Handle
+from shardwise.store.contract import Buffer, ObjectInfo, Reply
+from shardwise.traffic.batching import PINNED_ATTEMPTS, fetch_ranges
+
+LARGEST_BATCH = 8 << 20  # of ranges fetched together; more are streamed one after another
+
+
+def answer(exchange: Exchange, mount: Mount, key: str) -> Answer:
+    if not key:
+        raise NotFoundError
+    # Never a type that a browser would run: the objects are not ours.
+    kind = "application/json" if key.endswith(METADATA_NAMES) else BINARY
+    if not mount.blocking:
+        return _from_afar(exchange, mount, key, kind)
+    handle = _open(mount, key)
+    try:
+        response = ResponsePlan(exchange, handle.size, handle.version, kind).at_once(handle)
+    finally:
+        handle.close()
+    return _from_disk(exchange, mount, key, kind) if response is None else response
+
+
+def _open(mount: Mount, key: str) -> Handle:
+    assert mount.blocking
+    mount.counts.requests += 1
+    if (handle := mount.blocking.open(mount.store.folder + key)) is None:
+        raise NotFoundError
+    return handle
+
+
+async def _from_disk(exchange: Exchange, mount: Mount, key: str, kind: str) -> Response:
+    with _open(mount, key) as handle:
+        return await send_handle(exchange, handle, kind)
+
+
+async def _from_afar(exchange: Exchange, mount: Mount, key: str, kind: str) -> Response:
+    for _ in range(PINNED_ATTEMPTS):
+        try:
+            return await _attempt(exchange, mount, key, kind)
+        except ConflictError:
+            if exchange.begun is not None:
+                raise
+    # Writers keep winning. The whole object is one request, and a server may always ignore Range.
+    exchange.ignore_range()
+    return await _attempt(exchange, mount, key, kind)
+
+
+async def _attempt(exchange: Exchange, mount: Mount, key: str, kind: str) -> Response:
+    """A plain request is one request upstream, whose headers settle the conditions."""
+    asked, store = exchange.asked(), mount.store
+    specs: list[Spec] = [(0, None)] if asked.specs is None else asked.specs
+    single = len(specs) == 1 and specs[0][0] < BEYOND
+    if exchange.head or not single or asked.if_none_match is not None:
+        info = await store.head(key)
+        plan = ResponsePlan(exchange, info.size, info.version, kind)
+        if (response := plan.at_once()) is not None:
+            return response
+        if len(plan.ranges) > 1:
+            return await _send_many(mount, key, plan, info)
+        specs = [plan.ranges[0] if plan.ranges else (0, None)]
+    start, stop = specs[0]
+    stop = None if stop is None or stop >= BEYOND else stop
+    with contextlib.closing(await store.read(key, max(start, 1 - BEYOND), stop)) as reply:
+        plan = ResponsePlan(exchange, reply.info.size, reply.info.version, kind)
+        if (response := plan.at_once()) is not None:
+            return response
+        whole = (start, stop) == (0, None)
+        if reply.info.size is None:
+            fits = whole
+        else:
+            got = reply.start, min(stop or BEYOND, reply.info.size)
+            fits = (plan.ranges or [(0, reply.info.size)]) == [got]
+        if fits:
+            return await plan.send(lambda _: _pieces(reply))
+    if plan.ranges or whole:
+        raise ConflictError(f"{store.locate(key)}: changed while it was read")
+    exchange.ignore_range()  # If-Range failed, or the host does not tell the size
+    return await _attempt(exchange, mount, key, kind)
+
+
+async def _pieces(reply: Reply) -> Pieces:
+    async with contextlib.aclosing(reply.stream()) as pieces:  # type: ignore[type-var]
+        async for piece in pieces:
+            yield piece
+
+
+async def _send_many(mount: Mount, key: str, plan: ResponsePlan, info: ObjectInfo) -> Response:
+    fetched: dict[Range, Buffer] = {}
+
+    async def read(part: Range | None) -> Pieces:
+        assert part
+        if fetched:
+            yield fetched[part]
+            return
+        with contextlib.closing(await mount.store.read(key, *part, version=info.version)) as reply:
+            async with contextlib.aclosing(_pieces(reply)) as pieces:
+                async for piece in pieces:
+                    yield piece
+
+    if (total := sum(stop - start for start, stop in plan.ranges)) > LARGEST_BATCH:
+        return await plan.send(read)
+    async with mount.memory.hold(total):
+        found = await fetch_ranges(mount.store.channel, mount.store.folder + key, plan.ranges, info)
+        fetched = dict(zip(plan.ranges, found))
+        return await plan.send(read)

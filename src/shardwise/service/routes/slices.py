@@ -1,0 +1,85 @@
+"""/slice: decoded values."""
+
+import math
+
+from shardwise.concurrency import runtime
+from shardwise.errors import InvalidArgumentError, NotFoundError
+from shardwise.format import limits
+from shardwise.format.metadata import ArrayMetadata
+from shardwise.plan.selection import Selection, select
+from shardwise.plan.text import parse_selection
+from shardwise.plan.values import allocate
+from shardwise.service.datasets.mounts import Mount
+from shardwise.service.protocol.content import send_bytes
+from shardwise.service.protocol.exchange import Exchange, HTTPError, Response
+from shardwise.service.routes import formats
+
+MOST_CHUNKS = 1 << 16
+MOST_OBJECTS = 1 << 12
+LEAST_WORK_LIMIT = 1 << 30  # decoded bytes; or 16 slices of the largest size, if that is more
+
+
+async def answer(largest: int, exchange: Exchange, mount: Mount, path: str) -> Response:
+    query = exchange.request.query
+    if not {*query} <= {"select", "format", "range"} or len({*query}) < len(query):
+        raise HTTPError(400, "the parameters are select, format and range, each at most once")
+    if (name := query.get("format", "npy").strip().lower()) not in formats.MEDIA_TYPES:
+        raise HTTPError(400, f"format must be one of {', '.join(formats.MEDIA_TYPES)}")
+    contrast = _contrast(query.get("range"), name)
+    try:
+        index = parse_selection(query.get("select", ""))
+    except InvalidArgumentError as error:
+        raise HTTPError(400, str(error)) from None
+    found, array = await mount.nodes.load(path)
+    if found is None:
+        raise NotFoundError
+    if array is None:
+        raise HTTPError(400, "this is a group; add the path of one of its arrays")
+    metadata = array.metadata
+    try:
+        chosen = select(index, metadata.shape)
+    except (IndexError, OverflowError) as error:
+        raise HTTPError(400, str(error)) from None
+    _check_limits(metadata, chosen, largest)
+    async with mount.memory.hold(formats.check(name, chosen.shape, metadata.dtype)):
+        values, wanted = allocate(chosen, metadata.dtype, None)
+        await array.read(wanted)
+        data = await runtime.current().work(formats.encode, name, values, contrast)
+        del values, wanted
+        headers = {
+            "X-Shape": ",".join(map(str, chosen.shape)),
+            "X-Dtype": "object"
+            if metadata.dtype.hasobject
+            else metadata.dtype.newbyteorder("<").str,
+        }
+        return await send_bytes(exchange, data, formats.MEDIA_TYPES[name], headers)
+
+
+def _contrast(text: str | None, name: str) -> formats.Contrast:
+    if text is not None and name != "png":
+        raise HTTPError(400, "range goes with format=png")
+    if text is None or text == "auto":
+        return text
+    try:
+        low, high = map(float, text.split(","))
+    except ValueError:
+        low = high = 0
+    if not -math.inf < low < high < math.inf:
+        raise HTTPError(400, "range must be 'auto', or two rising numbers such as 0,4095")
+    return low, high
+
+
+def _check_limits(metadata: ArrayMetadata, chosen: Selection, largest: int) -> None:
+    chunks, objects = chosen.touched(metadata.chunks), chosen.touched(metadata.object_shape)
+    # A codec around the whole shard leaves no chunk readable alone.
+    whole = metadata.sharding and metadata.sharding.wrappers
+    work = objects * metadata.object_bytes if whole else chunks * metadata.codec.nbytes
+    for amount, limit, what in (
+        (len(chosen.shape), limits.RANK, "axes"),
+        (math.prod(chosen.shape) * metadata.dtype.itemsize, largest, "bytes"),
+        (chunks, MOST_CHUNKS, "chunks"),
+        (objects, MOST_OBJECTS, "stored objects"),
+        (work, max(LEAST_WORK_LIMIT, 16 * largest), "bytes of decoding"),
+    ):
+        if amount > limit:
+            raise HTTPError(400, f"the selection takes {amount:,} {what}; the limit is {limit:,}")

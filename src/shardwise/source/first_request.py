@@ -1,0 +1,52 @@
+"""How much of a shard to ask for at first: its index alone, or all of it."""
+
+from shardwise.source.demand import Demand
+from shardwise.source.objects import Objects
+from shardwise.traffic.channel import Endpoint
+from shardwise.traffic.link import FASTEST_RATE
+
+LARGEST_WHOLE = 16 << 20  # past it, one stream takes many times the round trip that it saves
+# Needless bytes that a call may risk on a link whose rate is not yet known: enough to measure it,
+# and a tenth of a second on a link of 60 Mbit/s.
+WAGER = 768 << 10
+
+
+class FirstRequest:
+    def __init__(self, objects: Objects, endpoint: Endpoint) -> None:
+        self._metadata, self._link, self._limiter = (
+            objects.metadata,
+            endpoint.link,
+            endpoint.limiter,
+        )
+        self._typical_size: float | None = None
+
+    def note_size(self, size: int) -> None:
+        known = self._typical_size
+        self._typical_size = size if known is None else (3 * known + size) / 4
+
+    @property
+    def expected_size(self) -> int:
+        """Of an object as it is stored."""
+        if self._typical_size is not None:
+            return int(self._typical_size)
+        return self._metadata.object_bytes // (1 if self._metadata.codec.chain.exact else 2)
+
+    def length(self, demand: Demand, shards: int, wagered: float) -> tuple[int, float]:
+        """Enough for the whole shard if that beats two round trips; and the bytes that wastes."""
+        sharding, link, size = self._metadata.sharding, self._link, self.expected_size
+        assert sharding
+        if size > LARGEST_WHOLE:
+            return sharding.index_size, 0
+        needed = size * min(1, len(demand.cells) / self._metadata.cells_in_bounds(demand.tile))
+        waste, rate = size - needed, link.rate
+        if not link.rate_is_measured and waste > needed / 4:
+            # A few shards go whole to find out; on a thin link, more would cost dearly.
+            if wagered + waste > WAGER * (1 if wagered or shards < 16 else 4):
+                return sharding.index_size, 0
+            rate = FASTEST_RATE
+        whole = max(size / link.stream_rate, shards * size / rate)
+        split = min(needed, link.longest(shards * needed))
+        each_more = needed / rate + link.request_cost(self._limiter.bottleneck)
+        if whole > link.latency + max(split / link.stream_rate, shards * each_more):
+            return sharding.index_size, 0
+        return min(sharding.largest, 2 * size + sharding.index_size + (1 << 16)), waste

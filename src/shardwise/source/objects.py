@@ -1,0 +1,89 @@
+"""An array's stored objects: their keys, their indexes, and what to say when one is damaged."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwise.errors import CorruptDataError
+from shardwise.format import limits
+from shardwise.format.chunk import DamagedChunkError, Ints
+from shardwise.format.metadata import ArrayMetadata
+from shardwise.format.shard import DamagedShardError
+from shardwise.plan.tiling import Position
+from shardwise.store.blocking import BufferHandle, Handle
+from shardwise.traffic.folder import StoreFolder
+
+
+class ShardIndex(NamedTuple):
+    """An unsharded chunk counts as a shard of one cell."""
+
+    rows: Ints
+    size: int | None
+    """Of the bytes that the rows point into."""
+    version: str | None
+    asked_at: int = 0
+    """The source's tick when the request was sent. A call that began later must not trust it."""
+
+
+class Objects:
+    def __init__(self, store: StoreFolder, metadata: ArrayMetadata) -> None:
+        self.store, self.metadata, self.sharding = store, metadata, metadata.sharding
+        self.wrapped = self.sharding is not None and self.sharding.wrappers is not None
+        """Whether a codec around each shard leaves no part of it readable alone."""
+        self.ranged = self.sharding is not None and not self.wrapped
+        """Whether an index tells where in the stored bytes a chunk is."""
+
+    def key(self, position: Position) -> str:
+        return self.store.folder + self.metadata.key(position)
+
+    def name(self, position: Position) -> str:
+        return self.store.backend.locate(self.key(position))
+
+    def damaged(
+        self, position: Position, cause: object, cell: int | None = None
+    ) -> CorruptDataError:
+        what = "shard" if self.sharding else "chunk"
+        if self.sharding and cell is not None:
+            cause = f"chunk {self.metadata.chunk_position(position, cell)}: {cause}"
+        return CorruptDataError(f"{self.name(position)}: damaged {what}: {cause}")
+
+    @contextlib.contextmanager
+    def naming(self, position: Position) -> Iterator[None]:
+        """Give the format's errors the object's name. A chunk's row must be its cell."""
+        try:
+            yield
+        except DamagedShardError as error:
+            raise self.damaged(position, error) from error
+        except DamagedChunkError as error:
+            raise self.damaged(position, error, error.row) from error
+
+    def check_size(self, position: Position, size: int) -> None:
+        """Before holding an object whole."""
+        if not self.ranged and size > limits.stored_bytes(self.metadata.largest_object):
+            raise self.damaged(position, f"{size} bytes are far more than it can need")
+
+    def open_up(self, position: Position, held: Handle) -> tuple[Handle, ShardIndex]:
+        """The bytes that an object's index points into, and that index."""
+        self.check_size(position, held.size)
+        if not self.sharding:
+            return held, ShardIndex(np.array([[0, held.size]]), held.size, held.version)
+        try:
+            if self.wrapped:
+                held = BufferHandle(self.sharding.unwrap(held.read(0, held.size)), held.version)
+            # Bytes of its own, since a view would keep the whole shard alive in a cache.
+            data = bytes(held.read(*self.sharding.index_range(held.size)))
+            return held, ShardIndex(self.sharding.decode_index(data), held.size, held.version)
+        except DamagedShardError as error:
+            raise self.damaged(position, error) from error
+
+    def rows(self, position: Position, index: ShardIndex, cells: Ints | None = None) -> Ints:
+        """An index's rows for some cells or all, once they are known to lie within the shard."""
+        rows = index.rows if cells is None else index.rows.take(cells, 0)
+        try:
+            if self.sharding:
+                self.sharding.check(rows, 2**62 if index.size is None else index.size)
+        except DamagedShardError as error:
+            raise self.damaged(position, error) from error
+        return rows

@@ -1,0 +1,69 @@
+"""What the engine asks of an array's objects, wherever they are."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+
+from shardwise.concurrency.budget import Budget, Lease
+from shardwise.plan.ranges import Span
+from shardwise.plan.tiling import Position
+from shardwise.source.demand import Demand, Located
+from shardwise.source.objects import Objects, ShardIndex
+from shardwise.store.blocking import Handle
+from shardwise.store.contract import Buffer
+
+
+class Source(ABC):
+    """All that a demand gets of one object is of one version. Coroutines run on the loop."""
+
+    any_found = False
+    """Whether an object has turned up so far."""
+
+    def __init__(self, objects: Objects, budget: Budget) -> None:
+        self.objects, self._budget = objects, budget
+        self._metadata, self._channel = objects.metadata, objects.store.channel
+        self._cache_name = object()
+
+    @abstractmethod
+    async def read(self, demands: Iterable[Demand], count: int) -> None: ...
+
+    @abstractmethod
+    def read_blocking(self, demands: Iterable[Demand], count: int) -> None:
+        """As `read`, for any thread but the loop's."""
+
+    @abstractmethod
+    async def index(self, position: Position) -> ShardIndex | None:
+        """An object's present index, unchecked; None if there is no such object."""
+
+    @abstractmethod
+    def spans(self, found: Located, count: int) -> Iterable[Span]:
+        """The requests for chunks of one of the `count` objects of a read."""
+
+    @abstractmethod
+    async def open_whole(self, position: Position, size: int, lease: Lease) -> Handle | None:
+        """One version of an object, to be rewritten. `lease` includes the expected `size`."""
+
+    @property
+    @abstractmethod
+    def width(self) -> int:
+        """How many objects it pays to work on at a time."""
+
+    def objects_per_tile(self, writing: bool) -> int:
+        """Above 1 where small objects are so quick to reach that many are best taken as one."""
+        return 1
+
+    def put_small(
+        self, bodies: Iterable[tuple[Position, Sequence[Buffer] | None]], spare_edges: bool
+    ) -> list[Position]:
+        """Store or, for None, delete the objects of a tile. Blocks.
+
+        With `spare_edges` it replaces none that overhangs the array, and returns those.
+        """
+        raise NotImplementedError("a tile is one object here")
+
+    def _known_index(self, position: Position) -> ShardIndex | None:
+        known: ShardIndex | None = self._budget.cached((self._cache_name, position))
+        return known
+
+    def _remember(self, position: Position, index: ShardIndex) -> None:
+        if index.version is not None:
+            self._budget.cache((self._cache_name, position), index, index.rows.nbytes)

@@ -1,0 +1,121 @@
+"""Stores with no link to wait for. Their plain methods let a thread skip the event loop."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Self
+
+import numpy as np
+
+from shardwise.store.contract import Buffer, Entry
+
+
+class Handle(ABC):
+    """One version of an object, which stays readable however the key changes."""
+
+    size: int
+    version: str | None
+
+    @abstractmethod
+    def read(self, start: int, stop: int) -> Buffer:
+        """Exactly those bytes, which must lie within `size`."""
+
+    @abstractmethod
+    def read_into(self, start: int, target: memoryview) -> None: ...
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+class BufferHandle(Handle):
+    """An object's bytes from `start` on, held in memory. Offsets are those in the object."""
+
+    def __init__(self, data: Buffer, version: str | None = None, start: int = 0) -> None:
+        self.data, self.start = memoryview(data), start
+        self.size, self.version = start + len(data), version
+
+    def read(self, start: int, stop: int) -> Buffer:
+        return self.data[start - self.start : stop - self.start]
+
+    def read_into(self, start: int, target: memoryview) -> None:
+        source = np.frombuffer(self.data, np.uint8, len(target), start - self.start)
+        np.frombuffer(target, np.uint8)[:] = source  # NumPy lets go of the GIL while it copies
+
+
+class Draft(ABC):
+    """An object being written, which no reader sees before `commit`."""
+
+    @abstractmethod
+    def append(self, buffers: Sequence[Buffer]) -> None: ...
+
+    @abstractmethod
+    def commit(self, if_absent: bool = False, version: str | None = None) -> str | None:
+        """As `Store.write`."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Release everything; what was not committed is dropped."""
+
+
+class BlockingStore(ABC):
+    """Any thread may call these methods. They are hot, so they trust their keys."""
+
+    @abstractmethod
+    def open(self, key: str) -> Handle | None:
+        """None if there is no such object."""
+
+    @abstractmethod
+    def draft(self, key: str) -> Draft: ...
+
+    @abstractmethod
+    def remove(self, key: str, version: str | None = None) -> None:
+        """Raises `ConflictError` if the object is not at a given `version`."""
+
+    @abstractmethod
+    def scan(self, prefix: str, recursive: bool) -> Iterator[Entry]: ...
+
+    @abstractmethod
+    def get_many(self, folder: str, keys: Iterable[str], most: int) -> list[bytes | None]:
+        """The first `most` bytes of each `folder + key`: for small objects, cheaper than `open`."""
+
+    def put_many(self, folder: str, bodies: Iterable[tuple[str, Sequence[Buffer]]]) -> None:
+        """Replace each `folder + key`."""
+        for key, buffers in bodies:
+            self.put(folder + key, buffers)
+
+    def check_absent(self, folder: str, keys: Iterable[str]) -> None:  # noqa: B027
+        """Each `folder + key` was not found. Raise if that may not mean "never written"."""
+
+    def check_folder(self, folder: str) -> None:  # noqa: B027
+        """Raise if the folder of an open node has gone: a write would make it anew, unseen."""
+
+    def put(
+        self,
+        key: str,
+        buffers: Sequence[Buffer],
+        if_absent: bool = False,
+        version: str | None = None,
+    ) -> str | None:
+        draft = self.draft(key)
+        try:
+            draft.append(buffers)
+            return draft.commit(if_absent, version)
+        finally:
+            draft.close()
+
+
+class Disk(BlockingStore):
+    """A store whose folders are real."""
+
+    @abstractmethod
+    def move(self, key: str, new_key: str) -> None:
+        """Give a file or a folder a name that is free."""
+
+    @abstractmethod
+    def clear(self, prefix: str, keep: str | None = None) -> None:
+        """Remove what is in a folder, but for `keep`. A link is removed, and not followed."""

@@ -1,0 +1,1 @@
+"""Buckets on S3 and GCS, through obstore."""

@@ -1,0 +1,211 @@
+"""A bucket's options, and the obstore clients that a process keeps for them."""
+
+import asyncio
+import hashlib
+import os
+from abc import abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import timedelta
+from typing import Any, ClassVar
+from urllib.parse import quote
+
+from shardwise.errors import AccessDeniedError, InvalidArgumentError, TransientError
+from shardwise.store import environment
+from shardwise.store.bucket.conditions import Conditions
+from shardwise.store.bucket.failures import Failure, translate
+from shardwise.store.bucket.fork import forwarding
+from shardwise.store.bucket.renewal import ForgivingProvider
+from shardwise.store.features import DeclaringStore
+from shardwise.store.remote import CONNECT_TIMEOUT, SILENCE_TIMEOUT, check_options, copied, is_on
+from shardwise.store.sharing import Claim
+
+METADATA_TIMEOUT = 1
+"""Seconds to wait for the credentials of a cloud machine, which this may not be."""
+
+NO_CREDENTIALS = "No credentials were found"
+PAGE_RETRIES = 9
+
+_READING = {"timeout": "7d", "read_timeout": f"{SILENCE_TIMEOUT}s"}
+_PAUSES = {"init_backoff": timedelta(seconds=0.05), "max_backoff": timedelta(seconds=4), "base": 3}
+# obstore's `timeout` covers a whole body, and its `read_timeout` cuts an upload that is moving.
+# Only obstore can send one part of a stream or one page of a listing again, so it retries those.
+_ROLES: dict[str, tuple[dict[str, str], dict[str, Any]]] = {
+    "read": (_READING, {"max_retries": 0}),
+    "list": (_READING, {"max_retries": PAGE_RETRIES, "backoff": _PAUSES}),
+    "write": ({"timeout": "7d"}, {"max_retries": 0}),
+    "multipart": ({"timeout": "20m"}, {"max_retries": 6}),
+}
+
+
+@dataclass(repr=False)
+class Connection:
+    """What a process keeps for one bucket, one set of options and one environment."""
+
+    config: dict[str, Any] | None = None
+    """obstore's arguments, once the credentials have been found."""
+    anonymous_because: str = ""
+    """Why requests go unsigned, though the user did not ask for that."""
+    met_tls: bool = False
+    conditions: Conditions = field(default_factory=Conditions)
+    clients: dict[str, Any] = field(default_factory=dict)
+    lock: asyncio.Lock = field(default_factory=asyncio.Lock)
+
+
+class BucketClients(DeclaringStore):
+    """A cheap description that pickles. Its clients belong to the runtime."""
+
+    scheme: ClassVar[str]
+    _client_class: ClassVar[Any]
+    _known: ClassVar[frozenset[str]]
+    _aliases: ClassVar[dict[str, str]]
+    _address_variables: ClassVar[tuple[str, ...]]
+    _address_option: ClassVar[str]
+
+    def __init__(self, bucket: str, options: Mapping[str, Any]) -> None:
+        self.url, self._bucket = f"{self.scheme}://{bucket}", bucket
+        self._options = options = self._respell(options)
+        check_options(self.url, options, self._known)
+        self._forbidden_as_missing = is_on(options.pop("forbidden_as_missing", False))
+        self._given = repr((self.url, options, id(options.get("credential_provider"))))
+        self._address = self._find_address()
+        """Of the service, if it is not the provider's own. A store never moves."""
+        if not str(self._address or "http://").startswith(("http://", "https://")):
+            raise InvalidArgumentError(
+                f"{self.url}: {self._address_option} must start with http:// or https://"
+            )
+        self._note_environment()
+
+    def _note_environment(self) -> None:
+        # obstore takes SERVICE_ACCOUNT, a common name for other things, for the path of a key.
+        ignored = ("SERVICE_ACCOUNT", *(() if self._address else self._address_variables))
+        self._environment = environment.snapshot(without=ignored)
+        described = repr((self._given, self._address, sorted(self._environment.items())))
+        self._identity = hashlib.sha256(described.encode()).digest()
+        self._claim = Claim(Connection, self._identity)
+        self._forwarded: forwarding.Forwarded | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """Each process finds its own credentials."""
+        return vars(self) | dict.fromkeys(("_environment", "_identity", "_claim", "_forwarded"))
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._address = self._address or self._find_address()
+        self._note_environment()
+
+    def _respell(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        spelled = {}
+        for name, value in options.items():
+            name = str(name).lower().removeprefix("aws_").removeprefix("google_")
+            if name in ("config", "client_kwargs") and isinstance(value, Mapping):
+                spelled.update(self._respell(value))
+            elif value is not None:
+                value = value.strip() if isinstance(value, str) else copied(value)
+                spelled[self._aliases.get(name, name)] = value
+        return spelled
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.url}>"
+
+    @property
+    def endpoint(self) -> str:
+        if not (address := self._address):
+            return self.url
+        scheme, _, rest = address.partition("://")
+        return f"{scheme}://{rest.rpartition('@')[2].partition('/')[0]}/{self._bucket}"
+
+    def _find_address(self) -> str | None:
+        named = filter(None, map(os.environ.get, self._address_variables))
+        return self._options.get(self._address_option) or next(named, None)
+
+    @abstractmethod
+    async def _configure(self, connection: Connection) -> dict[str, Any]:
+        """Find the credentials, and return obstore's arguments."""
+
+    @abstractmethod
+    def _fetches_credentials(self, config: Mapping[str, Any]) -> bool:
+        """Might obstore ask some service for credentials?"""
+
+    async def _relocate(self, client: Any, failure: Failure) -> bool:
+        """If the request went to the wrong place, aim later ones better and say so."""
+        return False
+
+    def _connection(self) -> Connection:
+        return self._claim.get()
+
+    def _helper(self) -> forwarding.Forwarded:
+        """This store as a forked child reaches it."""
+        if self._forwarded is None:
+            self._forwarded = forwarding.Forwarded(self, self._environment)
+        return self._forwarded
+
+    async def _client(self, role: str) -> Any:
+        if self._connection().config is None:
+            self._note_environment()  # the one in which the credentials are about to be sought
+        connection = self._connection()
+        if role not in connection.clients:
+            async with connection.lock:
+                forwarding.note_use()
+                if connection.config is None:
+                    config = await self._configure(connection)
+                    if callable(provider := config.get("credential_provider")):
+                        config["credential_provider"] = ForgivingProvider(provider)
+                    connection.config = config
+                if role not in connection.clients:
+                    connection.clients[role] = self._build(connection.config, role)
+        return connection.clients[role]
+
+    def _build(self, config: Mapping[str, Any], role: str) -> Any:
+        timeouts, retries = _ROLES[role]
+        options: dict[str, Any] = {"connect_timeout": f"{CONNECT_TIMEOUT}s", **timeouts}
+        given = config.get("client_options", {})
+        if config.get(self._address_option, "").startswith("http://"):
+            options["allow_http"] = True
+            if not (self._fetches_credentials(config) or self._connection().met_tls):
+                # Loading the root certificates takes 10 to 60 ms. Until then, nobody is trusted.
+                options["disable_system_certificates"] = True
+        options.update(given)
+        if "read_timeout" not in timeouts:
+            options.pop("read_timeout", None)
+        arguments = {**config, "client_options": options, "retry_config": retries}
+        try:
+            with environment.shown_to_obstore(self._environment):
+                # A signature covers the path with Ceph's "tenant:bucket" escaped.
+                return self._client_class(quote(self._bucket), **arguments)
+        except Exception as error:
+            cause = str(error).splitlines()[0]
+            raise InvalidArgumentError(f"{self.url}: bad storage_options: {cause}") from None
+
+    async def _error(
+        self, error: Exception, client: Any, key: str, reading: bool = False, pinned: bool = False
+    ) -> Exception:
+        connection, failure = self._connection(), Failure.of(error)
+        if await self._relocate(client, failure):
+            return TransientError(f"{self.locate(key)}: the bucket is in another region")
+        if failure.kind == "Certificate" and self._trusts_nobody(client):
+            connection.met_tls = True
+            connection.clients.clear()
+            return TransientError(f"{self.locate(key)}: was led to https://")
+        advice = ""
+        if anonymous := connection.anonymous_because:
+            advice = f". {anonymous}, so the request was anonymous"
+            if self._forbidden_as_missing:
+                advice += "; forbidden_as_missing then needs skip_signature, or --anonymous"
+        ours = translate(
+            error,
+            self.locate(key),
+            reading=reading,
+            pinned=pinned,
+            # A role that was merely slow to answer would turn all of a private array into fill.
+            forbidden_as_missing=self._forbidden_as_missing and not anonymous,
+            advice=advice,
+        )
+        if anonymous and isinstance(ours, AccessDeniedError):
+            connection.config = None  # look again next time: the user may have logged in by then
+            connection.clients.clear()
+        return ours
+
+    def _trusts_nobody(self, client: Any) -> bool:
+        name = "disable_system_certificates"
+        return name in client.client_options and name not in self._options.get("client_options", {})

@@ -1,0 +1,111 @@
+"""What a process learns about a bucket's conditional writes, which look-alikes of S3 may lack."""
+
+import asyncio
+import posixpath
+import time
+import uuid
+from collections.abc import Awaitable, Callable
+from typing import Literal, TypeAlias
+
+from shardwise.errors import ConflictError, InvalidArgumentError, StoreError, TransientError
+from shardwise.store.contract import SCRATCH_SUFFIX, Buffer, NoConditionsError
+
+Condition: TypeAlias = Literal["If-None-Match", "If-Match"]
+Put: TypeAlias = Callable[[str, list[Buffer], bool, str | None], Awaitable[str | None]]
+"""One request, given the key, the body, `if_absent` and `version`."""
+
+WAY_OUT = "If nobody else writes here, pass single_writer=True"
+
+
+class TooLargeForConditionsError(NoConditionsError, InvalidArgumentError):
+    """A conditional write is one PUT, and this body is more than one can hold."""
+
+
+class Conditions:
+    def __init__(self) -> None:
+        self.lacking: dict[Condition, str] = {}
+        """What the store does in place of honouring a condition."""
+        self.unquoted = False
+        """Some Ceph gateways match an ETag only without its quotes."""
+        self.swaps = False
+        """A write with If-Match has succeeded."""
+        self._probed = False
+        self._scratch: str | None = None
+        self._lock = asyncio.Lock()
+        self._refused: dict[str, tuple[str, object, float]] = {}
+
+    def require(self, name: str, *conditions: Condition) -> None:
+        for condition in conditions:
+            if condition in self.lacking:
+                raise self.refusal(name, condition)
+
+    def refusal(self, name: str, condition: Condition) -> NoConditionsError:
+        return NoConditionsError(
+            f"{name}: this write is safe only as a conditional write, and the store "
+            f"{self.lacking[condition]} ({condition}). {WAY_OUT}"
+        )
+
+    def spell(self, version: str | None) -> str | None:
+        return version.strip('"') if version and self.unquoted else version
+
+    async def probe(self, key: str, put: Put, delete: Callable[[str], Awaitable[None]]) -> None:
+        """Try the conditions on a scratch object beside `key`, once. Raises only what may pass."""
+        async with self._lock:
+            if self._probed:
+                return
+            # A repeated attempt takes the same name, and so removes what the last one left.
+            name = f".{uuid.uuid4().hex}{SCRATCH_SUFFIX}"
+            self._scratch = scratch = self._scratch or posixpath.join(posixpath.dirname(key), name)
+            try:
+                await delete(scratch)  # a role that may not delete is to create nothing
+                try:
+                    await self._try_conditions(scratch, put)
+                finally:
+                    await delete(scratch)
+            except TransientError:
+                raise
+            except StoreError:
+                pass  # `put` has noted a 501, and a denial proves nothing
+            self._probed = True
+
+    async def _try_conditions(self, scratch: str, put: Put) -> None:
+        async def lands(body: bytes, if_absent: bool, version: str | None) -> bool:
+            try:
+                await put(scratch, [body], if_absent, version)
+            except ConflictError:
+                return False
+            return True
+
+        try:
+            version = await put(scratch, [b"1"], True, None)
+        except (ConflictError, NoConditionsError):
+            self.lacking.setdefault("If-None-Match", "answers 412 although the key is free")
+            version = await put(scratch, [b"1"], False, None)
+        if not version:
+            return
+        if not await lands(b"2", False, version):
+            if not await lands(b"2", False, version := version.strip('"')):
+                self.lacking["If-Match"] = "answers 412 although the version has not changed"
+                return
+            self.unquoted = True
+        self.swaps = True
+        if await lands(b"3", False, version):
+            self.lacking["If-Match"] = "ignores the condition"
+        if "If-None-Match" not in self.lacking and await lands(b"4", True, None):
+            self.lacking["If-None-Match"] = "ignores the condition"
+
+    def note_change(self, key: str) -> None:
+        self._refused.pop(key, None)
+
+    def refused_before(self, key: str, version: str) -> bool:
+        """Note a 412. Was the key's last one for the same version?"""
+        if key in self._refused and self._refused[key][0] == version:
+            return True
+        self._refused[key] = version, None, 0.0
+        return False
+
+    def unchanged_for(self, key: str, version: str, modified: object) -> float:
+        """Seconds for which the key has been refused while it showed that version and time."""
+        if self._refused.get(key, ())[:2] != (version, modified):
+            self._refused[key] = version, modified, time.monotonic()
+        return time.monotonic() - self._refused[key][2]

@@ -1,0 +1,1 @@
+"""The helper process that reaches buckets for a forked child."""

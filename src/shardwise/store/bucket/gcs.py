@@ -1,0 +1,130 @@
+"""Google Cloud Storage, where an object's version is its generation."""
+
+import asyncio
+import json
+import os
+from collections.abc import Mapping
+from typing import Any, ClassVar
+
+import obstore.store
+
+from shardwise.concurrency import runtime
+from shardwise.errors import AccessDeniedError
+from shardwise.store.bucket.clients import METADATA_TIMEOUT, NO_CREDENTIALS, Connection
+from shardwise.store.bucket.store import BucketStore
+from shardwise.store.contract import ExplainedDenialError
+from shardwise.store.remote import is_on
+
+_KEYS = ("bearer_token", "credential_provider", "service_account", "service_account_key")
+_KEY_VARIABLES = (
+    "GOOGLE_BEARER_TOKEN",
+    "GOOGLE_SERVICE_ACCOUNT",
+    "GOOGLE_SERVICE_ACCOUNT_KEY",
+    "GOOGLE_SERVICE_ACCOUNT_PATH",
+)
+_SETTINGS = ("base_url", "client_options", "forbidden_as_missing", "skip_signature")
+_LOGINS_OF_OBSTORE = ("authorized_user", "service_account")
+_SCOPE = "https://www.googleapis.com/auth/cloud-platform"
+
+
+class GCSStore(BucketStore):
+    scheme = "gs"
+    _client_class = obstore.store.GCSStore
+    _known = frozenset((*_KEYS, *_SETTINGS, "application_credentials"))
+    _aliases: ClassVar = {
+        "anon": "skip_signature",
+        "endpoint": "base_url",
+        "endpoint_url": "base_url",
+        "service_account_path": "service_account",
+    }
+    _address_variables = ("GOOGLE_BASE_URL",)
+    _address_option = "base_url"
+    _version_field = "version"
+    _largest_put = 5 << 40
+    # Or Google's caches serve a public object for an hour after it was replaced.
+    _attributes: ClassVar = {"Cache-Control": "no-cache"}
+
+    def _fetches_credentials(self, config: Mapping[str, Any]) -> bool:
+        return not (is_on(config.get("skip_signature")) or "bearer_token" in config)
+
+    def _build(self, config: Mapping[str, Any], role: str) -> Any:
+        if is_on(config.get("skip_signature")):
+            if role in ("write", "multipart"):
+                # obstore would look for credentials all the same, and stall where there are none.
+                connection = self._connection()
+                connection.config = None
+                connection.clients.clear()
+                advice = (
+                    f"{self.url}: writing needs credentials; run `gcloud auth application-default "
+                    "login`, or set the storage option service_account, without skip_signature"
+                )
+                raise AccessDeniedError(f"{advice}. {connection.anonymous_because}".rstrip(". "))
+            # Never sent. Without one, obstore reads the login file, and fails on most kinds.
+            config = {**config, "bearer_token": "unused"}
+        return super()._build(config, role)
+
+    async def _configure(self, connection: Connection) -> dict[str, Any]:
+        config = self._options | ({"base_url": self._address} if self._address else {})
+        connection.anonymous_because = ""
+        if is_on(config.get("skip_signature")) or config.keys() & _KEYS:
+            return config
+        if "application_credentials" not in config and any(map(os.environ.get, _KEY_VARIABLES)):
+            return config
+        if login := config.get("application_credentials") or _login_file():
+            if _kind_of_login(login) in (None, *_LOGINS_OF_OBSTORE):
+                return config | {"application_credentials": login}
+            try:
+                provider = await runtime.current().work(self._ask_google_auth, login)
+                return config | {"credential_provider": provider}
+            except ImportError:
+                connection.anonymous_because = (
+                    "This kind of login needs google-auth: pip install 'google-auth[requests]'"
+                )
+        elif await _on_google_cloud():
+            return config
+        else:
+            connection.anonymous_because = NO_CREDENTIALS
+        return config | {"skip_signature": True}
+
+    def _ask_google_auth(self, login: str) -> Any:
+        """For workload identity and impersonation. Blocks, as it calls a service."""
+        import google.auth
+        from google.auth.exceptions import GoogleAuthError
+        from obstore.auth.google import GoogleCredentialProvider
+
+        try:
+            auth: Any = google.auth
+            if login == _login_file():
+                credentials, _ = auth.default(scopes=[_SCOPE])
+            else:
+                credentials, _ = auth.load_credentials_from_file(login, scopes=[_SCOPE])
+            return GoogleCredentialProvider(credentials)
+        except GoogleAuthError as error:
+            raise ExplainedDenialError(f"{self.url}: {login}: {error.args[0]}") from None
+
+
+def _login_file() -> str | None:
+    folder = os.path.expanduser(os.environ.get("CLOUDSDK_CONFIG", "~/.config/gcloud"))
+    usual = os.path.join(folder, "application_default_credentials.json")
+    named = os.environ.get("GOOGLE_APPLICATION_CREDENTIALS")
+    return named or (usual if os.path.isfile(usual) else None)
+
+
+def _kind_of_login(path: str) -> object:
+    """None if the file is unusable, which obstore then reports."""
+    try:
+        with open(path, "rb") as file:
+            return json.load(file)["type"]
+    except (OSError, ValueError, LookupError, TypeError):
+        return None
+
+
+async def _on_google_cloud() -> bool:
+    host, _, port = os.environ.get("GCE_METADATA_HOST", "metadata.google.internal").partition(":")
+    try:
+        async with asyncio.timeout(METADATA_TIMEOUT):
+            _, writer = await asyncio.open_connection(host, port or 80)
+    except OSError:
+        return False
+    writer.close()
+    return True

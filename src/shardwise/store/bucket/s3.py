@@ -1,0 +1,185 @@
+"""Amazon S3 and its look-alikes: credentials as the AWS CLI finds them, and the bucket's region."""
+
+import asyncio
+import os
+import re
+from collections.abc import Mapping
+from datetime import UTC, datetime, timedelta
+from typing import Any, ClassVar
+from urllib.parse import quote
+
+import obstore
+import obstore.store
+
+from shardwise.concurrency import runtime
+from shardwise.errors import InvalidArgumentError, MissingExtraError
+from shardwise.store.bucket import profiles
+from shardwise.store.bucket.clients import METADATA_TIMEOUT, NO_CREDENTIALS, Connection
+from shardwise.store.bucket.failures import R2_REGION, Failure
+from shardwise.store.bucket.store import BucketStore
+from shardwise.store.contract import ExplainedDenialError
+from shardwise.store.remote import is_on
+
+# Each source of a role, and what obstore needs with it, or else silently passes it over.
+_ROLE_OPTIONS = {
+    "container_credentials_full_uri": "container_authorization_token_file",
+    "container_credentials_relative_uri": "container_credentials_relative_uri",
+    "web_identity_token_file": "role_arn",
+}
+_OPTIONS = """access_key_id checksum_algorithm client_options conditional_put
+container_authorization_token_file credential_provider default_region disable_bulk_delete
+disable_tagging endpoint forbidden_as_missing imdsv1_fallback metadata_endpoint profile region
+request_payer role_arn role_session_name s3_express secret_access_key server_side_encryption
+session_token skip_signature sse_bucket_key_enabled sse_customer_key_base64 sse_kms_key_id
+sts_endpoint unsigned_payload virtual_hosted_style_request"""
+
+
+class S3Store(BucketStore):
+    scheme = "s3"
+    _client_class = obstore.store.S3Store
+    _known = frozenset((*_OPTIONS.split(), *_ROLE_OPTIONS))
+    _aliases: ClassVar = {
+        "anon": "skip_signature",
+        "endpoint_url": "endpoint",
+        "endpoint_url_s3": "endpoint",
+        "key": "access_key_id",
+        "region_name": "region",
+        "requester_pays": "request_payer",
+        "secret": "secret_access_key",
+        "token": "session_token",
+    }
+    _address_variables = ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL", "AWS_ENDPOINT")
+    _address_option = "endpoint"
+    _version_field = "e_tag"
+    _largest_put = 5 << 30
+
+    def _find_address(self) -> str | None:
+        if given := self._options.get("endpoint"):
+            return str(given)
+        profile = profiles.settings(self._options.get("profile"))
+        if profiles.ignores_endpoints(profile):
+            return None
+        return super()._find_address() or profile.get("endpoint_url") or None
+
+    def _may_lack_conditions(self) -> bool:
+        return bool(self._address) and not re.search(r"\.amazonaws\.com(\.cn)?/", self.endpoint)
+
+    def _fetches_credentials(self, config: Mapping[str, Any]) -> bool:
+        return not (is_on(config.get("skip_signature")) or "access_key_id" in config)
+
+    def _build(self, config: Mapping[str, Any], role: str) -> Any:
+        if "endpoint" in config:  # or the variable of this name would win over the option
+            config = {**config, "aws_endpoint_url_s3": config["endpoint"]}
+        return super()._build(config, role)
+
+    async def _configure(self, connection: Connection) -> dict[str, Any]:
+        # A plain DELETE is the one that every look-alike has, and its failures have a status.
+        config = {"disable_bulk_delete": True, **self._options}
+        profile = config.pop("profile", None)
+        if self._address:
+            config["endpoint"] = self._address
+            # A look-alike need not tell its region when asked, as Amazon does.
+            settings = profiles.settings(profile)
+            if settings.get("endpoint_url") == self._address and not self._region(config):
+                config["region"] = settings.get("region", "us-east-1")
+        connection.anonymous_because = ""
+        if "access_key_id" in config and "AWS_SESSION_TOKEN" in os.environ:
+            # obstore would send the environment's token along with these other keys.
+            return {**config, "credential_provider": self._fixed_keys(config)}
+        if not self._fetches_credentials(config) or "credential_provider" in config:
+            return config
+        named = {name for name in self._known if os.environ.get(f"AWS_{name.upper()}")}
+        roles = [name for name in _ROLE_OPTIONS if name in {*config, *named}]
+        usable = any(_ROLE_OPTIONS[name] in {*config, *named} for name in roles)
+        if given := config.keys() & roles:
+            if usable:
+                return config
+            role = min(given)
+            raise InvalidArgumentError(f"{self.url}: {role} needs {_ROLE_OPTIONS[role]} too")
+        if not profile and "access_key_id" in named:
+            return config
+        if profiles.chosen(profile) or profiles.files() or (roles and not usable):
+            asked = await runtime.current().work(self._ask_boto3, profile)
+            config = asked | config
+            found = "credential_provider" in config
+        else:
+            found = usable or await self._find_instance_role(config)
+        connection.anonymous_because = "" if found else NO_CREDENTIALS
+        return config if found else {**config, "skip_signature": True}
+
+    def _region(self, config: Mapping[str, Any]) -> str | None:
+        variables = self._environment
+        region = config.get("region") or variables.get("AWS_REGION") or config.get("default_region")
+        return region or variables.get("AWS_DEFAULT_REGION")
+
+    @staticmethod
+    def _fixed_keys(config: Mapping[str, Any]) -> Any:
+        keys = {name: config.get(name) for name in ("access_key_id", "secret_access_key")}
+        return lambda: {**keys, "token": config.get("session_token"), "expires_at": None}
+
+    def _ask_boto3(self, profile: str | None) -> dict[str, Any]:
+        """What the AWS CLI's files say. Blocks, as it may run a program or call a service."""
+        anonymous = 'For a public bucket, pass storage_options={"skip_signature": True}'
+        try:
+            import boto3
+            from botocore.exceptions import BotoCoreError, ClientError
+        except ImportError:
+            raise MissingExtraError(
+                f"{self.url}: AWS profiles, ~/.aws and some containers' roles need boto3: "
+                f"pip install boto3. {anonymous}"
+            ) from None
+
+        def provide() -> dict[str, Any]:
+            keys = credentials.get_frozen_credentials()
+            return {
+                "access_key_id": keys.access_key,
+                "secret_access_key": keys.secret_key,
+                "token": keys.token,
+                # boto3 renews keys at least ten minutes before they expire.
+                "expires_at": datetime.now(UTC) + timedelta(minutes=9),
+            }
+
+        try:
+            session = boto3.Session(profile_name=profile)
+            if credentials := session.get_credentials():
+                provide()  # an expired login fails here, in boto3's own words
+        except (BotoCoreError, ClientError) as error:
+            raise ExplainedDenialError(f"{self.url}: {error}. {anonymous}") from None
+        found = {
+            "credential_provider": credentials and provide,
+            "region": os.environ.get("AWS_REGION") or session.region_name,
+        }
+        return {name: value for name, value in found.items() if value}
+
+    async def _find_instance_role(self, config: dict[str, Any]) -> bool:
+        if is_on(os.environ.get("AWS_EC2_METADATA_DISABLED")):
+            return False
+        if address := os.environ.get("AWS_EC2_METADATA_SERVICE_ENDPOINT"):
+            config.setdefault("metadata_endpoint", address.rstrip("/"))
+        client = self._build(config, "read")
+        try:
+            async with asyncio.timeout(METADATA_TIMEOUT):
+                # Signing a URL fetches the credentials and sends nothing to the bucket.
+                await obstore.sign_async(client, "GET", "probe", timedelta(minutes=1))
+        except (TimeoutError, obstore.exceptions.BaseError):
+            return False
+        return True
+
+    async def _relocate(self, client: Any, failure: Failure) -> bool:
+        if not failure.wrong_region:
+            return False
+        from shardwise.store.http.web import header_of  # aiohttp is slow to import
+
+        connection = self._connection()
+        async with connection.lock:
+            if (config := connection.config) is None or client not in connection.clients.values():
+                return True  # another request has been here
+            address = config.get("endpoint", "https://s3.amazonaws.com").rstrip("/")
+            region, used = "auto", self._region(config) or "us-east-1"
+            if failure.code != R2_REGION:
+                region = await header_of(f"{address}/{quote(self._bucket)}", "x-amz-bucket-region")
+            if region == used or not re.fullmatch(r"[\w-]+", region):
+                return False
+            config["region"] = region
+            connection.clients.clear()
+        return True

@@ -1,0 +1,318 @@
+"""The contract on a cloud bucket, through obstore. Its methods run on the runtime's loop."""
+
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator
+from typing import Any, ClassVar, Literal
+
+import obstore
+from obstore.exceptions import PermissionDeniedError, UnauthenticatedError
+
+from shardwise.errors import ConflictError, StoreError, TransientError
+from shardwise.store.bucket.clients import PAGE_RETRIES, BucketClients
+from shardwise.store.bucket.conditions import WAY_OUT, Condition, TooLargeForConditionsError
+from shardwise.store.bucket.failures import Failure, request_of
+from shardwise.store.bucket.fork import forwarding
+from shardwise.store.bucket.upload import MIN_PART, Streamed, Upload
+from shardwise.store.contract import Body, Buffer, Entry, ObjectInfo, Reply, Store
+from shardwise.store.features import Features
+from shardwise.store.remote import SILENCE_TIMEOUT, GaveUpError, changed, empty_reply
+
+_STREAM_PIECE = 256 << 10
+_SMALL_BODY = 2 * MIN_PART  # up to here, one PUT beats the three round trips of a multipart upload
+_SLOWEST_UPLOAD = 32 << 10  # bytes a second
+# Equal bytes have equal ETags, so one may come back; but then Last-Modified, in seconds, moves on.
+_STUCK_AFTER = 3.0
+
+
+class _VersionRefusedError(ConflictError):
+    """A 412 to a write, which may not mean what it should."""
+
+
+class BucketStore(BucketClients):
+    _version_field: ClassVar[Literal["e_tag", "version"]]
+    _largest_put: ClassVar[int]
+    _attributes: ClassVar[dict[str, str] | None] = None
+
+    def _may_lack_conditions(self) -> bool:
+        return False
+
+    def features(self) -> Features:
+        return Features(
+            self._identity,
+            largest_conditional_write=self._largest_put,
+            check_conditions=self.check_conditions,
+        )
+
+    async def read(
+        self, key: str, start: int = 0, stop: int | None = None, *, version: str | None = None
+    ) -> Reply:
+        if forwarding.obstore_hangs:
+            return await self._helper().read(key, start, stop, version=version)
+        options: Any = {}
+        if stop is not None:
+            if stop <= start:
+                return empty_reply(self.locate(key), await self._head(key, version), start, version)
+            options["range"] = (start, stop)
+        elif start:
+            options["range"] = {"offset": start} if start > 0 else {"suffix": -start}
+        # GCS is pinned by the comparison below alone: obstore could only ask for that very
+        # generation, which a versioned bucket serves even when it is stale.
+        if version is not None and self._version_field == "e_tag":
+            options["if_match"] = version
+        if (client := self._claim.get().clients.get("read")) is None:
+            client = await self._client("read")
+        try:
+            result = await obstore.get_async(client, key, options=options)
+        except Exception as error:
+            failure = Failure.of(error)
+            if failure.bad_range:
+                info = await self._head(key, version)
+                if (info.size or 0) <= max(start, 0):
+                    return empty_reply(self.locate(key), info, start, version)
+                if failure.status == 416:
+                    raise TransientError(f"{self.locate(key)}: grew while being read") from None
+            raise await self._error(error, client, key, True, version is not None) from None
+        meta = result.meta
+        found = meta[self._version_field]
+        if version is not None and version != found:
+            del result  # hangs up
+            raise changed(self.locate(key))
+        return _BucketReply(self, key, result, ObjectInfo(meta["size"], found))
+
+    async def head(self, key: str) -> ObjectInfo:
+        if forwarding.obstore_hangs:
+            return await self._helper().head(key)
+        return await self._head(key, None)
+
+    async def _head(self, key: str, version: str | None) -> ObjectInfo:
+        meta = await self._describe(key, version is not None)
+        if version not in (None, meta[self._version_field]):
+            raise changed(self.locate(key))
+        return ObjectInfo(meta["size"], meta[self._version_field])
+
+    async def _describe(self, key: str, pinned: bool) -> Any:
+        client = await self._client("read")
+        try:
+            try:
+                return await obstore.head_async(client, key)
+            except (PermissionDeniedError, UnauthenticatedError):
+                # Only the reply to a GET has a body, which may state a cause.
+                return (await obstore.get_async(client, key)).meta
+        except Exception as error:
+            raise await self._error(error, client, key, True, pinned) from None
+
+    async def check_conditions(self, key: str) -> None:
+        """Raise `NoConditionsError` unless conditional writes beside `key` may be relied on."""
+        if forwarding.obstore_hangs:
+            return await self._helper().check_conditions(key)
+        conditions = self._connection().conditions
+        if self._may_lack_conditions() and not conditions.lacking:
+            await self._client("write")  # which settles the connection
+            conditions = self._connection().conditions
+            await conditions.probe(key, self._put, self.delete)
+        conditions.require(self.locate(key), "If-Match", "If-None-Match")
+
+    async def write(
+        self, key: str, body: Body, *, if_absent: bool = False, version: str | None = None
+    ) -> str | None:
+        if forwarding.obstore_hangs:
+            return await self._helper().write(key, body, if_absent=if_absent, version=version)
+        version = None if if_absent else version
+        if conditional := if_absent or bool(version):
+            self._connection().conditions.require(self.locate(key), _condition(if_absent))
+        if not isinstance(body, AsyncIterable):
+            buffers = [body] if isinstance(body, Buffer) else [*body]
+            if sum(map(len, buffers)) <= self._largest_put:
+                return await self._write_whole(key, buffers, if_absent, version)
+            body = Streamed(buffers)
+        upload = Upload(body)
+        if await upload.ends_within(self._largest_put if conditional else _SMALL_BODY):
+            return await self._write_whole(key, upload.taken, if_absent, version)
+        if conditional:
+            raise TooLargeForConditionsError(
+                f"{self.locate(key)}: a conditional write is one PUT, which holds at most "
+                f"{self._largest_put:,} bytes here; write whole shards, or use smaller ones. "
+                f"{WAY_OUT}"
+            )
+        client = await self._client("multipart")
+        put = await upload.send(client, key, self.locate(key), self._attributes)
+        try:
+            written: str | None = put.result()[self._version_field]
+        except Exception as error:
+            if request_of(error)[0] == "DELETE":
+                # obstore has dropped the first error. As the upload could begin, it may pass.
+                raise TransientError(
+                    f"{self.locate(key)}: a part of the upload failed, and its other parts could "
+                    f"not be removed: {Failure.of(error).detail}"
+                ) from None
+            raise await self._error(error, client, key) from None
+        return written
+
+    async def _write_whole(
+        self, key: str, buffers: list[Buffer], if_absent: bool, version: str | None
+    ) -> str | None:
+        if if_absent:
+            return await self._create(key, buffers)
+        if not version:
+            return await self._put(key, buffers, False, None)
+        await self._client("write")  # which settles the connection
+        conditions = self._connection().conditions
+        spelled = conditions.spell(version)
+        try:
+            written = await self._put(key, buffers, False, spelled)
+        except _VersionRefusedError:
+            if (other := await self._respelled(key, version, spelled)) is None:
+                raise changed(self.locate(key)) from None
+            written = await self._put(key, buffers, False, other)
+            conditions.unquoted = other != version
+        conditions.swaps = True
+        conditions.note_change(key)
+        return written
+
+    async def _create(self, key: str, buffers: list[Buffer]) -> str | None:
+        try:
+            return await self._put(key, buffers, True, None)
+        except ConflictError:
+            conditions = self._connection().conditions
+            # Its writer tries again only if it has found the key free.
+            if self._may_lack_conditions() and conditions.refused_before(key, "absent"):
+                await conditions.probe(key, self._put, self.delete)
+                conditions.require(self.locate(key), "If-None-Match")
+            raise
+
+    async def _respelled(self, key: str, version: str, refused: str | None) -> str | None:
+        """After a 412: another spelling to try, or None if another writer came first.
+
+        Raises if trying again cannot help.
+        """
+        conditions = self._connection().conditions
+        unproven = self._may_lack_conditions() and not conditions.swaps
+        if refused != conditions.spell(version):  # another write has found out meanwhile
+            return conditions.spell(version)
+        if not (conditions.refused_before(key, version) or unproven):
+            return None
+        try:
+            meta = await self._describe(key, pinned=True)
+            if meta[self._version_field] != version:
+                conditions.note_change(key)
+                return None
+            if unproven:
+                await conditions.probe(key, self._put, self.delete)
+        except StoreError:
+            return None  # whatever failed here, the write itself did not land
+        conditions.require(self.locate(key), "If-Match")
+        waited = conditions.unchanged_for(key, version, meta["last_modified"])
+        if waited > _STUCK_AFTER or self._version_field == "version":  # generations never recur
+            raise StoreError(
+                f"{self.locate(key)}: the store answers 412 to a write, yet its reads show that "
+                "the version has not changed. A cache may be serving an old copy: store the "
+                "object with Cache-Control: no-cache, or use an endpoint without a cache"
+            )
+        other = conditions.spell(version) if conditions.swaps else version.strip('"')
+        return None if other == refused else other
+
+    async def _put(
+        self, key: str, buffers: list[Buffer], if_absent: bool, version: str | None
+    ) -> str | None:
+        client = await self._client("write")
+        mode: Any = "create" if if_absent else version and {self._version_field: version}
+        try:
+            async with asyncio.timeout(120 + sum(map(len, buffers)) / _SLOWEST_UPLOAD):
+                result = await obstore.put_async(
+                    client,
+                    key,
+                    buffers,
+                    mode=mode or None,
+                    use_multipart=False,
+                    attributes=self._attributes,
+                )
+        except TimeoutError:
+            raise TransientError(f"{self.locate(key)}: the write timed out") from None
+        except Exception as error:
+            failure, conditions = Failure.of(error), self._connection().conditions
+            if mode and (failure.not_implemented or isinstance(error, NotImplementedError)):
+                conditions.lacking[_condition(if_absent)] = "does not implement the condition"
+                raise conditions.refusal(self.locate(key), _condition(if_absent)) from None
+            if version and failure.status == 412:
+                raise _VersionRefusedError(*changed(self.locate(key)).args) from None
+            raise await self._error(error, client, key, pinned=bool(version)) from None
+        return result[self._version_field]
+
+    async def delete(self, key: str) -> None:
+        if forwarding.obstore_hangs:
+            return await self._helper().delete(key)
+        client = await self._client("write")
+        try:
+            async with asyncio.timeout(SILENCE_TIMEOUT):
+                await obstore.delete_async(client, key)
+        except TimeoutError:
+            raise TransientError(f"{self.locate(key)}: the delete timed out") from None
+        except Exception as error:
+            if not isinstance(error, FileNotFoundError) or Failure.of(error).code == "NoSuchBucket":
+                raise await self._error(error, client, key) from None
+
+    def list(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[Entry]:
+        if forwarding.obstore_hangs:
+            return self._helper().list(prefix, recursive=recursive)
+        return self._list(prefix, recursive)
+
+    async def _list(self, prefix: str, recursive: bool) -> AsyncIterator[Entry]:
+        client = await self._client("list")
+        itself = prefix.strip("/")  # consoles mark a folder with an object of its name
+        try:
+            if recursive:
+                async for page in obstore.list(client, prefix, chunk_size=1000):
+                    for meta in page:
+                        if meta["path"] != itself:
+                            yield Entry(meta["path"], meta["size"])
+                return
+            found = await obstore.list_with_delimiter_async(client, prefix)
+        except Exception as error:
+            ours = await self._error(error, client, prefix)
+            if isinstance(ours, TransientError) and request_of(error)[1] == PAGE_RETRIES:
+                ours = GaveUpError(f"{ours} (gave up after {PAGE_RETRIES + 1} attempts)")
+            raise ours from None
+        for folder in found["common_prefixes"]:
+            yield Entry(f"{folder}/", 0)
+        for meta in found["objects"]:
+            if meta["path"] != itself:
+                yield Entry(meta["path"], meta["size"])
+
+
+def _condition(if_absent: bool) -> Condition:
+    return "If-None-Match" if if_absent else "If-Match"
+
+
+class _BucketReply(Reply):
+    def __init__(self, store: Store, key: str, result: Any, info: ObjectInfo) -> None:
+        self._store, self._key, self._source, self.info = store, key, result, info
+        self.start, stop = result.range
+        self._length = stop - self.start
+
+    async def read(self) -> Buffer:
+        try:
+            body = memoryview(await self._source.bytes_async())
+        except obstore.exceptions.BaseError as error:
+            raise self._cut_short(Failure.of(error).detail) from None
+        if len(body) != self._length:
+            raise self._cut_short(f"{len(body)} of {self._length} bytes came")
+        return body
+
+    async def stream(self) -> AsyncIterator[Buffer]:
+        self._source, came = self._source.stream(_STREAM_PIECE), 0
+        try:
+            while (piece := await anext(self._source, None)) is not None:
+                came += len(piece)
+                yield piece
+        except obstore.exceptions.BaseError as error:
+            raise self._cut_short(Failure.of(error).detail) from None
+        finally:
+            self.close()
+        if came != self._length:
+            raise self._cut_short(f"{came} of {self._length} bytes came")
+
+    def close(self) -> None:
+        self._source = None  # obstore hangs up when the last reference goes
+
+    def _cut_short(self, cause: str) -> TransientError:
+        return TransientError(f"{self._store.locate(self._key)}: the body was cut short: {cause}")

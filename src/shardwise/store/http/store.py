@@ -1,0 +1,351 @@
+"""Reading from a web host, however little of RFC 9110 it keeps. Runs on the runtime's loop."""
+
+import base64
+import contextlib
+import email.utils
+import logging
+import re
+import time
+from collections.abc import AsyncIterator, Mapping
+from typing import Any
+from urllib.parse import quote, unquote
+
+import aiohttp
+import numpy as np
+from yarl import URL
+
+from shardwise.concurrency import runtime
+from shardwise.errors import (
+    InvalidArgumentError,
+    NotListableError,
+    ReadOnlyError,
+    StoreError,
+    ThrottledError,
+    TransientError,
+)
+from shardwise.store import denials, environment
+from shardwise.store.contract import (
+    Body,
+    Buffer,
+    Entry,
+    ExplainedDenialError,
+    ObjectInfo,
+    Reply,
+    Store,
+)
+from shardwise.store.http import web
+from shardwise.store.remote import (
+    HeldReply,
+    changed,
+    check_options,
+    empty_reply,
+    is_on,
+    missing,
+    refusal,
+)
+from shardwise.store.sharing import Claim
+
+_CONTENT_RANGE = re.compile(r"bytes[ =](\d{1,20})-(\d{1,20})/(?:(\d{1,20})|\*)")
+_SUFFIX_REFUSALS = (400, 405, 416, 501)
+# A signed URL may be good for GET alone, and only the reply to a GET can say why it was denied.
+_HEAD_REFUSALS = (400, 401, 403, 405, 501)
+_TRUSTED = 1 << 30  # the longest body for which room is made on the host's word
+_WORTH_A_REQUEST = 256 << 10  # unwanted bytes, above which hanging up and asking again is faster
+_LONGEST_EXCUSE = 16 << 10
+
+
+class _Host:
+    """What a process has learned about a host."""
+
+    def __init__(self) -> None:
+        self.takes_suffixes = self.takes_open_ends = True
+        self.outdated: set[tuple[str, str | None]] = set()
+        """Keys, and versions of them that the host has called out of date."""
+        self.has_replicas = False
+
+
+class HTTPStore(Store):
+    writable = False
+
+    def __init__(self, scheme: str, authority: str, query: str, options: Mapping[str, Any]) -> None:
+        userinfo, _, host = authority.rpartition("@")
+        try:
+            self.url = str(URL(f"{scheme}://{host}").origin())
+        except ValueError:
+            raise InvalidArgumentError(f"{scheme}:// must be followed by a valid host") from None
+        check_options(self.url, options, ("client_options", "forbidden_as_missing", "headers"))
+        client_options = options.get("client_options", {})
+        check_options(self.url, client_options, ("allow_http", "default_headers"))
+        self._forbidden_as_missing = is_on(options.get("forbidden_as_missing"))
+        self._query = query and "?" + web.escape(query)
+        self._headers: dict[str, str] = {}
+        if userinfo:
+            pair = unquote(userinfo if ":" in userinfo else f"{userinfo}:")
+            self._headers["Authorization"] = f"Basic {base64.b64encode(pair.encode()).decode()}"
+        given = {**client_options.get("default_headers", {}), **options.get("headers", {})}
+        for name, value in given.items():
+            if not isinstance(value, str) or not f"{name}{value.strip()}".isprintable():
+                raise InvalidArgumentError(f"{self.url}: header {name!r} must be one line of text")
+            self._headers[str(name).title()] = value.strip()
+        self._note_environment()
+
+    def _note_environment(self) -> None:
+        # Stores share cookies and proxies only if they also share what decides them.
+        given = (self.url, self._query, *self._headers.items())
+        identity = repr((given, environment.snapshot()))
+        self._visitor = Claim(web.Visitor, identity, self.url, self._headers)
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {**vars(self), "_visitor": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self._note_environment()
+
+    def __repr__(self) -> str:
+        return f"<HTTPStore {self.url}>"
+
+    def _host(self) -> _Host:
+        return runtime.current().shared((_Host, self.url), _Host)
+
+    async def _request(
+        self, method: str, key: str, span: str = "", version: str | None = None
+    ) -> aiohttp.ClientResponse:
+        headers = {"Accept-Encoding": "identity"}
+        if span:
+            headers["Range"] = f"bytes={span}"
+        if version and version.startswith('"'):  # any other is not valid there, and is compared
+            headers["If-Match"] = version
+        url = URL(f"{self.url}/{quote(key, safe='/:@=,')}{self._query}", encoded=True)
+        return await self._visitor.get().request(method, url, headers, self.locate(key))
+
+    async def _check(self, response: aiohttp.ClientResponse, key: str, version: str | None) -> None:
+        status, name = response.status, self.locate(key)
+        if status in (200, 203, 206) and version in (None, _version(response)):
+            self._watch_for_replicas(key, _version(response))
+            return
+        try:
+            cause = await _cause_of_denial(response, name) if status in (401, 403, 404) else ""
+        finally:
+            response.release()
+        if status == 404 and cause in ("NoSuchBucket", "ContainerNotFound"):
+            raise StoreError(f"{name}: the bucket behind the host does not exist")
+        if cause and status != 404:
+            raise ExplainedDenialError(f"{name}: HTTP {status} {cause}")
+        if status in (200, 203, 206, 412) and version is not None:
+            if len(outdated := self._host().outdated) > 1000:
+                outdated.clear()
+            outdated.add((key, version))
+            raise changed(name)
+        if status in (404, 410) or (status == 403 and self._forbidden_as_missing):
+            raise missing(name, version is not None)
+        error = refusal(name, status, "", reading=True)
+        if isinstance(error, ThrottledError):
+            error.retry_after = _seconds_to_wait(response.headers.get("Retry-After", ""))
+        raise error
+
+    def _watch_for_replicas(self, key: str, version: str | None) -> None:
+        host = self._host()
+        if (key, version) in host.outdated and not host.has_replicas:
+            host.has_replicas = True
+            logging.getLogger("shardwise").warning(
+                "%s: its ETag changed and came back, as when the replicas behind a host each have "
+                "their own. Reads stay right, but may fetch whole shards; have the servers agree "
+                "on ETags, or send none",
+                self.locate(key),
+            )
+
+    async def read(
+        self, key: str, start: int = 0, stop: int | None = None, *, version: str | None = None
+    ) -> Reply:
+        if start < 0:
+            return await self._read_suffix(key, -start, version)
+        name = self.locate(key)
+        if stop is not None and stop <= start:
+            return empty_reply(name, await self._head(key, version), start, version)
+        span = f"{start}-{stop - 1}" if stop is not None else f"{start}-" if start else ""
+        response = await self._request("GET", key, span, version)
+        if response.status == 416:
+            response.release()
+            info = await self._head(key, version)
+            if info.size is None or info.size <= start:
+                return empty_reply(name, info, start, version)
+            # It grew meanwhile, or the host refuses a range that merely ends too late.
+            span = f"{start}-{min(stop or info.size, info.size) - 1}"
+            response = await self._request("GET", key, span, version)
+        if response.status == 206 and _is_encoded(response):  # a part of a gzip stream is useless
+            response.release()
+            response = await self._request("GET", key, "", version)
+        await self._check(response, key, version)
+        reply = _HTTPReply(response, name)
+        if not reply.narrow(start, stop):
+            raise StoreError(f"{name}: the host sent other bytes than those asked for")
+        return reply
+
+    async def _read_suffix(self, key: str, length: int, version: str | None) -> Reply:
+        host, size = self._host(), None
+        if host.takes_suffixes:
+            response = await self._request("GET", key, f"-{length}", version)
+            if response.status in _SUFFIX_REFUSALS or (
+                response.status == 206 and _is_encoded(response)
+            ):
+                response.release()
+            else:
+                await self._check(response, key, version)
+                sent = _HTTPReply(response, self.locate(key))
+                if response.status != 206 and (sent.info.size or 0) > length + _WORTH_A_REQUEST:
+                    sent.close()  # Azure honours only a range that names both of its ends
+                    size, host.takes_open_ends = sent.info.size, False
+                elif reply := await sent.tail(length):
+                    return reply
+        size = size or (await self._head(key, version)).size
+        stop = None if host.takes_open_ends else size or None
+        whole = await self.read(key, max(0, (size or 0) - length), stop, version=version)
+        if size and whole.info.size not in (size, None):
+            whole.close()
+            raise TransientError(f"{self.locate(key)}: changed while it was being read")
+        if not size and isinstance(whole, _HTTPReply):  # it is the whole object
+            whole = await whole.tail(length) or whole
+        if whole.info.size != 0:  # any host may refuse a suffix of nothing
+            host.takes_suffixes = False
+        return whole
+
+    async def head(self, key: str) -> ObjectInfo:
+        return await self._head(key, None)
+
+    async def _head(self, key: str, version: str | None) -> ObjectInfo:
+        response = await self._request("HEAD", key, "", version)
+        response.release()
+        if response.status not in _HEAD_REFUSALS:
+            await self._check(response, key, version)
+            # Hosts that do not know the length may also say 0.
+            if response.content_length and not _is_encoded(response):
+                return ObjectInfo(response.content_length, _version(response))
+        response = await self._request("GET", key, "0-0", version)
+        if response.status == 416:
+            response.release()
+            response = await self._request("GET", key, "", version)
+        await self._check(response, key, version)
+        reply = _HTTPReply(response, self.locate(key))
+        reply.close()
+        return reply.info
+
+    async def write(
+        self, key: str, body: Body, *, if_absent: bool = False, version: str | None = None
+    ) -> str | None:
+        raise ReadOnlyError(f"{self.locate(key)}: a web host can only be read")
+
+    async def delete(self, key: str) -> None:
+        raise ReadOnlyError(f"{self.locate(key)}: a web host can only be read")
+
+    def list(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[Entry]:
+        raise NotListableError(f"{self.locate(prefix)}: a web host cannot list its keys")
+
+
+class _HTTPReply(Reply):
+    """A body that may hold more than was asked for. The rest is dropped as it comes."""
+
+    def __init__(self, response: aiohttp.ClientResponse, name: str) -> None:
+        self._response, self._name = response, name
+        size = response.content_length
+        self._sent_start, self._sent_stop = 0, size
+        if response.status == 206:
+            if not (span := _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))):
+                response.release()
+                raise StoreError(f"{name}: the host sent a part without a valid Content-Range")
+            self._sent_start, self._sent_stop = int(span[1]), int(span[2]) + 1
+            size = int(span[3]) if span[3] else None
+        if _is_encoded(response):
+            size = self._sent_stop = None
+        self.info = ObjectInfo(size, _version(response))
+        self.start, self._stop = self._sent_start, self._sent_stop
+
+    def narrow(self, start: int, stop: int | None) -> bool:
+        """Keep just that range. False, and closed, if the body does not hold it."""
+        end = self._sent_stop if self.info.size is None else self.info.size
+        if end is not None:
+            start, stop = min(start, end), end if stop is None else min(stop, end)
+        if start < self._sent_start or (self._sent_stop and stop and stop > self._sent_stop):
+            self.close()
+            return False
+        self.start, self._stop = start, stop
+        return True
+
+    async def tail(self, length: int) -> Reply | None:
+        """The object's last bytes; None if the body does not hold them."""
+        if (size := self.info.size or self._sent_stop) is not None:
+            self.info = self.info._replace(size=size)
+            return self if self.narrow(max(0, size - length), size) else None
+        kept, size = bytearray(), 0
+        async for piece in self.stream():
+            size += len(piece)
+            kept += piece
+            del kept[:-length]
+        return HeldReply(self.info._replace(size=size), size - len(kept), kept)
+
+    async def read(self) -> Buffer:
+        if self._sent_stop is None or self._stop is None or self._stop - self.start > _TRUSTED:
+            grown = bytearray()  # in place, where joining pieces would hold the body twice
+            async for piece in self.stream():
+                grown += piece
+            return grown
+        body: Buffer = b""
+        at, length = 0, self._stop - self.start
+        async for piece in self.stream():
+            if len(piece) == length:
+                body = piece
+            elif isinstance(body := body or np.empty(length, np.uint8).data, memoryview):
+                body[at : (at := at + len(piece))] = piece
+        return body
+
+    async def stream(self) -> AsyncIterator[Buffer]:
+        at, stop = self._sent_start, self._stop
+        try:
+            while stop is None or at < stop:
+                # Unlike `readany`, this does not copy what has come into one piece.
+                piece, chunk_ended = await self._response.content.readchunk()
+                if not piece and not chunk_ended:
+                    break
+                first, at = at, at + len(piece)
+                if piece and at > self.start:
+                    yield memoryview(piece)[max(0, self.start - first) : stop and stop - first]
+        except web.FAILURES as error:
+            raise web.translate(error, self._name) from None
+        finally:
+            self.close()
+        if self._sent_stop is not None and stop is not None and at < stop:
+            raise TransientError(f"{self._name}: the body was cut short")
+
+    def close(self) -> None:
+        self._response.release()  # keeps the connection only if the body has all come
+
+
+async def _cause_of_denial(response: aiohttp.ClientResponse, name: str) -> str:
+    """A CDN passes on the error document of the bucket behind it."""
+    body = b""
+    try:
+        while piece := await response.content.read(_LONGEST_EXCUSE - len(body)):
+            body += piece
+    except web.FAILURES as error:
+        raise web.translate(error, name) from None
+    code = response.headers.get("x-ms-error-code") or response.headers.get("x-amz-error-code")
+    in_header = denials.stated_cause(f"<Code>{code or ''}</Code>")
+    return denials.stated_cause(body.decode(errors="replace")) or in_header
+
+
+def _seconds_to_wait(retry_after: str) -> float | None:
+    if retry_after.isdecimal():
+        return float(retry_after)
+    with contextlib.suppress(ValueError, OverflowError):
+        return max(0, email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time())
+    return None
+
+
+def _version(response: aiohttp.ClientResponse) -> str | None:
+    """Only a strong ETag promises equal bytes (RFC 9110, 8.8.1). Azure's lack their quotes."""
+    etag = response.headers.get("ETag", "")
+    return etag if etag and not etag.upper().startswith("W/") else None
+
+
+def _is_encoded(response: aiohttp.ClientResponse) -> bool:
+    return response.headers.get("Content-Encoding", "").lower() in ("gzip", "deflate", "br", "zstd")

@@ -1,0 +1,193 @@
+"""Files on a POSIX disk: `pread` to read, and `staging` to write."""
+
+import contextlib
+import errno
+import os
+import shutil
+import stat
+from collections.abc import Iterable, Iterator, Sequence
+
+import numpy as np
+
+from shardwise.errors import StoreError
+from shardwise.store.blocking import Disk, Draft, Handle
+from shardwise.store.contract import SCRATCH_SUFFIX, Buffer, Entry
+from shardwise.store.features import Features
+from shardwise.store.local import paths
+from shardwise.store.local.staging import (
+    NAMELESS,
+    StagedFile,
+    check_locks,
+    create_quickly,
+    locked,
+    opened,
+    outlast_stamp,
+    status_at,
+    translate,
+    version_of,
+)
+from shardwise.store.threaded import ThreadedStore
+
+_ABSENT = (errno.ENOENT, errno.ENOTDIR, errno.EISDIR)
+_READ = os.O_RDONLY | os.O_NONBLOCK  # a named pipe must not hang the open
+
+
+class LocalStore(ThreadedStore, Disk):
+    def __init__(self, root: str, fsync: bool = False) -> None:
+        self._root = root.removesuffix("/") + "/"
+        self.url, self.fsync = root, fsync
+
+    def features(self) -> Features:
+        identity = (type(self), self._root, self.fsync)
+        return Features(
+            identity,
+            streams_conditional_writes=True,
+            blocking=self,
+            disk=self,
+            check_conditions=self._check_locks,
+        )
+
+    async def _check_locks(self, key: str) -> None:
+        folder = os.path.dirname(self._root + key)
+        if os.path.isdir(folder):
+            check_locks(folder)
+
+    def open(self, key: str) -> Handle | None:
+        path = self._root + key
+        try:
+            descriptor = os.open(path, _READ)
+        except OSError as error:
+            if error.errno in _ABSENT:
+                paths.check_links(path)
+                return None
+            raise translate(path, error) from error
+        status = os.fstat(descriptor)
+        if stat.S_ISREG(status.st_mode):
+            return OpenFile(path, descriptor, status)
+        os.close(descriptor)
+        return None
+
+    def get_many(self, folder: str, keys: Iterable[str], most: int) -> list[bytes | None]:
+        bodies: list[bytes | None] = []
+        path = self._root + folder
+        with opened(path) as inside:
+            for key in keys:
+                try:
+                    descriptor = os.open(key, _READ, dir_fd=inside)
+                    try:
+                        bodies.append(os.read(descriptor, most))
+                    finally:
+                        os.close(descriptor)
+                except OSError as error:
+                    if error.errno not in _ABSENT:
+                        raise translate(path + key, error) from error
+                    bodies.append(None)
+        return bodies
+
+    def put_many(self, folder: str, bodies: Iterable[tuple[str, Sequence[Buffer]]]) -> None:
+        """New files take four system calls each. At any mishap, `put` takes over."""
+        rest = iter(bodies)
+        if NAMELESS and not self.fsync:
+            with opened(self._root + folder) as inside, opened("/proc/self/fd") as own:
+                for key, buffers in rest:
+                    if not create_quickly(inside, own, key, buffers):
+                        existed = os.path.lexists(self._root + folder + key)
+                        self.put(folder + key, buffers)
+                        if existed:  # so will the others
+                            break
+        super().put_many(folder, rest)
+
+    def check_absent(self, folder: str, keys: Iterable[str]) -> None:
+        top = self._root + folder
+        paths.check_absent(top[:-1], map(top.__add__, keys))
+
+    def check_folder(self, folder: str) -> None:
+        paths.check_folder((self._root + folder)[:-1])
+
+    def draft(self, key: str) -> Draft:
+        return StagedFile(self._root + key, self.fsync)
+
+    def remove(self, key: str, version: str | None = None) -> None:
+        path = self._root + key
+        try:
+            if version or os.path.lexists(path):
+                with locked(os.path.dirname(path), self.fsync, required=bool(version)):
+                    if status_at(path, version):
+                        outlast_stamp(path)
+                        os.unlink(path)
+            else:
+                paths.check_links(path)
+        except OSError as error:
+            if error.errno not in _ABSENT:
+                raise translate(path, error) from error
+
+    def move(self, key: str, new_key: str) -> None:
+        try:
+            os.rename(self._root + key, self._root + new_key)
+        except OSError as error:
+            raise translate(self._root + new_key, error) from error
+
+    def clear(self, prefix: str, keep: str | None = None) -> None:
+        try:
+            for entry in [e for e in os.scandir(self._root + prefix) if e.name != keep]:
+                # What a link points to is not ours to remove.
+                (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
+        except OSError as error:
+            if error.errno not in _ABSENT:
+                raise translate(self._root + prefix, error) from error
+
+    def scan(self, prefix: str, recursive: bool) -> Iterator[Entry]:
+        folder = f"{prefix.strip('/')}/".lstrip("/")
+        try:
+            with os.scandir(self._root + folder) as listing:
+                found = [*listing]
+        except OSError as error:
+            if error.errno in _ABSENT:
+                return paths.check_links((self._root + folder)[:-1])
+            raise translate(self._root + folder, error) from error
+        for entry in found:
+            key = folder + entry.name
+            if entry.is_symlink() and not paths.is_worth_listing(entry.path):
+                continue
+            if (broken := entry.is_symlink() and not os.path.exists(entry)) or not entry.is_dir():
+                with contextlib.suppress(FileNotFoundError):
+                    if not key.endswith(SCRATCH_SUFFIX):
+                        yield Entry(key, 0 if broken else entry.stat().st_size)
+            elif recursive:
+                yield from self.scan(key, recursive)
+            else:
+                yield Entry(f"{key}/", 0)
+
+
+class OpenFile(Handle):
+    def __init__(self, path: str, descriptor: int, status: os.stat_result) -> None:
+        self._path, self.descriptor = path, descriptor
+        self.size, self.version = status.st_size, version_of(status)
+
+    def read(self, start: int, stop: int) -> Buffer:
+        if stop - start < 1 << 18:
+            try:
+                if len(data := os.pread(self.descriptor, stop - start, start)) == stop - start:
+                    return data
+            except OSError as error:
+                raise translate(self._path, error) from error
+        buffer = np.empty(stop - start, np.uint8).data  # NumPy asks for huge pages
+        self.read_into(start, buffer)
+        return buffer
+
+    def read_into(self, start: int, target: memoryview) -> None:
+        while len(target):
+            try:
+                count = os.preadv(self.descriptor, [target], start)
+            except OSError as error:
+                raise translate(self._path, error) from error
+            if not count:
+                raise StoreError(f"{self._path}: cut short by another program during the read")
+            start, target = start + count, target[count:]
+
+    def close(self) -> None:
+        descriptor, self.descriptor = self.descriptor, -1
+        if descriptor >= 0:
+            os.close(descriptor)
+
+    __del__ = close

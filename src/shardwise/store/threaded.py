@@ -1,0 +1,89 @@
+"""The asynchronous contract, for a store that is made of plain calls."""
+
+from collections.abc import AsyncIterable, AsyncIterator
+from itertools import islice
+
+from shardwise.concurrency import runtime
+from shardwise.errors import ConflictError, NotFoundError
+from shardwise.store.blocking import BlockingStore, Handle
+from shardwise.store.contract import Body, Buffer, Entry, ObjectInfo, Reply
+from shardwise.store.features import DeclaringStore
+
+STREAM_PIECE = 256 << 10
+WRITE_PIECE = 1 << 20
+
+
+class ThreadedStore(DeclaringStore, BlockingStore):
+    """What may take long runs on a worker."""
+
+    async def read(
+        self, key: str, start: int = 0, stop: int | None = None, *, version: str | None = None
+    ) -> Reply:
+        handle = self.open(key)
+        if handle is not None and version in (None, handle.version):
+            return _HandleReply(handle, start, stop)
+        if handle is not None:
+            handle.close()
+        if version is None:
+            raise NotFoundError(f"{self.locate(key)}: not found")
+        raise ConflictError(f"{self.locate(key)}: changed since version {version}")
+
+    async def head(self, key: str) -> ObjectInfo:
+        reply = await self.read(key)
+        reply.close()
+        return reply.info
+
+    async def write(
+        self, key: str, body: Body, *, if_absent: bool = False, version: str | None = None
+    ) -> str | None:
+        work = runtime.current().work
+        if not isinstance(body, AsyncIterable):
+            buffers = [body] if isinstance(body, Buffer) else body
+            return await work(self.put, key, buffers, if_absent, version)
+        draft = self.draft(key)
+        try:
+            waiting, size = [], 0
+            async for buffer in body:
+                waiting.append(buffer)
+                size += len(buffer)
+                if size >= WRITE_PIECE:
+                    await work(draft.append, waiting)
+                    waiting, size = [], 0
+            await work(draft.append, waiting)
+            return await work(draft.commit, if_absent, version)
+        finally:
+            draft.close()
+
+    async def delete(self, key: str) -> None:
+        await runtime.current().work(self.remove, key)
+
+    async def list(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[Entry]:
+        entries = self.scan(prefix, recursive)
+        while page := await runtime.current().work(lambda: [*islice(entries, 1000)]):
+            for entry in page:
+                yield entry
+
+
+class _HandleReply(Reply):
+    def __init__(self, handle: Handle, start: int, stop: int | None) -> None:
+        self._handle = handle
+        self.info = ObjectInfo(handle.size, handle.version)
+        self.start, stop, _ = slice(start, stop).indices(handle.size)
+        self._stop = max(self.start, stop)
+
+    async def _take(self, start: int, stop: int) -> Buffer:
+        if stop - start <= STREAM_PIECE:  # a thread hop would cost many times the read
+            return self._handle.read(start, stop)
+        return await runtime.current().work(self._handle.read, start, stop)
+
+    async def read(self) -> Buffer:
+        with self._handle:
+            return await self._take(self.start, self._stop)
+
+    async def stream(self) -> AsyncIterator[Buffer]:
+        with self._handle:
+            for start in range(self.start, self._stop, STREAM_PIECE):
+                yield await self._take(start, min(start + STREAM_PIECE, self._stop))
+
+    def close(self) -> None:
+        self._handle.close()
