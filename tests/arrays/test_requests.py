@@ -91,6 +91,40 @@ def test_a_small_shard_far_away_comes_whole(make, server, link):
     assert sorted(asked(server)) == [("GET", f"c/0/{n}", (-SHARD, None)) for n in (0, 1)]
 
 
+@pytest.mark.parametrize(
+    ("cap", "expected"),
+    [
+        (1, [(0, 0), (2, 2), (5, 5), (15, 15)]),
+        (1.25, [(0, 2), (5, 5), (15, 15)]),
+        (2, [(0, 5), (15, 15)]),
+        (4, [(0, 15)]),
+    ],
+)
+def test_max_overfetch_spends_its_bytes_on_the_smallest_gaps(make, server, link, cap, expected):
+    array, _ = make(opening={"max_overfetch": cap})
+    link(0.1, 1e9, 1e8)
+    points = np.array([0, 0, 64, 192]), np.array([0, 128, 64, 192])
+    assert array.explain(points).bytes <= cap * 4 * CHUNK
+    server.take_log()
+    assert (array[points] == VALUES[points]).all()
+    assert sorted(r for _, _, r in asked(server)) == [chunks(*run) for run in expected]
+
+
+def test_under_max_overfetch_a_shard_comes_whole_only_if_all_is_needed(make, server, link):
+    array, _ = make(opening={"max_overfetch": 1})
+    link(0.1, 1e8, 1e7)
+    array.read_many([np.s_[0, 0]] * 16)
+    assert asked(server) == [("GET", "c/0/0", (-INDEX, None)), ("GET", "c/0/0", chunks(0, 0))]
+    assert (array[256:, 256:] == VALUES[256:, 256:]).all()
+    assert asked(server) == [("GET", "c/1/1", (-SHARD, None))]
+
+
+@pytest.mark.parametrize("cap", [0, 0.5, -1, float("nan"), "2x"])
+def test_a_max_overfetch_below_one_is_refused(tmp_path, cap):
+    with pytest.raises(ValueError, match=r"max_overfetch .* from 1 up"):
+        shardwise.open_array(tmp_path, max_overfetch=cap)
+
+
 @pytest.mark.parametrize("shards", [None, 1 << 23])
 def test_a_long_range_is_split_over_streams(make, server, shards):
     values = np.arange(1 << 23).astype("uint8")

@@ -2,18 +2,17 @@
 
 import concurrent.futures
 import itertools
-import os
 import queue
-import sys
 import threading
 from collections.abc import Callable, Iterable
 from typing import Any, TypeVar
 
+from shardwise.concurrency.cores import usable_cores
 from shardwise.concurrency.waiting import despite_ctrl_c
 
 T = TypeVar("T")
 
-CORES = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
+CORES = usable_cores()
 
 
 class Pool:

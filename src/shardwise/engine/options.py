@@ -1,5 +1,7 @@
 """The settings of an open array or group. None of them is stored."""
 
+import math
+import numbers
 from dataclasses import dataclass
 from typing import get_args
 
@@ -16,6 +18,7 @@ class Options:
     """None for the budget that the whole process shares."""
     order: WriteOrder = "morton"
     write_empty_chunks: bool = False
+    max_overfetch: float = math.inf
 
     @classmethod
     def checked(
@@ -25,6 +28,7 @@ class Options:
         max_memory: int | str | None = None,
         subchunk_write_order: WriteOrder = "morton",
         write_empty_chunks: bool = False,
+        max_overfetch: float | None = None,
     ) -> "Options":
         if subchunk_write_order not in (orders := get_args(WriteOrder)):
             raise InvalidArgumentError(
@@ -33,5 +37,13 @@ class Options:
         memory = None if max_memory is None else parse_size(max_memory, "max_memory")
         if memory is not None and memory < 1:
             raise InvalidArgumentError("max_memory must be more than 0")
+        if max_overfetch is not None and not (
+            isinstance(max_overfetch, numbers.Real) and max_overfetch >= 1
+        ):
+            raise InvalidArgumentError(
+                "max_overfetch is the most bytes fetched over bytes needed, so a number from 1 up, "
+                f"not {max_overfetch!r}"
+            )
         cache = parse_size(cache_bytes, "cache_bytes") if cache_bytes else 0
-        return cls(writable, cache, memory, subchunk_write_order, bool(write_empty_chunks))
+        order, keep_empty = subchunk_write_order, bool(write_empty_chunks)
+        return cls(writable, cache, memory, order, keep_empty, max_overfetch or math.inf)

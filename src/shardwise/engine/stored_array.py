@@ -61,7 +61,9 @@ class StoredArray:
 
     def _use(self, metadata: ArrayMetadata) -> None:
         self.metadata = metadata
-        self._source = open_source(self.store, metadata, self.budget, bool(self._cache))
+        self._source = open_source(
+            self.store, metadata, self.budget, bool(self._cache), self.options.max_overfetch
+        )
         most = 1 if self._cache else self._source.objects_per_tile(writing=False)
         self._tiling = Tiling(metadata, most)
         vars(self).pop("_writer", None)

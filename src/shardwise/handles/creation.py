@@ -59,7 +59,7 @@ class NewArray:
             write_empty_chunks=rest.pop("write_empty_chunks", options.write_empty_chunks),
         )
         self._options = dataclasses.replace(
-            chosen, cache_bytes=options.cache_bytes, max_memory=options.max_memory
+            options, writable=True, order=chosen.order, write_empty_chunks=chosen.write_empty_chunks
         )
         rest["attributes"] = checked_attributes(rest.get("attributes"))
         if data is None and (shape is None or dtype is None):

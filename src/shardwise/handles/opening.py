@@ -25,6 +25,7 @@ class StoreArguments(TypedDict, total=False):
     single_writer: bool
     cache_bytes: int | str
     max_memory: int | str | None
+    max_overfetch: float | None
 
 
 class OpenArguments(StoreArguments, total=False):

@@ -59,16 +59,20 @@ def _open(
     storage_options: Mapping[str, Any] | None = None,
     cache_bytes: int | str = 0,
     max_memory: int | str | None = None,
+    max_overfetch: float | None = None,
     drop_variables: str | Iterable[str] | None = None,
     **decoding: Any,
 ) -> dict[str, xarray.Dataset]:
     dropped = {drop_variables} if isinstance(drop_variables, str) else set(drop_variables or ())
 
     async def fetch() -> dict[str, _Contents]:
-        options = {"cache_bytes": cache_bytes, "max_memory": max_memory}
-        root = await open_group(
-            url, "r", consolidated, options | {"storage_options": storage_options}
-        )
+        options = {
+            "storage_options": storage_options,
+            "cache_bytes": cache_bytes,
+            "max_memory": max_memory,
+            "max_overfetch": max_overfetch,
+        }
+        root = await open_group(url, "r", consolidated, options)
         if not isinstance(top := await root.member(group or ""), GroupHandle):
             raise InvalidArgumentError(f"{top.store.url}: is an array, not a group")
         groups = await _walk(top, "", dropped, recursive)

@@ -1,6 +1,7 @@
 """Byte ranges, merged and split for a link."""
 
 import itertools
+import math
 from typing import NamedTuple
 
 import numpy as np
@@ -35,6 +36,18 @@ def merge(starts: Ints, stops: Ints, gap: int, longest: int) -> list[Span]:
             for a, b in itertools.pairwise(cuts)
         ]
     return spans
+
+
+def widest_gap(starts: Ints, stops: Ints, max_overfetch: float) -> int:
+    """The most that `merge` may join across, to span at most that many times the needed bytes."""
+    if math.isinf(max_overfetch) or len(starts) < 2:
+        return 2**62
+    reach = np.maximum.accumulate(stops)
+    gaps = np.sort((starts[1:] - reach[:-1]).clip(0))
+    wasted = gaps.cumsum()
+    needed = max(1, int(reach[-1] - starts[0] - wasted[-1]))
+    affordable = int(wasted.searchsorted((max_overfetch - 1) * needed, "right"))
+    return int(gaps[affordable]) - 1 if affordable < len(gaps) else 2**62
 
 
 def split(start: int, stop: int, longest: int) -> list[tuple[int, int]]:

@@ -1,5 +1,9 @@
 """How much of a shard to ask for at first: its index alone, or all of it."""
 
+import math
+
+import numpy as np
+
 from shardwise.source.demand import Demand
 from shardwise.source.objects import Objects
 from shardwise.traffic.channel import Endpoint
@@ -12,12 +16,13 @@ WAGER = 768 << 10
 
 
 class FirstRequest:
-    def __init__(self, objects: Objects, endpoint: Endpoint) -> None:
+    def __init__(self, objects: Objects, endpoint: Endpoint, max_overfetch: float) -> None:
         self._metadata, self._link, self._limiter = (
             objects.metadata,
             endpoint.link,
             endpoint.limiter,
         )
+        self._capped = math.isfinite(max_overfetch)
         self._typical_size: float | None = None
 
     def note_size(self, size: int) -> None:
@@ -37,7 +42,11 @@ class FirstRequest:
         assert sharding
         if size > LARGEST_WHOLE:
             return sharding.index_size, 0
-        needed = size * min(1, len(demand.cells) / self._metadata.cells_in_bounds(demand.tile))
+        cells = self._metadata.cells_in_bounds(demand.tile)
+        # Without its index, nobody knows how large the chunks are that would come unasked.
+        if self._capped and len(np.unique(demand.cells)) < cells:
+            return sharding.index_size, 0
+        needed = size * min(1, len(demand.cells) / cells)
         waste, rate = size - needed, link.rate
         if not link.rate_is_measured and waste > needed / 4:
             # A few shards go whole to find out; on a thin link, more would cost dearly.

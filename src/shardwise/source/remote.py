@@ -15,7 +15,7 @@ from shardwise.concurrency.sharing import SharedFetches
 from shardwise.concurrency.tasks import each
 from shardwise.errors import ConflictError, CorruptDataError, NotFoundError
 from shardwise.format.chunk import Ints
-from shardwise.plan.ranges import Span
+from shardwise.plan.ranges import Span, widest_gap
 from shardwise.plan.tiling import Position
 from shardwise.source.demand import (
     INLINE_WORK,
@@ -77,11 +77,13 @@ class _LargerThanGuessedError(Exception):
 class RemoteSource(Source):
     """`keeps_versions` remembers those of unsharded chunks too, for a cache of their values."""
 
-    def __init__(self, objects: Objects, budget: Budget, keeps_versions: bool) -> None:
+    def __init__(
+        self, objects: Objects, budget: Budget, keeps_versions: bool, max_overfetch: float
+    ) -> None:
         super().__init__(objects, budget)
-        self._limiter = self._channel.endpoint.limiter
+        self._limiter, self._max_overfetch = self._channel.endpoint.limiter, max_overfetch
         self._keeps_indexes = objects.ranged or (keeps_versions and not objects.sharding)
-        self._first_request = FirstRequest(objects, self._channel.endpoint)
+        self._first_request = FirstRequest(objects, self._channel.endpoint, max_overfetch)
         self._index_fetches = SharedFetches[tuple[ShardIndex | None, int]]()
         self._ticks = itertools.count(1)
 
@@ -218,7 +220,8 @@ class RemoteSource(Source):
 
     def spans(self, found: Located, count: int) -> Iterable[Span]:
         largest = max(self._budget.capacity // 8, SHORTEST_SPLIT)
-        return batching.spans(self._channel, found.starts, found.stops, count, largest)
+        widest = widest_gap(found.starts, found.stops, self._max_overfetch)
+        return batching.spans(self._channel, found.starts, found.stops, count, largest, widest)
 
     async def _read_chunks(
         self, call: _Call, demand: Demand, pinned: ObjectInfo, found: Located

@@ -16,7 +16,12 @@ STREAMS = 32  # for one long range; at 80 MB/s each, they fill a link of 20 Gbit
 
 
 def spans(
-    channel: Channel, starts: Ints, stops: Ints, alike: int = 1, largest: int = 2**62
+    channel: Channel,
+    starts: Ints,
+    stops: Ints,
+    alike: int = 1,
+    largest: int = 2**62,
+    widest_gap: int = 2**62,
 ) -> Iterator[Span]:
     """Requests for ranges that are sorted by start, of one of `alike` objects being read.
 
@@ -29,7 +34,8 @@ def spans(
     total, done = alike * float((stops - starts).sum(dtype=float)), 0
     while (first := done) < len(starts):
         gap, longest = link.gap(limiter.bottleneck), min(link.longest(total), largest)
-        for start, stop, ranges in merge(starts[first:], stops[first:], gap, longest):
+        planned = merge(starts[first:], stops[first:], min(gap, widest_gap), longest)
+        for start, stop, ranges in planned:
             yield Span(start, stop, slice(done, done := first + ranges.stop))
             if not gap / 2 <= link.gap(limiter.bottleneck) <= gap * 2:
                 break
