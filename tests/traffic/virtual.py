@@ -23,15 +23,13 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def __init__(self):
         self.clock = _Selector()
         super().__init__(self.clock)
-        self.cpu = 0.0
 
     def time(self):
         return self.clock.now
 
     def compute(self, seconds):
-        """As if the process were busy."""
+        """As if the loop were busy."""
         self.clock.now += seconds
-        self.cpu += seconds
 
 
 class _Zeros(Reply):
@@ -76,7 +74,7 @@ def simulate(store, scenario):
     async def main():
         loop = asyncio.get_running_loop()
         async with runtime.lend_loop():
-            endpoint = Endpoint(Link(loop.time, lambda: loop.cpu))
+            endpoint = Endpoint(Link(loop.time))
             endpoint.retry.uniform = lambda low, high: (low + high) / 2
             runtime.current().shared(("endpoint", store.endpoint), lambda: endpoint)
             channel = Channel(store)

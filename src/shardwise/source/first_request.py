@@ -13,6 +13,9 @@ LARGEST_WHOLE = 16 << 20  # past it, one stream takes many times the round trip 
 # Needless bytes that a call may risk on a link whose rate is not yet known: enough to measure it,
 # and a tenth of a second on a link of 60 Mbit/s.
 WAGER = 768 << 10
+# Needless bytes are paid for, and slow down other readers. They must save this many times the
+# time that they take.
+BYTE_PRICE = 3
 
 
 class FirstRequest:
@@ -36,6 +39,12 @@ class FirstRequest:
             return int(self._typical_size)
         return self._metadata.object_bytes // (1 if self._metadata.codec.chain.exact else 2)
 
+    def requests_after_index(self, demand: Demand) -> int:
+        """A guess from above: each run of wanted chunks takes one, unless the gaps are short."""
+        wanted, gap = len(demand.cells), self._link.gap(self._limiter.limit)
+        runs = min(wanted, max(self._metadata.cells - wanted, 0) + 1)
+        return min(runs, self.expected_size // max(gap, 1) + 1)
+
     def length(self, demand: Demand, shards: int, wagered: float) -> tuple[int, float]:
         """Enough for the whole shard if that beats two round trips; and the bytes that wastes."""
         sharding, link, size = self._metadata.sharding, self._link, self.expected_size
@@ -56,6 +65,7 @@ class FirstRequest:
         whole = max(size / link.stream_rate, shards * size / rate)
         split = min(needed, link.longest(shards * needed))
         each_more = needed / rate + link.request_cost(self._limiter.bottleneck)
+        whole += (BYTE_PRICE - 1) * shards * waste / rate
         if whole > link.latency + max(split / link.stream_rate, shards * each_more):
             return sharding.index_size, 0
         return min(sharding.largest, 2 * size + sharding.index_size + (1 << 16)), waste

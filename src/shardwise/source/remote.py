@@ -1,5 +1,6 @@
 """Objects behind a link: index, ranges and requests, each shard at its own pace."""
 
+import asyncio
 import contextlib
 import functools
 import itertools
@@ -13,6 +14,7 @@ from shardwise.concurrency.budget import Budget, Lease, Use
 from shardwise.concurrency.gate import Gate
 from shardwise.concurrency.sharing import SharedFetches
 from shardwise.concurrency.tasks import each
+from shardwise.concurrency.waiting import cancel_all
 from shardwise.errors import ConflictError, CorruptDataError, NotFoundError
 from shardwise.format.chunk import Ints
 from shardwise.plan.ranges import Span, widest_gap
@@ -46,6 +48,9 @@ class _Call:
         self.share = Gate(budget.capacity // 3)
         self.active = self.requests = 0
         self.wagered = 0.0
+        self.foreseen = 0
+        """The requests that the indexes under way may lead to."""
+        self.warming: list[asyncio.Task[None]] = []
 
 
 class _Room:
@@ -82,6 +87,7 @@ class RemoteSource(Source):
     ) -> None:
         super().__init__(objects, budget)
         self._limiter, self._max_overfetch = self._channel.endpoint.limiter, max_overfetch
+        self._warmer = self._channel.endpoint.warmer
         self._keeps_indexes = objects.ranged or (keeps_versions and not objects.sharding)
         self._first_request = FirstRequest(objects, self._channel.endpoint, max_overfetch)
         self._index_fetches = SharedFetches[tuple[ShardIndex | None, int]]()
@@ -96,7 +102,10 @@ class RemoteSource(Source):
 
     async def read(self, demands: Iterable[Demand], count: int) -> None:
         call = _Call(next(self._ticks), count, self._budget)
-        await each(functools.partial(self._read_object, call), demands, lambda: self.width)
+        try:
+            await each(functools.partial(self._read_object, call), demands, lambda: self.width)
+        finally:
+            await cancel_all(call.warming)
 
     async def _read_object(self, call: _Call, demand: Demand) -> None:
         call.active += 1
@@ -156,6 +165,8 @@ class RemoteSource(Source):
             nonlocal left
             length, wager = self._first_request.length(demand, call.count, call.wagered)
             call.wagered += wager
+            if length <= sharding.index_size and self._warmer.pays:
+                self._foresee(call, demand)
             if length <= min(sharding.index_size, FREE_INDEX):
                 return (await self._fetch_index(position, length))[:2]
             async with _Room(call, length):
@@ -183,6 +194,14 @@ class RemoteSource(Source):
         here = (found.starts >= held.start) & (found.stops <= held.size)
         await _deliver(demand, found.pick(here), absent, held)
         return found.pick(~here)
+
+    def _foresee(self, call: _Call, demand: Demand) -> None:
+        async def warm() -> None:  # by now, the call has asked for its other indexes too
+            await self._channel.open_connections(self.objects.key(demand.tile), call.foreseen)
+
+        call.foreseen += self._first_request.requests_after_index(demand)
+        if not call.warming:
+            call.warming.append(asyncio.create_task(warm()))
 
     async def _fetch_index(
         self, position: Position, length: int

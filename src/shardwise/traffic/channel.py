@@ -24,6 +24,7 @@ from shardwise.traffic.limiter import Limiter
 from shardwise.traffic.link import Link
 from shardwise.traffic.retry import Failures, RetryPolicy
 from shardwise.traffic.streams import send_stream
+from shardwise.traffic.warming import Warmer
 
 T = TypeVar("T")
 
@@ -49,9 +50,10 @@ class Stats:
 class Endpoint:
     """What all stores behind one endpoint share."""
 
-    def __init__(self, link: Link | None = None) -> None:
+    def __init__(self, link: Link | None = None, tls: bool = False) -> None:
         self.link = link or Link()
-        self.limiter = Limiter(self.link)
+        self.limiter = Limiter(self.link, tls)
+        self.warmer = Warmer(self.link, self.limiter)
         self.hedger = Hedger(self.link, self.limiter)
         self.retry = RetryPolicy()
 
@@ -69,10 +71,12 @@ class Channel:
         self.store, self.counts, self.single_writer = store, Stats(), single_writer
         self.features = features_of(store)
         self._blocking, self._name = self.features.blocking, ("endpoint", store.endpoint)
+        tls = str(store.endpoint).startswith(("https://", "s3://", "gs://"))
+        self._new_endpoint = lambda: Endpoint(tls=tls)
 
     @property
     def endpoint(self) -> Endpoint:
-        return runtime.current().shared(self._name, Endpoint)
+        return runtime.current().shared(self._name, self._new_endpoint)
 
     @property
     def stats(self) -> Stats:
@@ -135,7 +139,7 @@ class Channel:
             self.counts.hedges += 1
         link = endpoint.link
         began, answered = link.clock(), False
-        cpu = link.cpu_time(began)
+        busy = link.busy_time(began)
         try:
             reply, answered = await self.store.read(key, start, stop, version=version), True
             return reply
@@ -149,7 +153,7 @@ class Channel:
         finally:
             if answered:
                 link.note_first_byte(seconds := link.clock() - began)
-                endpoint.limiter.note_first_byte(seconds, link.cpu_time(began + seconds) - cpu)
+                endpoint.limiter.note_first_byte(seconds, link.busy_time(began + seconds) - busy)
 
     async def open(
         self, key: str, start: int = 0, stop: int | None = None, version: str | None = None
@@ -206,6 +210,15 @@ class Channel:
 
     async def head(self, key: str) -> ObjectInfo:
         return await self._retry(lambda: self.store.head(key))
+
+    async def open_connections(self, key: str, wanted: int) -> None:
+        """For so many requests that will follow those now in flight."""
+
+        async def touch() -> None:
+            self.counts.requests += 1
+            await self.store.head(key)
+
+        await self.endpoint.warmer.open(wanted, touch)
 
     async def require_swap(self, key: str, unversioned: bool = False) -> None:
         """Before a write that is safe only with its condition. Raises `NoConditionsError`."""

@@ -5,9 +5,14 @@ import resource
 import statistics
 
 from shardwise.concurrency.gate import Gate
-from shardwise.traffic.link import REQUEST_CPU, Link
+from shardwise.traffic.link import Link
 
-FEWEST, FEWEST_UNTHROTTLED, FIRST, WIDEST_START = 2, 16, 64, 256
+FEWEST = 2  # so that one straggler does not stop everything
+FEWEST_UNTHROTTLED = 16  # a server that is slow at this many would be slow at fewer
+FIRST = 64  # until a latency is known; few servers refuse that many
+# Seconds of CPU that a new connection adds to each of the first few requests on it. A handshake
+# takes about 1 ms.
+PLAIN_CONNECTING, TLS_CONNECTING = 0.00002, 0.00025
 CAUTION = 3.0  # seconds after a refusal in which the limit creeps and nothing is hedged
 
 
@@ -18,8 +23,9 @@ def _most() -> int:
 
 
 class Limiter(Gate):
-    def __init__(self, link: Link) -> None:
+    def __init__(self, link: Link, tls: bool) -> None:
         self._link, self._most = link, _most()
+        self._connecting = TLS_CONNECTING if tls else PLAIN_CONNECTING
         super().__init__(min(FIRST, self._most))
         self._refused_at = -math.inf
         self._round: list[float] = []
@@ -46,17 +52,17 @@ class Limiter(Gate):
         self.capacity = min(max(limit, FEWEST), self._most)
         self.admit()
 
-    def note_first_byte(self, seconds: float, own_cpu: float) -> None:
-        """`own_cpu` is what this process computed meanwhile: that lag is not the link's."""
+    def note_first_byte(self, seconds: float, busy: float) -> None:
+        """Our loop was `busy` for so long meanwhile: that lag is not the link's."""
         latency = self._link.latency
         if self._link.samples == 1 and not self.throttled:
             # Most reads end before a slow start would: begin with all that we can keep busy.
-            self._set(min(max(latency / REQUEST_CPU, FIRST), WIDEST_START))
+            self._set(max(latency / (self._link.request_cpu + self._connecting), FIRST))
         if not self.reached:
             return  # a limit that is not reached teaches nothing
         if seconds < 1.25 * latency:
             self._grow()
-        self._round.append(seconds - own_cpu)
+        self._round.append(seconds - busy)
         if len(self._round) >= 8 and self._link.clock() - self._round_began > seconds:
             slow = statistics.median(self._round) > 2 * latency + 0.002
             self._slow_rounds = self._slow_rounds + 1 if slow else 0

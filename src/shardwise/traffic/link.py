@@ -5,7 +5,12 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
-REQUEST_CPU = 0.0005  # seconds of our own time that a request costs, whatever its size
+from shardwise.traffic.busy import BusyClock
+
+# Seconds of CPU for a request, whatever its size: the guess until it is measured, and the bounds.
+REQUEST_CPU, LEAST_REQUEST_CPU, MOST_REQUEST_CPU = 0.00015, 0.00005, 0.0005
+CLIENT_SHARE = 1.5  # a request's CPU over the part that our loop spends; the rest is the client's
+COSTED = 256  # requests over which that cost is measured: enough to outweigh a start-up
 FASTEST_RATE = 1e9  # bytes a second; past it, copying is what a needless byte costs
 FLOOR_MEMORY = 10.0  # seconds after which the least latency is learned anew
 LONGEST_LAG = 0.015  # seconds that a finished body may wait for our busy loop
@@ -15,18 +20,15 @@ class Body(NamedTuple):
     size: int
     under_way: int
     began: float
-    cpu: float
+    busy: float
 
 
 class Link:
     """Until bodies have been timed the link is taken for thin, as that mistake is the cheaper."""
 
-    def __init__(
-        self,
-        clock: Callable[[], float] = time.perf_counter,
-        cpu_clock: Callable[[], float] = time.process_time,
-    ) -> None:
-        self.clock, self._cpu_clock, self._cpu = clock, cpu_clock, (-math.inf, 0.0)
+    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
+        self.clock, self.busy_time = clock, BusyClock(clock).read
+        self.request_cpu, self._costed_until = REQUEST_CPU, 0.0
         self.samples = 0
         self._latency, self._typical, self._spread = 0.05, 0.05, 0.0
         self._floors, self._floors_since = [math.inf, math.inf], clock()
@@ -34,17 +36,13 @@ class Link:
         self._carried, self._waited = 250e3, 0.002
         self._under_way = self._timed_bytes = 0
 
-    def cpu_time(self, now: float) -> float:
-        """Of the whole process. Summing over its threads is dear, so it is done now and then."""
-        if now - self._cpu[0] > 0.002:
-            self._cpu = now, self._cpu_clock()
-        return self._cpu[1]
-
     def note_first_byte(self, seconds: float) -> None:
         if (now := self.clock()) - self._floors_since > FLOOR_MEMORY:
             self._floors, self._floors_since = [math.inf, self._floors[0]], now
         self._floors[0] = min(self._floors[0], seconds)
         self.samples += 1
+        if not self.samples % COSTED:
+            self._note_cost(self.busy_time(now))
         if self.samples == 1 or seconds < self._typical / 4:
             self._typical = min(seconds, self._typical) if self.samples > 1 else seconds
         # A straggler counts for little, or it would hide the next one.
@@ -53,10 +51,16 @@ class Link:
         self._spread += 0.1 * (abs(error) - self._spread)
         self._latency = max(min(self._typical, 1.25 * min(self._floors)), 1e-5)
 
+    def _note_cost(self, busy: float) -> None:
+        """The least that is seen counts, since the loop also decodes and opens connections."""
+        cost, self._costed_until = CLIENT_SHARE * (busy - self._costed_until) / COSTED, busy
+        most = MOST_REQUEST_CPU if self.samples == COSTED else self.request_cpu
+        self.request_cpu = min(max(cost, LEAST_REQUEST_CPU), most)
+
     def begin_body(self, size: int) -> Body:
         self._under_way += size
         now = self.clock()
-        return Body(size, self._under_way, now, self.cpu_time(now))
+        return Body(size, self._under_way, now, self.busy_time(now))
 
     def end_body(self, body: Body, complete: bool) -> None:
         """A body takes as long as the link needs for all the bytes that were under way."""
@@ -67,7 +71,7 @@ class Link:
         seconds = now - body.began
         # The first bodies meet our loop at its busiest, and a wrong "thin" would last.
         longest_lag = LONGEST_LAG * (4 if self._timed_bytes < 2e6 else 1)
-        own_lag = min(self.cpu_time(now) - body.cpu, seconds, longest_lag)
+        own_lag = min(self.busy_time(now) - body.busy, seconds, longest_lag)
         self._carried = 0.95 * self._carried + body.under_way
         waited = seconds - own_lag
         one_stream = min(body.size / 50e6, 0.003)  # what it may take even on an empty link
@@ -107,7 +111,7 @@ class Link:
 
     def request_cost(self, limit: float) -> float:
         """Seconds that one more request adds to a long read."""
-        return max(REQUEST_CPU, self.latency / limit)
+        return max(self.request_cpu, self.latency / limit)
 
     def gap(self, limit: float) -> int:
         """The most needless bytes that cost less than a request."""
