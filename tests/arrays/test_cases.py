@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 import shardwise
 from shardwise.concurrency import runtime
 from shardwise.traffic.channel import Endpoint
+from shardwise.traffic.link import Link
 from tests.writing.helpers import counting, create, files, index_of, reopen, with_tensorstore
 
 BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
@@ -259,7 +260,7 @@ def host(request, server, tmp_path):
     def open_array(**more):
         array = shardwise.open_array(url, storage_options=(options or {}) | more)
         name = "endpoint", array._handle.store.backend.endpoint
-        runtime.current().shared(name, Endpoint).retry.first_pause = 1e-5
+        runtime.current().shared(name, lambda: Endpoint(Link())).retry.first_pause = 1e-5
         return array
 
     return open_array

@@ -22,7 +22,7 @@ class SmallLink(Link):
     """Merges and splits requests at the scale of these tiny shards."""
 
     def __init__(self, dice):
-        super().__init__(asyncio.get_running_loop().time)
+        super().__init__(asyncio.get_running_loop().time, cpu_clock=float)
         self._gap, self._longest = dice.choice([0, 40, 1 << 20]), dice.choice([48, 200, 1 << 20])
         self._rate = dice.choice([1e3, 1e9])
 
@@ -65,7 +65,7 @@ class Internals:
             "spools": sum(not spool.closed for spool in self._spools),
         }
 
-    def _endpoint(self, tls):
+    def _endpoint(self, link):
         endpoint = Endpoint(SmallLink(self._dice))
         endpoint.retry.uniform = self._dice.uniform
         endpoint.limiter._most = self._dice.choice([2, 512])

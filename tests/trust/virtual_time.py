@@ -48,22 +48,16 @@ def pause(seconds):
     worker.parent.switch()
 
 
-class VirtualPool(concurrent.futures.Executor):
+class VirtualPool:
     """Work begins a little later, and has its effect later still, as on another thread."""
 
     def __init__(self, dice):
         self._dice = dice
 
-    def submit(self, function, *args):
-        future = concurrent.futures.Future()
-
+    def submit(self, task):
         def run():
-            if future.set_running_or_notify_cancel():
-                pause(self._dice.uniform(0, 0.01))
-                try:
-                    future.set_result(function(*args))
-                except Exception as error:
-                    future.set_exception(error)
+            pause(self._dice.uniform(0, 0.01))
+            task()
 
         def begin():
             worker = _Worker(run)
@@ -71,4 +65,3 @@ class VirtualPool(concurrent.futures.Executor):
             worker.switch()
 
         asyncio.get_running_loop().call_later(self._dice.uniform(0, 0.002), begin)
-        return future

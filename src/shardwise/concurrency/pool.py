@@ -1,11 +1,11 @@
 """The worker threads, which decode, encode and wait for the disk."""
 
-import concurrent.futures
+import functools
 import itertools
 import queue
 import threading
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from shardwise.concurrency.cores import usable_cores
 from shardwise.concurrency.waiting import despite_ctrl_c
@@ -23,27 +23,18 @@ class Pool:
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._unfinished = set[object]()
 
-    def submit(self, function: Callable[..., T], *args: Any) -> concurrent.futures.Future[T]:
-        future: concurrent.futures.Future[T] = concurrent.futures.Future()
-
-        def task() -> None:
-            if future.set_running_or_notify_cancel():
-                try:
-                    future.set_result(function(*args))
-                except BaseException as error:
-                    future.set_exception(error)
-            self._unfinished.discard(future)
-
-        self._unfinished.add(future)
+    def submit(self, task: Callable[[], None]) -> None:
+        """The task must not raise."""
+        self._unfinished.add(task)
         # No more threads than are needed: the allocator keeps freed memory for each of them.
         if len(self._threads) < min(self._size, len(self._unfinished)):
             self._threads.append(start_thread("shardwise-worker", self._serve))
         self._tasks.put(task)
-        return future
 
     def _serve(self) -> None:
         while task := self._tasks.get():
             task()
+            self._unfinished.discard(task)
             del task  # or an idle worker would keep its last buffers
         self._tasks.put(None)
 
@@ -94,7 +85,7 @@ def spread(pool: Pool, function: Callable[[T], object], items: Iterable[T], most
 
     try:
         for busy in helping:
-            pool.submit(assist, busy)
+            pool.submit(functools.partial(assist, busy))
         drain()
         join()
     except BaseException as error:

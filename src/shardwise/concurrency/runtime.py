@@ -15,7 +15,7 @@ from uvloop import new_event_loop
 
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.pool import CORES, Pool, spread, start_thread
-from shardwise.concurrency.waiting import despite_ctrl_c, from_thread
+from shardwise.concurrency.waiting import Steadfast, despite_ctrl_c
 from shardwise.errors import ShardwiseError
 
 T = TypeVar("T")
@@ -80,8 +80,26 @@ class Runtime:
         self, function: Callable[..., T], *args: Any, on_cancel: Callable[[], object] = bool
     ) -> T:
         """Call a function on a worker. Even if cancelled, it is over when this returns."""
-        future = self.pool.submit(function, *args)
-        return await from_thread(future, lambda: future.cancel() or on_cancel())
+        claim, results, errors = threading.Lock(), list[T](), list[BaseException]()
+        # Whichever comes first claims it: the worker, or a cancellation.
+        ended: Steadfast = Steadfast(lambda: ended.end() if claim.acquire(False) else on_cancel())
+
+        def run() -> None:
+            if claim.acquire(False):
+                try:
+                    results.append(function(*args))
+                except BaseException as error:
+                    errors.append(error)
+                ended.end_from_thread()
+
+        self.pool.submit(run)
+        try:
+            await ended
+            if errors:
+                raise errors[0]
+            return results.pop()
+        finally:
+            errors.clear()  # a traceback would hold itself, and its buffers
 
     def spread(
         self, function: Callable[[T], object], items: Iterable[T], most: int = CORES
@@ -173,7 +191,11 @@ class Job(Generic[T]):
             self._running.acquire()
 
     async def finish(self) -> T:
-        return await from_thread(self.start().outcome, self.cancel)
+        self.start().outcome.add_done_callback((ended := Steadfast(self.cancel)).end_from_thread)
+        await ended
+        if self.outcome.cancelled():
+            raise asyncio.CancelledError
+        return self.outcome.result()
 
 
 def inline(coroutine: Coroutine[Any, Any, T]) -> T:

@@ -1,7 +1,6 @@
 """Waiting through a cancellation, so that nothing of a call runs on after it has ended."""
 
 import asyncio
-import concurrent.futures
 import time
 from collections.abc import Callable, Collection, Coroutine
 from typing import Any, TypeVar
@@ -14,20 +13,36 @@ GRACE = 10.0
 STUCK_AFTER = 30  # seconds of cleaning up, after which another Ctrl-C gives up on it
 
 
+class Steadfast(asyncio.Future[None]):
+    """A task that awaits it is cancelled only once it is done. `on_cancel` is called at once."""
+
+    def __init__(self, on_cancel: Callable[[], object]) -> None:
+        super().__init__()
+        self._on_cancel = on_cancel
+
+    def cancel(self, msg: object = None) -> bool:
+        on_cancel, self._on_cancel = self._on_cancel, bool
+        on_cancel()
+        return False  # which makes the task keep its cancellation for when it wakes
+
+    def end(self, *_: object) -> None:
+        self._on_cancel = bool  # which may refer to this future, and to buffers
+        self.set_result(None)
+
+    def end_from_thread(self, *_: object) -> None:
+        if not (loop := self.get_loop()).is_closed():
+            loop.call_soon_threadsafe(self.end)
+
+
 async def wait_out(future: "asyncio.Future[Any]", on_cancel: Callable[[], object] = bool) -> None:
     """Wait until the future is done. A cancellation calls `on_cancel`, and is raised only then."""
-    cancelled = False
-    while not future.done():
-        try:
-            await asyncio.wait([future])
-        except asyncio.CancelledError:
-            if not cancelled:
-                on_cancel()
-            cancelled = True
-    if not future.cancelled():
-        future.exception()  # seen, so that asyncio does not log it
-    if cancelled:
-        raise asyncio.CancelledError
+    try:
+        if not future.done():
+            future.add_done_callback((ended := Steadfast(on_cancel)).end)
+            await ended
+    finally:
+        if future.done() and not future.cancelled():
+            future.exception()  # seen, so that asyncio does not log it
 
 
 async def outlast(
@@ -53,19 +68,6 @@ async def cancel_all(tasks: Collection["asyncio.Future[Any]"]) -> None:
         for task in tasks:
             task.cancel()
         await wait_out(asyncio.gather(*tasks, return_exceptions=True))
-
-
-async def from_thread(future: "concurrent.futures.Future[T]", stop: Callable[[], object]) -> T:
-    """The outcome of another thread's work, which a cancellation asks to `stop`."""
-    loop = asyncio.get_running_loop()
-    ended: asyncio.Future[None] = loop.create_future()
-    future.add_done_callback(
-        lambda _: loop.is_closed() or loop.call_soon_threadsafe(ended.set_result, None)
-    )
-    await wait_out(ended, stop)
-    if future.cancelled():
-        raise asyncio.CancelledError
-    return future.result()
 
 
 def despite_ctrl_c(wait: Callable[[], object]) -> None:

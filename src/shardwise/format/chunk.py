@@ -16,6 +16,7 @@ from shardwise.format.filters import flat_bytes
 
 Ints: TypeAlias = NDArray[np.int64]
 
+MANY = 4  # chunks that are worth a zstd context of their own
 TINY = 4096  # below this many bytes, a call costs more than the work on a chunk
 
 
@@ -160,7 +161,10 @@ class ChunkCodec:
             return repeats, np.full(count, len(piece))
         if not self.chain.steps and not self.stored.hasobject:
             return [self._stored_bytes(stack)], np.full(count, size)
-        pieces = [self.chain.encode(data) for data in self._serialize(stack)]
+        if self._zstd and count >= MANY:
+            pieces = self._zstd.encode_many(self._serialize(stack))
+        else:
+            pieces = [self.chain.encode(data) for data in self._serialize(stack)]
         lengths = np.fromiter(map(len, pieces), np.int64, count)
         return [b"".join(pieces)] if size <= TINY else pieces, lengths
 

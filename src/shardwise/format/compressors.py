@@ -7,7 +7,7 @@ import struct
 import threading
 import zlib
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
 import google_crc32c
@@ -75,12 +75,20 @@ class Zstd(CodecStep):
     def __init__(self, options: Document) -> None:
         self._settings = _level(options, "level", 0, -131072, 22), bool(options.get("checksum"))
 
-    def encode(self, data: Buffer) -> Buffer:
+    def _compressor(self) -> zstandard.ZstdCompressor:
         contexts: dict[Any, zstandard.ZstdCompressor] = _per_thread.__dict__
         if self._settings not in contexts:
             level, checksum = self._settings
             contexts[self._settings] = zstandard.ZstdCompressor(level, write_checksum=checksum)
-        frame = contexts[self._settings].compress(data)
+        return contexts[self._settings]
+
+    def encode_many(self, chunks: Sequence[Buffer]) -> list[Buffer]:
+        """In one call, so that threads need the GIL once for all of them."""
+        frames = self._compressor().multi_compress_to_buffer([*chunks])
+        return [memoryview(frames[at]) for at in range(len(frames))]
+
+    def encode(self, data: Buffer) -> Buffer:
+        frame = self._compressor().compress(data)
         # The library shortens its result but keeps the room for the worst case. A copy frees it.
         return bytes(memoryview(frame)) if 4 * len(frame) < 3 * len(data) else frame
 

@@ -7,15 +7,12 @@ import numpy as np
 from shardwise.source.demand import Demand
 from shardwise.source.objects import Objects
 from shardwise.traffic.channel import Endpoint
-from shardwise.traffic.link import FASTEST_RATE
+from shardwise.traffic.link import BYTE_PRICE, FASTEST_RATE
 
 LARGEST_WHOLE = 16 << 20  # past it, one stream takes many times the round trip that it saves
 # Needless bytes that a call may risk on a link whose rate is not yet known: enough to measure it,
 # and a tenth of a second on a link of 60 Mbit/s.
 WAGER = 768 << 10
-# Needless bytes are paid for, and slow down other readers. They must save this many times the
-# time that they take.
-BYTE_PRICE = 3
 
 
 class FirstRequest:

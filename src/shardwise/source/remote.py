@@ -12,6 +12,7 @@ import numpy as np
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget, Lease, Use
 from shardwise.concurrency.gate import Gate
+from shardwise.concurrency.pool import CORES
 from shardwise.concurrency.sharing import SharedFetches
 from shardwise.concurrency.tasks import each
 from shardwise.concurrency.waiting import cancel_all
@@ -34,9 +35,14 @@ from shardwise.source.source import Source
 from shardwise.store.blocking import BufferHandle, Handle
 from shardwise.store.contract import ObjectInfo
 from shardwise.traffic import batching
+from shardwise.traffic.channel import RefusedError
 
 FREE_INDEX = 64 << 10  # bytes of an index that waits for no memory; the request limit bounds those
 SHORTEST_SPLIT = 64 << 10  # however small the budget
+BUSY = 4  # requests in flight; with fewer, the loop would only wait for the worker
+# Bytes that a busy loop decodes as quickly as it hands them over. Two cores are filled by the
+# loop and the HTTP client alone.
+BUSY_INLINE_WORK = 16 << 10 if CORES > 2 else INLINE_WORK
 
 
 class _Call:
@@ -51,6 +57,8 @@ class _Call:
         self.foreseen = 0
         """The requests that the indexes under way may lead to."""
         self.warming: list[asyncio.Task[None]] = []
+        self.refused: Gate | None = None
+        """Where objects wait to be planned anew, once a throttle has shown itself."""
 
 
 class _Room:
@@ -87,7 +95,7 @@ class RemoteSource(Source):
     ) -> None:
         super().__init__(objects, budget)
         self._limiter, self._max_overfetch = self._channel.endpoint.limiter, max_overfetch
-        self._warmer = self._channel.endpoint.warmer
+        self._link, self._warmer = self._channel.endpoint.link, self._channel.endpoint.warmer
         self._keeps_indexes = objects.ranged or (keeps_versions and not objects.sharding)
         self._first_request = FirstRequest(objects, self._channel.endpoint, max_overfetch)
         self._index_fetches = SharedFetches[tuple[ShardIndex | None, int]]()
@@ -103,9 +111,14 @@ class RemoteSource(Source):
     async def read(self, demands: Iterable[Demand], count: int) -> None:
         call = _Call(next(self._ticks), count, self._budget)
         try:
-            await each(functools.partial(self._read_object, call), demands, lambda: self.width)
+            await each(functools.partial(self._read_object, call), demands, self._objects_at_once)
         finally:
             await cancel_all(call.warming)
+
+    def _objects_at_once(self) -> int:
+        """More than there are slots, or the last few indexes would add round trips of their own."""
+        ahead = self.objects.ranged and not self._limiter.throttled
+        return self._limiter.limit * (2 if ahead else 1)
 
     async def _read_object(self, call: _Call, demand: Demand) -> None:
         call.active += 1
@@ -115,9 +128,19 @@ class RemoteSource(Source):
                     return await self._read_pinned(call, demand)
                 except ConflictError:
                     self._budget.uncache((self._cache_name, demand.tile))
-            await self._read_whole(call, demand, at_once=True)
+            return await self._read_whole(call, demand, at_once=True)
+        except RefusedError:
+            call.refused = call.refused or Gate(0)
         finally:
             call.active -= 1
+        # Requests are dear now, so the whole shard may pay. Decide that when its turn has come.
+        call.refused.capacity = self.width
+        await call.refused.acquire()
+        try:
+            await self._read_object(call, demand)
+        finally:
+            call.refused.capacity = self.width
+            call.refused.release()
 
     async def _read_pinned(self, call: _Call, demand: Demand) -> None:
         """Raises `ConflictError` if the object is not the one that its index came from."""
@@ -129,7 +152,7 @@ class RemoteSource(Source):
         else:
             index, found = await self._share_index(call, demand)
         if index is None:
-            return await _deliver(demand, NOTHING, np.arange(len(demand.cells)), None)
+            return await self._deliver(demand, NOTHING, np.arange(len(demand.cells)), None)
         if found is None:
             try:
                 found, absent = self._locate(demand, index)
@@ -138,7 +161,7 @@ class RemoteSource(Source):
                     raise ConflictError from None  # look again: the shard may have been repaired
                 raise
             if len(absent):
-                await _deliver(demand, NOTHING, absent, None)
+                await self._deliver(demand, NOTHING, absent, None)
         pinned, trusted = ObjectInfo(index.size, index.version), index.asked_at > call.began
         del index  # it may be large, and is no longer paid for
         if len(found.entries):
@@ -168,7 +191,7 @@ class RemoteSource(Source):
             if length <= sharding.index_size and self._warmer.pays:
                 self._foresee(call, demand)
             if length <= min(sharding.index_size, FREE_INDEX):
-                return (await self._fetch_index(position, length))[:2]
+                return (await self._fetch_index(position, length, call.refused is not None))[:2]
             async with _Room(call, length):
                 index, asked_at, held = await self._fetch_index(position, length)
                 if index and held and len(held.data) > sharding.index_size:
@@ -179,7 +202,12 @@ class RemoteSource(Source):
             return index, asked_at
 
         while True:
-            index, asked_at = await self._index_fetches.get(position, fetch)
+            try:
+                index, asked_at = await self._index_fetches.get(position, fetch)
+            except RefusedError:
+                if call.refused:  # it may hold a turn, and must not wait for another
+                    continue
+                raise
             if own_errors:
                 raise own_errors.pop()
             # An older answer does only if a version can show that it still holds.
@@ -192,7 +220,7 @@ class RemoteSource(Source):
         """Returns the rest."""
         found, absent = self._locate(demand, index)
         here = (found.starts >= held.start) & (found.stops <= held.size)
-        await _deliver(demand, found.pick(here), absent, held)
+        await self._deliver(demand, found.pick(here), absent, held)
         return found.pick(~here)
 
     def _foresee(self, call: _Call, demand: Demand) -> None:
@@ -204,13 +232,14 @@ class RemoteSource(Source):
             call.warming.append(asyncio.create_task(warm()))
 
     async def _fetch_index(
-        self, position: Position, length: int
+        self, position: Position, length: int, insist: bool = True
     ) -> tuple[ShardIndex | None, int, BufferHandle | None]:
         sharding, asked_at = self.objects.sharding, next(self._ticks)
         assert sharding
+        key = self.objects.key(position)
         bounds = (0, length) if sharding.at_start else (-length, None)
         try:
-            data, start, info = await self._channel.fetch(self.objects.key(position), *bounds)
+            data, start, info = await self._channel.fetch(key, *bounds, insist=insist)
         except NotFoundError:
             return None, asked_at, None
         size = start + len(data) if info.size is None and not sharding.at_start else info.size
@@ -254,7 +283,7 @@ class RemoteSource(Source):
             fetch = batching.fetch_long if one_chunk else batching.fetch_exactly
             async with _Room(call, stop - start) as room:
                 data = await fetch(self._channel, key, start, stop, pinned, room.patience)
-                await _deliver(demand, some, NO_ENTRIES, BufferHandle(data, pinned.version, start))
+                await self._deliver(demand, some, NO_ENTRIES, BufferHandle(data, pinned.version, start))
 
         await each(read_span, self.spans(found, call.count), lambda: -(-self.width // call.active))
 
@@ -273,11 +302,11 @@ class RemoteSource(Source):
                     size = max(error.args[0], 2 * size)
                     continue
                 if held is None:
-                    return await _deliver(demand, NOTHING, np.arange(len(demand.cells)), None)
+                    return await self._deliver(demand, NOTHING, np.arange(len(demand.cells)), None)
                 size, work = held.size, unwrapped
-                held, index = await _run(work, self.objects.open_up, position, held)
+                held, index = await self._run(work, self.objects.open_up, position, held)
                 self._note(position, index := index._replace(asked_at=asked_at), size)
-                return await _deliver(demand, *self._locate(demand, index), held)
+                return await self._deliver(demand, *self._locate(demand, index), held)
 
     async def open_whole(self, position: Position, size: int, lease: Lease) -> Handle | None:
         return await self._fetch_whole(position, size, lease, 0.1, at_once=False, insist=True)
@@ -307,13 +336,14 @@ class RemoteSource(Source):
             return None
         return BufferHandle(data, info.version)
 
+    async def _deliver(
+        self, demand: Demand, found: Located, absent: Ints, held: Handle | None
+    ) -> None:
+        work = (len(found.entries) + len(absent) / 8) * demand.work  # filling is quick
+        await self._run(work, deliver, demand, found, absent, held)
 
-async def _deliver(demand: Demand, found: Located, absent: Ints, held: Handle | None) -> None:
-    work = (len(found.entries) + len(absent) / 8) * demand.work  # filling is quicker than decoding
-    await _run(work, deliver, demand, found, absent, held)
-
-
-async def _run(work: float, function: Callable[..., Any], *args: Any) -> Any:
-    if work <= INLINE_WORK:
-        return function(*args)
-    return await runtime.current().work(function, *args)
+    async def _run(self, work: float, function: Callable[..., Any], *args: Any) -> Any:
+        """The loop is the one thread that all requests need, so it is spared when it has others."""
+        if work <= (BUSY_INLINE_WORK if self._limiter.used > BUSY else INLINE_WORK):
+            return self._link.uncosted(function, *args)
+        return await runtime.current().work(function, *args)

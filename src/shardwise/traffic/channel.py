@@ -50,12 +50,16 @@ class Stats:
 class Endpoint:
     """What all stores behind one endpoint share."""
 
-    def __init__(self, link: Link | None = None, tls: bool = False) -> None:
-        self.link = link or Link()
-        self.limiter = Limiter(self.link, tls)
+    def __init__(self, link: Link) -> None:
+        self.link = link
+        self.limiter = Limiter(self.link)
         self.warmer = Warmer(self.link, self.limiter)
         self.hedger = Hedger(self.link, self.limiter)
         self.retry = RetryPolicy()
+
+
+class RefusedError(Exception):
+    """A request was throttled, and its pause is over. Its sender wanted to think again."""
 
 
 class Fetched(NamedTuple):
@@ -72,7 +76,7 @@ class Channel:
         self.features = features_of(store)
         self._blocking, self._name = self.features.blocking, ("endpoint", store.endpoint)
         tls = str(store.endpoint).startswith(("https://", "s3://", "gs://"))
-        self._new_endpoint = lambda: Endpoint(tls=tls)
+        self._new_endpoint = lambda: Endpoint(Link(tls=tls))
 
     @property
     def endpoint(self) -> Endpoint:
@@ -100,6 +104,7 @@ class Channel:
         patience: float = 0.0,
         slots: int = 1,
         requests: int = 1,
+        insist: bool = True,
     ) -> T:
         if self._blocking:
             self.counts.requests += requests
@@ -113,9 +118,12 @@ class Channel:
                 return await attempt()
             except TransientError as error:
                 pause = self.pause_after(error, failed := failed or Failures())
+                again = insist or not isinstance(error, ThrottledError)
             finally:
                 limiter.release(slots)
             await asyncio.sleep(pause)
+            if not again:
+                raise RefusedError
 
     def _first_byte(
         self, key: str, start: int, stop: int | None, version: str | None
@@ -169,8 +177,12 @@ class Channel:
         version: str | None = None,
         patience: float = 0.0,
         check: Callable[[int], object] | None = None,
+        insist: bool = True,
     ) -> Fetched:
-        """One request and its body. `check` sees the object's size first, and may raise."""
+        """One request and its body. `check` sees the object's size first, and may raise.
+
+        Unless it is to `insist`, a throttled request raises `RefusedError`.
+        """
 
         async def attempt() -> Fetched:
             reply = await self._first_byte(key, start, stop, version)
@@ -191,7 +203,7 @@ class Channel:
             self.counts.bytes += len(data)
             return Fetched(data, reply.start, reply.info)
 
-        return await self._retry(attempt, patience)
+        return await self._retry(attempt, patience, insist=insist)
 
     async def fetch_file(
         self, key: str, check: Callable[[int], object]

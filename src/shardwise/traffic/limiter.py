@@ -5,14 +5,16 @@ import resource
 import statistics
 
 from shardwise.concurrency.gate import Gate
-from shardwise.traffic.link import Link
+from shardwise.traffic.link import LOOP_SHARE, Link
 
 FEWEST = 2  # so that one straggler does not stop everything
 FEWEST_UNTHROTTLED = 16  # a server that is slow at this many would be slow at fewer
 FIRST = 64  # until a latency is known; few servers refuse that many
+WIDEST_START = 384  # connections; opening more at once takes longer than a distant round trip
 # Seconds of CPU that a new connection adds to each of the first few requests on it. A handshake
 # takes about 1 ms.
 PLAIN_CONNECTING, TLS_CONNECTING = 0.00002, 0.00025
+TLS_STEP = 1 / 8  # of growth for each prompt answer: a handshake costs as much as several requests
 CAUTION = 3.0  # seconds after a refusal in which the limit creeps and nothing is hedged
 
 
@@ -23,9 +25,9 @@ def _most() -> int:
 
 
 class Limiter(Gate):
-    def __init__(self, link: Link, tls: bool) -> None:
+    def __init__(self, link: Link) -> None:
         self._link, self._most = link, _most()
-        self._connecting = TLS_CONNECTING if tls else PLAIN_CONNECTING
+        self._connecting = TLS_CONNECTING if link.tls else PLAIN_CONNECTING
         super().__init__(min(FIRST, self._most))
         self._refused_at = -math.inf
         self._round: list[float] = []
@@ -57,7 +59,8 @@ class Limiter(Gate):
         latency = self._link.latency
         if self._link.samples == 1 and not self.throttled:
             # Most reads end before a slow start would: begin with all that we can keep busy.
-            self._set(max(latency / (self._link.request_cpu + self._connecting), FIRST))
+            each = LOOP_SHARE * self._link.request_cpu + self._connecting
+            self._set(min(max(latency / each, FIRST), WIDEST_START))
         if not self.reached:
             return  # a limit that is not reached teaches nothing
         if seconds < 1.25 * latency:
@@ -76,7 +79,8 @@ class Limiter(Gate):
             self._grow()
 
     def _grow(self) -> None:
-        self._set(self.capacity + (1 / self.capacity if self.throttled else 1))
+        step = TLS_STEP if self._link.tls else 1
+        self._set(self.capacity + (1 / self.capacity if self.throttled else step))
 
     def note_refusal(self) -> None:
         """Over a round trip the limit falls to the number of requests that were accepted.

@@ -3,13 +3,18 @@
 import math
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from shardwise.traffic.busy import BusyClock
 
+T = TypeVar("T")
+
 # Seconds of CPU for a request, whatever its size: the guess until it is measured, and the bounds.
-REQUEST_CPU, LEAST_REQUEST_CPU, MOST_REQUEST_CPU = 0.00015, 0.00005, 0.0005
-CLIENT_SHARE = 1.5  # a request's CPU over the part that our loop spends; the rest is the client's
+REQUEST_CPU, LEAST_REQUEST_CPU, MOST_REQUEST_CPU = 0.0003, 0.0001, 0.001
+LOOP_SHARE = 0.5  # of that CPU; the rest is spent by the HTTP client's threads
+# Needless bytes are paid for, and slow down other readers. They must save this many times the
+# time that they take.
+BYTE_PRICE = 3
 COSTED = 256  # requests over which that cost is measured: enough to outweigh a start-up
 FASTEST_RATE = 1e9  # bytes a second; past it, copying is what a needless byte costs
 FLOOR_MEMORY = 10.0  # seconds after which the least latency is learned anew
@@ -26,7 +31,13 @@ class Body(NamedTuple):
 class Link:
     """Until bodies have been timed the link is taken for thin, as that mistake is the cheaper."""
 
-    def __init__(self, clock: Callable[[], float] = time.perf_counter) -> None:
+    def __init__(
+        self,
+        clock: Callable[[], float] = time.perf_counter,
+        cpu_clock: Callable[[], float] = time.thread_time,
+        tls: bool = False,
+    ) -> None:
+        self.tls, self._cpu_clock = tls, cpu_clock
         self.clock, self.busy_time = clock, BusyClock(clock).read
         self.request_cpu, self._costed_until = REQUEST_CPU, 0.0
         self.samples = 0
@@ -41,8 +52,8 @@ class Link:
             self._floors, self._floors_since = [math.inf, self._floors[0]], now
         self._floors[0] = min(self._floors[0], seconds)
         self.samples += 1
-        if not self.samples % COSTED:
-            self._note_cost(self.busy_time(now))
+        if self.samples % COSTED == 1:
+            self._note_cost()
         if self.samples == 1 or seconds < self._typical / 4:
             self._typical = min(seconds, self._typical) if self.samples > 1 else seconds
         # A straggler counts for little, or it would hide the next one.
@@ -50,12 +61,24 @@ class Link:
         self._typical += weight * error
         self._spread += 0.1 * (abs(error) - self._spread)
         self._latency = max(min(self._typical, 1.25 * min(self._floors)), 1e-5)
+        if self.samples == 1 and self.tls:  # the handshake took about as long as the request
+            self._latency /= 2
 
-    def _note_cost(self, busy: float) -> None:
-        """The least that is seen counts, since the loop also decodes and opens connections."""
-        cost, self._costed_until = CLIENT_SHARE * (busy - self._costed_until) / COSTED, busy
-        most = MOST_REQUEST_CPU if self.samples == COSTED else self.request_cpu
-        self.request_cpu = min(max(cost, LEAST_REQUEST_CPU), most)
+    def _note_cost(self) -> None:
+        """The least that is seen counts, since the loop also plans and opens connections."""
+        began, self._costed_until = self._costed_until, self._cpu_clock()
+        if self.samples > 1:
+            most = MOST_REQUEST_CPU if self.samples < 2 * COSTED else self.request_cpu
+            cost = (self._costed_until - began) / COSTED / LOOP_SHARE
+            self.request_cpu = min(max(cost, LEAST_REQUEST_CPU), most)
+
+    def uncosted(self, function: Callable[..., T], *args: Any) -> T:
+        """Do work on the loop that fewer requests would not save, such as decoding."""
+        began = self._cpu_clock()
+        try:
+            return function(*args)
+        finally:
+            self._costed_until += self._cpu_clock() - began
 
     def begin_body(self, size: int) -> Body:
         self._under_way += size
@@ -71,7 +94,9 @@ class Link:
         seconds = now - body.began
         # The first bodies meet our loop at its busiest, and a wrong "thin" would last.
         longest_lag = LONGEST_LAG * (4 if self._timed_bytes < 2e6 else 1)
-        own_lag = min(self.busy_time(now) - body.busy, seconds, longest_lag)
+        busy = self.busy_time(now) - body.busy
+        # If the loop hardly rested, it was the loop that held things up, however long that took.
+        own_lag = min(busy, seconds if busy > 0.9 * seconds else longest_lag)
         self._carried = 0.95 * self._carried + body.under_way
         waited = seconds - own_lag
         one_stream = min(body.size / 50e6, 0.003)  # what it may take even on an empty link
@@ -115,7 +140,8 @@ class Link:
 
     def gap(self, limit: float) -> int:
         """The most needless bytes that cost less than a request."""
-        return int(min(self.request_cost(limit) * self.rate, self.latency * self.stream_rate))
+        worth = self.request_cost(limit) * self.rate / BYTE_PRICE
+        return int(min(worth, self.latency * self.stream_rate))
 
     def longest(self, total: float) -> int:
         """The size of request for reading `total` bytes: enough streams to fill a fat link."""

@@ -1,6 +1,5 @@
 """Opening connections to a distant endpoint ahead of the requests that will need them."""
 
-import contextlib
 import math
 from collections.abc import Awaitable, Callable
 
@@ -28,7 +27,7 @@ class Warmer:
         return self._link.latency > FAR and not self._limiter.throttled
 
     async def open(self, wanted: int, touch: Callable[[], Awaitable[object]]) -> None:
-        """See to it that so many are open. These requests take no slot, and may fail."""
+        """See to it that so many are open. These requests may fail."""
         now, wanted = self._link.clock(), min(wanted, self._limiter.limit)
         if now - self._needed_at > KEPT:
             self._opened = 0
@@ -38,10 +37,13 @@ class Warmer:
         self._opened = wanted
 
         async def connect(_: int) -> None:
-            with contextlib.suppress(ShardwiseError):
-                try:
-                    await touch()
-                except ThrottledError:
+            await self._limiter.acquire()  # or later requests would open yet more
+            try:
+                await touch()
+            except ShardwiseError as error:
+                if isinstance(error, ThrottledError):
                     self._limiter.note_refusal()
+            finally:
+                self._limiter.release()
 
         await each(connect, range(wanted - in_use), lambda: wanted)

@@ -81,7 +81,7 @@ class BucketClients(DeclaringStore):
         ignored = ("SERVICE_ACCOUNT", *(() if self._address else self._address_variables))
         self._environment = environment.snapshot(without=ignored)
         described = repr((self._given, self._address, sorted(self._environment.items())))
-        self._identity = hashlib.sha256(described.encode()).digest()
+        self._identity = hashlib.blake2s(described.encode()).digest()  # needs no OpenSSL set-up
         self._claim = Claim(Connection, self._identity)
         self._forwarded: forwarding.Forwarded | None = None
 

@@ -19,6 +19,7 @@ from shardwise.store.remote import SILENCE_TIMEOUT, GaveUpError, changed, empty_
 
 _STREAM_PIECE = 256 << 10
 _SMALL_BODY = 2 * MIN_PART  # up to here, one PUT beats the three round trips of a multipart upload
+_JOINED = 512 << 10  # bytes that cost less to copy than to send as many buffers
 _SLOWEST_UPLOAD = 32 << 10  # bytes a second
 # Equal bytes have equal ETags, so one may come back; but then Last-Modified, in seconds, moves on.
 _STUCK_AFTER = 3.0
@@ -216,8 +217,10 @@ class BucketStore(BucketClients):
     ) -> str | None:
         client = await self._client("write")
         mode: Any = "create" if if_absent else version and {self._version_field: version}
+        if (size := sum(map(len, buffers))) <= _JOINED:
+            buffers = [b"".join(buffers)]
         try:
-            async with asyncio.timeout(120 + sum(map(len, buffers)) / _SLOWEST_UPLOAD):
+            async with asyncio.timeout(120 + size / _SLOWEST_UPLOAD):
                 result = await obstore.put_async(
                     client,
                     key,
