@@ -4,6 +4,7 @@ import inspect
 import pytest
 
 from shardwise.concurrency import runtime
+from shardwise.store.bucket import extension
 from tests.support.server import Server
 
 
@@ -19,6 +20,18 @@ def pytest_pycollect_makeitem(collector, name, obj):
 
     setattr(collector.obj, name, blocking)
     return collector.ihook.pytest_pycollect_makeitem(collector=collector, name=name, obj=blocking)
+
+
+@pytest.fixture(scope="session")
+def copy_of_obstore():
+    return extension._load_copy("tests")
+
+
+@pytest.fixture(params=["original", "copy"])
+def either_obstore(request, monkeypatch):
+    """Runs a test again on a copy of obstore, as a forked child has."""
+    if request.param == "copy":
+        monkeypatch.setattr(extension, "obstore", request.getfixturevalue("copy_of_obstore"))
 
 
 @pytest.fixture

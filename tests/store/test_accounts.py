@@ -11,7 +11,6 @@ from datetime import UTC, datetime, timedelta
 import pytest
 
 from shardwise import errors
-from shardwise.store.bucket.fork import forwarding
 from shardwise.store.registry import open_backend
 from tests.store.helpers import DATA, backend, fetch
 from tests.support.objects import Answer, error
@@ -101,7 +100,7 @@ async def test_an_instance_role_is_used(server, place, instance):
     assert await signer(server, place) == ("role", "us-east-1")
 
 
-async def test_a_silent_metadata_service_means_anonymous(server, place, instance):
+async def test_a_silent_metadata_service_means_anonymous(server, place, instance, either_obstore):
     server.inject(600.0, key="api/token")
     assert await signer(server, place) is None
     server.inject(403, key="data/k")
@@ -167,11 +166,9 @@ async def test_secrets_are_never_shown(server):
         assert "hush" not in str(caught.value)
 
 
-@pytest.mark.parametrize("forwarded", [False, True])
 async def test_a_store_keeps_the_endpoint_and_keys_that_it_was_opened_with(
-    server, other, monkeypatch, forwarded
+    server, other, monkeypatch, either_obstore
 ):
-    monkeypatch.setattr(forwarding, "obstore_hangs", forwarded)
     stores = []
     for host, secret in [(server, "hush-1"), (other, "hush-1"), (other, "hush-2")]:
         monkeypatch.setenv("AWS_ENDPOINT_URL_S3", host.address)

@@ -6,7 +6,6 @@ import pytest
 
 from shardwise import errors
 from shardwise.store.bucket import store as bucket
-from shardwise.store.bucket.fork import forwarding
 from shardwise.store.contract import NoConditionsError
 from shardwise.traffic.folder import resolve
 from tests.store.helpers import DATA, Stream, backend
@@ -78,12 +77,8 @@ async def test_a_cache_that_shows_an_old_version_is_named(server, kind, monkeypa
     assert server.get(key) == b"new"
 
 
-@pytest.mark.parametrize("forwarded", [False, True])
 @pytest.mark.parametrize("habit", ["honoured", "unquoted", "ignored", "unimplemented"])
-async def test_one_probe_serves_all_callers_and_leaves_nothing(
-    server, habit, forwarded, monkeypatch
-):
-    monkeypatch.setattr(forwarding, "obstore_hangs", forwarded)
+async def test_one_probe_serves_all_callers_and_leaves_nothing(server, habit, either_obstore):
     server.conditions = habit
     await channel(server, single_writer=True).require_swap("data/c/0")
     assert server.probes == []

@@ -7,17 +7,19 @@ import random
 import pytest
 
 from shardwise.errors import ConflictError, NotFoundError, NotListableError, ReadOnlyError
-from shardwise.store.bucket.fork.forwarding import Forwarded
+from shardwise.store.bucket import extension
 from tests.store.helpers import DATA, MIB, Stream, backend, fetch
 
-WRITABLE = ["memory", "local", "s3", "seaweedfs", "s3-double", "gcs", "forwarded"]
+WRITABLE = ["memory", "local", "s3", "seaweedfs", "s3-double", "gcs", "copy"]
 LARGE = random.Random(1).randbytes(11 * MIB)
 
 
 @pytest.fixture(params=[*WRITABLE, "http"])
-def subject(request, tmp_path):
+def subject(request, tmp_path, monkeypatch):
     """A store, a key, and a way to put an object there."""
     kind = request.param
+    if kind == "copy":  # of obstore, as in a forked child
+        monkeypatch.setattr(extension, "obstore", request.getfixturevalue("copy_of_obstore"))
     if kind in ("memory", "local"):
         place = (f"memory://{tmp_path.name}/data" if kind == "memory" else tmp_path, None)
     elif kind in ("s3", "seaweedfs"):
@@ -32,7 +34,6 @@ def subject(request, tmp_path):
     if kind == "http":
         writer = backend(server.s3())[0]
         return store, key, lambda key, data: writer.write(key.removeprefix("web/"), data)
-    store = Forwarded(store) if kind == "forwarded" else store
     return store, key, store.write
 
 
@@ -135,7 +136,7 @@ async def test_conditional_writes(subject, wrap):
     assert await fetch(store, key) == b"2"
 
 
-@pytest.mark.parametrize("subject", ["s3", "seaweedfs", "gcs", "forwarded"], indirect=True)
+@pytest.mark.parametrize("subject", ["s3", "seaweedfs", "gcs", "copy"], indirect=True)
 async def test_a_store_with_conditions_passes_the_check_and_keeps_nothing_of_it(subject):
     store, key, _ = subject
     await store.check_conditions(f"{key}/c")
@@ -191,14 +192,13 @@ async def test_delete_and_list(subject):
 
 
 @pytest.mark.parametrize("kind", ["s3", "gcs"])
-async def test_a_listing_of_many_pages_leaves_out_folder_markers(server, kind):
+async def test_a_listing_of_many_pages_leaves_out_folder_markers(server, kind, either_obstore):
     store, _ = backend(getattr(server, kind)())
     keys = {f"data/{n}" for n in range(2100)}
     for key in [*keys, "data/"]:
         server.put(key, b"")
-    for subject in (store, Forwarded(store)):
-        for recursive in (True, False):
-            assert {entry.key async for entry in subject.list("data", recursive=recursive)} == keys
+    for recursive in (True, False):
+        assert {entry.key async for entry in store.list("data", recursive=recursive)} == keys
 
 
 async def test_a_web_host_is_only_read(server):

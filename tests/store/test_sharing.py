@@ -3,7 +3,6 @@
 import psutil
 
 from shardwise.store import sharing
-from shardwise.store.bucket.fork import forwarding
 from tests.store.helpers import DATA, backend, fetch, until
 
 
@@ -32,18 +31,3 @@ async def test_stores_opened_one_after_another_share_a_connection(server):
         assert await fetch(*backend(server.s3())) == DATA
         seen |= connections(server)
     assert 1 <= len(seen) < 5  # a request may begin before the last one's connection is free
-
-
-async def test_helpers_of_past_environments_end(server, monkeypatch):
-    monkeypatch.setattr(sharing, "SPARE", 1)
-    monkeypatch.setattr(forwarding, "obstore_hangs", True)
-    server.put("data/k", DATA)
-    before = {*psutil.Process().children()}
-    monkeypatch.setenv("AWS_SESSION_TOKEN", "first")
-    unread = await backend(server.s3())[0].read("data/k")
-    [first] = {*psutil.Process().children()} - before
-    for token in range(4):
-        monkeypatch.setenv("AWS_SESSION_TOKEN", str(token))
-        assert await fetch(*backend(server.s3())) == DATA
-    await until(lambda: len({*psutil.Process().children()} - before) == 3)
-    assert first.is_running() and await unread.read() == DATA

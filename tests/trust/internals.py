@@ -101,7 +101,7 @@ class Internals:
             "shardwise.concurrency.budget.threading": types.SimpleNamespace(
                 Lock=_WorkerLock, RLock=threading.RLock
             ),
-            "shardwise.store.bucket.upload.obstore": types.SimpleNamespace(put_async=put_async),
+            "shardwise.store.bucket.extension.obstore.put_async": put_async,
             "tempfile.TemporaryFile": spool,
             # Thresholds that let tiny shards take the paths of large ones.
             "shardwise.engine.writing.object_writer.AHEAD": 3,

@@ -12,11 +12,6 @@ def snapshot(without: Collection[str] = ()) -> dict[str, str]:
     return {name: os.environ[name] for name in os.environ if _counts(name) and name not in without}
 
 
-def restored(variables: Mapping[str, str]) -> dict[str, str]:
-    """The whole environment, for a new process."""
-    return {name: value for name, value in os.environ.items() if not _counts(name)} | {**variables}
-
-
 @contextlib.contextmanager
 def shown_to_obstore(variables: Mapping[str, str]) -> Iterator[None]:
     """obstore reads the environment whenever a client is made, and no argument unsets a variable.

@@ -3,12 +3,9 @@
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
+from shardwise.store.blocking import BlockingStore, Disk
 from shardwise.store.contract import Store
-
-if TYPE_CHECKING:  # it needs NumPy, which the helper of a forked process must not wait for
-    from shardwise.store.blocking import BlockingStore, Disk
 
 
 @dataclass(frozen=True)
@@ -20,9 +17,9 @@ class Features:
     largest_conditional_write: int = 2**62
     streams_conditional_writes: bool = False
     """A conditional write need not hold its whole body in memory."""
-    blocking: "BlockingStore | None" = None
+    blocking: BlockingStore | None = None
     """The same objects through plain calls, where there is no link to wait for."""
-    disk: "Disk | None" = None
+    disk: Disk | None = None
     """For those who need real paths."""
     process_local: bool = False
     """No other process sees the objects."""

@@ -19,20 +19,14 @@ SPARE = 8
 class Claim(Generic[T]):
     """A store's hold on the process's `kind(*arguments)` for `key`, made on first use."""
 
-    def __init__(
-        self,
-        kind: Callable[..., T],
-        key: Hashable,
-        *arguments: object,
-        close: Callable[[T], object] | None = None,
-    ) -> None:
-        self._kind, self._key, self._arguments, self._close = kind, key, arguments, close
+    def __init__(self, kind: Callable[..., T], key: Hashable, *arguments: object) -> None:
+        self._kind, self._key, self._arguments = kind, key, arguments
         self._held: tuple[runtime.Runtime, T] | None = None
 
     def get(self) -> T:
         current = runtime.current()  # which is another after a fork
         if self._held is None or self._held[0] is not current:
-            shelf: _Shelf[T] = current.shared((_Shelf, self._kind), lambda: _Shelf(self._close))
+            shelf: _Shelf[T] = current.shared((_Shelf, self._kind), _Shelf)
             self._held = current, shelf.take(self._key, self, lambda: self._kind(*self._arguments))
         return self._held[1]
 
@@ -43,8 +37,7 @@ class Claim(Generic[T]):
 class _Shelf(Generic[T]):
     """Owns the resources, so that a forked child which drops a store never frees its parent's."""
 
-    def __init__(self, close: Callable[[T], object] | None) -> None:
-        self._close = close
+    def __init__(self) -> None:
         self._kept: dict[Hashable, tuple[T, weakref.WeakSet[Claim[Any]]]] = {}  # oldest first
         runtime.current().on_close(self._release_all)
 
@@ -58,9 +51,7 @@ class _Shelf(Generic[T]):
     def _drop_unused(self) -> None:
         unused = [key for key, (_, claims) in self._kept.items() if not claims]
         for key in unused[:-SPARE]:
-            resource, _ = self._kept.pop(key)
-            if self._close:
-                self._close(resource)
+            del self._kept[key]
 
     async def _release_all(self) -> None:
         """Or stores that outlive the runtime would keep its connections open."""

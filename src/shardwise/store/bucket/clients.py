@@ -12,9 +12,9 @@ from urllib.parse import quote
 
 from shardwise.errors import AccessDeniedError, InvalidArgumentError, TransientError
 from shardwise.store import environment
+from shardwise.store.bucket import extension
 from shardwise.store.bucket.conditions import Conditions
 from shardwise.store.bucket.failures import Failure, translate
-from shardwise.store.bucket.fork import forwarding
 from shardwise.store.bucket.renewal import ForgivingProvider
 from shardwise.store.features import DeclaringStore
 from shardwise.store.remote import CONNECT_TIMEOUT, SILENCE_TIMEOUT, check_options, copied, is_on
@@ -56,7 +56,7 @@ class BucketClients(DeclaringStore):
     """A cheap description that pickles. Its clients belong to the runtime."""
 
     scheme: ClassVar[str]
-    _client_class: ClassVar[Any]
+    _client_class: ClassVar[str]
     _known: ClassVar[frozenset[str]]
     _aliases: ClassVar[dict[str, str]]
     _address_variables: ClassVar[tuple[str, ...]]
@@ -83,11 +83,10 @@ class BucketClients(DeclaringStore):
         described = repr((self._given, self._address, sorted(self._environment.items())))
         self._identity = hashlib.blake2s(described.encode()).digest()  # needs no OpenSSL set-up
         self._claim = Claim(Connection, self._identity)
-        self._forwarded: forwarding.Forwarded | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """Each process finds its own credentials."""
-        return vars(self) | dict.fromkeys(("_environment", "_identity", "_claim", "_forwarded"))
+        return vars(self) | dict.fromkeys(("_environment", "_identity", "_claim"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -134,19 +133,13 @@ class BucketClients(DeclaringStore):
     def _connection(self) -> Connection:
         return self._claim.get()
 
-    def _helper(self) -> forwarding.Forwarded:
-        """This store as a forked child reaches it."""
-        if self._forwarded is None:
-            self._forwarded = forwarding.Forwarded(self, self._environment)
-        return self._forwarded
-
     async def _client(self, role: str) -> Any:
         if self._connection().config is None:
             self._note_environment()  # the one in which the credentials are about to be sought
         connection = self._connection()
         if role not in connection.clients:
             async with connection.lock:
-                forwarding.note_use()
+                extension.prepare(self.url)
                 if connection.config is None:
                     config = await self._configure(connection)
                     if callable(provider := config.get("credential_provider")):
@@ -169,10 +162,11 @@ class BucketClients(DeclaringStore):
         if "read_timeout" not in timeouts:
             options.pop("read_timeout", None)
         arguments = {**config, "client_options": options, "retry_config": retries}
+        make = getattr(extension.obstore.store, self._client_class)
         try:
-            with environment.shown_to_obstore(self._environment):
+            with extension.no_fork, environment.shown_to_obstore(self._environment):
                 # A signature covers the path with Ceph's "tenant:bucket" escaped.
-                return self._client_class(quote(self._bucket), **arguments)
+                return make(quote(self._bucket), **arguments)
         except Exception as error:
             cause = str(error).splitlines()[0]
             raise InvalidArgumentError(f"{self.url}: bad storage_options: {cause}") from None

@@ -6,10 +6,9 @@ import os
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
-import obstore.store
-
 from shardwise.concurrency import runtime
 from shardwise.errors import AccessDeniedError
+from shardwise.store.bucket import extension
 from shardwise.store.bucket.clients import METADATA_TIMEOUT, NO_CREDENTIALS, Connection
 from shardwise.store.bucket.store import BucketStore
 from shardwise.store.contract import ExplainedDenialError
@@ -29,7 +28,7 @@ _SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 
 class GCSStore(BucketStore):
     scheme = "gs"
-    _client_class = obstore.store.GCSStore
+    _client_class = "GCSStore"
     _known = frozenset((*_KEYS, *_SETTINGS, "application_credentials"))
     _aliases: ClassVar = {
         "anon": "skip_signature",
@@ -88,9 +87,10 @@ class GCSStore(BucketStore):
 
     def _ask_google_auth(self, login: str) -> Any:
         """For workload identity and impersonation. Blocks, as it calls a service."""
-        import google.auth
-        from google.auth.exceptions import GoogleAuthError
-        from obstore.auth.google import GoogleCredentialProvider
+        with extension.no_fork:  # a child would wait for ever on an import under way
+            import google.auth.transport.requests
+            from google.auth.exceptions import GoogleAuthError
+            from obstore.auth.google import GoogleCredentialProvider
 
         try:
             auth: Any = google.auth

@@ -8,12 +8,9 @@ from datetime import UTC, datetime, timedelta
 from typing import Any, ClassVar
 from urllib.parse import quote
 
-import obstore
-import obstore.store
-
 from shardwise.concurrency import runtime
 from shardwise.errors import InvalidArgumentError, MissingExtraError
-from shardwise.store.bucket import profiles
+from shardwise.store.bucket import extension, profiles
 from shardwise.store.bucket.clients import METADATA_TIMEOUT, NO_CREDENTIALS, Connection
 from shardwise.store.bucket.failures import R2_REGION, Failure
 from shardwise.store.bucket.store import BucketStore
@@ -36,7 +33,7 @@ sts_endpoint unsigned_payload virtual_hosted_style_request"""
 
 class S3Store(BucketStore):
     scheme = "s3"
-    _client_class = obstore.store.S3Store
+    _client_class = "S3Store"
     _known = frozenset((*_OPTIONS.split(), *_ROLE_OPTIONS))
     _aliases: ClassVar = {
         "anon": "skip_signature",
@@ -121,8 +118,9 @@ class S3Store(BucketStore):
         """What the AWS CLI's files say. Blocks, as it may run a program or call a service."""
         anonymous = 'For a public bucket, pass storage_options={"skip_signature": True}'
         try:
-            import boto3
-            from botocore.exceptions import BotoCoreError, ClientError
+            with extension.no_fork:  # a child would wait for ever on an import under way
+                import boto3
+                from botocore.exceptions import BotoCoreError, ClientError
         except ImportError:
             raise MissingExtraError(
                 f"{self.url}: AWS profiles, ~/.aws and some containers' roles need boto3: "
@@ -160,15 +158,16 @@ class S3Store(BucketStore):
         try:
             async with asyncio.timeout(METADATA_TIMEOUT):
                 # Signing a URL fetches the credentials and sends nothing to the bucket.
-                await obstore.sign_async(client, "GET", "probe", timedelta(minutes=1))
-        except (TimeoutError, obstore.exceptions.BaseError):
+                await extension.obstore.sign_async(client, "GET", "probe", timedelta(minutes=1))
+        except (TimeoutError, extension.obstore.exceptions.BaseError):
             return False
         return True
 
     async def _relocate(self, client: Any, failure: Failure) -> bool:
         if not failure.wrong_region:
             return False
-        from shardwise.store.http.web import header_of  # aiohttp is slow to import
+        with extension.no_fork:
+            from shardwise.store.http.web import header_of  # aiohttp is slow to import
 
         connection = self._connection()
         async with connection.lock:

@@ -4,14 +4,11 @@ import asyncio
 from collections.abc import AsyncIterable, AsyncIterator
 from typing import Any, ClassVar, Literal
 
-import obstore
-from obstore.exceptions import PermissionDeniedError, UnauthenticatedError
-
 from shardwise.errors import ConflictError, StoreError, TransientError
+from shardwise.store.bucket import extension
 from shardwise.store.bucket.clients import PAGE_RETRIES, BucketClients
 from shardwise.store.bucket.conditions import WAY_OUT, Condition, TooLargeForConditionsError
 from shardwise.store.bucket.failures import Failure, request_of
-from shardwise.store.bucket.fork import forwarding
 from shardwise.store.bucket.upload import MIN_PART, Streamed, Upload
 from shardwise.store.contract import Body, Buffer, Entry, ObjectInfo, Reply, Store
 from shardwise.store.features import Features
@@ -47,8 +44,6 @@ class BucketStore(BucketClients):
     async def read(
         self, key: str, start: int = 0, stop: int | None = None, *, version: str | None = None
     ) -> Reply:
-        if forwarding.obstore_hangs:
-            return await self._helper().read(key, start, stop, version=version)
         options: Any = {}
         if stop is not None:
             if stop <= start:
@@ -63,7 +58,7 @@ class BucketStore(BucketClients):
         if (client := self._claim.get().clients.get("read")) is None:
             client = await self._client("read")
         try:
-            result = await obstore.get_async(client, key, options=options)
+            result = await extension.obstore.get_async(client, key, options=options)
         except Exception as error:
             failure = Failure.of(error)
             if failure.bad_range:
@@ -81,8 +76,6 @@ class BucketStore(BucketClients):
         return _BucketReply(self, key, result, ObjectInfo(meta["size"], found))
 
     async def head(self, key: str) -> ObjectInfo:
-        if forwarding.obstore_hangs:
-            return await self._helper().head(key)
         return await self._head(key, None)
 
     async def _head(self, key: str, version: str | None) -> ObjectInfo:
@@ -93,19 +86,18 @@ class BucketStore(BucketClients):
 
     async def _describe(self, key: str, pinned: bool) -> Any:
         client = await self._client("read")
+        exceptions = extension.obstore.exceptions
         try:
             try:
-                return await obstore.head_async(client, key)
-            except (PermissionDeniedError, UnauthenticatedError):
+                return await extension.obstore.head_async(client, key)
+            except (exceptions.PermissionDeniedError, exceptions.UnauthenticatedError):
                 # Only the reply to a GET has a body, which may state a cause.
-                return (await obstore.get_async(client, key)).meta
+                return (await extension.obstore.get_async(client, key)).meta
         except Exception as error:
             raise await self._error(error, client, key, True, pinned) from None
 
     async def check_conditions(self, key: str) -> None:
         """Raise `NoConditionsError` unless conditional writes beside `key` may be relied on."""
-        if forwarding.obstore_hangs:
-            return await self._helper().check_conditions(key)
         conditions = self._connection().conditions
         if self._may_lack_conditions() and not conditions.lacking:
             await self._client("write")  # which settles the connection
@@ -116,8 +108,6 @@ class BucketStore(BucketClients):
     async def write(
         self, key: str, body: Body, *, if_absent: bool = False, version: str | None = None
     ) -> str | None:
-        if forwarding.obstore_hangs:
-            return await self._helper().write(key, body, if_absent=if_absent, version=version)
         version = None if if_absent else version
         if conditional := if_absent or bool(version):
             self._connection().conditions.require(self.locate(key), _condition(if_absent))
@@ -221,7 +211,7 @@ class BucketStore(BucketClients):
             buffers = [b"".join(buffers)]
         try:
             async with asyncio.timeout(120 + size / _SLOWEST_UPLOAD):
-                result = await obstore.put_async(
+                result = await extension.obstore.put_async(
                     client,
                     key,
                     buffers,
@@ -242,34 +232,27 @@ class BucketStore(BucketClients):
         return result[self._version_field]
 
     async def delete(self, key: str) -> None:
-        if forwarding.obstore_hangs:
-            return await self._helper().delete(key)
         client = await self._client("write")
         try:
             async with asyncio.timeout(SILENCE_TIMEOUT):
-                await obstore.delete_async(client, key)
+                await extension.obstore.delete_async(client, key)
         except TimeoutError:
             raise TransientError(f"{self.locate(key)}: the delete timed out") from None
         except Exception as error:
             if not isinstance(error, FileNotFoundError) or Failure.of(error).code == "NoSuchBucket":
                 raise await self._error(error, client, key) from None
 
-    def list(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[Entry]:
-        if forwarding.obstore_hangs:
-            return self._helper().list(prefix, recursive=recursive)
-        return self._list(prefix, recursive)
-
-    async def _list(self, prefix: str, recursive: bool) -> AsyncIterator[Entry]:
+    async def list(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[Entry]:
         client = await self._client("list")
         itself = prefix.strip("/")  # consoles mark a folder with an object of its name
         try:
             if recursive:
-                async for page in obstore.list(client, prefix, chunk_size=1000):
+                async for page in extension.obstore.list(client, prefix, chunk_size=1000):
                     for meta in page:
                         if meta["path"] != itself:
                             yield Entry(meta["path"], meta["size"])
                 return
-            found = await obstore.list_with_delimiter_async(client, prefix)
+            found = await extension.obstore.list_with_delimiter_async(client, prefix)
         except Exception as error:
             ours = await self._error(error, client, prefix)
             if isinstance(ours, TransientError) and request_of(error)[1] == PAGE_RETRIES:
@@ -295,7 +278,7 @@ class _BucketReply(Reply):
     async def read(self) -> Buffer:
         try:
             body = memoryview(await self._source.bytes_async())
-        except obstore.exceptions.BaseError as error:
+        except extension.obstore.exceptions.BaseError as error:
             raise self._cut_short(Failure.of(error).detail) from None
         if len(body) != self._length:
             raise self._cut_short(f"{len(body)} of {self._length} bytes came")
@@ -307,7 +290,7 @@ class _BucketReply(Reply):
             while (piece := await anext(self._source, None)) is not None:
                 came += len(piece)
                 yield piece
-        except obstore.exceptions.BaseError as error:
+        except extension.obstore.exceptions.BaseError as error:
             raise self._cut_short(Failure.of(error).detail) from None
         finally:
             self.close()

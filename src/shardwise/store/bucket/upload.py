@@ -5,9 +5,8 @@ import contextlib
 from collections.abc import AsyncIterable, AsyncIterator, Sequence
 from typing import Any
 
-import obstore
-
 from shardwise.errors import InvalidArgumentError
+from shardwise.store.bucket import extension
 from shardwise.store.contract import Buffer
 
 MIN_PART = 5 << 20
@@ -45,7 +44,7 @@ class Upload:
     ) -> "asyncio.Future[Any]":
         """Returns obstore's ended future, so that its errors are told from the body's."""
         put = asyncio.ensure_future(
-            obstore.put_async(
+            extension.obstore.put_async(
                 client,
                 key,
                 self._pull(),

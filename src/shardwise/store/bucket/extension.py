@@ -1,0 +1,114 @@
+"""The obstore that works in this process: call `prepare`, then use `extension.obstore`.
+
+obstore starts its threads once, so in a forked child it waits for ever on those of the parent.
+There we load a byte copy of its extension module, which has yet to start any. The copy has classes
+and exceptions of its own, so none of them may be imported by name.
+"""
+
+import contextlib
+import ctypes
+import glob
+import importlib.util
+import os
+import shutil
+import sys
+import tempfile
+import threading
+from collections.abc import Iterator
+from importlib.machinery import ExtensionFileLoader
+from pathlib import Path
+from types import ModuleType
+from typing import IO
+
+import obstore as obstore
+
+from shardwise.errors import StoreError
+
+no_fork = threading.RLock()
+"""A fork waits for whoever holds this, so that no child inherits their work half done."""
+
+_NAME = "obstore._obstore"
+_FILE = str(sys.modules[_NAME].__file__)
+_MFD_CLOEXEC = 1
+
+_has_threads = False  # in this process, or in one that it was forked from
+_needs_copy = False
+
+
+def prepare(url: str) -> None:
+    global _has_threads, _needs_copy
+    _has_threads = True
+    if _needs_copy:
+        with no_fork:
+            globals()["obstore"] = _load_copy(url)
+            _needs_copy = False
+
+
+def _load_copy(url: str) -> ModuleType:
+    causes = []
+    for place, new_file in [("memory", _in_memory), ("the temporary directory", _on_disk)]:
+        try:
+            with new_file() as (file, path), open(_FILE, "rb") as original:
+                shutil.copyfileobj(original, file)
+                file.flush()
+                return _load(path)
+        except (OSError, ImportError) as error:
+            causes.append(f"from {place}: {error}")
+    raise StoreError(
+        f"{url}: a forked process needs a copy of obstore of its own, and none could be loaded "
+        f"({'; '.join(causes)}). Start processes with the spawn or forkserver method, or set "
+        "TMPDIR to a directory that has room and is not mounted noexec"
+    )
+
+
+@contextlib.contextmanager
+def _in_memory() -> Iterator[tuple[IO[bytes], str]]:
+    libc = ctypes.CDLL(None, use_errno=True)  # some builds of Python lack os.memfd_create
+    if not hasattr(libc, "memfd_create"):
+        raise OSError("this system has no memfd")
+    if (descriptor := libc.memfd_create(b"obstore", _MFD_CLOEXEC)) < 0:
+        raise OSError(os.strerror(ctypes.get_errno()))
+    with open(descriptor, "wb") as file:
+        # Given a path that it knows, dlopen returns what it loaded then, such as the parent's copy.
+        # Descriptors' numbers recur, so random steps that lead nowhere make the path a new one.
+        steps = "".join("./" if byte & 1 else "/" for byte in os.urandom(64))
+        yield file, f"/proc/self/fd/{steps}{descriptor}"
+
+
+@contextlib.contextmanager
+def _on_disk() -> Iterator[tuple[IO[bytes], str]]:
+    with tempfile.NamedTemporaryFile(prefix="obstore-", suffix=".so") as file:
+        yield file, file.name
+
+
+def _load(path: str) -> ModuleType:
+    loader = ExtensionFileLoader(_NAME, path)
+    spec = importlib.util.spec_from_loader(_NAME, loader)
+    assert spec
+    # The copy registers its submodules under the names of the user's.
+    theirs = {name: each for name, each in sys.modules.copy().items() if name.startswith("obstore")}
+    try:
+        copy = importlib.util.module_from_spec(spec)
+        loader.exec_module(copy)
+    finally:
+        sys.modules.update(theirs)
+    vars(copy)["store"] = vars(copy)["_store"]  # the package's own only adds methods to these
+    return copy
+
+
+def _before_fork() -> None:
+    global _has_threads
+    no_fork.acquire()
+    # Other code in this process may have used obstore too.
+    for file in [] if _has_threads else glob.glob("/proc/self/task/*/comm"):
+        with contextlib.suppress(OSError):
+            _has_threads |= Path(file).read_bytes().startswith(b"tokio-")
+
+
+def _in_child() -> None:
+    global _needs_copy
+    _needs_copy = _has_threads
+    no_fork.release()
+
+
+os.register_at_fork(before=_before_fork, after_in_parent=no_fork.release, after_in_child=_in_child)

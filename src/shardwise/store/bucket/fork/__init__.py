@@ -1,1 +1,0 @@
-"""The helper process that reaches buckets for a forked child."""
