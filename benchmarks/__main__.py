@@ -1,9 +1,8 @@
 """Times shardwise beside its peers, and checks every result.
 
-    python -m benchmarks                    every suite but `standard`
-    python -m benchmarks variety small      some suites
-    python -m benchmarks 'thin-*' large/1e9-in-1e7-zstd-noisy-0ms
-    python -m benchmarks report             rewrite the tables and plots of docs/performance.md
+    python -m benchmarks standard cpu       some suites; by default, all
+    python -m benchmarks 'thin-*' standard/patches
+    python -m benchmarks report             rewrite the tables, the plots and the README's table
 
 Exits 1 if shardwise fails or gives a wrong result.
 """
@@ -18,8 +17,7 @@ from benchmarks import results, rounds, servers
 from benchmarks.cases import PRODUCT, SUITES, Case
 
 
-def choose(patterns: list[str], everything: bool) -> list[tuple[str, Case]]:
-    """Cases that are off by default run if asked for, or if a pattern matches no others."""
+def choose(patterns: list[str]) -> list[tuple[str, Case]]:
     known = [(suite, case) for suite, cases in SUITES.items() for case in cases()]
     chosen = []
     for pattern in patterns:
@@ -30,23 +28,30 @@ def choose(patterns: list[str], everything: bool) -> list[tuple[str, Case]]:
         ]
         if not found:
             raise SystemExit(f"no suite or case matches {pattern!r}; see --list")
-        chosen += [pair for pair in found if pair[1].default or everything] or found
+        chosen += found
     return [*dict.fromkeys(chosen)]
 
 
 def show(result: dict) -> None:
     for name, runs in result["runs"].items():
         line = f"  {name:18}{results.median(runs) * 1e3:9.1f} ms"
+        line += f" {results.median(runs, 'cpu') * 1e3:6.0f} ms CPU"
         if "requests" in runs[0]:
             line += f" {results.median(runs, 'requests'):6.0f} requests"
             line += f" {results.median(runs, 'bytes') / 1e6:7.1f} MB"
             line += f" {results.median(runs, 'peak_in_flight'):4.0f} at once"
             line += f" {results.median(runs, 'throttled'):5.0f} throttled"
+            if loop := results.median(runs, "loop_cpu"):
+                line += f"\n    loop thread: {loop * 1e3:.0f} ms CPU,"
+                line += f" {loop * 1e6 / results.median(runs, 'requests'):.0f} µs a request,"
+                line += f" {loop * 1e12 / results.median(runs, 'bytes'):.0f} ms a GB"
         print(line)
     for name, why in result["failed"].items():
         print(f"  {name:18}failed: {why}")
     if lead := results.lead(result):
-        print(f"  {lead.rival} / {PRODUCT} = {lead}", flush=True)
+        print(f"  {lead.rival} / {PRODUCT} = {lead}")
+    if excess := results.excess(result):
+        print("  {}'s bytes / {}'s = {:.2f}x".format(PRODUCT, *excess))
 
 
 def main() -> int:
@@ -55,22 +60,25 @@ def main() -> int:
     )
     add = parser.add_argument
     add("patterns", nargs="*", default=["*"], help=f"{', '.join(SUITES)}; case names; or report")
-    add("--rounds", type=int, default=3)
-    add("--all", action="store_true", help="with the slow cases that are off by default")
+    add("--rounds", type=int, help="3 by default; with --standard, how many that run had")
     add("--clients", help="only these, comma-separated; the results are not saved")
     add("--list", action="store_true", help="describe the cases, and run nothing")
     add("--standard", type=Path, metavar="JSON", help="report: take the standard cases from here")
     options = parser.parse_args()
+    if options.rounds is not None and options.rounds < 1:
+        parser.error("--rounds must be at least 1")
+    if options.standard and not (options.rounds and options.patterns == ["report"]):
+        parser.error("--standard goes with report and --rounds, which the file does not record")
     if options.patterns == ["report"]:
         from benchmarks.report import rewrite
 
-        rewrite(options.standard)
+        if options.standard:
+            results.adopt(options.standard, options.rounds)
+        rewrite()
         return 0
-    if options.rounds < 1:
-        parser.error("--rounds must be at least 1")
     rounds.isolate()
     began, broken = time.monotonic(), False
-    for suite, case in choose(options.patterns, options.all):
+    for suite, case in choose(options.patterns):
         print(f"[{time.monotonic() - began:3.0f} s] {suite}/{case.name}: {case}", flush=True)
         if options.list:
             continue
@@ -78,15 +86,13 @@ def main() -> int:
             print("  skipped: put minio on PATH, or name it in SHARDWISE_TEST_MINIO")
             continue
         result = rounds.compare(
-            case, options.rounds, options.clients and options.clients.split(",")
+            case, options.rounds or 3, options.clients and options.clients.split(",")
         )
         result |= {"machine": results.machine()} | (
             rounds.floor(case) if suite == "latency" else {}
         )
         show(result)
-        broken |= any(
-            name in (PRODUCT, "tenfold") or name[:3] == "no-" for name in result["failed"]
-        )
+        broken |= not result["failed"].keys().isdisjoint((PRODUCT, "tenfold"))
         if not options.clients:
             results.save(suite, case.name, result)
     return broken

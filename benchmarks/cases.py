@@ -1,7 +1,7 @@
 """The suites: which work is timed, on which data, over which link, beside which peers."""
 
-import itertools
 from dataclasses import dataclass, replace
+from functools import partial
 
 from numpy import s_
 
@@ -9,10 +9,11 @@ from benchmarks.data import Data, boxes, points, whole_chunks
 from benchmarks.link import Link
 
 PRODUCT = "shardwise"
-NATIVE = ("tensorstore-tuned", "zarrista")
+TENSORSTORE = ("tensorstore-tuned", "tensorstore-wide")
+NATIVE = (*TENSORSTORE, "zarrista")
 TUNED = (*NATIVE, "zarr-tuned")
 # zarrista takes neither steps nor points, works on few objects at once, and keeps no index.
-WIDE = ("tensorstore-tuned", "zarr-tuned")
+GENERAL = (*TENSORSTORE, "zarr-tuned")
 
 
 @dataclass(frozen=True, eq=False)
@@ -23,7 +24,7 @@ class Case:
     """"each" (reads in turn), "batch" (one batched read), "points", or "write" (the array)."""
     selections: tuple = (...,)
     place: Link | str = "disk"
-    """Or "memory", or "minio"."""
+    """Or "minio"."""
     rivals: tuple[str, ...] = TUNED
     callers: int = 1
     """Threads that share the reads of "each"."""
@@ -31,7 +32,11 @@ class Case:
     """The same with ten times the work, which is then the only rival."""
     traced: bool = False
     """Whether one more run, untimed, records the concurrency limit."""
-    default: bool = True
+    weighed: bool = False
+    """Whether the peak of memory is recorded."""
+    tls: bool = False
+    kind: str = ""
+    """The kind of work, which is a row of the README's table or of the loop thread's."""
 
     def __str__(self) -> str:
         count = len(self.selections)
@@ -45,6 +50,7 @@ class Case:
             return f"{work}; {self.data}; {way}"
         rates = f"{way.stream_rate / 1e6:g} MB/s a stream, {way.link_rate / 1e6:g} in all"
         text = f"{work}; {self.data}; {way.first_byte * 1e3:g} ms, {rates}"
+        text += f", {way.connect * 1e3:g} ms to connect" + ", TLS" * self.tls
         if way.straggler_share:
             text += f", {way.straggler_share:.0%} wait {way.straggler_wait:g} s more"
         return text + f", 503 past {way.most_in_flight}" * (way.most_in_flight < 1 << 30)
@@ -65,7 +71,7 @@ BLOSC = Data((128, 512, 512), "uint16", (16, 32, 32), (64, 256, 256), "blosc")
 GZIP = Data((4096, 8192), "uint8", (128, 128), (2048, 2048), "gzip", index_location="start")
 FLAT = Data((64, 512, 512), "uint16", (16, 64, 64), None, "zstd")
 COARSE = Data((128, 512, 512), "float32", (64, 64, 64), (128, 256, 256), "zstd")
-SPARSE = Data((256, 512, 512), "uint8", (16, 32, 32), (64, 128, 128), "zstd", "sparse")
+SPARSE = Data((256, 512, 512), "uint8", (16, 32, 32), (64, 128, 128), "zstd", sparse=True)
 ROWS = Data((1 << 20, 16), "float32", (1 << 12, 16), (1 << 19, 16), "none")
 DAYS = Data((1200, 64, 96), "float32", (4, 16, 32), (4, 64, 96), "zstd")
 ONE_CELL = (s_[:, 30:31, 40:41],)
@@ -78,22 +84,22 @@ def variety() -> list[Case]:
     return [
         Case("near-patches", CUBE, "batch", patches, near),
         Case("near-volume", BLOSC, "each", place=near),
-        Case("near-tiles", GZIP, "each", boxes(GZIP, 20, (300, 300)), near, WIDE),
-        Case("near-rows", ROWS, "each", boxes(ROWS, 25, (1000, 16)), link(8, 150), WIDE),
+        Case("near-tiles", GZIP, "each", boxes(GZIP, 20, (300, 300)), near, GENERAL),
+        Case("near-rows", ROWS, "each", boxes(ROWS, 25, (1000, 16)), link(8, 150), GENERAL),
         Case("far-patches", CUBE, "batch", patches[:25], far),
-        Case("far-unsharded", FLAT, "each", (s_[20:40, 100:400, 100:400],), far, WIDE),
+        Case("far-unsharded", FLAT, "each", (s_[20:40, 100:400, 100:400],), far, GENERAL),
         Case("fat-volume", COARSE, "each", place=fat),
         Case("fat-sparse", SPARSE, "each", place=link(15, 100, 2500)),
-        Case("fat-strided", BLOSC, "each", (s_[::40, ::3, ::100],), fat, WIDE),
+        Case("fat-strided", BLOSC, "each", (s_[::40, ::3, ::100],), fat, GENERAL),
         Case("thin-plane", BLOSC, "each", (s_[:, 200:201, :],), thin),
-        Case("thin-series", DAYS, "each", (s_[:600, 30:31, 40:41],), thin, WIDE),
-        Case("thin-points", GZIP, "points", points(GZIP, 200), home, WIDE),
+        Case("thin-series", DAYS, "each", (s_[:600, 30:31, 40:41],), thin, GENERAL),
+        Case("thin-points", GZIP, "points", points(GZIP, 200), home, GENERAL),
         Case("thin-rows", ROWS, "batch", boxes(ROWS, 30, (500, 16)), home),
-        Case("tail-coarse", COARSE, "batch", cubes, link(15, **late(0.05, 0.3)), WIDE),
-        Case("tail-unsharded", FLAT, "each", place=link(50, **late(0.01, 0.8)), rivals=WIDE),
+        Case("tail-coarse", COARSE, "batch", cubes, link(15, **late(0.05, 0.3)), GENERAL),
+        Case("tail-unsharded", FLAT, "each", place=link(50, **late(0.01, 0.8)), rivals=GENERAL),
         Case("throttle-patches", CUBE, "batch", patches[:20], link(12, most_in_flight=20)),
-        Case("write-many-shards", DAYS, "write", place=link(45, 50, 500), rivals=WIDE[:1]),
-        Case("write-thin", FLAT, "write", place=link(20, 15, 30), rivals=WIDE),
+        Case("write-many-shards", DAYS, "write", place=link(45, 50, 500), rivals=TENSORSTORE),
+        Case("write-thin", FLAT, "write", place=link(20, 15, 30), rivals=GENERAL),
     ]  # fmt: skip
 
 
@@ -104,61 +110,15 @@ def latency() -> list[Case]:
     return [
         *(
             # zarrista needs several round trips for each read, so it has no chance far away.
-            Case(f"reads-{ms}ms", CUBE, "each", reads, at, NATIVE[: 1 + (ms <= 20)], 12)
+            Case(f"reads-{ms}ms", CUBE, "each", reads, at, NATIVE if ms <= 20 else TENSORSTORE, 12)
             for ms, at in delays.items()
         ),
         Case("reads-minio", CUBE, "each", reads, "minio", NATIVE, 12),
         *(Case(f"batch-{ms}ms", CUBE, "batch", batch, at, NATIVE) for ms, at in delays.items()),
         Case("batch-minio", CUBE, "batch", batch, "minio", NATIVE),
-        Case("limit-open", DAYS, "batch", many, delays[20], NATIVE[:1], traced=True),
-        Case("limit-throttled", DAYS, "batch", many, slow_down, NATIVE[:1], traced=True),
+        Case("limit-open", DAYS, "batch", many, delays[20], TENSORSTORE, traced=True),
+        Case("limit-throttled", DAYS, "batch", many, slow_down, TENSORSTORE, traced=True),
     ]
-
-
-def ablation() -> list[Case]:
-    tiles = boxes(CUBE, 12, (1, 150, 150))
-    rows = [
-        ("merging", "merging", BLOSC, "each", (s_[:, :, 200:201], s_[60:90, :, :]), link(30)),
-        ("splitting", "splitting", ROWS, "each", (...,), link(30)),
-        ("whole-shard", "whole-shard", DAYS, "each", ONE_CELL, link(60)),
-        ("limit-far", "limit", DAYS, "each", ONE_CELL, link(150)),
-        ("limit-throttled", "limit", DAYS, "each", ONE_CELL, link(20, most_in_flight=24)),
-        ("hedging", "hedging", CUBE, "each", tiles, link(15, **late(0.04, 0.3))),
-        ("index-cache", "index-cache", CUBE, "each", whole_chunks(CUBE, 24), link(15)),
-    ]
-    return [Case(name, *rest, (f"no-{switch}",)) for name, switch, *rest in rows]
-
-
-SMALL_LAYOUTS = {"flat": (1000, None), "1to1": (1000, (1000,)), "oneshard": (100, (10**6,))}
-
-
-def small() -> list[Case]:
-    cases = []
-    for layout, codec, place, action in itertools.product(
-        SMALL_LAYOUTS, ("none", "gzip"), ("memory", "disk"), ("read", "write")
-    ):
-        chunk, shards = SMALL_LAYOUTS[layout]
-        rivals = ("tensorstore", "zarrista")  # zarr-python is far behind both
-        data = Data((10**6,), "uint8", (chunk,), shards, codec, "repeated")
-        name = f"{layout}-{codec}-{place}-{action}"
-        cases.append(Case(name, data, action.replace("read", "each"), place=place, rivals=rivals))
-    return cases
-
-
-def large() -> list[Case]:
-    """By default, 1e8 in ten shards in every way, and 1e9 in ten shards in two opposite ways."""
-    cases, gigabyte = [], [("none", "repeated", 0), ("zstd", "noisy", 30)]
-    for size, shard, *way in itertools.product(
-        (8, 9), (7, 8), ("none", "zstd"), ("repeated", "noisy"), (0, 30)
-    ):
-        codec, content, ms = way
-        data = Data((10**size,), "uint8", (10**5,), (10**shard,), codec, content)
-        place = link(ms, connect=0.005) if ms else link(0, 1e6, 1e6)
-        rivals = NATIVE[:1] if ms else NATIVE  # zarrista uploads few shards at once
-        usual = size == shard + 1 and (size == 8 or tuple(way) in gigabyte)
-        name = f"1e{size}-in-1e{shard}-{codec}-{content}-{ms}ms"
-        cases.append(Case(name, data, "write", place=place, rivals=rivals, default=usual))
-    return cases
 
 
 def scaling() -> list[Case]:
@@ -176,51 +136,101 @@ def scaling() -> list[Case]:
             Case("selections-remote", GZIP, "batch", patches, near),
         ]
 
-    return [replace(case, rivals=(), tenfold=more) for case, more in zip(at(1), at(10))]
+    return [
+        replace(case, rivals=(), weighed=True, tenfold=replace(more, weighed=True))
+        for case, more in zip(at(1), at(10))
+    ]
 
 
 def standard() -> list[Case]:
-    region = link(30, connect=0.005)
+    """The cases behind the README's table, by its rows."""
+    region, near = link(30, connect=0.005), link(2, 400, 2500, connect=0.001)
     wan, throttle = link(100, 12, 125, connect=0.15), replace(region, most_in_flight=48)
     tail = replace(region, **late(0.02, 0.5))
-    volume = Data((256, 1024, 1024), "uint16", (32, 32, 32), (128, 256, 256), "zstd")
-    series = Data((2048, 128, 128), "float32", (8, 32, 32), (8, 128, 128), "zstd")
-    table = Data((1 << 24, 4), "float32", (1 << 16, 4), (1 << 24, 4), "none")
-    patches = whole_chunks(volume, 600)
+
+    data = partial(Data, writer="zarr")
+    volume = data((256, 1024, 1024), "uint16", (32, 32, 32), (128, 256, 256), "zstd")
+    series = data((2048, 128, 128), "float32", (8, 32, 32), (8, 128, 128), "zstd")
+    table = data((1 << 24, 4), "float32", (1 << 16, 4), (1 << 24, 4), "none")
+    unsharded = data((48, 1024, 1024), "uint8", (1, 128, 128), None, "zstd")
+    slide = data((8192, 16384), "uint16", (256, 256), (4096, 4096), "gzip")
+
+    patches, crops = whole_chunks(volume, 600), partial(boxes, volume, size=(32, 32, 32), seed=2)
     tiles = tuple(s_[z : z + 1, 128:384, 128:384] for z in range(0, 256, 32))
     plane, point = (s_[130:131, :, :],), (s_[:, 70:71, 70:71],)
-    cases = [
-        Case("box", volume, "each", (s_[100:164, 220:284, 220:284],), region),
-        Case("plane", volume, "each", plane, region),
-        Case("series", series, "each", point, region),
-        Case("patches", volume, "batch", patches, region),
-        Case("browse", volume, "each", whole_chunks(volume, 30, (128, 512, 256)), region),
-        Case("scan", table, "each", place=region),
-        Case("upload", table, "write", place=region),
-        Case("wan-plane", volume, "each", plane, wan),
-        Case("wan-patches", volume, "batch", patches, wan),
-        Case("tail-tiles", volume, "each", tiles, tail),
-        Case("tail-patches", volume, "batch", patches, tail),
-        Case("throttle-series", series, "each", point, throttle),
-        Case("local-volume-read", volume, "each"),
-        Case("local-volume-write", volume, "write"),
-        Case("local-patches", volume, "batch", patches),
-        Case("local-browse", volume, "each", patches),
-    ]
-    lines = {
-        f"small-{layout}-{codec}": Data((10**6,), "uint8", (chunk,), shards, codec, "ones")
-        for layout, (chunk, shards) in SMALL_LAYOUTS.items()
-        for codec in ("none", "gzip")
+
+    def both_ways(name: str, length: int, chunk: int, shard: int | None, codec: str) -> list[Case]:
+        line = data((length,), "uint8", (chunk,), shard and (shard,), codec)
+        name = f"{name}-{codec}"
+        return [Case(f"{name}-read", line, "each"), Case(f"{name}-write", line, "write")]
+
+    kinds = {
+        "Bucket: boxes, planes and browsing": [
+            Case("box", volume, "each", (s_[100:164, 220:284, 220:284],), region),
+            Case("plane", volume, "each", plane, region),
+            Case("wan-plane", volume, "each", plane, wan),
+            Case("browse", volume, "each", whole_chunks(volume, 30, (128, 512, 256)), region),
+        ],
+        "Bucket: hundreds of small reads": [
+            Case("series", series, "each", point, region),
+            Case("patches", volume, "batch", patches, region),
+            Case("crops", volume, "batch", crops(100), region),
+            Case("wan-patches", volume, "batch", patches, wan),
+            Case("near-patches", volume, "batch", patches, near),
+            Case("near-unsharded", unsharded, "each", place=near),
+            Case("tls-patches", volume, "batch", patches, region, tls=True),
+            Case("tls-series", series, "each", point, region, tls=True),
+        ],
+        "Bucket: scanning one large shard": [
+            Case("scan", table, "each", place=region),
+            Case("tls-scan", table, "each", place=region, tls=True),
+        ],
+        "Bucket: stragglers and throttling": [
+            Case("tail-tiles", volume, "each", tiles, tail),
+            Case("tail-patches", volume, "batch", patches, tail),
+            Case("throttle-series", series, "each", point, throttle),
+        ],
+        "Bucket: uploads": [
+            Case("upload", table, "write", place=region),
+            Case("upload-many", series, "write", place=region),
+        ],
+        "Disk: large reads and writes": [
+            Case("local-volume-read", volume, "each"),
+            Case("local-volume-write", volume, "write"),
+            Case("local-slide-read", slide, "each"),
+            *both_ways("large", 10**8, 10**5, 10**7, "none"),
+            *both_ways("large", 10**8, 10**5, 10**7, "zstd"),
+        ],
+        "Disk: small reads": [
+            Case("local-patches", volume, "batch", patches),
+            Case("local-crops", volume, "each", crops(300)),
+        ],
+        "Disk: a thousand tiny files": [
+            *both_ways("small-flat", 10**6, 1000, None, "none"),
+            *both_ways("small-1to1", 10**6, 1000, 1000, "zstd"),
+        ],
+        "Disk: tiny chunks in one shard": both_ways("small-oneshard", 10**6, 100, 10**6, "none"),
     }
-    for codec in ("none", "zstd"):
-        lines[f"large-{codec}"] = Data((10**8,), "uint8", (10**5,), (10**7,), codec)
-    for name, data in lines.items():
-        cases += [Case(f"{name}-read", data, "each"), Case(f"{name}-write", data, "write")]
-    local = ("zarr", "zarr-fused", "zarrs", "tensorstore", "zarrista")
-    remote = ("zarr", "tensorstore", *TUNED)
-    return [replace(c, rivals=local if c.place == "disk" else remote, default=False) for c in cases]
+    local, remote = ("zarrs", "tensorstore", "zarrista"), ("tensorstore", *GENERAL)
+    return [
+        replace(case, kind=kind, rivals=local if case.place == "disk" else remote)
+        for kind, cases in kinds.items()
+        for case in cases
+    ]
 
 
-SUITES = {
-    suite.__name__: suite for suite in (standard, variety, latency, ablation, small, large, scaling)
-}
+def cpu() -> list[Case]:
+    """Some standard cases with shardwise alone, for what they cost its loop thread."""
+    cases = {case.name: case for case in standard()}
+    kinds = {
+        "request": ("series", "patches", "tls-patches", "near-unsharded", "upload-many"),
+        "GB": ("scan", "tls-scan", "upload"),
+    }
+    return [
+        replace(cases[name], name=f"cpu-{name}", kind=kind, rivals=())
+        for kind, names in kinds.items()
+        for name in names
+    ]
+
+
+SUITES = {suite.__name__: suite for suite in (standard, cpu, variety, latency, scaling)}

@@ -1,43 +1,47 @@
 """One adapter per library: open an existing array, then read, read a batch, or write.
 
-`where` is a folder, a `Remote`, or what `in_memory` gave. Every S3 client gets a loopback
-endpoint, and dummy credentials or no signing, so that none looks for credentials anywhere.
+`where` is a folder or a `Remote`. Every S3 client is given a loopback endpoint and dummy keys, so
+it pays for signing as it would on a real bucket, and never looks for the user's credentials.
 """
 
 import asyncio
-import json
+import os
 import threading
-import uuid
+import time
 from typing import NamedTuple
 
-import numpy as np
 import obstore.store
 import tensorstore
 import zarr
 import zarrista
 import zarrista.store
-from zarr.core.buffer.cpu import Buffer
 from zarr.core.sync import sync
 
 import shardwise
 from benchmarks.servers import ACCESS_KEY, SECRET_KEY
+from shardwise.concurrency import runtime
 
-TUNED = 128  # requests in flight for the "tuned" peers
+TUNED, WIDE = 128, 256  # requests in flight, for the peers with these words in their names
 
 
 class Remote(NamedTuple):
     """The array `s3://data/array` on a port of this machine."""
 
     port: int
-    signed: bool = False
+    tls: bool = False
+
+    @property
+    def endpoint(self) -> str:
+        return f"{'https' if self.tls else 'http'}://127.0.0.1:{self.port}"
 
     def options(self) -> dict:
-        keys = {"access_key_id": ACCESS_KEY, "secret_access_key": SECRET_KEY}
         return {
-            "endpoint": f"http://127.0.0.1:{self.port}",
+            "endpoint": self.endpoint,
             "region": "us-east-1",
+            "access_key_id": ACCESS_KEY,
+            "secret_access_key": SECRET_KEY,
             "client_options": {"allow_http": True},
-        } | (keys if self.signed else {"skip_signature": True})
+        }
 
     def bucket(self):
         return obstore.store.S3Store("data", prefix="array", **self.options())
@@ -53,14 +57,13 @@ class Client:
     def write(self, array, value):
         array[...] = value
 
+    def loop_cpu(self) -> float | None:
+        """The CPU seconds so far of the library's one I/O thread, if it is known to have one."""
+        return None
+
 
 class Shardwise(Client):
     """The product, with nothing tuned."""
-
-    def in_memory(self, metadata: bytes):
-        url = f"memory://{uuid.uuid4().hex}"
-        asyncio.run(shardwise.open_store(url).write("zarr.json", metadata))
-        return url
 
     def open(self, where, mode: str):
         if isinstance(where, Remote):
@@ -70,13 +73,16 @@ class Shardwise(Client):
     def read_many(self, array, selections):
         return array.read_many(selections)
 
+    def loop_cpu(self) -> float:
+        async def own_time() -> float:
+            return time.thread_time()
+
+        return runtime.current().block(own_time())
+
 
 class Zarr(Client):
     def __init__(self, settings: dict) -> None:
         zarr.config.set(settings)
-
-    def in_memory(self, metadata: bytes):
-        return zarr.storage.MemoryStore({"zarr.json": Buffer.from_bytes(metadata)})
 
     def open(self, where, mode: str):
         if isinstance(where, Remote):
@@ -89,33 +95,29 @@ class Zarr(Client):
 
 
 class Tensorstore(Client):
-    """Tuned, it has more requests in flight, and a cache that is never checked for staleness."""
+    """Given a limit of requests in flight, it also gets a cache that is never revalidated."""
 
-    def __init__(self, tuned: bool = False) -> None:
+    def __init__(self, limit: int | None = None) -> None:
+        # Its spec has no place for keys.
+        os.environ.update(AWS_ACCESS_KEY_ID=ACCESS_KEY, AWS_SECRET_ACCESS_KEY=SECRET_KEY)
+        os.environ.pop("AWS_SESSION_TOKEN", None)
         self.context = {"file_io_sync": False}  # as for the other libraries
         self.spec = {"driver": "zarr3"}
-        if tuned:
-            self.context["s3_request_concurrency"] = {"limit": TUNED}
+        if limit:
+            self.context["s3_request_concurrency"] = {"limit": limit}
             self.context["cache_pool"] = {"total_bytes_limit": 1 << 30}
             self.spec["recheck_cached_data"] = "open"
 
-    def in_memory(self, metadata: bytes):
-        context = tensorstore.Context(self.context)
-        tensorstore.KvStore.open("memory://", context=context).result()["zarr.json"] = metadata
-        return context
-
     def open(self, where, mode: str):
-        if isinstance(where, tensorstore.Context):
-            return tensorstore.open(self.spec | {"kvstore": "memory://"}, context=where).result()
         kvstore = {"driver": "file", "path": where}
         if isinstance(where, Remote):
             kvstore = {
                 "driver": "s3",
                 "bucket": "data",
                 "path": "array",
-                "endpoint": f"http://127.0.0.1:{where.port}",
+                "endpoint": where.endpoint,
                 "aws_region": "us-east-1",
-                "aws_credentials": {"type": "environment" if where.signed else "anonymous"},
+                "aws_credentials": {"type": "environment"},
             }
         return tensorstore.open(self.spec | {"kvstore": kvstore, "context": self.context}).result()
 
@@ -143,17 +145,10 @@ class Zarrista(Client):
             self.thread.loop = asyncio.new_event_loop()
         return self.thread.loop.run_until_complete(run())
 
-    def in_memory(self, metadata: bytes):
-        store = zarrista.store.MemoryStore()
-        zarrista.Array.from_metadata(json.loads(metadata), store).store_metadata()
-        return store
-
     def open(self, where, mode: str):
         if isinstance(where, Remote):
             return self.finish(lambda: zarrista.AsyncArray.open(where.bucket()))
-        if isinstance(where, str):
-            where = zarrista.store.FilesystemStore(where)
-        return zarrista.Array.open(where)
+        return zarrista.Array.open(zarrista.store.FilesystemStore(where))
 
     def read(self, array, selection):
         return self.read_many(array, [selection])[0]
@@ -168,7 +163,6 @@ class Zarrista(Client):
         return self.finish(lambda: gather(one, selections, TUNED))
 
     def write(self, array, value):
-        value = np.full(array.shape, value, "uint8") if np.isscalar(value) else value
         if isinstance(array, zarrista.Array):
             array.store_array_subset(array.subset_all, value)
         else:
@@ -185,14 +179,14 @@ async def gather(read, selections, limit: int) -> list:
     return await asyncio.gather(*map(one, selections))
 
 
-PIPELINE = "codec_pipeline.path"
+ZARR_TUNED = {"async.concurrency": TUNED}
 CLIENTS = {
     "shardwise": Shardwise,
     "zarr": lambda: Zarr({}),
-    "zarr-tuned": lambda: Zarr({"async.concurrency": TUNED}),
-    "zarr-fused": lambda: Zarr({PIPELINE: "zarr.core.codec_pipeline.FusedCodecPipeline"}),
-    "zarrs": lambda: Zarr({PIPELINE: "zarrs.ZarrsCodecPipeline"}),
+    "zarr-tuned": lambda: Zarr(ZARR_TUNED),
+    "zarrs": lambda: Zarr(ZARR_TUNED | {"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"}),
     "tensorstore": Tensorstore,
-    "tensorstore-tuned": lambda: Tensorstore(tuned=True),
+    "tensorstore-tuned": lambda: Tensorstore(TUNED),
+    "tensorstore-wide": lambda: Tensorstore(WIDE),
     "zarrista": Zarrista,
 }

@@ -1,4 +1,4 @@
-"""Data sets. Tensorstore writes each once, and it is kept for later runs."""
+"""Data sets. Each is written once, by a peer, and kept for later runs."""
 
 import hashlib
 import math
@@ -22,7 +22,6 @@ COMPRESSORS = {
     "zstd": [{"name": "zstd", "configuration": {"level": 0, "checksum": False}}],
     "blosc": [{"name": "blosc", "configuration": BLOSC}],
 }
-NOISE_PERIOD = 30_000_001  # longer than any chunk, so that no compressor sees a repeat
 
 
 @dataclass(frozen=True)
@@ -32,9 +31,11 @@ class Data:
     chunks: tuple[int, ...]
     shards: tuple[int, ...] | None
     compressor: str
-    content: str = "noisy"
-    """Or "repeated" (a short pattern), "ones" (written as a scalar), "sparse" (a tenth stored)."""
+    sparse: bool = False
+    """Whether only a tenth of the chunks is stored."""
     index_location: str = "end"
+    writer: str = "tensorstore"
+    """Or "zarr". They order a shard's chunks differently, which decides what ranges can merge."""
 
     def __str__(self) -> str:
         shape, chunks, shards = (
@@ -42,7 +43,8 @@ class Data:
         )
         layout = f"shards {shards}" if shards else "unsharded"
         layout += ", index first" * (self.index_location == "start")
-        return f"{shape} {self.dtype} {self.content}, chunks {chunks}, {layout}, {self.compressor}"
+        layout += ", sparse" * self.sparse
+        return f"{shape} {self.dtype}, chunks {chunks}, {layout}, {self.compressor}"
 
     @property
     def folder(self) -> Path:
@@ -54,19 +56,14 @@ class Data:
         return [-(-side // chunk) for side, chunk in zip(self.shape, self.chunks)]
 
     def values(self) -> np.ndarray:
-        """Noisy values are a slow wave plus noise, which zstd shrinks two to three times."""
+        """A slow wave plus noise. Constant or repeating values would flatter the codecs."""
         if (saved := self.folder.with_suffix(".npy")).exists():
             return np.load(saved)
         size, random = math.prod(self.shape), np.random.default_rng(0)
-        if self.content == "ones":
-            return np.ones(self.shape, self.dtype)
-        period = (np.sin(np.arange(4099) / 40) * 50 + 128).astype("uint8")
-        if self.content != "repeated":
-            levels = 4 if self.dtype == "uint8" else 16
-            noise = random.integers(0, levels, min(size, NOISE_PERIOD), "uint8")
-            period = np.resize(period, noise.size) + noise
-        values = np.resize(period.astype(self.dtype), size).reshape(self.shape)
-        if self.content == "sparse":
+        wave = (np.sin(np.arange(4099) / 40) * 50 + 128).astype("uint8")
+        noise = random.integers(0, 4 if self.dtype == "uint8" else 16, size, "uint8")
+        values = (np.resize(wave, size) + noise).astype(self.dtype, copy=False).reshape(self.shape)
+        if self.sparse:
             for index in np.argwhere(random.random(self.grid) > 0.1):
                 values[self.chunk(index)] = 0
         return values
@@ -77,12 +74,25 @@ class Data:
     def truth(self) -> np.ndarray:
         return np.load(self.folder.with_suffix(".npy"), mmap_mode="r")
 
-    def prepare(self, filled: bool) -> None:
+    def prepare(self, filled: bool = True) -> None:
         """Store the metadata and, if `filled`, the values. The .npy file marks the end."""
-        import tensorstore
-
         if self.folder.with_suffix(".npy").exists():
             return
+        shutil.rmtree(self.folder, ignore_errors=True)
+        array = self._create()
+        if not filled:
+            return
+        if self.writer == "zarr":
+            import zarr
+
+            array = zarr.open_array(self.folder / "array", mode="r+")
+        array[...] = values = self.values()
+        np.save(partial := self.folder.with_suffix(".part.npy"), values)
+        partial.rename(self.folder.with_suffix(".npy"))
+
+    def _create(self):
+        import tensorstore
+
         codecs = [BYTES, *COMPRESSORS[self.compressor]]
         if self.shards:
             sharding = {
@@ -100,12 +110,7 @@ class Data:
             "metadata": metadata | {"chunk_grid": grid, "codecs": codecs},
             "context": {"file_io_sync": False},
         }
-        shutil.rmtree(self.folder, ignore_errors=True)
-        array = tensorstore.open(spec, create=True).result()
-        if filled:
-            array.write(values := self.values()).result()
-            np.save(partial := self.folder.with_suffix(".part.npy"), values)
-            partial.rename(self.folder.with_suffix(".npy"))
+        return tensorstore.open(spec, create=True).result()
 
     def needed_bytes(self, selections) -> int:
         """The stored size of the chunks that slices touch, by the index of each shard."""
@@ -133,7 +138,7 @@ def whole_chunks(data: Data, count: int, within=None, seed: int = 1) -> tuple:
 
 def boxes(data: Data, count: int, size: tuple[int, ...], seed: int = 1) -> tuple:
     """`count` boxes placed with no regard to the chunks."""
-    room = np.subtract(data.shape, size) + 1
+    room = np.subtract(data.shape, size).clip(1)
     corners = np.random.default_rng(seed).integers(0, room, (count, len(size))).tolist()
     return tuple(tuple(slice(at, at + n) for at, n in zip(corner, size)) for corner in corners)
 

@@ -1,4 +1,4 @@
-"""The plots of docs/performance.md. A plot's docstring is its alternative text."""
+"""The plots of the docs. A plot's docstring is its alternative text."""
 
 from pathlib import Path
 
@@ -6,7 +6,7 @@ import numpy as np
 from matplotlib.figure import Figure
 
 from benchmarks.cases import PRODUCT
-from benchmarks.results import lead, median
+from benchmarks.results import excess, lead, median
 
 COLOURS = {"won": "tab:blue", "unclear": "tab:gray", "lost": "tab:red"}
 
@@ -22,20 +22,29 @@ def save(draw, found: dict, file: Path) -> bool:
 
 
 def leads(figure: Figure, found: dict) -> None:
-    """The fastest peer's time over shardwise's, case by case"""
+    """Speed against the fastest peer, and bytes against the thriftiest, case by case"""
     rows = {name: best for name, result in found.items() if (best := lead(result))}
-    figure.set_figheight(0.8 + 0.2 * len(rows))
-    axes = figure.subplots()
-    for at, best in enumerate(rows.values()):
-        axes.barh(at, best.ratio - 1, left=1, color=COLOURS[best.verdict])
+    if not rows:
+        return
+    figure.set_figheight(1 + 0.18 * len(rows))
+    speed, cost = figure.subplots(1, 2, sharey=True, width_ratios=(3, 2))
+    for at, (name, best) in enumerate(rows.items()):
+        speed.barh(at, best.ratio - 1, left=1, color=COLOURS[best.verdict])
         if best.interval:
-            axes.plot(best.interval, [at, at], color="black", linewidth=1)
-    axes.set_yticks(range(len(rows)), rows)
-    axes.set_ylim(len(rows), -1)
-    axes.set_xscale("log", base=2)
-    axes.xaxis.set_major_formatter("{x:g}x")
-    axes.set_xlabel("fastest peer's time / shardwise's (below 1x: shardwise is slower)")
-    axes.grid(axis="x", alpha=0.3)
+            speed.plot(best.interval, [at, at], color="black", linewidth=1)
+        if more := excess(found[name]):
+            cost.barh(at, more[1] - 1, left=1, color=COLOURS["lost" if more[1] > 1 else "won"])
+    speed.set_yticks(range(len(rows)), rows)
+    speed.set_ylim(len(rows), -1)
+    speed.set_xlabel("fastest peer's time / shardwise's\n(below 1x: shardwise is slower)")
+    cost.set_xlabel("bytes / thriftiest peer's\n(above 1x: more bytes)")
+    for axes in (speed, cost):
+        low, high = axes.dataLim.intervalx if axes.has_data() else (1, 1)
+        axes.set_xscale("log", base=2)
+        axes.set_xlim(min(low, 0.5) / 1.1, max(high, 2) * 1.1)
+        axes.xaxis.set_major_formatter("{x:g}x")
+        axes.axvline(1, color="black", linewidth=0.5)
+        axes.grid(axis="x", alpha=0.3)
 
 
 def delays(figure: Figure, found: dict) -> None:

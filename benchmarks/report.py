@@ -1,53 +1,46 @@
-"""Rewrites the tables between the markers of docs/performance.md, and its plots."""
+"""Rewrites the plots, and what stands between `<!-- name -->` and `<!-- /name -->` in the docs."""
 
-import json
 import re
-import statistics
+import textwrap
 from pathlib import Path
+from statistics import geometric_mean
 
 import numpy as np
 
 from benchmarks import plots, results
 from benchmarks.cases import PRODUCT, SUITES
-from benchmarks.results import lead, median
+from benchmarks.results import excess, lead, median
 
-PAGE = Path(__file__).resolve().parents[1] / "docs" / "performance.md"
+ROOT = Path(__file__).resolve().parents[1]
+PAGES = ("README.md", "docs/performance.md", "docs/benchmark-results.md")
 
 Results = dict[str, dict]
 
 
-def rewrite(standard: Path | None, page: Path = PAGE) -> None:
-    """A suite without saved results keeps its section."""
-    text, images = page.read_text(), page.parent / "img"
+def rewrite(root: Path = ROOT) -> None:
+    """A suite without saved results keeps its tables and plots."""
+    blocks = {}
     for suite, cases in SUITES.items():
-        saved = _imported(standard) if standard and suite == "standard" else results.load(suite)
-        if not (found := {case.name: saved[case.name] for case in cases() if case.name in saved}):
-            print(f"{suite}: no results, left as it is")
+        saved, names = results.load(suite), [case.name for case in cases()]
+        found = {name: saved[name] for name in names if name in saved}
+        print(f"{suite}: {len(found)} of {len(names)} cases" + ", left as it is" * (not found))
+        if not found:
             continue
-        parts = [*SECTIONS.get(suite, comparison)(found), *_failures(found)]
+        parts = [*SECTIONS[suite](found), *_failures(found), _descriptions(found)]
+        blocks[suite] = "\n\n".join([*parts, _conditions(suite, found)])
+        if suite == "standard":
+            blocks["headline"] = headline(found)
         for name, draw in plots.BY_SUITE.get(suite, {}).items():
-            if plots.save(draw, found, images / f"{name}.png"):
-                parts.append(f"![{draw.__doc__}](img/{name}.png)")
-        body = "\n\n".join([*parts, _conditions(suite, found)])
-        marked = re.search(f"<!-- {suite} -->\n(.*)<!-- /{suite} -->", text, re.DOTALL)
-        text = f"{text[: marked.start(1)]}{body}\n{text[marked.end(1) :]}"
-        print(f"{suite}: {len(found)} cases")
-    page.write_text(text)
+            drawn = plots.save(draw, found, root / "docs" / "img" / f"{name}.png")
+            blocks[f"{name}.png"] = f"![{draw.__doc__}](img/{name}.png)" if drawn else ""
 
+    def fill(marked: re.Match) -> str:
+        name = marked[1]
+        return f"<!-- {name} -->\n{blocks[name]}\n<!-- /{name} -->" if name in blocks else marked[0]
 
-def _imported(file: Path) -> Results:
-    """From `{case: {client: {seconds, requests, bytes}}}`: one median run each, so no interval."""
-    about = {case.name: str(case) for case in SUITES["standard"]()}
-    return {
-        name: {
-            "about": about.get(name),
-            "machine": results.machine(),
-            "imported": True,
-            "runs": {client: [run] for client, run in clients.items() if "failed" not in run},
-            "failed": {client: run["failed"] for client, run in clients.items() if "failed" in run},
-        }
-        for name, clients in json.loads(file.read_text()).items()
-    }
+    for page in (root / name for name in PAGES):
+        text = re.sub(r"(?s)<!-- (\S+) -->\n.*?<!-- /\1 -->", fill, page.read_text("utf-8"))
+        page.write_text(text, "utf-8")
 
 
 def table(head: str, rows: list[list]) -> str:
@@ -70,43 +63,77 @@ def _pairs(found: Results):
             yield name, result, best, result["runs"][PRODUCT], result["runs"][best.rival]
 
 
-def _traffic(*sides: list[dict]) -> list[str]:
-    return [
-        " / ".join(filter(None, (_count(runs, *column) for runs in sides)))
-        for column in (("requests",), ("bytes", 1e6, 1))
-    ]
-
-
 def _marked(best: results.Lead) -> str:
     return {"won": "{}", "lost": "**{}, lost**", "unclear": "{}, unclear"}[best.verdict].format(
         best
     )
 
 
+def headline(found: Results) -> str:
+    """A row for each kind of work. A case that failed or was not run is named, not passed over."""
+    cases, rows = SUITES["standard"](), []
+    leads = {name: best.ratio for name, _, best, _, _ in _pairs(found)}
+    for kind in dict.fromkeys(case.kind for case in cases):
+        if not (names := [case.name for case in cases if case.kind == kind and case.name in leads]):
+            continue
+        speeds = [leads[name] for name in names]
+        mean, lost = geometric_mean(speeds), sum(speed < 1 for speed in speeds)
+        costs = [more[1] for name in names if (more := excess(found[name]))]
+        rows.append(
+            [
+                kind,
+                f"**{mean:.2f}x, {'slower' if mean < 1 else 'faster'}**",
+                f"{min(speeds):.2f} to {max(speeds):.2f}x",
+                f"{lost} of {len(names)}",
+                f"{geometric_mean(costs):.2f}x, at most {max(costs):.2f}x" if costs else "",
+            ]
+        )
+    head = "Work|Speed against the fastest peer|Range|Cases lost|Bytes against the thriftiest peer"
+    notes = [f"Medians of {_rounds(found)}, on {_machines(found, versions=False)}."]
+    gaps = {
+        "Not in the means, since they failed or were not run": [
+            case.name for case in cases if case.name not in leads
+        ],
+        "Measured without some of the peers": [
+            case.name
+            for case in cases
+            if case.name in leads and set(case.rivals) - set(found[case.name]["runs"])
+        ],
+    }
+    notes += [f"**{what}:** {', '.join(names)}." for what, names in gaps.items() if names]
+    return f"{table(head, rows)}\n\n{_wrapped(' '.join(notes))}"
+
+
 def comparison(found: Results) -> list[str]:
-    rows, leads = [], {}
-    for name, _, best, ours, theirs in _pairs(found):
-        times = _ms(median(ours)), best.rival, _ms(median(theirs))
-        rows.append([name, *times, _marked(best), *_traffic(ours, theirs)])
-        leads[name] = best
-    if not leads:
-        return []
-    mean = statistics.geometric_mean(best.ratio for best in leads.values())
-    summary = f"Geometric mean over {len(leads)} cases: **{mean:.2f}x** the fastest peer"
-    remote = [
-        best.ratio for name, best in leads.items() if "requests" in found[name]["runs"][PRODUCT][0]
-    ]
-    if 0 < len(remote) < len(leads):
-        summary += f"; over the {len(remote)} remote ones, {statistics.geometric_mean(remote):.2f}x"
-    behind = [f"{name} ({best.ratio:.2f}x)" for name, best in leads.items() if best.ratio < 1]
-    head = "Case|shardwise, ms|Fastest peer|Peer, ms|Peer / shardwise|Requests, ours / peer|MB"
-    if not remote:
-        head, rows = head.rsplit("|", 2)[0], [row[:-2] for row in rows]
+    times, traffic = [], []
+    for name, result, best, ours, theirs in _pairs(found):
+        times.append([name, _ms(median(ours)), best.rival, _ms(median(theirs)), _marked(best)])
+        if more := excess(result):
+            sides = ours, result["runs"][more[0]]
+            megabytes, requests = (
+                " / ".join(_count(runs, *column) for runs in sides)
+                for column in (("bytes", 1e6, 1), ("requests",))
+            )
+            traffic.append([name, more[0], f"{more[1]:.2f}x", megabytes, requests])
     return [
-        f"{summary}. Behind on: {', '.join(behind) or 'none'}.",
-        table(head, rows),
-        _descriptions(found),
+        table("Case|shardwise, ms|Fastest peer|Peer, ms|Peer / shardwise", times),
+        table("Case|Thriftiest peer|Bytes, shardwise / peer|MB|Requests", traffic),
     ]
+
+
+def cpu(found: Results) -> list[str]:
+    units = {"request": ("requests", 1e6, "µs"), "GB": ("bytes", 1e12, "ms")}
+    rows = []
+    for case in SUITES["cpu"]():
+        if runs := found.get(case.name, {}).get("runs", {}).get(PRODUCT):
+            field, scale, unit = units[case.kind]
+            costs = [
+                f"{np.median([run[whose] / run[field] for run in runs]) * scale:,.0f} {unit}"
+                for whose in ("loop_cpu", "cpu")
+            ]
+            traffic = _count(runs, "requests"), _count(runs, "bytes", 1e6, 1)
+            rows.append([case.name, *traffic, f"a {case.kind}", *costs])
+    return [table("Case|Requests|MB|CPU for|Loop thread|Whole process", rows)]
 
 
 def latency(found: Results) -> list[str]:
@@ -131,18 +158,7 @@ def latency(found: Results) -> list[str]:
     return [
         table("Case|Link's floor, ms|shardwise, ms|Fastest peer|Peer, ms|Peer / shardwise", leads),
         table("Case|Client|All, ms|p50|p95|p99|Requests|Fetched / needed", rows),
-        _descriptions(found),
     ]
-
-
-def ablation(found: Results) -> list[str]:
-    verdicts = {"won": "helps", "lost": "**harms**", "unclear": "**unclear**"}
-    rows = [
-        [name, _ms(median(on)), _ms(median(off)), best, verdicts[best.verdict], *_traffic(on, off)]
-        for name, _, best, on, off in _pairs(found)
-    ]
-    head = "Mechanism|On, ms|Off, ms|Off / on|Verdict|Requests, on / off|MB"
-    return [table(head, rows), _descriptions(found)]
 
 
 def scaling(found: Results) -> list[str]:
@@ -153,7 +169,7 @@ def scaling(found: Results) -> list[str]:
         growth = f"**{best}, faster than the work**" if least > 10 else best
         rows.append([name, _ms(median(base)), _ms(median(more)), growth, *memory])
     head = "Case|Time, ms|At ten times|Growth of time|Peak memory, MB|At ten times"
-    return [table(head, rows), _descriptions(found)]
+    return [table(head, rows)]
 
 
 def _descriptions(found: Results) -> str:
@@ -170,12 +186,39 @@ def _failures(found: Results) -> list[str]:
     ]
 
 
+def _rounds(found: Results) -> str:
+    counts = sorted({result["rounds"] for result in found.values()})
+    return f"{' or '.join(map(str, counts))} round{'s' * (counts != [1])}"
+
+
+def _machines(found: Results, versions: bool = True) -> str:
+    machines = {result["machine"] for result in found.values()}
+    return " and ".join(sorted({text if versions else text.split(";")[0] for text in machines}))
+
+
 def _conditions(suite: str, found: Results) -> str:
-    machines = " and ".join(sorted({result["machine"] for result in found.values()}))
-    if any("imported" in result for result in found.values()):
-        return f"Each time is the median of interleaved rounds, on {machines}."
-    counts = sorted({len(runs) for result in found.values() for runs in result["runs"].values()})
-    return f"`python -m benchmarks {suite} --rounds {' or '.join(map(str, counts))}` on {machines}."
+    command = f"`python -m benchmarks {suite}`"
+    run = f"{_rounds(found)}, on {_machines(found)}."
+    if not (imported := [name for name, result in found.items() if "imported" in result]):
+        return _wrapped(f"From {command} with {run}")
+    which = "These cases" if len(imported) == len(found) else f"The cases {', '.join(imported)}"
+    return _wrapped(
+        f"Medians of {run} {which} were timed by a separate harness, which is not in this "
+        "repository. It kept only each client's median run, with that run's bytes and requests, so "
+        "their ratios have no interval, and any ratio below 1x counts as lost. It starts a new "
+        "interpreter for each timing, so what a library imports on first use is timed too. "
+        f"{command} times the same work with the same clients."
+    )
 
 
-SECTIONS = {"latency": latency, "ablation": ablation, "scaling": scaling}
+def _wrapped(text: str) -> str:
+    return textwrap.fill(text, 110, break_on_hyphens=False)
+
+
+SECTIONS = {
+    "standard": comparison,
+    "cpu": cpu,
+    "variety": comparison,
+    "latency": latency,
+    "scaling": scaling,
+}

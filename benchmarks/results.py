@@ -10,14 +10,14 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.cases import PRODUCT
+from benchmarks.cases import PRODUCT, standard
 from benchmarks.data import HOME
 
 FOLDER = HOME / "results"
 
 
 class Lead(NamedTuple):
-    """A rival's time over the product's: the median over rounds, and its 95% interval."""
+    """A rival's median time over the product's, and the 95% interval of that ratio."""
 
     rival: str
     ratio: float
@@ -44,12 +44,21 @@ def lead(result: dict) -> Lead | None:
     if PRODUCT not in runs or not rivals:
         return None
     rival = min(rivals, key=lambda name: median(runs[name]))
-    ratios = [
-        theirs["seconds"] / ours["seconds"] for theirs, ours in zip(runs[rival], runs[PRODUCT])
-    ]
-    resampled = np.median(np.random.default_rng(0).choice(ratios, (4000, len(ratios))), axis=1)
-    interval = tuple(np.percentile(resampled, [2.5, 97.5])) if len(ratios) > 1 else None
-    return Lead(rival, float(np.median(ratios)), interval)
+    theirs, ours = (np.array([run["seconds"] for run in runs[name]]) for name in (rival, PRODUCT))
+    picks = np.random.default_rng(0).integers(len(ours), size=(4000, len(ours)))
+    resampled = np.median(theirs[picks], axis=1) / np.median(ours[picks], axis=1)
+    interval = tuple(np.percentile(resampled, [2.5, 97.5])) if len(ours) > 1 else None
+    return Lead(rival, float(np.median(theirs) / np.median(ours)), interval)
+
+
+def excess(result: dict) -> tuple[str, float] | None:
+    """The rival that moved the fewest bytes, and the product's bytes over that rival's."""
+    runs = result["runs"]
+    rivals = [name for name in runs if name != PRODUCT and "bytes" in runs[name][0]]
+    if PRODUCT not in runs or not rivals:
+        return None
+    rival = min(rivals, key=lambda name: [median(runs[name], of) for of in ("bytes", "requests")])
+    return rival, median(runs[PRODUCT], "bytes") / median(runs[rival], "bytes")
 
 
 def machine() -> str:
@@ -73,3 +82,27 @@ def save(suite: str, name: str, result: dict) -> None:
     """The suite's other cases keep their last results."""
     FOLDER.mkdir(parents=True, exist_ok=True)
     (FOLDER / f"{suite}.json").write_text(json.dumps(load(suite) | {name: result}))
+
+
+def adopt(file: Path, rounds: int) -> None:
+    """Replace the saved standard results with `{case: {client: its median run}}` from elsewhere.
+
+    Cases and clients that the suite does not have are left out.
+    """
+    measured, found = json.loads(file.read_text()), {}
+    for case in standard():
+        given = measured.get(case.name, {})
+        if PRODUCT in given:
+            runs = {name: given[name] for name in (PRODUCT, *case.rivals) if name in given}
+            found[case.name] = {
+                "about": str(case),
+                "machine": machine(),
+                "rounds": rounds,
+                "imported": True,
+                "runs": {name: [run] for name, run in runs.items() if "failed" not in run},
+                "failed": {name: run["failed"] for name, run in runs.items() if "failed" in run},
+            }
+    if not found:
+        raise SystemExit(f"{file} has no standard case with a client named {PRODUCT}")
+    FOLDER.mkdir(parents=True, exist_ok=True)
+    (FOLDER / "standard.json").write_text(json.dumps(found))

@@ -3,9 +3,11 @@
 import contextlib
 import multiprocessing
 import os
+import random
 
 from benchmarks import servers
 from benchmarks.cases import PRODUCT, Case
+from benchmarks.data import HOME
 from benchmarks.link import Link
 
 PATIENCE = 120  # seconds for one timing
@@ -23,12 +25,7 @@ def isolate() -> None:
     for name in [*os.environ]:
         if name.startswith("AWS_") or name.upper().endswith("_PROXY"):
             del os.environ[name]
-    os.environ.update(
-        RUST_BACKTRACE="0",
-        AWS_EC2_METADATA_DISABLED="true",
-        AWS_ACCESS_KEY_ID=servers.ACCESS_KEY,
-        AWS_SECRET_ACCESS_KEY=servers.SECRET_KEY,
-    )
+    os.environ.update(RUST_BACKTRACE="0", AWS_EC2_METADATA_DISABLED="true")
 
 
 def compare(case: Case, rounds: int, only: list[str] | None) -> dict:
@@ -39,13 +36,13 @@ def compare(case: Case, rounds: int, only: list[str] | None) -> dict:
     runs, failed, ports = {name: [] for name in arms}, {}, {}
     with contextlib.ExitStack() as stack:
         for variant, _ in arms.values():
-            # Making values in the timed process would leave a peak of memory that hides a write's.
-            variant.data.prepare(filled=case.action != "write" or bool(case.tenfold))
+            variant.data.prepare()
             if case.action != "write" and variant.data not in ports:
                 ports[variant.data] = stack.enter_context(_serve(variant))
         for seed in range(rounds):
             names = [name for name in arms if name not in failed]
-            for name in names[::-1] if seed % 2 else names:
+            random.Random(f"{case.name} {seed}").shuffle(names)
+            for name in names:
                 variant, client = arms[name]
                 # A write gets a server of its own, so that no earlier write can pass its check.
                 port = ports.get(variant.data)
@@ -56,7 +53,7 @@ def compare(case: Case, rounds: int, only: list[str] | None) -> dict:
                     del runs[name]
                 else:
                     runs[name].append(run)
-        result = {"about": str(case), "runs": runs, "failed": failed}
+        result = {"about": str(case), "rounds": rounds, "runs": runs, "failed": failed}
         if case.traced:
             run = _in_new_process(case, PRODUCT, ports[case.data], 0, True)
             result["course"] = run.get("course")
@@ -76,7 +73,8 @@ def floor(case: Case) -> dict:
 
 def _serve(case: Case) -> contextlib.AbstractContextManager[int]:
     if isinstance(case.place, Link):
-        return servers.simulated(case.data.folder, empty=case.action == "write")
+        pem = servers.issue_certificate(HOME) if case.tls else None
+        return servers.simulated(case.data.folder, case.action == "write", pem)
     return servers.minio(case.data.folder) if case.place == "minio" else contextlib.nullcontext(0)
 
 

@@ -6,6 +6,7 @@ import json
 import os
 import shutil
 import socket
+import ssl
 import subprocess
 import sys
 import tempfile
@@ -17,16 +18,39 @@ ACCESS_KEY, SECRET_KEY = "benchkey", "benchsecret"
 MINIO = os.environ.get("SHARDWISE_TEST_MINIO") or shutil.which("minio")
 
 
-def call(port: int, method: str, path: str, body: str | None = None) -> tuple[int, bytes]:
-    with contextlib.closing(http.client.HTTPConnection("127.0.0.1", port)) as connection:
+def call(
+    port: int, method: str, path: str, body: str | None = None, tls: bool = False
+) -> tuple[int, bytes]:
+    connect = http.client.HTTPSConnection if tls else http.client.HTTPConnection
+    with contextlib.closing(connect("127.0.0.1", port)) as connection:
         connection.request(method, path, body)
         reply = connection.getresponse()
         return reply.status, reply.read()
 
 
-def set_link(port: int, conditions: dict) -> dict:
+def set_link(port: int, conditions: dict, tls: bool = False) -> dict:
     """Returns the counters since the last call."""
-    return json.loads(call(port, "PUT", "/_link", json.dumps(conditions))[1])
+    return json.loads(call(port, "PUT", "/_link", json.dumps(conditions), tls)[1])
+
+
+def issue_certificate(folder: Path) -> Path:
+    """Returns the server's PEM file. A client calls `trust` with the same folder."""
+    import trustme
+
+    authority, pem = trustme.CA(), folder / "server.pem"
+    authority.issue_cert("127.0.0.1").private_key_and_cert_chain_pem.write_to_path(pem)
+    # The system's authorities stay in the bundle: a real client pays for loading them.
+    bundle = [authority.cert_pem.bytes()]
+    if system := ssl.get_default_verify_paths().cafile:
+        bundle.append(Path(system).read_bytes())
+    (folder / "authorities.pem").write_bytes(b"".join(bundle))
+    return pem
+
+
+def trust(folder: Path) -> None:
+    """For the rest of this process."""
+    for name in ("SSL_CERT_FILE", "TENSORSTORE_CA_BUNDLE"):
+        os.environ[name] = str(folder / "authorities.pem")
 
 
 @contextlib.contextmanager
@@ -39,13 +63,13 @@ def _running(command: list, **options) -> Iterator[subprocess.Popen]:
 
 
 @contextlib.contextmanager
-def simulated(folder: Path, empty: bool = False) -> Iterator[int]:
+def simulated(folder: Path, empty: bool = False, pem: Path | None = None) -> Iterator[int]:
     """Yields the port. If `empty`, the array has its metadata and nothing else."""
     with tempfile.TemporaryDirectory() as bare:
         if empty:
             shutil.copytree(folder, bare, ignore=lambda *_: ["c"], dirs_exist_ok=True)
         script = Path(__file__).with_name("link.py")
-        command = [sys.executable, "-P", script, bare if empty else folder]
+        command = [sys.executable, "-P", script, bare if empty else folder, *([pem] if pem else [])]
         with _running(command, stdout=subprocess.PIPE) as process:
             yield int(process.stdout.readline())
 

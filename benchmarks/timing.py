@@ -2,6 +2,7 @@
 
 import dataclasses
 import gc
+import os
 import resource
 import shutil
 import statistics
@@ -13,64 +14,65 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from benchmarks import ablations
-from benchmarks.cases import PRODUCT, Case
+from benchmarks.cases import Case
 from benchmarks.clients import CLIENTS, Remote, Tensorstore
 from benchmarks.data import HOME
 from benchmarks.link import Link
-from benchmarks.servers import set_link
+from benchmarks.servers import set_link, trust
 
-LOCAL_SECONDS, LOCAL_REPEATS = 0.12, 15
+LOCAL_SECONDS, LOCAL_REPEATS = 0.5, 20
 
 
 def measure(case: Case, name: str, port: int, seed: int, trace: bool = False) -> dict:
     """Opening is timed too. A quick local case is repeated, on a newly opened array each time."""
-    if name in ablations.PATCHES:
-        ablations.switch_off(name)
-        name = PRODUCT
-    client, writing, values = CLIENTS[name](), case.action == "write", None
-    if writing or case.place == "memory":
-        values = 1 if case.data.content == "ones" else case.data.values()
+    if case.tls:
+        trust(HOME)
+    client, writing, truth = CLIENTS[name](), case.action == "write", case.data.truth()
+    values = case.data.values() if writing else None
+    if not case.weighed:  # or this would be the peak
+        # A virtual machine gets each page from its host at first use, which is no library's cost.
+        np.ones(2 * truth.nbytes, "uint8")
     gc.freeze()  # or each library would pay for collecting the others' modules
     if simulated := isinstance(case.place, Link):
-        set_link(port, dataclasses.asdict(case.place) | {"seed": seed})
+        set_link(port, dataclasses.asdict(case.place) | {"seed": seed}, case.tls)
     run, times, course = {}, [], []
     with tempfile.TemporaryDirectory(dir=HOME) as scratch:
         while not times or (not port and sum(times) < LOCAL_SECONDS and len(times) < LOCAL_REPEATS):
-            where, results = _place(case, client, port, scratch, values), None
-            before, start = _peak_memory(), time.perf_counter()
+            where, results = _place(case, port, scratch), None
+            before, cpu, start = _peak_memory(), time.process_time(), time.perf_counter()
             array = client.open(where, "r+" if writing else "r")
             if trace:
                 threading.Thread(target=_watch, args=(array, start, course), daemon=True).start()
             results, reads = _work(case, client, array, values)
             times.append(time.perf_counter() - start)
-            run.setdefault("memory", _peak_memory() - before)
+            run["cpu"] = time.process_time() - cpu
+            if case.weighed:
+                run.setdefault("memory", _peak_memory() - before)
+        # The thread starts within the first timing, so all of its time belongs to the work.
+        if (loop_cpu := client.loop_cpu()) is not None:
+            run["loop_cpu"] = loop_cpu / len(times)
         run |= {"seconds": statistics.median(times), "reads": reads, "course": course[:]}
         if simulated:
-            run |= set_link(port, {})
+            run |= set_link(port, {}, case.tls)
         if writing:
-            reader = client if case.place == "memory" else Tensorstore()
-            _check_written(reader, reader.open(where, "r"), values)
-        else:
-            truth = case.data.truth()
-            for result, selection in zip(results, case.selections, strict=True):
-                _check(result, truth[selection])
+            reader = Tensorstore()
+            results = [reader.read(reader.open(where, "r"), ...)]
+        for result, selection in zip(results, case.selections, strict=True):
+            if result.dtype != truth.dtype or not np.array_equal(result, truth[selection]):
+                raise AssertionError("wrong result")
     return run
 
 
-def _place(case: Case, client, port: int, scratch: str, values):
+def _place(case: Case, port: int, scratch: str):
     """Where the array is: the data set itself, or an empty copy of it to write."""
     source = case.data.folder / "array"
     if port:
-        return Remote(port, signed=case.place == "minio")
-    if case.place == "memory":
-        where = client.in_memory((source / "zarr.json").read_bytes())
-        if case.action != "write":
-            client.write(client.open(where, "r+"), values)
-        return where
+        return Remote(port, case.tls)
     if case.action != "write":
         return str(source)
-    where = tempfile.mkdtemp(dir=scratch)
+    where = os.path.join(scratch, "array")
+    shutil.rmtree(where, ignore_errors=True)
+    os.mkdir(where)
     shutil.copy(source / "zarr.json", where)
     return where
 
@@ -103,17 +105,3 @@ def _watch(array, start: float, course: list) -> None:
 def _peak_memory() -> int:
     unit = 1 if sys.platform == "darwin" else 1024
     return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * unit
-
-
-def _check_written(reader, array, values) -> None:
-    """Piece by piece, so that a gigabyte is not held twice."""
-    values = np.broadcast_to(np.asarray(values, getattr(values, "dtype", "uint8")), array.shape)
-    step = 10**8 // values[0].size
-    for start in range(0, len(values), step):
-        piece = slice(start, min(start + step, len(values)))
-        _check(reader.read(array, piece), values[piece])
-
-
-def _check(found, expected: np.ndarray) -> None:
-    if found.dtype != expected.dtype or not np.array_equal(found, expected):
-        raise AssertionError("wrong result")
