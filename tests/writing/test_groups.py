@@ -1,12 +1,16 @@
 """Groups, attributes and consolidated metadata."""
 
+import errno
 import json
+import pickle
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import zarr
 
 import shardwise
+from shardwise.errors import ConflictError, StoreError
+from shardwise.store.local.store import LocalStore
 from tests.writing.helpers import create, files, reopen
 
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
@@ -270,3 +274,40 @@ def test_threads_may_all_need_the_same_parents(writable):
 
 def test_requiring_a_group_that_exists_needs_no_write(tree):
     assert shardwise.open_group(tree).require_group("a/deep").keys() == ["y"]
+
+
+@pytest.mark.parametrize("error", [StoreError(errno.ENOSPC, "full"), ConflictError("409")])
+def test_a_creation_that_fails_does_not_go_on_to_replace_a_rival(tmp_path, monkeypatch, error):
+    real, calls = LocalStore.write, []
+
+    async def write(store, key, body, **conditions):
+        calls.append(conditions)
+        if len(calls) == 1:
+            raise error
+        (tmp_path / "zarr.json").write_text(rival)
+        return await real(store, key, body, **conditions)
+
+    rival = json.dumps({"zarr_format": 3, "node_type": "group", "attributes": {"by": "rival"}})
+    monkeypatch.setattr(LocalStore, "write", write)
+    with pytest.raises(OSError, match=r"full|there is data already"):
+        shardwise.create_group(tmp_path)
+    assert all(conditions["if_absent"] for conditions in calls)
+
+
+def test_a_folder_in_place_of_the_metadata_is_named(tmp_path):
+    (tmp_path / "zarr.json").mkdir()
+    with pytest.raises(OSError, match=r"zarr\.json"):
+        shardwise.create_group(tmp_path)
+
+
+@pytest.mark.parametrize("after", [0, 2])
+def test_a_denial_inside_the_opened_group_is_not_the_end_of_the_hierarchy(server, after):
+    url, options = server.s3()
+    root = shardwise.create_group(url, storage_options=options)
+    member = pickle.loads(pickle.dumps(root.create_group("member")))
+    shardwise.consolidate_metadata(url, storage_options=options)
+    server.inject(403, method="GET", key="data/zarr.json", after=after, times=None)
+    with pytest.raises(PermissionError):
+        member.attrs["a"] = 1
+    # Whoever opens the member itself may have no rights above it.
+    shardwise.open_group(f"{url}/member", "r+", storage_options=options).attrs["b"] = 2

@@ -33,7 +33,8 @@ class Gate:
 
     def release(self, weight: int = 1) -> None:
         self.used -= weight
-        self.admit()
+        if self._waiting:
+            self.admit()
 
     def admit(self) -> None:
         while self._waiting:

@@ -72,9 +72,11 @@ async def _consolidated_above(
     while group is not None:
         try:
             marker, _, _ = await read_file(group, "zarr.json" if zarr_format == 3 else ".zgroup")
-        except ExplainedDenialError:
-            raise
-        except (AccessDeniedError, MetadataError):  # beyond what is ours
+        except AccessDeniedError as error:
+            if isinstance(error, ExplainedDenialError) or len(group.prefix) >= len(group.top):
+                raise
+            return  # beyond what is ours
+        except MetadataError:
             return
         if marker is None and (from_itself or group is not store):
             return

@@ -12,6 +12,7 @@ from shardwise.concurrency.waiting import outlast, wait_out
 from shardwise.errors import (
     AccessDeniedError,
     AlreadyExistsError,
+    ConflictError,
     MetadataError,
     StoreError,
     TransientError,
@@ -21,7 +22,7 @@ from shardwise.format.documents import Document
 from shardwise.nodes.consolidation import check_ancestors, tell_ancestors
 from shardwise.nodes.files import naming, read_file
 from shardwise.nodes.finding import find
-from shardwise.store.contract import SCRATCH_SUFFIX, ResentConflictError
+from shardwise.store.contract import SCRATCH_SUFFIX, NoConditionsError, ResentConflictError
 from shardwise.traffic.copying import copy_object
 from shardwise.traffic.folder import StoreFolder
 
@@ -86,6 +87,8 @@ async def what_is_in_the_way(store: StoreFolder, node_type: str, overwrite: bool
         found = {entry.key async for entry in entries if entry.key in signs}
     if found and not overwrite:
         raise _taken(store)
+    if store.features.disk and os.path.isdir(name := store.locate("zarr.json")):
+        raise AlreadyExistsError(f"{name}: is a folder")
     erased = store if found - _CHUNKS else store.child("c")
     if found and store.features.disk and os.path.islink(erased.url):
         raise AlreadyExistsError(
@@ -115,16 +118,27 @@ async def _check_can_write(store: StoreFolder, has_zarr_json: bool) -> None:
 
 
 async def _write_if_absent(store: StoreFolder, data: bytes) -> None:
-    try:
-        await store.channel.write(store.folder + "zarr.json", [data], if_absent=True)
-    except (AccessDeniedError, TransientError):
-        raise
-    except StoreError as error:
-        stored = (await read_file(store, "zarr.json")).document
-        if stored is None:  # so it is the condition that the store refuses, in whatever words
-            await store.write("zarr.json", data)
-        elif not (isinstance(error, ResentConflictError) and stored == documents.parse(data)):
-            raise _taken(store) from None
+    async def attempt() -> None:
+        try:
+            await store.channel.write(store.folder + "zarr.json", [data], if_absent=True)
+        except (AccessDeniedError, TransientError):
+            raise
+        except StoreError as error:
+            if (stored := (await read_file(store, "zarr.json")).document) is not None:
+                if not (isinstance(error, ResentConflictError) and stored == documents.parse(data)):
+                    raise _taken(store) from None
+            elif _refuses_the_condition(error):
+                await store.write("zarr.json", data)
+            else:  # to go on without the condition could replace a rival's node
+                raise
+
+    await store.channel.until_no_conflict(attempt)
+
+
+def _refuses_the_condition(error: StoreError) -> bool:
+    """A server does so in any words, but a conflict or a full disk is something else."""
+    plain = error.errno is None and not isinstance(error, ConflictError)
+    return plain or isinstance(error, NoConditionsError)
 
 
 async def _clear(store: StoreFolder, keep: str | None) -> None:

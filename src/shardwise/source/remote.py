@@ -57,7 +57,7 @@ class _Call:
         self.foreseen = 0
         """The requests that the indexes under way may lead to."""
         self.warming: list[asyncio.Task[None]] = []
-        self.refused: Gate | None = None
+        self.refused = Gate(0)
         """Where objects wait to be planned anew, once a throttle has shown itself."""
 
 
@@ -120,29 +120,28 @@ class RemoteSource(Source):
         ahead = self.objects.ranged and not self._limiter.throttled
         return self._limiter.limit * (2 if ahead else 1)
 
-    async def _read_object(self, call: _Call, demand: Demand) -> None:
+    async def _read_object(self, call: _Call, demand: Demand, insist: bool = False) -> None:
         call.active += 1
         try:
             for _ in range(batching.PINNED_ATTEMPTS):
                 try:
-                    return await self._read_pinned(call, demand)
+                    return await self._read_pinned(call, demand, insist)
                 except ConflictError:
                     self._budget.uncache((self._cache_name, demand.tile))
             return await self._read_whole(call, demand, at_once=True)
         except RefusedError:
-            call.refused = call.refused or Gate(0)
+            call.refused.capacity = self.width
         finally:
             call.active -= 1
         # Requests are dear now, so the whole shard may pay. Decide that when its turn has come.
-        call.refused.capacity = self.width
         await call.refused.acquire()
         try:
-            await self._read_object(call, demand)
+            await self._read_object(call, demand, insist=True)
         finally:
             call.refused.capacity = self.width
             call.refused.release()
 
-    async def _read_pinned(self, call: _Call, demand: Demand) -> None:
+    async def _read_pinned(self, call: _Call, demand: Demand, insist: bool) -> None:
         """Raises `ConflictError` if the object is not the one that its index came from."""
         position, found = demand.tile, None
         if index := self._known_index(position):
@@ -150,7 +149,7 @@ class RemoteSource(Source):
         elif not self.objects.ranged:
             return await self._read_whole(call, demand)
         else:
-            index, found = await self._share_index(call, demand)
+            index, found = await self._share_index(call, demand, insist)
         if index is None:
             return await self._deliver(demand, NOTHING, np.arange(len(demand.cells)), None)
         if found is None:
@@ -177,7 +176,7 @@ class RemoteSource(Source):
         return locate(demand, np.arange(len(rows)), rows, index.version)
 
     async def _share_index(
-        self, call: _Call, demand: Demand
+        self, call: _Call, demand: Demand, insist: bool
     ) -> tuple[ShardIndex | None, Located | None]:
         """The index, from our request or another call's; and what is left if ours brought more."""
         position, sharding, left = demand.tile, self.objects.sharding, None
@@ -191,7 +190,7 @@ class RemoteSource(Source):
             if length <= sharding.index_size and self._warmer.pays:
                 self._foresee(call, demand)
             if length <= min(sharding.index_size, FREE_INDEX):
-                return (await self._fetch_index(position, length, call.refused is not None))[:2]
+                return (await self._fetch_index(position, length, insist))[:2]
             async with _Room(call, length):
                 index, asked_at, held = await self._fetch_index(position, length)
                 if index and held and len(held.data) > sharding.index_size:
@@ -205,7 +204,7 @@ class RemoteSource(Source):
             try:
                 index, asked_at = await self._index_fetches.get(position, fetch)
             except RefusedError:
-                if call.refused:  # it may hold a turn, and must not wait for another
+                if insist:  # it was the request of another call
                     continue
                 raise
             if own_errors:

@@ -126,11 +126,10 @@ class Channel:
                 raise RefusedError
 
     def _first_byte(
-        self, key: str, start: int, stop: int | None, version: str | None
+        self, endpoint: Endpoint, key: str, start: int, stop: int | None, version: str | None
     ) -> Awaitable[Reply]:
         if self._blocking:
             return self.store.read(key, start, stop, version=version)
-        endpoint = self.endpoint
         return endpoint.hedger.race(self._send_timed, endpoint, key, start, stop, version)
 
     async def _send_timed(
@@ -167,7 +166,7 @@ class Channel:
         self, key: str, start: int = 0, stop: int | None = None, version: str | None = None
     ) -> Reply:
         """For a body that its consumer paces, so the slot is given back at the headers."""
-        return await self._retry(lambda: self._first_byte(key, start, stop, version))
+        return await self._retry(lambda: self._first_byte(self.endpoint, key, start, stop, version))
 
     async def fetch(
         self,
@@ -185,8 +184,8 @@ class Channel:
         """
 
         async def attempt() -> Fetched:
-            reply = await self._first_byte(key, start, stop, version)
-            size, link = reply.info.size, self.endpoint.link
+            reply = await self._first_byte(endpoint := self.endpoint, key, start, stop, version)
+            size, link = reply.info.size, endpoint.link
             length = min(stop or 2**62, size or stop or 0) - reply.start
             body = link.begin_body(length) if length >= TIMED_BODY and not self._blocking else None
             data: Buffer = b""

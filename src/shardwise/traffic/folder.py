@@ -28,17 +28,19 @@ StoreLike: TypeAlias = str | os.PathLike[str] | Store
 
 
 class StoreFolder(Store):
-    """May be used from any event loop."""
+    """May be used from any event loop. `top` is the prefix that the user opened."""
 
-    def __init__(self, backend: Store, prefix: str, single_writer: bool = False) -> None:
-        self.backend, self.prefix = backend, prefix
+    def __init__(
+        self, backend: Store, prefix: str, single_writer: bool = False, top: str | None = None
+    ) -> None:
+        self.backend, self.prefix, self.top = backend, prefix, prefix if top is None else top
         self.url = backend.locate(prefix) if prefix else backend.url
         self.writable = backend.writable
         self.channel = Channel(backend, single_writer)
         self.features, self.folder = self.channel.features, f"{prefix}/" if prefix else ""
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return StoreFolder, (self.backend, self.prefix, self.channel.single_writer)
+        return StoreFolder, (self.backend, self.prefix, self.channel.single_writer, self.top)
 
     def __repr__(self) -> str:
         return f"<shardwise.Store {self.url}>"
@@ -54,7 +56,7 @@ class StoreFolder(Store):
         return self._at(self.prefix.rpartition("/")[0]) if self.prefix else None
 
     def _at(self, prefix: str) -> "StoreFolder":
-        return StoreFolder(self.backend, prefix, self.channel.single_writer)
+        return StoreFolder(self.backend, prefix, self.channel.single_writer, self.top)
 
     def check_writable(self) -> None:
         if not self.writable:
@@ -133,7 +135,7 @@ def resolve(
     if storage_options or fsync:
         raise InvalidArgumentError("storage_options and fsync go with a URL, not with a Store")
     if isinstance(url, StoreFolder):
-        return StoreFolder(url.backend, url.prefix, single_writer)
+        return StoreFolder(url.backend, url.prefix, single_writer, url.top)
     return StoreFolder(url, "", single_writer)
 
 

@@ -98,9 +98,8 @@ class Link:
         # If the loop hardly rested, it was the loop that held things up, however long that took.
         own_lag = min(busy, seconds if busy > 0.9 * seconds else longest_lag)
         self._carried = 0.95 * self._carried + body.under_way
-        waited = seconds - own_lag
         one_stream = min(body.size / 50e6, 0.003)  # what it may take even on an empty link
-        self._waited = 0.95 * self._waited + (waited if waited > one_stream else 0)
+        self._waited = 0.95 * self._waited + max(seconds - own_lag - one_stream, 0)
         self._timed_bytes += body.size
         if body.size >= 1 << 19:
             rate = body.size / max(seconds, 1e-4)
