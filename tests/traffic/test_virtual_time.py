@@ -2,11 +2,13 @@
 
 import asyncio
 import itertools
+import time
 
 import pytest
 
 from shardwise.concurrency.gate import Gate
-from shardwise.errors import ThrottledError, TransientError
+from shardwise.errors import NotFoundError, ThrottledError, TransientError
+from shardwise.traffic.link import LOOP_SHARE
 from tests.traffic.virtual import ModelStore, simulate
 
 
@@ -174,3 +176,64 @@ async def test_what_exceeds_the_budget_runs_alone_and_a_cancelled_waiter_holds_n
     gate.release(50)
     await small
     assert gate.used == 1
+
+
+@pytest.mark.parametrize(("tls", "limits"), [(False, range(190, 210)), (True, range(64, 100))])
+def test_the_start_is_narrower_where_connecting_is_dear(tls, limits):
+    stats, _ = simulate(ModelStore(lambda _: 0.034), in_turn(1), tls=tls)
+    assert stats.limit in limits
+
+
+@pytest.mark.parametrize("cpu", [0.0001, 0.0004])
+def test_the_cost_of_a_request_is_measured_without_the_decoding(cpu):
+    async def scenario(channel, loop):
+        link = channel.endpoint.link
+        for n in range(300):
+            await channel.fetch(str(n))
+            loop.compute(cpu)
+            link.uncosted(loop.compute, 0.002)
+        assert link.request_cpu == pytest.approx(cpu / LOOP_SHARE, rel=0.02)
+
+    simulate(ModelStore(lambda _: 0.03), scenario)
+
+
+def test_a_busy_thread_of_the_users_does_not_make_a_thin_link_look_fat(monkeypatch):
+    async def scenario(channel, loop):
+        monkeypatch.setattr(time, "process_time", loop.time)  # some thread never rests
+        await burst(100, 200_000)(channel, loop)
+        assert channel.endpoint.link.rate == pytest.approx(50e6, rel=0.2)
+
+    simulate(ModelStore(lambda _: 0.03, 50e6), scenario)
+
+
+def test_a_loop_that_never_rests_does_not_make_a_fat_link_look_thin():
+    async def scenario(channel, loop):
+        async def read_and_decode(key):
+            await channel.fetch(key, 0, 30_000)
+            loop.compute(0.0005)
+
+        await channel.fetch("zarr.json")
+        await asyncio.gather(*(read_and_decode(str(n)) for n in range(1000)))
+        assert channel.endpoint.link.rate > 500e6
+
+    simulate(ModelStore(lambda _: 0.03), scenario)
+
+
+@pytest.mark.parametrize(
+    ("latency", "wanted", "heads"), [(0.2, 100, 100), (0.2, 9000, 384), (0.2, 20, 0)]
+)
+def test_connections_are_opened_once_and_within_the_limit(latency, wanted, heads):
+    async def scenario(channel, loop):
+        await channel.fetch("zarr.json")
+        for _ in range(2):
+            await channel.open_connections("shard", wanted)
+
+    async def head(key):
+        await asyncio.sleep(latency)
+        raise NotFoundError(key)
+
+    store = ModelStore(lambda _: latency)
+    store.head = head
+    stats, seconds = simulate(store, scenario)
+    assert stats.requests == 1 + heads
+    assert seconds == pytest.approx(latency * (2 if heads else 1))

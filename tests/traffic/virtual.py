@@ -21,7 +21,7 @@ class _Selector(selectors.SelectSelector):
 
 class VirtualLoop(asyncio.SelectorEventLoop):
     def __init__(self):
-        self.clock = _Selector()
+        self.clock, self.computed = _Selector(), 0.0
         super().__init__(self.clock)
 
     def time(self):
@@ -30,6 +30,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def compute(self, seconds):
         """As if the loop were busy."""
         self.clock.now += seconds
+        self.computed += seconds
 
 
 class _Zeros(Reply):
@@ -68,13 +69,13 @@ class ModelStore(Store):
         return _Zeros(self, start, stop or 1)
 
 
-def simulate(store, scenario):
+def simulate(store, scenario, tls=False):
     """Run `scenario(channel, loop)` in virtual time; return the channel's stats and the time."""
 
     async def main():
         loop = asyncio.get_running_loop()
         async with runtime.lend_loop():
-            endpoint = Endpoint(Link(loop.time))
+            endpoint = Endpoint(Link(loop.time, lambda: loop.computed, tls))
             endpoint.retry.uniform = lambda low, high: (low + high) / 2
             runtime.current().shared(("endpoint", store.endpoint), lambda: endpoint)
             channel = Channel(store)

@@ -108,6 +108,8 @@ class Internals:
             "shardwise.engine.writing.object_writer.BUFFERED": pick([0, 1 << 20]),
             "shardwise.plan.edit.BATCH_BYTES": pick([40, 1 << 20]),
             "shardwise.engine.writing.shard_stream.BATCH_BYTES": 64,
+            "shardwise.source.remote.CORES": 1,
+            "shardwise.engine.decoding.CORES": 1,
             "shardwise.source.remote.INLINE_WORK": pick([0, 1 << 20]),
             "shardwise.store.bucket.upload._WORTH_A_HOP": 64,
         }

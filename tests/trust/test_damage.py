@@ -189,3 +189,12 @@ def test_not_found_after_the_index_is_no_answer(server, kind, etags):
     server.inject(404, key="*/c/0/0", after=1)
     assert (array[:2, :2] == values[:2, :2]).all()
     assert [request.status for request in server.log[1:]] == [206, 404, 206, 206]
+
+
+def test_what_follows_a_whole_gzip_stream_is_not_ignored(place):
+    place.put(files := files_of(v3([BYTES, codec("gzip", level=1)])))
+    whole, plain = files[KEY], gzip.decompress(files[KEY])
+    check_refused(place, whole + gzip.compress(bytes(len(plain))), "more than")
+    check_refused(place, whole + b"junk" + whole[-4:], ".")
+    place.put({KEY: gzip.compress(plain[:9]) + gzip.compress(plain[9:])})
+    assert (place.open()[...] == VALUES).all()

@@ -1,7 +1,6 @@
 """An event loop and a worker pool on a clock that jumps, so that waiting costs nothing."""
 
 import asyncio
-import concurrent.futures
 import contextvars
 
 import greenlet

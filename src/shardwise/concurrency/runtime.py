@@ -22,6 +22,8 @@ T = TypeVar("T")
 
 DEFAULT_MEMORY = 256 << 20
 
+on_a_loop = asyncio._get_running_loop  # noqa: SLF001  # public, as its module says
+
 
 class Runtime:
     """One per process; a forked child gets a new one. Threads start on first use."""
@@ -61,7 +63,7 @@ class Runtime:
 
     def block(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine on the loop and wait."""
-        if asyncio._get_running_loop() is self.loop:  # noqa: SLF001  # public, as its module says
+        if on_a_loop() is self.loop:
             coroutine.close()
             raise RuntimeError("a blocking call on shardwise's own loop; use shardwise.aio here")
         try:

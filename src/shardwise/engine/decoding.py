@@ -8,6 +8,8 @@ import numpy as np
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget, Use
 from shardwise.concurrency.cache import Cache
+from shardwise.concurrency.pool import CORES
+from shardwise.concurrency.runtime import on_a_loop
 from shardwise.engine.inventory import vanished
 from shardwise.format.chunk import TINY, DamagedChunkError, Ints
 from shardwise.format.compressors import Buffer
@@ -15,8 +17,7 @@ from shardwise.format.dtypes import Array
 from shardwise.format.filters import flat_bytes
 from shardwise.plan.blocks import Part
 from shardwise.plan.tiling import Position, Tiling
-from shardwise.source import demand
-from shardwise.source.demand import Demand, Located, load
+from shardwise.source.demand import INLINE_WORK, Demand, Located, load
 from shardwise.source.objects import Objects
 from shardwise.store.blocking import BufferHandle, Handle
 
@@ -44,6 +45,7 @@ class Decode(Demand):
         self._codec = self._metadata.codec
         self.tile, self.cells, self.work = part.tile, part.cells, self._codec.nbytes
         self.tiling, self._trimmed = context.tiling, False
+        self._singly = LARGE if part.singles else SINGLY  # a stack saves those no copying
 
     def _done(self, entries: Ints) -> None:
         if self._context.advance:
@@ -69,9 +71,11 @@ class Decode(Demand):
 
     def present(self, found: Located, held: Handle) -> None:
         count, decode = len(found.entries), self._decode_leased
-        if count * self.work <= demand.INLINE_WORK and isinstance(held, BufferHandle):
-            return self._decode(found, held)  # perhaps on the loop, which must never wait
-        if count <= (step := max(1, DECODED_AT_ONCE * (4 if self._codec.raw else 1) // self.work)):
+        if count * self.work <= INLINE_WORK and isinstance(held, BufferHandle) and on_a_loop():
+            return self._decode(found, held)  # a loop must never wait for memory
+        # A small read is shared out too, as far as that is worth waking a worker.
+        size = min(max(-(-count // CORES) * self.work, INLINE_WORK), DECODED_AT_ONCE)
+        if count <= (step := max(1, size * (4 if self._codec.raw else 1) // self.work)):
             return decode(found, held)
         # Entries that want one chunk stay in one batch, which decodes it once.
         edges = [*dict.fromkeys(found.starts.searchsorted(found.starts[::step]).tolist()), count]
@@ -82,7 +86,7 @@ class Decode(Demand):
         runtime.current().spread(lambda batch: decode(batch, held), batches, most)
 
     def _decode_leased(self, found: Located, held: Handle) -> None:
-        at_once = 1 if self.work >= SINGLY else len(found.entries)
+        at_once = 1 if self.work >= self._singly else len(found.entries)
         with self._context.budget.lease(Use.DECODE, 2 * at_once * self.work):
             self._decode(found, held)
 
@@ -95,7 +99,7 @@ class Decode(Demand):
                 held.read_into(int(found.starts[0]), flat_bytes(into))
             else:
                 self._decode_stack(found, held, into)
-        elif count <= FEW or self.work >= SINGLY or self._trimmed:
+        elif count <= FEW or self._trimmed or self.work >= self._singly:
             self._decode_each(found, held)
         else:
             new = np.ones(count, bool)

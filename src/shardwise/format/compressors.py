@@ -10,6 +10,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any, TypeAlias
 
+import deflate
 import google_crc32c
 import numpy as np
 import zstandard
@@ -177,6 +178,12 @@ class Deflate(CodecStep):
         return library.compress(data, self._level, self._window)  # type: ignore[no-any-return]
 
     def decode(self, data: Buffer, limit: int) -> Buffer:
+        if self._window > 15 and data[-4:] == (limit % 2**32).to_bytes(4, "little"):
+            # libdeflate is the quickest, but takes one stream and ignores whatever follows it.
+            with contextlib.suppress(deflate.DeflateError):
+                whole: bytearray = deflate.gzip_decompress(data, limit)
+                if data[-8:] == struct.pack("<II", deflate.crc32(whole), len(whole) % 2**32):
+                    return whole
         if limit <= 2048:  # ISA-L takes longer to set up
             return _inflate(lambda: zlib.decompressobj(self._window), data, limit)
         # This reader makes its output in one piece, where `decompressobj` keeps doubling it.

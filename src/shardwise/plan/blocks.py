@@ -190,10 +190,11 @@ class Part:
     def __init__(self, tile: tuple[int, ...], blocks: list[Block]) -> None:
         self.tile, self.blocks = tile, blocks
         cells = [block.cells for block in blocks]
-        self._singles = np.ndarray not in map(type, cells)
+        self.singles = np.ndarray not in map(type, cells)
+        """Whether each block is one chunk."""
         self.cells: Ints
         """The cell of each entry. Several entries may want the same one."""
-        if self._singles:
+        if self.singles:
             self.cells = np.array(cells)
         elif len(blocks) == 1:
             self.cells = np.asarray(cells[0])
@@ -209,13 +210,13 @@ class Part:
         return [math.prod(block.counts) for block in self.blocks]
 
     def _for_each_entry(self, by_block: list[Any]) -> Ints:
-        return np.array(by_block) if self._singles else np.array(by_block).repeat(self._sizes, 0)
+        return np.array(by_block) if self.singles else np.array(by_block).repeat(self._sizes, 0)
 
     def groups(self, entries: Ints, rows: Ints) -> Iterator[tuple[Block, Ints, Rows]]:
         """Block by block, in their order: the entries' places in the block, and their rows."""
         if len(self.blocks) == 1:
             yield self.blocks[0], entries, as_slice(rows)
-        elif self._singles:
+        elif self.singles:
             for entry, row in sorted(zip(entries.tolist(), rows.tolist())):
                 yield self.blocks[entry], _FIRST, slice(row, row + 1)
         else:
@@ -232,7 +233,7 @@ class Part:
             block.store(places, stack, some)
 
     def store_one(self, entry: int, chunk: Array, trimmed: bool = False) -> None:
-        if self._singles:
+        if self.singles:
             self.blocks[entry].store_one(0, chunk, trimmed)
         else:
             owner = int(self._firsts.searchsorted(entry, "right")) - 1
@@ -252,7 +253,7 @@ class Part:
         """As `Block.as_stack`."""
         if len(self.blocks) == 1:
             return self.blocks[0].as_stack(entries)
-        if self._singles:
+        if self.singles:
             return self.blocks[entries[0]].as_stack(_FIRST) if len(entries) == 1 else None
         first, last = self._firsts.searchsorted([entries.min(), entries.max()], "right") - 1
         return self.blocks[first].as_stack(entries - self._firsts[first]) if first == last else None

@@ -40,9 +40,7 @@ from shardwise.traffic.channel import RefusedError
 FREE_INDEX = 64 << 10  # bytes of an index that waits for no memory; the request limit bounds those
 SHORTEST_SPLIT = 64 << 10  # however small the budget
 BUSY = 4  # requests in flight; with fewer, the loop would only wait for the worker
-# Bytes that a busy loop decodes as quickly as it hands them over. Two cores are filled by the
-# loop and the HTTP client alone.
-BUSY_INLINE_WORK = 16 << 10 if CORES > 2 else INLINE_WORK
+BUSY_INLINE_WORK = 16 << 10  # bytes that a busy loop decodes as quickly as it hands them over
 
 
 class _Call:
@@ -282,7 +280,9 @@ class RemoteSource(Source):
             fetch = batching.fetch_long if one_chunk else batching.fetch_exactly
             async with _Room(call, stop - start) as room:
                 data = await fetch(self._channel, key, start, stop, pinned, room.patience)
-                await self._deliver(demand, some, NO_ENTRIES, BufferHandle(data, pinned.version, start))
+                await self._deliver(
+                    demand, some, NO_ENTRIES, BufferHandle(data, pinned.version, start)
+                )
 
         await each(read_span, self.spans(found, call.count), lambda: -(-self.width // call.active))
 
@@ -343,6 +343,7 @@ class RemoteSource(Source):
 
     async def _run(self, work: float, function: Callable[..., Any], *args: Any) -> Any:
         """The loop is the one thread that all requests need, so it is spared when it has others."""
-        if work <= (BUSY_INLINE_WORK if self._limiter.used > BUSY else INLINE_WORK):
+        spare = CORES > 2 and self._limiter.used > BUSY  # the loop and the client fill two cores
+        if work <= (BUSY_INLINE_WORK if spare else INLINE_WORK):
             return self._link.uncosted(function, *args)
         return await runtime.current().work(function, *args)
