@@ -24,8 +24,8 @@ ARRAY = f"""{NODE} append batch chunks dimension_names dtype explain fill_value 
 GROUP = f"{NODE} create_array create_group keys members require_group"
 ERRORS = """ConflictError CorruptDataError MetadataError NotFoundError ShardwiseError StoreError
     TransientError"""
-OPTIONS = """cache_bytes fsync max_memory single_writer storage_options subchunk_write_order
-    write_empty_chunks"""
+OPTIONS = """cache_bytes fsync max_memory max_overfetch single_writer storage_options
+    subchunk_write_order write_empty_chunks"""
 ADDED_SINCE_THE_RELEASE = {
     "Array.refresh(self)",
     "aio.Array.refresh(self) async",

@@ -102,7 +102,7 @@ def test_a_small_shard_far_away_comes_whole(make, server, link):
 )
 def test_max_overfetch_spends_its_bytes_on_the_smallest_gaps(make, server, link, cap, expected):
     array, _ = make(opening={"max_overfetch": cap})
-    link(0.1, 1e9, 1e8)
+    link(0.1, 1e10, 1e8)
     points = np.array([0, 0, 64, 192]), np.array([0, 128, 64, 192])
     assert array.explain(points).bytes <= cap * 4 * CHUNK
     server.take_log()

@@ -85,7 +85,7 @@ class Zstd(CodecStep):
 
     def encode_many(self, chunks: Sequence[Buffer]) -> list[Buffer]:
         """In one call, so that threads need the GIL once for all of them."""
-        frames = self._compressor().multi_compress_to_buffer([*chunks])
+        frames: Any = self._compressor().multi_compress_to_buffer([*chunks])
         return [memoryview(frames[at]) for at in range(len(frames))]
 
     def encode(self, data: Buffer) -> Buffer:
@@ -182,7 +182,8 @@ class Deflate(CodecStep):
             # libdeflate is the quickest, but takes one stream and ignores whatever follows it.
             with contextlib.suppress(deflate.DeflateError):
                 whole: bytearray = deflate.gzip_decompress(data, limit)
-                if data[-8:] == struct.pack("<II", deflate.crc32(whole), len(whole) % 2**32):
+                trailer = struct.pack("<II", deflate.crc32(whole), len(whole) % 2**32)
+                if bytes(data).find(trailer) == len(data) - len(trailer):
                     return whole
         if limit <= 2048:  # ISA-L takes longer to set up
             return _inflate(lambda: zlib.decompressobj(self._window), data, limit)

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import os
 import re
 import secrets
@@ -28,6 +29,7 @@ from shardwise.traffic.folder import StoreFolder
 
 _CHUNK_KEY = re.compile(r"[0-9]+(/[0-9]+)*")
 _CHUNKS = {"c", "c/"}
+PASSING_CONFLICTS = 4  # over a free name; by then, a rival's write would have landed
 
 
 def scratch_name() -> str:
@@ -87,8 +89,6 @@ async def what_is_in_the_way(store: StoreFolder, node_type: str, overwrite: bool
         found = {entry.key async for entry in entries if entry.key in signs}
     if found and not overwrite:
         raise _taken(store)
-    if store.features.disk and os.path.isdir(name := store.locate("zarr.json")):
-        raise AlreadyExistsError(f"{name}: is a folder")
     erased = store if found - _CHUNKS else store.child("c")
     if found and store.features.disk and os.path.islink(erased.url):
         raise AlreadyExistsError(
@@ -118,6 +118,14 @@ async def _check_can_write(store: StoreFolder, has_zarr_json: bool) -> None:
 
 
 async def _write_if_absent(store: StoreFolder, data: bytes) -> None:
+    conflicts = itertools.count(1)
+
+    def refuses_the_condition(error: StoreError) -> bool:
+        """A server does so in any words. A full disk or a passing conflict is something else."""
+        if isinstance(error, ConflictError):
+            return next(conflicts) > PASSING_CONFLICTS
+        return isinstance(error, NoConditionsError) or error.errno is None
+
     async def attempt() -> None:
         try:
             await store.channel.write(store.folder + "zarr.json", [data], if_absent=True)
@@ -127,18 +135,12 @@ async def _write_if_absent(store: StoreFolder, data: bytes) -> None:
             if (stored := (await read_file(store, "zarr.json")).document) is not None:
                 if not (isinstance(error, ResentConflictError) and stored == documents.parse(data)):
                     raise _taken(store) from None
-            elif _refuses_the_condition(error):
+            elif refuses_the_condition(error):
                 await store.write("zarr.json", data)
             else:  # to go on without the condition could replace a rival's node
                 raise
 
     await store.channel.until_no_conflict(attempt)
-
-
-def _refuses_the_condition(error: StoreError) -> bool:
-    """A server does so in any words, but a conflict or a full disk is something else."""
-    plain = error.errno is None and not isinstance(error, ConflictError)
-    return plain or isinstance(error, NoConditionsError)
 
 
 async def _clear(store: StoreFolder, keep: str | None) -> None:

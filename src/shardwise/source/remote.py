@@ -234,9 +234,9 @@ class RemoteSource(Source):
         sharding, asked_at = self.objects.sharding, next(self._ticks)
         assert sharding
         key = self.objects.key(position)
-        bounds = (0, length) if sharding.at_start else (-length, None)
+        start, stop = (0, length) if sharding.at_start else (-length, None)
         try:
-            data, start, info = await self._channel.fetch(key, *bounds, insist=insist)
+            data, start, info = await self._channel.fetch(key, start, stop, insist=insist)
         except NotFoundError:
             return None, asked_at, None
         size = start + len(data) if info.size is None and not sharding.at_start else info.size
