@@ -145,10 +145,11 @@ async def test_a_store_with_conditions_passes_the_check_and_keeps_nothing_of_it(
 
 # MinIO lets such a write through, and moto has been seen to let two racers win.
 @pytest.mark.parametrize("subject", [kind for kind in WRITABLE if kind != "s3"], indirect=True)
-async def test_one_racer_wins_and_none_after_a_delete(subject):
+async def test_one_racer_wins_and_none_after_a_delete(subject, request):
     store, key, _ = subject
     version = await store.write(key, b"old")
-    racers = [store.write(key, b"%d" % n, version=version) for n in range(8)]
+    count = 2 if "seaweedfs" in request.node.name else 8  # there, each waits seconds for a lock
+    racers = [store.write(key, b"%d" % n, version=version) for n in range(count)]
     outcomes = await asyncio.gather(*racers, return_exceptions=True)
     [winner] = [n for n, outcome in enumerate(outcomes) if not isinstance(outcome, ConflictError)]
     assert await fetch(store, key) == b"%d" % winner
