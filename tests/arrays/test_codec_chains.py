@@ -1,10 +1,12 @@
 """The parsed codec chain, and what the compressors hold on to and accept."""
 
 import tracemalloc
+import types
 import zlib
 
 import numpy as np
 import pytest
+import zstandard
 
 from shardwise.format import chain, compressors
 
@@ -73,3 +75,14 @@ def test_a_v2_chain_is_its_filters_and_its_compressor():
     found = [(codec.name, codec.settings) for codec in parsed.leaves()]
     assert found == [("delta", {}), ("zlib", {"level": 4})]
     assert (parsed.axes, parsed.shard_depth) == ((2, 1, 0), 0)
+
+
+def test_zstd_needs_no_feature_that_only_some_builds_have(monkeypatch):
+    """conda-forge's zstandard, built on the system's library, cannot compress many in one call."""
+    real = zstandard.ZstdCompressor()
+    monkeypatch.setattr(zstandard, "backend_features", {"buffer_types"})
+    monkeypatch.setattr(
+        compressors.Zstd, "_compressor", lambda _: types.SimpleNamespace(compress=real.compress)
+    )
+    frames = compressors.Zstd({}).encode_many([VALUES] * 4)
+    assert [*map(zstandard.decompress, frames)] == [VALUES] * 4

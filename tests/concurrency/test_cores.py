@@ -26,6 +26,14 @@ V1 = "sys/fs/cgroup/cpu/cpu.cfs_{}_us"
             4,
         ),
         ({V1.format("quota"): "800000\n", V1.format("period"): "100000\n"}, 8),
+        (
+            {
+                "proc/self/cgroup": "5:memory:/other\n4:cpu,cpuacct:/job\n",
+                "sys/fs/cgroup/cpu/job/cpu.cfs_quota_us": "500000\n",
+                "sys/fs/cgroup/cpu/job/cpu.cfs_period_us": "100000\n",
+            },
+            5,
+        ),
         ({V1.format("quota"): "-1\n", V1.format("period"): "100000\n"}, 64),
     ],
 )

@@ -20,7 +20,7 @@ class Distant(Store):
     """Files of a folder, behind a latency and a throttle."""
 
     url = "distant://"
-    write = delete = list = None
+    head = write = delete = list = None
 
     def __init__(self, folder, latency, capacity=10**6):
         self.latency, self.capacity, self.in_flight, self.log = latency, capacity, 0, []
@@ -30,21 +30,14 @@ class Distant(Store):
             if path.is_file()
         }
 
-    async def _travel(self, method, key):
+    async def read(self, key, start=0, stop=None, *, version=None):
         refused = self.in_flight >= self.capacity
         self.in_flight += not refused
         await asyncio.sleep(self.latency)
         if refused:
             raise ThrottledError("slow down")
         self.in_flight -= 1
-        self.log.append((method, key))
-
-    async def head(self, key):
-        await self._travel("HEAD", key)
-        return ObjectInfo(len(self.files[key]), "1")
-
-    async def read(self, key, start=0, stop=None, *, version=None):
-        await self._travel("GET", key)
+        self.log.append((start, stop))
         return Slice(self.files[key], start, stop)
 
 
@@ -97,15 +90,20 @@ def test_max_overfetch_holds_under_a_throttle(shards):
     assert stats.bytes == (shards / "zarr.json").stat().st_size + 200 * (4096 + 16 * 16 + 4)
 
 
-@pytest.mark.parametrize(("latency", "warms"), [(0.2, True), (0.03, False)])
-def test_connections_open_beside_the_indexes_on_a_distant_link(tmp_path, latency, warms):
+@pytest.mark.parametrize(
+    ("latency", "selection", "warms"),
+    [(0.2, np.s_[::2], True), (0.03, np.s_[::2], False), (0.2, np.s_[:100], False)],
+)
+def test_connections_open_early_for_a_scattered_read_on_a_distant_link(
+    tmp_path, latency, selection, warms
+):
     shardwise.create_array(
         tmp_path, data=VALUES, chunks=(1, 16, 4096), shards=VALUES.shape, compressors=None
     )
-    read(store := Distant(tmp_path, latency), np.s_[::2])
-    methods = [method for method, _ in store.log[2:]]
-    assert ("HEAD" in methods) == warms
-    assert methods == sorted(methods, reverse=True)
+    read(store := Distant(tmp_path, latency), selection)
+    touches = [bounds == (0, 1) for bounds in store.log[2:]]
+    assert any(touches) == warms
+    assert touches == sorted(touches, reverse=True)
 
 
 @pytest.mark.parametrize(("selection", "off_the_loop"), [(np.s_[:], True), (np.s_[0], False)])

@@ -219,21 +219,28 @@ def test_a_loop_that_never_rests_does_not_make_a_fat_link_look_thin():
     simulate(ModelStore(lambda _: 0.03), scenario)
 
 
-@pytest.mark.parametrize(
-    ("latency", "wanted", "heads"), [(0.2, 100, 100), (0.2, 9000, 384), (0.2, 20, 0)]
-)
-def test_connections_are_opened_once_and_within_the_limit(latency, wanted, heads):
+@pytest.mark.parametrize(("wanted", "opened"), [(100, 100), (9000, 384), (20, 0)])
+def test_connections_are_opened_once_and_within_the_limit(wanted, opened):
     async def scenario(channel, loop):
         await channel.fetch("zarr.json")
         for _ in range(2):
             await channel.open_connections("shard", wanted)
 
-    async def head(key):
-        await asyncio.sleep(latency)
-        raise NotFoundError(key)
+    stats, seconds = simulate(ModelStore(lambda _: 0.2), scenario)
+    assert stats.requests == stats.bytes == 1 + opened
+    assert seconds == pytest.approx(0.4 if opened else 0.2)
 
-    store = ModelStore(lambda _: latency)
-    store.head = head
-    stats, seconds = simulate(store, scenario)
-    assert stats.requests == 1 + heads
-    assert seconds == pytest.approx(latency * (2 if heads else 1))
+
+def test_no_more_connections_are_opened_early_once_that_has_failed():
+    def delay(store):
+        if len(store.keys) > 1:
+            raise TransientError("too many connections")
+        return 0.2
+
+    async def scenario(channel, loop):
+        await channel.fetch("zarr.json")
+        assert channel.endpoint.warmer.pays
+        await channel.open_connections("shard", 100)
+        assert not channel.endpoint.warmer.pays
+
+    simulate(ModelStore(delay), scenario)

@@ -276,7 +276,9 @@ def test_requiring_a_group_that_exists_needs_no_write(tree):
     assert shardwise.open_group(tree).require_group("a/deep").keys() == ["y"]
 
 
-@pytest.mark.parametrize("error", [StoreError(errno.ENOSPC, "full"), ConflictError("409")])
+@pytest.mark.parametrize(
+    "error", [StoreError(errno.ENOSPC, "full"), ConflictError("409"), StoreError("400")]
+)
 def test_a_creation_that_fails_does_not_go_on_to_replace_a_rival(tmp_path, monkeypatch, error):
     real, calls = LocalStore.write, []
 

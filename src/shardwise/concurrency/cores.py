@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import sys
 from collections.abc import Iterator
 from pathlib import Path
@@ -16,11 +17,19 @@ def usable_cores(root: Path = Path("/")) -> int:
 
 def _quotas(root: Path) -> Iterator[float]:
     """In cores, of our control group and those above it. "max" and -1 stand for none."""
-    groups, ours = root / "sys/fs/cgroup", Path()
+    groups, listed = root / "sys/fs/cgroup", ""
     with contextlib.suppress(OSError):
-        ours = Path((root / "proc/self/cgroup").read_text().rpartition("0::/")[2].strip())
-    settings = [[groups / group / "cpu.max"] for group in (ours, *ours.parents)]
-    settings.append([groups / f"cpu/cpu.cfs_{name}_us" for name in ("quota", "period")])  # v1
+        listed = (root / "proc/self/cgroup").read_text()
+
+    def ours_and_above(controllers: str) -> list[Path]:
+        found = re.search(rf"^\d+:{controllers}:/(?P<path>.*)", listed, re.MULTILINE)
+        return [ours := Path(found["path"] if found else ""), *ours.parents]
+
+    settings = [[groups / group / "cpu.max"] for group in ours_and_above("")]
+    settings += [  # version 1
+        [groups / "cpu" / group / f"cpu.cfs_{name}_us" for name in ("quota", "period")]
+        for group in ours_and_above(r"(\w+,)*cpu(,\w+)*")
+    ]
     for files in settings:
         with contextlib.suppress(OSError, ValueError):
             quota, period = map(int, " ".join(map(Path.read_text, files)).split())

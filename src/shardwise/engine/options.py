@@ -37,13 +37,12 @@ class Options:
         memory = None if max_memory is None else parse_size(max_memory, "max_memory")
         if memory is not None and memory < 1:
             raise InvalidArgumentError("max_memory must be more than 0")
-        if max_overfetch is not None and not (
-            isinstance(max_overfetch, numbers.Real) and max_overfetch >= 1
-        ):
+        cap = math.inf if max_overfetch is None else max_overfetch
+        if isinstance(cap, bool) or not (isinstance(cap, numbers.Real) and cap >= 1):
             raise InvalidArgumentError(
                 "max_overfetch is the most bytes fetched over bytes needed, so a number from 1 up, "
                 f"not {max_overfetch!r}"
             )
         cache = parse_size(cache_bytes, "cache_bytes") if cache_bytes else 0
         order, keep_empty = subchunk_write_order, bool(write_empty_chunks)
-        return cls(writable, cache, memory, order, keep_empty, max_overfetch or math.inf)
+        return cls(writable, cache, memory, order, keep_empty, float(cap))

@@ -85,6 +85,8 @@ class Zstd(CodecStep):
 
     def encode_many(self, chunks: Sequence[Buffer]) -> list[Buffer]:
         """In one call, so that threads need the GIL once for all of them."""
+        if "multi_compress_to_buffer" not in zstandard.backend_features:  # as in conda's build
+            return [*map(self.encode, chunks)]
         frames: Any = self._compressor().multi_compress_to_buffer([*chunks])
         return [memoryview(frames[at]) for at in range(len(frames))]
 

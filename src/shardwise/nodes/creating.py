@@ -13,7 +13,6 @@ from shardwise.concurrency.waiting import outlast, wait_out
 from shardwise.errors import (
     AccessDeniedError,
     AlreadyExistsError,
-    ConflictError,
     MetadataError,
     StoreError,
     TransientError,
@@ -29,7 +28,7 @@ from shardwise.traffic.folder import StoreFolder
 
 _CHUNK_KEY = re.compile(r"[0-9]+(/[0-9]+)*")
 _CHUNKS = {"c", "c/"}
-PASSING_CONFLICTS = 4  # over a free name; by then, a rival's write would have landed
+PASSING_REFUSALS = 4  # of a free name; by then, a rival's write would have landed
 
 
 def scratch_name() -> str:
@@ -118,29 +117,25 @@ async def _check_can_write(store: StoreFolder, has_zarr_json: bool) -> None:
 
 
 async def _write_if_absent(store: StoreFolder, data: bytes) -> None:
-    conflicts = itertools.count(1)
-
-    def refuses_the_condition(error: StoreError) -> bool:
-        """A server does so in any words. A full disk or a passing conflict is something else."""
-        if isinstance(error, ConflictError):
-            return next(conflicts) > PASSING_CONFLICTS
-        return isinstance(error, NoConditionsError) or error.errno is None
-
-    async def attempt() -> None:
+    for refusals in itertools.count(1):
         try:
             await store.channel.write(store.folder + "zarr.json", [data], if_absent=True)
+            return
         except (AccessDeniedError, TransientError):
             raise
         except StoreError as error:
             if (stored := (await read_file(store, "zarr.json")).document) is not None:
-                if not (isinstance(error, ResentConflictError) and stored == documents.parse(data)):
-                    raise _taken(store) from None
-            elif refuses_the_condition(error):
+                if isinstance(error, ResentConflictError) and stored == documents.parse(data):
+                    return
+                raise _taken(store) from None
+            # A server refuses the condition in any words, but it does so every time. To go
+            # without it after a passing failure, or on a full disk, could replace a rival's node.
+            if isinstance(error, NoConditionsError) or refusals > PASSING_REFUSALS:
                 await store.write("zarr.json", data)
-            else:  # to go on without the condition could replace a rival's node
+                return
+            if error.errno is not None:
                 raise
-
-    await store.channel.until_no_conflict(attempt)
+        await asyncio.sleep(0.05 * refusals)
 
 
 async def _clear(store: StoreFolder, keep: str | None) -> None:

@@ -1,9 +1,12 @@
 """How much of a shard to ask for at first: its index alone, or all of it."""
 
+import functools
 import math
 
 import numpy as np
 
+from shardwise.format.chunk import Ints
+from shardwise.format.shard import cells_in_order
 from shardwise.source.demand import Demand
 from shardwise.source.objects import Objects
 from shardwise.traffic.channel import Endpoint
@@ -37,10 +40,15 @@ class FirstRequest:
         return self._metadata.object_bytes // (1 if self._metadata.codec.chain.exact else 2)
 
     def requests_after_index(self, demand: Demand) -> int:
-        """A guess from above: each run of wanted chunks takes one, unless the gaps are short."""
-        wanted, gap = len(demand.cells), self._link.gap(self._limiter.limit)
-        runs = min(wanted, max(self._metadata.cells - wanted, 0) + 1)
-        return min(runs, self.expected_size // max(gap, 1) + 1)
+        """A guess: each run of wanted chunks takes one, unless the gaps are short."""
+        places = np.sort(self._usual_places[demand.cells])
+        runs = 1 + int(np.count_nonzero(np.diff(places) > 1))
+        return min(runs, self.expected_size // max(self._link.gap(self._limiter.limit), 1) + 1)
+
+    @functools.cached_property
+    def _usual_places(self) -> Ints:
+        """Of each cell, in the order that zarr-python and shardwise write by default."""
+        return cells_in_order(self._metadata.grid, self._metadata.strides, "morton").argsort()
 
     def length(self, demand: Demand, shards: int, wagered: float) -> tuple[int, float]:
         """Enough for the whole shard if that beats two round trips; and the bytes that wastes."""

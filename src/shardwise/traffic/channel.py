@@ -227,7 +227,9 @@ class Channel:
 
         async def touch() -> None:
             self.counts.requests += 1
-            await self.store.head(key)
+            with contextlib.closing(await self.store.read(key, 0, 1)) as reply:
+                data = await reply.read()
+            self.counts.bytes += len(data)
 
         await self.endpoint.warmer.open(wanted, touch)
 

@@ -10,7 +10,7 @@ from shardwise.traffic.limiter import Limiter
 from shardwise.traffic.link import Link
 
 SHARE = 0.05  # of requests; AWS suggests sending the slowest 1 to 5% again
-BURST = 10.0
+BURST = 10.0  # hedges that may be saved up: stragglers come in groups
 SETTLING = 0.002  # seconds; a reply that seems late may be waiting for our own loop to get to it
 
 Send = Callable[..., Coroutine[Any, Any, Reply]]

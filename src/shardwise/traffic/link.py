@@ -9,11 +9,12 @@ from shardwise.traffic.busy import BusyClock
 
 T = TypeVar("T")
 
-# Seconds of CPU for a request, whatever its size: the guess until it is measured, and the bounds.
+# Seconds of CPU for a request, whatever its size, until it is measured. A measurement past three
+# times either way would be of something else, such as a server's own work on a lent loop.
 REQUEST_CPU, LEAST_REQUEST_CPU, MOST_REQUEST_CPU = 0.0003, 0.0001, 0.001
 LOOP_SHARE = 0.5  # of that CPU; the rest is spent by the HTTP client's threads
-# Needless bytes are paid for, and slow down other readers. They must save this many times the
-# time that they take.
+# Needless bytes are paid for, so they must save this many times the time that they take. On a fat
+# link that merges across 100 kB; wider gaps fetched half as much again, and were no quicker.
 BYTE_PRICE = 3
 COSTED = 256  # requests over which that cost is measured: enough to outweigh a start-up
 FASTEST_RATE = 1e9  # bytes a second; past it, copying is what a needless byte costs

@@ -4,7 +4,7 @@ import math
 from collections.abc import Awaitable, Callable
 
 from shardwise.concurrency.tasks import each
-from shardwise.errors import ShardwiseError, ThrottledError
+from shardwise.errors import NotFoundError, ShardwiseError, ThrottledError
 from shardwise.traffic.limiter import Limiter
 from shardwise.traffic.link import Link
 
@@ -16,15 +16,16 @@ FEW = 32  # connections, which are not worth requests of their own
 
 
 class Warmer:
-    """No HTTP client of ours connects without a request, so each connection costs a HEAD."""
+    """No HTTP client of ours connects without a request, so each connection costs a one-byte read."""
 
     def __init__(self, link: Link, limiter: Limiter) -> None:
         self._link, self._limiter = link, limiter
         self._opened, self._needed_at = 0, -math.inf
+        self._has_failed = False
 
     @property
     def pays(self) -> bool:
-        return self._link.latency > FAR and not self._limiter.throttled
+        return self._link.latency > FAR and not (self._limiter.throttled or self._has_failed)
 
     async def open(self, wanted: int, touch: Callable[[], Awaitable[object]]) -> None:
         """See to it that so many are open. These requests may fail."""
@@ -40,7 +41,10 @@ class Warmer:
             await self._limiter.acquire()  # or later requests would open yet more
             try:
                 await touch()
+            except NotFoundError:
+                pass
             except ShardwiseError as error:
+                self._has_failed = True
                 if isinstance(error, ThrottledError):
                     self._limiter.note_refusal()
             finally:
