@@ -105,7 +105,7 @@ def test_max_overfetch_spends_its_bytes_on_the_smallest_gaps(make, server, link,
     array, _ = make(opening={"max_overfetch": cap})
     link(0.1, 1e10, 1e8)
     points = np.array([0, 0, 64, 192]), np.array([0, 128, 64, 192])
-    assert array.explain(points).bytes <= cap * 4 * CHUNK
+    assert array.explain(points).bytes <= float(cap) * 4 * CHUNK
     server.take_log()
     assert (array[points] == VALUES[points]).all()
     assert sorted(r for _, _, r in asked(server)) == [chunks(*run) for run in expected]

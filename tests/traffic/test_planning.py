@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -59,7 +60,9 @@ def read(store, selection, **options):
         np.testing.assert_array_equal(await array.read(selection), VALUES[selection])
         seen.append(array.stats)
 
-    seconds = simulate(store, scenario)[1]
+    # Virtual time does not wait for a worker.
+    with mock.patch.multiple("shardwise.source.remote", INLINE_WORK=1 << 30, CORES=1):
+        seconds = simulate(store, scenario)[1]
     return seen[0], seconds
 
 

@@ -7,7 +7,7 @@ import time
 import pytest
 
 from shardwise.concurrency.gate import Gate
-from shardwise.errors import NotFoundError, ThrottledError, TransientError
+from shardwise.errors import ThrottledError, TransientError
 from shardwise.traffic.link import LOOP_SHARE
 from tests.traffic.virtual import ModelStore, simulate
 

@@ -16,7 +16,7 @@ FEW = 32  # connections, which are not worth requests of their own
 
 
 class Warmer:
-    """No HTTP client of ours connects without a request, so each connection costs a one-byte read."""
+    """No HTTP client of ours connects without a request, so each costs a one-byte read."""
 
     def __init__(self, link: Link, limiter: Limiter) -> None:
         self._link, self._limiter = link, limiter
