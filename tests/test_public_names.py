@@ -19,16 +19,20 @@ from tests.service.running import Running, until
 
 OPENING = "consolidate_metadata create_array create_group open open_array open_group"
 NODE = "attrs read_only stats update_attributes url zarr_format"
-ARRAY = f"""{NODE} append batch chunks dimension_names dtype explain fill_value iter_many nbytes
-    ndim oindex read read_many refresh resize shape shards size stored_chunks vindex write"""
+ARRAY = f"""{NODE} append appender batch chunks dimension_names dtype explain fill_value iter_many
+    nbytes ndim oindex read read_many refresh resize shape shards size stored_chunks vindex write"""
 GROUP = f"{NODE} create_array create_group keys members require_group"
 ERRORS = """ConflictError CorruptDataError MetadataError NotFoundError ShardwiseError StoreError
     TransientError"""
-OPTIONS = """cache_bytes fsync max_memory max_overfetch single_writer storage_options
-    subchunk_write_order write_empty_chunks"""
+OPTIONS = """cache_bytes cache_dir cache_dir_bytes fsync max_age max_memory max_overfetch
+    single_writer storage_options subchunk_write_order write_empty_chunks"""
 ADDED_SINCE_THE_RELEASE = {
     "Array.refresh(self)",
     "aio.Array.refresh(self) async",
+    "Array.appender(self, axis=0)",
+    "aio.Array.appender(self, axis=0)",
+    "shardwise.batches(arrays, batch_size, *, shuffle=True, seed=0, epoch=0, rank=0, "
+    "world_size=1, start=0)",
     *(
         f"shardwise {command} --forbidden-as-missing default=False $SHARDWISE_FORBIDDEN_AS_MISSING"
         for command in ("bench", "convert", "info", "read", "serve", "verify")
@@ -51,8 +55,8 @@ def sample():
 PINNED = {
     "shardwise": (
         lambda: [name for name in shardwise.__all__ if hasattr(shardwise, name)],
-        f"""{OPENING} {ERRORS} Array Entry Group ObjectInfo Reply Store aio convert from_dask
-        open_store""",
+        f"""{OPENING} {ERRORS} Array Entry Group ObjectInfo Reply Store aio batches convert
+        from_dask open_store""",
     ),
     "aio": (lambda: aio.__all__, f"{OPENING} Array Group"),
     "errors": (
@@ -64,6 +68,7 @@ PINNED = {
     "aio.Array": (lambda: public(aio.Array), ARRAY),
     "Group": (lambda: public(shardwise.Group), f"{GROUP} arrays get groups"),
     "aio.Group": (lambda: public(aio.Group), f"{GROUP} getitem"),
+    "appender": (lambda: public(sample().appender()), "append close flush"),
     "attrs": (lambda: set(public(sample().attrs)) - set(dir(dict)), "asdict put"),
     "Store": (
         lambda: public(shardwise.Store),
@@ -74,7 +79,8 @@ PINNED = {
     "ObjectInfo": (lambda: shardwise.ObjectInfo._fields, "size version"),
     "stats": (
         lambda: fields(sample().stats),
-        "bytes bytes_written cache_hits hedges limit requests retries",
+        """bytes bytes_ahead bytes_from_disk bytes_from_memory bytes_written cache_hits checks_saved
+        hedges limit requests retries""",
     ),
     "explain": (
         lambda: fields(sample().explain()),
@@ -107,7 +113,8 @@ def released():
 
 
 def test_parameters_flags_variables_and_routes_are_pinned():
-    assert surface() == released() | ADDED_SINCE_THE_RELEASE
+    widened = {re.sub(r"(read_many.*\*, )", r"\1out=None, ", line) for line in released()}
+    assert surface() == widened | ADDED_SINCE_THE_RELEASE
 
 
 def test_the_released_routes_and_their_parameters_are_answered():

@@ -22,6 +22,7 @@ from shardwise.errors import (
     StoreError,
     TransientError,
 )
+from shardwise.integrations.batches import batches
 from shardwise.integrations.dask import from_dask
 from shardwise.store.contract import Entry, ObjectInfo, Reply, Store
 from shardwise.traffic.folder import open_store
@@ -56,6 +57,7 @@ __all__ = [
     "StoreError",
     "TransientError",
     "aio",
+    "batches",
     "consolidate_metadata",
     "convert",
     "create_array",

@@ -74,7 +74,7 @@ def test_an_index_at_the_start_is_a_prefix(make, server):
 
 
 def test_neighbours_merge_always_and_gaps_only_on_a_fat_link(make, server, link):
-    array, _ = make()
+    array, _ = make(opening={"cache_bytes": 0})
     array[0, :192]
     assert asked(server)[1:] == [("GET", "c/0/0", chunks(0, 2))]
     array[:128, 0]

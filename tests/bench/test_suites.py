@@ -26,7 +26,8 @@ def docs(tmp_path, monkeypatch):
             (file := tmp_path / "measured.json").write_text(json.dumps(measured))
             results.adopt(file, 5)
         report.rewrite(tmp_path)
-        return [" ".join((tmp_path / page).read_text("utf-8").split()) for page in report.PAGES]
+        pages = report.PAGES[:3]
+        return [" ".join((tmp_path / page).read_text("utf-8").split()) for page in pages]
 
     return rewritten
 

@@ -48,10 +48,10 @@ async def test_a_lease_that_is_cancelled_or_forgotten_holds_nothing():
 
 def test_what_is_cached_gives_way():
     budget = Budget(80_000)
-    budget.cache("old", 1, 8000)
-    budget.cache("new", 2, 8000)
+    budget.indexes.put("old", 1, 8000)
+    budget.indexes.put("new", 2, 8000)
     with budget.lease(Use.DECODE, 70_000):
-        assert (budget.cached("old"), budget.cached("new")) == (None, 2)
+        assert (budget.indexes.get("old"), budget.indexes.get("new")) == (None, 2)
 
 
 async def test_a_shared_fetch_gives_its_outcome_to_all_and_a_fresh_one_begins_later():
@@ -71,7 +71,7 @@ async def test_a_shared_fetch_gives_its_outcome_to_all_and_a_fresh_one_begins_la
 
 def test_a_lease_that_is_collected_inside_the_cache_deadlocks_nobody():
     budget, ended = Budget(4000), []
-    budget.cache("index", "rows", 500)
+    budget.indexes.put("index", "rows", 500)
     abandoned = [budget.lease_if_free(Use.KEEP, 100)]
 
     def decode():
@@ -86,7 +86,7 @@ def test_a_lease_that_is_collected_inside_the_cache_deadlocks_nobody():
             return 0
 
     other = threading.Thread(target=decode, daemon=True)
-    one = threading.Thread(target=budget.cached, args=(CollectingKey(),), daemon=True)
+    one = threading.Thread(target=budget.indexes.get, args=(CollectingKey(),), daemon=True)
     one.start()
     one.join(5)
     other.join(5)

@@ -39,7 +39,7 @@ def test_what_each_backend_declares(server, tmp_path):
         (backend(server.http())[0], {}),
     ]:
         features = features_of(store)
-        assert features == Features(features.identity, **declared)
+        assert features == Features(features.identity, features.address, **declared)
 
 
 def test_a_users_store_gets_the_defaults_whatever_its_attributes():
@@ -48,7 +48,7 @@ def test_a_users_store_gets_the_defaults_whatever_its_attributes():
         features = ("of", "its", "own")
 
     store = Own()
-    assert features_of(store) == Features(id(store))
+    assert features_of(store) == Features(features_of(store).identity) != features_of(Own())
 
 
 def test_a_handle_on_part_of_an_object_takes_offsets_in_the_object():

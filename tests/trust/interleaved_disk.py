@@ -30,6 +30,8 @@ _has_tmpfile = contextvars.ContextVar("has_tmpfile", default=True)
 class Disk(Medium):
     """Its guards are "links" (which fail if the name is taken) and "locks"."""
 
+    is_local = True
+
     def __init__(self, dice, without):
         super().__init__(dice)
         self._without, self._stack = without, contextlib.ExitStack()

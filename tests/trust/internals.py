@@ -65,6 +65,10 @@ class Internals:
             "spools": sum(not spool.closed for spool in self._spools),
         }
 
+    @staticmethod
+    def reads_ahead(task):
+        return task.get_coro().__qualname__ == "StrideReader._fetch"
+
     def _endpoint(self, link):
         endpoint = Endpoint(SmallLink(self._dice))
         endpoint.retry.uniform = self._dice.uniform
@@ -103,6 +107,7 @@ class Internals:
             ),
             "shardwise.store.bucket.extension.obstore.put_async": put_async,
             "tempfile.TemporaryFile": spool,
+            "shardwise.source.changes.time": lambda: 1e9 + asyncio.get_running_loop().time(),
             # Thresholds that let tiny shards take the paths of large ones.
             "shardwise.engine.writing.object_writer.AHEAD": 3,
             "shardwise.engine.writing.object_writer.BUFFERED": pick([0, 1 << 20]),

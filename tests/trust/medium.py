@@ -1,6 +1,9 @@
 """What the simulated bucket and the simulated disk share."""
 
-import itertools
+import asyncio
+import functools
+import shutil
+import tempfile
 from collections import Counter, defaultdict
 
 
@@ -15,13 +18,27 @@ class Medium:
         self.dice, self.fault_rate = dice, 0.0
         self.history, self.seen = defaultdict(list), Counter()
         self._refusals_to_come = 0
-        self.tick = itertools.count(1).__next__
+        self.times = [0.0]
+        """Of each tick."""
+
+    is_local = False
+
+    def tick(self):
+        loop = asyncio._get_running_loop()
+        self.times.append(loop.time() if loop else 0.0)
+        return len(self.times) - 1
+
+    @functools.cached_property
+    def cache_dir(self):
+        """Shared by all processes."""
+        return tempfile.mkdtemp()
 
     def __enter__(self):
         return self
 
     def __exit__(self, *_):
-        pass
+        if "cache_dir" in vars(self):
+            shutil.rmtree(self.cache_dir, ignore_errors=True)
 
     def record(self, key, data):
         self.history[key].append((tick := self.tick(), data))

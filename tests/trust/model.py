@@ -189,6 +189,25 @@ def judge_growth(layout, history, axis, appends, resize, resized):
         raise LostWriteError(f"values lie beyond the shape, and would show on growing:\n{beyond}")
 
 
+def judge_stream(layout, history, axis, appends, with_plain_appends):
+    """A plain append shows its place before its values. An appender never does."""
+
+    def rows(tick=NEVER):
+        return np.moveaxis(values_at(layout, history, tick)[0], axis, 0)
+
+    final = rows()
+    for values, ended, shape in (call for call in appends if call.shape):
+        values = np.moveaxis(values, axis, 0)
+        place = slice(shape[axis] - len(values), shape[axis])
+        for stored in rows(ended), final:
+            if not np.array_equal(stored[place], values):
+                raise LostWriteError(f"appended at {place}:\n{values}\nbut stored:\n{stored}")
+    for tick, _ in [] if with_plain_appends else history["a/zarr.json"]:
+        shown = rows(tick)[layout.shape[axis] :]
+        if not shown.all() or not np.array_equal(shown, final[layout.shape[axis] :][: len(shown)]):
+            raise WrongReadError(f"at tick {tick} the frames were\n{shown}\nand at last\n{final}")
+
+
 class Attribute(NamedTuple):
     """Acknowledged. Only one client sets this name, and to ever greater values."""
 

@@ -32,6 +32,7 @@ class Scenario:
     """A group with the array "a" in it."""
 
     consolidated_share, calls_each = 0.5, 2
+    on_disk_share = 0.1
 
     def __init__(self, medium):
         self.medium, self.dice, self.tick = medium, medium.dice, medium.tick
@@ -66,15 +67,18 @@ class Scenario:
     def first_shape(self):
         return self.layout.shape
 
+    def options(self, name):
+        dice = self.dice
+        on_disk = not self.medium.is_local and dice.random() < self.on_disk_share
+        return {
+            "cache_bytes": dice.choice([0, "auto", "auto", 1500, 1 << 20]),
+            "cache_dir": self.medium.cache_dir if on_disk else None,
+            "max_memory": dice.choice([None, None, 64, 600, 6000]),
+            "subchunk_write_order": dice.choice(ORDERS),
+        }
+
     async def connect(self, name):
-        dice, url = self.dice, self.medium.connect()
-        root = await aio.open_group(
-            url,
-            "r+",
-            cache_bytes=dice.choice([0, 0, 1500, 1 << 20]),
-            max_memory=dice.choice([None, 64, 600]),
-            subchunk_write_order=dice.choice(ORDERS),
-        )
+        root = await aio.open_group(url := self.medium.connect(), "r+", **self.options(name))
         return Client(name, url, root, await root.getitem("a"))
 
     async def set_attribute(self, client, node=None, path="a"):
@@ -139,8 +143,12 @@ class Cells(Scenario):
             values[...] = POISON  # the caller may use its array again at once
         self.writes[at] = call._replace(ended=self.tick())
 
-    async def read(self, client):
-        selection, began = self.selection(), self.tick()
+    def oldest_allowed(self, client):
+        """The tick from which on a read that begins now may take its values."""
+        return self.tick()
+
+    async def read(self, client, selection=None):
+        selection, began = selection or self.selection(), self.oldest_allowed(client)
         self.outputs.append(out := np.full(self.cells[selection].shape, POISON, np.int32))
         try:
             await client.array.read(selection, out=out)
@@ -155,10 +163,18 @@ class Cells(Scenario):
 
     async def look_back(self, client):
         """With whatever it has cached by now."""
-        began, values = self.tick(), await client.array.read(self.everything)
+        began, values = self.oldest_allowed(client), await client.array.read(self.everything)
         self.reads.append(self.call(began, self.tick(), (..., values)))
+        stats = client.array.stats
         self.medium.seen.update(
-            hedges=client.array.stats.hedges, cached=client.array.stats.cache_hits
+            {
+                "hedges": stats.hedges,
+                "cached": stats.cache_hits,
+                "trusted": stats.checks_saved,
+                "bytes from memory": stats.bytes_from_memory,
+                "bytes from disk": stats.bytes_from_disk,
+                "bytes ahead": stats.bytes_ahead,
+            }
         )
 
     def judge(self, all_succeeded):
@@ -190,9 +206,12 @@ class Growth(Cells):
     def shape(self, length):
         return tuple(length if n == self.axis else side for n, side in enumerate(self.layout.shape))
 
-    async def append(self, client):
+    def new_values(self):
         shape = self.shape(self.dice.randint(1, self.LONGEST_APPEND))
-        values = (np.arange(np.prod(shape)).reshape(shape) + 1000 * self.tick()).astype(np.int32)
+        return (np.arange(np.prod(shape)).reshape(shape) + 1000 * self.tick()).astype(np.int32)
+
+    async def append(self, client, factor=1):
+        values = self.new_values() * factor
         self.appends.append(call := Append(values.copy()))
         at = len(self.appends) - 1
         try:

@@ -17,12 +17,13 @@ from shardwise.errors import StoreError
 from tests.trust.faulty_store import Bucket
 from tests.trust.interleaved_disk import Disk
 from tests.trust.internals import Internals
+from tests.trust.loops import Loops, Stream
 from tests.trust.scenarios import MOST_CLIENTS, Cells, Growth, Nodes, Regions
 from tests.trust.virtual_time import VirtualLoop
 
 KINDS = {
     f"{scenario.__name__}-{medium.__name__}".lower(): (scenario, medium)
-    for scenario in (Cells, Growth, Regions, Nodes)
+    for scenario in (Cells, Growth, Regions, Nodes, Loops, Stream)
     for medium in (Bucket, Disk)
 }
 
@@ -56,6 +57,12 @@ class Simulation:
             await asyncio.sleep(self.dice.choice([0, 0.01, 0.1]) * self.dice.random())
             await self.call(self.dice.choice(self.scenario.acts()), client)
 
+    async def settle(self):
+        """What a loop fetches ahead outlives its last read, and must end by itself."""
+        while ahead := [task for task in asyncio.all_tasks() if self.internals.reads_ahead(task)]:
+            await asyncio.wait(ahead)
+        await asyncio.sleep(1e-6)  # a cancelled hedge ends on the loop's next turns
+
     async def start_process(self, name):
         """Its client, and the context to run its tasks in."""
         self.internals.become_a_process()
@@ -77,7 +84,7 @@ class Simulation:
         clients = [start(self.calls, *one) for one in [*processes, second_thread]]
         await asyncio.wait(clients)  # all of them, so that none runs on into the next seed
         await asyncio.gather(*clients)
-        await asyncio.sleep(1e-6)  # a cancelled hedge ends on the loop's next turns
+        await self.settle()
         held = {"tasks": asyncio.all_tasks() - {asyncio.current_task()}}
         held |= medium.held() | self.internals.held()
         assert not any(held.values()), f"leaked: {held}"

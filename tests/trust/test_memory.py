@@ -108,6 +108,49 @@ def test_batches_of_one_array_in_many_threads(tmp_path, check):
     check(fill)
 
 
+@pytest.mark.parametrize("depth", [1, 32])
+def test_an_appender_whose_shards_or_chunks_are_too_deep(tmp_path, check, depth):
+    layout = {"shape": (0, MIB), "chunks": (depth, MIB // 64), "shards": (64, MIB)}
+    array = shardwise.create_array(tmp_path, dtype="u1", **layout, max_memory=BUDGET)
+    frame = noise(1, MIB)
+
+    def stream():
+        with array.appender() as frames:
+            for _ in range(64):
+                frames.append(frame)
+
+    check(stream)
+    assert (array[::21] == frame).all()
+
+
+def test_an_epoch_of_shuffled_rows(tmp_path, check):
+    shardwise.create_array(tmp_path, data=noise(4096, 8192), chunks=(16, 8192))
+    array = shardwise.open_array(tmp_path, max_memory=BUDGET)
+    check(lambda: sum(map(len, shardwise.batches(array, 32))))
+
+
+def test_long_strings_through_an_appender_and_back_in_batches(tmp_path):
+    layout = {"shape": 0, "dtype": str, "chunks": 4, "shards": 1024, "max_memory": BUDGET}
+    array = shardwise.create_array(tmp_path, **layout)
+    tracemalloc.start()
+    try:
+        with array.appender() as frames:
+            for number in range(1000):
+                frames.append([f"{number:40000}"])
+        assert sum(map(len, shardwise.batches(array, 8))) == 1000
+        assert tracemalloc.get_traced_memory()[1] < 1.5 * BUDGET
+    finally:
+        tracemalloc.stop()
+
+
+def test_the_chunks_that_a_loop_cuts(server, check):
+    url, account = server.s3()
+    layout = {"chunks": (2, MIB // 8), "shards": None, "storage_options": account}
+    shardwise.create_array(url, data=noise(2, 32 * MIB) // 255 + 1, **layout)
+    array = shardwise.open_array(url, storage_options=account, max_memory=BUDGET)
+    check(lambda: [array[0, at] for at in range(0, 32 * MIB, MIB // 8)])
+
+
 def test_chunks_that_are_far_larger_than_the_first(server, check, monkeypatch):
     """A guess at their size would let too many in."""
     url, options = server.s3()

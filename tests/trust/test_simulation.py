@@ -11,6 +11,9 @@ EVENTS = {
     "growth": "append overwrite read refresh resize set_attribute shrink write",
     "regions": "resize_and_write set_attribute",
     "nodes": "annotate came-second consolidate create require",
+    "loops": "damage read refresh scroll write",
+    "stream": "append met-a-rival stream write",
+    "loops-bucket": "bytes-ahead bytes-from-disk bytes-from-memory trusted",
     "bucket": "delay lost-a-swap lost-reply refusal reset short-body throttle",
     "disk": """disk-full found-the-folder-locked found-the-name-taken with-O_TMPFILE
         without-O_TMPFILE""",
@@ -46,6 +49,8 @@ def test_a_seed_gives_the_same_run_again(kind):
         ("cells-disk", "locks", LostWriteError, "held"),
         ("growth-bucket", "swaps", LostWriteError, "appended at"),
         ("growth-disk", "locks", LostWriteError, "appended at"),
+        ("loops-bucket", "pins", WrongReadError, "was read as"),
+        ("stream-bucket", "swaps", LostWriteError, "appended at"),
         ("nodes-bucket", "swaps", LostWriteError, "is lost at tick"),
         ("nodes-bucket", "swaps", WrongMetadataError, "consolidated"),
         ("nodes-disk", "links", LostWriteError, "made at"),

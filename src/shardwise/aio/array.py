@@ -6,15 +6,18 @@ from typing import Any
 
 from numpy.typing import ArrayLike, NDArray
 
+from shardwise.aio.appender import Appender
 from shardwise.aio.node import AsyncNode, call
 from shardwise.engine.explaining import Explanation
 from shardwise.engine.progress import Progress
 from shardwise.format.creation import ShapeLike
 from shardwise.format.layout import Shape
+from shardwise.handles.appender import AppenderHandle
 from shardwise.handles.array import ArrayHandle
 from shardwise.handles.batch_block import BatchBlock
 from shardwise.handles.properties import ArrayProperties
 from shardwise.plan.selection import Mode
+from shardwise.plan.values import rows_of
 
 
 class Array(AsyncNode[ArrayHandle], ArrayProperties):
@@ -36,15 +39,24 @@ class Array(AsyncNode[ArrayHandle], ArrayProperties):
         self, selection: Any = ..., *, out: NDArray[Any] | None = None, progress: Progress = False
     ) -> Any:
         """The values that NumPy would give for `array[selection]`."""
-        return (await call(self._handle.read([self._handle.select(selection)], out, progress)))[0]
+        outs = None if out is None else [out]
+        return (await call(self._handle.read([self._handle.select(selection)], outs, progress)))[0]
 
     async def read_many(
-        self, selections: Iterable[Any], *, progress: Progress = False
-    ) -> list[Any]:
-        """Many reads in one plan: each index and each chunk is fetched once."""
-        return await call(
-            self._handle.read([*map(self._handle.select, selections)], None, progress)
-        )
+        self,
+        selections: Iterable[Any],
+        *,
+        out: NDArray[Any] | None = None,
+        progress: Progress = False,
+    ) -> Any:
+        """Many reads in one plan: each index and each chunk is fetched once.
+
+        Gives a list; or `out`, which takes one result in each of its rows.
+        """
+        chosen = [*map(self._handle.select, selections)]
+        outs = None if out is None else rows_of(out, chosen, self.dtype)
+        results = await call(self._handle.read(chosen, outs, progress))
+        return results if out is None else out
 
     async def iter_many(self, selections: Iterable[Any]) -> AsyncIterator[Any]:
         """As `read_many`, but lazily, reading ahead within the memory budget."""
@@ -94,6 +106,10 @@ class Array(AsyncNode[ArrayHandle], ArrayProperties):
         """Grow along an axis by these values, and return the new shape. Many may append at once."""
         return await call(self._handle.begin_append(values, axis))
 
+    def appender(self, axis: int = 0) -> Appender:
+        """For a stream of frames: each shard is stored once, and the shape then grows over it."""
+        return Appender(AppenderHandle(self._handle, axis))
+
 
 class AsyncIndexer:
     """`read` and `write` under the rules of `oindex` or `vindex`."""
@@ -102,7 +118,8 @@ class AsyncIndexer:
         self._handle, self._mode = handle, mode
 
     async def read(self, selection: Any, *, out: NDArray[Any] | None = None) -> Any:
-        return (await call(self._handle.read([self._handle.select(selection, self._mode)], out)))[0]
+        chosen, outs = [self._handle.select(selection, self._mode)], None if out is None else [out]
+        return (await call(self._handle.read(chosen, outs)))[0]
 
     async def write(self, selection: Any, values: ArrayLike) -> None:
         if rest := self._handle.begin_write(self._handle.select(selection, self._mode), values):

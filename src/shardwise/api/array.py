@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from shardwise.api.appender import Appender
 from shardwise.api.dask_blocks import to_dask
 from shardwise.api.html import array_html
 from shardwise.api.node import Node, block
@@ -13,10 +14,12 @@ from shardwise.engine.explaining import Explanation
 from shardwise.engine.progress import Progress
 from shardwise.format.creation import ShapeLike
 from shardwise.format.layout import Shape
+from shardwise.handles.appender import AppenderHandle
 from shardwise.handles.array import ArrayHandle
 from shardwise.handles.batch_block import BlockingBatch
 from shardwise.handles.properties import ArrayProperties
 from shardwise.plan.selection import Mode
+from shardwise.plan.values import rows_of
 
 
 class Array(Node[ArrayHandle], ArrayProperties):
@@ -64,11 +67,24 @@ class Array(Node[ArrayHandle], ArrayProperties):
         self, selection: Any = ..., *, out: NDArray[Any] | None = None, progress: Progress = False
     ) -> Any:
         """`array[selection]`, optionally into `out`."""
-        return self._handle.read_blocking([self._handle.select(selection)], out, progress)[0]
+        outs = None if out is None else [out]
+        return self._handle.read_blocking([self._handle.select(selection)], outs, progress)[0]
 
-    def read_many(self, selections: Iterable[Any], *, progress: Progress = False) -> list[Any]:
-        """Many reads in one plan: each index and each chunk is fetched once."""
-        return self._handle.read_blocking([*map(self._handle.select, selections)], None, progress)
+    def read_many(
+        self,
+        selections: Iterable[Any],
+        *,
+        out: NDArray[Any] | None = None,
+        progress: Progress = False,
+    ) -> Any:
+        """Many reads in one plan: each index and each chunk is fetched once.
+
+        Gives a list; or `out`, which takes one result in each of its rows.
+        """
+        chosen = [*map(self._handle.select, selections)]
+        outs = None if out is None else rows_of(out, chosen, self.dtype)
+        results = self._handle.read_blocking(chosen, outs, progress)
+        return results if out is None else out
 
     def iter_many(self, selections: Iterable[Any]) -> Iterator[Any]:
         """As `read_many`, but lazily, reading ahead within the memory budget."""
@@ -112,6 +128,10 @@ class Array(Node[ArrayHandle], ArrayProperties):
     def append(self, values: ArrayLike, axis: int = 0) -> Shape:
         """Grow along an axis by these values, and return the new shape. Many may append at once."""
         return block(self._handle.begin_append(values, axis))
+
+    def appender(self, axis: int = 0) -> Appender:
+        """For a stream of frames: each shard is stored once, and the shape then grows over it."""
+        return Appender(AppenderHandle(self._handle, axis))
 
 
 class Indexer:

@@ -6,7 +6,7 @@ import heapq
 import itertools
 import os
 import threading
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, Self
 
 from shardwise.concurrency.cache import Cache
@@ -27,7 +27,7 @@ class Use(enum.IntEnum):
 # The share of the budget that each use may fill, together with those above it. So a stalled
 # iterator or a long upload always leaves room for reads, and requests leave room to decode them.
 CEILINGS = (1 / 2, 3 / 4, 7 / 8, 7 / 8, 1)
-CACHE_SHARE = 1 / 4
+INDEX_SHARE, CHUNK_SHARE = 1 / 4, 3 / 4  # for the caches, while no lease needs it
 
 
 class Budget:
@@ -41,7 +41,8 @@ class Budget:
         ]
         # Reentrant, since the garbage collector may return a lease at any moment.
         self._lock, self._tickets, self._owner = threading.RLock(), itertools.count(), os.getpid()
-        self._cache = Cache[Any](int(capacity * CACHE_SHARE), self._lock)  # two could deadlock
+        self.indexes = Cache[Any](int(capacity * INDEX_SHARE), self._lock)  # two could deadlock
+        self.chunks = Cache[Any](int(capacity * CHUNK_SHARE), self._lock)
 
     def lease(self, use: Use, size: int, patience: float = 0.0) -> "Lease":
         """For `with` or `async with`. Those who come within `patience` seconds go first."""
@@ -52,16 +53,11 @@ class Budget:
         with self._lock:
             return lease if self._fits(use, size) and self._hold(lease, size) else None
 
-    def cached(self, key: Hashable) -> Any:
-        return self._cache.get(key)
-
-    def cache(self, key: Hashable, value: object, size: int) -> None:
-        """What is cached gives way to every lease."""
-        self._cache.put(key, value, size)
-        self._cache.shrink_to(self.capacity - self.used)
-
-    def uncache(self, key: Hashable) -> None:
-        self._cache.drop(key)
+    def make_room(self) -> None:
+        """After putting something in a cache. What is cached gives way to every lease."""
+        if self.used + self.indexes.used + self.chunks.used > self.capacity:
+            self.chunks.shrink_to(self.capacity - self.used - self.indexes.used)
+            self.indexes.shrink_to(self.capacity - self.used)
 
     def grant(self, lease: "Lease", size: int) -> bool:
         """Bring a lease up to that size, if that needs no waiting."""
@@ -102,8 +98,8 @@ class Budget:
         more, lease.held = size - lease.held, size
         self.used += more
         self._by_use[lease.use] += more
-        if more > 0 and self.used + self._cache.used > self.capacity:
-            self._cache.shrink_to(self.capacity - self.used)
+        if more > 0:
+            self.make_room()
         return True
 
     def _admit(self) -> None:

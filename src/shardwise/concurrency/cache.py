@@ -2,7 +2,7 @@
 
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
+from collections.abc import Hashable, Iterable
 from typing import Generic, TypeVar
 
 T = TypeVar("T")
@@ -19,10 +19,17 @@ class Cache(Generic[T]):
 
     def get(self, key: Hashable) -> T | None:
         with self._lock:
-            if key not in self._items:
-                return None
-            self._items.move_to_end(key)
-            return self._items[key][0]
+            return self._use(key)
+
+    def get_many(self, keys: Iterable[Hashable]) -> list[T | None]:
+        with self._lock:
+            return [*map(self._use, keys)]
+
+    def _use(self, key: Hashable) -> T | None:
+        if (item := self._items.get(key)) is None:
+            return None
+        self._items.move_to_end(key)
+        return item[0]
 
     def put(self, key: Hashable, value: T, size: int) -> None:
         with self._lock:

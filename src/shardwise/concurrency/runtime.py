@@ -35,6 +35,8 @@ class Runtime:
         self._lock, self._loop, self._owner = threading.RLock(), loop, os.getpid()
         self._thread: threading.Thread | None = None
         self._shared: dict[Hashable, Any] = {}
+        self.bequest: dict[Hashable, Any] = {}
+        """Plain data, which unlike all else still holds in a forked child."""
         self._closers: list[Callable[[], Awaitable[object]]] = []
         self._exiting = False
 
@@ -234,7 +236,8 @@ def _start_afresh() -> None:
     # Never finalized, not even at exit: closing the parent's connections from here would take
     # them out of the epoll set that both processes share.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(_current))
-    _current = Runtime()
+    parent, _current = _current, Runtime()
+    _current.bequest = parent.bequest
 
 
 atexit.register(lambda: _current.close())

@@ -30,7 +30,7 @@ class MarkerClaim:
 
     async def look(self) -> Document | None:
         try:
-            self.seen, self._version, _ = await read_file(self._store, MARKER)
+            self.seen, self._version, *_ = await read_file(self._store, MARKER)
         except MetadataError:  # torn by a power cut, so nothing is known of what is there
             self.seen, self._version = ERASING, None
         return self.seen

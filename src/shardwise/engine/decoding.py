@@ -1,13 +1,12 @@
 """What a read does with the chunks that it finds: decode them into arrays, or hand them over."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget, Use
-from shardwise.concurrency.cache import Cache
 from shardwise.concurrency.pool import CORES
 from shardwise.concurrency.runtime import on_a_loop
 from shardwise.engine.inventory import vanished
@@ -33,7 +32,6 @@ class Context(NamedTuple):
     objects: Objects
     tiling: Tiling
     budget: Budget
-    cache: Cache[Array] | None = None
     advance: Callable[[float], None] | None = None
     """Takes the share of a tile that was just done."""
 
@@ -55,7 +53,7 @@ class Decode(Demand):
         self._part.fill(entries, self._metadata.fill)
         self._done(entries)
 
-    def reduce(self, found: Located, version: str | None) -> Located:
+    def reduce(self, found: Located, label: str | None) -> Located:
         worth_trimming = self._codec.raw and self.work >= LARGE and len(found.entries)
         return self._trim(found) if worth_trimming else found
 
@@ -92,7 +90,8 @@ class Decode(Demand):
 
     def _decode(self, found: Located, held: Handle) -> None:
         count, codec, into = len(found.entries), self._codec, None
-        if codec.decodes_in_place and count * self.work > 2 * LARGE:
+        keep = self._keeper(held.settled) if self.keeps else None
+        if codec.decodes_in_place and count * self.work > 2 * LARGE and not keep:
             into = self._part.as_stack(found.entries)
         if into is not None and into.flags.c_contiguous and into.dtype == codec.stored:
             if codec.raw and _tile_exactly(found.starts, found.stops, codec.nbytes):
@@ -100,7 +99,10 @@ class Decode(Demand):
             else:
                 self._decode_stack(found, held, into)
         elif count <= FEW or self._trimmed or self.work >= self._singly:
-            self._decode_each(found, held)
+            for entry, chunk in self._each_decoded(found, held):
+                self._part.store_one(entry, chunk, self._trimmed)
+                if keep:
+                    keep(entry, chunk)
         else:
             new = np.ones(count, bool)
             new[1:] = (found.starts[1:] != found.starts[:-1]) | (
@@ -108,7 +110,14 @@ class Decode(Demand):
             )
             stack = self._decode_stack(found.pick(new), held)
             self._part.store(found.entries, stack, new.cumsum() - 1)
+            if keep:
+                for row, entry in enumerate(found.entries[new].tolist()):
+                    keep(entry, stack[row, ...])
         self._done(found.entries)
+
+    def _keeper(self, settled: bool) -> Callable[[int, Array], None] | None:
+        """What takes each entry's decoded chunk to a cache."""
+        return None
 
     def _decode_stack(self, found: Located, held: Handle, into: Array | None = None) -> Array:
         try:
@@ -116,10 +125,8 @@ class Decode(Demand):
         except DamagedChunkError as error:
             raise self._damaged(found.entries[error.row], error) from error
 
-    def _decode_each(
-        self, found: Located, held: Handle, keep: Callable[[int, Array], object] | None = None
-    ) -> None:
-        """Each chunk is copied out while the processor still has it at hand."""
+    def _each_decoded(self, found: Located, held: Handle) -> Iterator[tuple[int, Array]]:
+        """One by one, so that each chunk is copied out while the processor still has it at hand."""
         decode, last = self._codec.view_rows if self._trimmed else self._codec.decode_one, None
         columns = found.entries.tolist(), found.starts.tolist(), found.stops.tolist()
         for entry, start, stop in zip(*columns):
@@ -128,9 +135,7 @@ class Decode(Demand):
                     chunk, last = decode(held.read(start, stop)), (start, stop)
                 except DamagedChunkError as error:
                     raise self._damaged(entry, error) from error
-                if keep:
-                    keep(entry, chunk)
-            self._part.store_one(entry, chunk, self._trimmed)
+            yield entry, chunk
 
     def _damaged(self, entry: int, error: DamagedChunkError) -> Exception:
         number, cell = divmod(int(self.cells[entry]), self._metadata.cells)
@@ -140,30 +145,6 @@ class Decode(Demand):
 
 def _tile_exactly(starts: Ints, stops: Ints, size: int) -> bool:
     return bool((starts[1:] == stops[:-1]).all() and (stops - starts == size).all())
-
-
-class CachingDecode(Decode):
-    """Keeps decoded chunks, by the version of their object, so none is ever stale."""
-
-    def reduce(self, found: Located, version: str | None) -> Located:
-        if version is None or (cache := self._context.cache) is None:
-            return found
-        missed = np.ones(len(found.entries), bool)
-        for at, cell in enumerate(self.cells[found.entries].tolist()):
-            if (chunk := cache.get((self.tile, version, cell))) is not None:
-                self._part.store_one(int(found.entries[at]), chunk)
-                missed[at] = False
-        self._done(found.entries[~missed])
-        return found.pick(missed)
-
-    def _decode(self, found: Located, held: Handle) -> None:
-        def keep(entry: int, chunk: Array) -> None:
-            if held.version is not None and (cache := self._context.cache):
-                name = self.tile, held.version, int(self.cells[entry])
-                cache.put(name, chunk.copy(), self.work)
-
-        self._decode_each(found, held, keep)
-        self._done(found.entries)
 
 
 class DecodeListed(Decode):

@@ -1,34 +1,45 @@
 """The settings of an open array or group. None of them is stored."""
 
+import datetime
 import math
 import numbers
+import os
 from dataclasses import dataclass
-from typing import get_args
+from typing import Literal, get_args
+
+import numpy as np
 
 from shardwise.errors import InvalidArgumentError
 from shardwise.format.shard import WriteOrder
 from shardwise.plan.text import parse_size
+from shardwise.source.options import SourceOptions
+from shardwise.store.registry import scheme_of
+
+SMALLEST_CACHE_DIR = 64 << 10  # bytes; its folders alone take a good part of that
 
 
 @dataclass(frozen=True)
-class Options:
+class Options(SourceOptions):
     writable: bool = False
-    cache_bytes: int = 0
     max_memory: int | None = None
     """None for the budget that the whole process shares."""
     order: WriteOrder = "morton"
     write_empty_chunks: bool = False
-    max_overfetch: float = math.inf
+    write_empty_objects: bool = False
+    """So that an appender that comes late finds them taken."""
 
     @classmethod
     def checked(
         cls,
         writable: bool,
-        cache_bytes: int | str = 0,
+        cache_bytes: int | str = "auto",
         max_memory: int | str | None = None,
         subchunk_write_order: WriteOrder = "morton",
         write_empty_chunks: bool = False,
         max_overfetch: float | None = None,
+        max_age: float | datetime.timedelta = 0,
+        cache_dir: str | os.PathLike[str] | None = None,
+        cache_dir_bytes: int | str = SourceOptions.cache_dir_bytes,
     ) -> "Options":
         if subchunk_write_order not in (orders := get_args(WriteOrder)):
             raise InvalidArgumentError(
@@ -38,11 +49,47 @@ class Options:
         if memory is not None and memory < 1:
             raise InvalidArgumentError("max_memory must be more than 0")
         cap = math.inf if max_overfetch is None else max_overfetch
-        if isinstance(cap, bool) or not (isinstance(cap, numbers.Real) and cap >= 1):
-            raise InvalidArgumentError(
-                "max_overfetch is the most bytes fetched over bytes needed, so a number from 1 up, "
-                f"not {max_overfetch!r}"
-            )
-        cache = parse_size(cache_bytes, "cache_bytes") if cache_bytes else 0
-        order, keep_empty = subchunk_write_order, bool(write_empty_chunks)
-        return cls(writable, cache, memory, order, keep_empty, float(cap))
+        if isinstance(max_age, datetime.timedelta | np.timedelta64):
+            max_age = float(np.timedelta64(max_age) / np.timedelta64(1, "s"))
+        return cls(
+            writable,
+            memory,
+            subchunk_write_order,
+            bool(write_empty_chunks),
+            cache_bytes=_cache_size(cache_bytes),
+            max_age=_at_least(0, max_age, 'max_age is in seconds, or float("inf")'),
+            cache_dir=None if cache_dir is None else _cache_folder(cache_dir),
+            cache_dir_bytes=_cache_folder_size(cache_dir_bytes),
+            max_overfetch=_at_least(
+                1, cap, "max_overfetch is the most bytes fetched over bytes needed"
+            ),
+        )
+
+
+def _at_least(least: int, number: float, meaning: str) -> float:
+    if type(number) is bool or not (isinstance(number, (int, numbers.Real)) and number >= least):
+        raise InvalidArgumentError(f"{meaning}, so a number from {least} up, not {number!r:.80}")
+    return float(number) if number < 2**62 else math.inf
+
+
+def _cache_size(size: int | str) -> int | Literal["auto"]:
+    if isinstance(size, str) and size.strip().lower() == "auto":
+        return "auto"
+    return parse_size(size, "cache_bytes") if size else 0
+
+
+def _cache_folder(given: str | os.PathLike[str]) -> str:
+    path = os.fspath(given) if isinstance(given, str | os.PathLike) else None
+    if not path or not isinstance(path, str) or "\0" in path or scheme_of(path):
+        raise InvalidArgumentError("cache_dir must be the path of a local folder, or None")
+    path = os.path.abspath(os.path.expanduser(path))  # a worker may have another directory
+    if os.path.exists(path) and not os.path.isdir(path):
+        raise InvalidArgumentError(f"{path}: is a file, and cache_dir must be a folder")
+    return path
+
+
+def _cache_folder_size(given: int | str) -> int:
+    size = given if type(given) is int else parse_size(given, "cache_dir_bytes")
+    if size < SMALLEST_CACHE_DIR:
+        raise InvalidArgumentError(f"cache_dir_bytes must be 64KiB or more, not {size} bytes")
+    return size

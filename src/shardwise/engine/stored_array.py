@@ -12,12 +12,15 @@ from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.cache import Cache
 from shardwise.concurrency.tasks import each
-from shardwise.engine.decoding import CachingDecode, Collect, Context, Decode, DecodeListed
+from shardwise.engine.caching import CachingDecode, ChunkCache, Pattern
+from shardwise.engine.decoding import Collect, Context, Decode, DecodeListed
 from shardwise.engine.explaining import Explanation, explain
 from shardwise.engine.inventory import MOST_PROBES, Inventory, inventory, vanished
 from shardwise.engine.options import Options
 from shardwise.engine.progress import Advance
+from shardwise.engine.stride import StrideReader
 from shardwise.engine.writing.edges import Look
+from shardwise.engine.writing.shard_row import ShardRow
 from shardwise.engine.writing.shard_stream import Batches
 from shardwise.engine.writing.writer import Writer
 from shardwise.errors import CorruptDataError
@@ -30,6 +33,7 @@ from shardwise.plan.tiling import Position, Tiling
 from shardwise.plan.values import Wanted
 from shardwise.source.choosing import open_source
 from shardwise.source.demand import Demand
+from shardwise.source.remote import RemoteSource
 from shardwise.traffic.folder import StoreFolder
 
 _DEFAULTS = Options()
@@ -53,7 +57,8 @@ class StoredArray:
         self.store, self.options, self.runtime, self._look = store, options, runtime.current(), look
         own = options.max_memory
         self.budget = budget or (Budget(own) if own else self.runtime.budget)
-        self._cache = Cache[Array](options.cache_bytes) if options.cache_bytes else None
+        size = options.cache_bytes
+        self._own_cache = Cache[Array](size) if size and size != "auto" else None
         self._use(metadata)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -61,11 +66,19 @@ class StoredArray:
 
     def _use(self, metadata: ArrayMetadata) -> None:
         self.metadata = metadata
-        self._source = open_source(
-            self.store, metadata, self.budget, bool(self._cache), self.options.max_overfetch
-        )
-        most = 1 if self._cache else self._source.objects_per_tile(writing=False)
-        self._tiling = Tiling(metadata, most)
+        self._source = open_source(self.store, metadata, self.budget, self.options)
+        most = 1 if self._own_cache else self._source.objects_per_tile(writing=False)
+        self._tiling, self._cache = Tiling(metadata, most), None
+        # The size of strings is unknown, so the budget could not account for them.
+        shared = self.options.cache_bytes == "auto" and most == 1 and not metadata.dtype.hasobject
+        if shared or self._own_cache:
+            self._cache = ChunkCache(self._source, self.budget, self._own_cache)
+        self._strides: StrideReader | None = None
+        if self._cache and isinstance(self._source, RemoteSource):
+            context = Context(self._source.objects, self._tiling, self.budget)
+            self._strides = StrideReader(
+                self._source, self._cache, context, self.options.max_age > 0
+            )
         vars(self).pop("_writer", None)
 
     @functools.cached_property
@@ -79,34 +92,52 @@ class StoredArray:
 
     # Values
 
-    def _demands(self, wanted: Wanted, advance: Advance) -> tuple[Iterable[Demand], int]:
+    def _demands(
+        self, wanted: Wanted, advance: Advance, pattern: Pattern = Pattern.NONE
+    ) -> tuple[Iterable[Demand], int]:
         count, parts = self._tiling.parts(wanted)
         per_tile = advance and (lambda share: advance(share / count))
-        context = Context(self._source.objects, self._tiling, self.budget, self._cache, per_tile)
-        return map(
-            functools.partial(CachingDecode if self._cache else Decode, context), parts
-        ), count
+        context = Context(self._source.objects, self._tiling, self.budget, per_tile)
+        if self._cache and (visit := self._cache.visit(wanted, count, pattern)):
+            return map(functools.partial(CachingDecode, context, visit), parts), count
+        return map(functools.partial(Decode, context), parts), count
 
     @property
     def _may_be_nested(self) -> bool:
         """Old OME-Zarr has its chunks in folders without saying so. Only a chunk can tell."""
         return self.metadata.separator_is_assumed and not self._source.any_found
 
-    async def read(self, wanted: Wanted, advance: Advance = None) -> None:
+    async def read(self, wanted: Wanted, advance: Advance = None, foreseen: bool = False) -> None:
+        """A `foreseen` read is one of many that the caller itself makes ahead of their use."""
         source = self._source
-        await source.read(*self._demands(wanted, advance))
+        if (strides := self._strides) and not foreseen and not self._may_be_nested:
+            if not advance and strides.take(wanted):
+                return
+            async with strides.step(wanted) as pattern:
+                if advance or pattern is Pattern.NONE or not await strides.gather(wanted):
+                    await source.read(*self._demands(wanted, advance, pattern))
+        else:
+            await source.read(*self._demands(wanted, advance))
         if source.objects.metadata.separator_is_assumed and not source.any_found:
-            nested = open_source(self.store, self.metadata.nested(), self.budget, False)
-            await nested.read(*self._demands(wanted, None))
+            nested = open_source(self.store, self.metadata.nested(), self.budget, self.options)
+            count, parts = self._tiling.parts(wanted)
+            context = Context(nested.objects, self._tiling, self.budget)
+            await nested.read((Decode(context, part) for part in parts), count)
             if nested.any_found:
                 self._use(nested.objects.metadata)
 
     def read_blocking(self, wanted: Wanted, advance: Advance = None) -> None:
         """As `read`, for any thread but the loop's."""
-        if self._may_be_nested:
+        if self._strides and not advance and self._strides.take(wanted):
+            return
+        if self._strides or self._may_be_nested:
             self.runtime.block(self.read(wanted, advance))
         else:
             self._source.read_blocking(*self._demands(wanted, advance))
+
+    def distrust(self) -> None:
+        """After a change: whatever `max_age` says, ask the store before using what is cached."""
+        self._source.distrust()
 
     async def read_listed(self, wanted: Wanted) -> None:
         """As `read`, of chunks that were seen in the store. One that has gone is an error."""
@@ -117,11 +148,30 @@ class StoredArray:
     async def explain(self, selection: Selection) -> Explanation:
         return await explain(self._source, self.budget, selection)
 
-    async def write(self, wanted: Wanted, advance: Advance = None, all_out: bool = False) -> None:
-        """With `all_out`, an object that fails does not stop the others."""
+    async def write(
+        self, wanted: Wanted, advance: Advance = None, all_out: bool = False
+    ) -> list[Position]:
+        """Returns the objects that it did not cover, and so had to read.
+
+        With `all_out`, an object that fails does not stop the others.
+        """
         if self._may_be_nested:
             await self._settle_separator()
-        await self._writer.write(wanted, advance, all_out)
+        try:
+            return await self._writer.write(wanted, advance, all_out)
+        finally:
+            self.distrust()
+
+    async def without_end(self, axis: int) -> "StoredArray":
+        """The same array, as if it were endless along an axis."""
+        if self._may_be_nested:
+            await self._settle_separator()
+        shape = [2**62 if at == axis else length for at, length in enumerate(self.metadata.shape)]
+        endless = ArrayMetadata(self.metadata.document | {"shape": shape})
+        return StoredArray(self.store, endless, self.options, self.budget)
+
+    def shard_row(self, continues: bool) -> ShardRow:
+        return ShardRow(self._source, self._writer.objects, self.budget, continues)
 
     async def _settle_separator(self) -> None:
         nested, entries = self.metadata.nested(), self.store.list()
@@ -162,7 +212,10 @@ class StoredArray:
 
     async def write_encoded(self, position: Position, batches: Batches, among: int = 1) -> None:
         """Replace one of `among` objects by these chunks, or with none delete it."""
-        await self._writer.objects.replace(position, batches, among)
+        try:
+            await self._writer.objects.replace(position, batches, among)
+        finally:
+            self.distrust()
 
     # What is stored
 

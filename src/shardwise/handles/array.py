@@ -1,8 +1,10 @@
 """An open array."""
 
 import contextlib
+import dataclasses
 import functools
-from collections.abc import Coroutine, Generator, Iterable
+import itertools
+from collections.abc import Coroutine, Generator, Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +27,7 @@ from shardwise.handles.batch import Batch
 from shardwise.handles.batch_block import BatchBlock
 from shardwise.handles.node import NodeHandle
 from shardwise.handles.read_ahead import read_ahead
+from shardwise.handles.rewrites import Rewrites
 from shardwise.nodes.changes import AppendClaim, change_field, stored_shape
 from shardwise.nodes.files import naming
 from shardwise.nodes.finding import find
@@ -35,14 +38,14 @@ from shardwise.traffic.folder import StoreFolder
 
 
 class Results:
-    """The arrays that one call reads into."""
+    """The arrays that one call reads into. `outs` has one for each selection."""
 
     def __init__(
-        self, selections: list[Selection], dtype: np.dtype[Any], out: Array | None
+        self, selections: list[Selection], dtype: np.dtype[Any], outs: Sequence[Array] | None
     ) -> None:
-        self._scalars = [selection.scalar and out is None for selection in selections]
+        self._scalars = [selection.scalar and outs is None for selection in selections]
         self.wanted, self._arrays = Wanted(), list[Array]()
-        for selection in selections:
+        for selection, out in zip(selections, outs or itertools.repeat(None)):
             array, pairs = allocate(selection, dtype, out)
             self._arrays.append(array)
             self.wanted += pairs
@@ -61,6 +64,7 @@ class ArrayHandle(NodeHandle):
     def __init__(self, store: StoreFolder, document: Document, options: Options) -> None:
         super().__init__(store, document, options)
         self._use(document)
+        self._rewrites = Rewrites()
         self._start_here()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -70,7 +74,7 @@ class ArrayHandle(NodeHandle):
         with naming(self.store.locate(documents.own_file(document))):
             self.metadata, self.document = ArrayMetadata(document), document
 
-    def _use_shape(self, shape: Shape) -> None:
+    def use_shape(self, shape: Shape) -> None:
         if shape != self.metadata.shape:
             self._use(self.document | {"shape": list(shape)})
 
@@ -79,9 +83,11 @@ class ArrayHandle(NodeHandle):
         stored = self._stored_as(self.metadata, None)
         self._batch, self._current = Batch(stored.budget), (self.metadata, stored)
 
-    def _stored_as(self, metadata: ArrayMetadata, budget: Budget | None) -> StoredArray:
+    def _stored_as(
+        self, metadata: ArrayMetadata, budget: Budget | None, options: Options | None = None
+    ) -> StoredArray:
         look = functools.partial(stored_shape, self.store, metadata.document)
-        return StoredArray(self.store, metadata, self.options, budget, look)
+        return StoredArray(self.store, metadata, options or self.options, budget, look)
 
     @property
     def stored(self) -> StoredArray:
@@ -103,18 +109,25 @@ class ArrayHandle(NodeHandle):
         return select(index, self.metadata.shape, mode)
 
     async def read(
-        self, selections: list[Selection], out: Array | None = None, progress: Progress = False
+        self,
+        selections: list[Selection],
+        outs: Sequence[Array] | None = None,
+        progress: Progress = False,
+        foreseen: bool = False,
     ) -> list[Any]:
-        results = Results(selections, self.metadata.dtype, out)
+        results = Results(selections, self.metadata.dtype, outs)
         await self.flush(results.wanted)
         with tracking(progress, "read") as advance:
-            await self.stored.read(results.wanted, advance)
+            await self.stored.read(results.wanted, advance, foreseen)
         return results.finish()
 
     def read_blocking(
-        self, selections: list[Selection], out: Array | None = None, progress: Progress = False
+        self,
+        selections: list[Selection],
+        outs: Sequence[Array] | None = None,
+        progress: Progress = False,
     ) -> list[Any]:
-        results = Results(selections, self.metadata.dtype, out)
+        results = Results(selections, self.metadata.dtype, outs)
         if self.batch:
             runtime.current().block(self.flush(results.wanted))
         with tracking(progress, "read") as advance:
@@ -122,8 +135,8 @@ class ArrayHandle(NodeHandle):
         return results.finish()
 
     def read_ahead(self, indexes: Iterable[Any]) -> Generator[runtime.Job[list[Any]], None, None]:
-        dtype = self.metadata.dtype
-        return read_ahead(map(self.select, indexes), self.read, self.stored.budget, dtype)
+        read = functools.partial(self.read, foreseen=True)
+        return read_ahead(map(self.select, indexes), read, self.stored.budget, self.metadata.dtype)
 
     async def stored_chunks(self) -> list[Shape]:
         await self.flush()
@@ -133,17 +146,21 @@ class ArrayHandle(NodeHandle):
     def begin_write(
         self, selection: Selection, values: Any, progress: Progress = False
     ) -> Coroutine[Any, Any, None] | None:
-        with self._refusing_by_name():
+        with self.refusing_by_name():
             values = as_values(values, self.metadata.dtype)
             stretched = broadcast(values, selection.shape)
         if not stretched.size:
             return None
         if (block := self.batch.block_here()) and self.batch.add(block, selection, values):
             return self.flush() if self.batch.full else None
+        self._warn_of_rewrites()
         return self._write([(selection, selection.align(stretched))], progress)
 
+    def _warn_of_rewrites(self) -> None:
+        self._rewrites.warn_once(self.store.url, "shard" if self.metadata.sharding else "chunk")
+
     @contextlib.contextmanager
-    def _refusing_by_name(self) -> Generator[None, None, None]:
+    def refusing_by_name(self) -> Generator[None, None, None]:
         self.check_writable()
         try:
             yield
@@ -154,7 +171,7 @@ class ArrayHandle(NodeHandle):
         await self.flush(wanted)  # a batch that this write is not in may hold older ones
         with tracking(progress, "write") as advance:
             self.store.check_still_there()
-            await self.stored.write(wanted, advance)
+            self._rewrites.note(await self.stored.write(wanted, advance))
 
     def enter_batch(self, block: BatchBlock) -> None:
         self.check_writable()
@@ -188,10 +205,12 @@ class ArrayHandle(NodeHandle):
             found = await find(self.store)
             if found is None or found.document["node_type"] != "array":
                 raise NotFoundError(f"{self.store.url}: there is no array there any more")
-            self._use(found.document)
+            if repr(found.document) != repr(self.document):  # or a cache of its own would go
+                self._use(found.document)
+            self.stored.distrust()
 
     async def resize(self, wish: ShapeLike) -> None:
-        with self._refusing_by_name():
+        with self.refusing_by_name():
             new = resizing.resized(self.metadata.shape, wish)
 
         def unless_more_is_cut_off(stored: list[int]) -> list[int]:
@@ -201,30 +220,32 @@ class ArrayHandle(NodeHandle):
         async with self._turn():
             stored = None
             while stored != [*new]:  # again, if an append came between
-                self._use_shape((await stored_shape(self.store, self.document)).shape)
+                self.use_shape((await stored_shape(self.store, self.document)).shape)
                 if any(map(int.__lt__, new, self.metadata.shape)):
                     await self.flush()
                     await resizing.erase_outside(self.stored, new)
                 stored = await change_field(
                     self.store, self.document, "shape", unless_more_is_cut_off
                 )
-            self._use_shape(new)
+            self.use_shape(new)
 
     def begin_append(self, values: Any, axis: int) -> Coroutine[Any, Any, Shape]:
-        with self._refusing_by_name():
+        with self.refusing_by_name():
             array = as_values(values, self.metadata.dtype)
         axis = np.lib.array_utils.normalize_axis_index(axis, len(self.metadata.shape))
-        return self._append(array, axis, self.batch.block_here())
+        if not (block := self.batch.block_here()):
+            self._warn_of_rewrites()
+        return self._append(array, axis, block)
 
     async def _append(self, values: Array, axis: int, block: BatchBlock | None) -> Shape:
         def grow(shape: Shape) -> Shape:
-            with self._refusing_by_name():
+            with self.refusing_by_name():
                 return resizing.extended(shape, values.shape, axis)
 
         def place_in(shape: Shape) -> tuple[StoredArray, Selection]:
-            grown = self._stored_as(
-                ArrayMetadata(self.document | {"shape": [*shape]}), self.stored.budget
-            )
+            metadata = ArrayMetadata(self.document | {"shape": [*shape]})
+            options = dataclasses.replace(self.options, write_empty_objects=claim.may_meet_appender)
+            grown = self._stored_as(metadata, self.stored.budget, options)
             start = shape[axis] - values.shape[axis]
             return grown, select((*[slice(None)] * axis, slice(start, None)), shape)
 
@@ -238,16 +259,17 @@ class ArrayHandle(NodeHandle):
             claim, began_writing = AppendClaim(self.store, self.document), False
             try:
                 grown, place = place_in(shape := await claim.make(grow))
+                block = None if claim.may_meet_appender else block  # a batch stores no empty object
                 if values.size and block:
-                    self._use_shape(shape)
+                    self.use_shape(shape)
                 if values.size and not (block and self.batch.add(block, place, values)):
                     began_writing = True
-                    await grown.write([(place, values)])
+                    self._rewrites.note(await grown.write([(place, values)]))
             except BaseException:
                 if claim.shape:
                     await outlast(give_back(claim.shape))
                 raise
-            self._use_shape(shape)
+            self.use_shape(shape)
         if self.batch.full:
             await self.flush()
         return shape

@@ -1,24 +1,19 @@
 """Writes that are held back, so that each shard is written once for all of them."""
 
 import asyncio
-import mmap
-import tempfile
 import threading
-import weakref
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-import numpy as np
-
 from shardwise.concurrency.budget import Budget, Lease, Use
-from shardwise.errors import StoreError
+from shardwise.engine.writing.spool import Spool
 from shardwise.format.dtypes import Array
 from shardwise.format.filters import flat_bytes
 from shardwise.handles.batch_block import BatchBlock
 from shardwise.plan.selection import Selection
 from shardwise.plan.values import Wanted, broadcast
 
-SPOOL_BYTES = 256 << 20
+SPOOL_BYTES, ALIGNMENT = 256 << 20, 16
 WRITE_OVERHEAD = 1024  # bytes of Python objects
 LEAST_BOOKKEEPING = 16 << 20
 
@@ -38,7 +33,7 @@ class Batch:
         self._budget, self._writes, self._blocks = budget, list[_HeldWrite](), list[BatchBlock]()
         self._lock, self._storing = threading.Lock(), asyncio.Lock()
         self._bookkeeping = 0  # bytes
-        self._spool: _Spool | None = None
+        self._spool: Spool | None = None
 
     def __bool__(self) -> bool:
         return bool(self._blocks) and any(block.is_open for block in self._blocks)
@@ -108,15 +103,13 @@ class Batch:
         return True
 
     def _spill(self, values: Array) -> Array:
-        try:
-            if not self._spool or self._spool.room < values.nbytes:
-                self._spool = _Spool(max(values.nbytes, SPOOL_BYTES))
-            return self._spool.copy(values)
-        except OSError as error:
-            where = tempfile.gettempdir()
-            raise StoreError(f"{where}: a batch cannot keep its values there: {error}") from error
+        if not self._spool or self._spool.mapped - self._spool.size < values.nbytes + ALIGNMENT:
+            self._spool = Spool("a batch", max(values.nbytes, SPOOL_BYTES))
+        start = self._spool.size + -self._spool.size % ALIGNMENT
+        self._spool.write_at(start, [flat_bytes(values)])
+        return self._spool.view(start, values.shape, values.dtype)
 
-    async def store(self, write: Callable[[Wanted, None, bool], Awaitable[None]]) -> None:
+    async def store(self, write: Callable[[Wanted, None, bool], Awaitable[object]]) -> None:
         """Runs on the runtime's loop. After a failure, the writes are still held."""
         async with self._storing:
             with self._lock:
@@ -129,20 +122,3 @@ class Batch:
             with self._lock:
                 stored = {*map(id, writes)}
                 self._keep([held for held in self._writes if id(held) not in stored])
-
-
-class _Spool:
-    """Read through a map, but written by calls: through a map, a full disk kills the process."""
-
-    def __init__(self, size: int) -> None:
-        self._file, self.room = tempfile.TemporaryFile(), size  # noqa: SIM115
-        weakref.finalize(self, self._file.close)
-        self._file.truncate(size)
-        self._map = mmap.mmap(self._file.fileno(), size, access=mmap.ACCESS_READ)
-
-    def copy(self, values: Array) -> Array:
-        start = self._file.seek(len(self._map) - self.room)
-        self._file.write(flat_bytes(values))
-        self._file.flush()
-        self.room -= values.nbytes + -values.nbytes % 16
-        return np.frombuffer(self._map, values.dtype, values.size, start).reshape(values.shape)

@@ -91,6 +91,7 @@ class NewArray:
         name = staged.store.url.rpartition("/")[2] if staged else None
         await creating.create(self._store, self._document, self._overwrite, name)
         array = ArrayHandle(self._store, self._document, self._options)
+        array.stored.distrust()  # another array may have been here
         if self._values is not None and (
             rest := array.begin_write(array.select(...), self._values)
         ):

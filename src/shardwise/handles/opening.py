@@ -1,6 +1,8 @@
 """From the arguments of `open` and `create` to a handle. Coroutines run on the runtime's loop."""
 
 import contextlib
+import datetime
+import os
 from collections.abc import Mapping
 from typing import Any, Literal, TypedDict
 
@@ -24,6 +26,9 @@ class StoreArguments(TypedDict, total=False):
     fsync: bool
     single_writer: bool
     cache_bytes: int | str
+    max_age: float | datetime.timedelta
+    cache_dir: str | os.PathLike[str] | None
+    cache_dir_bytes: int | str
     max_memory: int | str | None
     max_overfetch: float | None
 

@@ -30,8 +30,13 @@ class NodeProperties(Generic[H]):
 
     @property
     def stats(self) -> Stats:
-        """Requests, bytes, retries and hedges since opening, and the present limit."""
+        """Requests, bytes, retries, hedges and what the caches saved, since opening."""
         return self._handle.store.stats
+
+
+def handle_of(node: NodeProperties[H]) -> H:
+    """For our own integrations, which are given a public object."""
+    return node._handle  # noqa: SLF001
 
 
 class ArrayProperties(NodeProperties[ArrayHandle]):

@@ -61,4 +61,7 @@ async def erase_outside(array: StoredArray, shape: Shape) -> None:
             if 0 not in edge.shape:
                 edges.append((edge, np.broadcast_to(metadata.fill, edge.shape)))
     await array.write(edges)
-    await each(array.store.delete, gone)
+    try:
+        await each(array.store.delete, gone)
+    finally:
+        array.distrust()

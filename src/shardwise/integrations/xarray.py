@@ -1,6 +1,6 @@
 """The backend behind `xarray.open_dataset(url, engine="shardwise")` and `open_datatree`."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from typing import Any
 
 import xarray
@@ -13,6 +13,11 @@ from shardwise.handles.array import ArrayHandle
 from shardwise.handles.group import GroupHandle
 from shardwise.handles.opening import open_group
 from shardwise.integrations.xarray_variables import LazyValues, Member, visible
+
+_OPTIONS = (
+    *("storage_options", "max_memory", "max_overfetch"),
+    *("cache_bytes", "max_age", "cache_dir", "cache_dir_bytes"),
+)
 
 
 class _Contents(AbstractDataStore):
@@ -56,22 +61,13 @@ def _open(
     *,
     group: str | None = None,
     consolidated: bool | None = None,
-    storage_options: Mapping[str, Any] | None = None,
-    cache_bytes: int | str = 0,
-    max_memory: int | str | None = None,
-    max_overfetch: float | None = None,
     drop_variables: str | Iterable[str] | None = None,
     **decoding: Any,
 ) -> dict[str, xarray.Dataset]:
     dropped = {drop_variables} if isinstance(drop_variables, str) else set(drop_variables or ())
+    options = {name: decoding.pop(name) for name in _OPTIONS if name in decoding}
 
     async def fetch() -> dict[str, _Contents]:
-        options = {
-            "storage_options": storage_options,
-            "cache_bytes": cache_bytes,
-            "max_memory": max_memory,
-            "max_overfetch": max_overfetch,
-        }
         root = await open_group(url, "r", consolidated, options)
         if not isinstance(top := await root.member(group or ""), GroupHandle):
             raise InvalidArgumentError(f"{top.store.url}: is an array, not a group")

@@ -10,7 +10,7 @@ from shardwise.format import documents
 from shardwise.format.documents import Document
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.nodes.consolidation import check_ancestors, tell_ancestors
-from shardwise.nodes.files import change_file, naming, new_signature, read_file
+from shardwise.nodes.files import File, change_file, naming, new_signature, read_file
 from shardwise.traffic.folder import StoreFolder
 
 
@@ -32,11 +32,14 @@ def check_same_node(store: StoreFolder, known: Document, stored: Document | None
 
 async def stored_shape(store: StoreFolder, known: Document) -> StoredShape:
     """Raises if the array has gone, or another is in its place."""
-    file = await read_file(store, name := documents.own_file(known))
+    file = await read_file(store, documents.own_file(known))
+    return StoredShape(shape_in(store, known, file), bool(file.signatures), file.is_reserved)
+
+
+def shape_in(store: StoreFolder, known: Document, file: File) -> tuple[int, ...]:
     stored = check_same_node(store, known, file.document)
-    with naming(store.locate(name)):
-        shape = documents.lengths(stored.get("shape"), "shape", 0, len(known["shape"]))
-    return StoredShape(shape, bool(file.signatures))
+    with naming(store.locate(documents.own_file(known))):
+        return documents.lengths(stored.get("shape"), "shape", 0, len(known["shape"]))
 
 
 def _fixed_part(document: Document) -> str:
@@ -67,14 +70,19 @@ class AppendClaim:
         self._before: list[int] = []
         self.shape: tuple[int, ...] | None = None
         """Once it is made."""
+        self.may_meet_appender = False
 
     async def make(self, grow: Callable[[tuple[int, ...]], tuple[int, ...]]) -> tuple[int, ...]:
         def change(stored: list[int]) -> list[int]:
             self._before = stored
             return [*grow(tuple(map(int, stored)))]
 
+        def note(file: File) -> None:
+            self.may_meet_appender = file.has_had_appender
+
         async def swap() -> tuple[int, ...]:
-            new = await _swap_field(self._store, self._document, "shape", change, self._signature)
+            store, document = self._store, self._document
+            new = await _swap_field(store, document, "shape", change, self._signature, note)
             self.shape = tuple(new)
             return self.shape
 
@@ -85,11 +93,17 @@ class AppendClaim:
     async def give_back(self) -> None:
         """Unless anyone has set the shape since."""
 
+        last: tuple[bytes, ...] = ()
+
+        def note_last(file: File) -> None:
+            nonlocal last
+            last = file.signatures[-1:]
+
         async def shrink(file: Document | None) -> Document | None:
-            return file and file | {"shape": self._before}
+            return file | {"shape": self._before} if file and last == (self._signature,) else None
 
         name = documents.own_file(self._document)
-        await change_file(self._store, name, shrink, sign=new_signature(), after=self._signature)
+        await change_file(self._store, name, shrink, sign=new_signature(), check=note_last)
         await tell_ancestors(self._store, self._document["zarr_format"])
 
 
@@ -99,6 +113,7 @@ async def _swap_field(
     field: str,
     change: Callable[[Any], object],
     signature: bytes | None,
+    check: Callable[[File], object] | None = None,
 ) -> Any:
     name = documents.own_file(document)
 
@@ -112,4 +127,4 @@ async def _swap_field(
 
     if document["zarr_format"] == 2 and field == "attributes":
         return await change_file(store, ".zattrs", change_zattrs) or {}
-    return (await change_file(store, name, change_own, sign=signature) or {})[field]
+    return (await change_file(store, name, change_own, sign=signature, check=check) or {})[field]

@@ -71,7 +71,9 @@ async def _consolidated_above(
     group = store and (store if from_itself or zarr_format == 2 else store.parent())
     while group is not None:
         try:
-            marker, _, _ = await read_file(group, "zarr.json" if zarr_format == 3 else ".zgroup")
+            marker = (
+                await read_file(group, "zarr.json" if zarr_format == 3 else ".zgroup")
+            ).document
         except AccessDeniedError as error:
             if isinstance(error, ExplainedDenialError) or len(group.prefix) >= len(group.top):
                 raise

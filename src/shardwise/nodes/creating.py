@@ -22,6 +22,7 @@ from shardwise.format.documents import Document
 from shardwise.nodes.consolidation import check_ancestors, tell_ancestors
 from shardwise.nodes.files import naming, read_file
 from shardwise.nodes.finding import find
+from shardwise.source.changes import note_change
 from shardwise.store.contract import SCRATCH_SUFFIX, NoConditionsError, ResentConflictError
 from shardwise.traffic.copying import copy_object
 from shardwise.traffic.folder import StoreFolder
@@ -67,6 +68,8 @@ async def create(
             if staged:
                 error.add_note(f"What was computed is in {store.locate(staged)}, unless moved up")
             raise
+        finally:
+            note_change(store)
         await tell()
         if staged:
             await erase_scratch(store.child(staged))

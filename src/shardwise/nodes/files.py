@@ -17,16 +17,23 @@ from shardwise.traffic.folder import StoreFolder
 # every JSON reader ignores, and the last few signatures are kept.
 _SIGNATURE = re.compile(rb"^[ \t]{40}$", re.MULTILINE)
 MOST_SIGNATURES = 16
+_APPENDER_MARK = b"\t" * 41  # a line that an appender leaves for good, before it stores anything
 
 
 class File(NamedTuple):
     document: Document | None = None
     version: str | None = None
     signatures: tuple[bytes, ...] = ()
+    has_had_appender: bool = False
+
+    @property
+    def is_reserved(self) -> bool:
+        return bool(self.signatures) and self.signatures[-1].startswith(b"\t")
 
 
-def new_signature() -> bytes:
-    return bytes(b" \t"[n & 1] for n in secrets.token_bytes(40))
+def new_signature(reserving: bool = False) -> bytes:
+    """One that is `reserving` begins with a tab: an appender is storing beyond the shape."""
+    return bytes(b" \t"[n & 1] for n in (reserving, *secrets.token_bytes(39)))
 
 
 @contextlib.contextmanager
@@ -45,8 +52,9 @@ async def read_file(store: StoreFolder, name: str) -> File:
         ) is None:
             return File()
         data, version = found
-        signatures = _SIGNATURE.findall(data, data.rfind(b"}") + 1)[-MOST_SIGNATURES:]
-        return File(documents.parse(data), version, tuple(signatures))
+        trailer = data[data.rfind(b"}") + 1 :]
+        signatures = _SIGNATURE.findall(trailer)[-MOST_SIGNATURES:]
+        return File(documents.parse(data), version, tuple(signatures), _APPENDER_MARK in trailer)
 
 
 async def change_file(
@@ -55,13 +63,14 @@ async def change_file(
     change: Callable[[Document | None], Awaitable[Document | None]],
     *,
     sign: bytes | None = None,
-    after: bytes | None = None,
+    check: Callable[[File], object] | None = None,
     always: bool = False,
+    as_appender: bool = False,
 ) -> Document | None:
     """Swap in what `change` makes of the file, unless that is None, and return the outcome.
 
     `change` is called again after a conflict: also on its own result, unless we `sign`.
-    With `after`, nothing is changed unless that is the last signature.
+    `check` sees the file before each attempt, and may raise.
     `always` writes a file that has not changed too, which shows that it can be written.
     """
     key = store.folder + name
@@ -72,8 +81,8 @@ async def change_file(
         old = await read_file(store, name)
         if sign and in_doubt and _has_landed(store.locate(name), sign, in_doubt[0], old):
             return in_doubt[1]
-        if after and old.signatures[-1:] != (after,):
-            return old.document
+        if check:
+            check(old)
         in_doubt, new = None, await change(old.document)
         # By repr, since to Python 1, 1.0 and True are equal.
         if new is None or (repr(new) == repr(old.document) and not (always or sign)):
@@ -83,7 +92,8 @@ async def change_file(
         signatures = (*old.signatures, *filter(None, [sign]))[-MOST_SIGNATURES:]
         await store.channel.require_swap(key, old.document is not None and old.version is None)
         try:
-            body = b"\n".join([data, *signatures])
+            marks = [_APPENDER_MARK] * (as_appender or old.has_had_appender)
+            body = b"\n".join([data, *marks, *signatures])
             await store.channel.write(key, [body], old.document is None, old.version)
         except ResentConflictError:
             in_doubt = old, documents.parse(data)

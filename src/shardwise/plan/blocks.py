@@ -17,6 +17,7 @@ Rows = Ints | slice
 
 # How much of each of its chunks a block covers: some, all that lies within the array, or all.
 SOME, IN_BOUNDS, WHOLE = range(3)
+GATHERED = 256 << 10  # bytes, which stay in the processor's cache
 
 
 class Block:
@@ -91,6 +92,19 @@ class Block:
             at.append(index)
         target, source = _by_rows(self.boxed[tuple(at[::-1])], chunk[within])
         target[...] = source
+
+    def store_each(self, places: Ints, chunks: list[Array]) -> None:
+        """Copy from chunks that lie apart. Small pieces of them are gathered, and go together."""
+        within = self.within
+        step = 0 if isinstance(self.cells, int) else GATHERED // chunks[0][within].nbytes
+        if step < 8:
+            for place, chunk in zip(places.tolist(), chunks):
+                self.store_one(place, chunk, False)
+            return
+        for at in range(0, len(places), step):
+            pieces = np.array([chunk[within] for chunk in chunks[at : at + step]], chunks[0].dtype)
+            boxed, source = _by_rows(self.boxed, pieces)
+            boxed[np.unravel_index(places[at : at + step], self.counts)] = source
 
     def load(self, places: Ints, stack: Array, rows: Rows) -> None:
         """Copy from the array to a stack's rows."""
@@ -195,7 +209,7 @@ class Part:
         self.cells: Ints
         """The cell of each entry. Several entries may want the same one."""
         if self.singles:
-            self.cells = np.array(cells)
+            self.cells = np.array(cells, np.int64)
         elif len(blocks) == 1:
             self.cells = np.asarray(cells[0])
         else:
@@ -231,6 +245,15 @@ class Part:
     def store(self, entries: Ints, stack: Array, rows: Ints) -> None:
         for block, places, some in self.groups(entries, rows):
             block.store(places, stack, some)
+
+    def store_each(self, entries: Ints, chunks: list[Array]) -> None:
+        if self.singles:
+            for entry, chunk in zip(entries.tolist(), chunks):
+                self.blocks[entry].store_one(0, chunk, False)
+            return
+        for block, places, rows in self.groups(entries, np.arange(len(entries))):
+            some = chunks[rows] if isinstance(rows, slice) else [chunks[n] for n in rows.tolist()]
+            block.store_each(places, some)
 
     def store_one(self, entry: int, chunk: Array, trimmed: bool = False) -> None:
         if self.singles:

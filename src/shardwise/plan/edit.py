@@ -42,21 +42,21 @@ class Edit:
         self._covers[part.cells] = 0
         self._covers[part.cells[part.covers == WHOLE]] = WHOLE
         weights = np.where(self._covers >= 0, self._codec.nbytes, old.index[:, 1] if old else -1)
-        self._cells = order[weights[order] >= 0]
+        self.cells = order[weights[order] >= 0]
         places = np.empty(len(order), np.int64)
-        places[self._cells] = np.arange(len(self._cells))
+        places[self.cells] = np.arange(len(self.cells))
         self._entries = places[part.cells].argsort(kind="stable")
         self._places = places[part.cells[self._entries]]
-        self.batches = [slice(0, len(self._cells))]
-        if (ends := weights[self._cells].cumsum())[-1] > BATCH_BYTES:
+        self.batches = [slice(0, len(self.cells))] if len(self.cells) else []
+        if self.batches and (ends := weights[self.cells].cumsum())[-1] > BATCH_BYTES:
             self.batches = [*itertools.starmap(slice, runs((ends - 1) // BATCH_BYTES))]
 
     def encode_all(self) -> Encoded:
-        return self.encode(slice(0, len(self._cells)))
+        return self.encode(slice(0, len(self.cells)))
 
     def encode(self, batch: slice) -> Encoded:
         """Raises `DamagedChunkError` with the cell as its row."""
-        cells = self._cells[batch]
+        cells = self.cells[batch]
         touched = self._covers[cells] >= 0
         if not touched.any():
             return self._copy(cells)

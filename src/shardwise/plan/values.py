@@ -15,19 +15,34 @@ Wanted = list[tuple[Selection, Array]]
 
 def allocate(selection: Selection, dtype: DType, out: Array | None) -> tuple[Array, Wanted]:
     """The array to read into. It is `out`, if that is given."""
-    if out is not None and not (
+    if out is not None:
+        _check_out(out, selection.shape, dtype)
+    result = np.empty(selection.shape, dtype) if out is None else out
+    return result, [(selection, selection.align(result))] if result.size else []
+
+
+def _check_out(out: Array, shape: tuple[int, ...], dtype: DType) -> None:
+    if not (
         isinstance(out, np.ndarray)
-        and out.shape == selection.shape
+        and out.shape == shape
         and out.flags.writeable
         and np.can_cast(dtype, out.dtype)
     ):
         given = f"{out.dtype} {out.shape}" if isinstance(out, np.ndarray) else type(out).__name__
         raise InvalidArgumentError(
-            f"out must be a writable NumPy array of shape {selection.shape} that can hold "
+            f"out must be a writable NumPy array of shape {shape} that can hold "
             f"{dtype}, not {given}"
         )
-    result = np.empty(selection.shape, dtype) if out is None else out
-    return result, [(selection, selection.align(result))] if result.size else []
+
+
+def rows_of(stack: Array, selections: list[Selection], dtype: DType) -> list[Array]:
+    """The `out` of each selection, in an array that is to hold them all."""
+    if len(shapes := {selection.shape for selection in selections}) > 1:
+        one, other, *_ = sorted(shapes)
+        raise InvalidArgumentError(f"out needs selections of one shape, not {one} and {other}")
+    each = shapes.pop() if shapes else np.shape(stack)[1:]
+    _check_out(stack, (len(selections), *each), dtype)
+    return [stack[row, ...] for row in range(len(stack))]
 
 
 def as_values(values: Any, dtype: DType) -> Array:

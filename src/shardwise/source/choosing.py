@@ -1,24 +1,20 @@
-"""Local or remote: the one place that decides."""
-
-import math
+"""Local, remote or cached on disk: the one place that decides."""
 
 from shardwise.concurrency.budget import Budget
 from shardwise.format.metadata import ArrayMetadata
+from shardwise.source.disk_cached import DiskCachedSource
 from shardwise.source.local import LocalSource
 from shardwise.source.objects import Objects
+from shardwise.source.options import SourceOptions
 from shardwise.source.remote import RemoteSource
 from shardwise.source.source import Source
 from shardwise.traffic.folder import StoreFolder
 
 
 def open_source(
-    store: StoreFolder,
-    metadata: ArrayMetadata,
-    budget: Budget,
-    keeps_versions: bool,
-    max_overfetch: float = math.inf,
+    store: StoreFolder, metadata: ArrayMetadata, budget: Budget, options: SourceOptions
 ) -> Source:
     objects = Objects(store, metadata)
     if blocking := store.features.blocking:
-        return LocalSource(objects, budget, blocking)
-    return RemoteSource(objects, budget, keeps_versions, max_overfetch)
+        return LocalSource(objects, budget, options, blocking)
+    return (DiskCachedSource if options.cache_dir else RemoteSource)(objects, budget, options)

@@ -24,6 +24,12 @@ class Located(NamedTuple):
     def pick(self, which: slice | np.ndarray) -> "Located":
         return Located(self.entries[which], self.starts[which], self.stops[which])
 
+    @property
+    def size(self) -> int:
+        """In bytes. A chunk counts once, however many entries want it."""
+        lengths = self.stops - self.starts
+        return int(lengths[:1].sum() + lengths[1:][self.starts[1:] != self.starts[:-1]].sum())
+
 
 NO_ENTRIES = np.zeros(0, np.int64)
 NOTHING = Located(NO_ENTRIES, NO_ENTRIES, NO_ENTRIES)
@@ -38,6 +44,10 @@ class Demand(ABC):
     """Of each entry."""
     work: int = 0
     """Bytes of work that each entry makes."""
+    at_hand: int = 0
+    """Bytes of work for the entries that `reduce` has found in a cache."""
+    keeps = False
+    """Whether it puts chunks in a cache."""
 
     @abstractmethod
     def absent(self, entries: Ints) -> None: ...
@@ -45,12 +55,15 @@ class Demand(ABC):
     @abstractmethod
     def present(self, found: Located, held: Handle) -> None: ...
 
-    def reduce(self, found: Located, version: str | None) -> Located:
-        """The bytes that really have to be fetched."""
+    def reduce(self, found: Located, label: str | None) -> Located:
+        """The bytes that really have to be fetched, of the version that has this label."""
         return found
 
+    def deliver_at_hand(self) -> None:  # noqa: B027
+        pass
 
-def locate(demand: Demand, entries: Ints, rows: Ints, version: str | None) -> tuple[Located, Ints]:
+
+def locate(demand: Demand, entries: Ints, rows: Ints, label: str | None) -> tuple[Located, Ints]:
     """From each entry's row of an index: the bytes to read, and the entries that are absent."""
     starts, lengths = rows[:, 0], rows[:, 1]
     if len(starts) > 1 and (starts[1:] < starts[:-1]).any():
@@ -60,11 +73,13 @@ def locate(demand: Demand, entries: Ints, rows: Ints, version: str | None) -> tu
     if starts[0] < 0:
         count = int(starts.searchsorted(0))
         found, absent = found.pick(slice(count, None)), entries[:count]
-    return demand.reduce(found, version), absent
+    return demand.reduce(found, label), absent
 
 
 def deliver(demand: Demand, found: Located, absent: Ints, held: Handle | None) -> None:
     """A worker calls this with a file, and the loop with a reply."""
+    if demand.at_hand:
+        demand.deliver_at_hand()
     if len(absent):
         demand.absent(absent)
     if held and len(found.entries):

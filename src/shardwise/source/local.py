@@ -16,6 +16,7 @@ from shardwise.plan.ranges import Span, merge
 from shardwise.plan.tiling import Position
 from shardwise.source.demand import FILE_GAP, NOTHING, Demand, Located, deliver, locate
 from shardwise.source.objects import Objects, ShardIndex
+from shardwise.source.options import SourceOptions
 from shardwise.source.source import Source
 from shardwise.store.blocking import BlockingStore, BufferHandle, Handle
 from shardwise.store.contract import Buffer, NoConditionsError
@@ -26,8 +27,10 @@ LEASED_INDEX = 16 << 10  # a smaller one is less than a thread's own stack
 
 
 class LocalSource(Source):
-    def __init__(self, objects: Objects, budget: Budget, store: BlockingStore) -> None:
-        super().__init__(objects, budget)
+    def __init__(
+        self, objects: Objects, budget: Budget, options: SourceOptions, store: BlockingStore
+    ) -> None:
+        super().__init__(objects, budget, options)
         self._store, self._folder, self._counts = store, objects.store.folder, self._channel.counts
         index_size = objects.sharding.index_size if objects.sharding else 0
         self._keeps_indexes = objects.ranged and index_size >= CACHED_INDEX
@@ -87,17 +90,18 @@ class LocalSource(Source):
         with file, self._budget.lease(Use.OPEN, size):
             held, index = self._open_up(position, file)
             rows = self.objects.rows(position, index, cells)
-            found, absent = locate(demand, entries, rows, index.version)
+            found, absent = locate(demand, entries, rows, file.label)
             self._counts.bytes += int((found.stops - found.starts).sum())
             deliver(demand, found, absent, held)
 
     def _open_up(self, position: Position, file: Handle) -> tuple[Handle, ShardIndex]:
         if not self._keeps_indexes:
             return self.objects.open_up(position, file)
-        if (index := self._known_index(position)) and index.version == file.version:
+        if (index := self.known.get(position)) and index.label == file.label:
             self._counts.cache_hits += 1
         else:
-            self._remember(position, index := self.objects.open_up(position, file)[1])
+            index = self.objects.open_up(position, file)[1]._replace(label=file.label)
+            self.known.put(position, index)
         return file, index
 
     async def index(self, position: Position) -> ShardIndex | None:

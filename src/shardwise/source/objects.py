@@ -1,6 +1,7 @@
 """An array's stored objects: their keys, their indexes, and what to say when one is damaged."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -16,15 +17,27 @@ from shardwise.store.blocking import BufferHandle, Handle
 from shardwise.traffic.folder import StoreFolder
 
 
+class Moment(NamedTuple):
+    tick: int
+    """Orders the events of this process. One from a cache on disk has 0, or -1 if outdated."""
+    time: float
+
+
 class ShardIndex(NamedTuple):
-    """An unsharded chunk counts as a shard of one cell."""
+    """An unsharded chunk counts as a shard of one cell, and an absent object as one of none."""
 
     rows: Ints
     size: int | None
     """Of the bytes that the rows point into."""
     version: str | None
-    asked_at: int = 0
-    """The source's tick when the request was sent. A call that began later must not trust it."""
+    asked: Moment = Moment(0, 0.0)
+    """When the request was sent. A call that began later must check it, unless `max_age` allows."""
+    label: str | None = None
+    """Names these bytes in caches: the version or, where there is none, a word made up."""
+
+    @property
+    def exists(self) -> bool:
+        return len(self.rows) > 0
 
 
 class Objects:
@@ -34,6 +47,11 @@ class Objects:
         """Whether a codec around each shard leaves no part of it readable alone."""
         self.ranged = self.sharding is not None and not self.wrapped
         """Whether an index tells where in the stored bytes a chunk is."""
+
+    @functools.cached_property
+    def layout(self) -> str:
+        """Equal only where stored objects mean the same. For the names in caches."""
+        return repr({**self.metadata.document, "attributes": None, "shape": None})
 
     def key(self, position: Position) -> str:
         return self.store.folder + self.metadata.key(position)
@@ -71,7 +89,9 @@ class Objects:
             return held, ShardIndex(np.array([[0, held.size]]), held.size, held.version)
         try:
             if self.wrapped:
-                held = BufferHandle(self.sharding.unwrap(held.read(0, held.size)), held.version)
+                data, settled = self.sharding.unwrap(held.read(0, held.size)), held.settled
+                held = BufferHandle(data, held.version)
+                held.settled = settled
             # Bytes of its own, since a view would keep the whole shard alive in a cache.
             data = bytes(held.read(*self.sharding.index_range(held.size)))
             return held, ShardIndex(self.sharding.decode_index(data), held.size, held.version)

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import functools
-import itertools
+import secrets
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -20,6 +20,7 @@ from shardwise.errors import ConflictError, CorruptDataError, NotFoundError
 from shardwise.format.chunk import Ints
 from shardwise.plan.ranges import Span, widest_gap
 from shardwise.plan.tiling import Position
+from shardwise.source.changes import note_change, now
 from shardwise.source.demand import (
     INLINE_WORK,
     NO_ENTRIES,
@@ -30,7 +31,8 @@ from shardwise.source.demand import (
     locate,
 )
 from shardwise.source.first_request import FirstRequest
-from shardwise.source.objects import Objects, ShardIndex
+from shardwise.source.objects import Moment, Objects, ShardIndex
+from shardwise.source.options import SourceOptions
 from shardwise.source.source import Source
 from shardwise.store.blocking import BufferHandle, Handle
 from shardwise.store.contract import ObjectInfo
@@ -41,13 +43,20 @@ FREE_INDEX = 64 << 10  # bytes of an index that waits for no memory; the request
 SHORTEST_SPLIT = 64 << 10  # however small the budget
 BUSY = 4  # requests in flight; with fewer, the loop would only wait for the worker
 BUSY_INLINE_WORK = 16 << 10  # bytes that a busy loop decodes as quickly as it hands them over
+MOST_PATIENCE = 1.0  # seconds that a request lets later ones go first
+# Round trips that a read ahead begins early: two for an index and its chunks, and as many in hand.
+TRIPS_AHEAD = 4
+
+_NO_ROWS = np.zeros((0, 2), np.int64)
 
 
 class _Call:
     """One read, of `count` objects."""
 
-    def __init__(self, began: int, count: int, budget: Budget) -> None:
-        self.began, self.count, self.budget = began, count, budget
+    def __init__(self, count: int, budget: Budget, ahead: bool) -> None:
+        self.as_of = now()
+        """Of the oldest thing that it has taken on trust."""
+        self.began, self.count, self.budget, self.ahead = self.as_of.tick, count, budget, ahead
         # A third of the budget in flight. More would crowd out others, and touch fresh memory.
         self.share = Gate(budget.capacity // 3)
         self.active = self.requests = 0
@@ -64,7 +73,7 @@ class _Room:
 
     def __init__(self, call: _Call, size: int) -> None:
         call.requests += 1
-        self.patience = min(0.01 + call.requests * 0.002, 1.0)
+        self.patience = min(0.01 + call.requests * 0.002 + call.ahead, MOST_PATIENCE)
         self._share, self.lease = call.share, Lease(call.budget, Use.FETCH, size, self.patience)
 
     async def __aenter__(self) -> "_Room":
@@ -86,18 +95,17 @@ class _LargerThanGuessedError(Exception):
 
 
 class RemoteSource(Source):
-    """`keeps_versions` remembers those of unsharded chunks too, for a cache of their values."""
+    """The methods named `_recall_` and `_keep_` are where a cache on disk comes in."""
 
-    def __init__(
-        self, objects: Objects, budget: Budget, keeps_versions: bool, max_overfetch: float
-    ) -> None:
-        super().__init__(objects, budget)
-        self._limiter, self._max_overfetch = self._channel.endpoint.limiter, max_overfetch
+    is_remote = True
+
+    def __init__(self, objects: Objects, budget: Budget, options: SourceOptions) -> None:
+        super().__init__(objects, budget, options)
+        self._limiter, self._options = self._channel.endpoint.limiter, options
         self._link, self._warmer = self._channel.endpoint.link, self._channel.endpoint.warmer
-        self._keeps_indexes = objects.ranged or (keeps_versions and not objects.sharding)
-        self._first_request = FirstRequest(objects, self._channel.endpoint, max_overfetch)
-        self._index_fetches = SharedFetches[tuple[ShardIndex | None, int]]()
-        self._ticks = itertools.count(1)
+        self._keeps_all_indexes, self._uncacheable = objects.ranged, False
+        self._first_request = FirstRequest(objects, self._channel.endpoint, options.max_overfetch)
+        self._index_fetches = SharedFetches[ShardIndex]()
 
     @property
     def width(self) -> int:
@@ -107,7 +115,34 @@ class RemoteSource(Source):
         runtime.current().block(self.read(demands, count))
 
     async def read(self, demands: Iterable[Demand], count: int) -> None:
-        call = _Call(next(self._ticks), count, self._budget)
+        await self._read(_Call(count, self._budget, ahead=False), demands)
+
+    async def read_dated(self, demands: Iterable[Demand], count: int) -> Moment:
+        """As `read`. Returns a moment at which the store had nothing newer."""
+        await self._read(call := _Call(count, self._budget, ahead=False), demands)
+        return call.as_of
+
+    async def read_ahead(self, demands: Iterable[Demand], count: int) -> None:
+        """As `read`, but giving way to other reads, and with no proof that nothing has changed."""
+        await self._read(_Call(count, self._budget, ahead=True), demands)
+
+    @property
+    def bridges_chunks(self) -> bool:
+        """Whether a chunk that lies between two wanted ones is likely to be fetched with them."""
+        chunk = self._first_request.expected_size / self._metadata.cells
+        return self.objects.ranged and self._link.gap(self._limiter.bottleneck) >= chunk
+
+    def seconds_ahead(self, size: int) -> float:
+        """How long before it is needed a read of that size should begin; 0 for not at all."""
+        # What a loop fetches in vain at its end can be as much again as it needed.
+        if self._limiter.throttled or self._options.max_overfetch < 2 or self._uncacheable:
+            return 0.0
+        return TRIPS_AHEAD * self._link.latency + size / self._link.rate
+
+    def distrust(self) -> None:
+        note_change(self.objects.store)
+
+    async def _read(self, call: _Call, demands: Iterable[Demand]) -> None:
         try:
             await each(functools.partial(self._read_object, call), demands, self._objects_at_once)
         finally:
@@ -121,11 +156,11 @@ class RemoteSource(Source):
     async def _read_object(self, call: _Call, demand: Demand, insist: bool = False) -> None:
         call.active += 1
         try:
-            for _ in range(batching.PINNED_ATTEMPTS):
+            for attempt in range(batching.PINNED_ATTEMPTS):
                 try:
-                    return await self._read_pinned(call, demand, insist)
+                    return await self._read_pinned(call, demand, insist, again=attempt > 0)
                 except ConflictError:
-                    self._budget.uncache((self._cache_name, demand.tile))
+                    self.known.drop(demand.tile)
             return await self._read_whole(call, demand, at_once=True)
         except RefusedError:
             call.refused.capacity = self.width
@@ -139,76 +174,109 @@ class RemoteSource(Source):
             call.refused.capacity = self.width
             call.refused.release()
 
-    async def _read_pinned(self, call: _Call, demand: Demand, insist: bool) -> None:
+    async def _read_pinned(self, call: _Call, demand: Demand, insist: bool, again: bool) -> None:
         """Raises `ConflictError` if the object is not the one that its index came from."""
-        position, found = demand.tile, None
-        if index := self._known_index(position):
-            self._channel.counts.cache_hits += 1
+        position, found, counts = demand.tile, None, self._channel.counts
+        # An index on disk that has just proved outdated is still there.
+        if index := self.known.get(position) if again else await self._recall_index(position):
+            counts.cache_hits += 1
         elif not self.objects.ranged:
             return await self._read_whole(call, demand)
         else:
             index, found = await self._share_index(call, demand, insist)
-        if index is None:
-            return await self._deliver(demand, NOTHING, np.arange(len(demand.cells)), None)
+        fresh = index.asked.tick > call.began
+        trusted = fresh or call.ahead or self.known.is_trusted(index.asked)
+        if trusted and not fresh:
+            call.as_of = Moment(*map(min, call.as_of, index.asked))  # type: ignore[arg-type]
         if found is None:
             try:
                 found, absent = self._locate(demand, index)
             except CorruptDataError:
-                if index.asked_at < call.began:
+                if not fresh:
                     raise ConflictError from None  # look again: the shard may have been repaired
                 raise
-            if len(absent):
+            if len(absent) or demand.at_hand:
                 await self._deliver(demand, NOTHING, absent, None)
-        pinned, trusted = ObjectInfo(index.size, index.version), index.asked_at > call.began
+        pinned, label = ObjectInfo(index.size, index.version), index.label
+        self.any_found |= index.exists
         del index  # it may be large, and is no longer paid for
+        if len(found.entries) and label:
+            found = await self._recall_chunks(demand, label, found)
+        asked = None if trusted else now()
         if len(found.entries):
-            await self._read_chunks(call, demand, pinned, found)
-        elif not trusted:  # no data request has vouched for the version, so ask
-            with contextlib.suppress(NotFoundError):
-                if (await self._channel.head(self.objects.key(position))).version == pinned.version:
-                    return
-            raise ConflictError
+            if not self.objects.ranged:
+                return await self._read_whole(call, demand)
+            await self._read_chunks(call, demand, pinned, label, found)
+        elif trusted:
+            counts.checks_saved += not (fresh or call.ahead)
+        else:  # no data request has vouched for the version, so ask
+            version = await self._channel.version_now(self.objects.key(position))
+            if version is None or version != pinned.version:
+                raise ConflictError
+        if asked and self._options.max_age:
+            await self._renew(position, label, asked)
+
+    async def _renew(self, position: Position, label: str | None, asked: Moment) -> None:
+        if (index := self.known.get(position)) and index.label == label:
+            await self._keep_index(position, index._replace(asked=asked))
+
+    async def _recall_index(self, position: Position) -> ShardIndex | None:
+        return self.known.get(position)
+
+    async def _keep_index(self, position: Position, index: ShardIndex) -> None:
+        self.known.put(position, index)
+
+    async def _recall_chunks(self, demand: Demand, label: str, found: Located) -> Located:
+        """Delivers what needs no request, and returns the rest."""
+        return found
+
+    async def _keep_chunks(
+        self, position: Position, label: str, starts: Ints, stops: Ints, held: BufferHandle
+    ) -> None:
+        """The ranges are sorted by start."""
 
     def _locate(self, demand: Demand, index: ShardIndex) -> tuple[Located, Ints]:
+        entries = np.arange(len(demand.cells))
+        if not index.exists:
+            return NOTHING, entries
         rows = self.objects.rows(demand.tile, index, demand.cells)
-        return locate(demand, np.arange(len(rows)), rows, index.version)
+        return locate(demand, entries, rows, index.label)
 
     async def _share_index(
         self, call: _Call, demand: Demand, insist: bool
-    ) -> tuple[ShardIndex | None, Located | None]:
+    ) -> tuple[ShardIndex, Located | None]:
         """The index, from our request or another call's; and what is left if ours brought more."""
         position, sharding, left = demand.tile, self.objects.sharding, None
         own_errors: list[Exception] = []  # not for those who share the index
         assert sharding
 
-        async def fetch() -> tuple[ShardIndex | None, int]:
+        async def fetch() -> ShardIndex:
             nonlocal left
             length, wager = self._first_request.length(demand, call.count, call.wagered)
             call.wagered += wager
             if length <= sharding.index_size and self._warmer.pays:
                 self._foresee(call, demand)
             if length <= min(sharding.index_size, FREE_INDEX):
-                return (await self._fetch_index(position, length, insist))[:2]
+                return (await self._fetch_index(position, length, insist))[0]
             async with _Room(call, length):
-                index, asked_at, held = await self._fetch_index(position, length)
-                if index and held and len(held.data) > sharding.index_size:
+                index, held = await self._fetch_index(position, length)
+                if held and len(held.data) > sharding.index_size:
                     try:
                         left = await self._deliver_what_came(demand, index, held)
                     except Exception as error:
                         own_errors.append(error)
-            return index, asked_at
+            return index
 
         while True:
             try:
-                index, asked_at = await self._index_fetches.get(position, fetch)
+                index = await self._index_fetches.get(position, fetch)
             except RefusedError:
                 if insist:  # it was the request of another call
                     continue
                 raise
             if own_errors:
                 raise own_errors.pop()
-            # An older answer does only if a version can show that it still holds.
-            if asked_at > call.began or (index and index.version):
+            if index.asked.tick > call.began or self.known.is_usable(index):
                 return index, left
 
     async def _deliver_what_came(
@@ -216,9 +284,17 @@ class RemoteSource(Source):
     ) -> Located:
         """Returns the rest."""
         found, absent = self._locate(demand, index)
-        here = (found.starts >= held.start) & (found.stops <= held.size)
-        await self._deliver(demand, found.pick(here), absent, held)
-        return found.pick(~here)
+        left = NOTHING
+        if held.start or held.size != index.size:
+            here = (found.starts >= held.start) & (found.stops <= held.size)
+            found, left = found.pick(here), found.pick(~here)
+        await self._deliver(demand, found, absent, held)
+        if self._options.cache_dir and index.label:  # all of it, since it has been paid for
+            starts, lengths = index.rows[index.rows[:, 0].argsort()].T
+            inside = (starts >= held.start) & (lengths > 0) & (lengths <= held.size - starts)
+            starts, stops = starts[inside], (starts + lengths)[inside]
+            await self._keep_chunks(demand.tile, index.label, starts, stops, held)
+        return left
 
     def _foresee(self, call: _Call, demand: Demand) -> None:
         async def warm() -> None:  # by now, the call has asked for its other indexes too
@@ -230,30 +306,39 @@ class RemoteSource(Source):
 
     async def _fetch_index(
         self, position: Position, length: int, insist: bool = True
-    ) -> tuple[ShardIndex | None, int, BufferHandle | None]:
-        sharding, asked_at = self.objects.sharding, next(self._ticks)
+    ) -> tuple[ShardIndex, BufferHandle | None]:
+        sharding, asked = self.objects.sharding, now()
         assert sharding
         key = self.objects.key(position)
         start, stop = (0, length) if sharding.at_start else (-length, None)
         try:
             data, start, info = await self._channel.fetch(key, start, stop, insist=insist)
         except NotFoundError:
-            return None, asked_at, None
+            return await self._note_absence(position, asked), None
         size = start + len(data) if info.size is None and not sharding.at_start else info.size
         rows = self.objects.open_up(position, BufferHandle(data))[1].rows
-        self._note(position, index := ShardIndex(rows, size, info.version, asked_at), len(data))
-        return index, asked_at, BufferHandle(data, info.version, start)
+        index = self._noted(ShardIndex(rows, size, info.version), asked, len(data))
+        await self._keep_index(position, index)
+        return index, BufferHandle(data, info.version, start)
 
-    def _note(self, position: Position, index: ShardIndex, fetched: int) -> None:
+    def _noted(self, index: ShardIndex, asked: Moment, fetched: int) -> ShardIndex:
         self.any_found = True
         self._first_request.note_size(fetched if self.objects.wrapped else index.size or fetched)
-        if self._keeps_indexes:
-            self._remember(position, index)
+        index = ShardIndex(index.rows, index.size, index.version, asked, index.version)
+        if index.version is None and self.known.is_usable(index):
+            index = index._replace(label=secrets.token_hex(16))
+        self._uncacheable = index.label is None
+        return index
+
+    async def _note_absence(self, position: Position, asked: Moment) -> ShardIndex:
+        await self._keep_index(position, index := ShardIndex(_NO_ROWS, None, None, asked))
+        return index
 
     async def index(self, position: Position) -> ShardIndex | None:
         sharding, key = self.objects.sharding, self.objects.key(position)
         if sharding and self.objects.ranged:
-            return (await self._fetch_index(position, sharding.index_size))[0]
+            index, _ = await self._fetch_index(position, sharding.index_size)
+            return index if index.exists else None
         with contextlib.suppress(NotFoundError):
             if not sharding:
                 size, version = await self._channel.head(key)
@@ -265,11 +350,11 @@ class RemoteSource(Source):
 
     def spans(self, found: Located, count: int) -> Iterable[Span]:
         largest = max(self._budget.capacity // 8, SHORTEST_SPLIT)
-        widest = widest_gap(found.starts, found.stops, self._max_overfetch)
+        widest = widest_gap(found.starts, found.stops, self._options.max_overfetch)
         return batching.spans(self._channel, found.starts, found.stops, count, largest, widest)
 
     async def _read_chunks(
-        self, call: _Call, demand: Demand, pinned: ObjectInfo, found: Located
+        self, call: _Call, demand: Demand, pinned: ObjectInfo, label: str | None, found: Located
     ) -> None:
         key = self.objects.key(demand.tile)
 
@@ -280,9 +365,10 @@ class RemoteSource(Source):
             fetch = batching.fetch_long if one_chunk else batching.fetch_exactly
             async with _Room(call, stop - start) as room:
                 data = await fetch(self._channel, key, start, stop, pinned, room.patience)
-                await self._deliver(
-                    demand, some, NO_ENTRIES, BufferHandle(data, pinned.version, start)
-                )
+                held = BufferHandle(data, pinned.version, start)
+                await self._deliver(demand, some, NO_ENTRIES, held)
+                if label:
+                    await self._keep_chunks(demand.tile, label, some.starts, some.stops, held)
 
         await each(read_span, self.spans(found, call.count), lambda: -(-self.width // call.active))
 
@@ -292,7 +378,7 @@ class RemoteSource(Source):
         unwrapped = self._metadata.object_bytes * self.objects.wrapped
         while True:
             async with _Room(call, size + unwrapped) as room:
-                asked_at = next(self._ticks)
+                asked = now()
                 try:
                     held = await self._fetch_whole(
                         position, size, room.lease, room.patience, at_once
@@ -301,11 +387,15 @@ class RemoteSource(Source):
                     size = max(error.args[0], 2 * size)
                     continue
                 if held is None:
-                    return await self._deliver(demand, NOTHING, np.arange(len(demand.cells)), None)
+                    index = await self._note_absence(position, asked)
+                    return await self._deliver(demand, *self._locate(demand, index), None)
                 size, work = held.size, unwrapped
                 held, index = await self._run(work, self.objects.open_up, position, held)
-                self._note(position, index := index._replace(asked_at=asked_at), size)
-                return await self._deliver(demand, *self._locate(demand, index), held)
+                index = self._noted(index, asked, size)
+                if self._keeps_all_indexes or demand.keeps:
+                    await self._keep_index(position, index)
+                await self._deliver_what_came(demand, index, held)
+                return
 
     async def open_whole(self, position: Position, size: int, lease: Lease) -> Handle | None:
         return await self._fetch_whole(position, size, lease, 0.1, at_once=False, insist=True)
@@ -339,6 +429,7 @@ class RemoteSource(Source):
         self, demand: Demand, found: Located, absent: Ints, held: Handle | None
     ) -> None:
         work = (len(found.entries) + len(absent) / 8) * demand.work  # filling is quick
+        work += demand.at_hand
         await self._run(work, deliver, demand, found, absent, held)
 
     async def _run(self, work: float, function: Callable[..., Any], *args: Any) -> Any:

@@ -7,7 +7,9 @@ from shardwise.concurrency.budget import Budget, Lease
 from shardwise.plan.ranges import Span
 from shardwise.plan.tiling import Position
 from shardwise.source.demand import Demand, Located
+from shardwise.source.known import KnownIndexes
 from shardwise.source.objects import Objects, ShardIndex
+from shardwise.source.options import SourceOptions
 from shardwise.store.blocking import Handle
 from shardwise.store.contract import Buffer
 
@@ -17,11 +19,12 @@ class Source(ABC):
 
     any_found = False
     """Whether an object has turned up so far."""
+    is_remote = False
 
-    def __init__(self, objects: Objects, budget: Budget) -> None:
+    def __init__(self, objects: Objects, budget: Budget, options: SourceOptions) -> None:
         self.objects, self._budget = objects, budget
         self._metadata, self._channel = objects.metadata, objects.store.channel
-        self._cache_name = object()
+        self.known = KnownIndexes(objects, budget, options)
 
     @abstractmethod
     async def read(self, demands: Iterable[Demand], count: int) -> None: ...
@@ -60,10 +63,5 @@ class Source(ABC):
         """
         raise NotImplementedError("a tile is one object here")
 
-    def _known_index(self, position: Position) -> ShardIndex | None:
-        known: ShardIndex | None = self._budget.cached((self._cache_name, position))
-        return known
-
-    def _remember(self, position: Position, index: ShardIndex) -> None:
-        if index.version is not None:
-            self._budget.cache((self._cache_name, position), index, index.rows.nbytes)
+    def distrust(self) -> None:  # noqa: B027
+        """Whatever `max_age` says, check what is known so far before it is used."""

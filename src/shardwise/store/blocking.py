@@ -14,6 +14,13 @@ class Handle(ABC):
 
     size: int
     version: str | None
+    settled = True
+    """False while the object could still change without getting another version."""
+
+    @property
+    def label(self) -> str | None:
+        """For caches. It changes whenever the version does, and perhaps more often."""
+        return self.version
 
     @abstractmethod
     def read(self, start: int, stop: int) -> Buffer:

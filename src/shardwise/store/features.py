@@ -1,5 +1,6 @@
 """How a store declares what it can do beyond the contract."""
 
+import weakref
 from abc import abstractmethod
 from collections.abc import Awaitable, Callable, Hashable
 from dataclasses import dataclass
@@ -14,6 +15,8 @@ class Features:
 
     identity: Hashable
     """Equal only where one store object can write for the other. A URL alone does not tell."""
+    address: str | None = None
+    """Equal in all processes that reach the same objects, as a cache on disk needs."""
     largest_conditional_write: int = 2**62
     streams_conditional_writes: bool = False
     """A conditional write need not hold its whole body in memory."""
@@ -36,4 +39,21 @@ class DeclaringStore(Store):
 
 def features_of(store: Store) -> Features:
     """True of this store object in this process, so not to be pickled."""
-    return store.features() if isinstance(store, DeclaringStore) else Features(id(store))
+    if isinstance(store, DeclaringStore):
+        return store.features()
+    address = None if store.url == Store.url else f"{type(store).__qualname__} {store.url}"
+    return Features(_SameObject(store), address)
+
+
+class _SameObject:
+    """An `id` would not do: a cache outlives a store, and the next may get the same one."""
+
+    def __init__(self, store: Store) -> None:
+        self.store, self._id = weakref.ref(store), id(store)
+
+    def __hash__(self) -> int:
+        return self._id
+
+    def __eq__(self, other: object) -> bool:
+        store = self.store()
+        return isinstance(other, _SameObject) and store is not None and store is other.store()

@@ -29,7 +29,7 @@ class DemoRead(NamedTuple):
 
 
 async def run() -> list[DemoRead]:
-    """Each step has a newly opened array, so that none gains from another's cached indexes."""
+    """Each step has a newly opened array and no cache, so that none gains from another."""
     random = np.random.default_rng(0)
     volume = random.integers(0, 1024, SHAPE, np.uint16)
     corners = random.integers(0, np.subtract(SHAPE, PATCH_SIDE), (PATCHES, len(SHAPE))).tolist()
@@ -45,7 +45,7 @@ async def run() -> list[DemoRead]:
 
 
 async def _read(name: str, url: str, batches: list[list[Any]], volume: NDArray[Any]) -> DemoRead:
-    array = await aio.open_array(url)
+    array = await aio.open_array(url, cache_bytes=0)
     before, start = array.stats, time.perf_counter()
     results = [await array.read_many(batch) for batch in batches]
     seconds, after = time.perf_counter() - start, array.stats

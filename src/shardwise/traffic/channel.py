@@ -19,6 +19,7 @@ from shardwise.store.contract import (
     Store,
 )
 from shardwise.store.features import features_of
+from shardwise.store.remote import HeldReply
 from shardwise.traffic.hedge import Hedger
 from shardwise.traffic.limiter import Limiter
 from shardwise.traffic.link import Link
@@ -45,6 +46,14 @@ class Stats:
     """Shard indexes that did not have to be fetched."""
     limit: int = 0
     """Requests now allowed in flight to the endpoint; 0 on disk and in memory."""
+    bytes_from_memory: int = 0
+    """Stored bytes of the chunks that the memory cache gave."""
+    bytes_from_disk: int = 0
+    """The same, for `cache_dir`."""
+    bytes_ahead: int = 0
+    """Stored bytes of the chunks that were fetched ahead of a loop."""
+    checks_saved: int = 0
+    """Times that `max_age` spared asking whether an object had changed."""
 
 
 class Endpoint:
@@ -128,13 +137,15 @@ class Channel:
     def _first_byte(
         self, endpoint: Endpoint, key: str, start: int, stop: int | None, version: str | None
     ) -> Awaitable[Reply]:
+        read = self.store.read
         if self._blocking:
-            return self.store.read(key, start, stop, version=version)
-        return endpoint.hedger.race(self._send_timed, endpoint, key, start, stop, version)
+            return read(key, start, stop, version=version)
+        return endpoint.hedger.race(self._send_timed, endpoint, read, key, start, stop, version)
 
     async def _send_timed(
         self,
         endpoint: Endpoint,
+        read: Callable[..., Awaitable[Reply]],
         key: str,
         start: int,
         stop: int | None,
@@ -148,7 +159,7 @@ class Channel:
         began, answered = link.clock(), False
         busy = link.busy_time(began)
         try:
-            reply, answered = await self.store.read(key, start, stop, version=version), True
+            reply, answered = await read(key, start, stop, version=version), True
             return reply
         except (NotFoundError, ConflictError):
             answered = True
@@ -221,6 +232,21 @@ class Channel:
 
     async def head(self, key: str) -> ObjectInfo:
         return await self._retry(lambda: self.store.head(key))
+
+    async def version_now(self, key: str) -> str | None:
+        """As `head`, but hedged, since a read waits for it. None if there is no such object."""
+
+        async def head(*_: object, **__: object) -> Reply:
+            return HeldReply(await self.store.head(key), 0)
+
+        def attempt() -> Awaitable[Reply]:
+            return endpoint.hedger.race(self._send_timed, endpoint, head, key, 0, 0, None)
+
+        endpoint = self.endpoint
+        try:
+            return (await self._retry(attempt)).info.version
+        except NotFoundError:
+            return None
 
     async def open_connections(self, key: str, wanted: int) -> None:
         """For so many requests that will follow those now in flight."""

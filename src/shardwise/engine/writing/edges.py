@@ -25,6 +25,8 @@ class StoredShape(NamedTuple):
     shape: tuple[int, ...]
     has_changed: bool
     """Whether the array has been appended to or resized before."""
+    is_reserved: bool
+    """Whether an appender may have stored values beyond the shape, which is about to grow."""
 
 
 Look = Callable[[], Awaitable[StoredShape]]
@@ -119,4 +121,4 @@ class EdgeWriter:
                 f"{self._objects.store.url}: has shrunk to {stored.shape} after it was opened; "
                 "refresh() it, or open it again"
             )
-        return theirs != ours
+        return theirs != ours or stored.is_reserved

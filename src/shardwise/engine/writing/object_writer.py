@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import AsyncGenerator
+from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +12,7 @@ from shardwise.concurrency.budget import Budget, Use
 from shardwise.concurrency.pool import CORES
 from shardwise.concurrency.tasks import ahead
 from shardwise.engine.options import Options
+from shardwise.engine.writing.held_chunks import HeldChunks
 from shardwise.engine.writing.shard_stream import Batches, NoChunksError, ShardStream
 from shardwise.errors import InvalidArgumentError, NotFoundError
 from shardwise.format.shard import Encoded, assemble, cells_in_order
@@ -20,6 +21,7 @@ from shardwise.plan.edit import BATCH_BYTES, Edit, OldChunks
 from shardwise.plan.tiling import Position
 from shardwise.source.demand import load
 from shardwise.source.source import Source
+from shardwise.store.blocking import Handle
 from shardwise.store.bucket.upload import MAX_PARTS, MIN_PART
 
 BUFFERED = 8 << 20  # decoded bytes; a larger shard is streamed
@@ -48,18 +50,23 @@ class ObjectWriter:
         """An object's cells in the order of writing."""
         # Without a fill value, other readers would leave an absent chunk undefined.
         self.keep_empty = options.write_empty_chunks or metadata.document.get("fill_value") is None
+        self.keep_objects = options.write_empty_objects
+        self.keep_empty |= self.keep_objects and not metadata.sharding
         batch = min(max(BATCH_BYTES, metadata.codec.nbytes), metadata.object_bytes)
-        self._ahead = max(1, min(AHEAD, budget.capacity // (8 * batch)))
-        self._encoding = 2 * min(self._ahead * batch, metadata.object_bytes)
+        self.batches_ahead = max(1, min(AHEAD, budget.capacity // (8 * batch)))
+        self.batch_memory = 2 * batch + CELL_BYTES * metadata.cells
+        self._encoding = 2 * min(self.batches_ahead * batch, metadata.object_bytes)
         self._encoding += CELL_BYTES * metadata.cells
 
-    def batches(self, part: Part, old: OldChunks | None = None, keep: bool = False) -> Batches:
+    def edit(self, part: Part, old: OldChunks | None, keep: bool) -> Edit:
         """The part's values laid over the old chunks. `keep` stores even those that are empty."""
+        return Edit(self._metadata, part, self.order, old, keep or self.keep_empty)
 
+    def batches(self, part: Part, old: OldChunks | None = None, keep: bool = False) -> Batches:
         def start() -> AsyncGenerator[Encoded, None]:
-            edit = Edit(self._metadata, part, self.order, old, keep or self.keep_empty)
+            edit = self.edit(part, old, keep)
             encode = functools.partial(runtime.current().work, edit.encode)
-            return ahead(encode, edit.batches, lambda: self._ahead, self._ordered)
+            return ahead(encode, edit.batches, lambda: self.batches_ahead, self._ordered)
 
         return start
 
@@ -82,12 +89,18 @@ class ObjectWriter:
         async with self._budget.lease(Use.WRITE, self._encoding + (streaming or size), PATIENCE):
             return await self._store(position, batches, streaming, expected, may_be_empty)
 
-    async def update(self, part: Part) -> None:
-        """One attempt to read an object, lay the part over it, and swap it in."""
+    async def update(
+        self,
+        part: Part,
+        newer: HeldChunks | None = None,
+        before_swap: Callable[[], Awaitable[None]] | None = None,
+    ) -> None:
+        """One attempt to read an object, lay `newer` and the part over it, and swap it in."""
         position, key = part.tile, self._objects.key(part.tile)
         streaming = self._stream_memory(self._metadata.object_bytes, 1, conditional=True)
         size = 0 if streaming else await self._size_bound(key)
         new = 0 if streaming else len(np.unique(part.cells)) * self._metadata.codec.nbytes
+        new += newer.size if newer and not streaming else 0
         # The store would refuse too, but only once the shard had been downloaded.
         if size - new > (largest := self._channel.features.largest_conditional_write):
             raise InvalidArgumentError(
@@ -96,17 +109,27 @@ class ObjectWriter:
             )
         memory = self._encoding + streaming + size + new
         async with self._budget.lease(Use.WRITE, memory, PATIENCE) as lease:
-            if (file := await self._source.open_whole(position, size, lease)) is None:
-                await self._store(position, self.batches(part), streaming, Expected(True), False)
-                return
-            with file:
-                if file.version is None:
+            file = await self._source.open_whole(position, size, lease)
+            with file or contextlib.nullcontext():
+                if file and file.version is None:
                     await self._channel.require_swap(key, unversioned=True)
-                held, index = await runtime.current().work(self._objects.open_up, position, file)
-                old = OldChunks(self._objects.rows(position, index), functools.partial(load, held))
+                old = await self._old_chunks(position, file, newer)
+                if before_swap:
+                    await before_swap()
                 # Not every store can delete on condition, so an emptied object is stored.
-                batches = self.batches(part, old, keep=not self._objects.sharding)
-                await self._store(position, batches, streaming, Expected(False, file.version), True)
+                always = old is not None
+                batches = self.batches(part, old, keep=always and not self._objects.sharding)
+                expected = Expected(False, file.version) if file else Expected(absent=True)
+                await self._store(position, batches, streaming, expected, always)
+
+    async def _old_chunks(
+        self, position: Position, file: Handle | None, newer: HeldChunks | None
+    ) -> OldChunks | None:
+        if file is None:
+            return newer.over(np.full((self._metadata.cells, 2), -1), None) if newer else None
+        held, index = await runtime.current().work(self._objects.open_up, position, file)
+        rows = self._objects.rows(position, index)
+        return newer.over(rows, held) if newer else OldChunks(rows, functools.partial(load, held))
 
     def _stream_memory(self, size: int, among: int, conditional: bool) -> int:
         """What a streamed shard holds on its way out; 0 if it is to be sent whole."""
@@ -136,6 +159,7 @@ class ObjectWriter:
         may_be_empty: bool,
     ) -> bool:
         key, sharding = self._objects.key(position), self._objects.sharding
+        may_be_empty |= self.keep_objects
         if sharding and streaming:
             body = ShardStream(sharding, batches, may_be_empty, streaming)
             if self._metadata.dtype.hasobject:  # their bound is so loose that parts would be huge

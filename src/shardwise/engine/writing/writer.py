@@ -46,10 +46,11 @@ class Writer:
         self._combiner = runtime.current().shared(Combiner, Combiner[_Write])
         place = store.features.identity, store.prefix, store.channel.single_writer
         layout = repr({**self._metadata.document, "attributes": None})
-        self._kind = place, layout, options.order, options.write_empty_chunks
+        empties = self.objects.keep_empty, self.objects.keep_objects
+        self._kind = place, layout, options.order, empties
 
-    async def write(self, wanted: Wanted, advance: Advance = None, all_out: bool = False) -> None:
-        """With `all_out`, an object that fails does not stop the others."""
+    async def write(self, wanted: Wanted, advance: Advance, all_out: bool) -> list[Position]:
+        """As `StoredArray.write`."""
         metadata, look = self._metadata, self._look and once(self._look)
         most, at_edge = self._source.objects_per_tile(writing=True), False
         if not all(self._is_aligned(selection) for selection, _ in wanted):
@@ -58,10 +59,12 @@ class Writer:
         elif most > 1 and look and (at_edge := any(self._reaches_overhang(s) for s, _ in wanted)):
             most = most if (await look()).shape == metadata.shape else 1
         count, parts = (tiling := Tiling(metadata, most)).parts(wanted)
-        spared, failures = set[Position](), list[ShardwiseError]()
+        spared, failures, rewritten = set[Position](), list[ShardwiseError](), list[Position]()
 
         async def write_object(part: Part) -> None:
             write = _Write(part, self._covers(part), count, look)
+            if not write.covers:
+                rewritten.append(part.tile)
             await self._combiner.submit((self._kind, part.tile), write, self._commit)
 
         async def write_tile(part: Part) -> None:
@@ -84,6 +87,7 @@ class Writer:
             await each(write_object, rest, lambda: self._source.width)
         if failures:
             raise failures[0]
+        return rewritten
 
     async def _refuse_early(self, wanted: Wanted) -> None:
         """Or the shards that are covered would be replaced before the first other is refused."""
@@ -142,7 +146,8 @@ class Writer:
         cells, buffers, lengths = edit.encode_all()
         touched = np.flatnonzero(np.bincount(part.cells // each_has))
         cells = touched.searchsorted(cells // each_has) * each_has + cells % each_has
-        bodies = assemble(metadata.sharding, [Encoded(cells, buffers, lengths)], len(touched))
+        chunks = [Encoded(cells, buffers, lengths)]
+        bodies = assemble(metadata.sharding, chunks, len(touched), self.objects.keep_objects)
         return self._source.put_small(
             zip(tiling.positions(part.tile, touched), bodies), spare_edges
         )

@@ -35,8 +35,10 @@ class BucketStore(BucketClients):
         return False
 
     def features(self) -> Features:
+        address = (self._address or "").rpartition("@")[2]
         return Features(
-            self._identity,
+            (self._identity, self._forbidden_as_missing),
+            f"{self.url} {address} {self._forbidden_as_missing}",
             largest_conditional_write=self._largest_put,
             check_conditions=self.check_conditions,
         )

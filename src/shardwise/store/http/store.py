@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import email.utils
+import hashlib
 import logging
 import re
 import time
@@ -31,8 +32,8 @@ from shardwise.store.contract import (
     ExplainedDenialError,
     ObjectInfo,
     Reply,
-    Store,
 )
+from shardwise.store.features import DeclaringStore, Features
 from shardwise.store.http import web
 from shardwise.store.remote import (
     HeldReply,
@@ -64,7 +65,7 @@ class _Host:
         self.has_replicas = False
 
 
-class HTTPStore(Store):
+class HTTPStore(DeclaringStore):
     writable = False
 
     def __init__(self, scheme: str, authority: str, query: str, options: Mapping[str, Any]) -> None:
@@ -94,6 +95,12 @@ class HTTPStore(Store):
         given = (self.url, self._query, *self._headers.items())
         identity = repr((given, environment.snapshot()))
         self._visitor = Claim(web.Visitor, identity, self.url, self._headers)
+
+    def features(self) -> Features:
+        # A host may answer by query or by header, so those count; but they may be secret.
+        given = self.url, self._query, sorted(self._headers.items()), self._forbidden_as_missing
+        address = hashlib.blake2s(repr(given).encode()).hexdigest()
+        return Features(address, address)
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_visitor": None}

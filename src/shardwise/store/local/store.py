@@ -5,6 +5,7 @@ import errno
 import os
 import shutil
 import stat
+import time
 from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
@@ -163,6 +164,17 @@ class OpenFile(Handle):
     def __init__(self, path: str, descriptor: int, status: os.stat_result) -> None:
         self._path, self.descriptor = path, descriptor
         self.size, self.version = status.st_size, version_of(status)
+        self._changed = status.st_ctime_ns
+
+    @property
+    def label(self) -> str:
+        """A copy in place, as by `cp -p`, can keep all that the version is made of."""
+        return f"{self.version}-{self._changed:x}"
+
+    @property
+    def settled(self) -> bool:  # type: ignore[override]
+        """Another program may write in place, within one tick of the file system's clock."""
+        return time.time() - self._changed / 1e9 > (0.05 if self._changed % 10**9 else 2)
 
     def read(self, start: int, stop: int) -> Buffer:
         if stop - start < 1 << 18:

@@ -1,0 +1,180 @@
+"""The memory cache of decoded chunks: which are kept, and how a read takes them."""
+
+import enum
+import itertools
+import math
+import threading
+import weakref
+from collections.abc import Callable, Hashable, Iterable
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardwise.concurrency import runtime
+from shardwise.concurrency.budget import Budget
+from shardwise.concurrency.cache import ENTRY_OVERHEAD, Cache
+from shardwise.engine.decoding import Context, Decode
+from shardwise.format.chunk import Ints
+from shardwise.format.dtypes import Array
+from shardwise.plan.blocks import SOME, WHOLE, Part
+from shardwise.plan.selection import Selection
+from shardwise.plan.values import Wanted
+from shardwise.source.demand import Located
+from shardwise.source.source import Source
+
+NO_COVER = -1
+
+
+class Pattern(enum.Enum):
+    """How a read follows on those before it."""
+
+    NONE = enum.auto()
+    STEPPING = enum.auto()
+    SLIDING = enum.auto()
+    """It overlaps the next read of its loop."""
+
+
+class Visit(NamedTuple):
+    """How one read uses the cache."""
+
+    cache: "ChunkCache"
+    keeps: int
+    """It keeps the chunks that it covers no more than this."""
+    work: int = 0
+    """Bytes of its result, for each tile."""
+    uses_up: bool = False
+    """Whether the chunks that it covers were fetched ahead for it alone."""
+
+
+class _Neighbours:
+    """The caches of arrays with a `max_memory`, of which one group may have thousands."""
+
+    def __init__(self) -> None:
+        self._caches, self._lock = weakref.WeakSet[Cache[Array]](), threading.Lock()
+
+    def make_room(self, cache: Cache[Array], size: float) -> None:
+        """So that together they hold no more than the largest may."""
+        with self._lock:
+            others = [other for other in self._caches if other is not cache]
+            left = max(it.capacity for it in (cache, *others))
+            left -= min(cache.used + int(size), cache.capacity)
+            for other in others:
+                other.shrink_to(left)
+                left -= other.used
+            self._caches = weakref.WeakSet([cache, *(other for other in others if other.used)])
+
+
+class ChunkCache:
+    """One array's view of its own cache, or else of the one in the budget.
+
+    A chunk is named by its object's version, so none is ever stale.
+    """
+
+    def __init__(self, source: Source, budget: Budget, own: Cache[Array] | None) -> None:
+        self._source, self._budget, self.is_own = source, budget, own is not None
+        self._chunks: Cache[Array] = own or budget.chunks
+        self._metadata, self.capacity = source.objects.metadata, self._chunks.capacity
+        self._last_corner: list[int] | None = None
+
+    def size_of(self, selection: Selection) -> int:
+        """Of all the chunks that it touches. For lists and masks, the most that it may."""
+        metadata, picks = self._metadata, selection.picks
+        if all(type(pick) is range for pick in picks):
+            count = selection.touched(metadata.chunks)
+        else:
+            sides = zip(picks, metadata.shape, metadata.chunks)
+            count = math.prod(min(len(pick), -(-length // side)) for pick, length, side in sides)
+        return min(count, math.prod(selection.shape)) * (metadata.codec.nbytes + ENTRY_OVERHEAD)
+
+    def visit(self, wanted: Wanted, tiles: int, pattern: Pattern) -> Visit | None:
+        """None if the read is better off without the cache."""
+        if not (wanted and (self.is_own or self._source.is_remote or self._comes_back(wanted))):
+            return None
+        work = sum(array.nbytes for _, array in wanted) // tiles
+        if self.is_own:
+            return Visit(self, WHOLE, work)
+        # A read that does not fit would only push out what others need, and then its own chunks.
+        samples = wanted[:: len(wanted) // 8 + 1]
+        size = sum(self.size_of(it) for it, _ in samples) * len(wanted) / len(samples)
+        if (size := min(size, tiles * self._metadata.object_bytes)) <= self.capacity:
+            if self._budget is not (process := runtime.current()).budget:
+                process.shared(_Neighbours, _Neighbours).make_room(self._chunks, size)
+            keeps = WHOLE if pattern is Pattern.SLIDING else SOME
+            return Visit(self, keeps, work, uses_up=pattern is Pattern.STEPPING)
+        return Visit(self, NO_COVER, work) if self._source.known.place.has_cached_chunks else None
+
+    def _comes_back(self, wanted: Wanted) -> bool:
+        """To the chunk where the last read began. On disk, keeping costs a good part of a read."""
+        sides = zip(wanted[0][0].picks, self._metadata.chunks)
+        corner = [pick.start // side if type(pick) is range else 0 for pick, side in sides]
+        before, self._last_corner = self._last_corner, corner
+        return before == corner and not self._metadata.codec.raw
+
+    def name(self, tile: tuple[int, ...], label: str) -> Hashable:
+        return self._source.known.place, self._source.objects.layout, tile, label
+
+    def take(self, name: Hashable, cells: Ints) -> list[Array | None]:
+        """Empty if none is there."""
+        if not self._source.known.place.has_cached_chunks:
+            return []
+        return self._chunks.get_many(zip(itertools.repeat(name), cells.tolist()))
+
+    def keep(self, name: Hashable, cell: int, chunk: Array) -> None:
+        self._source.known.place.has_cached_chunks = True
+        # A view would keep a whole reply or stack alive.
+        alone = isinstance(chunk.base, bytes | bytearray) and len(chunk.base) == chunk.nbytes
+        self._chunks.put((name, cell), chunk if alone else chunk.copy(), chunk.nbytes)
+        self._budget.make_room()
+
+    def hold(self, key: Hashable, value: Any, size: int) -> None:
+        """Something other than a chunk, which counts and gives way like one."""
+        self._chunks.put(key, value, size)
+        self._budget.make_room()
+
+    def held(self, key: Hashable) -> Any:
+        return self._chunks.get(key)
+
+    def drop(self, name: Hashable, cells: Iterable[int]) -> None:
+        for cell in cells:
+            self._chunks.drop((name, cell))
+
+
+class CachingDecode(Decode):
+    def __init__(self, context: Context, visit: Visit, part: Part) -> None:
+        super().__init__(context, part)
+        self._cache, self._visit = visit.cache, visit
+        self._name: Hashable = None
+        self._hits: tuple[Located, list[Array]] | None = None
+        self.keeps = min(block.cover for block in part.blocks) <= visit.keeps
+
+    def reduce(self, found: Located, label: str | None) -> Located:
+        self._name = label and self._cache.name(self.tile, label)
+        self._hits, self.at_hand = None, 0
+        chunks = self._cache.take(self._name, self.cells[found.entries]) if self._name else []
+        if hits := [chunk for chunk in chunks if chunk is not None]:
+            hit = np.array([chunk is not None for chunk in chunks])
+            self._hits, found = (found.pick(hit), hits), found.pick(~hit)
+            self.at_hand = math.ceil(self._visit.work * len(hits) / len(self.cells)) or 1
+        return super().reduce(found, label) if self._may_trim else found
+
+    @property
+    def _may_trim(self) -> bool:
+        """Only whole chunks can be kept, but a few rows are not worth a large one."""
+        return self._context.objects.ranged and not self._cache.is_own
+
+    def deliver_at_hand(self) -> None:
+        assert self._hits
+        (found, chunks), self._hits, self.at_hand = self._hits, None, 0
+        self._part.store_each(found.entries, chunks)
+        self._context.objects.store.channel.counts.bytes_from_memory += found.size
+        if self._visit.uses_up:
+            used_up = found.entries[self._part.covers[found.entries] > SOME]
+            self._cache.drop(self._name, self.cells[used_up].tolist())
+        self._done(found.entries)
+
+    def _keeper(self, settled: bool) -> Callable[[int, Array], None] | None:
+        return self._keep if self.keeps and self._name and (settled or self._cache.is_own) else None
+
+    def _keep(self, entry: int, chunk: Array) -> None:
+        if self._part.covers[entry] <= self._visit.keeps and chunk.shape == self._codec.shape:
+            self._cache.keep(self._name, int(self.cells[entry]), chunk)

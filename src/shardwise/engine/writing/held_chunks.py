@@ -1,0 +1,60 @@
+"""Encoded chunks that wait for the rest of their shard."""
+
+import functools
+
+import numpy as np
+
+from shardwise.format.chunk import Ints
+from shardwise.format.shard import Encoded
+from shardwise.plan.edit import OldChunks
+from shardwise.source.demand import load
+from shardwise.store.blocking import Handle
+from shardwise.store.contract import Buffer
+
+_APART = 1 << 44  # bytes, which no shard reaches
+
+
+class _SideBySide(Handle):
+    """Several handles as one, with the n-th from offset n * `_APART` on."""
+
+    def __init__(self, handles: list[Handle | None]) -> None:
+        self._handles = handles
+
+    def _find(self, offset: int) -> tuple[Handle, int]:
+        handle = self._handles[offset // _APART]
+        assert handle
+        return handle, offset % _APART
+
+    def read(self, start: int, stop: int) -> Buffer:
+        handle, at = self._find(start)
+        return handle.read(at, at + stop - start)
+
+    def read_into(self, start: int, target: memoryview) -> None:
+        handle, at = self._find(start)
+        handle.read_into(at, target)
+
+
+class HeldChunks:
+    """Those of one object. To an `Edit` they look like old ones, which it copies as they are."""
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._handles, self._rows = list[Handle](), list[tuple[Ints, Ints, Ints]]()
+        self._empty = list[Ints]()
+
+    def add(self, cells: Ints, chunks: Encoded, held: Handle, start: int) -> None:
+        """Of these cells, `chunks` are those that are not empty, and are in `held` from `start`."""
+        self._handles.append(held)
+        starts = len(self._handles) * _APART + start + chunks.lengths.cumsum() - chunks.lengths
+        self._rows.append((chunks.cells, starts, chunks.lengths))
+        self._empty.append(np.setdiff1d(cells, chunks.cells, assume_unique=True))
+        self.size += int(chunks.lengths.sum())
+
+    def over(self, rows: Ints, stored: Handle | None) -> OldChunks:
+        """These chunks, and for all other cells the stored ones, which have that index."""
+        rows = rows.copy()
+        for cells in self._empty:
+            rows[cells] = -1
+        for cells, starts, lengths in self._rows:
+            rows[cells, 0], rows[cells, 1] = starts, lengths
+        return OldChunks(rows, functools.partial(load, _SideBySide([stored, *self._handles])))

@@ -1,0 +1,70 @@
+"""A temporary file, for what has to wait and does not fit in the budget."""
+
+import contextlib
+import math
+import mmap
+import os
+import tempfile
+import weakref
+from collections.abc import Iterable, Iterator
+
+import numpy as np
+
+from shardwise.errors import StoreError
+from shardwise.format.dtypes import Array, DType
+from shardwise.store.blocking import Handle
+from shardwise.store.contract import Buffer
+
+
+class Spool(Handle):
+    """It is written by calls: through a map, a full disk would kill the process.
+
+    `owner` is for messages. The first `mapped` bytes can be viewed as arrays.
+    """
+
+    def __init__(self, owner: str, mapped: int = 0) -> None:
+        self._owner, self.size, self.version, self.mapped = owner, 0, None, mapped
+        with self._naming():
+            self._file = tempfile.TemporaryFile()  # noqa: SIM115
+            self._close = weakref.finalize(self, self._file.close)
+            self._file.truncate(mapped)
+            if mapped:
+                self._map = mmap.mmap(self._file.fileno(), mapped, access=mmap.ACCESS_READ)
+
+    @contextlib.contextmanager
+    def _naming(self) -> Iterator[None]:
+        try:
+            yield
+        except OSError as error:
+            where = tempfile.gettempdir()
+            message = f"{where}: {self._owner} cannot keep its values there: {error}"
+            raise StoreError(message) from error
+
+    def write_at(self, start: int, buffers: Iterable[Buffer]) -> None:
+        """For one thread at a time."""
+        with self._naming():
+            self._file.seek(start)
+            self._file.writelines(buffers)
+            self._file.flush()
+            self.size = self._file.tell()
+
+    def view(self, start: int, shape: tuple[int, ...], dtype: DType) -> Array:
+        return np.frombuffer(self._map, dtype, math.prod(shape), start).reshape(shape)
+
+    def unload(self) -> None:
+        """Or all that was looked at through a view would count as the process's memory."""
+        self._map.madvise(mmap.MADV_DONTNEED)
+
+    def read(self, start: int, stop: int) -> Buffer:
+        self.read_into(start, data := np.empty(stop - start, np.uint8).data)
+        return data
+
+    def read_into(self, start: int, target: memoryview) -> None:
+        while len(target):
+            with self._naming():
+                if not (count := os.preadv(self._file.fileno(), [target], start)):
+                    raise OSError("the file was cut short")
+            start, target = start + count, target[count:]
+
+    def close(self) -> None:
+        self._close()

@@ -1,0 +1,282 @@
+"""A stream of frames onto the end of an array.
+
+Frames are copied into a slab. A full slab is encoded into its row of shards, a full row is stored,
+and the shape then grows over the stored rows. All but the copying is done in the background.
+"""
+
+import asyncio
+import collections
+import itertools
+import math
+import warnings
+from collections.abc import Callable, Coroutine, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from shardwise.concurrency import runtime
+from shardwise.concurrency.budget import Lease, Use
+from shardwise.concurrency.waiting import cancel_all
+from shardwise.engine.writing.shard_row import ShardRow
+from shardwise.errors import ConflictError, InvalidArgumentError, StoreError
+from shardwise.format.documents import own_file
+from shardwise.handles import resizing
+from shardwise.handles.array import ArrayHandle
+from shardwise.handles.slab import Slab
+from shardwise.nodes.consolidation import check_ancestors, tell_ancestors
+from shardwise.nodes.tail import ClaimLostError, TailClaim
+from shardwise.plan.selection import Selection, select
+from shardwise.plan.values import as_values
+
+SLAB_BYTES = 4 << 20  # that thin layers of chunks are gathered to, so that tasks cost little
+SLABS_SHARE = 3 / 8  # of the budget; with one row's chunks, that is all that may be kept waiting
+MOST_ROWS = 256  # under way; the limit on requests would hold back more
+
+Step = Coroutine[Any, Any, None]
+
+
+@dataclass
+class _Row:
+    shards: ShardRow
+    stop: int
+    """Along the axis, where its frames end so far."""
+    encoding: list[asyncio.Task[None]] = field(default_factory=list)
+    slabs: list[Slab] = field(default_factory=list)
+    stored: bool = False
+
+    def close(self) -> None:
+        self.shards.close()
+        while self.slabs:
+            self.slabs.pop().close()
+
+
+class AppenderHandle:
+    """For one caller at a time. Its coroutines run on the runtime's loop."""
+
+    _slab: Slab | None = None
+    _closed = True
+
+    def __init__(self, array: ArrayHandle, axis: int) -> None:
+        array.check_writable()
+        self._axis = np.lib.array_utils.normalize_axis_index(axis, len(array.metadata.shape))
+        self._array, self._owner, self._budget = array, runtime.current(), array.stored.budget
+        self._claim = TailClaim(array.store, array.document)
+        self._end = 0
+        """Along the axis, of the frames that have left their slab."""
+        self._row: _Row | None = None
+        self._rows = collections.deque[_Row]()
+        """Those that are complete, and that the shape does not cover yet."""
+        self._tasks, self._progress = set[asyncio.Task[None]](), asyncio.Event()
+        self._slabs_waiting, self._growing, self._begun = list[int](), False, False
+        self._failure: BaseException | None = None
+        self._reported = self._closed = False
+
+    def __del__(self) -> None:
+        if not (self._closed or self._reported) and (self._slab or self._row or self._rows):
+            message = "an appender was never closed, so its last frames are lost; use `with`"
+            failure = f" (it had failed: {self._failure})" if self._failure else ""
+            warnings.warn(f"{self._array.store.url}: {message}{failure}", stacklevel=1)
+
+    # On the caller's thread
+
+    def append(self, values: Any) -> Iterator[Step]:
+        """Copies the values. What it yields is to be run on the loop before it goes on."""
+        self.check_usable()
+        if not self._begun:
+            yield self.begin()
+        with self._array.refusing_by_name():
+            values = as_values(values, self._array.metadata.dtype)
+            resizing.extended(self._claim.shape, values.shape, self._axis)
+        frames = np.moveaxis(values, self._axis, 0) if self._axis else values
+        while len(frames):
+            if self._slab is None:
+                yield self._open_slab()
+            slab = self._slab
+            assert slab
+            some, frames = frames[: slab.room], frames[slab.room :]
+            slab.add(some)
+            if not slab.room:
+                yield self._pass_on_slab()
+
+    def check_not_forked(self) -> None:
+        self._owner.check_not_forked("this appender")
+
+    def check_usable(self) -> None:
+        self.check_not_forked()
+        self._raise_failure()
+        if self._closed:
+            raise InvalidArgumentError(f"{self._array.store.url}: this appender is closed")
+
+    def _raise_failure(self) -> None:
+        if self._failure:
+            self._reported = True
+            raise self._failure
+
+    # On the loop, while the caller waits
+
+    async def begin(self) -> None:
+        if self._begun:
+            return
+        await self._array.flush()
+        await self._claim.begin()
+        self._array.use_shape(self._claim.shape)
+        self._shown, self._end = self._claim.shape, self._claim.shape[self._axis]
+        self._stored = await self._array.stored.without_end(self._axis)
+        self._checks, self._begun = self._start(self._check_store()), True
+
+    async def _open_slab(self) -> None:
+        metadata, axis, start = self._stored.metadata, self._axis, self._end
+        frame = (*metadata.shape[:axis], *metadata.shape[axis + 1 :])
+        frame_bytes, depth = math.prod(frame) * metadata.dtype.itemsize, metadata.chunks[axis]
+        if start % depth:
+            count = -start % depth
+        else:
+            gathered = min(SLAB_BYTES, self._budget.capacity // 16) // max(depth * frame_bytes, 1)
+            gathered *= not metadata.dtype.hasobject  # strings may be of any length
+            count = min(max(gathered, 1) * depth, self._room_in_row(start))
+        lease = await self._wait_for_room(size := count * frame_bytes)
+        self._slab = Slab(start, (count, *frame), metadata.dtype, size, lease)
+
+    def _room_in_row(self, start: int) -> int:
+        depth = self._stored.metadata.object_shape[self._axis]
+        return depth - start % depth
+
+    async def _wait_for_room(self, size: int) -> Lease | None:
+        """None if waiting would not help, and so the slab has to be in a file."""
+        most = self._budget.capacity * SLABS_SHARE
+
+        def has_room() -> bool:
+            in_files = sum(row.shards.spool is not None and not row.stored for row in self._rows)
+            waiting = self._slabs_waiting
+            fits = sum(waiting) + size <= most and not self._stored.metadata.dtype.hasobject
+            fits |= len(waiting) < 2
+            return fits and in_files < 2 and len(self._rows) < MOST_ROWS
+
+        while True:
+            await self._until(has_room)
+            lease = self._budget.lease_if_free(Use.KEEP, size) if size <= most else None
+            if lease or size > most / 2 or not (self._slabs_waiting or self._rows):
+                return lease
+            self._progress.clear()
+            await self._progress.wait()
+
+    async def _until(self, condition: Callable[[], object]) -> None:
+        while not (self._failure or condition()):
+            self._progress.clear()
+            await self._progress.wait()
+        self._raise_failure()
+
+    async def _pass_on_slab(self) -> None:
+        self._raise_failure()
+        slab, self._slab = self._slab, None
+        if not (slab and slab.filled):
+            return slab.close() if slab else None
+        axis, metadata, stop = self._axis, self._stored.metadata, slab.start + slab.filled
+        continues = slab.start % metadata.object_shape[axis] > 0
+        row = self._row = self._row or _Row(self._stored.shard_row(continues), stop)
+        place = select((*[slice(None)] * axis, slice(slab.start, stop)), metadata.shape)
+        frames, self._end, row.stop = np.moveaxis(slab.frames, 0, axis), stop, stop
+        row.slabs.append(slab)
+        if frames.size and (slab.start % metadata.chunks[axis] or slab.room):
+            row.shards.add_ragged(place, frames)
+        elif frames.size:
+            self._slabs_waiting.append(frames.nbytes)
+            row.encoding.append(self._start(self._encode(row, place, slab)))
+        if stop % metadata.object_shape[axis] == 0:
+            self._end_row()
+
+    def _end_row(self) -> None:
+        if row := self._row:
+            self._row = None
+            self._rows.append(row)
+            self._start(self._store(row))
+
+    async def flush(self) -> None:
+        await self._pass_on_slab()
+        self._end_row()
+        await self._until(lambda: not self._tasks)
+
+    async def close(self) -> None:
+        """A failure that the caller has heard of is not raised again."""
+        if self._closed:
+            return
+        try:
+            if not self._reported:
+                await self.flush()
+        finally:
+            self._closed = True
+            try:
+                await cancel_all(self._tasks)
+            finally:
+                for held in self._slab, self._row, *self._rows:
+                    if held:
+                        held.close()
+                if self._begun:
+                    self._show_growth()
+
+    # In the background
+
+    def _start(self, work: Step) -> asyncio.Task[None]:
+        def ended(task: asyncio.Task[None]) -> None:
+            self._tasks.discard(task)
+            if not task.cancelled() and (error := task.exception()) and not self._failure:
+                lost = isinstance(error, ClaimLostError)
+                self._failure = ConflictError(str(error)) if lost else error
+                for other in self._tasks:
+                    other.cancel()
+            self._progress.set()
+
+        self._tasks.add(task := asyncio.create_task(work))
+        task.add_done_callback(ended)
+        return task
+
+    async def _check_store(self) -> None:
+        """Nothing is uploaded where the shape could not follow."""
+        store, document = self._array.store, self._array.document
+        await store.channel.require_swap(store.folder + own_file(document))
+        await check_ancestors(store, document["zarr_format"])
+        await self._claim.announce()
+
+    async def _encode(self, row: _Row, place: Selection, slab: Slab) -> None:
+        await row.shards.encode(place, np.moveaxis(slab.frames, 0, self._axis), slab.unload)
+        self._slabs_waiting.remove(slab.frames.nbytes)
+        row.slabs.remove(slab)
+        slab.close()
+
+    async def _store(self, row: _Row) -> None:
+        await asyncio.wait([self._checks, *row.encoding])
+        for task in self._checks, *row.encoding:
+            task.result()
+        await self._claim.check_unless_recent()
+        self._array.store.check_still_there()
+        try:
+            await row.shards.store(self._claim)
+        except StoreError:  # the frames before it need not be lost too
+            await self._until(lambda: self._rows[0] is row and not self._growing)
+            raise
+        row.close()
+        row.stored = True
+        if not self._growing:
+            self._growing = True
+            self._start(self._grow())
+
+    async def _grow(self) -> None:
+        """Rows that are stored meanwhile go into the next change together."""
+        while done := [*itertools.takewhile(lambda row: row.stored, self._rows)]:
+            shape = [*self._claim.shape]
+            shape[self._axis] = done[-1].stop
+            await self._claim.grow(tuple(shape))
+            for _ in done:
+                self._rows.popleft()
+            self._show_growth()
+            self._progress.set()
+            await tell_ancestors(self._array.store, self._array.metadata.zarr_format)
+        self._growing = False
+
+    def _show_growth(self) -> None:
+        """Each shape only once, since the handle may have been resized after it."""
+        shape, shown = self._claim.shape, self._shown
+        self._shown = shape
+        if shape != shown and shape[self._axis] > self._array.metadata.shape[self._axis]:
+            self._array.use_shape(shape)

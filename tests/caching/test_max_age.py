@@ -1,0 +1,119 @@
+import datetime
+import math
+import time
+
+import numpy as np
+import pytest
+
+import shardwise
+from tests.caching.conftest import VALUES, Bucket, same
+from tests.writing.helpers import create
+
+
+@pytest.fixture
+def later(monkeypatch):
+    def move(seconds):
+        monkeypatch.setattr("shardwise.source.changes.time", lambda: time.time() + seconds)
+
+    return move
+
+
+@pytest.mark.parametrize("max_age", [100, datetime.timedelta(seconds=100)])
+@pytest.mark.parametrize("shards", [(16, 32, 32), None])
+def test_chunks_and_absences_are_trusted_for_that_long(server, later, shards, max_age):
+    values = VALUES.copy()
+    values[8:] = 0  # an absent chunk, and absent shards
+    array = (bucket := Bucket(server, data=values, shards=shards)).open(max_age=max_age)
+    point = np.s_[0:24:8, 0, 0]
+    array[point]
+    bucket.stranger()[point] = -1
+    server.take_log()
+    later(90)
+    same(array[point], values[point])
+    assert bucket.methods() == [] and array.stats.checks_saved == (2 if shards else 3)
+    later(110)
+    assert array[point].tolist() == [-1] * 3
+
+
+def test_a_check_renews_the_trust_and_a_clock_that_is_set_back_ends_it(bucket, later):
+    array = bucket.open(max_age=100)
+    array[0]
+    bucket.methods()
+    for seconds, expected in (110, ["HEAD"]), (200, []), (50, ["HEAD"]):
+        later(seconds)
+        array[0]
+        assert bucket.methods() == expected
+
+
+def test_a_read_that_needs_more_than_is_cached_takes_all_from_the_new_version(bucket):
+    array = bucket.open(max_age=math.inf)
+    array[0]
+    bucket.stranger()[:16] = -1
+    assert (array[7:9] == -1).all()
+
+
+def test_a_handle_without_max_age_is_not_served_what_another_trusts(bucket):
+    bucket.open(max_age=math.inf)[0]
+    bucket.stranger()[0] = -1
+    assert (bucket.open()[0] == -1).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"cache_bytes": "1MiB"}, {"cache_dir": "cache"}], ids=str)
+def test_a_process_sees_its_own_changes(bucket, options, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    array, other = (bucket.open("r+", max_age=math.inf, **options) for _ in range(2))
+    for writer, value in (array, -1), (other, -2):
+        array[63]
+        writer[63] = value
+        assert (array[63] == value).all()
+    array.resize((48, 32, 32))
+    array.resize((64, 32, 32))
+    assert not array[63].any()
+    array[0]
+    layout = {"chunks": array.chunks, "shards": array.shards, "compressors": "crc32c"}
+    layout |= {"shape": array.shape, "overwrite": True, "max_age": math.inf}
+    assert not create(bucket.place, **layout, **options)[0].any()
+
+
+def test_refresh_ends_the_trust(bucket):
+    array = bucket.open(max_age=math.inf)
+    array[0]
+    bucket.stranger()[0] = -1
+    array.refresh()
+    assert (array[0] == -1).all()
+
+
+def test_a_longer_shape_never_shows_an_old_absence(server):
+    bucket = Bucket(server, shards=(128, 32, 32))
+    bucket.open(max_age=math.inf)[63]
+    bucket.stranger().append(VALUES[:1])
+    same(bucket.open(max_age=math.inf)[64], VALUES[0])
+
+
+@pytest.mark.parametrize(
+    ("shards", "max_age", "cached"),
+    [
+        ((16, 32, 32), math.inf, True),
+        ((16, 32, 32), 100, False),
+        (None, 100, True),
+        (None, 0, False),
+    ],
+)
+def test_a_host_without_versions(server, shards, max_age, cached):
+    """An old index with new bytes would give wrong values, unless the data never changes."""
+    Bucket(server, shards=shards)
+    server.etags = None
+    array = shardwise.open_array(server.http()[0], max_age=max_age)
+    array[0]
+    server.take_log()
+    same(array[1], VALUES[1])
+    assert bool(server.take_log()) != cached
+
+
+def test_overwriting_a_group_ends_the_trust_in_its_members(server):
+    url, account = server.s3()
+    root = shardwise.create_group(url, storage_options=account, max_age=np.timedelta64(5, "m"))
+    member = root.create_array("a/b", data=VALUES)
+    assert member[0].any() and member[0].any() and member.stats.checks_saved
+    shardwise.create_group(url, storage_options=account, overwrite=True)
+    assert not member[0].any()

@@ -1,0 +1,184 @@
+import asyncio
+import math
+import time
+
+import numpy as np
+import pytest
+
+import shardwise
+from shardwise.traffic.link import Link
+from tests.caching.conftest import CHUNK, VALUES, Bucket, same, settle
+from tests.service.running import until
+from tests.support.faces import as_aio
+
+
+@pytest.fixture
+def bucket(server):
+    return Bucket(server, chunks=(8, 16, 16), shards=(64, 32, 32))
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize(("stride", "width"), [(1, 1), (-1, 1), (3, 5), (-2, 9), (4, 4)])
+def test_a_loop_finds_its_chunks_fetched_and_fetches_none_twice(bucket, axis, stride, width):
+    array = bucket.open(max_age=math.inf)
+    for start in range(VALUES.shape[axis] - width + 1)[::stride]:
+        index = (*[slice(None)] * axis, slice(start, start + width))
+        same(array[index], VALUES[index])
+    # The first read is in no loop yet, and so does not keep the chunks that it covers.
+    assert bucket.chunks_sent() == 32 + 4 * (width > array.chunks[axis])
+    assert array.stats.bytes_ahead >= (16 if axis == 0 else 0) * CHUNK
+
+
+@pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.parametrize("direction", [1, -1])
+def test_the_next_chunks_come_before_they_are_asked_for(bucket, axis, direction):
+    array = bucket.open(max_age=math.inf)
+    *steps, beyond = range(array.shape[axis])[::direction][: array.chunks[axis] + 1]
+    for step in steps:
+        array[(*[slice(None)] * axis, step)]
+    bucket.methods()
+    bucket.open(max_age=math.inf)[(*[slice(None)] * axis, beyond)]  # the loop would fetch on
+    assert bucket.methods() == []
+
+
+def test_chunks_that_a_stride_skips_are_not_fetched(server):
+    array = (bucket := Bucket(server, chunks=(2, 32, 32))).open()
+    for plane in range(0, 64, 6):
+        same(array[plane], VALUES[plane])
+    assert bucket.chunks_sent() == 11 and array.stats.bytes_ahead > 6 * CHUNK
+
+
+@pytest.mark.parametrize("steps", [3, 8, 20])
+def test_a_loop_that_ends_has_wasted_at_most_half_as_much_again(server, steps):
+    array = (bucket := Bucket(server, chunks=(2, 32, 32))).open(max_age=math.inf)
+    for step in range(steps):
+        array[2 * step : 2 * step + 2]
+    assert steps < bucket.chunks_sent() <= 1.5 * steps
+    assert array._handle.stored.budget.chunks.used  # what was ahead
+    before = array.stats.bytes_from_memory
+    array[2 * steps - 2]
+    assert array.stats.bytes_from_memory == before  # whole chunks are let go once they are read
+
+
+def test_it_goes_further_on_a_slower_link(server, monkeypatch):
+    bucket, ahead = Bucket(server, chunks=(2, 32, 32)), []
+    monkeypatch.setattr(Link, "rate", 1e12)
+    monkeypatch.setattr(Link, "gap", lambda *_: 0)
+    monkeypatch.setattr("shardwise.source.first_request.LARGEST_WHOLE", 0)
+    for latency in 1e-9, 10:
+        monkeypatch.setattr(Link, "latency", latency)
+        monkeypatch.setattr(Link, "stream_rate", 1e9)
+        monkeypatch.setattr("shardwise.traffic.warming.FAR", 100)
+        array = bucket.open(cache_bytes="1MiB")
+        for step in range(16):
+            array[2 * step]
+        ahead.append(bucket.chunks_sent() - 16)
+    assert ahead == [1, 8]
+
+
+@pytest.mark.parametrize(
+    "options", [{"cache_bytes": 0}, {"max_overfetch": 1}, {"max_memory": 12 * CHUNK}], ids=str
+)
+def test_nothing_is_fetched_ahead_where_that_is_ruled_out(bucket, options):
+    array = bucket.open(**options)
+    for plane in range(16):
+        array[plane]
+    settle()
+    assert array.stats.bytes_ahead == 0
+
+
+def test_nor_on_a_host_without_versions(bucket, server):
+    server.etags = None
+    array = shardwise.open_array(server.http()[0])
+    for plane in range(16):
+        array[plane]
+    settle()
+    assert array.stats.bytes_ahead == 0
+
+
+async def test_nor_for_reads_that_are_no_loop(bucket):
+    array = bucket.open()
+    for plane in 0, 1, 3, 4, 6, 7, 7, 7, 7:
+        array[plane]
+    await asyncio.gather(*map(as_aio(array).read, range(8, 16)))
+    [*array.iter_many(range(16, 24))]
+    settle()
+    assert array.stats.bytes_ahead == 0
+
+
+def test_nor_for_a_few_rows_of_uncompressed_chunks(server):
+    array = Bucket(server, chunks=(32, 32, 16), shards=(64, 32, 32), compressors=None).open()
+    for column in range(16):
+        array[0, :, column]
+    settle()
+    assert array.stats.bytes_ahead == 0
+
+
+def test_it_stops_when_the_loop_does(server):
+    array = Bucket(server, shards=(8, 32, 32)).open()
+    server.inject(600.0, key="*/c/1/0/0")
+    for plane in range(8):
+        array[plane]
+    until(lambda: any(request.key.endswith("c/1/0/0") for request in server.log))
+    same(array[40], VALUES[40])
+    settle()  # which would take ten minutes
+    assert array._handle.stored.budget.used == 0
+
+
+def test_a_failure_ahead_is_raised_by_the_read_that_needs_it(server):
+    array = Bucket(server, shards=(8, 32, 32)).open()
+    server.inject(403, key="*/c/1/0/0", times=None)
+    for plane in range(8):
+        same(array[plane], VALUES[plane])
+    with pytest.raises(PermissionError):
+        array[8]
+
+
+def test_what_was_fetched_ahead_is_never_stale(bucket):
+    array = bucket.open()
+    for plane in range(8):
+        array[plane]
+    settle()
+    assert array.stats.bytes_ahead
+    bucket.stranger()[8] = -1
+    same(array[8], np.full_like(VALUES[8], -1))
+
+
+@pytest.mark.parametrize("direction", [1, -1])
+def test_where_gaps_would_be_fetched_it_takes_the_layer_that_lies_in_them(
+    bucket, monkeypatch, direction
+):
+    monkeypatch.setattr(Link, "gap", lambda *_: 2 * CHUNK)
+    array = bucket.open(max_age=math.inf)
+    for plane in range(64)[::direction]:
+        same(array[plane], VALUES[plane])
+    assert bucket.chunks_sent() <= 32 + 6  # the gaps of the first two layers
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_steps_that_were_gathered_are_right_for_any_read_that_falls_in_them(bucket, seed):
+    dice, array = np.random.default_rng(seed), bucket.open(max_age=math.inf)
+    axis, width = dice.integers(3), dice.integers(1, 4)
+    index = [slice(dice.integers(8), None, dice.choice([1, 2, -1])) for _ in range(3)]
+    for start in range(32 - width)[:: dice.choice([1, 2, -1])]:
+        odd = start, slice(start, start + 4, 2), slice(start + 2, start, -1)
+        for index[axis] in slice(start, start + width), *odd * (dice.random() < 0.1):
+            same(got := array[tuple(index)], VALUES[tuple(index)])
+            got[...] = -1
+
+
+def test_gathered_steps_skip_the_engine_until_they_are_too_old_or_written_to(bucket, monkeypatch):
+    array, began = bucket.open("r+", max_age=100), time.time()
+
+    def loop_at(seconds, planes):
+        monkeypatch.setattr("shardwise.source.changes.time", lambda: began + seconds)
+        return [array[plane, 0, 0] for plane in planes][-1]
+
+    loop_at(0, [0])
+    loop_at(90, [1, 2])
+    bucket.stranger()[:8] = -1
+    before = array.stats
+    assert loop_at(95, [3]) == VALUES[3, 0, 0] and array.stats.cache_hits == before.cache_hits
+    assert loop_at(105, [4]) == -1
+    array[5] = -2
+    assert loop_at(105, [5]) == -2
