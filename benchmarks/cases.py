@@ -1,5 +1,6 @@
 """The suites: which work is timed, on which data, over which link, beside which peers."""
 
+import math
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -35,6 +36,7 @@ class Case:
     weighed: bool = False
     """Whether the peak of memory is recorded."""
     tls: bool = False
+    max_age: float = 0
     kind: str = ""
     """The kind of work, which is a row of the README's table or of the loop thread's."""
 
@@ -219,6 +221,20 @@ def standard() -> list[Case]:
     ]
 
 
+def loops() -> list[Case]:
+    """One small read after another."""
+    cases = {case.name: case for case in standard()}
+    planes = tuple(s_[z : z + 1, :512, :512] for z in range(96, 224))
+    times = tuple(s_[t : t + 1] for t in range(512))
+    scroll = replace(cases["plane"], selections=planes, rivals=TENSORSTORE, max_age=math.inf)
+    steps = replace(cases["series"], selections=times, rivals=TENSORSTORE, max_age=math.inf)
+    return [
+        replace(scroll, name="scroll", rivals=("tensorstore-fresh",), max_age=0),
+        replace(scroll, name="scroll-still"),
+        replace(steps, name="steps-still"),
+    ]
+
+
 def cpu() -> list[Case]:
     """Some standard cases with shardwise alone, for what they cost its loop thread."""
     cases = {case.name: case for case in standard()}
@@ -233,4 +249,4 @@ def cpu() -> list[Case]:
     ]
 
 
-SUITES = {suite.__name__: suite for suite in (standard, cpu, variety, latency, scaling)}
+SUITES = {suite.__name__: suite for suite in (standard, loops, cpu, variety, latency, scaling)}

@@ -8,7 +8,7 @@ import asyncio
 import os
 import threading
 import time
-from typing import NamedTuple
+from typing import ClassVar, NamedTuple
 
 import obstore.store
 import tensorstore
@@ -48,6 +48,9 @@ class Remote(NamedTuple):
 
 
 class Client:
+    options: ClassVar[dict] = {}
+    """For shardwise, where a case tells the peers the same."""
+
     def read(self, array, selection):
         return array[selection]
 
@@ -67,7 +70,8 @@ class Shardwise(Client):
 
     def open(self, where, mode: str):
         if isinstance(where, Remote):
-            return shardwise.open_array("s3://data/array", mode, storage_options=where.options())
+            options = self.options | {"storage_options": where.options()}
+            return shardwise.open_array("s3://data/array", mode, **options)
         return shardwise.open_array(where, mode)
 
     def read_many(self, array, selections):
@@ -95,9 +99,9 @@ class Zarr(Client):
 
 
 class Tensorstore(Client):
-    """Given a limit of requests in flight, it also gets a cache that is never revalidated."""
+    """Given a limit of requests in flight, it also gets a cache that only `fresh` revalidates."""
 
-    def __init__(self, limit: int | None = None) -> None:
+    def __init__(self, limit: int | None = None, fresh: bool = False) -> None:
         # Its spec has no place for keys.
         os.environ.update(AWS_ACCESS_KEY_ID=ACCESS_KEY, AWS_SECRET_ACCESS_KEY=SECRET_KEY)
         os.environ.pop("AWS_SESSION_TOKEN", None)
@@ -106,7 +110,7 @@ class Tensorstore(Client):
         if limit:
             self.context["s3_request_concurrency"] = {"limit": limit}
             self.context["cache_pool"] = {"total_bytes_limit": 1 << 30}
-            self.spec["recheck_cached_data"] = "open"
+            self.spec["recheck_cached_data"] = fresh or "open"
 
     def open(self, where, mode: str):
         kvstore = {"driver": "file", "path": where}
@@ -188,5 +192,6 @@ CLIENTS = {
     "tensorstore": Tensorstore,
     "tensorstore-tuned": lambda: Tensorstore(TUNED),
     "tensorstore-wide": lambda: Tensorstore(WIDE),
+    "tensorstore-fresh": lambda: Tensorstore(TUNED, fresh=True),
     "zarrista": Zarrista,
 }

@@ -12,7 +12,7 @@ from benchmarks.cases import PRODUCT, SUITES
 from benchmarks.results import excess, lead, median
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = ("README.md", "docs/performance.md", "docs/benchmark-results.md")
+PAGES = ("README.md", "docs/performance.md", "docs/benchmark-results.md", "docs/caching.md")
 
 Results = dict[str, dict]
 
@@ -217,6 +217,7 @@ def _wrapped(text: str) -> str:
 
 SECTIONS = {
     "standard": comparison,
+    "loops": comparison,
     "cpu": cpu,
     "variety": comparison,
     "latency": latency,

@@ -28,6 +28,7 @@ def measure(case: Case, name: str, port: int, seed: int, trace: bool = False) ->
     if case.tls:
         trust(HOME)
     client, writing, truth = CLIENTS[name](), case.action == "write", case.data.truth()
+    client.options = {"max_age": case.max_age}
     values = case.data.values() if writing else None
     if not case.weighed:  # or this would be the peak
         # A virtual machine gets each page from its host at first use, which is no library's cost.

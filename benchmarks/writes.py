@@ -4,6 +4,7 @@ python -m benchmarks.writes memory    resident memory for a 2 GiB local shard (L
 python -m benchmarks.writes fill      the fill-value check's share of an uncompressed write
 python -m benchmarks.writes orders    requests of typical reads, by write order
 python -m benchmarks.writes partial   bytes moved to change one cell, by size of shard
+python -m benchmarks.writes appender  a stream of frames beside one whole write
 """
 
 import argparse
@@ -19,6 +20,8 @@ import numpy as np
 
 import shardwise
 from benchmarks import servers
+from benchmarks.clients import Remote
+from benchmarks.data import Data
 from shardwise.format.empty import all_fill
 from shardwise.plan import edit
 
@@ -151,8 +154,52 @@ def partial(folder: Path) -> None:
         print(f"| {depth} MiB | {' | '.join(cells)} |")
 
 
+def appender(folder: Path, rounds: int = 5) -> None:
+    """Frames of 1024 x 1024 uint16, one at a time, in chunks of 8 frames and shards of 32."""
+    values = Data((256, 1024, 1024), "uint16", (8, 256, 256), None, "zstd").values()
+
+    def whole(array, frames):
+        array[...] = frames
+
+    def streamed(array, frames):
+        with array.appender() as stream:
+            for at in range(len(frames)):
+                stream.append(frames[at : at + 1])
+
+    def timed(write, frames, url, **account):
+        shape = len(frames) * (write is whole), *frames.shape[1:]
+        layout = {"dtype": frames.dtype, "chunks": (8, 256, 256), "shards": (32, 512, 512)}
+        array = shardwise.create_array(url, shape=shape, **layout, **account)
+        began = time.perf_counter()
+        write(array, frames)
+        took, stats = time.perf_counter() - began, array.stats
+        assert np.array_equal(array[...], frames)
+        return took, stats.requests, (stats.bytes + stats.bytes_written) / 1e6
+
+    print("| Store | Frames | Whole write | Appender | Its speed |")
+    for remote, count in (False, 256), (True, 256), (True, 32):
+        runs = []
+        for _ in range(rounds):
+            with tempfile.TemporaryDirectory(dir=folder) as url, servers.simulated(url) as port:
+                servers.set_link(port, LINK | {"first_byte": 0.03})
+                account = {"storage_options": Remote(port).options()} if remote else {}
+                url, ways = "s3://data" if remote else url, (whole, streamed)
+                runs.append(
+                    [timed(w, values[:count], f"{url}/{w.__name__}", **account) for w in ways]
+                )
+        medians = np.median(runs, axis=0)
+        cells = [
+            f"{s * 1e3:,.0f} ms" + remote * f", {n:.0f} requests, {mb:.0f} MB"
+            for s, n, mb in medians
+        ]
+        where, speed = "S3, 30 ms away" if remote else "Local disk", medians[0, 0] / medians[1, 0]
+        print(f"| {where} | {count} | {' | '.join(cells)} | {speed:.2f}x |")
+
+
 if __name__ == "__main__":
-    benchmarks = {function.__name__: function for function in (memory, fill, orders, partial)}
+    benchmarks = {
+        function.__name__: function for function in (memory, fill, orders, partial, appender)
+    }
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawTextHelpFormatter
     )
