@@ -1,14 +1,15 @@
 """Google Cloud Storage, where an object's version is its generation."""
 
 import asyncio
+import contextlib
 import json
 import os
+import threading
 from collections.abc import Mapping
 from typing import Any, ClassVar
 
 from shardwise.concurrency import runtime
 from shardwise.errors import AccessDeniedError
-from shardwise.store.bucket import extension
 from shardwise.store.bucket.clients import METADATA_TIMEOUT, NO_CREDENTIALS, Connection
 from shardwise.store.bucket.store import BucketStore
 from shardwise.store.contract import ExplainedDenialError
@@ -24,6 +25,15 @@ _KEY_VARIABLES = (
 _SETTINGS = ("base_url", "client_options", "forbidden_as_missing", "skip_signature")
 _LOGINS_OF_OBSTORE = ("authorized_user", "service_account")
 _SCOPE = "https://www.googleapis.com/auth/cloud-platform"
+
+# google-auth imports as it goes, and a child would wait for ever on an import under way.
+# Not `no_fork`, for which the loop may wait.
+_logging_in = threading.RLock()
+os.register_at_fork(
+    before=_logging_in.acquire,
+    after_in_parent=_logging_in.release,
+    after_in_child=_logging_in.release,
+)
 
 
 class GCSStore(BucketStore):
@@ -87,10 +97,13 @@ class GCSStore(BucketStore):
 
     def _ask_google_auth(self, login: str) -> Any:
         """For workload identity and impersonation. Blocks, as it calls a service."""
-        with extension.no_fork:  # a child would wait for ever on an import under way
-            import google.auth.transport.requests
-            from google.auth.exceptions import GoogleAuthError
-            from obstore.auth.google import GoogleCredentialProvider
+        with _logging_in:
+            return self._log_in(login)
+
+    def _log_in(self, login: str) -> Any:
+        import google.auth.transport.requests
+        from google.auth.exceptions import GoogleAuthError
+        from obstore.auth.google import GoogleCredentialProvider
 
         try:
             auth: Any = google.auth
@@ -98,7 +111,10 @@ class GCSStore(BucketStore):
                 credentials, _ = auth.default(scopes=[_SCOPE])
             else:
                 credentials, _ = auth.load_credentials_from_file(login, scopes=[_SCOPE])
-            return GoogleCredentialProvider(credentials)
+            provider = GoogleCredentialProvider(credentials)
+            with contextlib.suppress(GoogleAuthError):  # the first request will try again
+                provider()  # a first token imports more
+            return provider
         except GoogleAuthError as error:
             raise ExplainedDenialError(f"{self.url}: {login}: {error.args[0]}") from None
 
