@@ -123,11 +123,10 @@ class ChunkCache:
         self._source.known.place.has_cached_chunks = True
         # A view would keep a whole reply or stack alive.
         alone = isinstance(chunk.base, bytes | bytearray) and len(chunk.base) == chunk.nbytes
-        self._chunks.put((name, cell), chunk if alone else chunk.copy(), chunk.nbytes)
-        self._budget.make_room()
+        self.hold((name, cell), chunk if alone else chunk.copy(), chunk.nbytes)
 
     def hold(self, key: Hashable, value: Any, size: int) -> None:
-        """Something other than a chunk, which counts and gives way like one."""
+        """A chunk, or something else that counts and gives way like one."""
         self._chunks.put(key, value, size)
         self._budget.make_room()
 

@@ -184,16 +184,18 @@ class StrideReader:
         furthest, newest = (max, here[-1]) if stride > 0 else (min, here[0])
         loop.frontier = newest if loop.frontier is None else furthest(loop.frontier, newest)
         size = self._cache.size_of(selection)
+        if not (seconds := self._source.seconds_ahead(size)):
+            return
         # Steps that are gathered take no time, and do not come here: count them as made.
         gathered = (len(self._stretch(loop, picks) or pick) - len(pick)) // abs(stride)
-        made, due = loop.steps + gathered, self._source.seconds_ahead(size) / loop.pace + 1
+        made, due = loop.steps + gathered, seconds / loop.pace + 1
         steps = gathered + min(made * AHEAD_SHARE, due)
         layer = size / len(here)  # bytes, for each chunk along the axis
         # In Morton order, the chunks of two layers alternate, and the gaps would be paid for twice.
         in_pairs = self._metadata.grid[axis] % 2 == 0 and abs(stride) <= side
         in_pairs &= layer > 2 * self._metadata.codec.nbytes and self._source.bridges_chunks
         length = self._metadata.shape[axis]
-        while len(loop.jobs) < MOST_JOBS and self._source.seconds_ahead(size):
+        while len(loop.jobs) < MOST_JOBS:
             # The first step that passes the frontier, and what of it lies beyond.
             if stride > 0:
                 edge = (loop.frontier + 1) * side

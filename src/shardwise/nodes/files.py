@@ -103,13 +103,18 @@ async def change_file(
     return await store.channel.until_no_conflict(attempt)
 
 
-async def rewrite_unchanged(store: StoreFolder, name: str) -> None:
+async def rewrite_unchanged(
+    store: StoreFolder,
+    name: str,
+    check: Callable[[File], object] | None = None,
+    as_appender: bool = False,
+) -> None:
     """Raises unless the file, if there is one, can be changed."""
 
     async def keep(file: Document | None) -> Document | None:
         return file
 
-    await change_file(store, name, keep, always=True)
+    await change_file(store, name, keep, check=check, always=True, as_appender=as_appender)
 
 
 def _has_landed(name: str, signature: bytes, before: File, now: File) -> bool:

@@ -11,7 +11,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.format import documents
 from shardwise.format.documents import Document
 from shardwise.nodes.changes import check_same_node, shape_in
-from shardwise.nodes.files import File, change_file, new_signature, read_file
+from shardwise.nodes.files import File, change_file, new_signature, read_file, rewrite_unchanged
 from shardwise.traffic.folder import StoreFolder
 
 # Seconds for which a look at the metadata shows that nobody else has begun to use the objects.
@@ -39,15 +39,8 @@ class TailClaim:
 
     async def announce(self) -> None:
         """Before anything is stored. From here on, an append stores even its empty objects."""
-
-        async def keep(document: Document | None) -> Document | None:
-            return document
-
         if not self._announced:
-            marking = change_file(
-                self._store, self._name, keep, check=self._check, always=True, as_appender=True
-            )
-            await outlast(marking)
+            await outlast(rewrite_unchanged(self._store, self._name, self._check, as_appender=True))
 
     def _check(self, file: File) -> None:
         shape = shape_in(self._store, self._document, file)

@@ -50,6 +50,10 @@ class HeldChunks:
         self._empty.append(np.setdiff1d(cells, chunks.cells, assume_unique=True))
         self.size += int(chunks.lengths.sum())
 
+    def alone(self, cells: int) -> OldChunks:
+        """As `over`, for an object of so many cells that is not stored yet."""
+        return self.over(np.full((cells, 2), -1), None)
+
     def over(self, rows: Ints, stored: Handle | None) -> OldChunks:
         """These chunks, and for all other cells the stored ones, which have that index."""
         rows = rows.copy()

@@ -126,7 +126,7 @@ class ObjectWriter:
         self, position: Position, file: Handle | None, newer: HeldChunks | None
     ) -> OldChunks | None:
         if file is None:
-            return newer.over(np.full((self._metadata.cells, 2), -1), None) if newer else None
+            return newer.alone(self._metadata.cells) if newer else None
         held, index = await runtime.current().work(self._objects.open_up, position, file)
         rows = self._objects.rows(position, index)
         return newer.over(rows, held) if newer else OldChunks(rows, functools.partial(load, held))

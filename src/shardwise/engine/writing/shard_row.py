@@ -11,8 +11,6 @@ from collections import defaultdict
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import Protocol
 
-import numpy as np
-
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget, Lease, Use
 from shardwise.concurrency.gate import Gate
@@ -136,7 +134,7 @@ class _NewObject:
     ) -> None:
         self._objects, self._writer, self._part, self._claim = source.objects, writer, part, claim
         self._channel, metadata = source.objects.store.channel, source.objects.metadata
-        old = chunks.over(np.full((metadata.cells, 2), -1), None)
+        old = chunks.alone(metadata.cells)
         self._batches = writer.batches(part, old, keep=not metadata.sharding)
         self._size = chunks.size + len(part.cells) * metadata.codec.nbytes
         self._put = functools.partial(writer.put, part.tile, may_be_empty=True)
