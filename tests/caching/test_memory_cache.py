@@ -14,6 +14,7 @@ import zarr
 
 import shardwise
 from shardwise.concurrency import runtime
+from shardwise.engine import shelf
 from shardwise.store.memory import MemoryStore
 from tests.caching.conftest import CHUNK, VALUES, Bucket, same
 from tests.service.running import until
@@ -205,3 +206,29 @@ async def test_read_many_fills_one_array(bucket):
 def test_a_bad_option_is_named(tmp_path, options):
     with pytest.raises(ValueError, match=next(iter(options))):
         shardwise.open_array(tmp_path, **options)
+
+
+@pytest.fixture
+def small_stacks(monkeypatch):
+    monkeypatch.setattr(shelf, "STACK_BYTES", 3 * CHUNK)
+    monkeypatch.setattr(shelf, "FEWEST_STACKS", 2)
+
+
+def test_chunks_that_lie_side_by_side_are_found_again(bucket, small_stacks):
+    array, kept = bucket.open(), runtime.current().budget.chunks
+    kept.shrink_to(0)
+    same(array[0], VALUES[0])
+    assert kept.used // CHUNK == 6  # two stacks, of which the next read fills the second
+    same(array[40, :, :16], VALUES[40, :, :16])
+    same(array[20], VALUES[20])
+    bucket.chunks_sent()
+    for plane in 23, 7, 17:
+        same(array[plane], VALUES[plane])
+    assert bucket.methods() == ["HEAD"] * 3
+
+
+def test_the_chunks_of_a_dropped_stack_are_fetched_again(bucket, small_stacks):
+    array = bucket.open(max_memory=14 * CHUNK)
+    for plane in np.random.default_rng(0).integers(0, 64, 60):
+        same(array[plane], VALUES[plane])
+    assert array.stats.bytes_from_memory and bucket.chunks_sent() > 2 * VALUES.nbytes // CHUNK

@@ -14,6 +14,7 @@ from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.cache import ENTRY_OVERHEAD, Cache
 from shardwise.engine.decoding import Context, Decode
+from shardwise.engine.shelf import Shelf
 from shardwise.format.chunk import Ints
 from shardwise.format.dtypes import Array
 from shardwise.plan.blocks import SOME, WHOLE, Part
@@ -44,6 +45,7 @@ class Visit(NamedTuple):
     """Bytes of its result, for each tile."""
     uses_up: bool = False
     """Whether the chunks that it covers were fetched ahead for it alone."""
+    shelves: bool = False
 
 
 class _Neighbours:
@@ -75,6 +77,7 @@ class ChunkCache:
         self._chunks: Cache[Array] = own or budget.chunks
         self._metadata, self.capacity = source.objects.metadata, self._chunks.capacity
         self._last_corner: list[int] | None = None
+        self._shelf = Shelf(self._chunks)
 
     def size_of(self, selection: Selection) -> int:
         """Of all the chunks that it touches. For lists and masks, the most that it may."""
@@ -100,7 +103,7 @@ class ChunkCache:
             if self._budget is not (process := runtime.current()).budget:
                 process.shared(_Neighbours, _Neighbours).make_room(self._chunks, size)
             keeps = WHOLE if pattern is Pattern.SLIDING else SOME
-            return Visit(self, keeps, work, uses_up=pattern is Pattern.STEPPING)
+            return Visit(self, keeps, work, pattern is Pattern.STEPPING, self.shelves(size))
         return Visit(self, NO_COVER, work) if self._source.known.place.has_cached_chunks else None
 
     def _comes_back(self, wanted: Wanted) -> bool:
@@ -117,10 +120,17 @@ class ChunkCache:
         """Empty if none is there."""
         if not self._source.known.place.has_cached_chunks:
             return []
-        return self._chunks.get_many(zip(itertools.repeat(name), cells.tolist()))
+        keys = zip(itertools.repeat(name), cells.tolist())
+        return self._shelf.look_up(self._chunks.get_many(keys))
 
-    def keep(self, name: Hashable, cell: int, chunk: Array) -> None:
+    def shelves(self, size: float) -> bool:
+        """Whether a read whose chunks have that size keeps them on the shelf."""
+        return not self.is_own and self._shelf.suits(size, self._metadata.codec.nbytes)
+
+    def keep(self, name: Hashable, cell: int, chunk: Array, shelves: bool) -> None:
         self._source.known.place.has_cached_chunks = True
+        if shelves:
+            return self.hold((name, cell), self._shelf.add(chunk), 0)
         # A view would keep a whole reply or stack alive.
         alone = isinstance(chunk.base, bytes | bytearray) and len(chunk.base) == chunk.nbytes
         self.hold((name, cell), chunk if alone else chunk.copy(), chunk.nbytes)
@@ -176,4 +186,4 @@ class CachingDecode(Decode):
 
     def _keep(self, entry: int, chunk: Array) -> None:
         if self._part.covers[entry] <= self._visit.keeps and chunk.shape == self._codec.shape:
-            self._cache.keep(self._name, int(self.cells[entry]), chunk)
+            self._cache.keep(self._name, int(self.cells[entry]), chunk, self._visit.shelves)

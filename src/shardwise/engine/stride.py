@@ -17,6 +17,7 @@ from shardwise.errors import ShardwiseError
 from shardwise.format.chunk import Ints
 from shardwise.plan.blocks import WHOLE
 from shardwise.plan.selection import Selection
+from shardwise.plan.stepping import Stepping
 from shardwise.plan.values import Wanted
 from shardwise.source.demand import Located
 from shardwise.source.remote import RemoteSource
@@ -114,14 +115,11 @@ class StrideReader:
 
     def _stretch(self, loop: _Loop, picks: list[range]) -> range | None:
         """Along the loop's axis, the cells of this step and of those to be gathered with it."""
-        axis, metadata, pick = loop.axis, self._metadata, picks[loop.axis]
         if not self._trusts or self._is_spared(loop, picks):
             return None
-        cell = math.prod(map(len, picks)) // len(pick) * metadata.dtype.itemsize
+        cell = math.prod(map(len, picks)) // len(picks[loop.axis]) * self._metadata.dtype.itemsize
         most = min(next_steps.MOST_BYTES, self._cache.capacity // 8) // cell
-        return next_steps.stretch(
-            pick, loop.stride, metadata.chunks[axis], metadata.shape[axis], most
-        )
+        return self._stepping(loop, picks).stretch(most)
 
     @contextlib.asynccontextmanager
     async def step(self, wanted: Wanted) -> AsyncIterator[Pattern]:
@@ -143,7 +141,7 @@ class StrideReader:
         if not (selection and picks and (loop := self._loop) and loop.steps >= STEADY):
             return Pattern.NONE
         self._fetch_ahead(loop, selection)
-        mine = self._chunks_of(picks[loop.axis], loop.axis)
+        mine = self._stepping(loop, picks).chunks_of(picks[loop.axis])
         if awaited := [job for job, its in loop.jobs.items() if _overlap(its, mine)]:
             await asyncio.wait(awaited)
         pick = picks[loop.axis]
@@ -171,53 +169,38 @@ class StrideReader:
         self._last, self._last_at = picks, now
         return True
 
-    def _chunks_of(self, pick: range, axis: int) -> range:
-        side = self._metadata.chunks[axis]
-        return range(pick.start // side, pick[-1] // side + 1)
+    def _stepping(self, loop: _Loop, picks: list[range]) -> Stepping:
+        axis, metadata = loop.axis, self._metadata
+        return Stepping(picks[axis], loop.stride, metadata.chunks[axis], metadata.shape[axis])
 
     def _fetch_ahead(self, loop: _Loop, selection: Selection) -> None:
-        picks: list[Any] = selection.picks
-        axis, stride, pick = loop.axis, loop.stride, picks[loop.axis]
-        if self._is_spared(loop, picks):
+        picks, size = _ranges(selection), self._cache.size_of(selection)
+        if self._is_spared(loop, picks) or not (seconds := self._source.seconds_ahead(size)):
             return
-        side, here = self._metadata.chunks[axis], self._chunks_of(pick, axis)
-        furthest, newest = (max, here[-1]) if stride > 0 else (min, here[0])
-        loop.frontier = newest if loop.frontier is None else furthest(loop.frontier, newest)
-        size = self._cache.size_of(selection)
-        if not (seconds := self._source.seconds_ahead(size)):
-            return
+        pick, stride, side, _ = stepping = self._stepping(loop, picks)
+        here = stepping.chunks_of(pick)
+        newest = stepping.furthest(here[0], here[-1])
+        frontier = newest if loop.frontier is None else stepping.furthest(loop.frontier, newest)
         # Steps that are gathered take no time, and do not come here: count them as made.
         gathered = (len(self._stretch(loop, picks) or pick) - len(pick)) // abs(stride)
-        made, due = loop.steps + gathered, seconds / loop.pace + 1
-        steps = gathered + min(made * AHEAD_SHARE, due)
+        most_steps = gathered + min((loop.steps + gathered) * AHEAD_SHARE, seconds / loop.pace + 1)
         layer = size / len(here)  # bytes, for each chunk along the axis
         # In Morton order, the chunks of two layers alternate, and the gaps would be paid for twice.
-        in_pairs = self._metadata.grid[axis] % 2 == 0 and abs(stride) <= side
+        in_pairs = self._metadata.grid[loop.axis] % 2 == 0 and abs(stride) <= side
         in_pairs &= layer > 2 * self._metadata.codec.nbytes and self._source.bridges_chunks
-        length = self._metadata.shape[axis]
+        # A stack is dropped whole, so it is no place for chunks that one step uses up.
+        visit = Visit(self._cache, WHOLE, shelves=abs(stride) < side and self._cache.shelves(layer))
         while len(loop.jobs) < MOST_JOBS:
-            # The first step that passes the frontier, and what of it lies beyond.
-            if stride > 0:
-                edge = (loop.frontier + 1) * side
-                step = -((pick[-1] - edge) // stride)
-                start, stop = max(edge, pick.start + step * stride), pick[-1] + step * stride + 1
-            else:
-                edge = loop.frontier * side
-                step = -((edge - 1 - pick.start) // -stride)
-                start, stop = pick.start + step * stride, min(edge, pick[-1] + step * stride + 1)
-            new = range(max(start, 0), min(stop, length))
-            if step > steps or not new:
+            steps, cells = stepping.first_beyond(frontier, 2 * side if in_pairs else 1)
+            if steps > most_steps or not cells:
                 return
-            if in_pairs and stride > 0:
-                new = range(new.start, min(new.stop + -new.stop % (2 * side), length))
-            elif in_pairs:
-                new = range(new.start - new.start % (2 * side), new.stop)
-            chunks = self._chunks_of(new, axis)
-            frontier = furthest(chunks[0], chunks[-1])
-            layers = min(abs(frontier - newest), step * (len(here) + 1) + in_pairs) + len(here)
+            chunks = stepping.chunks_of(cells)
+            frontier = stepping.furthest(chunks[0], chunks[-1])
+            layers = min(abs(frontier - newest), steps * (len(here) + 1) + in_pairs) + len(here)
             if layers * layer > CACHE_SHARE * self._cache.capacity:
                 return
-            job = asyncio.create_task(self._fetch([*picks[:axis], new, *picks[axis + 1 :]]))
+            coming = [*picks[: loop.axis], cells, *picks[loop.axis + 1 :]]
+            job = asyncio.create_task(self._fetch(coming, visit))
             loop.jobs[job], loop.frontier = chunks, frontier
             job.add_done_callback(loop.jobs.pop)
 
@@ -233,11 +216,11 @@ class StrideReader:
         passes_all = loop.axis == 0 and abs(loop.stride) <= len(first)
         return not passes_all and 2 * abs(first[-1] - first[0]) + 2 <= self._metadata.chunks[0]
 
-    async def _fetch(self, picks: list[Any]) -> None:
+    async def _fetch(self, picks: list[Any], visit: Visit) -> None:
         selection = Selection(picks, (), tuple(map(len, picks)))
         nowhere = np.broadcast_to(np.uint8(0), selection.shape)
         count, parts = self._context.tiling.parts([(selection, nowhere)])
-        demand = functools.partial(Prefetch, self._context, Visit(self._cache, WHOLE))
+        demand = functools.partial(Prefetch, self._context, visit)
         with contextlib.suppress(ShardwiseError):  # the read that needs it will say so
             await self._source.read_ahead(map(demand, parts), count)
 

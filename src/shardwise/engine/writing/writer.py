@@ -45,7 +45,7 @@ class Writer:
         self._edges = look and EdgeWriter(source.objects, self.objects, look)
         self._combiner = runtime.current().shared(Combiner, Combiner[_Write])
         place = store.features.identity, store.prefix, store.channel.single_writer
-        layout = repr({**self._metadata.document, "attributes": None})
+        layout = source.objects.layout, self._metadata.shape
         empties = self.objects.keep_empty, self.objects.keep_objects
         self._kind = place, layout, options.order, empties
 
