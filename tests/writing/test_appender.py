@@ -13,6 +13,7 @@ import pytest
 import zarr
 
 import shardwise
+from shardwise.concurrency import runtime
 from tests.service.running import until
 from tests.support.faces import as_aio
 from tests.writing.helpers import counting, create, reopen, with_tensorstore
@@ -161,9 +162,7 @@ def test_a_write_over_the_whole_array_spares_frames_that_are_about_to_show(serve
 
 @pytest.mark.parametrize("rival", ["appender", "append", "resize"])
 @pytest.mark.parametrize("length", [0, 1])
-def test_a_rival_is_noticed_and_keeps_its_values(writable, rival, length, monkeypatch):
-    if rival == "resize":  # it takes no object, so only a look at the shape shows it in time
-        monkeypatch.setattr("shardwise.nodes.tail.RECENT", -1)
+def test_a_rival_is_noticed_and_keeps_its_values(writable, rival, length):
     array, other = create(writable, shape=(length, 8)), reopen(writable)
     theirs = -FRAMES[:6] * (rival != "resize")
     frames = array.appender()
@@ -330,3 +329,31 @@ def test_frames_that_waited_in_files_hold_no_descriptors(tmp_path):
         before = len(os.listdir("/dev/fd"))
         frames.append(np.ones((100, 8)))
         assert len(os.listdir("/dev/fd")) < before + 20
+
+
+def test_a_late_appender_spares_rows_that_were_appended_and_then_cleared(writable):
+    array, other = empty(writable), reopen(writable)
+    frames = array.appender()
+    frames.append(FRAMES[:4])
+    frames.flush()
+    other.append(FRAMES[:4])
+    other[4:] = 0  # which deletes their shards
+    frames.append(FRAMES[:4] + 1)
+    with pytest.raises(shardwise.ConflictError, match="another writer"):
+        frames.close()
+    assert other.shape == (8, 8) and not other[4:].any()
+
+
+@pytest.mark.parametrize("stored_since", [0, 4])
+def test_the_appenders_mark_is_put_back_after_zarr_python_dropped_it(tmp_path, stored_since):
+    array = empty(tmp_path)
+    with array.appender() as frames:
+        frames.append(FRAMES[:4])
+        frames.flush()
+        zarr.open_array(tmp_path).attrs["note"] = "rewrites the file"
+        frames.append(FRAMES[:stored_since])
+        frames.flush()
+        if not stored_since:
+            runtime.current().block(frames._handle._claim.check())
+    array.append(np.zeros((4, 8)))
+    assert (tmp_path / f"c/{1 + stored_since // 4}/0").exists()

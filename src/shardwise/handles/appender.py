@@ -248,7 +248,7 @@ class AppenderHandle:
         await asyncio.wait([self._checks, *row.encoding])
         for task in self._checks, *row.encoding:
             task.result()
-        await self._claim.check_unless_recent()
+        await self._claim.check()
         self._array.store.check_still_there()
         try:
             await row.shards.store(self._claim)

@@ -14,10 +14,6 @@ from shardwise.nodes.changes import check_same_node, shape_in
 from shardwise.nodes.files import File, change_file, new_signature, read_file, rewrite_unchanged
 from shardwise.traffic.folder import StoreFolder
 
-# Seconds for which a look at the metadata shows that nobody else has begun to use the objects.
-# It only keeps a loser's frames out of sight after a resize. No append's values depend on it.
-RECENT = 1.0
-
 
 class ClaimLostError(ShardwiseError):
     """No `ConflictError`, as those are retried."""
@@ -28,11 +24,10 @@ class TailClaim:
         self._store, self._document, self._name = store, document, documents.own_file(document)
         self._turn, self._renewals = asyncio.Lock(), SharedFetches[None]()
         self._last: tuple[bytes, ...] = ()
-        self._seen_at, self._announced = 0.0, False
+        self._announced = False
         self.shape: tuple[int, ...] = ()
 
     async def begin(self) -> None:
-        self._seen_at = asyncio.get_running_loop().time()
         file = await read_file(self._store, self._name)
         self.shape, self._last = shape_in(self._store, self._document, file), file.signatures[-1:]
         self._announced = file.has_had_appender
@@ -52,14 +47,13 @@ class TailClaim:
             )
 
     async def check(self) -> None:
-        async with self._turn:
-            now = asyncio.get_running_loop().time()
-            self._check(await read_file(self._store, self._name))
-            self._seen_at = now
+        await self._renewals.get("check", self._look, fresh=True)
 
-    async def check_unless_recent(self) -> None:
-        if asyncio.get_running_loop().time() - self._seen_at > RECENT:
-            await self._renewals.get("check", self.check)
+    async def _look(self) -> None:
+        async with self._turn:
+            self._check(file := await read_file(self._store, self._name))
+            self._announced = file.has_had_appender  # it goes with the signatures
+            await self.announce()
 
     async def renew(self) -> None:
         await self._renewals.get("renew", self._sign, fresh=True)
@@ -72,12 +66,11 @@ class TailClaim:
             return check_same_node(self._store, self._document, old) | {"shape": [*new]}
 
         async def swap() -> None:
-            signature, now = (
-                new_signature(reserving=shape is None),
-                asyncio.get_running_loop().time(),
+            signature = new_signature(reserving=shape is None)
+            await change_file(
+                self._store, self._name, change, sign=signature, check=self._check, as_appender=True
             )
-            await change_file(self._store, self._name, change, sign=signature, check=self._check)
-            self.shape, self._last, self._seen_at = new, (signature,), now
+            self.shape, self._last = new, (signature,)
 
         async with self._turn:
             new = shape or self.shape
