@@ -28,6 +28,8 @@ OPTIONS = """cache_bytes cache_dir cache_dir_bytes fsync max_age max_memory max_
     single_writer storage_options subchunk_write_order write_empty_chunks"""
 ADDED_SINCE_THE_RELEASE = {
     "Array.refresh(self)",
+    "Group.__delitem__(self, path)",
+    "aio.Group.delitem(self, path) async",
     "aio.Array.refresh(self) async",
     "Array.appender(self, axis=0)",
     "aio.Array.appender(self, axis=0)",
@@ -59,6 +61,8 @@ PINNED = {
         from_dask open_store""",
     ),
     "aio": (lambda: aio.__all__, f"{OPENING} Array Group"),
+    "zarr": (lambda: shardwise.zarr.__all__, "CodecPipeline stats"),
+    "zarr.stats": (lambda: fields(shardwise.zarr.stats()), "fallback native"),
     "errors": (
         lambda: public(errors),
         f"""{ERRORS} AccessDeniedError AlreadyExistsError InvalidArgumentError MissingExtraError
@@ -67,7 +71,7 @@ PINNED = {
     "Array": (lambda: public(sample()), f"{ARRAY} to_dask"),
     "aio.Array": (lambda: public(aio.Array), ARRAY),
     "Group": (lambda: public(shardwise.Group), f"{GROUP} arrays get groups"),
-    "aio.Group": (lambda: public(aio.Group), f"{GROUP} getitem"),
+    "aio.Group": (lambda: public(aio.Group), f"{GROUP} delitem getitem"),
     "appender": (lambda: public(sample().appender()), "append close flush"),
     "attrs": (lambda: set(public(sample().attrs)) - set(dir(dict)), "asdict put"),
     "Store": (

@@ -1,43 +1,59 @@
 """Sharded Zarr arrays on S3, GCS, HTTP and local disk."""
 
+import importlib
 from typing import TYPE_CHECKING
 
-from shardwise import aio
-from shardwise.api.array import Array
-from shardwise.api.group import Group
-from shardwise.api.opening import (
-    consolidate_metadata,
-    create_array,
-    create_group,
-    open,
-    open_array,
-    open_group,
-)
-from shardwise.errors import (
-    ConflictError,
-    CorruptDataError,
-    MetadataError,
-    NotFoundError,
-    ShardwiseError,
-    StoreError,
-    TransientError,
-)
-from shardwise.integrations.batches import batches
-from shardwise.integrations.dask import from_dask
-from shardwise.store.contract import Entry, ObjectInfo, Reply, Store
-from shardwise.traffic.folder import open_store
+import shardwise.store.bucket.forks  # noqa: F401  # it has to see every fork from here on
 
 if TYPE_CHECKING:
+    from shardwise import aio
+    from shardwise.api.array import Array
+    from shardwise.api.group import Group
+    from shardwise.api.opening import (
+        consolidate_metadata,
+        create_array,
+        create_group,
+        open,
+        open_array,
+        open_group,
+    )
     from shardwise.conversion.convert import convert
+    from shardwise.errors import (
+        ConflictError,
+        CorruptDataError,
+        MetadataError,
+        NotFoundError,
+        ShardwiseError,
+        StoreError,
+        TransientError,
+    )
+    from shardwise.integrations.batches import batches
+    from shardwise.integrations.dask import from_dask
+    from shardwise.store.contract import Entry, ObjectInfo, Reply, Store
+    from shardwise.traffic.folder import open_store
 else:
+    # Names load on first use, since zarr-python imports every installed pipeline, used or not.
+    _HOMES = {
+        "Array": "api.array",
+        "Group": "api.group",
+        "batches": "integrations.batches",
+        "convert": "conversion.convert",
+        "from_dask": "integrations.dask",
+        "open_store": "traffic.folder",
+        **dict.fromkeys(("Entry", "ObjectInfo", "Reply", "Store"), "store.contract"),
+    }
 
     def __getattr__(name):
-        """The converter is imported on first use."""
-        if name != "convert":
+        if name in ("aio", "errors", "zarr"):
+            return importlib.import_module(f"shardwise.{name}")
+        if name not in __all__:
             raise AttributeError(f"module 'shardwise' has no attribute {name!r}")
-        from shardwise.conversion.convert import convert
+        home = "errors" if name.endswith("Error") else _HOMES.get(name, "api.opening")
+        globals()[name] = getattr(importlib.import_module(f"shardwise.{home}"), name)
+        return globals()[name]
 
-        return convert
+    def __dir__():
+        return [*__all__, "__version__", "errors"]
 
 
 __version__ = "0.1.0"

@@ -3,6 +3,7 @@
 import json
 import shutil
 
+import google_crc32c
 import numcodecs
 import numpy as np
 import pytest
@@ -150,8 +151,9 @@ def test_a_listed_shard_that_cannot_be_had(src, dst, server, status, times):
 def test_a_shard_with_no_chunks_in_bounds_is_sound(src, dst):
     array = shardwise.create_array(src, shape=8, dtype="u1", chunks=2, shards=4)
     array[2:] = 1
-    array[2:4] = 0  # which leaves an index of no chunks
     array[4:6] = 0
+    no_chunks = b"\xff" * 32
+    (src / "c/0").write_bytes(no_chunks + google_crc32c.value(no_chunks).to_bytes(4, "little"))
     (src / "zarr.json").write_text(json.dumps(document(src) | {"shape": [6]}))
     assert (src / "c/0").exists() and not verify(src).problems
     shardwise.convert(src, dst, verify=True)

@@ -8,9 +8,12 @@ import dask.array as da
 import distributed
 import numpy as np
 import pytest
+import xarray
 import zarr
 
 import shardwise
+from shardwise.api import dask_writes
+from tests.writing.helpers import counting
 
 VALUES = np.arange(100).reshape(10, 10)
 
@@ -146,3 +149,93 @@ def keys_of(url, options):
         return {key async for key, _ in shardwise.open_store(url, storage_options=options).list()}
 
     return asyncio.run(listed())
+
+
+@pytest.fixture
+def in_blocks(monkeypatch):
+    """Even tiny dask arrays are stored block by block, as large ones are."""
+    monkeypatch.setattr(dask_writes, "_COMPUTED_AT_ONCE", 0)
+
+
+@pytest.mark.parametrize("blocks", [1, 3, 10])
+@pytest.mark.parametrize(
+    ("index", "shape"),
+    [
+        (np.s_[...], (10, 10)),
+        (np.s_[1:9, 3:], (8, 7)),
+        (np.s_[::-3, None, 7:0:-1], (4, 1, 7)),
+        (np.s_[5], (1, 1, 10)),
+        (np.s_[2:, :5], (8, 1)),
+        (np.s_[2, 3], ()),
+        (np.s_[[7, 1], 2:], (2, 8)),
+    ],
+    ids=str,
+)
+def test_assigning_a_dask_array_writes_each_shard_once(server, in_blocks, blocks, index, shape):
+    url, options = server.s3()
+    array = shardwise.create_array(url, data=VALUES, chunks=2, shards=4, storage_options=options)
+    expected, values = VALUES.copy(), -counting(shape)
+    server.take_log()
+    array[index], expected[index] = da.from_array(values, blocks), values
+    writes = collections.Counter(r.key for r in server.log if (r.method, r.status) == ("PUT", 200))
+    assert {*writes.values()} == {1}
+    np.testing.assert_array_equal(array[...], expected)
+
+
+def test_a_large_one_is_stored_as_it_is_computed(tmp_path):
+    array = shardwise.create_array(
+        tmp_path, shape=(4, 1 << 18), dtype="u1", shards=(1, -1), max_memory="4MiB"
+    )
+    stored_before, shares = [], []
+
+    def compute(block):
+        stored_before.append(len(shares))
+        return block
+
+    source = da.ones(array.shape, dtype="u1", chunks=(1, -1)).map_blocks(compute, meta=VALUES)
+    with dask.config.set(scheduler="synchronous"):
+        array.write(..., xarray.DataArray(source), progress=shares.append)
+    assert stored_before == [0, 1, 2, 3] and shares[:4] == [0.25, 0.5, 0.75, 1]
+    assert array[...].all()
+
+
+def test_assigning_under_each_scheduler(scheduler, in_blocks, tmp_path):
+    array = shardwise.create_array(tmp_path / "a", shape=(12, 10), dtype="i8", chunks=2, shards=4)
+    array[1:11] = da.from_array(VALUES, 3)
+    np.testing.assert_array_equal(array[1:11], VALUES)
+
+
+@pytest.mark.parametrize("how", ["to_dask", "from_zarr", "by name"])
+def test_what_is_assigned_may_read_the_array_itself(tmp_path, in_blocks, how):
+    folder = tmp_path / "a"
+    array = shardwise.create_array(folder, data=VALUES, chunks=2, shards=2)
+    source = {
+        "to_dask": array.to_dask(2),
+        "from_zarr": da.from_zarr(zarr.open_array(folder)),
+        "by name": da.zeros((10, 10), chunks=2).map_blocks(
+            lambda _, block_id: shardwise.open(folder).to_dask(2).blocks[block_id].compute(),
+            dtype="i8",
+        ),
+    }[how]
+    with dask.config.set(scheduler="synchronous"):
+        array[...] = source[::-1, ::-1]
+    np.testing.assert_array_equal(array[...], VALUES[::-1, ::-1])
+    assert sorted(path.name for path in folder.iterdir()) == ["c", "zarr.json"]
+
+
+def test_another_array_of_the_same_name_is_copied_directly(server, in_blocks, tmp_path):
+    url, options = server.s3()
+    array = shardwise.create_array(url, shape=(10, 10), dtype="i8", storage_options=options)
+    source = shardwise.create_array(tmp_path / "data", data=VALUES).to_dask()
+    server.take_log()
+    array[...] = source
+    assert [r.key for r in server.log if r.method == "PUT"] == ["data/c/0/0"]
+
+
+def test_a_dask_array_of_the_wrong_shape_changes_nothing(tmp_path, in_blocks):
+    array = shardwise.create_array(tmp_path, data=VALUES)
+    with pytest.raises(shardwise.errors.InvalidArgumentError, match="broadcast"):
+        array[...] = da.ones((10, 9))
+    with pytest.raises(shardwise.errors.ReadOnlyError):
+        shardwise.open_array(tmp_path)[...] = da.ones((10, 10))
+    np.testing.assert_array_equal(array[...], VALUES)

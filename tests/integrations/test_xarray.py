@@ -1,7 +1,9 @@
 """The backend against xarray's own for Zarr, on data sets that xarray wrote."""
 
 import pickle
+import shutil
 
+import fsspec
 import numpy as np
 import pandas as pd
 import pytest
@@ -169,3 +171,69 @@ def test_mistakes(tmp_path):
     group.create_array("odd", shape=(), dtype="f4", attributes={"_FillValue": "?"})
     with pytest.raises(shardwise.MetadataError, match=r"odd.*_FillValue"):
         ours(tmp_path, drop_variables="nameless")
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"mode": "r", "cache_members": False},
+        {"use_zarr_fill_value_as_mask": True},
+        {"use_zarr_fill_value_as_mask": False},
+    ],
+    ids=str,
+)
+def test_the_keywords_of_xarrays_own_engine(folder, version, options):
+    options |= {"zarr_format": version, "mask_and_scale": False}
+    expected = xr.open_dataset(folder, engine="zarr", **options)
+    xr.testing.assert_identical(ours(folder, **options), expected)
+    with pytest.raises(FileNotFoundError, match=f"is Zarr v{version}"):
+        ours(folder, zarr_format=5 - version)
+    with pytest.raises(ValueError, match="only reads"):
+        ours(folder, mode="w")
+
+
+def test_whatever_zarr_takes_for_a_store(folder, tmp_path):
+    archive = shutil.make_archive(tmp_path / "all", "zip", folder)
+    expected = xr.open_dataset(folder, engine="zarr")
+    for store in (
+        zarr.storage.LocalStore(folder),
+        fsspec.get_mapper(folder),
+        f"zip::file://{archive}",
+    ):
+        xr.testing.assert_identical(xr.open_dataset(store, engine="shardwise"), expected)
+    opened = xr.backends.ZarrStore.open_group(folder, group="a/coarse")
+    assert [*ours("unused", store=opened).data_vars] == ["mean"]
+
+
+def test_a_group_below_a_folder_that_is_none(tmp_path):
+    weather().to_zarr(tmp_path / "a", consolidated=False)
+    expected = xr.open_zarr(tmp_path, group="a", consolidated=False)
+    xr.testing.assert_identical(ours(tmp_path, group="a", consolidated=False), expected)
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype", "stored"),
+    [
+        ([1, 2], "f4", None),
+        ([1e20, 2], "f4", 1e20),
+        ([-9999, 2], "f8", -9999),
+        ([np.nan, 2], "f4", "NaN"),
+        ([-1, 2], "i2", -1.0),
+        (["n/a", "b"], "U3", "n/a"),
+        ([b"n/a", b"b"], "S3", "n/a"),
+        ([b"ab", b"b"], "S3", "YWI="),
+    ],
+)
+def test_odd_fill_values(tmp_path, values, dtype, stored):
+    arguments = {"dimension_names": ["x"], "attributes": {"_FillValue": stored}}
+    shardwise.create_group(tmp_path).create_array("a", data=values, dtype=dtype, **arguments)
+    assert ours(tmp_path).a.isnull().values.tolist() == [stored is not None, False]
+
+
+def test_create_array_keeps_the_dimension_names_of_a_data_array(tmp_path):
+    heat = weather().heat
+    assert shardwise.create_array(tmp_path / "a", data=heat).dimension_names == heat.dims
+    assert shardwise.create_array(tmp_path / "b", data=heat, dimension_names=None).ndim == 3
+    assert not shardwise.create_array(
+        tmp_path / "c", data=heat[0], shape=heat.shape
+    ).dimension_names

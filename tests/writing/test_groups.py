@@ -5,6 +5,7 @@ import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 import zarr
 
@@ -313,3 +314,51 @@ def test_a_denial_inside_the_opened_group_is_not_the_end_of_the_hierarchy(server
         member.attrs["a"] = 1
     # Whoever opens the member itself may have no rights above it.
     shardwise.open_group(f"{url}/member", "r+", storage_options=options).attrs["b"] = 2
+
+
+def test_deleting_a_member(writable):
+    url, options = writable
+    root = shardwise.create_group(url, storage_options=options, max_age=60)
+    for name in "a/x", "a/y", "ab", "b":
+        root.create_array(name, data=[1, 2], chunks=1, shards=None)[0]
+    shardwise.consolidate_metadata(url, storage_options=options)
+    del root["a/x"], root["b"]
+    assert (root.keys(), root["a"].keys()) == (["a", "ab"], ["y"])
+    del root["a"]
+    assert shardwise.open_group(url, storage_options=options).keys() == root.keys() == ["ab"]
+    assert root.create_array("b", shape=2, dtype="i8", chunks=1, shards=None)[0] == 0
+    with pytest.raises(KeyError, match="'a'"):
+        del root["a"]
+
+
+@pytest.mark.parametrize("version", [2, 3])
+async def test_deleting_leaves_nothing_and_takes_nothing_else(tmp_path, version):
+    theirs = zarr.create_group(tmp_path / "root", zarr_format=version)
+    theirs.create_array("a/b", data=np.arange(3))
+    zarr.consolidate_metadata(tmp_path / "root")
+    create(tmp_path / "elsewhere", data=1)
+    (tmp_path / "root/link").symlink_to(tmp_path / "elsewhere")
+    (tmp_path / "root/notes").mkdir()
+    before, root = files(tmp_path / "elsewhere"), await shardwise.aio.open(tmp_path / "root", "r+")
+    for name in "", "..", "../elsewhere", "notes", "a/b/c":
+        with pytest.raises(shardwise.ShardwiseError):
+            await root.delitem(name)
+    with pytest.raises(shardwise.errors.ReadOnlyError):
+        del shardwise.open_group(tmp_path / "root")["a"]
+    await root.delitem("a")
+    await root.delitem("link")
+    assert [path.name for path in (tmp_path / "root").iterdir() if path.is_dir()] == ["notes"]
+    assert files(tmp_path / "elsewhere") == before
+    assert not [*zarr.open_consolidated(tmp_path / "root")]
+
+
+def test_no_array_opens_half_deleted(server):
+    url, options = server.s3()
+    root = shardwise.create_group(url, storage_options=options)
+    root.create_array("a/b", data=[1, 2], chunks=1, shards=None)
+    server.take_log()
+    del root["a"]
+    deleted = [
+        request.key.endswith(".json") for request in server.log if request.method == "DELETE"
+    ]
+    assert deleted == [True, True, False, False]

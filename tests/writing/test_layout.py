@@ -90,3 +90,17 @@ def test_either_may_be_given_and_the_other_follows():
 
 def test_an_item_larger_than_the_aim_is_a_chunk():
     assert automatic((100, 100), "complex128", chunk_bytes=4)[0] == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("shape", "given", "chunks", "shards"),
+    [
+        ((9, 7), {"chunks": (1, -1), "shards": None}, (1, 7), None),
+        ((9, 0), {"chunks": -1, "shards": -1}, (9, 1), (9, 1)),
+        ((9, 7), {"chunks": (2, 3), "shards": (4, -1)}, (2, 3), (4, 9)),
+        ((8, 101), {"shards": (1, -1), "chunk_bytes": 10}, (1, 10), (1, 110)),
+    ],
+)
+def test_minus_one_is_the_whole_axis(tmp_path, shape, given, chunks, shards):
+    array = shardwise.create_array(tmp_path, shape=shape, dtype="u1", **given)
+    assert (array.chunks, array.shards) == (chunks, shards)

@@ -24,6 +24,10 @@ class Group(AsyncNode[GroupHandle]):
         """The array or group at a path such as "labels/0". Raises a `KeyError`."""
         return wrap(await self._handle.store.call(self._handle.member(path)))
 
+    async def delitem(self, path: str) -> None:
+        """Delete an array, or a group with all that it holds. Raises a `KeyError`."""
+        await call(self._handle.delete(path))
+
     async def keys(self) -> list[str]:
         """The names of the arrays and groups directly in this one, sorted."""
         return [*await call(self._handle.children())]

@@ -6,6 +6,7 @@ from typing import Any
 
 from numpy.typing import ArrayLike, DTypeLike, NDArray
 
+from shardwise.api import dask_writes
 from shardwise.api.appender import Appender
 from shardwise.api.dask_blocks import to_dask
 from shardwise.api.html import array_html
@@ -18,7 +19,7 @@ from shardwise.handles.appender import AppenderHandle
 from shardwise.handles.array import ArrayHandle
 from shardwise.handles.batch_block import BlockingBatch
 from shardwise.handles.properties import ArrayProperties
-from shardwise.plan.selection import Mode
+from shardwise.plan.selection import Mode, Selection
 from shardwise.plan.values import rows_of
 
 
@@ -105,9 +106,8 @@ class Array(Node[ArrayHandle], ArrayProperties):
         return to_dask(self, chunks)
 
     def write(self, selection: Any, values: ArrayLike, *, progress: Progress = False) -> None:
-        """`array[selection] = values`."""
-        if rest := self._handle.begin_write(self._handle.select(selection), values, progress):
-            block(rest)
+        """`array[selection] = values`. A dask array is computed and stored shard by shard."""
+        _write(self._handle, self._handle.select(selection), values, progress)
 
     def batch(self) -> contextlib.AbstractContextManager[None]:
         """Hold back the writes to this object in the block, then write each shard once.
@@ -144,5 +144,11 @@ class Indexer:
         return self._handle.read_blocking([self._handle.select(selection, self._mode)])[0]
 
     def __setitem__(self, selection: Any, values: ArrayLike) -> None:
-        if rest := self._handle.begin_write(self._handle.select(selection, self._mode), values):
-            block(rest)
+        _write(self._handle, self._handle.select(selection, self._mode), values, False)
+
+
+def _write(handle: ArrayHandle, selection: Selection, values: Any, progress: Progress) -> None:
+    if (lazy := dask_writes.large_dask_array(handle, selection, values)) is not None:
+        dask_writes.assign(handle, selection, lazy, progress, lambda it: Array(it).to_dask())
+    elif rest := handle.begin_write(selection, values, progress):
+        block(rest)

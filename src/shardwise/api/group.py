@@ -25,6 +25,9 @@ class Group(Node[GroupHandle]):
     def __getitem__(self, path: str) -> "Array | Group":
         return wrap(self._handle.store.block(self._handle.member(path)))
 
+    def __delitem__(self, path: str) -> None:
+        block(self._handle.delete(path))
+
     def get(self, path: str, default: Any = None) -> Any:
         with contextlib.suppress(NoSuchMemberError):
             return self[path]

@@ -1,6 +1,6 @@
 """What a read does with the chunks that it finds: decode them into arrays, or hand them over."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -34,6 +34,8 @@ class Context(NamedTuple):
     budget: Budget
     advance: Callable[[float], None] | None = None
     """Takes the share of a tile that was just done."""
+    missing: set[Position] | None = None
+    """Takes the objects that do not exist."""
 
 
 class Decode(Demand):
@@ -52,6 +54,10 @@ class Decode(Demand):
     def absent(self, entries: Ints) -> None:
         self._part.fill(entries, self._metadata.fill)
         self._done(entries)
+
+    def lacks(self, positions: Iterable[Position]) -> None:
+        if self._context.missing is not None:
+            self._context.missing.update(positions)
 
     def reduce(self, found: Located, label: str | None) -> Located:
         worth_trimming = self._codec.raw and self.work >= LARGE and len(found.entries)

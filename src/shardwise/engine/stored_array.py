@@ -93,11 +93,15 @@ class StoredArray:
     # Values
 
     def _demands(
-        self, wanted: Wanted, advance: Advance, pattern: Pattern = Pattern.NONE
+        self,
+        wanted: Wanted,
+        advance: Advance,
+        pattern: Pattern = Pattern.NONE,
+        missing: set[Position] | None = None,
     ) -> tuple[Iterable[Demand], int]:
         count, parts = self._tiling.parts(wanted)
         per_tile = advance and (lambda share: advance(share / count))
-        context = Context(self._source.objects, self._tiling, self.budget, per_tile)
+        context = Context(self._source.objects, self._tiling, self.budget, per_tile, missing)
         if self._cache and (visit := self._cache.visit(wanted, count, pattern)):
             return map(functools.partial(CachingDecode, context, visit), parts), count
         return map(functools.partial(Decode, context), parts), count
@@ -107,17 +111,26 @@ class StoredArray:
         """Old OME-Zarr has its chunks in folders without saying so. Only a chunk can tell."""
         return self.metadata.separator_is_assumed and not self._source.any_found
 
-    async def read(self, wanted: Wanted, advance: Advance = None, foreseen: bool = False) -> None:
-        """A `foreseen` read is one of many that the caller itself makes ahead of their use."""
+    async def read(
+        self,
+        wanted: Wanted,
+        advance: Advance = None,
+        foreseen: bool = False,
+        missing: set[Position] | None = None,
+    ) -> None:
+        """A `foreseen` read is one of many that the caller itself makes ahead of their use.
+
+        `missing` takes the objects that turn out not to exist; for certain only if `foreseen`.
+        """
         source = self._source
         if (strides := self._strides) and not foreseen and not self._may_be_nested:
             if not advance and strides.take(wanted):
                 return
             async with strides.step(wanted) as pattern:
                 if advance or pattern is Pattern.NONE or not await strides.gather(wanted):
-                    await source.read(*self._demands(wanted, advance, pattern))
+                    await source.read(*self._demands(wanted, advance, pattern, missing))
         else:
-            await source.read(*self._demands(wanted, advance))
+            await source.read(*self._demands(wanted, advance, missing=missing))
         if source.objects.metadata.separator_is_assumed and not source.any_found:
             nested = open_source(self.store, self.metadata.nested(), self.budget, self.options)
             count, parts = self._tiling.parts(wanted)

@@ -12,6 +12,7 @@ from shardwise.errors import MetadataError
 from shardwise.format import dtypes, layout
 from shardwise.format.documents import Document, extension, lengths
 from shardwise.format.dtypes import Array, DType
+from shardwise.format.layout import Shape
 
 ShapeLike: TypeAlias = int | Sequence[int]
 Codec: TypeAlias = str | Mapping[str, Any]
@@ -44,17 +45,7 @@ def array_document(
     (chunk_bytes,) = as_shape(chunk_bytes, "chunk_bytes", 1, 1)
     (chunks_per_shard,) = as_shape(chunks_per_shard, "chunks_per_shard", 1, 1)
     data_type = dtypes.to_v3(dtype)
-    outer = (
-        None if shards is None or _is_auto(shards) else as_shape(shards, "shards", 1, len(shape))
-    )
-    if not _is_auto(chunks):
-        inner = as_shape(chunks, "chunks", 1, len(shape))
-    elif outer is not None:
-        inner = layout.chunks_within(outer, dtype.itemsize, chunk_bytes)
-    else:
-        inner = layout.auto_chunks(shape, dtype.itemsize, chunk_bytes)
-    if _is_auto(shards):
-        outer = layout.auto_shards(shape, inner, chunks_per_shard)
+    inner, outer = _grids(shape, dtype, chunks, shards, chunk_bytes, chunks_per_shard)
     if index_location not in ("start", "end"):
         raise MetadataError(f"index_location must be 'start' or 'end', not {index_location!r}")
 
@@ -76,16 +67,46 @@ def array_document(
     return document
 
 
+def _grids(
+    shape: Shape, dtype: DType, chunks: Any, shards: Any, chunk_bytes: int, chunks_per_shard: int
+) -> tuple[Shape, Shape | None]:
+    """The shapes of a chunk and of a shard. -1 is the whole axis."""
+    wholes = [max(1, length) for length in shape]
+    outer = None if shards is None or _is_auto(shards) else _sides(shards, "shards", len(shape))
+    if not _is_auto(chunks):
+        given = _sides(chunks, "chunks", len(shape))
+        inner = tuple(whole if side == -1 else side for side, whole in zip(given, wholes))
+    elif outer is not None:
+        inner = layout.chunks_within(outer, dtype.itemsize, chunk_bytes, shape)
+    else:
+        inner = layout.auto_chunks(shape, dtype.itemsize, chunk_bytes)
+    if _is_auto(shards):
+        return inner, layout.auto_shards(shape, inner, chunks_per_shard)
+    return inner, outer and tuple(
+        -(-whole // chunk) * chunk if side == -1 else side
+        for side, chunk, whole in zip(outer, inner, wholes)
+    )
+
+
+def _sides(value: Any, what: str, rank: int) -> Shape:
+    sides = _integers(value, what, rank)
+    lengths([1 if side == -1 else side for side in sides], what, 1, rank)
+    return tuple(sides)
+
+
 def as_shape(value: Any, what: str, least: int, rank: int | None = None) -> tuple[int, ...]:
+    return lengths(_integers(value, what, rank), what, least, rank)
+
+
+def _integers(value: Any, what: str, rank: int | None) -> list[int]:
     """A lone integer stands for every axis."""
     try:
         given = [*value] if np.iterable(value) else [value] * (1 if rank is None else rank)
         if any(isinstance(n, bool) for n in given):  # h5py's `chunks=True` must not mean 1
             raise TypeError
-        found = [operator.index(n) for n in given]
+        return [operator.index(n) for n in given]
     except TypeError:
         raise MetadataError(f"{what} must be whole numbers, not {value!r:.80}") from None
-    return lengths(found, what, least, rank)
 
 
 def _is_auto(value: object) -> bool:

@@ -18,10 +18,13 @@ def auto_shards(shape: Shape, chunks: Shape, chunks_per_shard: int) -> Shape:
     return tuple(n * c for n, c in zip(_tile(counts, chunks_per_shard, table=False), chunks))
 
 
-def chunks_within(shards: Shape, itemsize: int, chunk_bytes: int) -> Shape:
-    """Automatic chunks that divide a given shard."""
-    wishes = auto_chunks(shards, itemsize, chunk_bytes)
-    return tuple(_nearest_divisor(length, wish) for length, wish in zip(shards, wishes))
+def chunks_within(shards: Shape, itemsize: int, chunk_bytes: int, shape: Shape = ()) -> Shape:
+    """Automatic chunks that divide a given shard. Where that is -1, it is as long as `shape`."""
+    room = tuple(max(1, shape[axis]) if side == -1 else side for axis, side in enumerate(shards))
+    wishes = auto_chunks(room, itemsize, chunk_bytes)
+    return tuple(
+        wish if side == -1 else _nearest_divisor(side, wish) for side, wish in zip(shards, wishes)
+    )
 
 
 def _room(shape: Shape) -> Shape:

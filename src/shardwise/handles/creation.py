@@ -64,6 +64,8 @@ class NewArray:
         rest["attributes"] = checked_attributes(rest.get("attributes"))
         if data is None and (shape is None or dtype is None):
             raise InvalidArgumentError(f"{store.url}: give both shape and dtype, or data")
+        if "dimension_names" not in rest and (names := _names_in(data, shape)):
+            rest["dimension_names"] = names
         try:
             if "chunk_bytes" in rest:
                 rest["chunk_bytes"] = parse_size(rest["chunk_bytes"], "chunk_bytes")
@@ -97,6 +99,14 @@ class NewArray:
         ):
             await rest
         return array
+
+
+def _names_in(data: Any, shape: ShapeLike | None) -> tuple[str, ...] | None:
+    """Those of an xarray object, unless it is broadcast to more axes."""
+    names = getattr(data, "dims", None)
+    if not (isinstance(names, tuple) and all(isinstance(name, str) for name in names)):
+        return None
+    return names if shape is None or np.size(shape) == len(names) else None
 
 
 def _try_out(metadata: ArrayMetadata) -> None:

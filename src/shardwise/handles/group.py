@@ -7,14 +7,19 @@ from collections.abc import Coroutine, Mapping
 from typing import Any
 
 from shardwise.engine.options import Options
-from shardwise.errors import AlreadyExistsError, InvalidArgumentError, NoSuchMemberError
+from shardwise.errors import (
+    AlreadyExistsError,
+    InvalidArgumentError,
+    MetadataError,
+    NoSuchMemberError,
+)
 from shardwise.format import documents
 from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
 from shardwise.handles.array import ArrayHandle
 from shardwise.handles.creation import ArrayArguments, NewArray, group_document
 from shardwise.handles.node import NodeHandle
-from shardwise.nodes.creating import create
+from shardwise.nodes.creating import create, remove
 from shardwise.nodes.files import naming
 from shardwise.nodes.finding import children, find
 from shardwise.traffic.folder import StoreFolder
@@ -106,6 +111,13 @@ class GroupHandle(NodeHandle):
             raise AlreadyExistsError(f"{found.store.url}: is an array, not a group")
         return found
 
+    async def delete(self, name: str) -> None:
+        store = self._child_to_change(name)
+        with contextlib.suppress(MetadataError):  # a damaged node can go too
+            if await find(store, consolidated_too=False) is None:
+                raise NoSuchMemberError(f"{self.store.url} has no array or group {name!r}")
+        await remove(store)
+
     def _path(self, name: str) -> str:
         if not isinstance(name, str):
             raise InvalidArgumentError(
@@ -114,15 +126,19 @@ class GroupHandle(NodeHandle):
         return name.strip("/")
 
     def _new_child(self, name: str) -> StoreFolder:
-        self.check_writable()
-        self.store.check_still_there()
-        url, parts = self.store.url, self._path(name).split("/")
+        store, url = self._child_to_change(name), self.store.url
         if self.document["zarr_format"] == 2:
             raise InvalidArgumentError(f"{url}: a Zarr v2 group cannot hold new v3 nodes")
-        if any(
-            p in documents.METADATA_NAMES or p.startswith("__") or not p.strip(".") for p in parts
-        ):
+        if any(part.startswith("__") for part in name.split("/")):
             raise InvalidArgumentError(f"{url}: Zarr allows no node named {name!r}")
+        return store
+
+    def _child_to_change(self, name: str) -> StoreFolder:
+        self.check_writable()
+        self.store.check_still_there()
+        parts = self._path(name).split("/")
+        if any(part in documents.METADATA_NAMES or not part.strip(".") for part in parts):
+            raise InvalidArgumentError(f"{self.store.url}: Zarr allows no node named {name!r}")
         return self.store.child("/".join(parts))
 
     async def _make_parents(self, name: str) -> None:

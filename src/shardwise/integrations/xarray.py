@@ -1,6 +1,7 @@
 """The backend behind `xarray.open_dataset(url, engine="shardwise")` and `open_datatree`."""
 
-from collections.abc import Iterable
+import importlib.util
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 import xarray
@@ -8,16 +9,16 @@ from xarray.backends import AbstractDataStore, BackendEntrypoint, StoreBackendEn
 
 from shardwise.api.node import block
 from shardwise.concurrency.tasks import each, gather
-from shardwise.errors import InvalidArgumentError
+from shardwise.errors import InvalidArgumentError, NotFoundError
 from shardwise.handles.array import ArrayHandle
 from shardwise.handles.group import GroupHandle
 from shardwise.handles.opening import open_group
 from shardwise.integrations.xarray_variables import LazyValues, Member, visible
+from shardwise.nodes.finding import node_folder
+from shardwise.store.registry import is_supported
+from shardwise.traffic.folder import StoreFolder, resolve
 
-_OPTIONS = (
-    *("storage_options", "max_memory", "max_overfetch"),
-    *("cache_bytes", "max_age", "cache_dir", "cache_dir_bytes"),
-)
+_OPTIONS = ("cache_bytes", "cache_dir", "cache_dir_bytes", "max_age", "max_memory", "max_overfetch")
 
 
 class _Contents(AbstractDataStore):
@@ -44,15 +45,45 @@ class _Contents(AbstractDataStore):
 
 
 async def _walk(
-    group: GroupHandle, path: str, dropped: set[str], recursive: bool
+    group: GroupHandle, path: str, dropped: set[str], recursive: bool, as_mask: bool | None
 ) -> dict[str, _Contents]:
     nodes = await group.members()
-    arrays = {n: Member(a) for n, a in nodes if isinstance(a, ArrayHandle) and n not in dropped}
+    arrays = {
+        n: Member(a, as_mask) for n, a in nodes if isinstance(a, ArrayHandle) and n not in dropped
+    }
     found = {path or "/": _Contents(group, arrays)}
     below = [(name, node) for name, node in nodes if recursive and isinstance(node, GroupHandle)]
-    for more in await gather(lambda it: _walk(it[1], f"{path}/{it[0]}", dropped, True), below):
+    for more in await gather(
+        lambda it: _walk(it[1], f"{path}/{it[0]}", dropped, True, as_mask), below
+    ):
         found |= more
     return found
+
+
+def _folder(url: Any, storage_options: Mapping[str, Any] | None) -> StoreFolder:
+    """Mappings, and URLs that only fsspec knows, are reached through zarr-python."""
+    is_foreign = isinstance(url, Mapping) or (isinstance(url, str) and not is_supported(url))
+    if is_foreign and importlib.util.find_spec("zarr"):
+        from zarr.core.sync import sync
+        from zarr.storage._common import make_store_path
+
+        given = dict(storage_options) if storage_options else None
+        return resolve(sync(make_store_path(url, mode="r", storage_options=given)))
+    return node_folder(resolve(url, storage_options))
+
+
+async def _top(
+    folder: StoreFolder, group: str, consolidated: bool | None, options: Mapping[str, Any]
+) -> GroupHandle:
+    try:
+        root = await open_group(folder, "r", consolidated, options)
+    except NotFoundError:
+        if not group:
+            raise
+        return await open_group(folder.child(group), "r", consolidated, options)
+    if not isinstance(top := await root.member(group), GroupHandle):
+        raise InvalidArgumentError(f"{top.store.url}: is an array, not a group")
+    return top
 
 
 def _open(
@@ -62,16 +93,28 @@ def _open(
     group: str | None = None,
     consolidated: bool | None = None,
     drop_variables: str | Iterable[str] | None = None,
+    mode: str = "r",
+    zarr_format: int | None = None,
+    use_zarr_fill_value_as_mask: bool | None = None,
+    store: Any = None,
+    engine: object = None,
+    cache_members: bool = True,
     **decoding: Any,
 ) -> dict[str, xarray.Dataset]:
+    """It takes the keywords of `engine="zarr"`, though the last two change nothing here."""
+    if mode not in ("r", "r+", "a", "a-"):
+        raise InvalidArgumentError(f"this engine only reads, so mode cannot be {mode!r:.20}")
     dropped = {drop_variables} if isinstance(drop_variables, str) else set(drop_variables or ())
     options = {name: decoding.pop(name) for name in _OPTIONS if name in decoding}
+    if store:  # a `ZarrStore` of xarray's, which is open at its group
+        url, group = store.zarr_group.store_path, None
+    folder = _folder(url, decoding.pop("storage_options", None))
 
     async def fetch() -> dict[str, _Contents]:
-        root = await open_group(url, "r", consolidated, options)
-        if not isinstance(top := await root.member(group or ""), GroupHandle):
-            raise InvalidArgumentError(f"{top.store.url}: is an array, not a group")
-        groups = await _walk(top, "", dropped, recursive)
+        top = await _top(folder, (group or "").strip("/"), consolidated, options)
+        if zarr_format not in (None, found := top.document["zarr_format"]):
+            raise NotFoundError(f"{top.store.url}: is Zarr v{found}, not v{zarr_format}")
+        groups = await _walk(top, "", dropped, recursive, use_zarr_fill_value_as_mask)
         times = bool(decoding.get("decode_times", True))
         needed = [it for contents in groups.values() for it in contents.needed_at_once(times)]
         await each(lambda it: it[0].fetch_ahead(whole=it[1]), needed)

@@ -4,6 +4,7 @@ https://docs.xarray.dev/en/stable/internals/zarr-encoding-spec.html
 """
 
 import base64
+import contextlib
 import struct
 from collections.abc import Mapping
 from typing import Any
@@ -61,7 +62,9 @@ class LazyValues(BackendArray):
 
 
 class Member:
-    def __init__(self, handle: ArrayHandle) -> None:
+    """`fill_as_mask` says whether the fill value marks missing data. It does in Zarr v2."""
+
+    def __init__(self, handle: ArrayHandle, fill_as_mask: bool | None) -> None:
         array = aio.Array(handle)
         self.values, self.dimensions = LazyValues(handle), _dimensions(array, handle.document)
         self.attributes = dict(array.attrs) if array.zarr_format == 3 else visible(array.attrs)
@@ -74,15 +77,16 @@ class Member:
         }
         if array.dtype.kind == "T":
             self._encoding["dtype"] = array.dtype
-        # In version 2 the fill value also marks missing data; version 3 has an attribute for that.
         if array.zarr_format == 2:
             self.attributes.pop(DIMENSIONS, None)
+        if array.zarr_format == 2 if fill_as_mask is None else fill_as_mask:
             if handle.document.get("fill_value") is not None:
                 self.attributes["_FillValue"] = array.fill_value
-        else:
+            return
+        if array.zarr_format == 3:
             self._encoding["fill_value"] = array.fill_value
-            if "_FillValue" in self.attributes:
-                self.attributes["_FillValue"] = _missing_value(array)
+        if self.attributes.get("_FillValue") is not None:
+            self.attributes["_FillValue"] = _missing_value(array)
 
     def variable(self) -> Any:
         whole = self.values.whole
@@ -107,23 +111,35 @@ def _dimensions(array: aio.Array, document: Mapping[str, Any]) -> tuple[str, ...
 
 
 def _missing_value(array: aio.Array) -> Any:
-    """xarray stores bytes, and floats as little-endian doubles, in base64."""
+    """xarray stores bytes, and floats as little-endian doubles, in base64. Others do not."""
 
-    def number(part: Any) -> float:
-        if isinstance(part, str):
-            (part,) = struct.unpack("<d", base64.b64decode(part))
-        return float(part)
+    def number(part: Any) -> Any:
+        if isinstance(part, str) and part not in ("NaN", "nan", "Infinity", "-Infinity"):
+            return struct.unpack("<d", base64.b64decode(part))[0]
+        return np.asarray(float(part), np.finfo(array.dtype).dtype)[()]
 
     value, kind = array.attrs["_FillValue"], array.dtype.kind
     try:
         if kind == "c":
             return complex(*map(number, value))
-        if kind in "SO":
-            return base64.b64decode(value)
         if kind == "f":
             return number(value)
-        return int(value) if kind in "iu" else value
-    except (TypeError, ValueError, struct.error) as error:
+        if kind == "O":
+            return base64.b64decode(value)
+        if kind == "S":
+            return _bytes_meant(value, array.dtype)
+        if kind in "UT":
+            return np.asarray(str(value), array.dtype)[()]
+        return {"i": int, "u": int, "b": bool}.get(kind, lambda it: it)(value)
+    except (OverflowError, TypeError, ValueError, struct.error) as error:
         raise MetadataError(
             f"{array.url}: the attribute _FillValue, {value!r:.80}, does not suit {array.dtype}"
         ) from error
+
+
+def _bytes_meant(text: str, dtype: np.dtype[Any]) -> bytes:
+    """xarray writes base64, though it reads the text as it stands. That is second best."""
+    with contextlib.suppress(ValueError):
+        if len(decoded := base64.b64decode(text, validate=True)) <= dtype.itemsize:
+            return decoded
+    return bytes(np.asarray(text, dtype)[()])

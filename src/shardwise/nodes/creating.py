@@ -1,4 +1,4 @@
-"""Making a node, in place of what is there if need be. Runs on the runtime's loop."""
+"""Making a node, in place of what is there if need be, and removing one. Runs on the loop."""
 
 import asyncio
 import contextlib
@@ -83,6 +83,28 @@ async def create(
         await outlast(put_in_place())
 
 
+async def remove(store: StoreFolder) -> None:
+    """A node and all below it. No array is left that opens with some of its chunks gone."""
+    await check_ancestors(store)
+
+    async def take_away() -> None:
+        try:
+            if not (disk := store.features.disk):
+                await erase(store)
+            elif os.path.islink(store.url):  # what it points to is not ours to remove
+                await store.channel.delete(store.prefix)
+            else:
+                aside = (store.parent() or store).child(scratch_name())
+                await runtime.current().work(disk.move, store.prefix, aside.prefix)
+                await erase_scratch(aside)
+        finally:
+            note_change(store)
+            for zarr_format in 3, 2:
+                await tell_ancestors(store, zarr_format, replaced=True)
+
+    await outlast(take_away())
+
+
 async def what_is_in_the_way(store: StoreFolder, node_type: str, overwrite: bool) -> set[str]:
     """The names that show data in a folder. Raises unless that data may be erased."""
     # Chunks without metadata count too: they would show through as the new array's values.
@@ -155,7 +177,11 @@ async def erase(store: StoreFolder, keep: str | None = None) -> None:
         await runtime.current().work(disk.clear, store.prefix, keep)
     else:
         keys = [entry.key async for entry in store.list()]
-        await each(store.delete, [key for key in keys if key.partition("/")[0] != keep])
+        keys = [key for key in keys if key.partition("/")[0] != keep]
+        # First, so that no array opens half gone.
+        metadata = {key for key in keys if key.rpartition("/")[2] in documents.METADATA_NAMES}
+        await each(store.delete, sorted(metadata))
+        await each(store.delete, [key for key in keys if key not in metadata])
 
 
 async def erase_scratch(store: StoreFolder) -> None:

@@ -1,6 +1,7 @@
 """What a reader wants of a tile, and the two steps that every source takes for it."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -54,6 +55,9 @@ class Demand(ABC):
 
     @abstractmethod
     def present(self, found: Located, held: Handle) -> None: ...
+
+    def lacks(self, positions: Iterable[Position]) -> None:  # noqa: B027
+        """These objects do not exist. Their entries come to `absent` as well."""
 
     def reduce(self, found: Located, label: str | None) -> Located:
         """The bytes that really have to be fetched, of the version that has this label."""

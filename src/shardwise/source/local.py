@@ -85,6 +85,7 @@ class LocalSource(Source):
     def _read_object(self, demand: Demand, position: Position, entries: Ints, cells: Ints) -> None:
         self._counts.requests += 1
         if (file := self._open(position)) is None:
+            demand.lacks([position])
             return deliver(demand, NOTHING, entries, None)
         size = self._opening if self._opening >= LEASED_INDEX else 0
         with file, self._budget.lease(Use.OPEN, size):
@@ -129,6 +130,7 @@ class LocalSource(Source):
         sizes = np.array([-1 if body is None else len(body) for body in bodies])
         if missing := np.flatnonzero(sizes < 0).tolist():
             self._store.check_absent(self._folder, map(keys.__getitem__, missing))
+            demand.lacks(map(positions.__getitem__, missing))
         data, entries = b"".join(filter(None, bodies)), np.arange(len(cells))
         self.any_found |= len(missing) < len(keys)
         self._counts.requests += len(bodies)

@@ -238,6 +238,7 @@ class RemoteSource(Source):
     def _locate(self, demand: Demand, index: ShardIndex) -> tuple[Located, Ints]:
         entries = np.arange(len(demand.cells))
         if not index.exists:
+            demand.lacks([demand.tile])
             return NOTHING, entries
         rows = self.objects.rows(demand.tile, index, demand.cells)
         return locate(demand, entries, rows, index.label)
@@ -315,11 +316,13 @@ class RemoteSource(Source):
             data, start, info = await self._channel.fetch(key, start, stop, insist=insist)
         except NotFoundError:
             return await self._note_absence(position, asked), None
-        size = start + len(data) if info.size is None and not sharding.at_start else info.size
+        at_end = not sharding.at_start and start >= 0
+        size = start + len(data) if info.size is None and at_end else info.size
         rows = self.objects.open_up(position, BufferHandle(data))[1].rows
-        index = self._noted(ShardIndex(rows, size, info.version), asked, len(data))
+        about = size or int(rows[:, 1].clip(0).sum()) + sharding.index_size
+        index = self._noted(ShardIndex(rows, size, info.version), asked, about)
         await self._keep_index(position, index)
-        return index, BufferHandle(data, info.version, start)
+        return index, BufferHandle(data, info.version, start) if start >= 0 else None
 
     def _noted(self, index: ShardIndex, asked: Moment, fetched: int) -> ShardIndex:
         self.any_found = True

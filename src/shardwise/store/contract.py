@@ -47,7 +47,7 @@ class Reply(ABC):
     info: ObjectInfo
     """Of the whole object."""
     start: int
-    """Where in the object the body begins."""
+    """Where in the object the body begins. Negative, from the end, if a store cannot tell."""
 
     @abstractmethod
     def stream(self) -> AsyncIterator[Buffer]:

@@ -42,13 +42,13 @@ def features_of(store: Store) -> Features:
     if isinstance(store, DeclaringStore):
         return store.features()
     address = None if store.url == Store.url else f"{type(store).__qualname__} {store.url}"
-    return Features(_SameObject(store), address)
+    return Features(SameObject(store), address)
 
 
-class _SameObject:
+class SameObject:
     """An `id` would not do: a cache outlives a store, and the next may get the same one."""
 
-    def __init__(self, store: Store) -> None:
+    def __init__(self, store: object) -> None:
         self.store, self._id = weakref.ref(store), id(store)
 
     def __hash__(self) -> int:
@@ -56,4 +56,4 @@ class _SameObject:
 
     def __eq__(self, other: object) -> bool:
         store = self.store()
-        return isinstance(other, _SameObject) and store is not None and store is other.store()
+        return isinstance(other, SameObject) and store is not None and store is other.store()

@@ -29,8 +29,12 @@ def scheme_of(url: str | os.PathLike[str]) -> str | None:
     return _split(os.fspath(url))[0]
 
 
+def is_supported(url: str) -> bool:
+    return scheme_of(url) in (None, *_SCHEMES)
+
+
 def open_backend(
-    url: str | os.PathLike[str],
+    url: object,
     storage_options: Mapping[str, Any] | None = None,
     *,
     fsync: bool = False,
@@ -69,20 +73,20 @@ def _open_bucket(
             f"{kind.scheme}:// must be followed by a bucket's name; "
             "credentials and endpoints go in storage_options"
         )
-    return kind(bucket, options), _prefix(path)
+    return kind(bucket, options), key_prefix(path)
 
 
 def _open_web(scheme: str, rest: str, options: Mapping[str, Any], fsync: bool) -> tuple[Store, str]:
     from shardwise.store.http.store import HTTPStore  # aiohttp is slow to import
 
     _, authority, path, query, _ = _WEB.split(rest, maxsplit=1)
-    return HTTPStore(scheme, authority, query, options), _prefix(unquote(path))
+    return HTTPStore(scheme, authority, query, options), key_prefix(unquote(path))
 
 
 def _open_memory(rest: str, options: Mapping[str, Any], fsync: bool) -> tuple[Store, str]:
     _refuse_options("memory://", options)
     name, _, path = rest.partition("/")
-    return MemoryStore(name), _prefix(path)
+    return MemoryStore(name), key_prefix(path)
 
 
 def _open_file(rest: str, options: Mapping[str, Any], fsync: bool) -> tuple[Store, str]:
@@ -116,10 +120,10 @@ def _open_path(path: str, options: Mapping[str, Any], fsync: bool) -> tuple[Stor
     path = os.path.expanduser(path)
     # Only the file system knows where ".." leads after a symbolic link.
     path = os.path.realpath(path) if ".." in path else os.path.abspath(path)
-    return LocalStore("/", fsync), _prefix(path)
+    return LocalStore("/", fsync), key_prefix(path)
 
 
-def _prefix(path: str) -> str:
+def key_prefix(path: str) -> str:
     prefix = "/".join([part for part in path.split("/") if part not in ("", ".")])
     return prefix and check_key(prefix)
 

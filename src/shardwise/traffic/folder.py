@@ -2,8 +2,9 @@
 
 import asyncio
 import os
+import sys
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Protocol, TypeAlias, TypeVar
 
 from shardwise.concurrency import runtime
 from shardwise.errors import ConflictError, InvalidArgumentError, ReadOnlyError, TransientError
@@ -24,7 +25,16 @@ from shardwise.traffic.retry import Failures
 from shardwise.traffic.streams import Hinted, send_stream
 
 T = TypeVar("T")
-StoreLike: TypeAlias = str | os.PathLike[str] | Store
+
+
+class ZarrStore(Protocol):
+    """A `Store` or a `StorePath` of zarr-python, which need not be installed."""
+
+    @property
+    def read_only(self) -> bool: ...
+
+
+StoreLike: TypeAlias = str | os.PathLike[str] | Store | ZarrStore
 
 
 class StoreFolder(Store):
@@ -130,13 +140,25 @@ def resolve(
     fsync: bool = False,
     single_writer: bool = False,
 ) -> StoreFolder:
-    if not isinstance(url, Store):
+    if not (isinstance(url, Store) or is_zarrs(url)):
         return StoreFolder(*open_backend(url, storage_options, fsync=fsync), single_writer)
     if storage_options or fsync:
         raise InvalidArgumentError("storage_options and fsync go with a URL, not with a Store")
+    if not isinstance(url, Store):
+        from shardwise.store.zarr.translation import open_zarr_store
+
+        return StoreFolder(*open_zarr_store(url), single_writer)
     if isinstance(url, StoreFolder):
         return StoreFolder(url.backend, url.prefix, single_writer, url.top)
     return StoreFolder(url, "", single_writer)
+
+
+def is_zarrs(url: object) -> bool:
+    """Whether it is a store of zarr-python's, or a path in one."""
+    storage = sys.modules.get("zarr.storage")
+    return storage is not None and isinstance(
+        url, (sys.modules["zarr.abc.store"].Store, storage.StorePath)
+    )
 
 
 class _ResumingReply(Reply):

@@ -13,6 +13,7 @@ T = TypeVar("T")
 
 @dataclass(eq=False)
 class _Request(Generic[T]):
+    kind: Hashable
     item: T
     done: bool = False
     turn: "asyncio.Future[None] | None" = None
@@ -30,15 +31,18 @@ class Combiner(Generic[T]):
         self._queues: dict[Hashable, _Queue[T]] = {}
 
     async def submit(
-        self, key: Hashable, item: T, commit: Callable[[list[T]], Awaitable[None]]
+        self, key: Hashable, kind: Hashable, item: T, commit: Callable[[list[T]], Awaitable[None]]
     ) -> None:
-        """If the writer whose turn it is fails or is cancelled, the next one takes over."""
-        queue, request = self._queues.setdefault(key, _Queue()), _Request(item)
+        """Only items of one `kind` share a turn.
+
+        If the writer whose turn it is fails or is cancelled, the next one takes over.
+        """
+        queue, request = self._queues.setdefault(key, _Queue()), _Request(kind, item)
         queue.requests.append(request)
         try:
             async with queue.lock:
                 if not request.done:
-                    taken = [r for r in queue.requests if not r.done]
+                    taken = [r for r in queue.requests if not r.done and r.kind == kind]
                     try:
                         await self._take_turn(taken, commit)
                     except (CorruptDataError, MetadataError):  # which may be another's fault

@@ -27,6 +27,8 @@ class StoredShape(NamedTuple):
     """Whether the array has been appended to or resized before."""
     is_reserved: bool
     """Whether an appender may have stored values beyond the shape, which is about to grow."""
+    keeps_beyond: bool = False
+    """Whether what an existing object holds beyond the shape is to stay in any case."""
 
 
 Look = Callable[[], Awaitable[StoredShape]]
@@ -65,7 +67,8 @@ class EdgeWriter:
             expected = Expected(False, (await self._channel.head(key)).version)
         except NotFoundError:
             expected = Expected(absent=True)
-        if self._has_grown(part.tile, stored := await self._look_now()):
+        stored = await self._look_now()
+        if self._has_grown(part.tile, stored) or (stored.keeps_beyond and not expected.absent):
             await self._channel.require_swap(key)
             await self._writer.update(part)
         elif not await self._swap(part, size, among, expected, stored) and expected.version:

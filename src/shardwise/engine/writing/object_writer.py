@@ -23,6 +23,7 @@ from shardwise.source.demand import load
 from shardwise.source.source import Source
 from shardwise.store.blocking import Handle
 from shardwise.store.bucket.upload import MAX_PARTS, MIN_PART
+from shardwise.store.contract import NoConditionsError
 
 BUFFERED = 8 << 20  # decoded bytes; a larger shard is streamed
 AHEAD = CORES + 1  # batches of one shard that are encoded at a time
@@ -116,11 +117,21 @@ class ObjectWriter:
                 old = await self._old_chunks(position, file, newer)
                 if before_swap:
                     await before_swap()
-                # Not every store can delete on condition, so an emptied object is stored.
-                always = old is not None
+                # Not every store can delete on condition, and there an emptied object is stored.
+                deletes = self._channel.deletes_on_condition or self._channel.single_writer
+                always = old is not None and (newer is not None or not deletes)
                 batches = self.batches(part, old, keep=always and not self._objects.sharding)
                 expected = Expected(False, file.version) if file else Expected(absent=True)
-                await self._store(position, batches, streaming, expected, always)
+                if not await self._store(position, batches, streaming, expected, always) and file:
+                    await self._delete(key, file.version)
+
+    async def _delete(self, key: str, version: str | None) -> None:
+        try:
+            await self._channel.delete(key, version)
+        except NoConditionsError:
+            if not self._channel.single_writer:
+                raise
+            await self._channel.delete(key)
 
     async def _old_chunks(
         self, position: Position, file: Handle | None, newer: HeldChunks | None

@@ -44,10 +44,10 @@ class Writer:
         self.objects = ObjectWriter(source, budget, options)
         self._edges = look and EdgeWriter(source.objects, self.objects, look)
         self._combiner = runtime.current().shared(Combiner, Combiner[_Write])
-        place = store.features.identity, store.prefix, store.channel.single_writer
+        self._place = store.features.identity, store.prefix
         layout = source.objects.layout, self._metadata.shape
         empties = self.objects.keep_empty, self.objects.keep_objects
-        self._kind = place, layout, options.order, empties
+        self._kind = store.channel.single_writer, layout, options.order, empties
 
     async def write(self, wanted: Wanted, advance: Advance, all_out: bool) -> list[Position]:
         """As `StoredArray.write`."""
@@ -65,7 +65,7 @@ class Writer:
             write = _Write(part, self._covers(part), count, look)
             if not write.covers:
                 rewritten.append(part.tile)
-            await self._combiner.submit((self._kind, part.tile), write, self._commit)
+            await self._combiner.submit((self._place, part.tile), self._kind, write, self._commit)
 
         async def write_tile(part: Part) -> None:
             async with self._budget.lease(Use.WRITE, 3 * tiling.objects * metadata.object_bytes):

@@ -12,7 +12,7 @@ from urllib.parse import quote
 
 from shardwise.errors import AccessDeniedError, InvalidArgumentError, TransientError
 from shardwise.store import environment
-from shardwise.store.bucket import extension
+from shardwise.store.bucket import extension, forks
 from shardwise.store.bucket.conditions import Conditions
 from shardwise.store.bucket.failures import Failure, translate
 from shardwise.store.bucket.renewal import ForgivingProvider
@@ -67,7 +67,7 @@ class BucketClients(DeclaringStore):
         self._options = options = self._respell(options)
         check_options(self.url, options, self._known)
         self._forbidden_as_missing = is_on(options.pop("forbidden_as_missing", False))
-        self._given = repr((self.url, options, id(options.get("credential_provider"))))
+        self._given = repr((type(self), self.url, options, id(options.get("credential_provider"))))
         self._address = self._find_address()
         """Of the service, if it is not the provider's own. A store never moves."""
         if not str(self._address or "http://").startswith(("http://", "https://")):
@@ -164,7 +164,7 @@ class BucketClients(DeclaringStore):
         arguments = {**config, "client_options": options, "retry_config": retries}
         make = getattr(extension.obstore.store, self._client_class)
         try:
-            with extension.no_fork, environment.shown_to_obstore(self._environment):
+            with forks.no_fork, environment.shown_to_obstore(self._environment):
                 # A signature covers the path with Ceph's "tenant:bucket" escaped.
                 return make(quote(self._bucket), **arguments)
         except Exception as error:

@@ -7,41 +7,32 @@ and exceptions of its own, so none of them may be imported by name.
 
 import contextlib
 import ctypes
-import glob
 import importlib.util
 import os
 import shutil
 import sys
 import tempfile
-import threading
 from collections.abc import Iterator
 from importlib.machinery import ExtensionFileLoader
-from pathlib import Path
 from types import ModuleType
 from typing import IO
 
 import obstore as obstore
 
 from shardwise.errors import StoreError
-
-no_fork = threading.RLock()
-"""A fork waits for whoever holds this, so that no child inherits their work half done."""
+from shardwise.store.bucket import forks
 
 _NAME = "obstore._obstore"
 _FILE = str(sys.modules[_NAME].__file__)
 _MFD_CLOEXEC = 1
 
-_has_threads = False  # in this process, or in one that it was forked from
-_needs_copy = False
-
 
 def prepare(url: str) -> None:
-    global _has_threads, _needs_copy
-    _has_threads = True
-    if _needs_copy:
-        with no_fork:
+    forks.has_threads = True
+    if forks.needs_copy:
+        with forks.no_fork:
             globals()["obstore"] = _load_copy(url)
-            _needs_copy = False
+            forks.needs_copy = False
 
 
 def _load_copy(url: str) -> ModuleType:
@@ -94,21 +85,3 @@ def _load(path: str) -> ModuleType:
         sys.modules.update(theirs)
     vars(copy)["store"] = vars(copy)["_store"]  # the package's own only adds methods to these
     return copy
-
-
-def _before_fork() -> None:
-    global _has_threads
-    no_fork.acquire()
-    # Other code in this process may have used obstore too.
-    for file in [] if _has_threads else glob.glob("/proc/self/task/*/comm"):
-        with contextlib.suppress(OSError):
-            _has_threads |= Path(file).read_bytes().startswith(b"tokio-")
-
-
-def _in_child() -> None:
-    global _needs_copy
-    _needs_copy = _has_threads
-    no_fork.release()
-
-
-os.register_at_fork(before=_before_fork, after_in_parent=no_fork.release, after_in_child=_in_child)

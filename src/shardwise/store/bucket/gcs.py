@@ -16,7 +16,7 @@ from shardwise.store.contract import ExplainedDenialError
 from shardwise.store.remote import is_on
 
 _KEYS = ("bearer_token", "credential_provider", "service_account", "service_account_key")
-_KEY_VARIABLES = (
+KEY_VARIABLES = (
     "GOOGLE_BEARER_TOKEN",
     "GOOGLE_SERVICE_ACCOUNT",
     "GOOGLE_SERVICE_ACCOUNT_KEY",
@@ -77,7 +77,7 @@ class GCSStore(BucketStore):
         connection.anonymous_because = ""
         if is_on(config.get("skip_signature")) or config.keys() & _KEYS:
             return config
-        if "application_credentials" not in config and any(map(os.environ.get, _KEY_VARIABLES)):
+        if "application_credentials" not in config and any(map(os.environ.get, KEY_VARIABLES)):
             return config
         if login := config.get("application_credentials") or _login_file():
             if _kind_of_login(login) in (None, *_LOGINS_OF_OBSTORE):

@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from shardwise.concurrency import runtime
 from shardwise.errors import InvalidArgumentError, MissingExtraError
-from shardwise.store.bucket import extension, profiles
+from shardwise.store.bucket import extension, forks, profiles
 from shardwise.store.bucket.clients import METADATA_TIMEOUT, NO_CREDENTIALS, Connection
 from shardwise.store.bucket.failures import R2_REGION, Failure
 from shardwise.store.bucket.store import BucketStore
@@ -118,7 +118,7 @@ class S3Store(BucketStore):
         """What the AWS CLI's files say. Blocks, as it may run a program or call a service."""
         anonymous = 'For a public bucket, pass storage_options={"skip_signature": True}'
         try:
-            with extension.no_fork:  # a child would wait for ever on an import under way
+            with forks.no_fork:  # a child would wait for ever on an import under way
                 import boto3
                 from botocore.exceptions import BotoCoreError, ClientError
         except ImportError:
@@ -166,7 +166,7 @@ class S3Store(BucketStore):
     async def _relocate(self, client: Any, failure: Failure) -> bool:
         if not failure.wrong_region:
             return False
-        with extension.no_fork:
+        with forks.no_fork:
             from shardwise.store.http.web import header_of  # aiohttp is slow to import
 
         connection = self._connection()

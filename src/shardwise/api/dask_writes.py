@@ -1,0 +1,159 @@
+"""Computing a dask array into a stored one, in blocks that line up with the shards."""
+
+import contextlib
+import io
+import itertools
+import math
+import os
+import pickle
+import sys
+import threading
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import numpy as np
+
+from shardwise.api.dask_blocks import import_dask_array
+from shardwise.api.node import block
+from shardwise.engine.progress import Advance, Progress, tracking
+from shardwise.errors import StoreError
+from shardwise.format.creation import array_document
+from shardwise.format.layout import Shape
+from shardwise.handles.array import ArrayHandle
+from shardwise.nodes.creating import erase_scratch, scratch_name
+from shardwise.plan.selection import Selection
+from shardwise.plan.values import broadcast
+from shardwise.traffic.folder import StoreFolder, is_zarrs, resolve
+
+_COMPUTED_AT_ONCE = 32 << 20  # bytes; fewer are written in one call, which is faster
+
+Lazily = Callable[[ArrayHandle], Any]
+"""Gives an array as a dask array."""
+
+
+def large_dask_array(handle: ArrayHandle, selection: Selection, values: Any) -> Any:
+    """The dask array in `values`, if it is to be stored block by block."""
+    if (dask_array := sys.modules.get("dask.array")) is None:
+        return None
+    if type(values).__module__.startswith("xarray."):
+        values = getattr(values, "chunks", None) and values.data
+    most = min(_COMPUTED_AT_ONCE, handle.stored.budget.capacity // 8)
+    is_large = isinstance(values, dask_array.Array) and values.nbytes > most  # not if unknown
+    return values if is_large and all(type(pick) is range for pick in selection.picks) else None
+
+
+def assign(
+    handle: ArrayHandle, selection: Selection, source: Any, progress: Progress, lazily: Lazily
+) -> None:
+    """With the result that NumPy would give, even if `source` reads the array itself."""
+    with handle.refusing_by_name():
+        broadcast(np.broadcast_to(False, source.shape), selection.shape)
+    if 0 in selection.shape:
+        return
+    block(handle.flush())
+    with contextlib.ExitStack() as stack:
+        if _mentions(source, handle.store):
+            source = stack.enter_context(_staged(source, handle, lazily))
+        store(source, handle, selection, stack.enter_context(tracking(progress, "write")))
+
+
+def store(source: Any, handle: ArrayHandle, selection: Selection, advance: Advance = None) -> None:
+    """`selection` is of slices and integers, and not empty."""
+    dask_array, picks = import_dask_array(), list[Any](selection.picks)
+    source = source[(0,) * max(0, source.ndim - len(selection.shape))]
+    source = dask_array.broadcast_to(source, selection.shape)
+    source = source[tuple(0 if length == 1 else slice(None) for length in source.shape)]
+    source = source[tuple(None if len(pick) == 1 else slice(None) for pick in picks)]
+    source = source[tuple(slice(None, None, 1 if pick.step > 0 else -1) for pick in picks)]
+    picks = [pick if pick.step > 0 else pick[::-1] for pick in picks]
+    blocks = tuple(map(_aligned, source.chunks, picks, handle.metadata.object_shape))
+    # Another process would write to its own memory, and nothing would arrive here.
+    scheduler = "threads" if handle.store.features.process_local else None
+    with contextlib.closing(_Target(handle, picks, advance)) as target:
+        dask_array.store(source.rechunk(blocks), target, lock=False, scheduler=scheduler)
+
+
+def _aligned(blocks: Shape, pick: range, shard: int) -> Shape:
+    """The same blocks along an axis, with each border moved back to the border of a shard."""
+    borders = {0, len(pick)}
+    for at in itertools.accumulate(blocks[:-1]):
+        if at < len(pick):
+            borders.add(len(range(pick.start, pick[at] // shard * shard, pick.step)))
+    return tuple(stop - start for start, stop in itertools.pairwise(sorted(borders)))
+
+
+class _Target:
+    """dask's threads run on after an error or Ctrl-C. Their writes must not."""
+
+    def __init__(self, handle: ArrayHandle, picks: list[range], advance: Advance = None) -> None:
+        self._handle, self._picks, self._advance = handle, picks, advance
+        self._closed, self._writing, self._changed = False, 0, threading.Condition()
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Target, (self._handle, self._picks)
+
+    def __setitem__(self, slices: tuple[slice, ...], values: Any) -> None:
+        picks = [pick[part] for pick, part in zip(self._picks, slices)]
+        selection = Selection([*picks], (), tuple(map(len, picks)))
+        with self._changed:
+            if self._closed:
+                return
+            self._writing += 1
+        try:
+            if rest := self._handle.begin_write(selection, values):
+                block(rest)
+        finally:
+            with self._changed:
+                self._writing -= 1
+                self._changed.notify_all()
+        if self._advance:
+            self._advance(math.prod(selection.shape) / math.prod(map(len, self._picks)))
+
+    def close(self) -> None:
+        with self._changed:
+            self._closed = True
+            self._changed.wait_for(lambda: not self._writing)
+
+
+def _mentions(source: Any, store: StoreFolder) -> bool:
+    """Whether a graph holds an open array at that place, or text that ends in its name."""
+    import cloudpickle
+
+    def place(folder: StoreFolder) -> str:
+        return os.path.realpath(folder.url) if folder.features.disk else folder.url
+
+    ours, found = place(store), False
+    names = {url.rstrip("/").rpartition("/")[2] for url in (ours, store.url)}
+
+    class Search(cloudpickle.Pickler):  # type: ignore[misc]
+        def persistent_id(self, thing: object) -> bool | None:
+            nonlocal found
+            if isinstance(thing, str):
+                found |= thing.rstrip("/").rpartition("/")[2] in names
+            elif isinstance(thing, StoreFolder) or is_zarrs(thing):
+                found |= f"{ours}/".startswith(f"{place(resolve(thing))}/")  # type: ignore[arg-type]
+            elif not (isinstance(thing, np.ndarray) and thing.dtype.kind != "O"):
+                return None
+            return True
+
+    try:
+        Search(io.BytesIO()).dump(source.dask)
+    except (pickle.PicklingError, TypeError):  # such as an open file: the rest stays unknown
+        return True
+    return found
+
+
+@contextlib.contextmanager
+def _staged(source: Any, handle: ArrayHandle, lazily: Lazily) -> Iterator[Any]:
+    """The same values, computed into a scratch array first."""
+    dtype = handle.metadata.dtype
+    dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
+    document = array_document(source.shape, dtype, chunks_per_shard=64)
+    scratch = ArrayHandle(handle.store.child(scratch_name()), document, handle.options)
+    try:
+        block(scratch.store.write("zarr.json", b"{}"))  # which makes the folder
+        store(source, scratch, scratch.select(...))
+        yield lazily(scratch)
+    finally:
+        with contextlib.suppress(StoreError):
+            block(erase_scratch(scratch.store))

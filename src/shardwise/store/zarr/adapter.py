@@ -1,0 +1,118 @@
+"""Any store of zarr-python behind our contract. It has no versions, and so no conditions."""
+
+import asyncio
+from collections.abc import AsyncIterable, AsyncIterator, Coroutine
+from typing import Any, TypeVar
+
+from zarr.abc import store as theirs
+from zarr.core.buffer.cpu import buffer_prototype
+from zarr.core.sync import _get_loop
+
+from shardwise.concurrency.runtime import Job
+from shardwise.concurrency.tasks import gather
+from shardwise.errors import NotListableError
+from shardwise.store.contract import Body, Buffer, Entry, NoConditionsError, ObjectInfo, Reply
+from shardwise.store.features import DeclaringStore, Features, SameObject
+from shardwise.store.remote import HeldReply, empty_reply, missing
+
+T = TypeVar("T")
+
+
+class ZarrAdapter(DeclaringStore):
+    """A store's connections belong to one loop: `loop`, or else that of zarr's blocking API."""
+
+    def __init__(self, store: theirs.Store, loop: asyncio.AbstractEventLoop | None = None) -> None:
+        self._store, self._loop, self._is_open = store, loop, False
+        self.url = f"<{type(store).__name__}>"  # its own repr may show a secret
+
+    def __getstate__(self) -> dict[str, Any]:
+        return vars(self) | {"_loop": None, "_is_open": False}
+
+    def features(self) -> Features:
+        # Each thread that opens a URL gets a store of its own, around one file system.
+        fs, path = getattr(self._store, "fs", None), getattr(self._store, "path", None)
+        identity = (SameObject(fs), str(path)) if fs and path else SameObject(self._store)
+        return Features(identity, process_local=True, check_conditions=self._refuse_conditions)
+
+    async def _refuse_conditions(self, key: str) -> None:
+        raise NoConditionsError(
+            f"{self.locate(key)}: this store has no compare-and-swap, so changing part of an "
+            "object could lose an update; if no other process writes, pass single_writer=True"
+        )
+
+    async def _there(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        loop = self._loop or _get_loop()
+        if not self._is_open:
+            try:
+                await Job(self._store._ensure_open(), loop).finish()  # noqa: SLF001
+            except BaseException:
+                coroutine.close()
+                raise
+            self._is_open = True
+        return await Job(coroutine, loop).finish()
+
+    async def read(
+        self, key: str, start: int = 0, stop: int | None = None, *, version: str | None = None
+    ) -> Reply:
+        span: theirs.ByteRequest | None = None
+        if stop is not None and stop <= start:
+            return empty_reply(self.locate(key), await self.head(key), start, version)
+        if stop is not None:
+            span = theirs.RangeByteRequest(start, stop)
+        elif start:
+            span = (
+                theirs.OffsetByteRequest(start) if start > 0 else theirs.SuffixByteRequest(-start)
+            )
+        if (found := await self._there(self._store.get(key, buffer_prototype, span))) is None:
+            raise missing(self.locate(key), version is not None)
+        data = found.as_numpy_array().view("B").data
+        if start < 0 and len(data) != -start:
+            start = 0
+        reaches_end = start >= 0 and (stop is None or start + len(data) < stop)
+        size = start + len(data) if reaches_end and (len(data) or not start) else None
+        return HeldReply(ObjectInfo(size, None), start, data)
+
+    async def head(self, key: str) -> ObjectInfo:
+        try:
+            return ObjectInfo(await self._there(self._store.getsize(key)), None)
+        except FileNotFoundError:
+            raise missing(self.locate(key), False) from None
+
+    async def write(
+        self, key: str, body: Body, *, if_absent: bool = False, version: str | None = None
+    ) -> str | None:
+        if if_absent or version:
+            await self._refuse_conditions(key)
+        if isinstance(body, AsyncIterable):
+            body = [bytes(piece) async for piece in body]
+        data = bytes(body) if isinstance(body, Buffer) else b"".join(body)
+        await self._there(self._store.set(key, buffer_prototype.buffer.from_bytes(data)))
+        return None
+
+    async def delete(self, key: str) -> None:
+        await self._there(self._store.delete(key))
+
+    async def list(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[Entry]:
+        if not self._store.supports_listing:
+            raise NotListableError(f"{self.locate(prefix)}: this store cannot list its keys")
+        for entry in await self._there(
+            self._entries(f"{prefix.strip('/')}/".lstrip("/"), recursive)
+        ):
+            yield entry
+
+    async def _entries(self, folder: str, recursive: bool) -> tuple[Entry, ...]:
+        """zarr's listings give bare names, so each is asked about."""
+        store = self._store
+
+        async def describe(key: str) -> Entry:
+            if not recursive:
+                inside = {name async for name in store.list_dir(key)} - {key.rpartition("/")[2]}
+                if inside or not await store.exists(key):
+                    return Entry(f"{key}/", 0)
+            return Entry(key, await store.getsize(key))
+
+        if recursive:
+            keys = [key async for key in store.list_prefix(folder) if key.startswith(folder)]
+        else:
+            keys = [folder + name async for name in store.list_dir(folder.removesuffix("/"))]
+        return tuple(await gather(describe, dict.fromkeys(keys)))

@@ -1,0 +1,138 @@
+"""One array's reads and writes, each done by the engine or left to zarr. Runs on zarr's loop."""
+
+import asyncio
+import dataclasses
+import functools
+from typing import Any, get_args
+
+import numpy as np
+import zarr
+from zarr.core.buffer import cpu
+
+from shardwise.errors import InvalidArgumentError, MetadataError
+from shardwise.format.layout import Shape
+from shardwise.format.metadata import ArrayMetadata
+from shardwise.format.shard import WriteOrder
+from shardwise.plan.tiling import Position
+from shardwise.plan.values import Wanted, as_values, broadcast
+from shardwise.store.contract import NoConditionsError
+from shardwise.zarr.counting import count
+from shardwise.zarr.describing import codecs_of, describe
+from shardwise.zarr.entries import Entries, Entry, shape_for
+from shardwise.zarr.fallback import Fallback
+from shardwise.zarr.route import Route
+from shardwise.zarr.settings import Settings
+
+_PRESENT, _MISSING = {"status": "present"}, {"status": "missing"}
+_LAZY_BYTES = 64 << 20  # of values that are no NumPy array, and may not fit in memory, at a time
+
+
+class Calls:
+    def __init__(self, theirs: Any, settings: Settings | None = None) -> None:
+        self._theirs, self._settings = theirs, settings or Settings.now()
+        self.fallback = Fallback(theirs, self._settings)
+        self._route: Route | None = None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Calls, (self._theirs, self._settings)
+
+    @functools.cached_property
+    def _metadata(self) -> ArrayMetadata | str:
+        """Or why there is none."""
+        try:
+            return describe(self._theirs)
+        except MetadataError as error:
+            return str(error)
+
+    def _route_for(self, entry: Entry, buffer: Any) -> Route | str:
+        """Or why there is none."""
+        if isinstance(metadata := self._metadata, str):
+            return metadata
+        if type(buffer) is not cpu.NDBuffer or entry.spec.prototype != cpu.buffer_prototype:
+            return "its buffers are not zarr's own for the CPU"
+        if not isinstance(entry.place, zarr.storage.StorePath):
+            return "it is in no store"
+        store, path = entry.place.store, entry.place.path
+        key = "/".join(path.split("/")[-1 - metadata.key((0,) * len(metadata.shape)).count("/") :])
+        if metadata.position(key) is None:
+            return f"{path!r} is no key of this array"
+        folder = path.removesuffix(key)
+        if not (self._route and self._route.leads_to(store, folder)):
+            options = self._settings.options
+            for codec in codecs_of(self._theirs):
+                if (order := getattr(codec, "subchunk_write_order", None)) in get_args(WriteOrder):
+                    options = dataclasses.replace(options, order=order)  # type: ignore[arg-type]
+                    break
+            try:
+                self._route = Route(
+                    store, folder, metadata, self._settings._replace(options=options)
+                )
+            except InvalidArgumentError as error:
+                return str(error)
+        return self._route
+
+    async def read(self, batch: list[Any], out: Any, drop_axes: Shape) -> Any:
+        if not batch:
+            return ()
+        listed = [*map(Entry._make, batch)]
+        if isinstance(route := self._route_for(listed[0], out), str):
+            return await self.fallback.read(listed, out, drop_axes, route)
+        count("native")
+        entries, result = Entries(listed, route.metadata, route.folder), out.as_ndarray_like()
+        if (selection := entries.as_one(result.shape)) and selection.shape == result.shape:
+            wanted, pieces = Wanted([(selection, selection.align(result))]), list[Any]()
+        else:
+            wanted, pieces = await asyncio.to_thread(entries.to_read, result, drop_axes)
+        missing = set[Position]()
+        if wanted:
+            reader = route.reader(shape_for(route.metadata, wanted))
+            if getattr(listed[0].spec.config, "read_missing_chunks", True):
+                missing = await reader.read(wanted)
+            else:
+                await reader.read_alone(wanted, missing, exactly=True)
+        if pieces:
+            await asyncio.to_thread(lambda: [result.__setitem__(*piece) for piece in pieces])
+        paths = {route.folder + route.metadata.key(position) for position in missing}
+        return tuple(_MISSING if entry.place.path in paths else _PRESENT for entry in listed)
+
+    async def write(self, batch: list[Any], value: Any, drop_axes: Shape) -> None:
+        if not batch:
+            return
+        listed = [*map(Entry._make, batch)]
+        if getattr(listed[0].place, "read_only", False):
+            return await self.fallback.stock.write(batch, value, drop_axes)  # which refuses
+        route = self._route_for(listed[0], value)
+        if isinstance(route, Route) and not route.store.writable:
+            route = "shardwise only reads from web hosts"
+        if isinstance(route, str):
+            return await self.fallback.write(listed, value, drop_axes, route)
+        count("native")
+        values, step = value.as_ndarray_like(), len(listed)
+        if not isinstance(values, np.ndarray):
+            step = max(1, _LAZY_BYTES // route.metadata.object_bytes)
+        for start in range(0, len(listed), step):
+            await self._write(route, listed[start : start + step], values, drop_axes)
+
+    async def _write(
+        self, route: Route, listed: list[Entry], values: Any, drop_axes: Shape
+    ) -> None:
+        entries = Entries(listed, route.metadata, route.folder)
+
+        def plan() -> tuple[Wanted, dict[int, int]]:
+            if isinstance(values, np.ndarray) and (selection := entries.as_one(values.shape)):
+                whole = broadcast(as_values(values, route.metadata.dtype), selection.shape)
+                return [(selection, selection.align(whole))], entries.lengths_shown()
+            return entries.to_write(values, drop_axes), entries.lengths_shown()
+
+        wanted, lengths = await asyncio.to_thread(plan)
+        if not wanted:
+            return
+        keep = listed[0].spec.config.write_empty_chunks
+        try:
+            await route.write(wanted, lengths, keep)
+        except NoConditionsError:  # zarr itself would write, so the program must go on
+            why = "the store has no compare-and-swap for this write"
+            self.fallback.refuse_if_strict(listed[0], why)
+            self.fallback.warn_of_races(listed[0], why)
+            route.go_without_conditions()
+            await route.write(wanted, lengths, keep)

@@ -1,0 +1,141 @@
+"""From zarr's list of entries, one for each shard, back to selections of the array."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from shardwise.format.dtypes import Array
+from shardwise.format.layout import Shape
+from shardwise.format.metadata import ArrayMetadata
+from shardwise.plan.selection import Selection, select
+from shardwise.plan.tiling import Position
+from shardwise.plan.values import Wanted, as_values, broadcast
+
+_ENDLESS = 2**62
+
+
+class Entry(NamedTuple):
+    """As zarr passes it."""
+
+    place: Any
+    """A `StorePath`."""
+    spec: Any
+    within: Any
+    """An index into the shard."""
+    target: Any
+    """An index into the result, or into the values."""
+    is_complete: bool
+    """Whether it covers all of the shard that lies in the array."""
+
+
+class Entries:
+    """Those of one call. The array may have been resized since `metadata` was made."""
+
+    def __init__(self, entries: Sequence[Entry], metadata: ArrayMetadata, folder: str) -> None:
+        self._entries, self._metadata, self._folder = entries, metadata, folder
+
+    def position(self, entry: Entry) -> Position:
+        position = self._metadata.position(entry.place.path.removeprefix(self._folder))
+        assert position is not None
+        return position
+
+    def _picks(self, entry: Entry) -> list[Any]:
+        """Along each axis of the array: a range, an integer or an array of integers."""
+        picks: list[Any] = []
+        pick: Any
+        for index, at, side in zip(entry.within, self.position(entry), self._metadata.object_shape):
+            if type(index) is slice:
+                pick = range(at * side, (at + 1) * side)[index]
+            elif isinstance(index, np.ndarray):
+                pick = at * side + (np.flatnonzero(index) if index.dtype == bool else index)
+            else:
+                pick = at * side + int(index)
+            picks.append(pick)
+        return picks
+
+    def as_one(self, shape: Shape) -> Selection | None:
+        """The one selection of slices that they were cut from, if any. The corners tell."""
+        first, last = self._entries[0], self._entries[-1]
+        if any(isinstance(index, np.ndarray) for index in first.within):
+            return None
+        picks, sliced = [], []
+        for low, high in zip(self._picks(first), self._picks(last)):
+            if type(low) is range and low and high:
+                sliced.append(len(pick := range(low.start, high[-1] + 1, low.step)))
+            elif type(low) is int:
+                pick = range(low, low + 1)
+            else:
+                return None
+            picks.append(pick)
+        selection = Selection([*picks], (), tuple(sliced))
+        if shape not in (selection.shape, ()):
+            return None
+        return (
+            selection
+            if selection.touched(self._metadata.object_shape) == len(self._entries)
+            else None
+        )
+
+    def _selection(self, entry: Entry) -> Selection:
+        picks = self._picks(entry)
+        index = [slice(it.start, it.stop, it.step) if type(it) is range else it for it in picks]
+        return select(tuple(index), (_ENDLESS,) * len(picks))
+
+    def to_read(self, out: Array, drop_axes: Shape) -> tuple[Wanted, list[tuple[Any, Array]]]:
+        """Also the pieces that have to be put in their places in `out` afterwards."""
+        wanted, pieces = Wanted(), []
+        for entry in self._entries:
+            selection = self._selection(entry)
+            if not math.prod(selection.shape):
+                continue
+            target = entry.target if isinstance(entry.target, tuple) else (entry.target,)
+            if all(type(index) is slice for index in target):
+                piece = np.expand_dims(out[(*target, ...)], drop_axes)
+            else:
+                piece = np.empty(selection.shape, out.dtype)
+                pieces.append((target, piece.squeeze(drop_axes)))
+            wanted.append((selection, selection.align(piece)))
+        return wanted, pieces
+
+    def to_write(self, values: Any, drop_axes: Shape) -> Wanted:
+        wanted = Wanted()
+        for entry in self._entries:
+            selection = self._selection(entry)
+            piece = values[entry.target] if values.shape else values
+            piece = as_values(np.asanyarray(piece), self._metadata.dtype)
+            piece = broadcast(
+                np.expand_dims(piece, drop_axes) if piece.ndim else piece, selection.shape
+            )
+            if piece.size:
+                wanted.append((selection, selection.align(piece)))
+        return wanted
+
+    def lengths_shown(self) -> dict[int, int]:
+        """By axis, the array's length, where a shard is called complete without being covered."""
+        lengths, sides = {}, self._metadata.object_shape
+        for entry in self._entries:
+            if entry.is_complete:
+                for axis, (index, side) in enumerate(zip(entry.within, sides)):
+                    stop = index.indices(side)[1] if type(index) is slice else int(index) + 1
+                    if stop < side and axis not in lengths:
+                        lengths[axis] = self.position(entry)[axis] * side + stop
+        return lengths
+
+
+def shape_for(
+    metadata: ArrayMetadata, wanted: Wanted, exact: dict[int, int] | None = None
+) -> Shape:
+    """A shape that holds the selections. For a write, whole shards unless the length is `exact`.
+
+    A shorter one would make a shard look covered that holds other values further on.
+    """
+    shape = []
+    for axis, (length, side) in enumerate(zip(metadata.shape, metadata.object_shape)):
+        picks: list[Any] = [selection.picks[axis] for selection, _ in wanted]
+        needed = 1 + max(max(it[0], it[-1]) if type(it) is range else int(it.max()) for it in picks)
+        if needed > length or exact is not None:
+            length = -(-max(needed, length) // side) * side
+        shape.append(exact.get(axis, length) if exact else length)
+    return tuple(shape)

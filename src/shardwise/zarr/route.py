@@ -1,0 +1,90 @@
+"""The engine for one of zarr's arrays: in one store, one process, and for one loop."""
+
+import asyncio
+import dataclasses
+import functools
+from typing import Any
+
+from zarr.storage import StorePath
+
+from shardwise.concurrency import runtime
+from shardwise.concurrency.budget import Budget
+from shardwise.engine.stored_array import StoredArray
+from shardwise.engine.writing.edges import StoredShape
+from shardwise.errors import MetadataError, NotFoundError
+from shardwise.format.layout import Shape
+from shardwise.format.metadata import ArrayMetadata
+from shardwise.nodes.changes import stored_shape
+from shardwise.plan.values import Wanted
+from shardwise.store.zarr.translation import folder_of, open_zarr_store
+from shardwise.traffic.folder import StoreFolder, resolve
+from shardwise.zarr.entries import shape_for
+from shardwise.zarr.merging import Merger
+from shardwise.zarr.settings import Settings
+
+
+class Route:
+    """`folder` is the array's path in zarr's store: empty, or ending in a slash."""
+
+    def __init__(
+        self, store: Any, folder: str, metadata: ArrayMetadata, settings: Settings
+    ) -> None:
+        self.folder, self.metadata, self._options = folder, metadata, settings.options
+        self._theirs, self._made_for = store, _circumstances(store, folder)
+        loop = asyncio.get_running_loop()
+        backend, prefix = open_zarr_store(StorePath(store, folder), loop, settings.fsync)
+        self.store = StoreFolder(backend, prefix)
+        self.is_adapted = self.store.features.process_local
+        if settings.single_writer or self.is_adapted:
+            self.go_without_conditions()
+        self._budget = Budget(own) if (own := self._options.max_memory) else None
+        self._reader: Merger | None = None
+
+    def leads_to(self, store: Any, folder: str) -> bool:
+        return store is self._theirs and self._made_for == _circumstances(store, folder)
+
+    def go_without_conditions(self) -> None:
+        self.store = resolve(self.store, single_writer=True)
+
+    def _metadata_for(self, shape: Shape) -> ArrayMetadata:
+        if shape == self.metadata.shape:
+            return self.metadata
+        return ArrayMetadata(self.metadata.document | {"shape": [*shape]})
+
+    def reader(self, shape: Shape) -> Merger:
+        """For an array of at least that shape. It lasts, as it learns from the reads."""
+        known = self._reader.stored.metadata.shape if self._reader else shape
+        if not self._reader or any(map(int.__gt__, shape, known)):
+            metadata = self._metadata_for(tuple(map(max, shape, known)))
+            self._reader = Merger(StoredArray(self.store, metadata, self._options, self._budget))
+        return self._reader
+
+    async def write(
+        self, wanted: Wanted, lengths: dict[int, int], write_empty_chunks: bool
+    ) -> None:
+        """`lengths` are those of the array that are known. zarr keeps a shard's cells beyond."""
+        if self.is_adapted and self.metadata.sharding:
+            lengths = {}
+        options = dataclasses.replace(self._options, write_empty_chunks=write_empty_chunks)
+        metadata = self._metadata_for(shape_for(self.metadata, wanted, lengths))
+        look = None if self.is_adapted else functools.partial(self._look, metadata)
+        stored = StoredArray(self.store, metadata, options, self._budget, look)
+        try:
+            await runtime.current().call(stored.write(wanted))
+        finally:
+            # fsspec remembers listings, and zarr deletes an array's objects by one.
+            if not self.is_adapted and (fs := getattr(self._theirs, "fs", None)):
+                fs.invalidate_cache()
+
+    async def _look(self, ours: ArrayMetadata) -> StoredShape:
+        """Whether the array has grown into an edge shard. zarr refuses no write for its shape."""
+        try:
+            stored = await stored_shape(self.store, ours.document)
+        except (NotFoundError, MetadataError):
+            stored = StoredShape(ours.shape, False, False)
+        shape = tuple(map(max, stored.shape, ours.shape))
+        return stored._replace(shape=shape, keeps_beyond=ours.sharding is not None)
+
+
+def _circumstances(store: Any, folder: str) -> object:
+    return folder, folder_of(store), runtime.current(), asyncio.get_running_loop()

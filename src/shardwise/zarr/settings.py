@@ -1,0 +1,34 @@
+"""Our options, as they stand under `codec_pipeline` in zarr's config."""
+
+import contextlib
+from typing import Any, NamedTuple
+
+import zarr
+
+from shardwise.engine.options import Options
+from shardwise.errors import InvalidArgumentError
+from shardwise.store.remote import is_on
+
+_OPTIONS = ("cache_bytes", "cache_dir", "cache_dir_bytes", "max_age", "max_memory", "max_overfetch")
+
+
+class Settings(NamedTuple):
+    options: Options
+    strict: bool
+    fsync: bool
+    single_writer: bool
+
+    @classmethod
+    def now(cls) -> "Settings":
+        config = zarr.config.get("codec_pipeline")
+        given: dict[str, Any] = {
+            name: config[name] for name in _OPTIONS if config.get(name) is not None
+        }
+        if isinstance(given.get("max_age"), str):  # from the environment, as "inf" has to be
+            with contextlib.suppress(ValueError):
+                given["max_age"] = float(given["max_age"])
+        try:
+            options = Options.checked(True, **given)
+        except InvalidArgumentError as error:
+            raise InvalidArgumentError(f"codec_pipeline in zarr's config: {error}") from None
+        return cls(options, *(is_on(config.get(flag)) for flag in cls._fields[1:]))

@@ -1,0 +1,96 @@
+"""Run another project's tests with the pipeline set. Fails if one fails that passes without it.
+
+    python -m tests.pipeline.suites xarray
+    python -m tests.pipeline.suites dask
+    python -m tests.pipeline.suites zarr FOLDER       # an unpacked source release of that version
+    python -m tests.pipeline.suites stateful FOLDER
+
+It is also the pytest plugin that those runs load.
+"""
+
+import json
+import os
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+PIPELINE = "shardwise.zarr.CodecPipeline"
+ZARRS = """array indexing codec_pipeline codec_pipeline_suite pipeline_parity resize v2 group api
+properties"""
+SUITES = {
+    "xarray": ["--pyargs", "xarray.tests.backends", "-k", "zarr"],
+    "dask": ["--pyargs", "dask.array.tests.test_array_core", "-k", "zarr"],
+    "zarr": [f"tests/test_{name}.py" for name in ZARRS.split()],
+    "stateful": ["tests/test_store/test_stateful.py", "--run-slow-hypothesis", "-k", "hierarchy"],
+}
+_outcomes = {}
+
+
+def pytest_configure():
+    import zarr
+
+    def reset_and_choose(reset=zarr.config.reset):  # zarr's own tests reset the config
+        reset()
+        zarr.config.set({"codec_pipeline.path": PIPELINE})
+
+    if os.environ["SUITE_PIPELINE"]:
+        zarr.config.reset = reset_and_choose
+        reset_and_choose()
+
+
+def pytest_collection_modifyitems(items):
+    if only := json.loads(os.environ["SUITE_ONLY"]):
+        items[:] = [item for item in items if item.nodeid in only]
+
+
+def pytest_runtest_logreport(report):
+    if report.failed or (report.when == "call" and report.passed):
+        _outcomes[report.nodeid] = _outcomes.get(report.nodeid, True) and report.passed
+
+
+def pytest_sessionfinish():
+    import shardwise.zarr
+
+    calls = shardwise.zarr.stats()
+    found = {"outcomes": _outcomes, "native": calls.native, "fallback": calls.fallback}
+    Path(os.environ["SUITE_REPORTS"], f"{os.getpid()}.json").write_text(json.dumps(found))
+
+
+def run(suite, folder, ours, only=()):
+    """Whether each test passed, and the native and the fallback calls."""
+    with tempfile.TemporaryDirectory() as scratch:
+        path = os.pathsep.join(
+            [str(Path(__file__).parent), *filter(None, [os.getenv("PYTHONPATH")])]
+        )
+        variables = {"PYTHONPATH": path, "SUITE_REPORTS": scratch, "PYTHONHASHSEED": "0"}
+        variables |= {"SUITE_PIPELINE": "ours" * ours, "SUITE_ONLY": json.dumps([*only])}
+        variables |= {"AWS_EC2_METADATA_DISABLED": "true"}
+        options = "-q --tb=line -n 2 -p no:cacheprovider -p suites -o addopts="
+        subprocess.run(
+            [sys.executable, "-P", "-m", "pytest", *options.split(), *SUITES[suite]],
+            cwd=folder or scratch,
+            env=os.environ | variables,
+            stdout=None if ours else subprocess.DEVNULL,
+            check=False,
+        )
+        reports = [json.loads(file.read_text()) for file in Path(scratch).glob("*.json")]
+    outcomes = {name: passed for it in reports for name, passed in it["outcomes"].items()}
+    return outcomes, *(sum(report[how] for report in reports) for how in ("native", "fallback"))
+
+
+def main(suite, folder=None):
+    outcomes, native, fallback = run(suite, folder, True)
+    failed = [name for name, passed in outcomes.items() if not passed]
+    without = run(suite, folder, False, failed)[0] if failed else {}
+    broken = [name for name in failed if without.get(name, True)]
+    print(*(f"fails only with the pipeline: {name}" for name in broken), sep="\n")
+    print(
+        f"{suite}: {len(outcomes) - len(failed)} passed, {len(failed) - len(broken)} fail without "
+        f"the pipeline too, {len(broken)} only with it; {native} native calls, {fallback} fell back"
+    )
+    return bool(broken) or native <= fallback
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]))

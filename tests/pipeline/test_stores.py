@@ -1,0 +1,139 @@
+"""zarr-python's stores: which become our own, and the adapter for the rest."""
+
+import asyncio
+import pickle
+
+import numpy as np
+import pytest
+import zarr
+from numpy.testing import assert_array_equal
+from zarr.storage import FsspecStore, LocalStore, MemoryStore, StorePath, WrapperStore, ZipStore
+
+import shardwise
+from shardwise.errors import ReadOnlyError, StoreError
+from shardwise.store.zarr.adapter import ZarrAdapter
+from shardwise.store.zarr.translation import open_zarr_store
+from tests.pipeline.helpers import create, lenient, read_by_stock, through_obstore, through_s3fs
+from tests.writing import helpers
+from tests.writing.helpers import counting, traffic
+
+VALUES = counting((8, 8))
+
+
+def is_adapted(store):
+    return isinstance(open_zarr_store(store)[0], ZarrAdapter)
+
+
+@pytest.mark.parametrize("make", [through_obstore, through_s3fs])
+def test_a_bucket_is_changed_by_compare_and_swap(server, make):
+    helpers.create(server.s3(), data=VALUES)[0, 0] = 5  # which tries the conditions out
+    array = zarr.open_array(make(server.s3()), mode="r+")
+    server.take_log()
+    array[0, 0] = -1
+    assert all("testkey" in request.headers["authorization"] for request in server.log)
+    assert traffic(server) == ["GET c/0/0", "PUT c/0/0 if unchanged"]
+    assert helpers.reopen(server.s3())[0, :2].tolist() == [-1, 2]
+
+
+def test_google_and_web_hosts_are_reached_at_the_same_address(server, monkeypatch):
+    monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+    helpers.create(server.s3(), data=VALUES)
+    (google, _), (web, _) = server.gcs(), server.http()
+    stores = [
+        through_obstore(server.gcs()),
+        through_obstore(server.http()),
+        FsspecStore.from_url(google, {"token": "anon", "endpoint_url": server.address}),
+        FsspecStore.from_url(web, {"headers": {"X-Mine": "yes"}}),
+    ]
+    for store in stores:
+        assert not is_adapted(store)
+        assert_array_equal(shardwise.open_array(store, cache_bytes=0)[...], VALUES)
+    assert server.log[-1].headers["x-mine"] == "yes"
+    assert_array_equal(zarr.open_array(web, mode="r")[...], VALUES)
+
+
+@pytest.mark.parametrize(
+    "more",
+    [
+        {"s3_additional_kwargs": {"ServerSideEncryption": "AES256"}},
+        {"config_kwargs": {"signature_version": "s3"}},
+        {"version_aware": True},
+    ],
+    ids=str,
+)
+def test_an_option_without_a_translation_keeps_the_store(server, more):
+    assert is_adapted(through_s3fs(server.s3(), **more))
+    assert not is_adapted(through_s3fs(server.s3(), default_block_size=1 << 23))
+
+
+def test_a_subclass_keeps_its_own_behaviour(tmp_path):
+    class Inverted(LocalStore):
+        async def set(self, key, value):
+            await super().set(key[::-1], value)
+
+        async def get(self, key, *arguments, **named):
+            return await super().get(key[::-1], *arguments, **named)
+
+    array = create(Inverted(tmp_path))
+    array[...] = VALUES
+    assert_array_equal(array[1:], VALUES[1:])
+    assert (tmp_path / "0/1/c").exists()
+
+
+def test_an_adapted_store_is_read_by_ranges_and_on_its_own_loop(server):
+    helpers.create(server.s3(), shape=(256, 256), chunks=32, shards=256, compressors=None)[:] = 1
+    store = WrapperStore(through_s3fs(server.s3()))
+    with lenient(max_overfetch=1):
+        array = zarr.open_array(store, mode="r")
+    server.take_log()
+    assert array[:32, :32].all()
+    assert [request.sent for request in server.log] == [64 * 16 + 4, 32 * 32 * 4]
+
+
+def test_zarrs_async_api_on_a_loop_of_the_users(s3):
+    async def program():
+        store = WrapperStore(through_s3fs(s3, asynchronous=True))
+        array = await zarr.api.asynchronous.open_array(store=store, mode="r+")
+        await array.setitem((0, 0), -1)
+        return await array.getitem((0, slice(2)))
+
+    helpers.create(s3, data=VALUES)
+    assert asyncio.run(program()).tolist() == [-1, 2]
+
+
+def test_a_zip_file(tmp_path):
+    with ZipStore(tmp_path / "a.zip", mode="w") as store:
+        create(store)[...] = VALUES
+    with ZipStore(tmp_path / "a.zip") as store:
+        assert_array_equal(read_by_stock(store), VALUES)
+        assert_array_equal(zarr.open_array(store, mode="r")[3:, 1], VALUES[3:, 1])
+        assert_array_equal(shardwise.open_array(store)[3:, 1], VALUES[3:, 1])
+
+
+def test_our_own_api_takes_any_store_of_zarrs(tmp_path):
+    store = MemoryStore()
+    group = shardwise.create_group(store)
+    array = group.create_array("a/b", data=VALUES, chunks=2, shards=4)
+    assert_array_equal(read_by_stock(store, path="a/b"), VALUES)
+    assert (group.keys(), len(array.stored_chunks())) == (["a"], 16)
+    with pytest.raises(StoreError, match="single_writer"):
+        array[0, 0] = -1
+    shardwise.open_array(StorePath(store, "a/b"), "r+", single_writer=True)[0, 0] = -1
+    assert pickle.loads(pickle.dumps(array))[0, :2].tolist() == [-1, 2]
+    with pytest.raises(ReadOnlyError):
+        shardwise.open(store.with_read_only(True), "r+")
+    shardwise.convert(store, tmp_path / "copy", verify=True)
+    assert_array_equal(read_by_stock(tmp_path / "copy", path="a/b"), array[...])
+    del group["a"]
+    assert [*store._store_dict] == ["zarr.json"]
+
+
+def test_a_failure_of_the_store_is_not_the_fill_value():
+    class Failing(WrapperStore):
+        async def get(self, key, *arguments, **named):
+            if key.startswith("c/"):
+                raise PermissionError("no chunks today")
+            return await super().get(key, *arguments, **named)
+
+    with pytest.raises(PermissionError, match="no chunks today"):
+        np.asarray(create(Failing(MemoryStore())))
