@@ -28,7 +28,7 @@ OPTIONS = """cache_bytes cache_dir cache_dir_bytes fsync max_age max_memory max_
     single_writer storage_options subchunk_write_order write_empty_chunks"""
 ADDED_SINCE_THE_RELEASE = {
     "Array.refresh(self)",
-    "Group.__delitem__(self, path)",
+    "Group.__delitem__",
     "aio.Group.delitem(self, path) async",
     "aio.Array.refresh(self) async",
     "Array.appender(self, axis=0)",

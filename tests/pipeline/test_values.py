@@ -174,6 +174,8 @@ def test_the_variable_chooses_it_and_else_the_engine_is_not_imported(monkeypatch
         monkeypatch.setenv("ZARR_CODEC_PIPELINE__PATH", "shardwise.zarr.CodecPipeline")
     program = """import sys, zarr
 zarr.create_array({}, shape=(2,), dtype="u1")[0] = 1
-print("shardwise.engine" in sys.modules, sys.modules["shardwise.zarr"].stats().native)"""
+loaded = [name in sys.modules for name in ("shardwise.zarr_plugin", "shardwise.engine", "obstore")]
+import shardwise.zarr
+print(*loaded, shardwise.zarr.stats().native)"""
     output = subprocess.check_output([sys.executable, "-c", program], text=True)
-    assert output.split() == [str(chosen), str(int(chosen))]
+    assert output.split() == ["True", str(chosen), str(chosen), str(int(chosen))]

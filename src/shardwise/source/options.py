@@ -4,6 +4,8 @@ import math
 from dataclasses import dataclass
 from typing import Literal
 
+from shardwise.traffic.link import BYTE_PRICE
+
 
 @dataclass(frozen=True, kw_only=True)
 class SourceOptions:
@@ -13,3 +15,5 @@ class SourceOptions:
     cache_dir: str | None = None
     cache_dir_bytes: int = 10 << 30
     max_overfetch: float = math.inf
+    byte_price: float = BYTE_PRICE
+    """A gap is fetched if that saves this many times the time that it takes."""

@@ -354,7 +354,8 @@ class RemoteSource(Source):
     def spans(self, found: Located, count: int) -> Iterable[Span]:
         largest = max(self._budget.capacity // 8, SHORTEST_SPLIT)
         widest = widest_gap(found.starts, found.stops, self._options.max_overfetch)
-        return batching.spans(self._channel, found.starts, found.stops, count, largest, widest)
+        limits = largest, widest, self._options.byte_price
+        return batching.spans(self._channel, found.starts, found.stops, count, *limits)
 
     async def _read_chunks(
         self, call: _Call, demand: Demand, pinned: ObjectInfo, label: str | None, found: Located

@@ -10,6 +10,7 @@ from shardwise.format.chunk import Ints
 from shardwise.plan.ranges import Span, merge, split
 from shardwise.store.contract import Buffer, ObjectInfo
 from shardwise.traffic.channel import Channel, Fetched
+from shardwise.traffic.link import BYTE_PRICE
 
 PINNED_ATTEMPTS = 3  # before a reader stops racing a writer, and takes one request's version
 STREAMS = 32  # for one long range; at 80 MB/s each, they fill a link of 20 Gbit/s
@@ -22,6 +23,7 @@ def spans(
     alike: int = 1,
     largest: int = 2**62,
     widest_gap: int = 2**62,
+    price: float = BYTE_PRICE,
 ) -> Iterator[Span]:
     """Requests for ranges that are sorted by start, of one of `alike` objects being read.
 
@@ -33,11 +35,11 @@ def spans(
     link, limiter = channel.endpoint.link, channel.endpoint.limiter
     total, done = alike * float((stops - starts).sum(dtype=float)), 0
     while (first := done) < len(starts):
-        gap, longest = link.gap(limiter.bottleneck), min(link.longest(total), largest)
+        gap, longest = link.gap(limiter.bottleneck, price), min(link.longest(total), largest)
         planned = merge(starts[first:], stops[first:], min(gap, widest_gap), longest)
         for start, stop, ranges in planned:
             yield Span(start, stop, slice(done, done := first + ranges.stop))
-            if not gap / 2 <= link.gap(limiter.bottleneck) <= gap * 2:
+            if not gap / 2 <= link.gap(limiter.bottleneck, price) <= gap * 2:
                 break
 
 

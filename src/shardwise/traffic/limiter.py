@@ -9,7 +9,8 @@ from shardwise.traffic.link import LOOP_SHARE, Link
 
 FEWEST = 2  # so that one straggler does not stop everything
 FEWEST_UNTHROTTLED = 16  # a server that is slow at this many would be slow at fewer
-FIRST = 64  # until a latency is known; few servers refuse that many
+FIRST = 64  # at the least; few servers refuse that many
+USUAL_LATENCY = 0.03  # of a bucket; it stands in where another library has read the metadata
 WIDEST_START = 384  # connections; opening more at once takes longer than a distant round trip
 # Seconds of CPU that a new connection adds to each of the first few requests on it. A handshake
 # takes about 1 ms.
@@ -28,7 +29,7 @@ class Limiter(Gate):
     def __init__(self, link: Link) -> None:
         self._link, self._most = link, _most()
         self._connecting = TLS_CONNECTING if link.tls else PLAIN_CONNECTING
-        super().__init__(min(FIRST, self._most))
+        super().__init__(min(self._first_limit(USUAL_LATENCY), self._most))
         self._refused_at = -math.inf
         self._round: list[float] = []
         self._round_began, self._slow_rounds = link.clock(), 0
@@ -50,6 +51,11 @@ class Limiter(Gate):
     def throttled(self) -> bool:
         return self._link.clock() - self._refused_at < CAUTION
 
+    def _first_limit(self, latency: float) -> float:
+        """Most reads end before a slow start would: begin with all that we can keep busy."""
+        each = LOOP_SHARE * self._link.request_cpu + self._connecting
+        return min(max(latency / each, FIRST), WIDEST_START)
+
     def _set(self, limit: float) -> None:
         self.capacity = min(max(limit, FEWEST), self._most)
         self.admit()
@@ -58,9 +64,7 @@ class Limiter(Gate):
         """Our loop was `busy` for so long meanwhile: that lag is not the link's."""
         latency = self._link.latency
         if self._link.samples == 1 and not self.throttled:
-            # Most reads end before a slow start would: begin with all that we can keep busy.
-            each = LOOP_SHARE * self._link.request_cpu + self._connecting
-            self._set(min(max(latency / each, FIRST), WIDEST_START))
+            self._set(self._first_limit(latency))
         if not self.reached:
             return  # a limit that is not reached teaches nothing
         if seconds < 1.25 * latency:

@@ -138,9 +138,9 @@ class Link:
         """Seconds that one more request adds to a long read."""
         return max(self.request_cpu, self.latency / limit)
 
-    def gap(self, limit: float) -> int:
+    def gap(self, limit: float, price: float = BYTE_PRICE) -> int:
         """The most needless bytes that cost less than a request."""
-        worth = self.request_cost(limit) * self.rate / BYTE_PRICE
+        worth = self.request_cost(limit) * self.rate / price
         return int(min(worth, self.latency * self.stream_rate))
 
     def longest(self, total: float) -> int:

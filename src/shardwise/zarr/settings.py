@@ -1,6 +1,7 @@
 """Our options, as they stand under `codec_pipeline` in zarr's config."""
 
 import contextlib
+import dataclasses
 from typing import Any, NamedTuple
 
 import zarr
@@ -31,4 +32,6 @@ class Settings(NamedTuple):
             options = Options.checked(True, **given)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"codec_pipeline in zarr's config: {error}") from None
+        # zarr itself fetches gaps of up to 1 MiB, so its users expect time to be saved first.
+        options = dataclasses.replace(options, byte_price=1)
         return cls(options, *(is_on(config.get(flag)) for flag in cls._fields[1:]))
