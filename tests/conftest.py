@@ -8,6 +8,7 @@ s3         A place on MinIO ($SHARDWISE_TEST_MINIO, or `minio` on PATH), else on
 minio      A place on MinIO, or a skip. Use it for races, which moto gets wrong.
 s3_server  The server behind those two; `.client()` is boto3's.
 seaweedfs  A place on SeaweedFS ($SHARDWISE_TEST_SEAWEEDFS, or `weed` on PATH), or a skip.
+azure      A place on Azurite ($SHARDWISE_TEST_AZURITE, or `azurite-blob` on PATH), or a skip.
 tls_server As `server`, behind a certificate of its own, whose PEM is `.certificate`.
 writable   A place on each writable backend in turn: memory, local, s3, gcs.
 corpus     The folder ../shared/corpus, or a skip.
@@ -23,6 +24,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.azurite import Azurite, azurite_binary
 from tests.support.s3_servers import BUCKET, S3Server, SeaweedServer, minio_binary, seaweedfs_binary
 from tests.support.server import Server
 from tests.support.steady import steady_link
@@ -31,7 +33,9 @@ from tests.support.tls import self_signed
 
 def pytest_configure(config):
     for name in [*os.environ]:
-        if name.upper().startswith(("AWS_", "GOOGLE_", "GCE_")) or name.upper().endswith("_PROXY"):
+        if name.upper().startswith(
+            ("AWS_", "AZUR", "GOOGLE_", "GCE_", "IDENTITY_")
+        ) or name.upper().endswith("_PROXY"):
             del os.environ[name]
     deaf = socket.socket()  # holds a port, and refuses every connection to it
     deaf.bind(("127.0.0.1", 0))
@@ -44,6 +48,8 @@ def pytest_configure(config):
         AWS_EC2_METADATA_DISABLED="true",
         AWS_EC2_METADATA_SERVICE_ENDPOINT=f"http://{nowhere}",
         AWS_METADATA_ENDPOINT=f"http://{nowhere}",
+        AZURE_CONFIG_DIR=no_file,
+        AZURE_POD_IDENTITY_AUTHORITY_HOST=f"http://{nowhere}",
         CLOUDSDK_CONFIG=no_file,
         GCE_METADATA_HOST=nowhere,
         GCE_METADATA_IP=nowhere,
@@ -82,6 +88,21 @@ def seaweedfs_server(tmp_path_factory):
 @pytest.fixture
 def seaweedfs(seaweedfs_server):
     return f"s3://{BUCKET}/{uuid.uuid4().hex}", dict(seaweedfs_server.options)
+
+
+@pytest.fixture(scope="session")
+def azurite(tmp_path_factory):
+    if not azurite_binary():
+        pytest.skip("needs Azurite")
+    server = Azurite(tmp_path_factory.mktemp("azurite"))
+    server.start()
+    yield server
+    server.stop()
+
+
+@pytest.fixture
+def azure(azurite):
+    return f"az://{BUCKET}/{uuid.uuid4().hex}", dict(azurite.options)
 
 
 @pytest.fixture(scope="session")

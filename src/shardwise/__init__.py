@@ -1,4 +1,4 @@
-"""Sharded Zarr arrays on S3, GCS, HTTP and local disk."""
+"""Sharded Zarr arrays on S3, GCS, Azure, HTTP and local disk."""
 
 import importlib
 from typing import TYPE_CHECKING

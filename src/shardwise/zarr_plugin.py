@@ -35,7 +35,9 @@ class CodecPipeline(zarr.abc.codec.CodecPipeline):
 
     @classmethod
     def from_array_metadata_and_store(cls, array_metadata: Any, store: Any) -> Self:
-        return cls(importlib.import_module("shardwise.zarr.calls").Calls(array_metadata))
+        return cls(
+            importlib.import_module("shardwise.zarr.calls").Calls.at_opening(array_metadata, store)
+        )
 
     @classmethod
     def from_codecs(cls, codecs: Iterable[Any]) -> Any:

@@ -151,6 +151,10 @@ while True:
             process.kill()
     assert [process.wait() for process in processes] == [-9] * 3
     same(bucket.open(**options)[...], VALUES)
+    # An eviction cannot count the files that others are still writing, but the next one does.
+    folder = CacheFolder(str(options["cache_dir"]), 16 * CHUNK)
+    for number in range(4):
+        folder.write(f"more/{number}", bytes(4 * CHUNK))
     assert sum(path.stat().st_size for path in files(options)) <= 16 * CHUNK
 
 

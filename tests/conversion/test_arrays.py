@@ -237,13 +237,15 @@ def test_xarray_sees_the_same_data_set(src, dst, tmp_path):
 def test_what_cannot_be_converted_is_named_and_the_rest_is_done(src, dst):
     v2_group(src)
     values = v2_array(src / "good", counting((4,)), (2,))
-    v2_array(src / "records", np.zeros(2, "i4,f4"), (2,), fill_value=None)
+    v2_array(src / "pickled", values, (2,))
+    header = src / "pickled" / ".zarray"
+    header.write_text(header.read_text().replace('"blosc"', '"pickle"'))
     v2_array(src / "torn", values, (2,))
     (src / "torn" / ".zarray").write_text("{")
     v2_array(src / "lost", values, (2,))
     (src / "lost" / ".zarray").unlink()
     with pytest.raises(
-        shardwise.MetadataError, match=r"(?=.*records/.zarray)(?=.*torn/.zarray)(?=.*lost: holds)"
+        shardwise.MetadataError, match=r"(?=.*pickled/.zarray)(?=.*torn/.zarray)(?=.*lost: holds)"
     ):
         shardwise.convert(src, dst)
     assert_holds(dst / "good", values)

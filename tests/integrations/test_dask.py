@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 import xarray
 import zarr
+from zarr.storage import LocalStore, WrapperStore
 
 import shardwise
 from shardwise.api import dask_writes
@@ -205,13 +206,14 @@ def test_assigning_under_each_scheduler(scheduler, in_blocks, tmp_path):
     np.testing.assert_array_equal(array[1:11], VALUES)
 
 
-@pytest.mark.parametrize("how", ["to_dask", "from_zarr", "by name"])
+@pytest.mark.parametrize("how", ["to_dask", "from_zarr", "wrapped", "by name"])
 def test_what_is_assigned_may_read_the_array_itself(tmp_path, in_blocks, how):
     folder = tmp_path / "a"
     array = shardwise.create_array(folder, data=VALUES, chunks=2, shards=2)
     source = {
         "to_dask": array.to_dask(2),
         "from_zarr": da.from_zarr(zarr.open_array(folder)),
+        "wrapped": da.from_zarr(zarr.open_array(WrapperStore(LocalStore(folder)))),
         "by name": da.zeros((10, 10), chunks=2).map_blocks(
             lambda _, block_id: shardwise.open(folder).to_dask(2).blocks[block_id].compute(),
             dtype="i8",

@@ -2,6 +2,7 @@
 
 import asyncio
 import pickle
+import shutil
 
 import numpy as np
 import pytest
@@ -137,3 +138,42 @@ def test_a_failure_of_the_store_is_not_the_fill_value():
 
     with pytest.raises(PermissionError, match="no chunks today"):
         np.asarray(create(Failing(MemoryStore())))
+
+
+@pytest.mark.parametrize("make", ["obstore", "s3fs"])
+def test_a_store_stays_with_the_endpoint_that_it_took_from_the_environment(
+    server, s3, monkeypatch, make
+):
+    url, options = s3
+    helpers.create(s3, data=VALUES)
+    for name in "access_key_id", "secret_access_key", "region":
+        monkeypatch.setenv(f"AWS_{name.upper()}", options[name])
+    monkeypatch.setenv("AWS_ENDPOINT_URL", options["endpoint"])
+    if make == "obstore":
+        array = zarr.open_array(through_obstore((url, None)), mode="r+")
+    else:
+        array = zarr.open_array(url, mode="r+", storage_options={"skip_instance_cache": True})
+    monkeypatch.setenv("AWS_ENDPOINT_URL", server.address)
+    assert_array_equal(array[...], VALUES)
+    with pytest.warns(UserWarning, match="no exact translation"):
+        array[0, 0] = -1
+    assert not server.log
+
+
+def test_a_path_on_a_web_host_is_escaped_once(server):
+    helpers.create(server.s3("data/u v"), data=VALUES)
+    assert_array_equal(zarr.open_array(server.http()[0], path="u%20v", mode="r")[...], VALUES)
+
+
+def test_an_array_whose_folder_has_gone_is_as_zarr_has_it(tmp_path):
+    array = create(tmp_path / "a")
+    shutil.rmtree(tmp_path / "a")
+    assert not array[...].any()
+
+
+def test_azure(azure):
+    store = through_obstore(azure)
+    assert not is_adapted(store)
+    array = create(store)
+    array[...], array[0, 0] = VALUES, 1
+    assert_array_equal(helpers.reopen(azure)[...], VALUES)

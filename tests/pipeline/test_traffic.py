@@ -8,7 +8,6 @@ import pytest
 import zarr
 from numpy.testing import assert_array_equal
 from zarr.codecs import BytesCodec
-from zarr.storage import MemoryStore
 
 import shardwise.zarr
 from tests.pipeline.helpers import create, lenient, read_by_stock, through_obstore
@@ -109,7 +108,7 @@ def test_a_bucket_without_conditions_is_written_with_a_warning(server):
 
 @pytest.mark.parametrize("shape", [(8, 8), (7, 7)])
 def test_threads_lose_nothing_in_a_store_without_compare_and_swap(shape):
-    store, values = MemoryStore(), counting(shape)
+    store, values = {}, counting(shape)  # around which each opening makes a new store
     create(store, shape=shape)
 
     def write(y):

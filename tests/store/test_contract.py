@@ -8,9 +8,10 @@ import pytest
 
 from shardwise.errors import ConflictError, NotFoundError, NotListableError, ReadOnlyError
 from shardwise.store.bucket import extension
+from shardwise.traffic.folder import StoreFolder
 from tests.store.helpers import DATA, MIB, Stream, backend, fetch
 
-WRITABLE = ["memory", "local", "s3", "seaweedfs", "s3-double", "gcs", "copy"]
+WRITABLE = ["memory", "local", "s3", "seaweedfs", "s3-double", "gcs", "azure", "copy"]
 LARGE = random.Random(1).randbytes(11 * MIB)
 
 
@@ -22,7 +23,7 @@ def subject(request, tmp_path, monkeypatch):
         monkeypatch.setattr(extension, "obstore", request.getfixturevalue("copy_of_obstore"))
     if kind in ("memory", "local"):
         place = (f"memory://{tmp_path.name}/data" if kind == "memory" else tmp_path, None)
-    elif kind in ("s3", "seaweedfs"):
+    elif kind in ("s3", "seaweedfs", "azure"):
         url, options = request.getfixturevalue(kind)
         # MinIO may reset a connection after a 412, and a bare backend does not retry.
         fresh = {**options.get("client_options", {}), "pool_max_idle_per_host": "0"}
@@ -31,6 +32,8 @@ def subject(request, tmp_path, monkeypatch):
         server = request.getfixturevalue("server")
         place = {"gcs": server.gcs, "http": server.http}.get(kind, server.s3)()
     store, key = backend(place)
+    if kind == "azure":  # which declares that it takes no suffix, so the traffic layer steps in
+        return StoreFolder(store, ""), key, store.write
     if kind == "http":
         writer = backend(server.s3())[0]
         return store, key, lambda key, data: writer.write(key.removeprefix("web/"), data)

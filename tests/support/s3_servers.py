@@ -73,13 +73,15 @@ class S3Server:
             config=Config(retries={"total_max_attempts": 1}),
         )
 
+    def _create_bucket(self, client):
+        with contextlib.suppress(client.exceptions.BucketAlreadyOwnedByYou):
+            client.create_bucket(Bucket=BUCKET)
+
     def _make_bucket(self):
         client, deadline = self.client(), time.monotonic() + 60
         while True:
             try:
-                with contextlib.suppress(client.exceptions.BucketAlreadyOwnedByYou):
-                    client.create_bucket(Bucket=BUCKET)
-                return
+                return self._create_bucket(client)
             except Exception as error:
                 if self._process.poll() is not None or time.monotonic() > deadline:
                     raise RuntimeError((self._folder / "log").read_text()) from error

@@ -29,7 +29,7 @@ class SmallLink(Link):
     rate_is_measured = True
     rate = property(lambda self: self._rate)
 
-    def gap(self, limit):
+    def gap(self, limit, price=None):
         return self._gap
 
     def longest(self, total):

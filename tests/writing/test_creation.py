@@ -26,7 +26,7 @@ BAD = [
     ({"dtype": None}, "shape and dtype"),
     ({"dtype": "int33"}, "int33"),
     ({"dtype": object}, "dtype=str"),
-    ({"dtype": [("a", "i4")]}, "not supported"),
+    ({"dtype": [("a", "O")]}, "Python objects"),
     ({"chunks": (0, 2)}, "chunks"),
     ({"chunks": (2,)}, "2 axes"),
     ({"chunks": True}, "chunks"),

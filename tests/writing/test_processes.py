@@ -20,12 +20,12 @@ def pool():
         yield pool
 
 
-@pytest.fixture(params=["disk", "minio", "gcs"])
+@pytest.fixture(params=["disk", "minio", "azure", "gcs"])
 def place(request, tmp_path):
     if request.param == "disk":
         return str(tmp_path), None
-    if request.param == "minio":
-        return request.getfixturevalue("minio")
+    if request.param in ("minio", "azure"):
+        return request.getfixturevalue(request.param)
     return request.getfixturevalue("server").gcs()
 
 

@@ -30,7 +30,7 @@ class Group(AsyncNode[GroupHandle]):
 
     async def keys(self) -> list[str]:
         """The names of the arrays and groups directly in this one, sorted."""
-        return [*await call(self._handle.children())]
+        return await call(self._handle.names())
 
     async def members(self) -> "list[tuple[str, Array | Group]]":
         return [(name, wrap(member)) for name, member in await call(self._handle.members())]

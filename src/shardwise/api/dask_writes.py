@@ -5,7 +5,6 @@ import io
 import itertools
 import math
 import os
-import pickle
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -131,14 +130,18 @@ def _mentions(source: Any, store: StoreFolder) -> bool:
             if isinstance(thing, str):
                 found |= thing.rstrip("/").rpartition("/")[2] in names
             elif isinstance(thing, StoreFolder) or is_zarrs(thing):
-                found |= f"{ours}/".startswith(f"{place(resolve(thing))}/")  # type: ignore[arg-type]
+                other = resolve(thing)  # type: ignore[arg-type]
+                is_unknown = any(it.features.turns for it in (store, other))
+                found |= is_unknown or f"{ours}/".startswith(f"{place(other)}/")
             elif not (isinstance(thing, np.ndarray) and thing.dtype.kind != "O"):
                 return None
             return True
 
     try:
         Search(io.BytesIO()).dump(source.dask)
-    except (pickle.PicklingError, TypeError):  # such as an open file: the rest stays unknown
+    except (
+        Exception
+    ):  # a lock or an open file, say, each with its own error: the rest stays unknown
         return True
     return found
 

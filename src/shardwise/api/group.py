@@ -47,7 +47,7 @@ class Group(Node[GroupHandle]):
 
     def keys(self) -> list[str]:
         """The names of the arrays and groups directly in this one, sorted."""
-        return [*block(self._handle.children())]
+        return block(self._handle.names())
 
     def members(self) -> "list[tuple[str, Array | Group]]":
         return [(name, wrap(member)) for name, member in block(self._handle.members())]

@@ -17,7 +17,7 @@ from shardwise.cli.verify import verify
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__)
 def commands() -> None:
-    """Sharded Zarr arrays on S3, GCS, HTTP and local disk."""
+    """Sharded Zarr arrays on S3, GCS, Azure, HTTP and local disk."""
 
 
 commands.add_command(bench)

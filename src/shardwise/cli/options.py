@@ -28,6 +28,8 @@ class Account:
             options |= {"endpoint": self.endpoint, "region": self.region, "profile": self.profile}
         elif scheme == "gs":
             options |= {"base_url": self.endpoint}
+        elif scheme == "az":
+            options |= {"endpoint": self.endpoint}
         elif scheme in ("http", "https"):
             options = {}
         else:
@@ -45,7 +47,9 @@ def account_options(command: Callable[..., Any]) -> Callable[..., Any]:
         envvar="SHARDWISE_ANONYMOUS",
         help="Send no credentials, as a public bucket needs.",
     )
-    @click.option("--endpoint", envvar="SHARDWISE_ENDPOINT", help="URL of an S3 or GCS server.")
+    @click.option(
+        "--endpoint", envvar="SHARDWISE_ENDPOINT", help="URL of an S3, GCS or Azure server."
+    )
     @click.option("--region", envvar="SHARDWISE_REGION", help="Region of an S3 bucket.")
     @click.option("--profile", envvar="SHARDWISE_PROFILE", help="AWS profile.")
     @click.option(

@@ -1,5 +1,6 @@
 """From an array's document to that of its converted form."""
 
+import base64
 import math
 from typing import Any, NamedTuple
 
@@ -65,7 +66,9 @@ def converted(source: ArrayMetadata, wishes: Wishes, setting: Setting, warn: War
         fields = {"zarr_format": 2, "node_type": "array", "attributes": attributes}
         grid = {"shape": list(source.shape), "chunks": list(chunks), "dimension_separator": "/"}
         document = fields | grid | codecs.to_v2(source.dtype)
-        return Converted(document | {"fill_value": _v2_fill(fill, warn)}, repack, fills_gaps)
+        return Converted(
+            document | {"fill_value": _v2_fill(fill, codecs, warn)}, repack, fills_gaps
+        )
     shards = _shards(source, chunks, wishes.shard, warn)
     document = creation.array_document(
         source.shape,
@@ -156,12 +159,15 @@ def _masking_fill(
     return source.fill, False
 
 
-def _v2_fill(value: Values | None, warn: Warn) -> Any:
+def _v2_fill(value: Values | None, codecs: encoding.Encoding, warn: Warn) -> Any:
     if value is None:
         return None
+    if value.dtype.names or value.dtype.name == "float4_e2m1fn":  # the latter for tensorstore
+        stored = value.astype(value.dtype.newbyteorder(">" if codecs.big_endian else "<"))
+        return base64.b64encode(stored.tobytes()).decode()
     fill = dtypes.fill_to_json(value)
     parts = fill if isinstance(fill, list) else [fill]
-    if value.dtype.kind in "fc" and any(str(part).startswith("0x") for part in parts):
+    if dtypes.kind_of(value.dtype) in "fc" and any(str(part).startswith("0x") for part in parts):
         warn(f"Zarr v2 cannot spell the fill value {fill}, so it becomes a plain NaN")
         parts = ["NaN" if str(part).startswith("0x") else part for part in parts]
     return parts if isinstance(fill, list) else parts[0]

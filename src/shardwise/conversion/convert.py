@@ -26,7 +26,7 @@ from shardwise.errors import (
 from shardwise.format.chunk import Ints
 from shardwise.format.layout import Shape
 from shardwise.plan.text import parse_size
-from shardwise.store.registry import scheme_of
+from shardwise.store.registry import BUCKET_SCHEMES, scheme_of
 from shardwise.traffic.copying import COPY_MEMORY, copy_object
 from shardwise.traffic.folder import StoreFolder, StoreLike
 
@@ -73,7 +73,7 @@ def convert(
     "shardwise". What cannot be converted raises, after all else has been converted.
     """
     buckets = [
-        isinstance(url, str | os.PathLike) and scheme_of(url) in ("s3", "gs")
+        isinstance(url, str | os.PathLike) and scheme_of(url) in BUCKET_SCHEMES
         for url in (source, destination)
     ]
     conversion = Conversion(

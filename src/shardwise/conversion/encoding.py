@@ -4,7 +4,8 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from shardwise.conversion.wishes import Wishes
-from shardwise.format import creation
+from shardwise.format import creation, dtypes
+from shardwise.format.array_codecs import ARRAY_CODECS
 from shardwise.format.compressors import BLOSC_SHUFFLES, blosc_shuffle
 from shardwise.format.documents import Document, extension
 from shardwise.format.dtypes import DType
@@ -19,7 +20,7 @@ _SETTINGS = {
     "crc32c": (),
 }
 _PLAIN_ZSTD = {"name": "zstd", "configuration": {"checksum": False}}
-_NUMCODECS_ONLY = ("bz2", "lz4", "lzma", "zlib")
+_NUMCODECS_ONLY = ("bz2", "lz4", "lzma", "zlib", *ARRAY_CODECS)
 _LAYOUT_CODECS = ("transpose", "bytes", "endian", "vlen-utf8", "vlen-bytes")
 
 
@@ -56,7 +57,9 @@ class Encoding(NamedTuple):
             }
         text = dtype.hasobject
         return {
-            "dtype": "|O" if text else dtype.newbyteorder(">" if self.big_endian else "<").str,
+            "dtype": "|O"
+            if text
+            else dtypes.to_v2(dtype.newbyteorder(">" if self.big_endian else "<")),
             "order": "C" if self.axes == _in_order(self.axes) else "F",
             "filters": [{"id": creation.serializer(dtype)["name"]}] if text else None,
             "compressor": compressor,
@@ -90,6 +93,8 @@ def choose(
         lost = [old.name for old, new in zip(listed, kept) if not new]
         if set(lost) & set(_NUMCODECS_ONLY) and all(c["name"] == "crc32c" for c in own):
             wanted.insert(0, "zstd")
+        for name in ARRAY_CODECS.keys() & lost:
+            warn(f"Zarr v3 has no {name}, so its values are stored without loss, in more room")
         if set(lost) & set(CHECKSUMS) and {"name": "crc32c"} not in own:
             wanted.append("crc32c")
     wanted = [_PLAIN_ZSTD if codec == "zstd" else codec for codec in wanted]
@@ -105,8 +110,12 @@ def choose(
     expressible &= axes == plain or not source.dtype.hasobject
     # Whether a chunk is itself a shard, or lies in a codec around its shard.
     nested = chain.shard_depth > bool(sharding) or bool(sharding and sharding.wrappers)
+    stored = source.codec.stored
+    big_endian = not stored.hasobject and stored != stored.newbyteorder("<")
+    if big_endian:  # a record's fields may differ, and v2 has no word for it in low precision
+        expressible &= stored == stored.newbyteorder(">") and not dtypes.is_low_precision(stored)
     if same_chunks and expressible and not nested and compressors == kept:
-        return Encoding(axes, source.codec.stored.str[0] == ">", compressors), True
+        return Encoding(axes, big_endian, compressors), True
     return Encoding(plain, False, compressors), False
 
 

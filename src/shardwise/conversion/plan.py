@@ -26,6 +26,7 @@ from shardwise.format.chunk import Ints
 from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
 from shardwise.format.metadata import ArrayMetadata
+from shardwise.nodes.files import naming
 from shardwise.traffic.folder import StoreFolder
 
 
@@ -67,7 +68,11 @@ class ConversionPlan:
         groups = [path for path, node in survey.nodes.items() if node["node_type"] == "group"]
         for path in sorted(survey.nodes.keys() - groups):
             try:
-                self._sources[path] = array_at(below(source, path), survey.nodes[path], budget)
+                array = array_at(below(source, path), survey.nodes[path], budget)
+                if not wishes.write_v2:
+                    with naming(array.store.url):
+                        dtypes.to_v3(array.metadata.dtype)
+                self._sources[path] = array
             except MetadataError as error:
                 if not path:
                     raise

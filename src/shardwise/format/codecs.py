@@ -6,6 +6,7 @@ import numpy as np
 
 from shardwise.errors import MetadataError
 from shardwise.format import compressors, dtypes, limits
+from shardwise.format.array_codecs import ARRAY_CODECS
 from shardwise.format.chain import Codec, CodecChain, ShardCodec
 from shardwise.format.chunk import ChunkCodec, CodecSteps, TextCodec
 from shardwise.format.compressors import CodecStep
@@ -14,11 +15,12 @@ from shardwise.format.dtypes import Array, DType
 from shardwise.format.filters import CHECKSUMS, VALUE_FILTERS, BitRound, Numcodec, Rearrange
 from shardwise.format.layout import Shape
 from shardwise.format.nested import NestedShard
+from shardwise.format.requantizing import REQUANTIZERS, Requantize
 from shardwise.format.shard import Sharding
 
 _BYTE = np.dtype(np.uint8)
 _TEXT_SERIALIZERS = {"vlen-utf8": dtypes.TEXT, "vlen-bytes": dtypes.BYTES}
-_SERIALIZERS = ("bytes", "endian", "sharding_indexed", *_TEXT_SERIALIZERS)
+_SERIALIZERS = ("bytes", "endian", "sharding_indexed", *_TEXT_SERIALIZERS, *ARRAY_CODECS)
 _COMPRESSORS: dict[str, Callable[[Document], CodecStep]] = {
     "bz2": compressors.Bz2,
     "gzip": lambda options: compressors.Deflate(options, window=31),
@@ -27,7 +29,8 @@ _COMPRESSORS: dict[str, Callable[[Document], CodecStep]] = {
     "zlib": lambda options: compressors.Deflate(options, window=15),
     "zstd": compressors.Zstd,
 }
-_KNOWN = {*_SERIALIZERS, *_COMPRESSORS, *VALUE_FILTERS, *CHECKSUMS, "blosc", "shuffle", "transpose"}
+_FILTERS = (*VALUE_FILTERS, *REQUANTIZERS)
+_KNOWN = {*_SERIALIZERS, *_COMPRESSORS, *_FILTERS, *CHECKSUMS, "blosc", "shuffle", "transpose"}
 
 
 def from_v3(chain: CodecChain, shape: Shape, fill: Array) -> tuple[ChunkCodec, Sharding | None]:
@@ -41,10 +44,11 @@ def _build(
     listed = [codec for codec in chain.codecs if codec.name in _KNOWN or not optional(codec.stored)]
     names = [codec.name for codec in listed]
     places = [at for at, name in enumerate(names) if name in _SERIALIZERS]
+    if unknown := [name for name in names if name not in _KNOWN]:
+        raise MetadataError(f"codec {unknown[0]!r:.80} is not supported")
     if len(places) != 1:
         raise MetadataError(
-            f"codecs {names} must hold exactly one that turns values "
-            "into bytes and is supported: bytes, sharding_indexed, vlen-utf8 or vlen-bytes"
+            f"codecs {names} must hold exactly one that turns values into bytes, such as bytes"
         )
     before, serializer, after = listed[: places[0]], listed[places[0]], listed[places[0] + 1 :]
     while before and (order := before[0].order) is not None:  # these only change a view
@@ -63,7 +67,7 @@ def _build(
         if (order := codec.order) is not None:
             steps.append(Rearrange(stored_shape, order, fill.dtype, fill.dtype))
             stored_shape = tuple(stored_shape[axis] for axis in order)
-        elif codec.name in VALUE_FILTERS:
+        elif codec.name in _FILTERS:
             step, encoded = _value_step(codec, fill.dtype)
             _check_growth(steps := [*steps, step])
             fill = _filtered_fill(step, fill, encoded)
@@ -72,6 +76,8 @@ def _build(
     if shard := serializer.shard:
         inner, sharding = _shard(shard, stored_shape, shard.chunks.first_axes, fill, [])
         steps.append(NestedShard(sharding, inner, fill))
+    elif name in ARRAY_CODECS:
+        steps.append(ARRAY_CODECS[name](name, serializer.settings, stored_shape, fill.dtype))
     elif (endian := serializer.settings.get("endian") or "little") not in ("little", "big"):
         raise MetadataError(f"endian must be 'little' or 'big', not {endian!r:.80}")
     elif not steps:
@@ -82,7 +88,7 @@ def _build(
 
 
 def _filtered_fill(step: CodecStep, fill: Array, encoded: DType) -> Array:
-    if not isinstance(step, Numcodec):
+    if not isinstance(step, Numcodec | Requantize):
         return fill
     with np.errstate(all="ignore"), compressors.unsuited(f"on {fill.dtype}"):
         return np.frombuffer(step.encode(fill.tobytes()), encoded)[-1:].reshape(())
@@ -90,7 +96,7 @@ def _filtered_fill(step: CodecStep, fill: Array, encoded: DType) -> Array:
 
 def _check_growth(steps: list[CodecStep]) -> None:
     """Each filter may claim narrower values than the last one gave, and widen them again."""
-    filters = [step for step in steps if isinstance(step, Numcodec)]
+    filters = [step for step in steps if isinstance(step, Numcodec | Requantize)]
     if CodecSteps(filters, 1 << 20).encoded_size >> 20 > limits.FILTER_GROWTH:
         raise MetadataError(
             f"filters enlarge a chunk past the limit of {limits.FILTER_GROWTH}-fold"
@@ -114,7 +120,8 @@ def _shard(
 def _value_step(codec: Codec, dtype: DType) -> tuple[CodecStep, DType]:
     if codec.name == "bitround":
         return BitRound(codec.settings, dtype), dtype
-    step = Numcodec(codec.name, codec.settings, dtype)
+    make = REQUANTIZERS.get(codec.name)
+    step = make(codec.settings, dtype) if make else Numcodec(codec.name, codec.settings, dtype)
     return step, step.encoded
 
 
@@ -145,6 +152,9 @@ def from_v2(chain: CodecChain, chunks: Shape, data_type: object) -> ChunkCodec:
     for codec in chain.codecs:
         if codec.name in VALUE_FILTERS:
             step, dtype = _value_step(codec, dtype)
+        elif make := ARRAY_CODECS.get(codec.name):
+            shape = tuple(chunks[axis] for axis in chain.first_axes)
+            step, dtype = make(codec.name, codec.settings, shape, dtype), _BYTE
         else:
             step, dtype = _bytes_step(codec, dtype), _BYTE
         steps.append(step)

@@ -168,6 +168,8 @@ def _fill(value: Any, dtype: DType) -> Array:
         if (fill := np.array(value, dtype)).item() != value:
             raise MetadataError(f"fill value {value!r:.80} does not fit {dtype}")
         return fill
+    if dtypes.kind_of(dtype) == "V" and isinstance(value, tuple | bytes):
+        return np.array(value, dtype)
     if isinstance(value, np.generic | np.ndarray) and not value.shape:
         if value.dtype == dtype or value.dtype.kind == dtype.kind in "Mm":
             return np.array(value, dtype)
@@ -175,6 +177,7 @@ def _fill(value: Any, dtype: DType) -> Array:
     if isinstance(value, complex) and dtype.kind == "c":
         return np.array(value, dtype)
     fill = dtypes.parse_fill(list(value) if isinstance(value, tuple) else value, dtype)
-    if dtype.kind == "f" and np.isinf(fill) and isinstance(value, int | float) and abs(value) < inf:
+    is_finite = isinstance(value, int | float) and abs(value) < inf
+    if dtypes.kind_of(dtype) == "f" and is_finite and not np.isfinite(fill):
         raise MetadataError(f"fill value {value!r:.80} does not fit {dtype}")
     return fill

@@ -145,8 +145,10 @@ def check_node(document: Document) -> Document:
 # settings matter only to the writer.
 _SETTINGS = {
     "bytes": {"endian"},
+    "cast_value": {"data_type", "out_of_range", "rounding", "scalar_map"},
     "default": {"separator"},
     "regular": {"chunk_shape"},
+    "scale_offset": {"offset", "scale"},
     "sharding_indexed": {"chunk_shape", "codecs", "index_codecs", "index_location"},
     "transpose": {"order"},
     "v2": {"separator"},

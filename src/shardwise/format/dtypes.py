@@ -3,13 +3,16 @@
 import base64
 import math
 import re
+from collections.abc import Callable
 from typing import Any, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
 from shardwise.errors import MetadataError
+from shardwise.format import limits
 from shardwise.format.documents import expect, extension
+from shardwise.format.extras import library
 
 Array: TypeAlias = NDArray[Any]
 DType: TypeAlias = np.dtype[Any]
@@ -21,8 +24,14 @@ _NUMBERS = {
     *("bool", "int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "uint64"),
     *("float16", "float32", "float64", "complex64", "complex128"),
 }
+_FLOAT8S = "e3m4 e4m3 e4m3b11fnuz e4m3fn e4m3fnuz e5m2 e5m2fnuz e8m0fnu"
+_LOW_PRECISION = {
+    *("bfloat16", "float4_e2m1fn", "float6_e2m3fn", "float6_e3m2fn"),
+    *(f"float8_{bits}" for bits in _FLOAT8S.split()),
+    *("int2", "int4", "uint2", "uint4"),
+}
 _V2_DTYPE = re.compile(
-    r"[<>|=]?(b1|[iu][1248]|f[248]|c8|c16|[SU][1-9]\d{0,7}|[Mm]8(\[(?!0)\w{1,12}\])?)"
+    r"[<>|=]?(b1|[iu][1248]|f[248]|c8|c16|[SUV][1-9]\d{0,7}|[Mm]8(\[(?!0)\w{1,12}\])?)"
 )
 _FLOAT_WORDS = {
     "NaN": math.nan,
@@ -32,10 +41,42 @@ _FLOAT_WORDS = {
 }
 
 
+def is_low_precision(dtype: DType) -> bool:
+    """Whether it is of ml_dtypes, most of whose types NumPy takes for raw bytes."""
+    return dtype.name in _LOW_PRECISION
+
+
+def kind_of(dtype: DType) -> str:
+    """As `dtype.kind`, but true of low precision too."""
+    return dtype.name[0].replace("b", "f") if is_low_precision(dtype) else dtype.kind
+
+
+def widened(values: Array) -> Array:
+    """The same numbers in a type of NumPy's own, if they are of low precision."""
+    if not is_low_precision(values.dtype):
+        return values
+    return values.astype(np.float32 if kind_of(values.dtype) == "f" else np.int8)
+
+
+def named(name: str) -> DType | None:
+    """A type of numbers."""
+    if name in _LOW_PRECISION:
+        library("ml_dtypes", "ml", f"data type {name}")  # which tells NumPy its names
+    return np.dtype(name) if name in _NUMBERS or name in _LOW_PRECISION else None
+
+
 def from_v3(data_type: object) -> DType:
     name, options = extension(data_type, "data_type")
-    if name in _NUMBERS:
-        return np.dtype(name)
+    if (number := named(name)) is not None:
+        return number
+    if name in ("struct", "structured"):
+        fields = expect(options.get("fields"), list, "fields")
+        pairs = ([f.get("name"), f.get("data_type")] if type(f) is dict else f for f in fields)
+        return _record([*pairs], from_v3)
+    if name == "raw_bytes":
+        return from_v2(f"V{expect(options.get('length_bytes'), int, 'length_bytes')}")
+    if re.fullmatch("r[0-9]{1,9}", name) and not int(name[1:]) % 8:
+        return from_v2(f"V{int(name[1:]) // 8}")
     if name == "string":
         return TEXT
     if name in ("variable_length_bytes", "bytes"):
@@ -52,6 +93,10 @@ def from_v3(data_type: object) -> DType:
 
 def from_v2(text: object) -> DType:
     """In the stored byte order."""
+    if isinstance(text, list):
+        return _record(text, from_v2)
+    if isinstance(text, str) and text in _LOW_PRECISION:  # as tensorstore writes them
+        return from_v3(text)
     try:
         if isinstance(text, str) and _V2_DTYPE.fullmatch(text):
             return np.dtype(text)
@@ -60,13 +105,43 @@ def from_v2(text: object) -> DType:
     raise MetadataError(f"data type {text!r:.80} is not supported")
 
 
+def _record(fields: list[Any], parse: Callable[[object], DType]) -> DType:
+    """Each field is a name, a type and perhaps a shape."""
+    try:
+        dtype = np.dtype([(name, parse(kind), *map(tuple, shape)) for name, kind, *shape in fields])
+    except MetadataError:
+        raise
+    except (TypeError, ValueError, OverflowError) as error:
+        raise MetadataError(f"data type {fields!r:.200} is not valid: {error}") from error
+    if dtype.hasobject or not 0 < dtype.itemsize <= limits.RECORD_BYTES:
+        raise MetadataError(
+            f"data type {fields!r:.200} is not supported: a record has a fixed size, of 1 byte to "
+            f"{limits.RECORD_BYTES >> 20} MiB"
+        )
+    return dtype
+
+
+def to_v2(dtype: DType) -> object:
+    if dtype.names:
+        parts = ((name, dtype[name]) for name in dtype.names)
+        return [[name, to_v2(it.base), *[[*it.shape]] * bool(it.shape)] for name, it in parts]
+    return dtype.name if is_low_precision(dtype) else dtype.str
+
+
 def to_v3(dtype: DType) -> object:
-    if dtype.name in _NUMBERS:
+    if dtype.name in _NUMBERS or is_low_precision(dtype):
         return dtype.name
+    if dtype.shape:
+        raise MetadataError(f"Zarr v3 has no data type for a field that is an array: {dtype}")
+    if dtype.names:
+        fields = [{"name": name, "data_type": to_v3(dtype[name])} for name in dtype.names]
+        return {"name": "struct", "configuration": {"fields": fields}}
     if dtype.kind in "TO":
         return "string" if dtype.kind == "T" else "variable_length_bytes"
-    if dtype.kind in "SU":
-        name = "null_terminated_bytes" if dtype.kind == "S" else "fixed_length_utf32"
+    if dtype.kind in "SUV":
+        name = {"S": "null_terminated_bytes", "U": "fixed_length_utf32", "V": "raw_bytes"}[
+            dtype.kind
+        ]
         return {"name": name, "configuration": {"length_bytes": dtype.itemsize}}
     if dtype.kind in "Mm":
         unit, scale = np.datetime_data(dtype)
@@ -76,7 +151,7 @@ def to_v3(dtype: DType) -> object:
 
 
 def parse_fill(value: Any, dtype: DType) -> Array:
-    """The fill value as a 0-d array of a native dtype, bit for bit. Null is zero, or NaT."""
+    """The fill value as a 0-d array of that type, bit for bit. Null is zero, or NaT."""
     try:
         return _parse_fill(value, dtype)
     except (TypeError, ValueError, OverflowError) as error:
@@ -84,7 +159,9 @@ def parse_fill(value: Any, dtype: DType) -> Array:
 
 
 def _parse_fill(value: Any, dtype: DType) -> Array:
-    kind = dtype.kind
+    kind = kind_of(dtype)
+    if kind == "V":
+        return _parse_record(value, dtype)
     if kind in "SUTO":
         text = "" if value in (None, 0) else value  # v2 writers leave 0 on string arrays
         if kind in "SO":
@@ -104,18 +181,38 @@ def _parse_fill(value: Any, dtype: DType) -> Array:
     number = int(value)
     if number != value and str(number) != value or (kind == "b" and number not in (0, 1)):  # noqa: RUF021
         raise ValueError
+    if is_low_precision(dtype) and int(np.array(number).astype(dtype)) != number:
+        raise ValueError
     return np.array(number, np.int64).view(dtype) if kind in "Mm" else np.array(number, dtype)
+
+
+def _parse_record(value: Any, dtype: DType) -> Array:
+    """By field, or as its bytes: in base64 or in a list."""
+    fill = np.zeros((), dtype)
+    if isinstance(value, dict) and dtype.names:
+        for name, part in value.items():
+            fill[name] = _parse_fill(part, dtype[name].base.newbyteorder("="))
+    elif value not in (None, 0, ""):
+        data = bytes(value) if type(value) is list else base64.b64decode(value)
+        fill[()] = np.frombuffer(data, dtype).reshape(())
+    return fill
 
 
 def _parse_float(value: Any, dtype: DType) -> Array:
     if isinstance(value, str) and value.startswith("0x"):
         return np.array(int(value, 16), f"u{dtype.itemsize}").view(dtype)
+    if is_low_precision(dtype) and str(value).endswith("="):  # tensorstore's, in Zarr v2
+        return np.frombuffer(base64.b64decode(value), dtype).reshape(())
     with np.errstate(over="ignore"):
         return np.array(float(_FLOAT_WORDS.get(value, value)), dtype)
 
 
 def fill_to_json(fill: Array) -> object:
-    kind = fill.dtype.kind
+    kind = kind_of(fill.dtype)
+    if (names := fill.dtype.names) and not any(fill.dtype[name].shape for name in names):
+        return {name: fill_to_json(fill[name]) for name in names}
+    if kind == "V":
+        return base64.b64encode(fill.tobytes()).decode()
     if kind == "c":
         return [fill_to_json(fill.real), fill_to_json(fill.imag)]
     if kind in "SO":
@@ -123,7 +220,7 @@ def fill_to_json(fill: Array) -> object:
     if kind in "Mm":
         return fill.view(np.int64).item()
     if kind != "f" or np.isfinite(fill):
-        return fill.item()
+        return widened(fill).item()
     for word in ("NaN", "Infinity", "-Infinity"):
         if _parse_float(word, fill.dtype).tobytes() == fill.tobytes():
             return word

@@ -47,7 +47,7 @@ class Rearrange(CodecStep):
 def _check_type(name: str, text: object) -> None:
     """Numbers and times only: bytes must never be taken for object pointers."""
     with unsuited(name):
-        if not isinstance(text, str) or dtypes.from_v2(np.dtype(text).str).kind in "SU":
+        if not isinstance(text, str) or dtypes.from_v2(np.dtype(text).str).kind in "SUV":
             raise MetadataError(f"codec {name} cannot work on {text!r:.80}")
 
 

@@ -6,6 +6,7 @@ RANK = 32
 LENGTH = 2**62
 CHUNK_BYTES = 4 << 30
 TEXT_CHUNK_BYTES = 1 << 30  # of variable-length strings, whose size the metadata does not give
+RECORD_BYTES = 64 << 20  # of one value of a structured type
 INDEX_BYTES = 256 << 20
 CODECS = 32
 SHARD_NESTING = 4

@@ -25,8 +25,9 @@ class ArrayMetadata:
             self.codec_chain = chain.parse_v2(document, len(self.shape))
             self.codec = codecs.from_v2(self.codec_chain, self.object_shape, document.get("dtype"))
             stored = self.codec.stored
-            native = stored if stored.isnative else stored.newbyteorder("=")
-            self.fill = dtypes.parse_fill(document.get("fill_value"), native)
+            native = stored if stored.hasobject else stored.newbyteorder("=")
+            spelled = stored if stored.names else native  # a record is given as it is stored
+            self.fill = dtypes.parse_fill(document.get("fill_value"), spelled).astype(native)
             self._set_keys("v2", document.get("dimension_separator") or ".")
         self.separator_is_assumed = (
             self.zarr_format == 2

@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from shardwise.engine.options import Options
-from shardwise.errors import InvalidArgumentError, MetadataError
+from shardwise.errors import InvalidArgumentError, MetadataError, MissingExtraError
 from shardwise.format import documents, dtypes
 from shardwise.format.creation import Codec, ShapeLike, array_document
 from shardwise.format.documents import Document
@@ -78,6 +78,8 @@ class NewArray:
             _try_out(metadata)
             if self._values is not None:
                 broadcast(self._values, metadata.shape)
+        except MissingExtraError:
+            raise
         except (MetadataError, TypeError, ValueError) as error:
             raise InvalidArgumentError(f"{store.url}: {error}") from error
 
@@ -118,11 +120,12 @@ def _try_out(metadata: ArrayMetadata) -> None:
 
 
 def _stored_dtype(given: Any) -> dtypes.DType:
-    dtype = dtypes.TEXT if isinstance(given, str) and given == "string" else np.dtype(given)
-    if dtype.kind == "O":
+    if isinstance(given, str):
+        given = dtypes.TEXT if given == "string" else dtypes.named(given) or given
+    if (dtype := np.dtype(given)).hasobject and dtype.kind != "T":
         raise MetadataError(
             "Python objects cannot be stored; for text or bytes, use dtype=str or bytes"
         )
     if dtype.kind == "T" or not dtype.itemsize and dtype.kind in "SU":  # noqa: RUF021
         return dtypes.BYTES if dtype.kind == "S" else dtypes.TEXT
-    return dtype.newbyteorder("=")
+    return dtypes.from_v3(dtypes.to_v3(dtype))  # in our byte order, and without padding

@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import warnings
 from collections import defaultdict
 from collections.abc import Coroutine, Mapping
 from typing import Any
@@ -68,17 +69,30 @@ class GroupHandle(NodeHandle):
             raise NoSuchMemberError(f"{self.store.url} has no array or group {path!r}")
         return self._member(path, *found)
 
-    async def children(self) -> Nodes:
+    async def _children(self, unreadable: dict[str, str]) -> Nodes:
         if self.nodes is None:
-            return await children(self.store)
+            return await children(self.store, unreadable)
         return {path: self.nodes[path] for path in sorted(self.nodes) if "/" not in path}
+
+    async def names(self) -> list[str]:
+        """Of the direct members, whether or not we can read them."""
+        unreadable = dict[str, str]()
+        return sorted([*await self._children(unreadable), *unreadable])
 
     async def members(
         self, but: str | None = None
     ) -> "list[tuple[str, ArrayHandle | GroupHandle]]":
-        """Nodes of the type `but` are not opened, so one that we cannot read is not in the way."""
-        nodes = (await self.children()).items()
-        return [(n, self._member(n, d)) for n, d in nodes if not but or d.get("node_type") != but]
+        """Without those of the type `but`. One that we cannot read is left out, with a warning."""
+        found, unreadable = [], dict[str, str]()
+        for name, document in (await self._children(unreadable)).items():
+            try:
+                if not but or document.get("node_type") != but:
+                    found.append((name, self._member(name, document)))
+            except MetadataError as error:
+                unreadable[name] = str(error)
+        for name, why in sorted(unreadable.items()):
+            warnings.warn(f"the member {name!r} is left out: {why}", stacklevel=1)
+        return found
 
     def begin_array(self, name: str, arguments: ArrayArguments) -> Coroutine[Any, Any, ArrayHandle]:
         """As `ArrayHandle`'s `begin_` methods."""

@@ -129,7 +129,7 @@ def _open(
 
 
 class Backend(BackendEntrypoint):
-    description = "Open Zarr v2 and v3 on S3, GCS, HTTP and local disk with shardwise"
+    description = "Open Zarr v2 and v3 on S3, GCS, Azure, HTTP and local disk with shardwise"
     supports_groups = True
     # Those that `decode_cf=False` switches off.
     open_dataset_parameters = (

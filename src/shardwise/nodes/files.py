@@ -41,7 +41,7 @@ def naming(where: str) -> Iterator[None]:
     try:
         yield
     except MetadataError as error:
-        raise MetadataError(f"{where}: {error}") from error
+        raise type(error)(f"{where}: {error}") from error
 
 
 async def read_file(store: StoreFolder, name: str) -> File:

@@ -91,8 +91,17 @@ async def find(
     return None
 
 
-async def children(store: StoreFolder) -> Nodes:
-    """The nodes directly in a group, as they are stored."""
+async def children(store: StoreFolder, unreadable: dict[str, str] | None = None) -> Nodes:
+    """The nodes directly in a group, as they are stored. `unreadable` takes the others, and why."""
+
+    async def find_one(name: str) -> Found | None:
+        try:
+            return await find(store.child(name), consolidated_too=False)
+        except MetadataError as error:
+            if unreadable is None:
+                raise
+            unreadable[name] = str(error)
+            return None
 
     def may_be_member(entry: Entry) -> bool:
         if entry.key.endswith("/"):
@@ -104,7 +113,7 @@ async def children(store: StoreFolder) -> Nodes:
     if not listed:
         store.check_still_there()
     names = sorted(entry.key.removesuffix("/") for entry in listed if may_be_member(entry))
-    found = await gather(lambda name: find(store.child(name), consolidated_too=False), names)
+    found = await gather(find_one, names)
     return {name: node.document for name, node in zip(names, found) if node}
 
 

@@ -4,7 +4,7 @@ import contextlib
 import os
 from collections.abc import Collection, Iterator, Mapping
 
-_PREFIXES = ("AWS_", "GOOGLE_", "GCE_", "CLOUDSDK_", "SSL_CERT_")
+_PREFIXES = ("AWS_", "AZURE_", "GOOGLE_", "GCE_", "CLOUDSDK_", "SSL_CERT_")
 _NAMES = ("HOME", "SERVICE_ACCOUNT")
 
 

@@ -20,6 +20,10 @@ class Features:
     largest_conditional_write: int = 2**62
     streams_conditional_writes: bool = False
     """A conditional write need not hold its whole body in memory."""
+    suffix_ranges: bool = True
+    """It takes a negative `start`. Otherwise those who need one go through `suffixes`."""
+    turns: Hashable = None
+    """Equal for stores that may hold the same objects although their identities differ."""
     blocking: BlockingStore | None = None
     """The same objects through plain calls, where there is no link to wait for."""
     disk: Disk | None = None

@@ -8,9 +8,11 @@ from typing import Any, TypeAlias
 from urllib.parse import unquote
 
 from shardwise.errors import InvalidArgumentError
+from shardwise.store.bucket.azure import AzureStore
 from shardwise.store.bucket.gcs import GCSStore
 from shardwise.store.bucket.s3 import S3Store
 from shardwise.store.contract import Store, check_key
+from shardwise.store.features import features_of
 from shardwise.store.local import LocalStore
 from shardwise.store.memory import MemoryStore
 
@@ -21,7 +23,10 @@ _URL = re.compile(r"\s*([a-z][a-z0-9+.:-]+)://(.*)", re.IGNORECASE | re.DOTALL)
 _SHORT_FILE_URL = re.compile("^file:/(?!/)", re.IGNORECASE)  # as Java writes it
 _WEB = re.compile(r"([^/?#]*)([^?#]*)\??([^#]*)")
 _BUCKET = re.compile(r"(?:[\w.-]*:(?!\d+$))?[\w.-]+", re.ASCII)  # Ceph's tenant:bucket; no port
-_ALIASES = {"gcs": "gs"}
+_AZURE_HOST = re.compile(r"([\w-]+)@([\w-]+)\.(?:dfs|blob)\.([\w.-]+)")
+_ZIP = re.compile(r"\.(zip|ozx)(?=/|$)", re.IGNORECASE)
+_ALIASES = {"gcs": "gs", "abfs": "az", "abfss": "az", "azure": "az"}
+BUCKET_SCHEMES = ("s3", "gs", "az")
 
 
 def scheme_of(url: str | os.PathLike[str]) -> str | None:
@@ -30,7 +35,8 @@ def scheme_of(url: str | os.PathLike[str]) -> str | None:
 
 
 def is_supported(url: str) -> bool:
-    return scheme_of(url) in (None, *_SCHEMES)
+    """Whether it is ours, and no chain or scheme of fsspec's."""
+    return scheme_of(url) in (None, *_SCHEMES) and not re.match(r"\w+::", url)
 
 
 def open_backend(
@@ -39,7 +45,7 @@ def open_backend(
     *,
     fsync: bool = False,
 ) -> tuple[Store, str]:
-    """A backend rooted as high as it can be, and the prefix of `url` in it. Does no I/O."""
+    """A backend rooted as high as it can be, and the prefix of `url` in it. Makes no request."""
     text = os.fspath(url) if isinstance(url, os.PathLike) else url
     if not isinstance(text, str) or not text:
         shown = "''" if text == "" else type(url).__name__  # its value may hold a secret
@@ -49,11 +55,24 @@ def open_backend(
         raise InvalidArgumentError(f"storage_options must be a dict, not {type(options).__name__}")
     scheme, rest = _split(text)
     if scheme is None:
-        return _open_path(text, options, fsync)
+        return into_zips(*_open_path(text, options, fsync))
     if scheme not in _SCHEMES:
         known = ", ".join(f"{name}://" for name in _SCHEMES)
         raise InvalidArgumentError(f"{scheme}:// is not supported; use a path or one of {known}")
-    return _SCHEMES[scheme](rest, options, fsync)
+    return into_zips(*_SCHEMES[scheme](rest, options, fsync))
+
+
+def into_zips(store: Store, prefix: str) -> tuple[Store, str]:
+    """Whether a name such as a.zip is a file or a folder, a remote store finds out when used."""
+    for match in _ZIP.finditer(prefix):
+        from shardwise.store.zip.store import ZipStore  # zipfile is slow to import
+
+        key, features = prefix[: match.end()], features_of(store)
+        if not (blocking := features.blocking):
+            store = ZipStore(store, key)
+        elif os.path.isfile(store.locate(key)) if features.disk else blocking.open(key):
+            store = ZipStore(store, key, is_zip=True)
+    return store, prefix
 
 
 def _split(text: str) -> tuple[str | None, str]:
@@ -64,7 +83,7 @@ def _split(text: str) -> tuple[str | None, str]:
 
 
 def _open_bucket(
-    kind: type[S3Store | GCSStore], rest: str, options: Mapping[str, Any], fsync: bool
+    kind: type[S3Store | GCSStore | AzureStore], rest: str, options: Mapping[str, Any], fsync: bool
 ) -> tuple[Store, str]:
     bucket, _, path = rest.partition("/")
     # It is not shown, as it may be "key:secret@bucket", even with a slash in the secret.
@@ -74,6 +93,18 @@ def _open_bucket(
             "credentials and endpoints go in storage_options"
         )
     return kind(bucket, options), key_prefix(path)
+
+
+def _open_azure(rest: str, options: Mapping[str, Any], fsync: bool) -> tuple[Store, str]:
+    place, _, query = rest.partition("?")
+    in_url = {}
+    if re.search("(^|&)sig=", query):
+        rest, in_url = place, {"sas_key": query}
+    if host := _AZURE_HOST.fullmatch(rest.partition("/")[0]):
+        rest, in_url["account_name"] = host[1] + rest[host.end() :], host[2]
+        if host[3] != "core.windows.net":
+            in_url["endpoint"] = f"https://{host[2]}.blob.{host[3]}"
+    return _open_bucket(AzureStore, rest, {**in_url, **options}, fsync)
 
 
 def _open_web(scheme: str, rest: str, options: Mapping[str, Any], fsync: bool) -> tuple[Store, str]:
@@ -103,6 +134,7 @@ _SCHEMES: dict[str, Opener] = {
     "memory": _open_memory,
     "s3": functools.partial(_open_bucket, S3Store),
     "gs": functools.partial(_open_bucket, GCSStore),
+    "az": _open_azure,
     "http": functools.partial(_open_web, "http"),
     "https": functools.partial(_open_web, "https"),
 }

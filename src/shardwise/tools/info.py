@@ -66,7 +66,7 @@ async def _members(group: GroupHandle, sizes: bool) -> dict[str, Report]:
         except (MetadataError, StoreError) as error:
             return {"url": f"{group.store.url}/{name}", "node_type": None, "problem": str(error)}
 
-    names = [*await group.children()]
+    names = await group.names()
     return dict(zip(names, await gather(member, names)))
 
 

@@ -10,15 +10,21 @@ import numpy as np
 
 from shardwise.api.array import Array
 from shardwise.errors import InvalidArgumentError
+from shardwise.format.dtypes import widened
 from shardwise.format.summary import size_text
 from shardwise.plan.selection import select
 
 MOST_IN_MEMORY = 64 << 20  # bytes
 
 
+def _saved_type(array: Array) -> np.dtype[Any]:
+    """NumPy's format has no word for low precision."""
+    return widened(np.empty(0, array.dtype)).dtype
+
+
 def _measure(array: Array, selection: Any) -> tuple[tuple[int, ...], int]:
     shape = select(selection, array.shape).shape
-    return shape, math.prod(shape) * array.dtype.itemsize
+    return shape, math.prod(shape) * _saved_type(array).itemsize
 
 
 def to_show(array: Array, selection: Any, progress: bool) -> Any:
@@ -33,6 +39,7 @@ def to_show(array: Array, selection: Any, progress: bool) -> Any:
 def save(array: Array, selection: Any, path: Path, progress: bool) -> tuple[int, ...]:
     """Returns the shape. The file appears whole, or stays as it was."""
     shape, size = _measure(array, selection)
+    saved = _saved_type(array)
     if path.suffix.lower() != ".npy":
         raise InvalidArgumentError(f"{path}: the output is in NumPy's format, so name it *.npy")
     target = path.expanduser().resolve()
@@ -43,9 +50,9 @@ def save(array: Array, selection: Any, path: Path, progress: bool) -> tuple[int,
     with tempfile.TemporaryDirectory(dir=target.parent, prefix=".shardwise-") as folder:
         draft = Path(folder, "draft.npy")
         if size <= MOST_IN_MEMORY or array.dtype.hasobject:
-            np.save(draft, _fixed_width(array.read(selection, progress=progress), array.dtype))
+            np.save(draft, _fixed_width(array.read(selection, progress=progress), saved))
         else:
-            mapped = np.lib.format.open_memmap(draft, "w+", array.dtype, shape)
+            mapped = np.lib.format.open_memmap(draft, "w+", saved, shape)
             array.read(selection, out=np.asarray(mapped), progress=progress)
         draft.replace(target)
     return shape

@@ -20,6 +20,7 @@ from shardwise.store.contract import (
 )
 from shardwise.store.features import features_of
 from shardwise.store.remote import HeldReply
+from shardwise.store.suffixes import read_tail
 from shardwise.traffic.hedge import Hedger
 from shardwise.traffic.limiter import Limiter
 from shardwise.traffic.link import Link
@@ -140,6 +141,13 @@ class Channel:
         read = self.store.read
         if self._blocking:
             return read(key, start, stop, version=version)
+        if start < 0 and not self.features.suffix_ranges:
+
+            def read_range(start: int, stop: int | None) -> Awaitable[Reply]:
+                self.counts.requests += start > 0  # the second
+                return self._first_byte(endpoint, key, start, stop, version)
+
+            return read_tail(self.store.locate(key), read_range, -start)
         return endpoint.hedger.race(self._send_timed, endpoint, read, key, start, stop, version)
 
     async def _send_timed(

@@ -16,6 +16,7 @@ from shardwise.format.shard import WriteOrder
 from shardwise.plan.tiling import Position
 from shardwise.plan.values import Wanted, as_values, broadcast
 from shardwise.store.contract import NoConditionsError
+from shardwise.store.zarr.translation import is_bucket, is_in_first_environment
 from shardwise.zarr.counting import count
 from shardwise.zarr.describing import codecs_of, describe
 from shardwise.zarr.entries import Entries, Entry, shape_for
@@ -33,6 +34,11 @@ class Calls:
         self.fallback = Fallback(theirs, self._settings)
         self._route: Route | None = None
 
+    @classmethod
+    def at_opening(cls, theirs: Any, store: Any) -> "Calls":
+        is_in_first_environment(store)  # which notes it
+        return cls(theirs)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return Calls, (self._theirs, self._settings)
 
@@ -44,12 +50,14 @@ class Calls:
         except MetadataError as error:
             return str(error)
 
-    def _route_for(self, entry: Entry, buffer: Any) -> Route | str:
+    def _route_for(self, entry: Entry, buffer: Any, is_write: bool = False) -> Route | str:
         """Or why there is none."""
         if isinstance(metadata := self._metadata, str):
             return metadata
         if type(buffer) is not cpu.NDBuffer or entry.spec.prototype != cpu.buffer_prototype:
             return "its buffers are not zarr's own for the CPU"
+        if metadata.dtype.names and not is_write and buffer.dtype.names != metadata.dtype.names:
+            return "only some of its fields are selected"
         if not isinstance(entry.place, zarr.storage.StorePath):
             return "it is in no store"
         store, path = entry.place.store, entry.place.path
@@ -101,12 +109,15 @@ class Calls:
         listed = [*map(Entry._make, batch)]
         if getattr(listed[0].place, "read_only", False):
             return await self.fallback.stock.write(batch, value, drop_axes)  # which refuses
-        route = self._route_for(listed[0], value)
+        route = self._route_for(listed[0], value, True)
         if isinstance(route, Route) and not route.store.writable:
             route = "shardwise only reads from web hosts"
         if isinstance(route, str):
             return await self.fallback.write(listed, value, drop_axes, route)
         count("native")
+        is_partial = not all(entry.is_complete for entry in listed)
+        if is_partial and route.is_adapted and is_bucket(listed[0].place.store):
+            self.fallback.warn_of_races(listed[0], "the store's settings have no exact translation")
         values, step = value.as_ndarray_like(), len(listed)
         if not isinstance(values, np.ndarray):
             step = max(1, _LAZY_BYTES // route.metadata.object_bytes)

@@ -17,7 +17,7 @@ def describe(theirs: Any) -> ArrayMetadata:
     """Raises `MetadataError` for what only zarr can read."""
     for codec in codecs_of(theirs):
         # Under a known name, a class of the user's may do anything.
-        if type(codec).__module__.partition(".")[0] not in ("zarr", "numcodecs"):
+        if type(codec).__module__.partition(".")[0] not in ("zarr", "numcodecs", "imagecodecs"):
             raise MetadataError(f"the codec class {type(codec).__name__} is not zarr's own")
     with warnings.catch_warnings():  # they are about storing it, which we don't do
         for category in ZarrFutureWarning, ZarrUserWarning:

@@ -7,6 +7,7 @@ from weakref import WeakValueDictionary
 
 import zarr
 from zarr.core.array import create_codec_pipeline
+from zarr.errors import UnstableSpecificationWarning
 from zarr.storage import StorePath
 
 from shardwise.concurrency import runtime
@@ -21,12 +22,18 @@ from shardwise.zarr.entries import Entry
 from shardwise.zarr.settings import Settings
 
 
+class _IrregularGridWarning(UserWarning, UnstableSpecificationWarning):
+    """We lack such grids as their specification is unsettled, for which zarr has a category."""
+
+
 class Fallback:
     """Of one array. Each `why` says why the engine cannot do it."""
 
     def __init__(self, theirs: Any, settings: Settings) -> None:
         self.stock, self._settings = create_codec_pipeline(theirs), settings
         self._warned = False
+        is_irregular = "Rectilinear" in type(getattr(theirs, "chunk_grid", None)).__name__
+        self._category = _IrregularGridWarning if is_irregular else UserWarning
 
     async def read(self, entries: list[Entry], out: Any, drop_axes: Shape, why: str) -> Any:
         self.refuse_if_strict(entries[0], why)
@@ -58,6 +65,7 @@ class Fallback:
                 f"{_name(entry)}: processes that write to one shard or chunk of this array at "
                 f"the same time can lose each other's values: {why}. If there is only one, set "
                 "codec_pipeline.single_writer in zarr's config",
+                self._category,
                 stacklevel=1,
             )
 

@@ -32,7 +32,9 @@ class Route:
         self.folder, self.metadata, self._options = folder, metadata, settings.options
         self._theirs, self._made_for = store, _circumstances(store, folder)
         loop = asyncio.get_running_loop()
-        backend, prefix = open_zarr_store(StorePath(store, folder), loop, settings.fsync)
+        backend, prefix = open_zarr_store(
+            StorePath(store, folder), loop, settings.fsync, needs_folder=True
+        )
         self.store = StoreFolder(backend, prefix)
         self.is_adapted = self.store.features.process_local
         if settings.single_writer or self.is_adapted:

@@ -44,10 +44,16 @@ class Writer:
         self.objects = ObjectWriter(source, budget, options)
         self._edges = look and EdgeWriter(source.objects, self.objects, look)
         self._combiner = runtime.current().shared(Combiner, Combiner[_Write])
-        self._place = store.features.identity, store.prefix
+        self._place = store.features.turns or store.features.identity, store.prefix
         layout = source.objects.layout, self._metadata.shape
         empties = self.objects.keep_empty, self.objects.keep_objects
-        self._kind = store.channel.single_writer, layout, options.order, empties
+        self._kind = (
+            store.features.identity,
+            store.channel.single_writer,
+            layout,
+            options.order,
+            empties,
+        )
 
     async def write(self, wanted: Wanted, advance: Advance, all_out: bool) -> list[Position]:
         """As `StoredArray.write`."""

@@ -10,7 +10,7 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.format.dtypes import Array, DType
+from shardwise.format.dtypes import Array, DType, is_low_precision, kind_of, widened
 from shardwise.service.protocol.content import BINARY
 from shardwise.service.protocol.exchange import HTTPError
 from shardwise.store.contract import Buffer
@@ -29,18 +29,21 @@ def check(name: str, shape: tuple[int, ...], dtype: DType) -> int:
         raise HTTPError(400, f"{count:,} values are past the limit of format={name}")
     if dtype.hasobject and name != "json":
         raise HTTPError(400, "values of varying length need format=json")
-    if name == "png" and (dtype.kind not in "biuf" or not _picture_shape(shape)):
+    if name == "png" and (kind_of(dtype) not in "biuf" or not _picture_shape(shape)):
         raise HTTPError(
             400,
             "format=png needs real numbers of shape (rows, columns) or (rows, columns, 3 or 4), "
             f"not {dtype} of shape {shape}",
         )
-    return 2 * math.prod(shape) * dtype.itemsize + count * _SCRATCH.get(name, 0)
+    return (9 if is_low_precision(dtype) else 2) * math.prod(
+        shape
+    ) * dtype.itemsize + count * _SCRATCH.get(name, 0)
 
 
 def encode(name: str, values: Array, contrast: Contrast) -> Buffer:
     if name == "raw":
         return values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes()
+    values = widened(values)  # .npy has no word for low precision either
     if name == "npy":
         np.save(file := io.BytesIO(), values, allow_pickle=False)
         return file.getbuffer()

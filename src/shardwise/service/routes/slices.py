@@ -1,10 +1,11 @@
 """/slice: decoded values."""
 
+import json
 import math
 
 from shardwise.concurrency import runtime
 from shardwise.errors import InvalidArgumentError, NotFoundError
-from shardwise.format import limits
+from shardwise.format import dtypes, limits
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.plan.selection import Selection, select
 from shardwise.plan.text import parse_selection
@@ -48,11 +49,14 @@ async def answer(largest: int, exchange: Exchange, mount: Mount, path: str) -> R
         del values, wanted
         headers = {
             "X-Shape": ",".join(map(str, chosen.shape)),
-            "X-Dtype": "object"
-            if metadata.dtype.hasobject
-            else metadata.dtype.newbyteorder("<").str,
+            "X-Dtype": _spelled(metadata.dtype),
         }
         return await send_bytes(exchange, data, formats.MEDIA_TYPES[name], headers)
+
+
+def _spelled(dtype: dtypes.DType) -> str:
+    spelled = "object" if dtype.hasobject else dtypes.to_v2(dtype.newbyteorder("<"))
+    return spelled if isinstance(spelled, str) else json.dumps(spelled)
 
 
 def _contrast(text: str | None, name: str) -> formats.Contrast:

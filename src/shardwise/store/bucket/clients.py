@@ -130,6 +130,9 @@ class BucketClients(DeclaringStore):
         """If the request went to the wrong place, aim later ones better and say so."""
         return False
 
+    def _variables_for_obstore(self) -> Mapping[str, str]:
+        return self._environment
+
     def _connection(self) -> Connection:
         return self._claim.get()
 
@@ -164,7 +167,7 @@ class BucketClients(DeclaringStore):
         arguments = {**config, "client_options": options, "retry_config": retries}
         make = getattr(extension.obstore.store, self._client_class)
         try:
-            with forks.no_fork, environment.shown_to_obstore(self._environment):
+            with forks.no_fork, environment.shown_to_obstore(self._variables_for_obstore()):
                 # A signature covers the path with Ceph's "tenant:bucket" escaped.
                 return make(quote(self._bucket), **arguments)
         except Exception as error:

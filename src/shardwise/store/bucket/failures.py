@@ -6,15 +6,27 @@ from typing import NamedTuple
 from shardwise.errors import InvalidArgumentError, StoreError, ThrottledError, TransientError
 from shardwise.store import denials
 from shardwise.store.contract import ExplainedDenialError
-from shardwise.store.remote import missing, refusal
+from shardwise.store.remote import changed, missing, refusal
 
 _BAD_CREDENTIALS = {
+    "AuthenticationFailed",
     "ExpiredToken",
     "InvalidAccessKeyId",
+    "InvalidAuthenticationInfo",
     "InvalidToken",
     "RequestTimeTooSkewed",
     "SignatureDoesNotMatch",
 }
+# Azure's denials that come as 404 or 409.
+_DENIALS = (
+    "BlobArchived",
+    "BlobImmutableDueToPolicy",
+    "PublicAccessNotPermitted",
+    "ResourceNotFound",
+)
+# The last two when a completion is sent again, or another writer's has dropped our parts.
+_PASSING = ("RequestTimeout", "NoSuchUpload", "InvalidBlockList")
+NO_BUCKET = ("NoSuchBucket", "ContainerNotFound")
 R2_REGION = "InvalidRegionName"
 _THROTTLE = re.compile("Throttl|SlowDown|TooManyRequests|(Request|Bandwidth|Rate)LimitExceeded")
 _TRANSCODED = re.compile("Content-Length Header missing|non-partial response")
@@ -37,6 +49,7 @@ class Failure(NamedTuple):
         summary, _, debug = str(error).partition("\n\nDebug source:")
         summary = re.sub(r"^.*Error performing \S+ \S+ in .*? - |(?<=//)[^/\s]*@", "", summary)
         code, message = denials.field("Code", summary), denials.field("Message", summary)
+        message = message.partition("\n")[0]  # Azure goes on with the request's id and time
         if status := _find(r"Status {\n *status: (\d{3}),", debug):
             cause = denials.stated_cause(summary) if status in ("401", "403") else ""
             detail = ": ".join(filter(None, (code, message))) or cause
@@ -99,10 +112,14 @@ def translate(
         return StoreError(f"{name}: {detail}")
     if _THROTTLE.search(code):  # whatever the status
         return ThrottledError(f"{name}: HTTP {status} {detail}")
-    if code == "NoSuchBucket":
+    if code in NO_BUCKET:
         return StoreError(f"{name}: the bucket does not exist")
-    if code in ("RequestTimeout", "NoSuchUpload"):  # the latter when a completion is sent again
+    if code in _PASSING:
         return TransientError(f"{name}: {detail}")
+    if code in _DENIALS:
+        return ExplainedDenialError(f"{name}: HTTP {status} {code}{advice}")
+    if code == "BlobAlreadyExists":
+        return changed(name)
     if status == 409 and not pinned:  # another write to the key was under way, and may have failed
         return TransientError(f"{name}: HTTP 409 {detail}")
     if code in _BAD_CREDENTIALS:

@@ -8,7 +8,7 @@ from shardwise.errors import ConflictError, StoreError, TransientError
 from shardwise.store.bucket import extension
 from shardwise.store.bucket.clients import PAGE_RETRIES, BucketClients
 from shardwise.store.bucket.conditions import WAY_OUT, Condition, TooLargeForConditionsError
-from shardwise.store.bucket.failures import Failure, request_of
+from shardwise.store.bucket.failures import NO_BUCKET, Failure, request_of
 from shardwise.store.bucket.upload import MIN_PART, Streamed, Upload
 from shardwise.store.contract import Body, Buffer, Entry, ObjectInfo, Reply, Store
 from shardwise.store.features import Features
@@ -29,6 +29,7 @@ class _VersionRefusedError(ConflictError):
 class BucketStore(BucketClients):
     _version_field: ClassVar[Literal["e_tag", "version"]]
     _largest_put: ClassVar[int]
+    _suffix_ranges: ClassVar[bool] = True
     _attributes: ClassVar[dict[str, str] | None] = None
 
     def _may_lack_conditions(self) -> bool:
@@ -40,6 +41,7 @@ class BucketStore(BucketClients):
             (self._identity, self._forbidden_as_missing),
             f"{self.url} {address} {self._forbidden_as_missing}",
             largest_conditional_write=self._largest_put,
+            suffix_ranges=self._suffix_ranges,
             check_conditions=self.check_conditions,
         )
 
@@ -241,7 +243,7 @@ class BucketStore(BucketClients):
         except TimeoutError:
             raise TransientError(f"{self.locate(key)}: the delete timed out") from None
         except Exception as error:
-            if not isinstance(error, FileNotFoundError) or Failure.of(error).code == "NoSuchBucket":
+            if not isinstance(error, FileNotFoundError) or Failure.of(error).code in NO_BUCKET:
                 raise await self._error(error, client, key) from None
 
     async def list(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[Entry]:

@@ -3,6 +3,7 @@
 import base64
 import contextlib
 import email.utils
+import functools
 import hashlib
 import logging
 import re
@@ -45,13 +46,13 @@ from shardwise.store.remote import (
     refusal,
 )
 from shardwise.store.sharing import Claim
+from shardwise.store.suffixes import WORTH_A_REQUEST, read_tail_of
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d{1,20})-(\d{1,20})/(?:(\d{1,20})|\*)")
 _SUFFIX_REFUSALS = (400, 405, 416, 501)
 # A signed URL may be good for GET alone, and only the reply to a GET can say why it was denied.
 _HEAD_REFUSALS = (400, 401, 403, 405, 501)
 _TRUSTED = 1 << 30  # the longest body for which room is made on the host's word
-_WORTH_A_REQUEST = 256 << 10  # unwanted bytes, above which hanging up and asking again is faster
 _LONGEST_EXCUSE = 16 << 10
 
 
@@ -200,18 +201,15 @@ class HTTPStore(DeclaringStore):
             else:
                 await self._check(response, key, version)
                 sent = _HTTPReply(response, self.locate(key))
-                if response.status != 206 and (sent.info.size or 0) > length + _WORTH_A_REQUEST:
+                if response.status != 206 and (sent.info.size or 0) > length + WORTH_A_REQUEST:
                     sent.close()  # Azure honours only a range that names both of its ends
                     size, host.takes_open_ends = sent.info.size, False
                 elif reply := await sent.tail(length):
                     return reply
-        size = size or (await self._head(key, version)).size
-        stop = None if host.takes_open_ends else size or None
-        whole = await self.read(key, max(0, (size or 0) - length), stop, version=version)
-        if size and whole.info.size not in (size, None):
-            whole.close()
-            raise TransientError(f"{self.locate(key)}: changed while it was being read")
-        if not size and isinstance(whole, _HTTPReply):  # it is the whole object
+        read = functools.partial(self.read, key, version=version)
+        if size := size or (await self._head(key, version)).size:
+            whole = await read_tail_of(self.locate(key), read, length, size, host.takes_open_ends)
+        elif isinstance(whole := await read(), _HTTPReply):
             whole = await whole.tail(length) or whole
         if whole.info.size != 0:  # any host may refuse a suffix of nothing
             host.takes_suffixes = False

@@ -95,6 +95,15 @@ async def header_of(url: str, name: str) -> str:
         raise translate(error, str(origin)) from None
 
 
+async def status_of(url: str, headers: Mapping[str, str]) -> int:
+    """Of a service on this machine's own network, so through no proxy."""
+    try:
+        async with _session().get(url, headers=headers, allow_redirects=False) as response:
+            return response.status
+    except FAILURES as error:
+        raise translate(error, url) from None
+
+
 def translate(error: Exception, name: str) -> StoreError:
     # Most of aiohttp's messages hold the URL, query and all.
     cause = error if isinstance(error, aiohttp.ClientConnectorError) else type(error).__name__

@@ -4,6 +4,7 @@ import asyncio
 from collections.abc import AsyncIterable, AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
+import zarr
 from zarr.abc import store as theirs
 from zarr.core.buffer.cpu import buffer_prototype
 from zarr.core.sync import _get_loop
@@ -16,6 +17,9 @@ from shardwise.store.features import DeclaringStore, Features, SameObject
 from shardwise.store.remote import HeldReply, empty_reply, missing
 
 T = TypeVar("T")
+
+# Its memory store then gives other bytes than the whole of a shorter object.
+_MISREADS_LONG_SUFFIXES = tuple(map(int, zarr.__version__.split(".")[:2])) < (3, 4)
 
 
 class ZarrAdapter(DeclaringStore):
@@ -32,7 +36,9 @@ class ZarrAdapter(DeclaringStore):
         # Each thread that opens a URL gets a store of its own, around one file system.
         fs, path = getattr(self._store, "fs", None), getattr(self._store, "path", None)
         identity = (SameObject(fs), str(path)) if fs and path else SameObject(self._store)
-        return Features(identity, process_local=True, check_conditions=self._refuse_conditions)
+        # And nothing tells whether two wrappers, or two stores around one dict, are the same place.
+        refuse = self._refuse_conditions
+        return Features(identity, turns=ZarrAdapter, process_local=True, check_conditions=refuse)
 
     async def _refuse_conditions(self, key: str) -> None:
         raise NoConditionsError(
@@ -63,10 +69,20 @@ class ZarrAdapter(DeclaringStore):
             span = (
                 theirs.OffsetByteRequest(start) if start > 0 else theirs.SuffixByteRequest(-start)
             )
-        if (found := await self._there(self._store.get(key, buffer_prototype, span))) is None:
+        try:
+            found = await self._there(self._store.get(key, buffer_prototype, span))
+        except Exception:  # some, as icechunk, refuse a range that reaches out of the object
+            if span is None or max(-start, stop or 0) <= (
+                length := (await self.head(key)).size or 0
+            ):
+                raise
+            return await self.read(key, min(max(start, 0), length))
+        if found is None:
             raise missing(self.locate(key), version is not None)
         data = found.as_numpy_array().view("B").data
         if start < 0 and len(data) != -start:
+            if _MISREADS_LONG_SUFFIXES:
+                return await self.read(key)
             start = 0
         reaches_end = start >= 0 and (stop is None or start + len(data) < stop)
         size = start + len(data) if reaches_end and (len(data) or not start) else None

@@ -8,6 +8,8 @@ import asyncio
 import contextlib
 import json
 import os
+import urllib.request
+import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -15,7 +17,9 @@ from zarr.storage import FsspecStore, LocalStore, ObjectStore, StorePath
 from zarr.storage._fsspec import ALLOWED_EXCEPTIONS
 
 from shardwise.errors import InvalidArgumentError
+from shardwise.store import environment
 from shardwise.store.bucket import profiles
+from shardwise.store.bucket.azure import AzureStore, has_credentials
 from shardwise.store.bucket.clients import BucketClients, Connection
 from shardwise.store.bucket.gcs import KEY_VARIABLES, GCSStore
 from shardwise.store.bucket.s3 import S3Store
@@ -43,12 +47,18 @@ _S3FS = {
 }
 
 
+_environments: dict[int, dict[str, str]] = {}
+
+
 class _NotExactError(Exception):
     pass
 
 
 def open_zarr_store(
-    given: Any, loop: asyncio.AbstractEventLoop | None = None, fsync: bool = False
+    given: Any,
+    loop: asyncio.AbstractEventLoop | None = None,
+    fsync: bool = False,
+    needs_folder: bool = False,
 ) -> Opened:
     """A backend, and the prefix in it of a `Store` or `StorePath`. Makes no request."""
     store, path = (given.store, given.path) if isinstance(given, StorePath) else (given, "")
@@ -56,13 +66,38 @@ def open_zarr_store(
     root = ""
     with contextlib.suppress(_NotExactError, InvalidArgumentError):
         if folder := folder_of(store):
+            if needs_folder and not os.path.isdir(os.path.join(folder, path)):
+                raise _NotExactError  # where zarr reads the fill value, we would raise
             backend, root = open_backend(folder, fsync=fsync)
+        elif not (path.isprintable() and is_in_first_environment(store)):
+            raise _NotExactError
         elif type(store) is ObjectStore:
             backend, root = _by_class(store.store, _FROM_OBSTORE)(store.store)
         elif type(store) is FsspecStore and store.allowed_exceptions == ALLOWED_EXCEPTIONS:
-            backend, root = _by_class(store.fs, _FROM_FSSPEC)(store.fs, store.path)
+            whole = f"{store.path.rstrip('/')}/{path}"  # for a web host, it is all escaped text
+            (backend, root), path = _by_class(store.fs, _FROM_FSSPEC)(store.fs, whole), ""
     backend.writable &= not store.read_only
     return backend, key_prefix(f"{root}/{path}")
+
+
+def is_in_first_environment(store: Any) -> bool:
+    """As when we first met its client, whose endpoint and keys may come from there."""
+    if (client := _client_of(store)) is None:
+        return True
+    now = environment.snapshot()
+    if id(client) not in _environments:
+        weakref.finalize(client, _environments.pop, id(client), None)
+    return _environments.setdefault(id(client), now) == now
+
+
+def _client_of(store: Any) -> Any:
+    """Of a store for a bucket or a web host that we may be able to translate."""
+    inner = store.fs if type(store) is FsspecStore else type(store) is ObjectStore and store.store
+    return inner if _class_of(inner) in (*_FROM_FSSPEC, *_FROM_OBSTORE) else None
+
+
+def is_bucket(store: Any) -> bool:
+    return _client_of(store) is not None
 
 
 def folder_of(store: Any) -> str | None:
@@ -76,7 +111,9 @@ def folder_of(store: Any) -> str | None:
     if type(store) is ObjectStore and _class_of(store.store) == "obstore.LocalStore":
         return os.path.abspath(store.store.prefix or "/")
     inner = getattr(store.fs, "sync_fs", None) if type(store) is FsspecStore else None
-    return os.path.abspath(store.path) if _class_of(inner) == "fsspec.LocalFileSystem" else None
+    if inner and _class_of(inner) == "fsspec.LocalFileSystem":
+        return str(inner._strip_protocol(store.path))  # noqa: SLF001
+    return None
 
 
 def _class_of(thing: object) -> str:
@@ -120,6 +157,16 @@ def _obstore_bucket(kind: type[_AsObstore]) -> Callable[[Any], Opened]:
     return translate
 
 
+def _obstore_azure(store: Any) -> Opened:
+    config = dict(store.config)
+    options = {name: getattr(store, name) for name in ("client_options", "credential_provider")}
+    if any(name.startswith("AZURE_STORAGE_") for name in os.environ) or not has_credentials(
+        config | options
+    ):
+        raise _NotExactError  # obstore seeks credentials in another order
+    return AzureStore(config.pop("container_name"), config | options), store.prefix or ""
+
+
 def _obstore_web(store: Any) -> Opened:
     options = dict(store.client_options or {})
     headers = options.pop("default_headers", {})
@@ -156,7 +203,14 @@ def _s3fs(fs: Any, path: str) -> Opened:
     elsewhere = not options.pop("use_ssl", True) or os.environ.get("AWS_ENDPOINT")
     if other or (elsewhere and not has_endpoint):
         raise _NotExactError
-    return open_backend(f"s3://{path.removeprefix('s3://')}", options)
+    backend, prefix = open_backend(f"s3://{path.removeprefix('s3://')}", options)
+    # fsspec hands out an earlier file system again, whatever the environment has become.
+    live = getattr(getattr(getattr(fs, "_s3", None), "meta", None), "endpoint_url", None)
+    if live and not backend.endpoint.startswith(
+        "s3://" if ".amazonaws.com" in live and not has_endpoint else live.rstrip("/")
+    ):
+        raise _NotExactError
+    return backend, prefix
 
 
 def _gcsfs(fs: Any, path: str) -> Opened:
@@ -178,12 +232,15 @@ def _gcsfs(fs: Any, path: str) -> Opened:
 
 
 def _fsspec_web(fs: Any, path: str) -> Opened:
+    if "?" in path or "#" in path or urllib.request.getproxies().keys() - {"no"}:  # it uses none
+        raise _NotExactError
     return open_backend(path, _settings(fs, {"headers": "headers"}))
 
 
 _FROM_OBSTORE = {
     "obstore.S3Store": _obstore_bucket(_S3AsObstore),
     "obstore.GCSStore": _obstore_bucket(_GCSAsObstore),
+    "obstore.AzureStore": _obstore_azure,
     "obstore.HTTPStore": _obstore_web,
 }
 _FROM_FSSPEC = {

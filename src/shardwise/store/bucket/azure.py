@@ -1,0 +1,158 @@
+"""Azure Blob Storage, where a bucket is called a container."""
+
+import asyncio
+import contextlib
+import json
+import os
+import re
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any, ClassVar
+
+from shardwise.errors import InvalidArgumentError, StoreError
+from shardwise.store.bucket import forks
+from shardwise.store.bucket.clients import METADATA_TIMEOUT, NO_CREDENTIALS, Connection
+from shardwise.store.bucket.store import BucketStore
+from shardwise.store.remote import is_on
+
+# Each of these says whose the requests are. The first three need no service.
+_CREDENTIALS = """account_key sas_key token client_secret credential_provider federated_token_file
+msi_endpoint msi_resource_id object_id use_azure_cli use_emulator"""
+_SETTINGS = """account_name authority_host client_id client_options connection_string endpoint
+forbidden_as_missing skip_signature tenant_id use_fabric_endpoint"""
+_IN_CONNECTION_STRING = {
+    "accountkey": "account_key",
+    "accountname": "account_name",
+    "blobendpoint": "endpoint",
+    "sharedaccesssignature": "sas_key",
+    "usedevelopmentstorage": "use_emulator",
+}
+_IDENTITY_PATH = "/metadata/identity/oauth2/token"
+
+
+class AzureStore(BucketStore):
+    scheme = "az"
+    _client_class = "AzureStore"
+    _known = frozenset(f"{_CREDENTIALS} {_SETTINGS}".split())
+    _aliases: ClassVar = {
+        **dict.fromkeys(("access_key", "key", "master_key"), "account_key"),
+        **dict.fromkeys(("account_url", "endpoint_url"), "endpoint"),
+        "account": "account_name",
+        "anon": "skip_signature",
+        "authority_id": "tenant_id",
+        "bearer_token": "token",
+        "sas_token": "sas_key",
+    }
+    _address_variables = ()
+    _address_option = "endpoint"
+    _version_field = "e_tag"
+    _largest_put = 5000 << 20
+    _suffix_ranges = False
+
+    def _respell(self, options: Mapping[str, Any]) -> dict[str, Any]:
+        prefix = re.compile("^azure_(storage_)?", re.IGNORECASE)
+        spelled = super()._respell({prefix.sub("", str(k)): v for k, v in options.items()})
+        return _from_connection_string(spelled.pop("connection_string", "")) | spelled
+
+    def _settings(self) -> dict[str, Any]:
+        """The options, and where they are silent the environment."""
+        variables = {k: v for k, v in self._environment.items() if k.startswith("AZURE_") and v}
+        found = {k: v for k, v in self._respell(variables).items() if k in self._known}
+        if len({it.get("account_name") for it in (found, self._options)} - {None}) > 1:
+            found = _without(found, "account_key endpoint sas_key use_emulator")  # another's
+        if has_credentials(self._options):
+            found = _without(found, f"{_CREDENTIALS} skip_signature")
+        return found | self._options
+
+    def _find_address(self) -> str | None:
+        self._environment = dict(os.environ)  # until it is noted
+        settings = self._settings()
+        given, account = settings.get("endpoint"), settings.get("account_name")
+        if is_on(settings.get("use_emulator")):
+            self._account = account or "devstoreaccount1"
+            emulator = os.environ.get("AZURITE_BLOB_STORAGE_URL", "http://127.0.0.1:10000")
+            return f"{emulator.rstrip('/')}/{self._account}"
+        in_address = re.search(r"//(\w+)\.blob\.|//[^/]+/(\w+)", str(given))
+        self._account = account or (in_address and (in_address[1] or in_address[2]))
+        if not re.fullmatch(r"[\w-]+", str(self._account or "")):
+            raise InvalidArgumentError(
+                f"{self.url}: needs the name of its storage account: as in "
+                "abfss://container@account.dfs.core.windows.net/path, in the storage option "
+                "account_name, or in AZURE_STORAGE_ACCOUNT_NAME"
+            )
+        is_fabric = is_on(settings.get("use_fabric_endpoint"))
+        domain = "fabric.microsoft.com" if is_fabric else "core.windows.net"
+        return str(given or f"https://{self._account}.blob.{domain}")
+
+    def _fetches_credentials(self, config: Mapping[str, Any]) -> bool:
+        needs_none = is_on(config.get("skip_signature")) or is_on(config.get("use_emulator"))
+        return not (needs_none or config.keys() & _CREDENTIALS.split()[:3])
+
+    def _variables_for_obstore(self) -> Mapping[str, str]:
+        """It would let a key in the environment win over a token in the options."""
+        return {k: v for k, v in self._environment.items() if not k.startswith("AZURE_")}
+
+    async def _configure(self, connection: Connection) -> dict[str, Any]:
+        config = _without(self._settings(), "forbidden_as_missing")
+        config |= {"account_name": self._account, "endpoint": self._address}
+        connection.anonymous_because = ""
+        if has_credentials(config):
+            return config
+        if identity := os.environ.get("IDENTITY_ENDPOINT"):  # App Service and Container Apps
+            return config | {"msi_endpoint": identity}
+        if _is_logged_in():
+            return config | {"use_azure_cli": True}
+        if identity := await _identity_service():
+            return config | {"msi_endpoint": identity}
+        connection.anonymous_because = NO_CREDENTIALS
+        return config | {"skip_signature": True}
+
+
+def _without(settings: Mapping[str, Any], names: str) -> dict[str, Any]:
+    return {name: value for name, value in settings.items() if name not in names.split()}
+
+
+def has_credentials(settings: Mapping[str, Any]) -> bool:
+    def is_given(name: str) -> bool:
+        is_flag = name.startswith(("use_", "skip_"))
+        return is_on(settings.get(name)) if is_flag else bool(settings.get(name))
+
+    return any(map(is_given, [*_CREDENTIALS.split(), "skip_signature"]))
+
+
+def _from_connection_string(text: object) -> dict[str, str]:
+    pairs = (part.partition("=") for part in str(text).strip("\"'").split(";"))
+    fields = {name.strip().lower(): value.strip() for name, _, value in pairs}
+    found = {ours: fields[name] for name, ours in _IN_CONNECTION_STRING.items() if name in fields}
+    if text and not found:
+        raise InvalidArgumentError("an Azure connection string needs AccountName or BlobEndpoint")
+    if (suffix := fields.get("endpointsuffix")) and (account := found.get("account_name")):
+        found.setdefault("endpoint", f"https://{account}.blob.{suffix}")
+    return found
+
+
+def _is_logged_in() -> bool:
+    """With `az login`."""
+    folder = os.path.expanduser(os.environ.get("AZURE_CONFIG_DIR", "~/.azure"))
+    with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
+        profile = json.loads(Path(folder, "azureProfile.json").read_bytes())
+        return bool(profile["subscriptions"] and shutil.which("az"))
+    return False
+
+
+async def _identity_service() -> str | None:
+    """Its address, on an Azure machine that has a managed identity."""
+    with forks.no_fork:
+        from shardwise.store.http.web import status_of  # aiohttp is slow to import
+
+    host = os.environ.get("AZURE_POD_IDENTITY_AUTHORITY_HOST", "http://169.254.169.254")
+    address = host.rstrip("/") + _IDENTITY_PATH
+    query = "?api-version=2018-02-01&resource=https://storage.azure.com"
+    if client := os.environ.get("AZURE_CLIENT_ID"):
+        query += f"&client_id={client}"
+    with contextlib.suppress(TimeoutError, StoreError):
+        async with asyncio.timeout(2 * METADATA_TIMEOUT):  # a first token takes it a while
+            if await status_of(address + query, {"Metadata": "true"}) == 200:
+                return address
+    return None

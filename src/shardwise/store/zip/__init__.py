@@ -1,0 +1,1 @@
+"""Zip files, read in place from any store."""

@@ -1,0 +1,146 @@
+"""Codecs that change values or take them whole, against zarr-python and their own libraries."""
+
+import itertools
+import json
+import sys
+
+import imagecodecs
+import imagecodecs.numcodecs
+import numcodecs
+import numpy as np
+import pytest
+import zarr
+from cast_value_rs import cast_array
+from numpy.testing import assert_allclose, assert_array_equal
+
+import shardwise
+from shardwise.errors import CorruptDataError, MetadataError, MissingExtraError
+from shardwise.format.requantizing import CastValue
+from tests.pipeline.helpers import OURS
+from tests.writing.helpers import counting, create, reopen
+
+pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
+imagecodecs.numcodecs.register_codecs(verbose=False)
+REALS = counting((16, 16), "f4") / 4
+PICTURE = (np.indices((16, 16, 3)).sum(0) * 5).astype("u1")
+CODECS = {
+    "pcodec": (REALS, {}, 0),
+    "zfpy": (REALS, {"mode": 4, "tolerance": 0.01}, 0.02),
+    "imagecodecs_jpeg": (PICTURE, {"level": 95}, 12),
+    "imagecodecs_jpeg2k": (PICTURE.astype("u2") * 9, {"reversible": True}, 0),
+    "imagecodecs_jpegxl": (PICTURE, {"lossless": True}, 0),
+}
+
+
+def written_by_zarr(folder, name, version=2):
+    values, options, _ = CODECS[name]
+    layout = {"chunks": (8, *values.shape[1:]), "zarr_format": version}
+    if version == 2:
+        layout["compressors"] = numcodecs.get_codec({"id": name} | options)
+    else:
+        if name.startswith("image"):
+            pytest.importorskip("imagecodecs.zarr").register_codecs()
+        spelled = name if name.startswith("image") else f"numcodecs.{name}"
+        layout |= {
+            "serializer": {"name": spelled, "configuration": options},
+            "shards": values.shape,
+        }
+    return zarr.create_array(folder, data=values, **layout)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize("name", CODECS)
+def test_array_codecs_in_both_directions(tmp_path, name, version):
+    theirs, (values, _, error) = written_by_zarr(tmp_path / "a", name, version), CODECS[name]
+    assert_array_equal(reopen(tmp_path / "a")[...], theirs[...], strict=True)
+    reopen(tmp_path / "a")[...] = values[::-1]
+    assert_allclose(theirs[...].astype(float), values[::-1], atol=error)
+    with zarr.config.set(OURS | {"codec_pipeline.strict": True}):
+        through = zarr.open_array(tmp_path / "a")
+    assert_array_equal(through[3:], theirs[3:])
+    shardwise.convert(tmp_path / "a", tmp_path / "copy", verify=True)
+    assert_array_equal(zarr.open_array(tmp_path / "copy")[...], theirs[...])
+
+
+@pytest.mark.parametrize("name", CODECS)
+def test_a_chunk_of_another_size_or_cut_short_is_damaged(tmp_path, name):
+    theirs, values = written_by_zarr(tmp_path, name), CODECS[name][0]
+    chunk, codec = tmp_path / ".".join("0" * values.ndim), theirs.compressors[0]
+    bodies = [codec.encode(values), codec.encode(values[:2]), b"", b"no such stream"]
+    for body in bodies + [chunk.read_bytes()[:-12]] * (name != "zfpy"):  # zfp has no end mark
+        chunk.write_bytes(body)
+        with pytest.raises(CorruptDataError, match=chunk.name):
+            reopen(tmp_path)[0]
+
+
+def test_a_codec_that_we_lack_is_named_with_its_extra(tmp_path, monkeypatch):
+    written_by_zarr(tmp_path / "a", "zfpy")
+    monkeypatch.setitem(sys.modules, "zfpy", None)
+    with pytest.raises(MissingExtraError, match=r"zfpy.*shardwise\[codecs\]"):
+        reopen(tmp_path / "a")
+    create(tmp_path / "b", shards=None)
+    document = json.loads((file := tmp_path / "b/zarr.json").read_text())
+    file.write_text(json.dumps(document | {"codecs": ["numcodecs.pickle"]}))
+    with pytest.raises(MetadataError, match="'pickle' is not supported"):
+        reopen(tmp_path / "b")
+
+
+@pytest.mark.skipif(not hasattr(zarr.codecs, "CastValue"), reason="needs a newer zarr")
+@pytest.mark.parametrize("shards", [None, (16, 16)])
+def test_reflectances_stored_as_integers(tmp_path, shards):
+    nothing = {"encode": [["NaN", 0]], "decode": [[0, "NaN"]]}
+    filters = [
+        {"name": "scale_offset", "configuration": {"offset": -0.1, "scale": 1000}},
+        {"name": "cast_value", "configuration": {"data_type": "uint16", "scalar_map": nothing}},
+    ]
+    layout = {"shape": (16, 16), "chunks": (4, 4), "shards": shards, "fill_value": np.nan}
+    theirs, again = (
+        zarr.create_array(tmp_path / name, dtype="f4", filters=filters, **layout) for name in "ab"
+    )
+    theirs[:9] = reopen(tmp_path / "b")[:9] = REALS[:9] / 7
+    assert_array_equal(reopen(tmp_path / "a")[...], theirs[...], strict=True)
+    assert_array_equal(again[...], theirs[...])
+    with pytest.raises(MetadataError, match=r"cast_value cannot store.*out of range for uint16"):
+        reopen(tmp_path / "b")[0, 0] = 1000
+    assert_array_equal(again[...], theirs[...])
+
+
+@pytest.mark.skipif(not hasattr(zarr.codecs, "ScaleOffset"), reason="needs a newer zarr")
+@pytest.mark.parametrize("dtype", ["i1", "u2", "i4", "u8"])
+def test_scaled_integers_never_wrap(tmp_path, dtype):
+    scaling = {"name": "scale_offset", "configuration": {"offset": 1, "scale": 3}}
+    theirs = zarr.create_array(tmp_path, shape=(2,), dtype=dtype, filters=[scaling], fill_value=1)
+    most = np.iinfo(dtype).max // 3 + 1
+    (ours := reopen(tmp_path))[:] = np.array([5, most], dtype)
+    assert theirs[:].tolist() == ours[:].tolist() == [5, most]
+    with pytest.raises(MetadataError, match="out of range"):
+        ours[0] = most + 1
+
+
+@pytest.mark.parametrize("beyond", [None, "clamp", "wrap"])
+@pytest.mark.parametrize(
+    "rounding",
+    ["nearest-even", "nearest-away", "towards-zero", "towards-positive", "towards-negative"],
+)
+def test_casts_are_those_of_zarrs_library(rounding, beyond):
+    numbers = [0, 0.5, 1.5, 2.5, 0.1, 127.5, 255.5, 2049, 2051, 2**24 + 1, 2**53 + 1, 1e30, np.nan]
+    numbers += [-it for it in numbers]
+    types = ["int8", "uint8", "int64", "uint64", "float16", "float32", "float64"]
+    for source, target, number in itertools.product(types, types, numbers):
+        is_whole = source[0] != "f"
+        if (beyond == "wrap" and target[0] == "f") or (is_whole and not isinstance(number, int)):
+            continue
+        with np.errstate(all="ignore"):
+            value = np.array([number]).astype(source)
+        options = {"data_type": target, "rounding": rounding, "out_of_range": beyond}
+        codec = CastValue(options, value.dtype)
+        try:
+            expected = cast_array(
+                value, target_dtype=target, rounding_mode=rounding, out_of_range_mode=beyond
+            )
+        except ValueError:
+            with pytest.raises(MetadataError):
+                codec.encode(value.tobytes())
+        else:
+            found = np.frombuffer(codec.encode(value.tobytes()), target)
+            assert_array_equal(found, expected, f"{value!r} to {target}")

@@ -1,0 +1,61 @@
+"""icechunk and kerchunk, whose stores go through the adapter."""
+
+import h5py
+import icechunk
+import pytest
+import xarray as xr
+import zarr
+from kerchunk.hdf import SingleHdf5ToZarr
+from kerchunk.utils import refs_as_store
+from numpy.testing import assert_array_equal
+
+import shardwise
+from tests.pipeline.helpers import create, lenient, read_by_stock, stock
+from tests.writing.helpers import counting
+
+VALUES = counting((8, 8))
+
+
+def test_icechunk(tmp_path):
+    repository = icechunk.Repository.create(icechunk.local_filesystem_storage(str(tmp_path)))
+    session = repository.writable_session("main")
+    with stock():
+        create(session.store, name="theirs")[:6] = VALUES[:6]
+    first = session.commit("by zarr")
+    session = repository.writable_session("main")
+    zarr.open_array(session.store, path="theirs")[5:] = VALUES[5:]
+    root = shardwise.open_group(session.store, "r+", single_writer=True)
+    root.create_array("ours", data=VALUES, chunks=2, shards=4)[0, 0] = 1
+    session.commit("by shardwise")
+    latest = repository.readonly_session("main").store
+    assert shardwise.open(latest).keys() == ["ours", "theirs"]
+    for name in "ours", "theirs":
+        assert_array_equal(read_by_stock(latest, path=name), VALUES)
+    earlier = shardwise.open(repository.readonly_session(snapshot_id=first).store)["theirs"]
+    assert earlier[5:7, 0].tolist() == [41, 0] and len(earlier.stored_chunks()) == 12
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_kerchunk(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("v", data=VALUES, chunks=(4, 4), compression="gzip", shuffle=True)
+    store = refs_as_store(SingleHdf5ToZarr(str(tmp_path / "a.h5")).translate())
+    assert shardwise.open(store).keys() == ["v"]
+    assert_array_equal(shardwise.open(store)["v"][1:, 3:], VALUES[1:, 3:])
+    assert_array_equal(zarr.open_array(store, path="v", mode="r")[...], VALUES)
+    assert_array_equal(xr.open_dataset(store, engine="shardwise").v, VALUES)
+    shardwise.convert(store, tmp_path / "copy", verify=True)
+    assert_array_equal(read_by_stock(tmp_path / "copy/v"), VALUES)
+
+
+@pytest.mark.skipif(
+    "rectilinear_chunks" not in zarr.config.get("array"), reason="needs a newer zarr"
+)
+def test_an_irregular_grid_is_refused_and_left_to_zarr(tmp_path):
+    with zarr.config.set({"array.rectilinear_chunks": True}), lenient():
+        array = zarr.create_array(tmp_path, shape=(6,), dtype="u1", chunks=[[1, 2, 3]])
+        with pytest.warns(UserWarning, match="rectilinear"):
+            array[:4] = 1
+        assert array[:].tolist() == [1, 1, 1, 1, 0, 0]
+    with pytest.raises(shardwise.MetadataError, match="'rectilinear' is not supported"):
+        shardwise.open(tmp_path)

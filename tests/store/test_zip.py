@@ -1,0 +1,181 @@
+"""Zip files as people make them, read in place."""
+
+import io
+import pickle
+import struct
+import zipfile
+
+import numpy as np
+import pytest
+import zarr
+from numpy.testing import assert_array_equal
+
+import shardwise
+from shardwise.errors import CorruptDataError, ReadOnlyError, StoreError
+from shardwise.store.zip import inflating
+from shardwise.tools.verify import verify
+from tests.service.running import Running, until
+from tests.writing.helpers import counting, create, files, reopen
+
+pytestmark = pytest.mark.filterwarnings("ignore:Duplicate name")
+VALUES = counting((64, 64))
+
+
+@pytest.fixture(scope="module")
+def tree(tmp_path_factory):
+    root = zarr.create_group(folder := tmp_path_factory.mktemp("tree"))
+    root.create_array("é/a", shape=(96, 64), dtype="i4", chunks=(8, 8), shards=(32, 32))[:64] = (
+        VALUES
+    )
+    root.create_array("b", data=VALUES, chunks=(32, 64))
+    return files(folder)
+
+
+def zipped(members, method=zipfile.ZIP_STORED, spell=str, zip64=False, seekable=True):
+    class Pipe(io.BytesIO):
+        def seek(self, *_):
+            raise OSError
+
+    with zipfile.ZipFile(file := (io.BytesIO if seekable else Pipe)(), "w", method) as archive:
+        archive.comment = b"made by a test"
+        for name, data in members.items():
+            with archive.open(spell(name), "w", force_zip64=zip64) as member:
+                member.write(data)
+    return file.getvalue()
+
+
+MAKERS = {
+    "stored": zipped,
+    "deflated": lambda tree: zipped(tree, zipfile.ZIP_DEFLATED),
+    "zip64": lambda tree: zipped(tree, zip64=True),
+    "streamed": lambda tree: zipped(tree, zipfile.ZIP_DEFLATED, seekable=False),
+    "windows": lambda tree: zipped(tree, spell=lambda name: ".\\" + name.replace("/", "\\")),
+    "self-extracting": lambda tree: b"#!/bin/sh\n" + zipped(tree),
+    "finder": lambda tree: zipped(
+        {"top.zarr/": b"", "__MACOSX/top.zarr/._zarr.json": b"\0", "top.zarr/.DS_Store": b"\0"}
+        | {f"top.zarr/{name}": data for name, data in tree.items()},
+        zipfile.ZIP_DEFLATED,
+    ),
+}
+
+
+@pytest.mark.parametrize("make", MAKERS.values(), ids=MAKERS)
+@pytest.mark.parametrize("where", ["disk", "s3", "gcs", "http"])
+def test_a_hierarchy_is_read_and_listed(tree, make, where, server, tmp_path):
+    (tmp_path / "x.ozx").write_bytes(make(tree))
+    server.put("data/x.ozx", make(tree))
+    url, options = (tmp_path, None) if where == "disk" else getattr(server, where)()
+    root = shardwise.open_group(f"{url}/x.ozx", storage_options=options)
+    assert (root.keys(), root["é"].keys()) == (["b", "é"], ["a"])
+    assert_array_equal(root["b"][...], VALUES)
+    inside = pickle.loads(pickle.dumps(reopen((f"{url}/x.ozx/é/a", options), "r")))
+    assert_array_equal(inside[60:66, 3], [*VALUES[60:, 3], 0, 0])
+    assert len(inside.stored_chunks()) == 64
+    assert verify(f"{url}/x.ozx", options).problems == []
+    with pytest.raises(ReadOnlyError):
+        reopen((f"{url}/x.ozx/b", options))[0, 0] = 1
+    with pytest.raises(ReadOnlyError):
+        create((f"{url}/x.ozx", options), overwrite=True)
+    assert [*server.objects] == ["data/x.ozx"]
+
+
+def test_a_path_may_name_the_top_folder(tree, tmp_path):
+    (tmp_path / "x.zip").write_bytes(MAKERS["finder"](tree))
+    assert shardwise.open(tmp_path / "x.zip/top.zarr").keys() == ["b", "é"]
+    assert shardwise.open(tmp_path / "x.zip/top.zarr/b")[0, 0] == 1
+
+
+def test_of_a_name_that_appears_twice_the_last_counts(tmp_path):
+    with zarr.storage.ZipStore(tmp_path / "x.zip", mode="w") as store:
+        array = zarr.create_array(store, data=VALUES)
+        array.attrs["version"], array[0, 0] = 2, -1
+    array = shardwise.open(tmp_path / "x.zip")
+    assert (array.attrs, array[0, 0]) == ({"version": 2}, -1)
+
+
+def test_one_chunk_of_a_large_zip_costs_a_few_requests(server, tmp_path):
+    values = np.random.default_rng(0).integers(0, 256, (2048, 2048), "u1")
+    zarr.create_array(tmp_path, data=values, chunks=(64, 64), shards=(1024, 1024))
+    server.put("data/x.zip", zipped(files(tmp_path) | {f"other/{n}": b"" for n in range(5000)}))
+    array = reopen(server.s3("data/x.zip"), "r", max_overfetch=1)
+    assert_array_equal(array[:64, :64], values[:64, :64])
+    log = server.take_log()
+    assert len(log) == 5 and sum(request.sent for request in log) < 300_000
+    assert_array_equal(array[64, :64], values[64, :64])
+    assert len(server.log) == 1
+
+
+def test_a_deflated_shard_is_fetched_once(server, tmp_path, monkeypatch):
+    monkeypatch.setattr(inflating, "IN_MEMORY", 100)
+    zarr.create_array(tmp_path, data=VALUES, chunks=(8, 8), shards=(64, 64))
+    server.put("data/x.zip", zipped(files(tmp_path), zipfile.ZIP_DEFLATED))
+    array = reopen(server.s3("data/x.zip"), "r", max_overfetch=1)
+    assert array[0, 0] == 1
+    server.take_log()
+    assert array[63, 63] == 64 * 64 and {request.method for request in server.log} == {"HEAD"}
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_a_zip_that_is_replaced_or_removed_is_noticed(server, tmp_path, method):
+    array = zarr.create_array(tmp_path, shape=(4,), dtype="u1", chunks=(1,), shards=(2,))
+    array[:2] = 1
+    server.put("data/x.zip", zipped(files(tmp_path), method))
+    ours = reopen(server.s3("data/x.zip"), "r")
+    assert ours[...].tolist() == [1, 1, 0, 0]
+    array[1:] = 2
+    server.put("data/x.zip", zipped({"first": b"moves the rest"} | files(tmp_path), method))
+    assert (ours[3], ours[1]) == (2, 2)
+    del server.objects["data/x.zip"]
+    with pytest.raises(StoreError, match="has gone"):
+        pickle.loads(pickle.dumps(ours))[...]
+
+
+def test_a_folder_with_such_a_name_is_a_folder(writable):
+    url, options = writable
+    place = f"{url}/x.zip/a", options
+    create(place, data=1)[0, 0] = 2
+    assert reopen(place)[0, :2].tolist() == [2, 1]
+    assert len(reopen(place).stored_chunks()) == 16
+
+
+def test_a_web_host_that_answers_for_the_folder_itself(server):
+    create(server.s3("data/x.zip"), data=1)
+    server.put("data/x.zip", b"<html>Index of x.zip</html>")
+    assert reopen(server.http("data/x.zip"), "r")[0, 0] == 1
+
+
+def test_a_zip_on_azure(tree, azure, azurite):
+    url, options = azure
+    blob = azurite.client().get_blob_client("tests", f"{url.rpartition('/')[2]}.zip")
+    blob.upload_blob(zipped({"padding": bytes(1 << 20)} | tree))
+    assert shardwise.open(f"{url}.zip/é/a", storage_options=options)[1, 0] == 65
+
+
+def test_damage_is_named(tree, tmp_path):
+    def read(data):
+        (path := tmp_path / f"{len(files(tmp_path))}.zip").write_bytes(data)
+        return shardwise.open(path)["b"][...]
+
+    with pytest.raises(CorruptDataError, match="unfinished or damaged"):
+        read(zipped(tree)[:-100])
+    with pytest.raises(StoreError, match="method 12"):
+        read(zipped(tree, zipfile.ZIP_BZIP2))
+    bomb = bytearray(zipped(tree | {"b/c/0/0": bytes(1 << 24)}, zipfile.ZIP_DEFLATED))
+    bomb = bomb.replace(struct.pack("<I", 1 << 24), struct.pack("<I", 100))
+    with pytest.raises(CorruptDataError, match=r"b/c/0/0.*more than 100 bytes"):
+        read(bomb)
+
+
+def test_the_service_mounts_one(tree, tmp_path):
+    (tmp_path / "x.zip").write_bytes(MAKERS["finder"](tree))
+    with Running(f"z={tmp_path / 'x.zip'}") as service:
+        until(lambda: service.get("/readyz").status == 200)
+        assert service.get("/raw/z/b/c/0/0").body == tree["b/c/0/0"]
+        assert service.get("/raw/z/b/c/9/9").status == 404
+        assert service.get("/slice/z/b?select=0,:2&format=json").body == b"[1,2]"
+
+
+def test_converting_one(tree, tmp_path):
+    (tmp_path / "x.zip").write_bytes(MAKERS["finder"](tree))
+    shardwise.convert(tmp_path / "x.zip", tmp_path / "x", verify=True)
+    assert_array_equal(zarr.open_array(tmp_path / "x/b")[...], VALUES)
