@@ -67,10 +67,17 @@ def test_a_chunk_of_another_size_or_cut_short_is_damaged(tmp_path, name):
     theirs, values = written_by_zarr(tmp_path, name), CODECS[name][0]
     chunk, codec = tmp_path / ".".join("0" * values.ndim), theirs.compressors[0]
     bodies = [codec.encode(values), codec.encode(values[:2]), b"", b"no such stream"]
-    for body in bodies + [chunk.read_bytes()[:-12]] * (name != "zfpy"):  # zfp has no end mark
+    for body in [*bodies, chunk.read_bytes()[: 40 if name == "zfpy" else -12]]:
         chunk.write_bytes(body)
         with pytest.raises(CorruptDataError, match=chunk.name):
             reopen(tmp_path)[0]
+
+
+@pytest.mark.parametrize("mode", [{"mode": 4, "tolerance": 0}, {"mode": 2, "rate": 8}, {}])
+def test_each_mode_of_zfp_even_where_a_chunk_ends_in_zero(tmp_path, mode):
+    codec = numcodecs.get_codec({"id": "zfpy"} | mode)
+    theirs = zarr.create_array(tmp_path, data=np.eye(16, k=1), compressors=codec, zarr_format=2)
+    np.testing.assert_array_equal(reopen(tmp_path)[...], theirs[...])
 
 
 def test_a_codec_that_we_lack_is_named_with_its_extra(tmp_path, monkeypatch):

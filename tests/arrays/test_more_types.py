@@ -149,3 +149,12 @@ def test_an_array_that_cannot_be_read_hides_no_other(tmp_path, spoiled):
     with pytest.raises(MetadataError, match="g/b"):
         shardwise.convert(tmp_path / "g", tmp_path / "copy")
     assert shardwise.open(tmp_path / "copy").keys() == ["a", "c"]
+
+
+@pytest.mark.parametrize("value", [8, [1, -9], np.int64(1000)])
+def test_a_number_that_int4_cannot_hold_is_refused(tmp_path, value):
+    array = shardwise.create_array(tmp_path, shape=2, dtype=ml_dtypes.int4)
+    array[:] = [7, -8]
+    with pytest.raises(ValueError, match="cannot be stored as int4"):
+        array[:] = value
+    assert array[:].tolist() == [7, -8]

@@ -179,3 +179,31 @@ def test_converting_one(tree, tmp_path):
     (tmp_path / "x.zip").write_bytes(MAKERS["finder"](tree))
     shardwise.convert(tmp_path / "x.zip", tmp_path / "x", verify=True)
     assert_array_equal(zarr.open_array(tmp_path / "x/b")[...], VALUES)
+
+
+def test_a_changed_byte_of_a_stored_member_is_damage(tmp_path):
+    create(
+        tmp_path / "a",
+        data=np.arange(8) + 10,
+        shape=8,
+        dtype="u1",
+        chunks=4,
+        shards=None,
+        compressors=None,
+    )
+    data = zipped(files(tmp_path / "a")).replace(bytes([10, 11, 12, 13]), bytes([99, 11, 12, 13]))
+    (file := tmp_path / "a.zip").write_bytes(data)
+    with pytest.raises(CorruptDataError, match="wrong checksum"):
+        shardwise.open(file)[...]
+    assert "wrong checksum" in verify(file).problems[0]
+
+
+def test_a_member_that_cannot_be_unpacked_hides_no_other(tree, tmp_path):
+    (file := tmp_path / "a.zip").write_bytes(zipped(tree))
+    with zipfile.ZipFile(file, "a") as archive:
+        archive.writestr("packed/zarr.json", tree["b/zarr.json"], zipfile.ZIP_BZIP2)
+        archive.writestr("torn/zarr.json", "{")
+    group = shardwise.open(file)
+    assert group.keys() == ["b", "packed", "torn", "é"] and "torn" in group
+    with pytest.warns(UserWarning, match="is left out"):
+        assert [name for name, _ in group.members()] == ["b", "é"]

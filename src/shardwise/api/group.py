@@ -6,7 +6,7 @@ from typing import Any, Unpack
 
 from shardwise.api.array import Array
 from shardwise.api.node import Node, block
-from shardwise.errors import NoSuchMemberError
+from shardwise.errors import MetadataError, NoSuchMemberError
 from shardwise.handles.array import ArrayHandle
 from shardwise.handles.creation import ArrayArguments
 from shardwise.handles.group import GroupHandle
@@ -34,7 +34,9 @@ class Group(Node[GroupHandle]):
         return default
 
     def __contains__(self, path: str) -> bool:
-        return self.get(path) is not None
+        with contextlib.suppress(MetadataError):  # it is there, as `keys` says, but unreadable
+            return self.get(path) is not None
+        return True
 
     def __iter__(self) -> Iterator[str]:
         return iter(self.keys())

@@ -79,13 +79,21 @@ class Zfp(ArrayCodec):
         header = self._library.header(bytes(data[:32]).ljust(32, b"\0"))
         sides = [header[axis] for axis in ("nx", "ny", "nz", "nw") if header[axis]]
         check_inflated(math.prod(sides) * np.dtype(header["type"]).itemsize, limit)
-        if header["mode"] == "expert" or header["config"]["rate"] > 128:
-            raise ValueError("it is in a mode of zfp's that zfpy does not write")
-        # The library reads on past the end of a stream that is cut short, so give it room.
-        room = 17 * math.prod(-(-side // 4) * 4 for side in sides) + 1024
-        padded = np.zeros(max(room, len(data)), np.uint8)
-        padded[: len(data)] = np.frombuffer(data, np.uint8)
-        return self._library.decompress_numpy(padded)  # type: ignore[no-any-return]
+        blocks = math.prod(-(-side // 4) for side in sides)
+        if blocks * header["config"]["expert"]["minbits"] > 8 * len(data):
+            raise ValueError("the zfp stream is cut short")
+
+        def decoded(padding: int) -> Array:
+            """The library reads on past the end of a stream that is cut short, so give it room."""
+            padded = np.full(len(data) + 17 * blocks * 4 ** len(sides) + 1024, padding, np.uint8)
+            padded[: len(data)] = np.frombuffer(data, np.uint8)
+            return self._library.decompress_numpy(padded)  # type: ignore[no-any-return]
+
+        # It has no end mark, but blocks past its end are zero, and change with what lies there.
+        values = decoded(0)
+        if not values.flat[-1] and values.tobytes() != decoded(0xFF).tobytes():
+            raise ValueError("the zfp stream is cut short")
+        return values
 
 
 class Image(ArrayCodec):

@@ -4,12 +4,17 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardwise.concurrency.tasks import gather
-from shardwise.errors import AccessDeniedError, MetadataError
+from shardwise.errors import AccessDeniedError, CorruptDataError, MetadataError
 from shardwise.format import consolidated, documents
 from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
 from shardwise.nodes.files import naming, read_file
-from shardwise.store.contract import SCRATCH_SUFFIX, Entry, ExplainedDenialError
+from shardwise.store.contract import (
+    SCRATCH_SUFFIX,
+    Entry,
+    ExplainedDenialError,
+    UnreadableObjectError,
+)
 from shardwise.traffic.folder import StoreFolder
 
 
@@ -97,7 +102,7 @@ async def children(store: StoreFolder, unreadable: dict[str, str] | None = None)
     async def find_one(name: str) -> Found | None:
         try:
             return await find(store.child(name), consolidated_too=False)
-        except MetadataError as error:
+        except (MetadataError, CorruptDataError, UnreadableObjectError) as error:
             if unreadable is None:
                 raise
             unreadable[name] = str(error)

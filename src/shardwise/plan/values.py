@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 
 from shardwise.errors import InvalidArgumentError
+from shardwise.format import dtypes
 from shardwise.format.dtypes import Array, DType
 from shardwise.plan.selection import Selection
 from shardwise.plan.slabs import SLAB, slabs
@@ -60,6 +61,11 @@ def as_values(values: Any, dtype: DType) -> Array:
             array[()] = values  # which refuses what does not fit, where `asarray` would wrap it
         else:
             array = np.asarray(values, dtype)
+        is_narrow = dtypes.is_low_precision(dtype) and dtypes.kind_of(dtype) in "iu"
+        if is_narrow and not isinstance(values, np.ndarray):  # as NumPy checks its own integers
+            wrapped = dtypes.widened(array) != np.asarray(values, np.int64)
+            if wrapped.any():
+                raise OverflowError("one is out of bounds")
         if dtype.kind == "O" and not all(isinstance(item, bytes) for item in array.flat):
             raise TypeError("each value must be bytes")
     except (TypeError, ValueError, OverflowError, np.ma.MAError) as error:

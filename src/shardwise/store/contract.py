@@ -19,6 +19,10 @@ class ExplainedDenialError(AccessDeniedError):
     """A refusal with a stated cause, such as an archived object. It never stands for absence."""
 
 
+class UnreadableObjectError(StoreError):
+    """The object is there, in a form that we cannot unpack. Its neighbours may be fine."""
+
+
 class NoConditionsError(StoreError):
     """The store cannot make a write conditional. Nothing was written."""
 

@@ -8,6 +8,8 @@ import zipfile
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import Any
 
+from isal.isal_zlib import crc32
+
 from shardwise.concurrency import runtime
 from shardwise.concurrency.cache import Cache
 from shardwise.concurrency.sharing import SharedFetches
@@ -29,6 +31,7 @@ from shardwise.store.contract import (
     ObjectInfo,
     Reply,
     Store,
+    UnreadableObjectError,
 )
 from shardwise.store.features import DeclaringStore, Features, features_of
 from shardwise.store.remote import changed, empty_reply, missing
@@ -68,6 +71,10 @@ class ZipStore(DeclaringStore):
 
     def locate(self, key: str) -> str:
         return self._inner.locate(key)
+
+    def outside(self, key: str) -> Store:
+        """The store in which that key is no folder of members."""
+        return self._inner if key == self._key else self
 
     def features(self) -> Features:
         return dataclasses.replace(features_of(self._inner), blocking=None, disk=None)
@@ -165,7 +172,9 @@ class ZipStore(DeclaringStore):
         name, info, archive = self.locate(key), _info(directory, member), self._claim.get()
         if member.is_encrypted or member.method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
             how = "encrypted" if member.is_encrypted else f"packed by method {member.method}"
-            raise StoreError(f"{name}: is {how}, and only stored and deflated members are read")
+            raise UnreadableObjectError(
+                f"{name}: is {how}, and only stored and deflated members are read"
+            )
         start, stop, _ = slice(start, stop).indices(member.size)
         if stop <= start or (
             kept := archive.inflated.get(place := (directory.info, member.header))
@@ -185,9 +194,9 @@ class ZipStore(DeclaringStore):
         if member.method == zipfile.ZIP_STORED:
             if member.packed != member.size:
                 raise CorruptDataError(f"{name}: damaged member of a zip: it has two sizes")
-            return _StoredReply(
-                await self._range(directory.info, at + start, at + stop), info, start
-            )
+            reply = await self._range(directory.info, at + start, at + stop)
+            whole = (name, member.crc) if stop - start == member.size else None
+            return _StoredReply(reply, info, start, whole)
         packed = None if kept else await self._range(directory.info, at, at + member.packed)
 
         async def inflate() -> Inflated:
@@ -239,14 +248,29 @@ def _info(directory: Directory, member: Member) -> ObjectInfo:
 
 
 class _StoredReply(Reply):
-    def __init__(self, reply: Reply, info: ObjectInfo, start: int) -> None:
-        self._reply, self.info, self.start = reply, info, start
+    """`whole` is the name and the checksum of a member that is read from end to end."""
 
-    def stream(self) -> AsyncIterator[Buffer]:
-        return self._reply.stream()
+    def __init__(
+        self, reply: Reply, info: ObjectInfo, start: int, whole: tuple[str, int] | None
+    ) -> None:
+        self._reply, self.info, self.start, self._whole = reply, info, start, whole
+
+    async def stream(self) -> AsyncIterator[Buffer]:
+        crc = 0
+        with contextlib.closing(self):
+            async for piece in self._reply.stream():
+                crc = crc32(piece, crc) if self._whole else 0
+                yield piece
+        self._check(crc)
 
     async def read(self) -> Buffer:
-        return await self._reply.read()
+        data = await self._reply.read()
+        self._check(crc32(data) if self._whole else 0)
+        return data
+
+    def _check(self, crc: int) -> None:
+        if self._whole and crc != self._whole[1]:
+            raise CorruptDataError(f"{self._whole[0]}: damaged member of a zip: wrong checksum")
 
     def close(self) -> None:
         self._reply.close()
