@@ -27,6 +27,9 @@ ERRORS = """ConflictError CorruptDataError MetadataError NotFoundError Shardwise
 OPTIONS = """cache_bytes cache_dir cache_dir_bytes fsync max_age max_memory max_overfetch
     single_writer storage_options subchunk_write_order write_empty_chunks"""
 ADDED_SINCE_THE_RELEASE = {
+    "shardwise convert --labels default=False",
+    "shardwise convert --levels VALUE default=None",
+    "shardwise verify --against VALUE default=None",
     "Array.refresh(self)",
     "Group.__delitem__",
     "aio.Group.delitem(self, path) async",
@@ -98,8 +101,8 @@ PINNED = {
     ),
     "convert(...)": (
         lambda: inspect.signature(shardwise.convert).parameters,
-        """chunk compression destination dry_run max_memory overwrite progress resume scheduler
-        shard source storage_options verify write_v2""",
+        """chunk compression destination dry_run labels levels max_memory overwrite progress resume
+        scheduler shard source storage_options verify write_v2""",
     ),
 }
 
@@ -118,6 +121,8 @@ def released():
 
 def test_parameters_flags_variables_and_routes_are_pinned():
     widened = {re.sub(r"(read_many.*\*, )", r"\1out=None, ", line) for line in released()}
+    keywords = "write_v2=False, levels=None, labels=False,"
+    widened = {line.replace("write_v2=False,", keywords) for line in widened}
     assert surface() == widened | ADDED_SINCE_THE_RELEASE
 
 

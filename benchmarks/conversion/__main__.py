@@ -5,6 +5,7 @@ This process imports nothing large, since a child's peak memory starts from its 
 
 import argparse
 import os
+import re
 import shutil
 import statistics
 import subprocess
@@ -52,6 +53,13 @@ def commands(source: Path, target: Path, ngff_python: str | None) -> dict[str, l
             ]
     if ngff_python:
         found["ngff-zarr"] = [ngff_python, programs.__file__, "ngff_zarr", source, target]
+    found["levels: shardwise"] = [*ours, "--levels", str(programs.LEVELS), *SHARDED]
+    like = target.with_name("levels.json")
+    for how in ("whole", "by shard"):
+        found[f"levels: tensorstore, {how}"] = [*PROGRAM, "pyramid", source, target, like, how]
+    if ngff_python:
+        found["levels: ngff-zarr"] = [ngff_python, programs.__file__, "ngff_levels", source, target]
+    found["series: shardwise"] = [*ours, "--chunk", "z=-1,y=32,x=32"]
     return found
 
 
@@ -60,7 +68,7 @@ def main() -> None:
     parser.add_argument("--times", type=int, default=1, help="multiples of 1 GiB of values")
     parser.add_argument("--tile", type=int, default=1024, help="the side of a source chunk")
     parser.add_argument("--rounds", type=int, default=3)
-    parser.add_argument("--only", default="", help="run the commands whose names end so")
+    parser.add_argument("--only", default="", help="a pattern for the commands to run")
     parser.add_argument("--ngff-python", help="an interpreter that has ngff-zarr")
     parser.add_argument("--folder", type=Path, help="keep the source data here between runs")
     arguments = parser.parse_args()
@@ -74,7 +82,7 @@ def main() -> None:
             measure([*PROGRAM, "make", source, str(arguments.times), str(arguments.tile)])
             os.sync()
         chosen = commands(source, target, arguments.ngff_python)
-        runs = {name: [] for name in chosen if name.endswith(arguments.only)}
+        runs = {name: [] for name in chosen if re.search(arguments.only, name)}
         for turn in range(arguments.rounds):
             for name, results in runs.items():
                 results.append((*measure(chosen[name]), megabytes(target)))

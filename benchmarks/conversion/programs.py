@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 SIDE, PLANES, SHARD = 4096, 32, [1, 1, 4, 4096, 4096]
+LEVELS, HALVED = 3, [1, 1, 2, 2, 2]
 
 
 def make(folder, times, tile):
@@ -57,6 +58,22 @@ def tensorstore(source, target, like, how):
     """Into the very layout of `like`: in one call, or a few shards at a time."""
     old = _open("zarr", f"{source}/0")
     new = _open("zarr3", f"{target}/0", create=True, metadata=json.loads(Path(like).read_text()))
+    _copy(old, new, how)
+
+
+def pyramid(source, target, like, how):
+    """Each level from the stored one before it, as shardwise does."""
+    import tensorstore
+
+    old, metadata = _open("zarr", f"{source}/0"), json.loads(Path(like).read_text())
+    for level in range(LEVELS):
+        metadata["shape"] = old.shape
+        metadata["chunk_grid"]["configuration"]["chunk_shape"] = [*map(min, SHARD, old.shape)]
+        _copy(old, new := _open("zarr3", f"{target}/{level}", create=True, metadata=metadata), how)
+        old = tensorstore.downsample(new, HALVED, "mean")
+
+
+def _copy(old, new, how):
     if how == "whole":
         new.write(old).result()
         return
@@ -78,14 +95,34 @@ def ngff_zarr(source, target):
     ngff_zarr.to_ngff_zarr(target, image, version="0.5", chunks_per_shard=per_shard)
 
 
+def ngff_levels(source, target):
+    """With the quicker of its two ways to take the mean."""
+    import ngff_zarr
+
+    (image,) = ngff_zarr.from_ngff_zarr(source).images
+    factors, chunks = [dict.fromkeys("zyx", 2**n) for n in range(1, LEVELS)], image.data.chunksize
+    levels = ngff_zarr.to_multiscales(
+        image, factors, ngff_zarr.Methods.DASK_BIN_SHRINK, chunks, cache=False
+    )
+    settings = {"cname": "lz4", "clevel": 5, "shuffle": "shuffle", "typesize": 2, "blocksize": 0}
+    ngff_zarr.to_ngff_zarr(
+        target,
+        levels,
+        version="0.5",
+        chunks_per_shard=tuple(n // c for n, c in zip(SHARD, chunks)),
+        compressors=[{"name": "blosc", "configuration": settings}],
+    )
+
+
 def check(source, target):
-    """The first, a middle and the last plane, as tensorstore reads them."""
+    """A corner of the first, a middle and the last plane, as tensorstore reads them."""
     ome = Path(target, "zarr.json")
     image = json.loads(ome.read_text())["attributes"]["ome"] if ome.exists() else None
     path = image["multiscales"][0]["datasets"][0]["path"] if image else "0"
     old, new = _open("zarr", f"{source}/0"), _open("zarr3", f"{target}/{path}")
     for z in (0, old.shape[2] // 2 + 1, old.shape[2] - 1):
-        assert (old[0, 0, z].read().result() == new[0, 0, z].read().result()).all()
+        corner = 0, 0, z, slice(SIDE - 1100, SIDE), slice(SIDE - 1100, SIDE)
+        assert (old[corner].read().result() == new[corner].read().result()).all()
 
 
 if __name__ == "__main__":

@@ -320,8 +320,8 @@ def planned(source, url, options=None, **flags):
 
 def midway(conversion, other):
     """Calls `other` once the conversion has its destination, before it writes an object."""
-    work = conversion._work
-    conversion._work = lambda *arguments: (other(), work(*arguments))[1]
+    work = conversion._stages.run
+    conversion._stages.run = lambda *arguments: (other(), work(*arguments))[1]
     conversion.run(False, None, bool)
 
 

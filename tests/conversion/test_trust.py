@@ -204,8 +204,9 @@ def test_a_cut_chunk_is_named_and_the_rest_is_kept_for_resuming(src, dst, levels
     (src / "0/5.5").write_bytes(good[:keep])
     with pytest.raises(shardwise.CorruptDataError, match=r"0/5\.5: damaged chunk"):
         shardwise.convert(src, dst, shard="16,16", **options)
-    shards = {"0/c/0/0", "0/c/0/1", "0/c/1/0", "1/c/0/0"}
-    assert files(dst).keys() == {MARKER, "1/zarr.json", *shards}
+    # In rechunking, such small shards are made together.
+    shards = set() if "chunk" in options else {"0/c/0/0", "0/c/0/1", "0/c/1/0"}
+    assert files(dst).keys() == {MARKER, "1/zarr.json", "1/c/0/0", *shards}
     (src / "0/5.5").write_bytes(good)
     shardwise.convert(src, dst, shard="16,16", resume=True, **options)
     assert_holds(dst / "0", levels[0])

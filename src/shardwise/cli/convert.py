@@ -1,6 +1,5 @@
 """`shardwise convert`. It takes the flags of zarr2zarr."""
 
-import dataclasses
 import math
 import time
 from typing import TYPE_CHECKING
@@ -17,19 +16,33 @@ if TYPE_CHECKING:
 @click.command()
 @click.argument("source")
 @click.argument("destination")
-@click.option("--chunk", metavar="SHAPE", help="Such as 1,64,64. [default: the source's]")
+@click.option(
+    "--chunk",
+    metavar="SHAPE",
+    help="Such as 1,64,64 or time=-1,lat=10, where -1 is the whole axis. [default: the source's]",
+)
 @click.option(
     "--shard",
     metavar="SHAPE|WORD",
     default="auto",
-    help="A shape, auto (the default), none, SINGLE (one shard an array), CHUNK (one chunk a "
-    "shard) or SUPERCHUNK (two chunks along each axis).",
+    help="A shape as for --chunk, auto (the default), none, SINGLE (one shard an array), "
+    "CHUNK (one chunk a shard) or SUPERCHUNK (two chunks along each axis).",
 )
 @click.option(
     "--compression",
     metavar="NAMES",
     multiple=True,
     help="none, gzip, zstd, blosc, crc32; repeated or with commas. [default: the source's]",
+)
+@click.option(
+    "--levels",
+    metavar="auto|N",
+    help="Make a multiscale OME-Zarr image of N levels in all, or add those that an image lacks.",
+)
+@click.option(
+    "--labels",
+    is_flag=True,
+    help="The values are labels, so levels take the most frequent one and not the mean.",
 )
 @click.option("--write-v2", is_flag=True, help="Write Zarr v2 and OME-Zarr 0.4.")
 @click.option("--resume", is_flag=True, help="Finish a conversion that was cut short.")
@@ -54,6 +67,8 @@ def convert(
     chunk: str | None,
     shard: str,
     compression: tuple[str, ...],
+    levels: str | None,
+    labels: bool,
     write_v2: bool,
     resume: bool,
     overwrite: bool,
@@ -64,31 +79,32 @@ def convert(
     log_level: str,
     account: Account,
 ) -> None:
-    """Convert Zarr v2, v3 or OME-Zarr to sharded Zarr v3."""
+    """Convert Zarr v2, v3 or OME-Zarr to sharded Zarr v3.
+
+    A DESTINATION that ends in .zip or .ozx becomes one file.
+    """
     from shardwise.conversion.convert import Conversion
-    from shardwise.conversion.survey import node_at
     from shardwise.conversion.wishes import Wishes
 
-    began, wishes = time.monotonic(), Wishes.parse(chunk, shard, compression, write_v2)
-    # From a public bucket to one's own, it is the source that takes no credentials.
-    if (reading := account.storage_options(source)).get("skip_signature"):
-        account = dataclasses.replace(account, anonymous=False)
-    stores = node_at(source, reading), node_at(destination, account.storage_options(destination))
+    began, wishes = (
+        time.monotonic(),
+        Wishes.parse(chunk, shard, compression, write_v2, levels, labels),
+    )
+    stores = account.source_and_copy(source, destination)
     with logging_at(log_level) as log:
         conversion = Conversion(*stores, wishes, resume, overwrite, max_memory)
         if dry_run:
             _print_table(conversion.describe())
-            conversion.raise_problems()
+            conversion.forecast()
             return
-        total = conversion.total_bytes
         with byte_bar(log.isEnabledFor(LOG_LEVELS["INFO"])) as advance:
-            conversion.run(verify, scheduler, lambda done: advance(done, total))
+            conversion.run(verify, scheduler, lambda done: advance(done, conversion.total_work))
         log.info(
             "%s %s%s: %s MB of values in %.1f s",
             stores[1].url,
             "was complete already" if conversion.state == "complete" else "is complete",
             ", and equal to the source" * verify,
-            f"{total / 1e6:,.1f}",
+            f"{conversion.total_bytes / 1e6:,.1f}",
             time.monotonic() - began,
         )
 

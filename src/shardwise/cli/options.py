@@ -2,12 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from dataclasses import dataclass, fields
-from typing import Any
+from dataclasses import dataclass, fields, replace
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from shardwise.store.registry import scheme_of
+
+if TYPE_CHECKING:
+    from shardwise.traffic.folder import StoreFolder
 
 
 @dataclass(frozen=True)
@@ -36,6 +39,14 @@ class Account:
             return {}
         options["forbidden_as_missing"] = self.forbidden_as_missing
         return {name: value for name, value in options.items() if value}
+
+    def source_and_copy(self, source: str, copy: str) -> "tuple[StoreFolder, StoreFolder]":
+        """From a public bucket to one's own, it is the source that takes no credentials."""
+        from shardwise.conversion.survey import node_at
+
+        reading = self.storage_options(source)
+        own = replace(self, anonymous=False) if reading.get("skip_signature") else self
+        return node_at(source, reading), node_at(copy, own.storage_options(copy))
 
 
 def account_options(command: Callable[..., Any]) -> Callable[..., Any]:

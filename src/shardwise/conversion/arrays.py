@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from shardwise.conversion import encoding, grids, masks
 from shardwise.conversion.ome import Warn
-from shardwise.conversion.wishes import Wishes
+from shardwise.conversion.wishes import Sides, Wishes
 from shardwise.format import creation, dtypes, layout
 from shardwise.format.documents import Document, optional
 from shardwise.format.dtypes import Array as Values
@@ -29,6 +29,8 @@ class Setting(NamedTuple):
     stored_chunks: int | None
     """None if that is not known."""
     checksum: bool
+    is_computed: bool = False
+    """Whether its values are new, so that no chunk can be copied."""
 
 
 class Converted(NamedTuple):
@@ -40,13 +42,14 @@ class Converted(NamedTuple):
 
 
 def converted(source: ArrayMetadata, wishes: Wishes, setting: Setting, warn: Warn) -> Converted:
-    rank, chunks = len(source.shape), wishes.chunk or source.chunks
+    rank, attributes = len(source.shape), dict(source.document.get("attributes") or {})
+    names = _dimension_names(source, attributes, setting.axes, warn)
+    chunks = _by_place(wishes.chunk or source.chunks, names, source.chunks, source.shape)
     if len(chunks) != rank:
         warn(f"has {rank} axes, so keeps its chunks {source.chunks} rather than take {chunks}")
         chunks = source.chunks
-    codecs, repack = encoding.choose(source, wishes, chunks == source.chunks, warn)
-    attributes = dict(source.document.get("attributes") or {})
-    names = _dimension_names(source, attributes, setting.axes, warn)
+    copies = chunks == source.chunks and not setting.is_computed
+    codecs, repack = encoding.choose(source, wishes, copies, warn)
     if names is None and not rank and setting.in_dataset and source.zarr_format == 3:
         names = []  # which v3 need not spell out
     for_xarray = setting.axes is None and names is not None
@@ -69,7 +72,12 @@ def converted(source: ArrayMetadata, wishes: Wishes, setting: Setting, warn: War
         return Converted(
             document | {"fill_value": _v2_fill(fill, codecs, warn)}, repack, fills_gaps
         )
-    shards = _shards(source, chunks, wishes.shard, warn)
+    shard = wishes.shard
+    if isinstance(shard, dict) and not (source.shards or any(axis_named(n, names) for n in shard)):
+        shard = "auto"
+    if not isinstance(shard, str):
+        shard = _by_place(shard, names, source.object_shape, source.shape)
+    shards = _shards(source, chunks, shard, warn)
     document = creation.array_document(
         source.shape,
         source.dtype,
@@ -91,6 +99,26 @@ def extensions(document: Document) -> Document:
         for name, value in document.items()
         if optional(value) and name != "consolidated_metadata"
     }
+
+
+def names_of(array: ArrayMetadata) -> list[Any] | None:
+    """Of its axes, however they are spelled."""
+    return _dimension_names(array, dict(array.document.get("attributes") or {}), None, bool)
+
+
+def axis_named(name: str, names: list[Any] | None) -> list[int]:
+    """Letter case counts only where it tells axes apart."""
+    exact = [axis for axis, it in enumerate(names or ()) if it == name]
+    return exact or [at for at, it in enumerate(names or ()) if it and it.lower() == name.lower()]
+
+
+def _by_place(wish: Sides, names: list[Any] | None, kept: Shape, shape: Shape) -> Shape:
+    if isinstance(wish, dict):
+        given = {axis: side for name, side in wish.items() for axis in axis_named(name, names)}
+        wish = tuple(given.get(axis, side) for axis, side in enumerate(kept))
+    if len(wish) != len(shape):
+        return wish
+    return tuple(max(1, length) if side == -1 else side for side, length in zip(wish, shape))
 
 
 def _shards(source: ArrayMetadata, chunks: Shape, wish: Shape | str, warn: Warn) -> Shape | None:

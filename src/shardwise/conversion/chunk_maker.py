@@ -8,7 +8,7 @@ import numpy as np
 from shardwise.concurrency import runtime
 from shardwise.concurrency.tasks import gather
 from shardwise.conversion import grids
-from shardwise.conversion.contents import decoded, fetch
+from shardwise.conversion.contents import decoded, fetch, read_boxes
 from shardwise.conversion.partition import Partition, Portion
 from shardwise.engine.stored_array import StoredArray
 from shardwise.format.chunk import Ints
@@ -32,7 +32,7 @@ class ChunkMaker:
 
     async def make(self, portion: Portion) -> list[Encoded]:
         """Of a portion that lies in one object."""
-        if self._partition.rechunks:
+        if self._partition.rechunks or self._partition.halving:
             return await self._cut(portion)
         chunks, pieces = await fetch(self._source, portion.sources, self._certain)
         if not self._repack:
@@ -67,6 +67,10 @@ class ChunkMaker:
     async def read(self, portion: Portion, positions: Ints, piece: Shape) -> Wanted:
         """The values of these new chunks or objects. Only stored chunks are asked for."""
         source, old = self._source, self._source.metadata
+        if halving := self._partition.halving:
+            boxes = grids.whole(shape := self._target.shape).covered_by(positions, piece)
+            found = await read_boxes(source, boxes, halving)
+            return [(select(box.slices, shape), values) for box, values in zip(boxes, found)]
         box = grids.whole(old.shape).around(positions, piece)
         values = np.empty(box.shape, old.dtype)
 

@@ -9,12 +9,13 @@ import numpy as np
 from shardwise.concurrency import runtime
 from shardwise.concurrency.tasks import each
 from shardwise.conversion import grids
+from shardwise.conversion.contents import read_boxes
+from shardwise.conversion.halving import Halving
 from shardwise.conversion.partition import Portion
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import CorruptDataError, NotFoundError
 from shardwise.format.dtypes import Array
 from shardwise.format.filters import flat_bytes
-from shardwise.plan.selection import select
 from shardwise.traffic.folder import StoreFolder
 
 
@@ -27,7 +28,11 @@ class MismatchError(Exception):
 
 
 async def compare(
-    source: StoredArray, target: StoredArray, portions: list[Portion], at_once: int
+    source: StoredArray,
+    target: StoredArray,
+    halving: Halving | None,
+    portions: list[Portion],
+    at_once: int,
 ) -> None:
     metadata, store = target.metadata, target.store
     chunks = np.concatenate([portion.chunks for portion in portions])
@@ -46,10 +51,10 @@ async def compare(
     async def compare_portion(portion: Portion) -> None:
         boxes = grids.whole(metadata.shape).covered_by(portion.chunks, metadata.chunks)
         with blaming_the_target():
-            new = [] if blank else await _read(target, boxes)
-        old = await _read(source, boxes)
+            new = [] if blank else await read_boxes(target, boxes)
+        old = await read_boxes(source, boxes, halving)
         new = new or [np.full(box.shape, metadata.fill) for box in boxes]
-        differences = await runtime.current().work(lambda: [*map(_difference, old, new)])
+        differences = await runtime.current().work(lambda: [*map(first_unequal, old, new)])
         for box, at in zip(boxes, differences):
             if at is not None:
                 chunk = tuple((a + b) // n for a, b, n in zip(box.start, at, metadata.chunks))
@@ -65,13 +70,6 @@ async def compare(
                     f"{store.locate(key)}: holds chunks that the source does not"
                 )
     await each(compare_portion, portions, lambda: at_once)
-
-
-async def _read(array: StoredArray, boxes: list[grids.Box]) -> list[Array]:
-    shape, dtype = array.metadata.shape, array.metadata.dtype
-    wanted = [(select(box.slices, shape), np.empty(box.shape, dtype)) for box in boxes]
-    await array.read(wanted)
-    return [values for _, values in wanted]
 
 
 async def _has_any(store: StoreFolder, keys: list[str]) -> bool:
@@ -92,7 +90,7 @@ async def same_file(source: StoreFolder, target: StoreFolder, key: str) -> bool:
     return await _has_any(target, [key]) and await digest(source) == await digest(target)
 
 
-def _difference(old: Array, new: Array) -> list[int] | None:
+def first_unequal(old: Array, new: Array) -> list[int] | None:
     """The first place where they differ. Bit for bit, so that a NaN equals itself."""
     if old.dtype.hasobject:
         differs = np.ravel(old != new)

@@ -8,8 +8,11 @@ import numpy as np
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
+from shardwise.conversion import grids
+from shardwise.conversion.halving import Halving
 from shardwise.conversion.survey import LIKE_A_CHUNK, check_attributes, is_leftover, sort_out
 from shardwise.engine.inventory import Inventory, vanished
+from shardwise.engine.options import Options
 from shardwise.engine.stored_array import StoredArray
 from shardwise.format.chunk import Ints
 from shardwise.format.compressors import Buffer
@@ -17,8 +20,11 @@ from shardwise.format.documents import Document, own_file
 from shardwise.format.dtypes import Array
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.nodes.files import naming
+from shardwise.plan.selection import select
 from shardwise.traffic.folder import StoreFolder
 
+# The gaps between a block's chunks are wanted by other blocks, which would fetch them again.
+_FRUGAL = Options(max_overfetch=1.1)
 AT_ONCE = 256 << 10  # bytes of small chunks that go through a codec in one call
 
 
@@ -33,7 +39,7 @@ class Contents(NamedTuple):
 
 def array_at(store: StoreFolder, document: Document, budget: Budget) -> StoredArray:
     with naming(store.locate(own_file(document))):
-        return StoredArray(store, ArrayMetadata(document), budget=budget)
+        return StoredArray(store, ArrayMetadata(document), _FRUGAL, budget)
 
 
 async def contents(array: StoredArray) -> Contents:
@@ -74,6 +80,21 @@ async def fetch(array: StoredArray, chunks: Ints, listed: bool) -> tuple[Ints, l
         position, _ = array.metadata.find_chunk(tuple(chunks[present.argmin()].tolist()))
         raise vanished(array.store.locate(array.metadata.key(position)))
     return chunks[present], [piece for piece in found if piece is not None]
+
+
+async def read_boxes(
+    array: StoredArray, boxes: list[grids.Box], halving: Halving | None = None
+) -> list[Array]:
+    """With `halving`, the boxes and their values are those of the next level."""
+    shape, dtype = array.metadata.shape, array.metadata.dtype
+    large = [box.scaled(halving.factors, shape) for box in boxes] if halving else boxes
+    found = [np.empty(box.shape, dtype) for box in large]
+    await array.read([(select(box.slices, shape), values) for box, values in zip(large, found)])
+    if not halving:
+        return found
+    small = [np.empty(box.shape, dtype) for box in boxes]
+    await runtime.current().work(list, map(halving.apply, found, small))
+    return small
 
 
 def decoded(array: StoredArray, chunks: Ints, pieces: list[Buffer]) -> Iterator[tuple[Ints, Array]]:

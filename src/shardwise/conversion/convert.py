@@ -1,19 +1,20 @@
 """A conversion from start to end."""
 
+import collections
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
-from shardwise.concurrency.tasks import each, gather
-from shardwise.conversion import cluster, overlap
+from shardwise.concurrency.tasks import each
+from shardwise.conversion import cluster, forecast, overlap
 from shardwise.conversion.comparing import same_file
-from shardwise.conversion.copier import Action, Copier, Outcome, Route
+from shardwise.conversion.copier import Outcome
 from shardwise.conversion.destination import Destination
-from shardwise.conversion.partition import Region
-from shardwise.conversion.plan import ConversionPlan, PlannedArray
+from shardwise.conversion.plan import ConversionPlan
+from shardwise.conversion.stages import Stages
 from shardwise.conversion.survey import Survey, ancestors, log, node_at
 from shardwise.conversion.wishes import ShapeText, Wishes
 from shardwise.engine.progress import Progress, tracking
@@ -23,7 +24,6 @@ from shardwise.errors import (
     InvalidArgumentError,
     MetadataError,
 )
-from shardwise.format.chunk import Ints
 from shardwise.format.layout import Shape
 from shardwise.plan.text import parse_size
 from shardwise.store.registry import BUCKET_SCHEMES, scheme_of
@@ -57,6 +57,8 @@ def convert(
     shard: ShapeText | None = "auto",
     compression: str | Sequence[str] | None = None,
     write_v2: bool = False,
+    levels: int | str | None = None,
+    labels: bool = False,
     resume: bool = False,
     overwrite: bool = False,
     verify: bool = False,
@@ -79,16 +81,16 @@ def convert(
     conversion = Conversion(
         node_at(source, storage_options if buckets[0] or not buckets[1] else None),
         node_at(destination, storage_options if buckets[1] else None),
-        Wishes.parse(chunk, shard, compression, write_v2),
+        Wishes.parse(chunk, shard, compression, write_v2, levels, labels),
         resume,
         overwrite,
         max_memory,
     )
     if dry_run:
-        conversion.raise_problems()
+        conversion.forecast()
     else:
         with tracking(progress, "convert") as advance:
-            total = conversion.total_bytes or 1
+            total = conversion.total_work or 1
             conversion.run(verify, scheduler, lambda size: advance and advance(size / total))
     return conversion.describe()
 
@@ -110,18 +112,24 @@ class Conversion:
         self._budget = Budget(parse_size(max_memory, "max_memory"))
         if self._budget.capacity < LEAST_MEMORY:
             raise InvalidArgumentError(f"max_memory must be 1MiB or more, not {max_memory} bytes")
-        target.check_writable()
+        block, self._wishes, self.url = runtime.current().block, wishes, target.url
         overlap.check_names(source, target)
-        block = runtime.current().block
-        survey, self._destination = block(Survey.of(source)), Destination(target)
-        block(self._destination.inspect(resume, overwrite))
-        self.state = self._destination.state
+        self._destination = destination = block(Destination.at(target, resume))
+        if not destination.is_finished_zip:
+            destination.store.check_writable()
+        overlap.check_names(source, target := destination.store)
+        survey = block(Survey.of(source))
+        block(destination.inspect(resume, overwrite))
+        self.state = destination.state
         self._resumes = self.state in ("begun", "complete")
         overlap.check_links(source, target, erasing=self.state == "to erase")
         self._plan = plan = block(self._make_plan(survey, target, wishes))
-        self.total_bytes = sum(len(c) * r.source.metadata.codec.nbytes for r, c in plan.arrays)
+        self._stages = Stages(plan, self.state)
+        self.total_bytes = sum(planned.weight for planned in self._stages.from_source)
         """Decoded, of the chunks that are stored."""
-        for route, _ in plan.arrays:
+        self.total_work = sum(planned.weight for planned in self._stages.legs)
+        """What `advance` will be told in all."""
+        for route, _ in self._stages.legs:
             if (needed := route.partition().memory) > self._budget.capacity:
                 log.warning(
                     "%s: needs %d MiB, more than max_memory", route.source.store.url, needed >> 20
@@ -146,12 +154,20 @@ class Conversion:
         return plan
 
     def describe(self) -> list[ConvertedArray]:
-        found = []
-        for route, chunks in self._plan.arrays:
-            new, partition = route.target.metadata, route.partition()
-            layout = new.shape, new.chunks, new.shards, len(partition.objects(chunks))
-            found.append(ConvertedArray(route.path, *layout, route.repack, partition.memory))
+        found, memory = [], collections.defaultdict[str, int](int)
+        for route, _ in self._stages.legs:
+            memory[route.path] = max(memory[route.path], route.partition().memory)
+        for planned in self._plan.arrays:
+            route, new = planned.route, planned.route.target.metadata
+            layout = new.shape, new.chunks, new.shards, len(planned.objects)
+            found.append(ConvertedArray(route.path, *layout, route.repack, memory[route.path]))
         return found
+
+    def forecast(self) -> None:
+        """Logs what a run would read, and raises for what it would leave out."""
+        was_laid_out = bool(self._wishes.chunk) or self._wishes.shard != "auto"
+        forecast.tell(self._plan, self._stages, was_laid_out)
+        self.raise_problems()
 
     def run(self, verify: bool, scheduler: str | None, advance: Callable[[float], object]) -> None:
         """`advance` is told the decoded bytes that were just done, on any thread."""
@@ -175,36 +191,20 @@ class Conversion:
                 self._read_through(client)
             if not complete:
                 block(destination.begin(plan))
-            work = self._work(block(gather(self._finished, plan.arrays)), verify, advance)
-            outcome = self._carry_out(
-                client, work, "copy and compare" if verify else "copy", advance
-            )
+            outcome = self._stages.run(client, self._marked, verify, advance)
             plan.damage += outcome.damage
             for key in block(destination.extra_files(plan)) if self._resumes else ():
                 plan.damage.append((key, f"{plan.target.locate(key)}: is not in the source"))
             block(self._compare_files() if complete else self._finish(outcome, verify))
         self.raise_problems()
 
-    def _carry_out(
-        self,
-        client: Any,
-        work: Iterator[tuple[Route, Iterator[Region]]],
-        action: Action,
-        advance: Callable[[float], object],
-    ) -> Outcome:
-        if not client:
-            return runtime.current().block(Copier(action, advance).run(work))
-        marked = self._plan.target if self._destination.claim.is_ours else None
-        return cluster.run(client, work, action, marked, advance)
+    @property
+    def _marked(self) -> StoreFolder | None:
+        return self._plan.target if self._destination.claim.is_ours else None
 
     def _read_through(self, client: Any) -> None:
         """Raises unless all of the source can be read, as the old copy may be the last good one."""
         plan = self._plan
-
-        def work() -> Iterator[tuple[Route, Iterator[Region]]]:
-            for route, chunks in plan.arrays:
-                route = route._replace(target=route.source, fills_gaps=False)
-                yield route, route.partition().regions(chunks, chunks[:0])
 
         async def open_file(key: str) -> None:
             (await plan.source.read(key)).close()
@@ -212,47 +212,10 @@ class Conversion:
         if not (plan.damage or plan.unsupported):
             log.info("%s: reading it through before anything is erased", plan.source.url)
             runtime.current().block(each(open_file, plan.files))
-            plan.damage += self._carry_out(client, work(), "read", bool).damage
+            plan.damage += self._stages.read_through(client, self._marked).damage
         self.raise_problems(
             f"{plan.target.url} is left as it was, as it cannot be replaced in full"
         )
-
-    async def _finished(self, planned: PlannedArray) -> Ints:
-        """The objects that need not be written. Those that the source has no chunks for go."""
-        route, chunks = planned
-        store, metadata = route.target.store, route.target.metadata
-        if not self._resumes or not await _has_begun(store):
-            return chunks[:0]
-        found = await route.target.inventory()
-        wanted = route.partition().objects(chunks)
-        known = {row.tobytes() for row in wanted}
-        extra = [
-            metadata.key(tuple(p.tolist())) for p in found.positions if p.tobytes() not in known
-        ]
-        if self.state == "begun":
-            beyond = [key for key in found.other_keys if metadata.position(key) is not None]
-            await each(store.delete, extra + beyond)
-            return found.positions
-        for key in extra:
-            problem = f"{store.locate(key)}: holds chunks that the source does not"
-            self._plan.damage.append((route.path, problem))
-        return wanted
-
-    def _work(
-        self, finished: list[Ints], verify: bool, advance: Callable[[float], object]
-    ) -> Iterator[tuple[Route, Iterator[Region]]]:
-        def waiting(regions: Iterator[Region]) -> Iterator[Region]:
-            for region in regions:
-                if verify or len(region.objects):
-                    yield region
-                else:
-                    advance(region.weight)
-
-        for (route, chunks), done in zip(self._plan.arrays, finished):
-            log.debug(
-                "%s: %d chunks, %d objects done", route.source.store.url, len(chunks), len(done)
-            )
-            yield route, waiting(route.partition().regions(chunks, done))
 
     async def _finish(self, outcome: Outcome, verify: bool) -> None:
         plan, channel = self._plan, self._plan.target.channel
@@ -269,7 +232,7 @@ class Conversion:
             await self._compare_files()
         held_back = {node for path, _ in plan.damage for node in (path, *ancestors(path))}
         ready = {path: plan.metadata_files(path) for path in plan.nodes.keys() - held_back}
-        await self._destination.finish(ready)
+        await self._destination.finish(ready, plan.nodes[""])
 
     async def _compare_files(self) -> None:
         plan = self._plan
@@ -293,10 +256,4 @@ class Conversion:
             raise MetadataError(f"{result or 'cannot be converted, and is left out'}: {named}")
         if self.state == "complete":
             named += "; --overwrite replaces it"
-        raise CorruptDataError(f"{result or f'{plan.target.url} is not complete'}: {named}")
-
-
-async def _has_begun(store: StoreFolder) -> bool:
-    """On a disk, an array's folder comes with its first object."""
-    folder = overlap.folder_of(store)
-    return folder is None or (folder.is_dir() and any(folder.iterdir()))
+        raise CorruptDataError(f"{result or f'{self.url} is not complete'}: {named}")

@@ -10,6 +10,8 @@ from shardwise.concurrency.tasks import ahead, each
 from shardwise.conversion.chunk_maker import ChunkMaker
 from shardwise.conversion.comparing import MismatchError, compare
 from shardwise.conversion.contents import count_sound
+from shardwise.conversion.halving import Halving
+from shardwise.conversion.overlap import folder_of
 from shardwise.conversion.partition import Partition, Portion, Region
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import CorruptDataError
@@ -27,14 +29,17 @@ class Route(NamedTuple):
     repack: bool
     certain: bool
     fills_gaps: bool = False
+    halving: Halving | None = None
+    """Given for a new level, whose source is the level before it."""
 
     def partition(self) -> Partition:
-        return Partition(self.source, self.target, self.fills_gaps)
+        return Partition(self.source, self.target, self.fills_gaps, self.halving)
 
     def within(self, budget: Budget) -> "Route":
         """It pickles without its budget."""
         old, new = (
-            StoredArray(it.store, it.metadata, budget=budget) for it in (self.source, self.target)
+            StoredArray(it.store, it.metadata, it.options, budget)
+            for it in (self.source, self.target)
         )
         return self._replace(source=old, target=new)
 
@@ -96,7 +101,7 @@ class Copier:
                 elif len(region.objects):
                     await self._write(route, partition, region, portions, advance)
                 if self._action == "copy and compare":
-                    await compare(source, route.target, portions, partition.ahead)
+                    await compare(source, route.target, route.halving, portions, partition.ahead)
             except MismatchError as error:
                 self._outcome.damage.append((route.path, str(error)))
                 self._outcome.suspects += error.keys
@@ -128,6 +133,8 @@ class Copier:
                     advance(1 / len(portions))
 
         if partition.groups_objects:
+            if folder := folder_of(target.store):  # a write takes its absence for a deleted array
+                folder.mkdir(parents=True, exist_ok=True)
             (portion,) = portions
             await target.write(
                 await maker.read(portion, region.objects, target.metadata.object_shape)

@@ -7,10 +7,11 @@ import contextlib
 from typing import Literal
 
 from shardwise.concurrency.tasks import each
-from shardwise.conversion import overlap
+from shardwise.conversion import ome, overlap
 from shardwise.conversion.marker import ERASING, MARKER, MarkerClaim
 from shardwise.conversion.plan import ConversionPlan
-from shardwise.conversion.survey import LIKE_A_CHUNK, Survey, ancestors, below, is_leftover
+from shardwise.conversion.survey import LIKE_A_CHUNK, Survey, ancestors, below, is_leftover, log
+from shardwise.conversion.zipping import pack
 from shardwise.errors import (
     AlreadyExistsError,
     InvalidArgumentError,
@@ -21,25 +22,63 @@ from shardwise.format import documents
 from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import METADATA_NAMES, Document
 from shardwise.nodes.consolidation import check_ancestors, tell_ancestors
-from shardwise.nodes.creating import erase
+from shardwise.nodes.creating import erase, erase_scratch
+from shardwise.store.registry import holder_of_zip
 from shardwise.traffic.folder import StoreFolder
 
 State = Literal["empty", "to erase", "begun", "complete"]
 
+UNPACKED = ".shardwise-unfinished"
 _CHECKED_APART = ("metadata", "chunks", "versions", "checksum")
 
 
+async def _names(store: StoreFolder) -> set[str]:
+    return {key async for key, _ in store.list(recursive=False) if key and not is_leftover(key)}
+
+
 class Destination:
-    def __init__(self, store: StoreFolder) -> None:
-        self._store, self.claim = store, MarkerClaim(store)
+    """`store` is the folder that is written. For a zip it lies beside it, and is then packed."""
+
+    def __init__(self, store: StoreFolder, zip_file: StoreFolder | None = None) -> None:
+        self._store, self._zip_file, self.claim = store, zip_file, MarkerClaim(store)
+        self._old_zip: StoreFolder | None = None
         self.state: State = "empty"
+
+    @classmethod
+    async def at(cls, store: StoreFolder, resume: bool) -> "Destination":
+        if (backend := holder_of_zip(store.backend, store.prefix)) is None:
+            return cls(store)
+        file = StoreFolder(backend, store.prefix, store.channel.single_writer)
+        file.check_writable()
+        folder = overlap.folder_of(file)
+        if folder.is_dir() if folder else await _names(file):
+            log.warning("%s: is a folder already, so it stays one and becomes no zip", store.url)
+            return cls(file)
+        self = cls(StoreFolder(backend, store.prefix + UNPACKED, file.channel.single_writer), file)
+        with contextlib.suppress(NotFoundError):
+            await file.channel.head(file.prefix)
+            self._old_zip = store
+        if self._old_zip and resume and not await _names(self.store):
+            self = cls(store)  # only to be compared
+            self._old_zip = store
+        return self
+
+    @property
+    def store(self) -> StoreFolder:
+        return self._store
+
+    @property
+    def is_finished_zip(self) -> bool:
+        return self._old_zip is self._store
 
     async def inspect(self, resume: bool, overwrite: bool) -> None:
         """Finds the state, and changes nothing."""
         store = self._store
         if (folder := overlap.folder_of(store)) and folder.exists() and not folder.is_dir():
             raise AlreadyExistsError(f"{store.url}: is a file, and a Zarr needs a folder")
-        if not (names := await self._names()):
+        if self._old_zip and not self.is_finished_zip:
+            await Destination(self._old_zip).inspect(resume, overwrite)
+        if not (names := await _names(store)):
             return
         if names.isdisjoint((MARKER, *METADATA_NAMES)):
             raise AlreadyExistsError(
@@ -58,10 +97,6 @@ class Destination:
             self.state = "to erase"
         else:
             self.state = "complete" if marker is None else "begun"
-
-    async def _names(self) -> set[str]:
-        listed = self._store.list(recursive=False)
-        return {key async for key, _ in listed if key and not is_leftover(key)}
 
     @property
     def begun_without_checksum(self) -> bool:
@@ -117,7 +152,8 @@ class Destination:
 
     async def begin(self, plan: ConversionPlan) -> None:
         store, claim = self._store, self.claim
-        await check_ancestors(store)
+        if not self._zip_file:
+            await check_ancestors(store)
         if self.state == "begun":
             await claim.take(claim.seen or {})
             return
@@ -127,7 +163,7 @@ class Destination:
         await claim.take(plan.marker)
         if self.state == "empty":
             try:
-                if await self._names() != {MARKER}:  # one began and ended since `inspect`
+                if await _names(store) != {MARKER}:  # one began and ended since `inspect`
                     raise claim.lost()
                 await overlap.check_unseen(plan.source, store, MARKER)
             except Exception:
@@ -141,7 +177,7 @@ class Destination:
         await erase(store, keep=MARKER)
 
     async def _tell_ancestors(self) -> None:
-        for zarr_format in (2, 3):
+        for zarr_format in () if self._zip_file else (2, 3):
             await tell_ancestors(self._store, zarr_format, replaced=True)
 
     async def check_still_ours(self) -> None:
@@ -155,7 +191,7 @@ class Destination:
             await self._store.write(MARKER, documents.serialize(ERASING))
         raise self.claim.lost()
 
-    async def finish(self, files: dict[str, dict[str, Document]]) -> None:
+    async def finish(self, files: dict[str, dict[str, Document]], root: Document) -> None:
         """Writes the nodes, the deepest first, so that one that opens is complete."""
 
         async def write(path: str) -> None:
@@ -168,4 +204,14 @@ class Destination:
         if "" in files:
             await self._tell_ancestors()
             await self.check_still_ours()
-            await self._store.delete(MARKER)
+            if self._zip_file:
+                await self._pack(self._zip_file, ome.fields_of(root, "").get("version"))
+            else:
+                await self._store.delete(MARKER)
+
+    async def _pack(self, file: StoreFolder, ome_version: object) -> None:
+        if not ome_version and file.prefix.lower().endswith(".ozx"):
+            log.warning("%s: holds no OME-Zarr 0.5, which readers of .ozx expect", file.url)
+        await pack(self._store, file, ome_version)
+        await erase(self._store, keep=MARKER)  # so that what a kill leaves is known to be ours
+        await erase_scratch(self._store)

@@ -78,7 +78,7 @@ def _in_order(axes: Shape) -> Shape:
 
 
 def choose(
-    source: ArrayMetadata, wishes: Wishes, same_chunks: bool, warn: Callable[[str], None]
+    source: ArrayMetadata, wishes: Wishes, same_chunks: bool, warn: Callable[[str], object]
 ) -> tuple[Encoding, bool]:
     """The new encoding, and whether the source's chunks are in it already."""
     chain, sharding, axes = source.codec_chain, source.sharding, source.codec_chain.axes

@@ -41,6 +41,9 @@ class Box(NamedTuple):
         sides = np.stack([starts, stops], axis=1)[(starts < stops).all(axis=1)]
         return [Box(tuple(start), tuple(stop)) for start, stop in sides.tolist()]
 
+    def scaled(self, factors: Shape, within: Shape) -> "Box":
+        return Box(times(self.start, factors), tuple(map(min, times(self.stop, factors), within)))
+
     @property
     def shape(self) -> Shape:
         return tuple(map(operator.sub, self.stop, self.start))

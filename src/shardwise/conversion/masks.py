@@ -46,6 +46,16 @@ def to_v2(source: ArrayMetadata, attributes: Document) -> Values | None:
     return np.array("NaT", source.dtype) if source.dtype.kind in "Mm" else None
 
 
+def normalize(attributes: Document, dtype: DType) -> None:
+    """Gives the attribute of a v3 array one spelling, and drops it if it masks nothing."""
+    if (mask := _parsed(attributes.get(MASK), dtype)) is None:
+        return
+    if _is_idle(mask, attributes):
+        del attributes[MASK]
+    elif mask.dtype.kind in "biuf":
+        attributes[MASK] = mask.item()
+
+
 def _is_idle(mask: Values, attributes: Document) -> bool:
     """NaN masks nothing, but having a mask decides the type that scaled values get."""
     scaled = mask.dtype.kind == "f" and attributes.keys() & {"scale_factor", "add_offset"}

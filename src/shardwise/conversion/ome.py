@@ -8,7 +8,7 @@ from typing import Any, TypeAlias
 
 from shardwise.format.documents import Document
 
-Warn: TypeAlias = Callable[[str], None]
+Warn: TypeAlias = Callable[[str], object]
 ShapeAt: TypeAlias = Callable[[str], tuple[int, ...] | None]
 """The shape of the array at a path below the group."""
 
@@ -18,7 +18,7 @@ _OTHER_OWNERS = {"spatialdata_attrs", "multiscaleSpatialImageVersion", "zarr_con
 _AXIS_TYPES = {"t": "time", "c": "channel", "z": "space", "y": "space", "x": "space"}
 
 
-def _objects(value: object) -> list[Document]:
+def objects(value: object) -> list[Document]:
     """The objects in a list, or the lone one."""
     return [x for x in (value if isinstance(value, list) else [value]) if isinstance(x, dict)]
 
@@ -27,13 +27,13 @@ def texts(value: object) -> list[str]:
     return [x for x in value if isinstance(x, str)] if isinstance(value, list) else []
 
 
-def _path(item: Document) -> str:
+def path_of(item: Document) -> str:
     return posixpath.normpath(str(item.get("path"))).strip("/")
 
 
 def _paths(parents: object, field: str) -> list[str]:
-    items = [item for parent in _objects(parents) for item in _objects(parent.get(field))]
-    return [_path(item) for item in items if isinstance(item.get("path"), str | int)]
+    items = [item for parent in objects(parents) for item in objects(parent.get(field))]
+    return [path_of(item) for item in items if isinstance(item.get("path"), str | int)]
 
 
 def _loose_fields(attributes: Document, name: str) -> Document:
@@ -41,8 +41,8 @@ def _loose_fields(attributes: Document, name: str) -> Document:
     image = bool(_paths(attributes.get("multiscales"), "datasets"))
     found = {
         **dict.fromkeys(("multiscales", "omero", "image-label"), image),
-        "plate": any("wells" in plate for plate in _objects(attributes.get("plate"))),
-        "well": any("images" in well for well in _objects(attributes.get("well"))),
+        "plate": any("wells" in plate for plate in objects(attributes.get("plate"))),
+        "well": any("images" in well for well in objects(attributes.get("well"))),
         "bioformats2raw.layout": True,
         "labels": name == "labels" and isinstance(attributes.get("labels"), list),
         "series": name == "OME" and isinstance(attributes.get("series"), list),
@@ -64,9 +64,9 @@ def has_other_owner(document: Document) -> bool:
 
 def is_lookalike(fields: Document, is_group: Callable[[str], bool]) -> bool:
     """Whether `multiscales` is another format's, such as a pyramid of xarray data sets."""
-    images = _objects(fields.get("multiscales"))
+    images = objects(fields.get("multiscales"))
     versions = [image["version"] for image in images if isinstance(image.get("version"), str)]
-    steps = [step for image in images for step in _objects(image.get("coordinateTransformations"))]
+    steps = [step for image in images for step in objects(image.get("coordinateTransformations"))]
     return (
         any(map(is_group, _paths(images, "datasets")))
         or not all(re.fullmatch(r"0\.[0-9](\.[0-9]+)?(-dev)?", version) for version in versions)
@@ -87,8 +87,8 @@ def members(fields: Document) -> list[str]:
 def level_axes(fields: Document) -> dict[str, list[Any]]:
     """The names of the axes, by the path of each level. From 0.6 on an image has none."""
     return {
-        path: [axis.get("name") for axis in _objects(image.get("axes"))]
-        for image in _objects(fields.get("multiscales"))
+        path: [axis.get("name") for axis in objects(image.get("axes"))]
+        for image in objects(fields.get("multiscales"))
         for path in _paths(image, "datasets")
     }
 
@@ -105,15 +105,15 @@ def upgrade(attributes: Document, name: str, shape_at: ShapeAt, warn: Warn) -> D
         warn("multiscales is no list; made one")
         fields["multiscales"] = [fields["multiscales"]]
     for field in (*_VERSIONED, "omero"):
-        for part in _objects(fields.get(field)):
+        for part in objects(fields.get(field)):
             if (version := part.pop("version", "0.4")) != "0.4":
                 warn(f"{field} has version {version!r:.20}; read as 0.4")
-    for image in _objects(fields.get("multiscales")):
+    for image in objects(fields.get("multiscales")):
         _mend_image(image, shape_at, warn)
-    for plate in _objects(fields.get("plate")):
+    for plate in objects(fields.get("plate")):
         _mend_plate(plate, warn)
-    for omero in _objects(fields.get("omero")):
-        for channel in _objects(omero.get("channels")):
+    for omero in objects(fields.get("omero")):
+        for channel in objects(omero.get("channels")):
             _mend_channel(channel, warn)
     rest = {field: value for field, value in attributes.items() if field not in fields}
     return {"ome": {"version": "0.5"} | fields} | rest
@@ -130,19 +130,19 @@ def downgrade(attributes: Document, warn: Warn) -> Document:
         warn(f"has {clashes[0]!r} both under 'ome' and beside it; all are kept as they are")
         return attributes
     for field in _VERSIONED:
-        for part in _objects(fields.get(field)):
+        for part in objects(fields.get(field)):
             part["version"] = "0.4"
     return rest | fields
 
 
 def _mend_image(image: Document, shape_at: ShapeAt, warn: Warn) -> None:
     levels = []
-    for level in _objects(image.get("datasets")):
-        if (shape := shape_at(_path(level))) is None:
+    for level in objects(image.get("datasets")):
+        if (shape := shape_at(path_of(level))) is None:
             continue
-        if level["path"] != _path(level):
-            warn(f"level path {level['path']!r:.80} is written as {_path(level)!r}")
-            level["path"] = _path(level)
+        if level["path"] != path_of(level):
+            warn(f"level path {level['path']!r:.80} is written as {path_of(level)!r}")
+            level["path"] = path_of(level)
         levels.append((level, shape))
     if not levels:
         return
@@ -156,12 +156,12 @@ def _mend_image(image: Document, shape_at: ShapeAt, warn: Warn) -> None:
             {"type": _AXIS_TYPES[n.lower()]} if n.lower() in _AXIS_TYPES else {} for n in names
         ]
         image["axes"] = [{"name": name} | kind for name, kind in zip(names, types)]
-    for axis in _objects(image.get("axes")):
+    for axis in objects(image.get("axes")):
         if "type" not in axis and (kind := _AXIS_TYPES.get(str(axis.get("name")).lower())):
             warn(f"axis {axis['name']} has no type; taken as {kind}")
             axis["type"] = kind
     for level, shape in levels:
-        steps = _objects(level.get("coordinateTransformations"))
+        steps = objects(level.get("coordinateTransformations"))
         scales = [step for step in steps if step.get("type") == "scale"]
         if not scales and len(shape) == len(full):
             warn(f"level {level['path']} has no scale; worked out from its shape, in pixels")
@@ -180,10 +180,10 @@ def _mend_image(image: Document, shape_at: ShapeAt, warn: Warn) -> None:
 
 def _mend_plate(plate: Document, warn: Warn) -> None:
     plate["version"] = "0.5"  # validators still look for this one
-    for well in _objects(plate.get("wells")):
-        sides = zip(("row", "column"), _path(well).split("/"))
+    for well in objects(plate.get("wells")):
+        sides = zip(("row", "column"), path_of(well).split("/"))
         for side, name in sides:
-            names = [line.get("name") for line in _objects(plate.get(f"{side}s"))]
+            names = [line.get("name") for line in objects(plate.get(f"{side}s"))]
             if f"{side}Index" not in well and name in names:
                 warn(f"well {well['path']} has no {side}Index; worked out from its path")
                 well[f"{side}Index"] = names.index(name)
@@ -193,7 +193,7 @@ def _mend_channel(channel: Document, warn: Warn) -> None:
     if isinstance(color := channel.get("color"), str) and color.startswith("#"):
         warn(f"omero color {color!r:.20} is written without its '#'")
         channel["color"] = color[1:]
-    window = next(iter(_objects(channel.get("window"))), {})
+    window = next(iter(objects(channel.get("window"))), {})
     for one, other in (("min", "start"), ("max", "end"), ("start", "min"), ("end", "max")):
         if one not in window and other in window:
             warn(f"an omero window has no {one}; taken from its {other}")

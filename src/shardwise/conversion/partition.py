@@ -12,7 +12,8 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwise.concurrency.pool import CORES
-from shardwise.conversion import grids
+from shardwise.conversion import blocks, grids
+from shardwise.conversion.halving import Halving
 from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.writing.object_writer import BUFFERED, CELL_BYTES
 from shardwise.format.chunk import Ints
@@ -41,20 +42,29 @@ class Region(NamedTuple):
 
 
 class Partition:
-    def __init__(self, old: StoredArray, new: StoredArray, fills_gaps: bool) -> None:
-        source, target, remote = old.metadata, new.metadata, not old.store.features.blocking
+    """For a new level, the *sources* are its own chunks: those that stored values reach into."""
+
+    def __init__(
+        self, old: StoredArray, new: StoredArray, fills_gaps: bool, halving: Halving | None
+    ) -> None:
+        target, remote = new.metadata, not old.store.features.blocking
+        source = target if halving else old.metadata
         self._source, self.target, self._box = source, target, grids.whole(source.shape)
-        self.rechunks = source.chunks != target.chunks or fills_gaps
+        self.rechunks, self.halving = source.chunks != target.chunks or fills_gaps, halving
         chunk_bytes, room = target.codec.nbytes, old.budget.capacity // 4
-        usual = min(REMOTE_PORTION if remote or self.rechunks else LOCAL_PORTION, room // 8)
+        copies = 2 + (math.prod(halving.factors) if halving else 0)
+        usual = min(REMOTE_PORTION if remote else LOCAL_PORTION, room // (4 * copies))
         self._per_portion = max(1, min(usual // chunk_bytes, MOST_CHUNKS_IN_PORTION, target.cells))
-        self._region = self._portion = target.object_shape
+        self._region = self.block = target.object_shape
+        """In rechunking, the shape of a portion."""
+        self.passes = 1.0
+        """How often each source chunk is read."""
         if self.rechunks:
-            self._cover_source_chunks(room, usual)
-            self._per_portion = math.prod(grids.counts(self._portion, target.chunks))
+            self._choose_block(blocks.Stored.of(source, remote), room)
+            self._per_portion = math.prod(grids.counts(self.block, target.chunks))
         self.groups_objects = self._region != target.object_shape
         """Whether a region is one portion of several objects."""
-        portion = 2 * self._per_portion * chunk_bytes
+        portion = copies * self._per_portion * chunk_bytes
         portions = -(-target.cells // self._per_portion)
         self.ahead = max(1, min(portions, 2 * CORES + 4 * remote, 2 * room // portion))
         """Portions of one region in the making."""
@@ -65,29 +75,26 @@ class Partition:
         self.memory = self.held + reading + writing
         """About the least that one region needs, with what its reads and writes borrow."""
 
-    def _cover_source_chunks(self, room: int, usual: int) -> None:
-        """Portions span a source chunk where there is room, so that it is seldom decoded twice."""
+    def _choose_block(self, stored: blocks.Stored, room: int) -> None:
+        """A shard is written as one stream, so a block lies in one, or is made of whole ones."""
         target = self.target
-        span = tuple(map(min, self._source.chunks, (max(1, n) for n in target.shape)))
-        objects = _within(grids.counts(span, target.object_shape), room // target.object_bytes)
-        if math.prod(objects) > 1:
-            self._region = self._portion = grids.times(objects, target.object_shape)
-            return
-        wanted = tuple(map(min, grids.counts(span, target.chunks), target.grid))
-        grid = [*_within(wanted, room // target.codec.nbytes)]
-        for axis in reversed(range(len(grid))):
-            spare = max(1, usual // (math.prod(grid) * target.codec.nbytes))
-            grid[axis] = min(grid[axis] * spare, target.grid[axis])
-        self._portion = grids.times(tuple(grid), target.chunks)
+        best = blocks.cheapest(stored, target.chunks, room, target.object_shape)
+        if 2 * target.object_bytes <= room:
+            several = blocks.cheapest(stored, target.object_shape, room)
+            if several.cost < best.cost:
+                best, self._region = several, several.shape
+        _, self.block, self.passes = best
 
-    def objects(self, sources: Ints) -> Ints:
-        """The new objects that these source chunks reach into."""
-        shape = self.target.object_shape
+    def weight(self, sources: Ints) -> int:
+        return len(sources) * self._source.codec.nbytes
+
+    def reached(self, sources: Ints, shape: Shape) -> Ints:
+        """The pieces of that shape that these source chunks reach into."""
         return grids.distinct(grids.overlapping(sources, self._source.chunks, self._box, shape)[1])
 
     def regions(self, sources: Ints, finished: Ints) -> Iterator[Region]:
         rows, places = grids.overlapping(sources, self._source.chunks, self._box, self._region)
-        weight = len(sources) * self._source.codec.nbytes / max(1, len(rows))
+        weight = self.weight(sources) / max(1, len(rows))
         done, shape = {row.tobytes() for row in finished}, self.target.object_shape
         for position, members in grids.grouped(places):
             some, objects = sources[rows[members]].astype(np.int64), position[None]
@@ -107,10 +114,10 @@ class Partition:
             runs = (chunks[at : at + step] for at in range(0, len(chunks), step))
             return [Portion(run, run) for run in runs]
         box, found = self._box.part(region.position, self._region), []
-        rows, places = grids.overlapping(region.sources, self._source.chunks, box, self._portion)
+        rows, places = grids.overlapping(region.sources, self._source.chunks, box, self.block)
         for place, members in grids.grouped(places):
             sources = region.sources[rows[members]]
-            chunks = self._parts(sources, box.part(place, self._portion), self.target.chunks)
+            chunks = self._parts(sources, box.part(place, self.block), self.target.chunks)
             found.append(Portion(self._in_order(chunks), sources))
         return found
 
@@ -131,12 +138,3 @@ class Partition:
     @functools.cached_property
     def _ranks(self) -> Ints:
         return self.order.argsort()
-
-
-def _within(grid: Shape, most: int) -> Shape:
-    """Halve the longest side until the grid has no more than `most` cells, or one."""
-    sides = [*grid]
-    while math.prod(sides) > max(1, most):
-        longest = sides.index(max(sides))
-        sides[longest] = -(-sides[longest] // 2)
-    return tuple(sides)

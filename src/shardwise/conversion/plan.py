@@ -13,9 +13,10 @@ import numpy as np
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.tasks import each
-from shardwise.conversion import arrays, encoding, grids, ome, overlap
+from shardwise.conversion import arrays, encoding, grids, ome, overlap, pyramid
 from shardwise.conversion.contents import array_at, contents
 from shardwise.conversion.copier import Route
+from shardwise.conversion.levels import Levels, NewLevel
 from shardwise.conversion.survey import Survey, ancestors, below, log
 from shardwise.conversion.wishes import Wishes
 from shardwise.engine.inventory import Inventory
@@ -34,6 +35,19 @@ class PlannedArray(NamedTuple):
     route: Route
     chunks: Ints
     """Those to read from the source."""
+
+    @property
+    def weight(self) -> int:
+        """Their decoded bytes."""
+        return self.route.partition().weight(self.chunks)
+
+    @property
+    def new_chunks(self) -> Ints:
+        return self.route.partition().reached(self.chunks, self.route.target.metadata.chunks)
+
+    @property
+    def objects(self) -> Ints:
+        return self.route.partition().reached(self.chunks, self.route.target.metadata.object_shape)
 
 
 class ConversionPlan:
@@ -54,27 +68,45 @@ class ConversionPlan:
         self._counts: dict[str, int] = {}
         self._versions: dict[str, str] = {}
         self._not_datasets: set[str] = set()
+        self.stored_bytes: dict[str, int] = {}
+        """Of the source's arrays, where a listing tells."""
+        self.bases: dict[str, str] = {}
+        """For each new level, the level that it is made from."""
+        self._is_plain = bool(wishes.levels) and survey.nodes[""]["node_type"] == "array"
+        """Whether the source is an array that becomes level 0 of an image."""
+        self._old: Nodes = survey.nodes
+        self._spatial: list[int] | None = None
+        self._quiet = False
 
     @classmethod
     async def of(
-        cls, survey: Survey, target: StoreFolder, wishes: Wishes, budget: Budget, checksum: bool
+        cls,
+        survey: Survey,
+        target: StoreFolder,
+        wishes: Wishes,
+        budget: Budget,
+        checksum: bool,
+        quiet: bool = False,
     ) -> "ConversionPlan":
-        self, source = cls(survey, target, wishes, budget, checksum), survey.store
+        self = cls(survey, target, wishes, budget, checksum)
+        self._quiet = quiet
+        if self._is_plain:
+            self._wrap_in_image()
         if wishes.write_v2 and wishes.shard not in ("auto", "none"):
             log.warning("Zarr v2 has no shards, so the shard option has no effect")
-        for path, node in survey.nodes.items() if wishes.write_v2 else ():
+        for path, node in self._old.items() if wishes.write_v2 else ():
             for name in arrays.extensions(node):
                 self._warn(path, f"Zarr v2 has no place for the optional field {name!r}; left out")
-        groups = [path for path, node in survey.nodes.items() if node["node_type"] == "group"]
-        for path in sorted(survey.nodes.keys() - groups):
+        groups = [path for path, node in self._old.items() if node["node_type"] == "group"]
+        for path in sorted(self._old.keys() - groups):
             try:
-                array = array_at(below(source, path), survey.nodes[path], budget)
+                array = array_at(self._store_of(path), self._old[path], budget)
                 if not wishes.write_v2:
                     with naming(array.store.url):
                         dtypes.to_v3(array.metadata.dtype)
                 self._sources[path] = array
             except MetadataError as error:
-                if not path:
+                if not path or self._is_plain:
                     raise
                 self.unsupported.append(str(error))
         self._not_datasets = {
@@ -85,6 +117,9 @@ class ConversionPlan:
         for path in groups:
             self._add_group(path)
         await each(self._add_array, self._sources, lambda: 16)
+        self._check_axis_names()
+        if wishes.levels:
+            self._add_levels(groups)
         self.arrays.sort(key=lambda planned: planned.route.path)
         if not wishes.write_v2:
             for path in sorted(self.nodes):
@@ -95,6 +130,92 @@ class ConversionPlan:
             for content in self.metadata_files(path).values():
                 documents.serialize(content)
         return self
+
+    def _store_of(self, path: str) -> StoreFolder:
+        return self.source if self._is_plain else below(self.source, path)
+
+    def _wrap_in_image(self) -> None:
+        array = array_at(self.source, self._old[""], self._budget).metadata
+        try:
+            image, self._spatial = pyramid.image_around(array.shape, arrays.names_of(array))
+        except MetadataError as error:
+            raise InvalidArgumentError(f"{self.source.url}: cannot get levels: {error}") from None
+        fields: Document = {"version": "0.5", "multiscales": [image]}
+        if self._wishes.labels:
+            fields["image-label"] = {}
+        group = {"zarr_format": 3, "node_type": "group", "attributes": {"ome": fields}}
+        self._old = {"": group, "0": self._old[""]}
+
+    def _check_axis_names(self) -> None:
+        """A name that no array has is a slip, which would cost a whole conversion."""
+        wishes = [it for it in (self._wishes.chunk, self._wishes.shard) if isinstance(it, dict)]
+        known = {
+            name
+            for path, array in (self._sources.items() if wishes else ())
+            for name in self._axes.get(path) or arrays.names_of(array.metadata) or ()
+            if isinstance(name, str)
+        }
+        for name in (name for wish in wishes for name in wish):
+            if not arrays.axis_named(name, [*known]):
+                raise InvalidArgumentError(
+                    f"{self.source.url}: no array has an axis named {name!r:.80}; "
+                    + (f"there are {', '.join(sorted(known)):.200}" if known else "none has names")
+                )
+
+    def _add_levels(self, groups: list[str]) -> None:
+        images = [
+            path
+            for path in groups
+            if "multiscales" in ome.fields_of(self.nodes[path], "") and self._is_only_ome(path)
+        ]
+        if not images:
+            raise InvalidArgumentError(
+                f"{self.source.url}: holds no OME-Zarr image to add levels to; for a plain array, "
+                "give its own URL"
+            )
+        levels = Levels(self.nodes, self._wishes, self._survey.missing, self._spatial)
+        planned = {it.route.path: it for it in self.arrays}
+        for group in images:
+            named = {*ome.members(ome.fields_of(self.nodes[group], ""))}
+            try:
+                added = levels.add_to(group, functools.partial(self._warn, group))
+            except MetadataError as error:
+                problem = f"{self._store_of(group).url}: cannot get levels: {error}"
+                if self._is_plain:
+                    raise InvalidArgumentError(problem) from None
+                self.unsupported.append(problem)
+                continue
+            named -= {*ome.members(ome.fields_of(self.nodes[group], ""))}
+            mended = {posixpath.join(group, name) for name in named} | {it.path for it in added}
+            for path in mended & self._survey.missing.keys():
+                self.unsupported.remove(self._survey.missing[path])
+            for level in added:
+                if base := planned.get(level.base):  # or else it is damaged, and holds all back
+                    planned[level.path] = self._add_level(level, base)
+
+    def _add_level(self, level: NewLevel, base: PlannedArray) -> PlannedArray:
+        old, path = base.route.target, level.path
+        chunks = tuple(map(min, old.metadata.chunks, (max(1, n) for n in level.shape)))
+        like = ArrayMetadata(self.nodes[level.base] | {"shape": [*level.shape], "attributes": {}})
+        self._axes[path], self.bases[path] = self._axes[level.base], level.base
+        setting = arrays.Setting(self._axes[path], True, False, None, self._checksum, True)
+        wishes = self._wishes._replace(chunk=chunks, compression=None)
+        document = arrays.converted(like, wishes, setting, bool).document
+        self.nodes[path] = encoding.as_stored(document)
+        target = array_at(below(self.target, path), _with_fill(document), self._budget)
+        covered = grids.times(chunks, level.halving.factors)
+        box = grids.whole(old.metadata.shape)
+        reached = grids.overlapping(base.new_chunks, old.metadata.chunks, box, covered)[1]
+        route = Route(path, old, target, repack=False, certain=False, halving=level.halving)
+        self.arrays.append(planned := PlannedArray(route, grids.distinct(reached)))
+        return planned
+
+    def depth_of(self, planned: PlannedArray) -> int:
+        """How many levels must be made before it."""
+        path, depth = planned.route.path, 0
+        while path in self.bases:
+            path, depth = self.bases[path], depth + 1
+        return depth
 
     def _check_strict_json(self, path: str) -> None:
         for name, value in self.nodes[path]["attributes"].items():
@@ -112,7 +233,7 @@ class ConversionPlan:
 
     def _is_only_ome(self, path: str) -> bool:
         """False for a group whose OME fields, if it has any, another format lays claim to."""
-        nodes = self._survey.nodes
+        nodes = self._old
 
         def is_group(member: str) -> bool:
             return nodes.get(posixpath.join(path, member), {}).get("node_type") == "group"
@@ -126,14 +247,15 @@ class ConversionPlan:
         )
 
     def _warn(self, path: str, message: str) -> None:
-        log.warning("%s: %s", below(self.source, path).url, message)
+        if not self._quiet:
+            log.warning("%s: %s", self._store_of(path).url, message)
 
     def _add_group(self, path: str) -> None:
         def shape_at(member: str) -> tuple[int, ...] | None:
             array = self._sources.get(posixpath.join(path, member))
             return None if array is None else array.metadata.shape
 
-        old, warn = self._survey.nodes[path], functools.partial(self._warn, path)
+        old, warn = self._old[path], functools.partial(self._warn, path)
         attributes, name = old.get("attributes") or {}, self._name(path)
         is_ome = self._is_only_ome(path)
         if self._wishes.write_v2:
@@ -188,7 +310,9 @@ class ConversionPlan:
             self._warn(path, "its chunks are in folders, though .zarray does not say so")
         if stale:
             self._warn(path, f"{len(stale)} files such as {stale[0]} are no chunks of it; left out")
-        self.files += [posixpath.join(path, key) for key in files]
+        self.files += [key if self._is_plain else posixpath.join(path, key) for key in files]
+        if found.certain:
+            self.stored_bytes[path] = int(found.sizes.sum())
         self.unsupported += problems
         if folder := overlap.folder_of(source.store):
             self._versions[path] = await runtime.current().work(_versions, str(folder), found)
@@ -214,7 +338,7 @@ class ConversionPlan:
         """What a later run must agree with to resume this one."""
         digest = hashlib.sha256()
         for path in sorted(self.nodes):
-            pair = {"path": path, "old": self._survey.nodes[path], "new": self.nodes[path]}
+            pair = {"path": path, "old": self._old.get(path), "new": self.nodes[path]}
             digest.update(documents.serialize(pair))
         versions = hashlib.sha256(repr(sorted(self._versions.items())).encode()).hexdigest()
         return {

@@ -30,6 +30,7 @@ from shardwise.traffic.folder import StoreFolder, StoreLike, resolve
 
 OME_XML = "OME/METADATA.ome.xml"
 PROBE = ".shardwise-probe-"
+TEMPORARY = ".shardwise-temporary"
 LIKE_A_CHUNK = re.compile(r"(c|[0-9]+)([./][0-9]+)*")
 
 log = logging.getLogger("shardwise")
@@ -52,7 +53,8 @@ def ancestors(path: str) -> list[str]:
 
 def is_leftover(key: str) -> bool:
     """Whether a file or folder is ours, and only there because a program was killed."""
-    return is_scratch(key) or posixpath.basename(key).startswith(PROBE)
+    is_temporary = key.partition("/")[0] == TEMPORARY
+    return is_scratch(key) or is_temporary or posixpath.basename(key).startswith(PROBE)
 
 
 async def check_attributes(store: StoreFolder, node: Document, listed_size: int) -> None:
@@ -88,6 +90,8 @@ class Survey:
     consolidated: set[str] = field(default_factory=set)
     problems: list[str] = field(default_factory=list)
     """What is there or should be, but is left out."""
+    missing: dict[str, str] = field(default_factory=dict)
+    """By path, those problems that are nodes which are named but not there."""
     _named: set[str] = field(default_factory=set)
     """Paths at which the metadata promises a node."""
     _reported: set[str] = field(default_factory=set)
@@ -146,7 +150,8 @@ class Survey:
         for path in sorted(self._named - self.nodes.keys()):
             if self._reported.isdisjoint((path, *ancestors(path))):
                 where = self.store.locate(path)
-                self._report(path, f"{where}: is named in the metadata, but is not there")
+                self.missing[path] = f"{where}: is named in the metadata, but is not there"
+                self._report(path, self.missing[path])
 
     async def _list(self, path: str) -> None:
         store = below(self.store, path)

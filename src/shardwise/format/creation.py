@@ -72,9 +72,9 @@ def _grids(
 ) -> tuple[Shape, Shape | None]:
     """The shapes of a chunk and of a shard. -1 is the whole axis."""
     wholes = [max(1, length) for length in shape]
-    outer = None if shards is None or _is_auto(shards) else _sides(shards, "shards", len(shape))
+    outer = None if shards is None or _is_auto(shards) else as_sides(shards, "shards", len(shape))
     if not _is_auto(chunks):
-        given = _sides(chunks, "chunks", len(shape))
+        given = as_sides(chunks, "chunks", len(shape))
         inner = tuple(whole if side == -1 else side for side, whole in zip(given, wholes))
     elif outer is not None:
         inner = layout.chunks_within(outer, dtype.itemsize, chunk_bytes, shape)
@@ -88,7 +88,8 @@ def _grids(
     )
 
 
-def _sides(value: Any, what: str, rank: int) -> Shape:
+def as_sides(value: Any, what: str, rank: int | None = None) -> Shape:
+    """Positive, or -1 for the whole axis."""
     sides = _integers(value, what, rank)
     lengths([1 if side == -1 else side for side in sides], what, 1, rank)
     return tuple(sides)

@@ -23,7 +23,7 @@ def chunks_within(shards: Shape, itemsize: int, chunk_bytes: int, shape: Shape =
     room = tuple(max(1, shape[axis]) if side == -1 else side for axis, side in enumerate(shards))
     wishes = auto_chunks(room, itemsize, chunk_bytes)
     return tuple(
-        wish if side == -1 else _nearest_divisor(side, wish) for side, wish in zip(shards, wishes)
+        wish if side == -1 else nearest_divisor(side, wish) for side, wish in zip(shards, wishes)
     )
 
 
@@ -56,6 +56,6 @@ def _even_side(length: int, wish: float) -> int:
     return -(-length // parts) if parts <= 8 else round(wish)
 
 
-def _nearest_divisor(length: int, wish: int) -> int:
+def nearest_divisor(length: int, wish: int) -> int:
     small = [n for n in range(1, min(math.isqrt(length), 1 << 20) + 1) if length % n == 0]
     return min(small + [length // n for n in small], key=lambda n: abs(math.log(n / wish)))

@@ -75,6 +75,15 @@ def into_zips(store: Store, prefix: str) -> tuple[Store, str]:
     return store, prefix
 
 
+def holder_of_zip(store: Store, prefix: str) -> Store | None:
+    """If the prefix is named like a zip file, the store in which it is a plain key."""
+    if not any(match.end() == len(prefix) for match in _ZIP.finditer(prefix)):
+        return None
+    from shardwise.store.zip.store import ZipStore
+
+    return store.outside(prefix) if isinstance(store, ZipStore) else store
+
+
 def _split(text: str) -> tuple[str | None, str]:
     if not (match := _URL.match(_SHORT_FILE_URL.sub("file:///", text))):
         return None, text
@@ -98,8 +107,8 @@ def _open_bucket(
 def _open_azure(rest: str, options: Mapping[str, Any], fsync: bool) -> tuple[Store, str]:
     place, _, query = rest.partition("?")
     in_url = {}
-    if re.search("(^|&)sig=", query):
-        rest, in_url = place, {"sas_key": query}
+    if "sig=" in query.lower():
+        rest, in_url = place, {"sas_key": query.replace("&amp;", "&")}
     if host := _AZURE_HOST.fullmatch(rest.partition("/")[0]):
         rest, in_url["account_name"] = host[1] + rest[host.end() :], host[2]
         if host[3] != "core.windows.net":

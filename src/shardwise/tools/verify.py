@@ -47,6 +47,12 @@ def verify(
     return runtime.current().block(_Check(progress).run(node_at(url, storage_options)))
 
 
+async def is_unfinished(store: StoreFolder) -> bool:
+    with contextlib.suppress(AccessDeniedError, MetadataError):  # some hosts hide dot files
+        return bool((await read_file(store, MARKER)).document)
+    return False
+
+
 class _Check:
     def __init__(self, progress: Callable[[float, float], object]) -> None:
         self._found, self._progress = Findings(), progress
@@ -55,9 +61,8 @@ class _Check:
 
     async def run(self, store: StoreFolder) -> Findings:
         found = self._found
-        with contextlib.suppress(AccessDeniedError, MetadataError):  # some hosts hide dot files
-            if (await read_file(store, MARKER)).document:
-                return Findings(problems=[f"{store.url}: is an unfinished conversion"])
+        if await is_unfinished(store):
+            return Findings(problems=[f"{store.url}: is an unfinished conversion"])
         survey = await Survey.of(store)
         found.problems += survey.problems
 

@@ -1,0 +1,99 @@
+"""The shape of the blocks in which to read an array, when memory holds only so much of it."""
+
+import functools
+import math
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwise.conversion import grids
+from shardwise.format.layout import Shape
+from shardwise.format.metadata import ArrayMetadata
+
+# What these cost, in bytes that could be read and decoded in the same time.
+REQUEST_COST, BLOCK_COST = 1 << 20, 1 << 19
+LEAST_GAIN = 0.05  # for which a block is made twice as large
+SAMPLE = 1024  # blocks along an axis
+
+
+class Stored(NamedTuple):
+    """How the values that are read lie."""
+
+    shape: Shape
+    itemsize: int
+    chunks: Shape
+    shards: Shape | None
+    """Only if they are behind a link, where each run of chunks is a request."""
+
+    @classmethod
+    def of(cls, metadata: ArrayMetadata, remote: bool) -> "Stored":
+        shape = tuple(max(1, length) for length in metadata.shape)
+        shards = metadata.shards if remote else None
+        return cls(shape, metadata.dtype.itemsize, metadata.chunks, shards)
+
+
+class Blocks(NamedTuple):
+    cost: float
+    shape: Shape
+    passes: float
+    """How often each chunk is read."""
+
+
+@functools.lru_cache(256)
+def cheapest(stored: Stored, unit: Shape, room: int, within: Shape | None = None) -> Blocks:
+    """Whole units, of `room` bytes at most unless it is one. None crosses a grid of `within`."""
+    bounds = within or grids.times(grids.counts(stored.shape, unit), unit)
+    sides = [_sides(stored, axis, step, end) for axis, (step, end) in enumerate(zip(unit, bounds))]
+    best = _judged(stored, unit, bounds)
+    while True:
+        offers = []
+        for axis, now in enumerate(best.shape):
+            for side in sides[axis]:
+                shape = (*best.shape[:axis], side, *best.shape[axis + 1 :])
+                if side > now and math.prod(shape) * stored.itemsize <= room:
+                    offer = _judged(stored, shape, bounds)
+                    offers.append(
+                        (math.log2(best.cost / offer.cost) / math.log2(side / now), offer)
+                    )
+        if not offers or max(offers)[0] < LEAST_GAIN:
+            return best
+        best = max(offers)[1]
+
+
+def _sides(stored: Stored, axis: int, unit: int, bound: int) -> list[int]:
+    """Those worth trying: doublings, even parts, and what ends where chunks or shards do."""
+    most = -(-min(bound, stored.shape[axis]) // unit)
+    pieces = [shape[axis] for shape in (stored.chunks, stored.shards) if shape]
+    firsts = {1, 3, *(-(-n // unit) for n in pieces), *(math.lcm(n, unit) // unit for n in pieces)}
+    doublings = range(most.bit_length() + 1)
+    counts = {first << n for first in firsts for n in doublings}
+    counts |= {-(-most // 2**n) for n in doublings}
+    return [count * unit for count in sorted(counts) if count <= most]
+
+
+def _judged(stored: Stored, shape: Shape, bounds: Shape) -> Blocks:
+    def meetings(pieces: Shape) -> float:
+        return math.prod(map(_meetings, stored.shape, shape, bounds, pieces))
+
+    chunks = meetings(stored.chunks)
+    cost = chunks * math.prod(stored.chunks) * stored.itemsize + BLOCK_COST * meetings(stored.shape)
+    if stored.shards:
+        # Shards are mostly in Morton order, so a block's thin sides cut it into runs.
+        grid = grids.counts(tuple(map(min, stored.shards, stored.shape)), stored.chunks)
+        cuts = [n for n, whole in zip(grids.counts(shape, stored.chunks), grid) if n < whole]
+        runs = sum(chunks / math.prod(min(n, whole) for whole in grid) for n in cuts)
+        cost += REQUEST_COST * (meetings(stored.shards) + runs)
+    return Blocks(cost, shape, chunks / math.prod(grids.counts(stored.shape, stored.chunks)))
+
+
+@functools.lru_cache(4096)
+def _meetings(length: int, side: int, bound: int, piece: int) -> float:
+    """Along one axis, how many pairs of a block and a piece overlap."""
+    each = -(-bound // side)
+    count = length // bound * each + -(-(length % bound) // side)
+    outer, inner = np.divmod(np.arange(min(count, SAMPLE)), each)
+    starts = outer * bound + inner * side
+    stops = np.minimum(np.minimum(starts + side, (outer + 1) * bound), length)
+    # Each piece meets a block, and one more for each end of a block that falls inside it.
+    cuts = np.count_nonzero((stops % piece > 0) & (stops < length))
+    return -(-length // piece) + int(cuts) * count / len(stops)

@@ -1,0 +1,144 @@
+"""`shardwise verify --against`: the members, attributes and values of two hierarchies."""
+
+import json
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from shardwise.concurrency import runtime
+from shardwise.concurrency.budget import Budget
+from shardwise.concurrency.tasks import each
+from shardwise.conversion import masks
+from shardwise.conversion.arrays import names_of
+from shardwise.conversion.comparing import same_file
+from shardwise.conversion.differences import Side, find_difference
+from shardwise.conversion.plan import ConversionPlan
+from shardwise.conversion.survey import Survey, ancestors, below
+from shardwise.conversion.wishes import Wishes
+from shardwise.errors import ConflictError, CorruptDataError
+from shardwise.format.documents import Document
+from shardwise.format.metadata import ArrayMetadata
+from shardwise.tools.verify import is_unfinished
+from shardwise.traffic.folder import StoreFolder
+
+ARRAYS_AT_ONCE = 8
+
+
+@dataclass
+class Comparison:
+    arrays: int = 0
+    """Those whose values were compared, and found equal."""
+    problems: list[str] = field(default_factory=list)
+
+
+def compare(
+    copy: StoreFolder, source: StoreFolder, progress: Callable[[float, float], object] = max
+) -> Comparison:
+    """`progress` is told the decoded bytes that were just done, and the total."""
+    return runtime.current().block(_compare(copy, source, progress))
+
+
+async def _compare(
+    copy: StoreFolder, source: StoreFolder, progress: Callable[[float, float], object]
+) -> Comparison:
+    for store in copy, source:
+        if await is_unfinished(store):
+            return Comparison(problems=[f"{store.url}: is an unfinished conversion"])
+    budget = Budget(runtime.DEFAULT_MEMORY)
+    new, old = await _Tree.of(copy, budget), await _Tree.of(source, budget)
+    found = Comparison(problems=[*new.problems, *old.problems])
+    for one, other, fault in (old, new, "is missing"), (new, old, "is not in the source"):
+        lacking = one.members - other.members
+        found.problems += [
+            f"{below(copy, path).url}: {fault}"
+            for path in lacking
+            if lacking.isdisjoint(ancestors(path))
+        ]
+    shared = sorted(new.documents.keys() & old.documents.keys())
+    total = sum(planned.weight for planned in old.plan.arrays)
+
+    async def compare_node(path: str) -> None:
+        name, mine, theirs = below(copy, path).url, new.facts(path, old), old.facts(path, new)
+        differing = [key for key in {**theirs, **mine} if mine.get(key) != theirs.get(key)]
+        found.problems += [
+            f"{name}: {key} is {mine.get(key, 'missing'):.80}, "
+            f"but {theirs.get(key, 'missing'):.80} in the source"
+            for key in differing
+        ]
+        if {"shape", "data type"} & {*differing} or not (path in new.sides and path in old.sides):
+            return
+        side = old.sides[path]
+        weight = len(side.chunks) * side.array.metadata.codec.nbytes
+        try:
+            difference = await find_difference(
+                new.sides[path], side, lambda share: progress(share * weight, total)
+            )
+        except (ConflictError, CorruptDataError) as error:
+            found.problems.append(str(error))
+            return
+        found.arrays += not difference
+        if difference:
+            ours, wanted = map(repr, difference.values)
+            found.problems.append(
+                f"{name}: values differ, such as at {[*difference.at]}: {ours:.80}, "
+                f"but {wanted:.80} in the source"
+            )
+
+    async def compare_file(key: str) -> None:
+        if not await same_file(source, copy, key):
+            found.problems.append(f"{copy.locate(key)}: differs from the source")
+
+    await each(compare_node, shared, lambda: ARRAYS_AT_ONCE)
+    await each(compare_file, sorted({*new.plan.files} & {*old.plan.files}), lambda: 16)
+    found.problems.sort()
+    return found
+
+
+class _Tree:
+    """A hierarchy as converting it would spell it, so that Zarr v2 and v3 can be equal."""
+
+    def __init__(self, survey: Survey, plan: ConversionPlan) -> None:
+        self.plan, self.documents, self._stored = plan, plan.nodes, survey.nodes
+        self.members = {*survey.nodes, *plan.files}
+        self.problems = [*plan.unsupported, *(problem for _, problem in plan.damage)]
+        self.sides = {route.path: Side(route.source, chunks) for route, chunks in plan.arrays}
+
+    @classmethod
+    async def of(cls, store: StoreFolder, budget: Budget) -> "_Tree":
+        survey, wishes = await Survey.of(store), Wishes(None, "none", (), write_v2=False)
+        return cls(
+            survey, await ConversionPlan.of(survey, store, wishes, budget, False, quiet=True)
+        )
+
+    def facts(self, path: str, other: "_Tree") -> dict[str, str]:
+        """What must be equal in both, as text."""
+        document = self.documents[path]
+        facts: dict[str, Any] = {"kind": document["node_type"]}
+        attributes: Document = dict(document["attributes"])
+        if document["node_type"] == "array":
+            metadata = ArrayMetadata(document)
+            facts |= {"shape": metadata.shape, "data type": str(metadata.dtype)}
+            if names := names_of(metadata):
+                facts["list of dimension names"] = names
+            masks.normalize(attributes, metadata.dtype)
+            # A lone array is no variable of xarray's, unless one side says that it has a mask.
+            if not path and not (self.spells_a_mask or other.spells_a_mask):
+                attributes.pop(masks.MASK, None)
+        if isinstance(fields := attributes.get("ome"), dict):
+            del attributes["ome"]
+            attributes |= {f"ome.{name}": value for name, value in fields.items()}
+        facts |= {f"attribute {name!r:.80}": value for name, value in attributes.items()}
+        return {key: json.dumps(_plain(value), sort_keys=True) for key, value in facts.items()}
+
+    @property
+    def spells_a_mask(self) -> bool:
+        return masks.MASK in (self._stored[""].get("attributes") or {})
+
+
+def _plain(value: Any) -> Any:
+    """JSON has one kind of number, and some writers spell 1.0 as 1."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [*map(_plain, value)]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

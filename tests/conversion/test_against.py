@@ -1,0 +1,106 @@
+import shutil
+
+import numpy as np
+import pytest
+import xarray
+import zarr
+from click.testing import CliRunner
+
+import shardwise
+from shardwise.cli import commands
+from tests.conversion.helpers import counting, image, v2_array
+
+
+def against(copy, source):
+    result = CliRunner().invoke(commands, ["verify", str(copy), "--against", str(source)])
+    assert result.exit_code == (0 if result.stdout.startswith("Equal") else 1), result.output
+    assert isinstance(result.exception, SystemExit | None), result.exception
+    return result.stdout.replace(str(copy), "COPY").splitlines()
+
+
+def is_equal(copy, source):
+    return against(copy, source)[0].startswith("Equal")
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_conversions_are_equal_to_their_source(src, tmp_path, zarr_format):
+    data = xarray.Dataset(
+        {
+            "tas": (("time", "lat"), np.where(counting((9, 7)) % 5, 1.5, np.nan), {"unit": "K"}),
+            "packed": ("time", np.linspace(0, 1, 9)),
+            "name": ("lat", np.array(list("abcdefg"), object)),
+            "crs": 0,
+        }
+    )
+    packed = {"dtype": "i2", "scale_factor": 0.1, "_FillValue": -99}
+    data.to_zarr(src, zarr_format=zarr_format, encoding={"packed": packed})
+    for name, options in {"a": {"chunk": "time=2"}, "b.zip": {}, "c": {"write_v2": True}}.items():
+        for source in src, src / "tas", src / "packed":
+            shardwise.convert(source, copy := tmp_path / (source.name + name), **options)
+            assert is_equal(copy, source) and is_equal(source, copy)
+
+
+def test_each_kind_of_difference_is_named(src, dst):
+    image(src, "yx", [(40, 40), (20, 20), (10, 10)], (8, 8), note="old")
+    for name in "lost", "longer", "wider", "torn":
+        v2_array(src / name, counting((8,)), (4,))
+    (src / "table.csv").write_text("1")
+    shardwise.convert(src, dst, chunk="5,5")
+    assert is_equal(dst, src)
+    group = zarr.open_group(dst)
+    group["0"][33, 17] = 9999
+    group.attrs["note"] = "new"
+    group["longer"].resize((9,))
+    group.create_array("wider", data=counting((8,), "uint32"), overwrite=True)
+    group.create_group("more/below")
+    shutil.rmtree(dst / "lost")
+    (dst / "1/c/0/0").unlink()
+    (dst / "torn/c/0").write_bytes(b"x")
+    (dst / "table.csv").write_text("2")
+    found = against(dst, src)
+    assert found.pop(6).startswith("COPY/torn/c/0: ")
+    assert found == [
+        "COPY/0: values differ, such as at [33, 17]: 9999, but 83 in the source",
+        "COPY/1: values differ, such as at [0, 0]: 0, but 1 in the source",
+        "COPY/longer: shape is [9], but [8] in the source",
+        "COPY/lost: is missing",
+        "COPY/more: is not in the source",
+        "COPY/table.csv: differs from the source",
+        'COPY/wider: data type is "uint32", but "uint16" in the source',
+        """COPY: attribute 'note' is "new", but "old" in the source""",
+    ]
+
+
+def test_absent_chunks_count_as_their_fill_value(src, dst):
+    vast = {"shape": (10**8, 10**8), "dtype": "f4", "overwrite": True}
+    zarr.create_array(src, chunks=(10, 10), fill_value=np.nan, **vast)[5, 5] = 1
+    zarr.create_array(dst, chunks=(7, 7), fill_value=np.nan, **vast)[5, 5] = 1
+    assert is_equal(dst, src)
+    zarr.open_array(dst)[10**7, 3] = 2
+    assert "at [10000000, 3]: 2.0, but nan" in against(dst, src)[0]
+    zarr.create_array(dst, chunks=(7, 7), fill_value=0, **vast)
+    assert "values differ" in against(dst, src)[0]
+
+
+def test_maps_and_series_are_each_read_once(src, dst, server, monkeypatch):
+    monkeypatch.setattr("shardwise.concurrency.runtime.DEFAULT_MEMORY", 1 << 20)
+    values = v2_array(src, counting((100, 90, 70), "uint32"), (1, 90, 70))
+    zarr.create_array(dst, data=values, chunks=(100, 7, 7))
+    server.load(src, "data")
+    assert is_equal(dst, url := server.http()[0])
+    read = [it.key for it in server.take_log() if it.method == "GET" and it.key.endswith(".0.0")]
+    assert len(read) == 100
+    for at in (0, 0, 0), (57, 89, 33):
+        zarr.open_array(dst)[at] = 0
+        assert f"at {[*at]}: 0, but {values[at]}" in against(dst, url)[0]
+        zarr.open_array(dst)[at] = values[at]
+
+
+def test_what_cannot_be_read_is_never_equal(src, dst):
+    image(src, "yx", [(40, 40)], (8, 8))
+    with pytest.raises(ZeroDivisionError):
+        shardwise.convert(src, dst, progress=lambda _: 1 / 0)
+    assert against(dst, src) == ["COPY: is an unfinished conversion"]
+    header = src / "0/.zarray"
+    header.write_text(header.read_text().replace('"blosc"', '"pickle"'))
+    assert "pickle" in against(src, src)[0]
