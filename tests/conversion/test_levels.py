@@ -6,6 +6,7 @@ import distributed
 import numpy as np
 import pytest
 import tensorstore
+import xarray
 import zarr
 from ome_zarr.io import parse_url
 from ome_zarr.reader import Reader
@@ -214,6 +215,7 @@ def test_levels_of_a_source_that_changed_before_resuming_are_made_again(src, dst
         (counting((8,)), None, {}, "2 to 5 axes"),
         (counting((8, 8, 3)), None, {}, "looks like colors"),
         (counting((8, 8, 3)), ("y", "x", "c"), {}, "needs time, then one channel"),
+        (counting((8, 8, 9)), ("lat", "lon", "month"), {}, "needs time, then one channel"),
         (counting((8, 8), "M8[s]"), None, {}, "cannot be averaged"),
         (counting((8, 8)), None, {"levels": 0}, "count from 1"),
         (counting((8, 8)), None, {"levels": True}, "count from 1"),
@@ -234,3 +236,28 @@ def test_a_group_without_an_image_and_more_levels_than_pixels(src, dst, caplog):
         shardwise.convert(src, dst, levels=2)
     assert len(shardwise.convert(src / "a", dst, levels=9)) == 3 and "gets no more" in caplog.text
     assert by_zarr(dst / "2") == downsampled(downsampled(values, (2, 2)), (2, 2))
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_a_mask_is_not_averaged_in(src, dst, zarr_format):
+    heat = np.full((4, 4), 280.0)
+    heat[0, 1] = np.nan
+    packed = {"dtype": "i2", "scale_factor": 0.5, "add_offset": 270, "_FillValue": -9999}
+    data = xarray.Dataset({"t": (("lat", "lon"), heat)})
+    data.to_zarr(src, zarr_format=zarr_format, encoding={"t": packed})
+    shardwise.convert(src / "t", dst, levels=2)
+    for level, expected in ("0", heat), ("1", [[np.nan, 280], [280, 280]]):
+        read = xarray.open_zarr(dst, drop_variables=str(1 - int(level)), consolidated=False)
+        np.testing.assert_array_equal(read[level], expected)
+
+
+@pytest.mark.parametrize("given", ["", "labels/cells", "labels/cells/0"])
+def test_labels_are_known_by_their_place(src, dst, given):
+    image(src, "yx", [(8, 8)], (2, 2))
+    v2_group(src / "labels", {"labels": ["cells", "old/cells"]})
+    v2_group(src / "labels/old")
+    for name in "cells", "old/cells":
+        v2_group(src / "labels" / name, multiscales("yx", 1))
+        values = v2_array(src / "labels" / name / "0", noise((8, 8), most=2) * 100, (2, 2))
+    shardwise.convert(src / given, dst, levels="auto")
+    assert_pyramid(dst if given else dst / "labels/old/cells", values, [(2, 2)] * 2, "mode")

@@ -99,3 +99,21 @@ def test_a_conversion_that_was_begun_in_a_folder_of_that_name_resumes(src, dst, 
         shardwise.convert(src, dst, shard="8,8", progress=lambda done: 1 / (done < 0.5))
     shardwise.convert(src, folder := dst.rename(tmp_path / "old.zip"), shard="8,8", resume=True)
     assert_holds(folder, values)
+
+
+def test_a_zip_source_is_not_lost_under_another_name(src, tmp_path, server):
+    v2_array(src, counting((8, 8)), (4, 4))
+    (alias := tmp_path / "alias").symlink_to(real := tmp_path / "real")
+    shardwise.convert(src, real / "o.zarr")
+    shardwise.convert(src, real / "o.zarr/b.zip", levels=2)
+    before = files(real)
+    server.load(real, "data")
+    url, options = server.s3("data/o.zarr")
+    for source, target, given in [
+        (alias / "o.zarr/b.zip", real / "o.zarr", None),
+        (alias / "o.zarr/b.zip/1", real / "o.zarr/b.zip", None),
+        (server.http("data/o.zarr/b.zip")[0], url, options),
+    ]:
+        with pytest.raises(ValueError, match="overlaps the source"):
+            shardwise.convert(source, target, overwrite=True, storage_options=given)
+    assert files(real) == before and "data/o.zarr/b.zip" in server.objects

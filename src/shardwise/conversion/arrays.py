@@ -31,6 +31,8 @@ class Setting(NamedTuple):
     checksum: bool
     is_computed: bool = False
     """Whether its values are new, so that no chunk can be copied."""
+    keeps_mask: bool = False
+    """Whether it is a variable of xarray's although it is a level too."""
 
 
 class Converted(NamedTuple):
@@ -52,7 +54,7 @@ def converted(source: ArrayMetadata, wishes: Wishes, setting: Setting, warn: War
     codecs, repack = encoding.choose(source, wishes, copies, warn)
     if names is None and not rank and setting.in_dataset and source.zarr_format == 3:
         names = []  # which v3 need not spell out
-    for_xarray = setting.axes is None and names is not None
+    for_xarray = (setting.axes is None or setting.keeps_mask) and names is not None
     is_variable = setting.in_group or masks.MASK in attributes
     is_null = source.zarr_format == 2 and source.document.get("fill_value") is None
     fill, fills_gaps = None if is_null else source.fill, False

@@ -58,7 +58,7 @@ class Destination:
         with contextlib.suppress(NotFoundError):
             await file.channel.head(file.prefix)
             self._old_zip = store
-        if self._old_zip and resume and not await _names(self.store):
+        if self._old_zip and resume and await _names(store) and not await _names(self.store):
             self = cls(store)  # only to be compared
             self._old_zip = store
         return self

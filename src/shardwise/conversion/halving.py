@@ -18,6 +18,8 @@ class Halving(NamedTuple):
     """2 for an axis that is halved, and 1 for the others."""
     labels: bool
     """Whether it takes the most frequent value, rather than the mean."""
+    gap: float | None = None
+    """The number that stands for no value. In a mean it spreads, as NaN does."""
 
     def apply(self, old: Array, new: Array) -> None:
         """Fills `new`. At an odd end, it takes the values that there are."""
@@ -37,6 +39,8 @@ class Halving(NamedTuple):
         else:
             with np.errstate(all="ignore"):
                 new[...] = _mean(_corners(old, factors))
+        for corner in () if self.gap is None or self.labels else _corners(old, factors):
+            new[corner == self.gap] = self.gap
 
 
 def _corners(values: Array, factors: Shape) -> list[Array]:

@@ -38,11 +38,11 @@ class Levels:
         """Names them in the group's document, which stays as it was if this raises."""
         document = copy.deepcopy(self._nodes[group])
         fields, added = ome.fields_of(document, ""), list[NewLevel]()
-        parent, folder = posixpath.split(posixpath.dirname(group))
-        labels = self._wishes.labels or "image-label" in fields or folder == "labels"
+        parent, in_labels, _ = f"/{group}".rpartition("/labels/")
+        labels = self._wishes.labels or "image-label" in fields or in_labels
         count = None if isinstance(self._wishes.levels, str) else self._wishes.levels
-        if folder == "labels":  # the specification asks for as many levels as the image has
-            count = self._counts.get(parent, count)
+        if in_labels:  # the specification asks for as many levels as the image has
+            count = self._counts.get(parent[1:], count)
         for image in ome.objects(fields.get("multiscales")):
             taken = {path for path in self._nodes if path.startswith(group)}
             taken = {posixpath.relpath(path, group or ".") for path in taken if path}

@@ -14,7 +14,7 @@ from shardwise.format.dtypes import Array as Values
 from shardwise.format.dtypes import DType
 from shardwise.format.metadata import ArrayMetadata
 
-MASK = "_FillValue"
+MASK, PACKING = "_FillValue", {"scale_factor", "add_offset"}
 
 
 def to_v3(source: ArrayMetadata, attributes: Document, warn: Warn) -> None:
@@ -46,6 +46,19 @@ def to_v2(source: ArrayMetadata, attributes: Document) -> Values | None:
     return np.array("NaT", source.dtype) if source.dtype.kind in "Mm" else None
 
 
+def gap_of(array: ArrayMetadata) -> float | None:
+    """The number that stands for no value. Zero, as a mere default of Zarr v2, is none."""
+    attributes = array.document.get("attributes") or {}
+    mask = _parsed(attributes.get(MASK), array.dtype)
+    is_variable = array.zarr_format == 2 and "_ARRAY_DIMENSIONS" in attributes
+    if is_variable and array.document.get("fill_value") is not None:
+        mask = array.fill if array.fill or attributes.keys() & PACKING else None
+    if mask is None or mask.dtype.kind not in "iuf" or np.isnan(mask):
+        return None
+    number: float = mask.item()
+    return number
+
+
 def normalize(attributes: Document, dtype: DType) -> None:
     """Gives the attribute of a v3 array one spelling, and drops it if it masks nothing."""
     if (mask := _parsed(attributes.get(MASK), dtype)) is None:
@@ -58,7 +71,7 @@ def normalize(attributes: Document, dtype: DType) -> None:
 
 def _is_idle(mask: Values, attributes: Document) -> bool:
     """NaN masks nothing, but having a mask decides the type that scaled values get."""
-    scaled = mask.dtype.kind == "f" and attributes.keys() & {"scale_factor", "add_offset"}
+    scaled = mask.dtype.kind == "f" and attributes.keys() & PACKING
     return mask.dtype.kind in "fcMm" and bool(np.isnan(mask)) and not scaled
 
 

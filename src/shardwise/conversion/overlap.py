@@ -19,6 +19,12 @@ def folder_of(store: StoreFolder) -> Path | None:
     return Path(os.path.realpath(store.url)) if store.features.disk else None
 
 
+def _place_of(store: StoreFolder) -> Path | None:
+    """As `folder_of`; for what is in a zip file, that file."""
+    container = store.features.container
+    return folder_of(StoreFolder(*container) if container else store)
+
+
 def _refusal(source: StoreFolder, target: StoreFolder, link: object = "") -> InvalidArgumentError:
     way = f" by way of {link}" if link else ""
     return InvalidArgumentError(
@@ -28,7 +34,7 @@ def _refusal(source: StoreFolder, target: StoreFolder, link: object = "") -> Inv
 
 
 def check_names(source: StoreFolder, target: StoreFolder) -> None:
-    if (one := folder_of(source)) and (other := folder_of(target)):
+    if (one := _place_of(source)) and (other := _place_of(target)):
         overlap = _lies_in(one, other) or _lies_in(other, one)
     else:
         places = {(store.backend.endpoint, store.backend.url) for store in (source, target)}
@@ -40,7 +46,7 @@ def check_names(source: StoreFolder, target: StoreFolder) -> None:
 
 def check_links(source: StoreFolder, target: StoreFolder, erasing: bool) -> None:
     """Erasing removes the destination's own links without following them, so they do no harm."""
-    if not ((one := folder_of(source)) and (other := folder_of(target))):
+    if not ((one := _place_of(source)) and (other := folder_of(target))):
         return
     written = [other] if erasing else [other, *(_resolved(link) for link in _links(other))]
     for link in (Path(source.url).absolute(), *_links(one)):
@@ -102,8 +108,13 @@ async def probe(store: StoreFolder) -> AsyncIterator[str]:
 
 async def check_before_erasing(source: StoreFolder, target: StoreFolder) -> None:
     """Look for what the names do not tell: one store under two addresses."""
-    if folder_of(source) and folder_of(target):
+    if _place_of(source) and folder_of(target):
         return
+    if container := source.features.container:  # no file of ours can show up inside a zip
+        for tail in _tails(container[1])[:-1]:
+            with contextlib.suppress(NotFoundError):
+                if (await target.head(tail)).size == (await container[0].head(container[1])).size:
+                    raise _refusal(source, target)
     async with probe(target) as key:
         await check_unseen(source, target, key)
     for tail in _tails(source.prefix)[:-1]:

@@ -13,7 +13,7 @@ import numpy as np
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.tasks import each
-from shardwise.conversion import arrays, encoding, grids, ome, overlap, pyramid
+from shardwise.conversion import arrays, encoding, grids, masks, ome, overlap, pyramid
 from shardwise.conversion.contents import array_at, contents
 from shardwise.conversion.copier import Route
 from shardwise.conversion.levels import Levels, NewLevel
@@ -29,6 +29,8 @@ from shardwise.format.documents import Document
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.nodes.files import naming
 from shardwise.traffic.folder import StoreFolder
+
+_MEANING = {masks.MASK, *masks.PACKING, "units"}  # attributes that hold for each level
 
 
 class PlannedArray(NamedTuple):
@@ -76,7 +78,9 @@ class ConversionPlan:
         """Whether the source is an array that becomes level 0 of an image."""
         self._old: Nodes = survey.nodes
         self._spatial: list[int] | None = None
-        self._quiet = False
+        self._to_compare = False
+        """Then nothing is written, so it neither warns nor needs each type to be one of v3's."""
+        self._gap: float | None = None
 
     @classmethod
     async def of(
@@ -86,10 +90,10 @@ class ConversionPlan:
         wishes: Wishes,
         budget: Budget,
         checksum: bool,
-        quiet: bool = False,
+        to_compare: bool = False,
     ) -> "ConversionPlan":
         self = cls(survey, target, wishes, budget, checksum)
-        self._quiet = quiet
+        self._to_compare = to_compare
         if self._is_plain:
             self._wrap_in_image()
         if wishes.write_v2 and wishes.shard not in ("auto", "none"):
@@ -101,7 +105,7 @@ class ConversionPlan:
         for path in sorted(self._old.keys() - groups):
             try:
                 array = array_at(self._store_of(path), self._old[path], budget)
-                if not wishes.write_v2:
+                if not (wishes.write_v2 or to_compare):
                     with naming(array.store.url):
                         dtypes.to_v3(array.metadata.dtype)
                 self._sources[path] = array
@@ -140,6 +144,7 @@ class ConversionPlan:
             image, self._spatial = pyramid.image_around(array.shape, arrays.names_of(array))
         except MetadataError as error:
             raise InvalidArgumentError(f"{self.source.url}: cannot get levels: {error}") from None
+        self._gap = masks.gap_of(array)
         fields: Document = {"version": "0.5", "multiscales": [image]}
         if self._wishes.labels:
             fields["image-label"] = {}
@@ -173,7 +178,10 @@ class ConversionPlan:
                 f"{self.source.url}: holds no OME-Zarr image to add levels to; for a plain array, "
                 "give its own URL"
             )
-        levels = Levels(self.nodes, self._wishes, self._survey.missing, self._spatial)
+        # One of an image's labels, or one of its levels, may be given by its own URL.
+        folders = self.source.prefix.split("/")[-3 if self._is_plain else -2 :]
+        wishes = self._wishes._replace(labels=self._wishes.labels or "labels" in folders)
+        levels = Levels(self.nodes, wishes, self._survey.missing, self._spatial)
         planned = {it.route.path: it for it in self.arrays}
         for group in images:
             named = {*ome.members(ome.fields_of(self.nodes[group], ""))}
@@ -196,7 +204,9 @@ class ConversionPlan:
     def _add_level(self, level: NewLevel, base: PlannedArray) -> PlannedArray:
         old, path = base.route.target, level.path
         chunks = tuple(map(min, old.metadata.chunks, (max(1, n) for n in level.shape)))
-        like = ArrayMetadata(self.nodes[level.base] | {"shape": [*level.shape], "attributes": {}})
+        before = self.nodes[level.base]
+        shared = {name: value for name, value in before["attributes"].items() if name in _MEANING}
+        like = ArrayMetadata(before | {"shape": [*level.shape], "attributes": shared})
         self._axes[path], self.bases[path] = self._axes[level.base], level.base
         setting = arrays.Setting(self._axes[path], True, False, None, self._checksum, True)
         wishes = self._wishes._replace(chunk=chunks, compression=None)
@@ -206,7 +216,8 @@ class ConversionPlan:
         covered = grids.times(chunks, level.halving.factors)
         box = grids.whole(old.metadata.shape)
         reached = grids.overlapping(base.new_chunks, old.metadata.chunks, box, covered)[1]
-        route = Route(path, old, target, repack=False, certain=False, halving=level.halving)
+        halving = level.halving._replace(gap=self._gap)
+        route = Route(path, old, target, repack=False, certain=False, halving=halving)
         self.arrays.append(planned := PlannedArray(route, grids.distinct(reached)))
         return planned
 
@@ -247,7 +258,7 @@ class ConversionPlan:
         )
 
     def _warn(self, path: str, message: str) -> None:
-        if not self._quiet:
+        if not self._to_compare:
             log.warning("%s: %s", self._store_of(path).url, message)
 
     def _add_group(self, path: str) -> None:
@@ -282,10 +293,14 @@ class ConversionPlan:
             in_dataset=bool(path) and posixpath.dirname(path) not in self._not_datasets,
             stored_chunks=len(chunks) if certain and chunks is not None else None,
             checksum=self._checksum,
+            keeps_mask=self._gap is not None,
         )
+        wishes = self._wishes
+        if self._to_compare and source.metadata.dtype.names:
+            wishes = wishes._replace(write_v2=True)
         try:
             document, repack, fills_gaps = arrays.converted(
-                source.metadata, self._wishes, setting, functools.partial(self._warn, path)
+                source.metadata, wishes, setting, functools.partial(self._warn, path)
             )
             target = array_at(below(self.target, path), _with_fill(document), self._budget)
         except MetadataError as error:

@@ -47,7 +47,7 @@ def image_around(shape: Shape, names: list[Any] | None) -> tuple[Document, list[
     by_place = [kind or _KINDS[letter] for kind, letter in zip(kinds, usual)]
     if names == [*usual] or not _is_in_order(kinds):
         kinds = [*by_place]
-    if not _is_in_order(kinds) or len({*names}) < rank:
+    if not _is_in_order(kinds) or rank - 1 not in halved or len({*names}) < rank:
         raise MetadataError(
             f"its axes are {', '.join(names)}, but OME-Zarr needs time, then one channel or other "
             "axis, then two or three of space"

@@ -87,7 +87,8 @@ class Survey:
     nodes: Nodes = field(default_factory=dict)
     files: list[str] = field(default_factory=list)
     """Those beside the nodes, such as OME-XML."""
-    consolidated: set[str] = field(default_factory=set)
+    consolidated: dict[str, Nodes] = field(default_factory=dict)
+    """For each group that has such metadata, what it says."""
     problems: list[str] = field(default_factory=list)
     """What is there or should be, but is left out."""
     missing: dict[str, str] = field(default_factory=dict)
@@ -124,7 +125,7 @@ class Survey:
         """Whether it is a group."""
         self.nodes[path] = found.document
         if found.nodes:
-            self.consolidated.add(path)
+            self.consolidated[path] = found.nodes
         if is_group := bool(found.document["node_type"] == "group"):
             self._named |= {posixpath.join(path, name) for name in self._members(path, found)}
         return is_group
@@ -230,7 +231,7 @@ class Survey:
         """Whether the metadata of a group further up tells what is in this one."""
         return (
             posixpath.basename(path) == "OME"
-            or not self.consolidated.isdisjoint(ancestors(path))
+            or not self.consolidated.keys().isdisjoint(ancestors(path))
             or any(name.startswith(f"{path}/") for name in self._named)
         )
 

@@ -28,6 +28,8 @@ class Features:
     """The same objects through plain calls, where there is no link to wait for."""
     disk: Disk | None = None
     """For those who need real paths."""
+    container: tuple[Store, str] | None = None
+    """The store and the key of the one file that may hold all of its objects."""
     process_local: bool = False
     """No other process sees the objects."""
     check_conditions: Callable[[str], Awaitable[None]] | None = None

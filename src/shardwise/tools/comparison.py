@@ -1,6 +1,8 @@
 """`shardwise verify --against`: the members, attributes and values of two hierarchies."""
 
+import contextlib
 import json
+import posixpath
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,20 +10,21 @@ from typing import Any
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.tasks import each
-from shardwise.conversion import masks
+from shardwise.conversion import masks, ome
 from shardwise.conversion.arrays import names_of
 from shardwise.conversion.comparing import same_file
 from shardwise.conversion.differences import Side, find_difference
 from shardwise.conversion.plan import ConversionPlan
-from shardwise.conversion.survey import Survey, ancestors, below
+from shardwise.conversion.survey import Survey, ancestors, below, log
 from shardwise.conversion.wishes import Wishes
-from shardwise.errors import ConflictError, CorruptDataError
+from shardwise.errors import ConflictError, CorruptDataError, MetadataError
 from shardwise.format.documents import Document
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.tools.verify import is_unfinished
 from shardwise.traffic.folder import StoreFolder
 
 ARRAYS_AT_ONCE = 8
+NAMES = "list of dimension names"
 
 
 @dataclass
@@ -46,7 +49,10 @@ async def _compare(
             return Comparison(problems=[f"{store.url}: is an unfinished conversion"])
     budget = Budget(runtime.DEFAULT_MEMORY)
     new, old = await _Tree.of(copy, budget), await _Tree.of(source, budget)
-    found = Comparison(problems=[*new.problems, *old.problems])
+    if "" in old.sides and "0" in ome.level_axes(ome.fields_of(new.documents[""], "")):
+        log.warning("%s: is an image, so its level 0 is compared with the array", copy.url)
+        new = await _Tree.of(copy := copy.child("0"), budget)
+    found = Comparison(problems=[*new.problems, *old.problems, *new.outdated_entries()])
     for one, other, fault in (old, new, "is missing"), (new, old, "is not in the source"):
         lacking = one.members - other.members
         found.problems += [
@@ -58,7 +64,11 @@ async def _compare(
     total = sum(planned.weight for planned in old.plan.arrays)
 
     async def compare_node(path: str) -> None:
-        name, mine, theirs = below(copy, path).url, new.facts(path, old), old.facts(path, new)
+        name, mine, theirs = below(copy, path).url, new.facts(path), old.facts(path)
+        if path in new.sides and path in old.sides:
+            _excuse(
+                mine, theirs, new.sides[path].array.metadata, old.sides[path].array.metadata, path
+            )
         differing = [key for key in {**theirs, **mine} if mine.get(key) != theirs.get(key)]
         found.problems += [
             f"{name}: {key} is {mine.get(key, 'missing'):.80}, "
@@ -98,7 +108,7 @@ class _Tree:
     """A hierarchy as converting it would spell it, so that Zarr v2 and v3 can be equal."""
 
     def __init__(self, survey: Survey, plan: ConversionPlan) -> None:
-        self.plan, self.documents, self._stored = plan, plan.nodes, survey.nodes
+        self.plan, self.documents, self._survey = plan, plan.nodes, survey
         self.members = {*survey.nodes, *plan.files}
         self.problems = [*plan.unsupported, *(problem for _, problem in plan.damage)]
         self.sides = {route.path: Side(route.source, chunks) for route, chunks in plan.arrays}
@@ -107,10 +117,10 @@ class _Tree:
     async def of(cls, store: StoreFolder, budget: Budget) -> "_Tree":
         survey, wishes = await Survey.of(store), Wishes(None, "none", (), write_v2=False)
         return cls(
-            survey, await ConversionPlan.of(survey, store, wishes, budget, False, quiet=True)
+            survey, await ConversionPlan.of(survey, store, wishes, budget, False, to_compare=True)
         )
 
-    def facts(self, path: str, other: "_Tree") -> dict[str, str]:
+    def facts(self, path: str) -> dict[str, str]:
         """What must be equal in both, as text."""
         document = self.documents[path]
         facts: dict[str, Any] = {"kind": document["node_type"]}
@@ -119,20 +129,59 @@ class _Tree:
             metadata = ArrayMetadata(document)
             facts |= {"shape": metadata.shape, "data type": str(metadata.dtype)}
             if names := names_of(metadata):
-                facts["list of dimension names"] = names
+                facts[NAMES] = names
             masks.normalize(attributes, metadata.dtype)
-            # A lone array is no variable of xarray's, unless one side says that it has a mask.
-            if not path and not (self.spells_a_mask or other.spells_a_mask):
-                attributes.pop(masks.MASK, None)
         if isinstance(fields := attributes.get("ome"), dict):
             del attributes["ome"]
-            attributes |= {f"ome.{name}": value for name, value in fields.items()}
+            attributes |= {f"ome.{name}": _unversioned(value) for name, value in fields.items()}
         facts |= {f"attribute {name!r:.80}": value for name, value in attributes.items()}
-        return {key: json.dumps(_plain(value), sort_keys=True) for key, value in facts.items()}
+        return {key: _text(value) for key, value in facts.items()}
 
-    @property
-    def spells_a_mask(self) -> bool:
-        return masks.MASK in (self._stored[""].get("attributes") or {})
+    def outdated_entries(self) -> list[str]:
+        """Readers believe consolidated metadata, and never see the nodes' own."""
+        return [
+            f"{below(self._survey.store, group).url}: its consolidated metadata for {name!r} is "
+            "not that member's own"
+            for group, listed in self._survey.consolidated.items()
+            for name, entry in listed.items()
+            if (own := self._survey.nodes.get(posixpath.join(group, name)))
+            and _essence(entry) != _essence(own)
+        ]
+
+
+def _essence(document: Document) -> object:
+    """What a document means, however its writer spelled it."""
+    attributes = _text(document.get("attributes") or {})
+    with contextlib.suppress(MetadataError):
+        if document.get("node_type") == "array":
+            array = ArrayMetadata(document)
+            return attributes, array.shape, array.dtype, array.dimension_names, array.layout
+    return attributes
+
+
+def _excuse(
+    mine: dict[str, str], theirs: dict[str, str], new: ArrayMetadata, old: ArrayMetadata, path: str
+) -> None:
+    """Takes out of two arrays' facts what a conversion adds, and undoes what it would mend."""
+    if (names := names_of(new)) and names != names_of(old):
+        mine[NAMES] = _text(names)
+    if NAMES not in theirs:
+        mine.pop(NAMES, None)
+    mask = f"attribute {masks.MASK!r}"
+    # In Zarr v2, a lone array keeps its fill value, which xarray would take for a mask.
+    if not path and (new.zarr_format, old.zarr_format) == (2, 3) and mask not in theirs:
+        mine.pop(mask, None)
+
+
+def _unversioned(field: Any) -> Any:
+    """Before OME-Zarr 0.5 each part had a version, and some writers still give one."""
+    if isinstance(field, list):
+        return [*map(_unversioned, field)]
+    return {k: v for k, v in field.items() if k != "version"} if isinstance(field, dict) else field
+
+
+def _text(value: Any) -> str:
+    return json.dumps(_plain(value), sort_keys=True)
 
 
 def _plain(value: Any) -> Any:

@@ -77,7 +77,9 @@ class ZipStore(DeclaringStore):
         return self._inner if key == self._key else self
 
     def features(self) -> Features:
-        return dataclasses.replace(features_of(self._inner), blocking=None, disk=None)
+        inner = features_of(self._inner)
+        container = inner.container or (self._inner, self._key)
+        return dataclasses.replace(inner, blocking=None, disk=None, container=container)
 
     async def _directory(self, key: str, afresh: bool = False) -> Directory | None:
         """None unless the key lies in a zip file. A kept list is good until a request says no."""
