@@ -7,6 +7,7 @@ spec: # the autoscaler sets the replicas
     rollingUpdate: { maxUnavailable: 0, maxSurge: 1 }
   template:
     spec:
+      serviceAccountName: shardwise
       automountServiceAccountToken: false
       enableServiceLinks: false # a Service of this name would set SHARDWISE_PORT to a URL
       terminationGracePeriodSeconds: 30
@@ -14,6 +15,7 @@ spec: # the autoscaler sets the replicas
         runAsNonRoot: true
         runAsUser: 10001
         runAsGroup: 10001
+        fsGroup: 10001
         seccompProfile: { type: RuntimeDefault }
       topologySpreadConstraints:
         - maxSkew: 1
@@ -46,7 +48,13 @@ spec: # the autoscaler sets the replicas
           resources:
             requests: { cpu: "1", memory: 512Mi }
             limits: { memory: 2Gi }
+          volumeMounts:
+            - { name: cache, mountPath: /cache }
+            - { name: tmp, mountPath: /tmp } # for deflated members of zip files
           securityContext:
             readOnlyRootFilesystem: true
             allowPrivilegeEscalation: false
             capabilities: { drop: [ALL] }
+      volumes:
+        - { name: cache, emptyDir: { sizeLimit: 10Gi } }
+        - { name: tmp, emptyDir: {} }

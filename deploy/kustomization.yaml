@@ -1,6 +1,7 @@
 apiVersion: kustomize.config.k8s.io/v1beta1
 kind: Kustomization
-resources: [deployment.yaml, service.yaml, autoscaler.yaml, disruption-budget.yaml]
+resources:
+  [deployment.yaml, service.yaml, service-account.yaml, autoscaler.yaml, disruption-budget.yaml]
 labels:
   - pairs: { app.kubernetes.io/name: shardwise }
     includeSelectors: true
@@ -14,6 +15,8 @@ configMapGenerator:
       - SHARDWISE_MOUNTS=volume=s3://your-bucket/volume.zarr
       - SHARDWISE_REGION=us-east-1
       - SHARDWISE_DRAIN=20
+      - SHARDWISE_CACHE_DIR=/cache
+      - SHARDWISE_CACHE_DIR_BYTES=8GiB # below the volume's limit, past which a pod is evicted
 secretGenerator:
   - name: shardwise
     envs: [secrets.env] # copy secrets.env.example

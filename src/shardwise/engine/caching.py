@@ -13,15 +13,17 @@ import numpy as np
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.cache import ENTRY_OVERHEAD, Cache
-from shardwise.engine.decoding import Context, Decode
+from shardwise.engine.decoding import Collect, Context, Decode
 from shardwise.engine.shelf import Shelf
 from shardwise.format.chunk import Ints
 from shardwise.format.dtypes import Array
 from shardwise.plan.blocks import SOME, WHOLE, Part
 from shardwise.plan.selection import Selection
+from shardwise.plan.tiling import Position, Tiling
 from shardwise.plan.values import Wanted
 from shardwise.source.demand import Located
 from shardwise.source.source import Source
+from shardwise.store.blocking import Handle
 
 NO_COVER = -1
 
@@ -72,7 +74,10 @@ class ChunkCache:
     A chunk is named by its object's version, so none is ever stale.
     """
 
-    def __init__(self, source: Source, budget: Budget, own: Cache[Array] | None) -> None:
+    def __init__(
+        self, source: Source, budget: Budget, own: Cache[Array] | None, keeps_all: bool
+    ) -> None:
+        self.keeps_all = keeps_all and source.is_remote
         self._source, self._budget, self.is_own = source, budget, own is not None
         self._chunks: Cache[Array] = own or budget.chunks
         self._metadata, self.capacity = source.objects.metadata, self._chunks.capacity
@@ -102,7 +107,7 @@ class ChunkCache:
         if (size := min(size, tiles * self._metadata.object_bytes)) <= self.capacity:
             if self._budget is not (process := runtime.current()).budget:
                 process.shared(_Neighbours, _Neighbours).make_room(self._chunks, size)
-            keeps = WHOLE if pattern is Pattern.SLIDING else SOME
+            keeps = WHOLE if self.keeps_all or pattern is Pattern.SLIDING else SOME
             return Visit(self, keeps, work, pattern is Pattern.STEPPING, self.shelves(size))
         return Visit(self, NO_COVER, work) if self._source.known.place.has_cached_chunks else None
 
@@ -143,6 +148,11 @@ class ChunkCache:
     def held(self, key: Hashable) -> Any:
         return self._chunks.get(key)
 
+    def encoded(self, tile: Position, label: str, cell: int) -> bytes | None:
+        data: bytes | None = self.held((self.name(tile, label), cell, bytes))
+        self._source.objects.store.channel.counts.bytes_from_memory += len(data or b"")
+        return data
+
     def drop(self, name: Hashable, cells: Iterable[int]) -> None:
         for cell in cells:
             self._chunks.drop((name, cell))
@@ -169,7 +179,7 @@ class CachingDecode(Decode):
     @property
     def _may_trim(self) -> bool:
         """Only whole chunks can be kept, but a few rows are not worth a large one."""
-        return self._context.objects.ranged and not self._cache.is_own
+        return self._context.objects.ranged and not (self._cache.is_own or self._cache.keeps_all)
 
     def deliver_at_hand(self) -> None:
         assert self._hits
@@ -187,3 +197,28 @@ class CachingDecode(Decode):
     def _keep(self, entry: int, chunk: Array) -> None:
         if self._part.covers[entry] <= self._visit.keeps and chunk.shape == self._codec.shape:
             self._cache.keep(self._name, int(self.cells[entry]), chunk, self._visit.shelves)
+
+
+class CachingCollect(Collect):
+    """Keeps chunks as they are stored, beside the decoded ones."""
+
+    def __init__(self, cache: ChunkCache, tiling: Tiling, position: Position, cells: Ints) -> None:
+        super().__init__(tiling, position, cells)
+        self._cache, self.keeps = cache, True
+        self._label: str | None = None
+
+    def reduce(self, found: Located, label: str | None) -> Located:
+        self._label, cells = label, self.cells[found.entries].tolist()
+        if label is None:
+            return found
+        held = [self._cache.encoded(self.tile, label, cell) for cell in cells]
+        for entry, data in zip(found.entries.tolist(), held):
+            self.chunks[entry] = data
+        return found.pick(np.array([data is None for data in held], bool))
+
+    def present(self, found: Located, held: Handle) -> None:
+        super().present(found, held)
+        for entry in found.entries.tolist() if self._label else ():
+            self.chunks[entry] = data = bytes(self.chunks[entry] or b"")
+            name = self._cache.name(self.tile, self._label or "")
+            self._cache.hold((name, int(self.cells[entry]), bytes), data, len(data))

@@ -27,6 +27,8 @@ class Options(SourceOptions):
     write_empty_chunks: bool = False
     write_empty_objects: bool = False
     """So that an appender that comes late finds them taken."""
+    has_many_readers: bool = False
+    """What one reads from afar the next may want, so chunks are cached even if none was cut."""
 
     @classmethod
     def checked(

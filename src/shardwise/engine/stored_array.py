@@ -12,7 +12,7 @@ from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.cache import Cache
 from shardwise.concurrency.tasks import each
-from shardwise.engine.caching import CachingDecode, ChunkCache, Pattern
+from shardwise.engine.caching import CachingCollect, CachingDecode, ChunkCache, Pattern
 from shardwise.engine.decoding import Collect, Context, Decode, DecodeListed
 from shardwise.engine.explaining import Explanation, explain
 from shardwise.engine.inventory import MOST_PROBES, Inventory, inventory, vanished
@@ -72,9 +72,11 @@ class StoredArray:
         # The size of strings is unknown, so the budget could not account for them.
         shared = self.options.cache_bytes == "auto" and most == 1 and not metadata.dtype.hasobject
         if shared or self._own_cache:
-            self._cache = ChunkCache(self._source, self.budget, self._own_cache)
+            self._cache = ChunkCache(
+                self._source, self.budget, self._own_cache, self.options.has_many_readers
+            )
         self._strides: StrideReader | None = None
-        if self._cache and isinstance(self._source, RemoteSource):
+        if self._cache and isinstance(self._source, RemoteSource) and not self._cache.keeps_all:
             context = Context(self._source.objects, self._tiling, self.budget)
             self._strides = StrideReader(
                 self._source, self._cache, context, self.options.max_age > 0
@@ -206,9 +208,19 @@ class StoredArray:
             places.append((position, len(cells[position])))
             cells[position].append(cell)
         tiling = Tiling(self.metadata)
-        demands = {at: Collect(tiling, at, np.array(some)) for at, some in cells.items()}
+        cache = self._cache if self._cache and self._cache.keeps_all else None
+        collect = functools.partial(CachingCollect, cache) if cache else Collect
+        demands = {at: collect(tiling, at, np.array(some)) for at, some in cells.items()}
         await self._source.read(demands.values(), len(demands))
         return [demands[position].chunks[entry] for position, entry in places]
+
+    def encoded_at_hand(self, chunk: Position) -> bytes | None:
+        """If it is in memory, and `max_age` allows using it unchecked."""
+        (position, cell), known = self.metadata.find_chunk(chunk), self._source.known
+        index = known.get(position) if self.options.max_age else None
+        if self._cache and index and index.label and known.is_trusted(index.asked):
+            return self._cache.encoded(position, index.label, cell)
+        return None
 
     def decode(self, chunks: Ints, pieces: list[Buffer]) -> Array:
         """A stack of these chunks, from their bytes. The error for a damaged one names it."""

@@ -1,8 +1,8 @@
 """From a request to its route, and from a failure to its status."""
 
 import asyncio
-import contextlib
 import functools
+import json
 import time
 import traceback
 from collections.abc import Callable, Coroutine, Mapping
@@ -10,12 +10,16 @@ from collections.abc import Callable, Coroutine, Mapping
 from aiohttp import web
 
 from shardwise.errors import CorruptDataError, MetadataError, NotFoundError, ShardwiseError
-from shardwise.service.datasets.memory import Memory, overloaded
+from shardwise.service.datasets.memory import Memory, drop_slowest, overloaded
 from shardwise.service.datasets.mounts import Mount, split_path
+from shardwise.service.datasets.readiness import check_holds_something
 from shardwise.service.monitoring.log import Log
-from shardwise.service.monitoring.metrics import Metrics
+from shardwise.service.monitoring.metrics import ROUTES, Metrics
+from shardwise.service.protocol import links
 from shardwise.service.protocol.access import METHODS, Access
+from shardwise.service.protocol.content import JSON, send_bytes
 from shardwise.service.protocol.exchange import Answer, Exchange, HTTPError, Response
+from shardwise.service.protocol.proxies import Proxies
 from shardwise.service.protocol.small_response import SmallResponse
 from shardwise.service.routes import catalog, flat, openapi, page, raw, slices
 from shardwise.service.routes.gathering import Gatherer
@@ -23,6 +27,7 @@ from shardwise.service.settings import Settings
 from shardwise.traffic.folder import StoreFolder
 
 HUNG_UP = 499  # as in nginx's logs; never sent
+PROBES, FILES = ("/healthz", "/readyz"), ("raw", "flat")
 
 
 class Service:
@@ -32,23 +37,31 @@ class Service:
         self, settings: Settings, stores: Mapping[str, StoreFolder], metrics: Metrics, log: Log
     ) -> None:
         self._settings, self._metrics, self._log = settings, metrics, log
-        self._access, memory = Access(settings), Memory(settings.timeout / 3)
-        self._mounts = {name: Mount(name, store, memory) for name, store in stores.items()}
+        self._access, memory = Access(settings), Memory(settings.timeout)
+        self._proxies = Proxies(settings.trusted_proxy)
+        self._mounts = {
+            name: Mount(name, store, memory, settings.reading) for name, store in stores.items()
+        }
         self._routes: dict[str, Callable[[Exchange, Mount, str], Answer]] = {
             "raw": raw.answer,
             "flat": functools.partial(flat.answer, Gatherer()),
             "slice": functools.partial(slices.answer, settings.max_slice),
-            "catalog": catalog.answer,
+            "catalog": functools.partial(catalog.answer, settings.max_slice),
+            "share": self._share,
         }
-        self._in_flight, self._unreached = 0, {*stores}
+        self._in_flight, self._unreached = set[Exchange](), {*stores}
 
     async def handle(self, request: web.BaseRequest) -> Response:
         began, status, cause = time.perf_counter(), HUNG_UP, None
-        exchange = Exchange(request, self._access.headers(request), self._settings.timeout)
-        path = request.rel_url.raw_path
+        client, headers = self._proxies.client(request), self._access.headers(request)
+        exchange = Exchange(request, client, headers, self._settings.timeout)
+        path, grant = request.rel_url.raw_path, None
+        if path.startswith("/s/"):
+            grant, _, path = path[3:].partition("/")
+            path = f"/{path}"
         route, _, rest = path[1:].partition("/")
         try:
-            answer = self._dispatch(exchange, path, route, rest)
+            answer = self._dispatch(exchange, grant, path, route, rest)
             response = (
                 answer
                 if isinstance(answer, SmallResponse)
@@ -65,68 +78,83 @@ class Service:
                 cause = None
             else:
                 status = refusal.status
-            if request.transport:  # only a body cut short can still tell the client
-                request.transport.abort()
+            exchange.hang_up()  # only a body cut short can still tell the client
             return exchange.begun
         finally:
             seconds = time.perf_counter() - began
-            route = route if route in self._routes else "other"
+            route = route if route in ROUTES else "other"
             self._metrics.observe(route, status, exchange.sent, seconds)
-            if cause or self._settings.access_log:
+            if cause or (self._settings.access_log and path not in PROBES):
+                request_id = self._proxies.request_id(request)
                 self._log.write(
-                    client=request.remote,
+                    client=client,
                     method=request.method,
-                    path=str(request.rel_url),
+                    path=links.hidden(str(request.rel_url)),
                     range=request.headers.get("Range"),
                     status=status,
                     bytes=exchange.sent,
                     ms=round(seconds * 1000, 2),
-                    **({"error": cause} if cause else {}),
+                    **({"request_id": request_id} if request_id else {}),
+                    **({"error": links.hidden(cause)} if cause else {}),
                 )
 
-    def _dispatch(self, exchange: Exchange, path: str, route: str, rest: str) -> Answer:
+    def _dispatch(
+        self, exchange: Exchange, grant: str | None, path: str, route: str, rest: str
+    ) -> Answer:
         request = exchange.request
         if request.method != "GET" and not exchange.head:
             if request.method == "OPTIONS":
                 return exchange.reply(204, self._access.options(request))
             raise HTTPError(405, "this service only reads", {"Allow": METHODS})
-        if not rest or route not in self._routes:
-            return self._about_itself(exchange, path)
-        self._access.check_token(request)
+        if grant is None:
+            if not rest or route not in self._routes:
+                return self._about_itself(exchange, path)
+            self._access.check_token(request)
+        elif route == "share" or route not in self._routes or not self._access.links:
+            raise HTTPError(403, "a link is for /raw, /flat and /slice, while its token is in use")
         name, key = split_path(rest)
+        if grant is not None and self._access.links:
+            self._access.links.check(grant, name, key)
         if (mount := self._mounts.get(name)) is None:
             raise HTTPError(404, "no data set has that name")
-        if key.endswith("/"):
-            if route in ("raw", "flat"):
-                raise NotFoundError
-            key = key[:-1]
-        return self._routes[route](exchange, mount, key)
+        return self._routes[route](exchange, mount, key if route in FILES else key.rstrip("/"))
+
+    def _share(self, exchange: Exchange, mount: Mount, path: str) -> SmallResponse:
+        """Without a token, the plain routes are open to all already."""
+        if {*(query := exchange.request.query)} - {"expires"}:
+            raise HTTPError(400, "the only parameter is expires")
+        seconds, signer = links.seconds_from(query.get("expires")), self._access.links
+        prefix = signer.prefix(mount.name, path, seconds) if signer else ""
+        return exchange.reply_json({"prefix": prefix})
 
     async def _wait_for(
         self, exchange: Exchange, answer: Coroutine[None, None, Response]
     ) -> Response:
-        if self._in_flight >= self._settings.max_requests:
+        is_full = len(self._in_flight) >= self._settings.max_requests
+        if is_full and not drop_slowest(self._in_flight, self._settings.timeout):
             answer.close()
             raise overloaded()
-        self._in_flight += 1
+        self._in_flight.add(exchange)
         try:
             async with asyncio.timeout(self._settings.timeout) as exchange.deadline:
                 return await answer
         finally:
-            self._in_flight -= 1
+            self._in_flight.remove(exchange)
 
-    def _about_itself(self, exchange: Exchange, path: str) -> SmallResponse:
-        if path == "/":
-            return exchange.reply(200, {**page.HEADERS}, page.HTML)
+    def _about_itself(self, exchange: Exchange, path: str) -> Answer:
+        if path in page.FILES:
+            return page.answer(exchange, path)
         if path == "/readyz" and self._unreached:
-            raise HTTPError(503, "not every store has answered yet", {"Retry-After": "1"})
-        if path in ("/healthz", "/readyz"):
+            raise HTTPError(
+                503, "a store has not answered yet, or holds nothing", {"Retry-After": "1"}
+            )
+        if path in PROBES:
             return exchange.reply_json({"status": "ok"})
         self._access.check_token(exchange.request)
         if path in ("/catalog", "/catalog/"):
             return exchange.reply_json({"kind": "folder", "members": [*self._mounts]})
         if path == "/openapi.json":
-            return exchange.reply_json(openapi.describe())
+            return send_bytes(exchange, json.dumps(openapi.describe()).encode(), JSON)
         if path != "/metrics":
             raise HTTPError(404, "no such route; /openapi.json lists them")
         self.publish()
@@ -152,17 +180,16 @@ class Service:
 
     def publish(self) -> None:
         stats = {name: mount.store.stats for name, mount in self._mounts.items()}
-        self._metrics.publish(self._in_flight, stats)
+        self._metrics.publish(len(self._in_flight), stats)
 
     async def reach(self, name: str) -> None:
-        """Readiness waits for each store's first answer, so wrong credentials stop a rollout.
+        """Readiness waits for each store's first answer, so a wrong name or key stops a rollout.
 
         A later outage does not undo it: that would hit all replicas, and the other data sets too.
         """
         while True:
             try:
-                with contextlib.suppress(NotFoundError, HTTPError):
-                    (await self._mounts[name].store.read("zarr.json", 0, 1)).close()
+                await check_holds_something(self._mounts[name].store)
                 self._unreached.remove(name)
                 return
             except ShardwiseError as error:

@@ -17,7 +17,7 @@ from shardwise.concurrency import runtime
 from shardwise.concurrency.waiting import cancel_all
 from shardwise.errors import InvalidArgumentError
 from shardwise.service.app import Service
-from shardwise.service.datasets.memory import BUDGET
+from shardwise.service.datasets.memory import READING
 from shardwise.service.monitoring.log import Log
 from shardwise.service.monitoring.metrics import Metrics
 from shardwise.service.settings import Settings
@@ -76,7 +76,8 @@ async def _work(
     if parent := multiprocessing.parent_process():  # a killed supervisor leaves no orphans
         loop.add_reader(parent.sentinel, stop.set)
     silent = logging.Logger("malformed requests", logging.CRITICAL)  # it would quote their headers
-    async with runtime.lend_loop(BUDGET):
+    async with runtime.lend_loop(READING + settings.cache_bytes):
+        runtime.current().budget.chunks.capacity = settings.cache_bytes
         service = Service(settings, stores, metrics, log)
         server = web.Server(
             service.handle,  # type: ignore[arg-type]  # see SmallResponse
@@ -87,7 +88,7 @@ async def _work(
             auto_decompress=False,
         )
         reaching = [asyncio.create_task(service.reach(name)) for name in stores]
-        await asyncio.sleep(0)  # a disk has answered by now
+        await asyncio.wait(reaching, timeout=0.05)  # a disk has answered by now
         listening = await loop.create_server(server, sock=listener, backlog=BACKLOG)
         while not stop.is_set():
             service.publish()

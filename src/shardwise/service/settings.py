@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass, field
 
+from shardwise.engine.options import Options
+from shardwise.service.protocol.proxies import Network
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -16,3 +19,7 @@ class Settings:
     timeout: float
     drain: float
     access_log: bool
+    cache_bytes: int
+    reading: Options
+    """How arrays are opened."""
+    trusted_proxy: tuple[Network, ...]

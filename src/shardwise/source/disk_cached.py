@@ -36,6 +36,12 @@ def _digest(*parts: object) -> str:
     return hashlib.blake2s(repr((FORMAT, *parts)).encode(), digest_size=16).hexdigest()
 
 
+def cache_folder_of(options: SourceOptions) -> CacheFolder:
+    settings = str(options.cache_dir), options.cache_dir_bytes
+    make = functools.partial(CacheFolder, *settings)
+    return runtime.current().shared((CacheFolder, settings), make)
+
+
 class DiskCachedSource(RemoteSource):
     def __init__(self, objects: Objects, budget: Budget, options: SourceOptions) -> None:
         super().__init__(objects, budget, options)
@@ -44,10 +50,7 @@ class DiskCachedSource(RemoteSource):
                 "cache_dir needs a name for the store that holds in every process; "
                 f"give {type(objects.store.backend).__name__} a url of its own"
             )
-        settings = str(options.cache_dir), options.cache_dir_bytes
-        self._files = runtime.current().shared(
-            (CacheFolder, settings), functools.partial(CacheFolder, *settings)
-        )
+        self._files = cache_folder_of(options)
         self._array, self._keeps_all_indexes = _digest(address, objects.store.prefix), True
         self._longest_index = LONGEST_HEADER + 16 * self._metadata.cells
 

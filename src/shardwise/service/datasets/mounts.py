@@ -7,11 +7,14 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
+from shardwise.concurrency.sharing import SharedFetches
+from shardwise.engine.options import Options
 from shardwise.errors import InvalidArgumentError, NotFoundError
 from shardwise.nodes.finding import node_folder
 from shardwise.service.datasets.confined import ConfinedStore
 from shardwise.service.datasets.memory import Memory
 from shardwise.service.datasets.nodes import OpenNodes
+from shardwise.service.datasets.objects import CachedObjects
 from shardwise.service.protocol.exchange import HTTPError
 from shardwise.traffic.folder import StoreFolder, resolve
 
@@ -68,7 +71,9 @@ def open_stores(
 class Mount:
     """A data set as one worker serves it."""
 
-    def __init__(self, name: str, store: StoreFolder, memory: Memory) -> None:
+    def __init__(self, name: str, store: StoreFolder, memory: Memory, options: Options) -> None:
         self.name, self.store, self.memory = name, store, memory
         self.blocking, self.counts = store.features.blocking, store.channel.counts
-        self.nodes = OpenNodes(store)
+        self.nodes, self.objects = OpenNodes(store, options), CachedObjects(store, options)
+        self.under_way = SharedFetches[Any]()
+        """Work that a second client may wait for, rather than repeat."""

@@ -5,6 +5,7 @@ import re
 import time
 from dataclasses import dataclass
 
+from shardwise.engine.options import Options
 from shardwise.engine.stored_array import StoredArray
 from shardwise.format.documents import Document, own_file
 from shardwise.format.metadata import ArrayMetadata
@@ -22,15 +23,17 @@ _CHUNK_KEY_PART = re.compile(r"(?:c|[0-9]+)(?:\.[0-9]+)*")
 
 @dataclass
 class _Known:
-    document: Document
+    found: Found
     array: StoredArray | None
     """None for a group."""
     asked_at: float
 
 
 class OpenNodes:
-    def __init__(self, store: StoreFolder) -> None:
-        self._store = store
+    def __init__(self, store: StoreFolder, options: Options) -> None:
+        self._store, self._options = store, options
+        self._max_age = 0 if store.features.blocking else options.max_age
+        self._trusted_for = max(TRUSTED_FOR, self._max_age)
         self._known: dict[str, _Known] = {}
         self._asking: dict[str, asyncio.Task[object]] = {}
 
@@ -40,17 +43,23 @@ class OpenNodes:
         return store
 
     async def load(self, path: str) -> tuple[Found | None, StoredArray | None]:
-        """What is stored there now. An array whose metadata is unchanged keeps its indexes."""
+        """What is stored there, or was within `max_age`."""
+        if (known := self._known.get(path)) and time.monotonic() - known.asked_at < self._max_age:
+            return known.found, known.array
+        return await self._load(path)
+
+    async def _load(self, path: str) -> tuple[Found | None, StoredArray | None]:
+        """An array whose metadata is unchanged keeps its indexes."""
         asked_at, store = time.monotonic(), self.folder(path)
         found = await find(store)
         known, array = self._known.pop(path, None), None
         if found is None:
             return None, None
         if found.document["node_type"] == "array":
-            array = known.array if known and _same(known.document, found.document) else None
+            array = known.array if known and _same(known.found.document, found.document) else None
             with naming(store.locate(own_file(found.document))):
-                array = array or StoredArray(store, ArrayMetadata(found.document))
-        self._known[path] = _Known(found.document, array, asked_at)
+                array = array or StoredArray(store, ArrayMetadata(found.document), self._options)
+        self._known[path] = _Known(found, array, asked_at)
         if len(self._known) > MOST_NODES:
             del self._known[next(iter(self._known))]
         return found, array
@@ -58,19 +67,19 @@ class OpenNodes:
     def note(self, path: str, document: Document) -> None:
         """A client was shown this metadata, so its chunks must not follow older one."""
         known = self._known.get(path)
-        if known and known.array and not _same(known.document, document):
+        if known and known.array and not _same(known.found.document, document):
             del self._known[path]
 
     async def _recent(self, path: str) -> StoredArray | None:
         """Requests share one look at the metadata, which is renewed before they have to wait."""
         known = self._known.get(path)
         if self._store.features.blocking and (known is None or known.array is not None):
-            return (await self.load(path))[1]
-        age = time.monotonic() - known.asked_at if known else TRUSTED_FOR
-        if age > TRUSTED_FOR / 2 and path not in self._asking:
-            self._asking[path] = asyncio.create_task(self.load(path))
+            return (await self._load(path))[1]
+        age = time.monotonic() - known.asked_at if known else self._trusted_for
+        if age > self._trusted_for / 2 and path not in self._asking:
+            self._asking[path] = asyncio.create_task(self._load(path))
             self._asking[path].add_done_callback(lambda task: self._asked(path, task))
-        if age >= TRUSTED_FOR:
+        if age >= self._trusted_for:
             await asyncio.shield(self._asking[path])
             known = self._known.get(path)
         return known.array if known else None
@@ -79,6 +88,14 @@ class OpenNodes:
         del self._asking[path]
         if not task.cancelled() and task.exception():
             self._known.pop(path, None)
+
+    def owner_at_hand(self, key: str) -> tuple[StoredArray, str] | None:
+        """As `owner`, for a usual key of an array that is not yet due for another look."""
+        path, c, rest = f"/{key}".rpartition("/c/")
+        known = self._known.get(path[1:]) if c else None
+        if known and known.array and time.monotonic() - known.asked_at < self._max_age / 2:
+            return known.array, f"c/{rest}"
+        return None
 
     async def owner(self, key: str, afresh: bool) -> tuple[StoredArray, str] | None:
         """The array that a key may be a chunk of, and the rest of the key."""
@@ -92,7 +109,7 @@ class OpenNodes:
         for looks, (path, rest) in enumerate(splits if afresh else known or splits):
             if looks == MOST_LOOKS:
                 raise HTTPError(400, f"no array is in the first {looks} folders that could hold it")
-            array = (await self.load(path))[1] if afresh else await self._recent(path)
+            array = (await self._load(path))[1] if afresh else await self._recent(path)
             if array is not None:
                 return array, rest
         return None

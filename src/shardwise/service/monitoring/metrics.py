@@ -17,6 +17,8 @@ _UPSTREAM = {
     "retries": ("upstream_retries_total", "Requests sent again after a failure."),
     "hedges": ("upstream_hedges_total", "Second requests sent because the first was late."),
     "cache_hits": ("index_cache_hits_total", "Shard indexes that did not have to be fetched."),
+    "bytes_from_memory": ("cache_memory_bytes_total", "Stored bytes that memory had."),
+    "bytes_from_disk": ("cache_disk_bytes_total", "Stored bytes that --cache-dir had."),
     "limit": ("upstream_limit", "Requests now allowed in flight to the store."),
 }
 # A route's cells: one for each status, then its bytes, its seconds, and its buckets.

@@ -6,6 +6,7 @@ import hmac
 from aiohttp import web
 
 from shardwise.service.protocol.exchange import HTTPError
+from shardwise.service.protocol.links import Links
 from shardwise.service.settings import Settings
 
 METHODS = "GET, HEAD, OPTIONS"
@@ -25,6 +26,7 @@ _PREFLIGHT = {
 class Access:
     def __init__(self, settings: Settings) -> None:
         self._token = None if settings.token is None else _digest(settings.token)
+        self.links = None if settings.token is None else Links(settings.token)
         freshness = f"max-age={settings.max_age}" if settings.max_age else "no-cache"
         self._common = {
             "Server": "shardwise",

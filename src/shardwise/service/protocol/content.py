@@ -5,6 +5,8 @@ import hashlib
 import secrets
 from collections.abc import Callable
 
+from isal import igzip
+
 from shardwise.concurrency import runtime
 from shardwise.service.protocol.exchange import PIECE, Exchange, HTTPError, Pieces, Response
 from shardwise.service.protocol.ranges import MOST_RANGES, Range
@@ -12,7 +14,8 @@ from shardwise.service.protocol.small_response import SmallResponse
 from shardwise.store.blocking import BufferHandle, Handle
 from shardwise.store.contract import Buffer
 
-BINARY = "application/octet-stream"
+BINARY, JSON = "application/octet-stream", "application/json"
+WORTH_COMPRESSING = 1024  # bytes of JSON
 
 
 class ResponsePlan:
@@ -24,6 +27,8 @@ class ResponsePlan:
         self.status, self.ranges = exchange.asked().decide(size, etag)
         self.headers = {"ETag": etag} if etag else {}
         self.has_body = self.status != 304 and not exchange.head
+        if kind == JSON:
+            self.headers["Vary"] = "Origin, Accept-Encoding"
         if self.status == 304:
             return
         if self.status == 412:
@@ -100,9 +105,19 @@ async def send_bytes(
     exchange: Exchange, data: Buffer, kind: str, headers: dict[str, str] | None = None
 ) -> Response:
     """The ETag is a digest, so all replicas agree on it, and it outlives a shard's rewriting."""
+    compresses = kind == JSON and len(data) >= WORTH_COMPRESSING and exchange.takes_gzip
+    if compresses:
+        headers = (headers or {}) | {"Content-Encoding": "gzip"}
+
+    def prepare() -> BufferHandle:
+        body = igzip.compress(data, 1, mtime=0) if compresses else data
+        return BufferHandle(body, version_of(body, headers))
+
+    handle = prepare() if len(data) <= PIECE else await runtime.current().work(prepare)
+    return await send_handle(exchange, handle, kind, headers)
+
+
+def version_of(data: Buffer, headers: dict[str, str] | None = None) -> str:
     digest = hashlib.sha256(repr(headers).encode())
-    if len(data) <= PIECE:
-        digest.update(data)
-    else:
-        await runtime.current().work(digest.update, data)
-    return await send_handle(exchange, BufferHandle(data, digest.hexdigest()[:32]), kind, headers)
+    digest.update(data)
+    return digest.hexdigest()[:32]

@@ -3,6 +3,9 @@
 import asyncio
 import contextlib
 import json
+import math
+import re
+import time
 from collections.abc import AsyncGenerator, Coroutine
 from typing import TypeAlias
 
@@ -14,6 +17,8 @@ from shardwise.store.contract import Buffer
 
 PIECE = 256 << 10
 CLIENT_SILENCE = 120  # seconds that a client may take nothing
+STALLED = 2.0  # seconds after which such a client gives way to others
+_GZIP = re.compile(r"(?:^|,)\s*gzip\s*(?:,|$|;(?!\s*q=0(?:\.0*)?\s*(?:,|$)))", re.IGNORECASE)
 
 Pieces: TypeAlias = AsyncGenerator[Buffer, None]
 Response: TypeAlias = SmallResponse | web.StreamResponse
@@ -35,14 +40,40 @@ class Exchange:
     """Set once it is too late for an error status."""
     sent = 0
     waits_for_client = False
+    _began_at = _taken_at = 0.0
 
-    def __init__(self, request: web.BaseRequest, headers: dict[str, str], timeout: float) -> None:
-        self.request, self.headers, self._timeout = request, headers, timeout
+    def __init__(
+        self, request: web.BaseRequest, client: str | None, headers: dict[str, str], timeout: float
+    ) -> None:
+        self.request, self.client, self.headers, self._timeout = request, client, headers, timeout
         self.head = request.method == "HEAD"
         self._range = None if self.head else request.headers.get("Range")  # defined for GET alone
 
     def ignore_range(self) -> None:
         self._range = None
+
+    @property
+    def takes_gzip(self) -> bool:
+        """Not with a range or a pinned version, which are of the bytes as they are stored."""
+        headers = self.request.headers
+        is_plain = not (self.head or "Range" in headers or "If-Match" in headers)
+        return is_plain and bool(_GZIP.search(headers.get("Accept-Encoding", "")))
+
+    def seconds_left(self) -> float:
+        """Until the client will have taken its answer. It is 0 unless it is what we wait for."""
+        now, transport = time.monotonic(), self.request.transport
+        if not (self.begun is not None and self.waits_for_client and transport):
+            return 0.0
+        if transport.is_closing() or now - self._began_at < STALLED:
+            return 0.0
+        if now - self._taken_at > STALLED:
+            return math.inf
+        left = (self.begun.content_length or 0) - self.sent
+        return left * (now - self._began_at) / max(1, self.sent)
+
+    def hang_up(self) -> None:
+        if self.request.transport:
+            self.request.transport.abort()
 
     def asked(self) -> Asked:
         headers = self.request.headers
@@ -72,17 +103,17 @@ class Exchange:
     ) -> Response:
         """The headers wait for the first bytes, so that an early failure still gets its status."""
         async with contextlib.aclosing(pieces):
-            first = bytearray()
+            first: Buffer = b""
             async for piece in pieces:
-                first += piece
+                first = b"".join([first, piece]) if first else piece
                 if len(first) > PIECE or (len(first) == PIECE and length != PIECE):
                     break
             else:
                 self._check_length(len(first), length)
-                return self.reply(status, headers, first)
+                return self.reply(status, headers, bytes(first))  # a view may hold much more
             response = web.StreamResponse(status=status, headers=self.headers | headers)
             response.content_length = length
-            self.begun = response
+            self.begun, self._began_at = response, time.monotonic()
             await response.prepare(self.request)
             await self._write(response, first)
             del first
@@ -96,6 +127,7 @@ class Exchange:
         self.waits_for_client = True
         for at in range(0, len(view), PIECE):
             self.deadline.reschedule(now() + CLIENT_SILENCE)
+            self._taken_at = time.monotonic()
             await response.write(piece := view[at : at + PIECE])
             self.sent += len(piece)
             await asyncio.sleep(0)  # a fast client must not keep the loop to itself

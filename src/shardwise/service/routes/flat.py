@@ -1,20 +1,27 @@
 """/flat: the same hierarchy as if unsharded, each inner chunk an object of its own."""
 
+import asyncio
 import contextlib
+import posixpath
 
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import CorruptDataError, MetadataError, NotFoundError
 from shardwise.format import consolidated, documents
+from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.nodes.files import naming, read_file
 from shardwise.plan.tiling import Position
+from shardwise.service.datasets.folders import nodes_below
 from shardwise.service.datasets.mounts import Mount
-from shardwise.service.protocol.content import BINARY, send_bytes
-from shardwise.service.protocol.exchange import Exchange, Response
+from shardwise.service.protocol.content import BINARY, JSON, ResponsePlan, send_bytes, version_of
+from shardwise.service.protocol.exchange import PIECE, Answer, Exchange, Response
 from shardwise.service.protocol.small_response import SmallResponse
 from shardwise.service.routes import raw
 from shardwise.service.routes.gathering import Gatherer
+from shardwise.store.blocking import BufferHandle
+
+CONSOLIDATING = 2.0  # seconds that a group's metadata may wait for that of its members
 
 
 def flatten(document: Document) -> Document:
@@ -36,10 +43,32 @@ def flatten(document: Document) -> Document:
     }
 
 
-async def answer(gatherer: Gatherer, exchange: Exchange, mount: Mount, key: str) -> Response:
+def answer(gatherer: Gatherer, exchange: Exchange, mount: Mount, key: str) -> Answer:
     path, _, name = key.rpartition("/")
     if name == "zarr.json":
-        return await _metadata(exchange, mount, path)
+        return _metadata(exchange, mount, path)
+    if name == ".zmetadata":
+        return _zmetadata(exchange, mount, path)
+    return _at_hand(exchange, mount, key) or _chunk(gatherer, exchange, mount, key.rstrip("/"))
+
+
+def _at_hand(exchange: Exchange, mount: Mount, key: str) -> SmallResponse | None:
+    if (owner := mount.nodes.owner_at_hand(key)) is None:
+        return None
+    array, rest = owner
+    chunk = array.metadata.position(rest)
+    if chunk is None or (data := array.encoded_at_hand(chunk)) is None or len(data) > PIECE:
+        return None
+    _check_length(array, chunk, len(data))
+    return ResponsePlan(exchange, len(data), version_of(data), BINARY).at_once(BufferHandle(data))
+
+
+async def _as_stored(exchange: Exchange, mount: Mount, key: str) -> Response:
+    stored = raw.answer(exchange, mount, key)
+    return stored if isinstance(stored, SmallResponse) else await stored
+
+
+async def _chunk(gatherer: Gatherer, exchange: Exchange, mount: Mount, key: str) -> Response:
     # What remembered metadata cannot explain may be an array that has grown or been replaced.
     for afresh in (False, True):
         if (owner := await mount.nodes.owner(key, afresh)) is None:
@@ -54,7 +83,7 @@ async def answer(gatherer: Gatherer, exchange: Exchange, mount: Mount, key: str)
             if afresh:
                 raise NotFoundError
             continue
-        async with mount.memory.hold(array.metadata.codec.nbytes):
+        async with mount.memory.hold(exchange, array.metadata.codec.nbytes) as lower:
             try:
                 if (data := await gatherer.read(array, chunk)) is not None:
                     _check_length(array, chunk, len(data))
@@ -64,9 +93,9 @@ async def answer(gatherer: Gatherer, exchange: Exchange, mount: Mount, key: str)
                 continue
             if data is None:
                 raise NotFoundError
+            lower(len(data))
             return await send_bytes(exchange, data, BINARY)
-    stored = raw.answer(exchange, mount, key)
-    return stored if isinstance(stored, SmallResponse) else await stored
+    return await _as_stored(exchange, mount, key)
 
 
 def _check_length(array: StoredArray, chunk: Position, length: int) -> None:
@@ -82,5 +111,33 @@ async def _metadata(exchange: Exchange, mount: Mount, path: str) -> Response:
         raise NotFoundError
     mount.nodes.note(path, document)
     with naming(folder.locate("zarr.json")):
-        data = documents.serialize(flatten(documents.check_node(document)))
-    return await send_bytes(exchange, data, "application/json")
+        document = documents.check_node(document)
+        if document["node_type"] == "group" and consolidated.from_group(document) is None:
+            nodes = await _nodes_below(mount, path, 3)
+            document = document if nodes is None else consolidated.into_group(document, nodes)
+        data = documents.serialize(flatten(document))
+    return await send_bytes(exchange, data, JSON)
+
+
+async def _zmetadata(exchange: Exchange, mount: Mount, path: str) -> Response:
+    with contextlib.suppress(NotFoundError):
+        return await _as_stored(exchange, mount, posixpath.join(path, ".zmetadata"))
+    found, array = await mount.nodes.load(path)
+    is_group = found and not array and found.document["zarr_format"] == 2
+    if not (found and is_group) or (nodes := await _nodes_below(mount, path, 2)) is None:
+        raise NotFoundError
+    listed = consolidated.to_zmetadata(nodes | {"": found.document})
+    return await send_bytes(exchange, documents.serialize(listed), JSON)
+
+
+async def _nodes_below(mount: Mount, path: str, zarr_format: int) -> Nodes | None:
+    """Without them, a client lists the group instead."""
+
+    async def walk() -> Nodes | None:
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(CONSOLIDATING):
+                return await nodes_below(mount.nodes, path, zarr_format)
+        return None
+
+    nodes: Nodes | None = await mount.under_way.get((path, zarr_format), walk, fresh=True)
+    return nodes

@@ -35,9 +35,8 @@ def check(name: str, shape: tuple[int, ...], dtype: DType) -> int:
             "format=png needs real numbers of shape (rows, columns) or (rows, columns, 3 or 4), "
             f"not {dtype} of shape {shape}",
         )
-    return (9 if is_low_precision(dtype) else 2) * math.prod(
-        shape
-    ) * dtype.itemsize + count * _SCRATCH.get(name, 0)
+    copies = 9 if is_low_precision(dtype) else 2
+    return copies * math.prod(shape) * dtype.itemsize + count * _SCRATCH.get(name, 0)
 
 
 def encode(name: str, values: Array, contrast: Contrast) -> Buffer:

@@ -1,6 +1,7 @@
 """Requests for neighbouring chunks of a shard that come together become one read."""
 
 import asyncio
+from typing import Any
 
 from shardwise.engine.stored_array import StoredArray
 from shardwise.plan.tiling import Position
@@ -25,10 +26,13 @@ class Gatherer:
 
     def __init__(self) -> None:
         self._open: dict[_Area, _Gathering] = {}
+        self._under_way: dict[tuple[StoredArray, Position], asyncio.Task[Any]] = {}
 
     async def read(self, array: StoredArray, chunk: Position) -> Buffer | None:
         if array.store.features.blocking:
             return (await array.read_encoded([chunk]))[0]
+        if earlier := self._under_way.get((array, chunk)):
+            await asyncio.wait([earlier])  # after which the cache has it, and it is only checked
         area = array, array.metadata.find_chunk(chunk)[0], tuple(c // NEAR for c in chunk)
         if (batch := self._open.get(area)) is None:
             batch = self._open[area] = _Gathering()
@@ -48,6 +52,14 @@ class Gatherer:
         await asyncio.sleep(WINDOW)
         del self._open[area]
         chunks = [*batch.chunks]
-        found = await area[0].read_encoded(chunks)
+        array = area[0]
+        is_cached = array.options.cache_bytes or array.options.cache_dir
+        ours = {(array, chunk) for chunk in chunks if is_cached} - self._under_way.keys()
+        self._under_way |= dict.fromkeys(ours, batch.task)
+        try:
+            found = await array.read_encoded(chunks)
+        finally:
+            for name in ours:
+                del self._under_way[name]
         # Copies, since a view would keep the whole merged range alive for one slow client.
         return {c: None if data is None else bytes(data) for c, data in zip(chunks, found)}

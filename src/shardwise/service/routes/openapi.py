@@ -4,6 +4,7 @@ from importlib.metadata import version
 from typing import Any
 
 from shardwise.service.protocol.content import BINARY
+from shardwise.service.protocol.links import USUAL_SECONDS
 from shardwise.service.routes.formats import MEDIA_TYPES
 
 _CONDITIONS = ("Range", "If-Match", "If-None-Match", "If-Range")
@@ -15,7 +16,7 @@ _CONDITIONAL = {
 }
 _FAILURES = {
     "400": "A bad key, selection or parameter, or one past a limit",
-    "403": "A symbolic link leads outside the data set",
+    "403": "A symbolic link leads outside the data set, or a shared prefix is not valid",
     "404": "Not stored",
     "502": "The store failed, or its data is damaged",
     "503": "Too many requests; see Retry-After",
@@ -58,6 +59,10 @@ def describe() -> dict[str, Any]:
         _parameter("query", "range", "For png: the values of black and white, or 'auto'"),
         *conditions,
     ]
+    expires = _parameter(
+        "query", "expires", "Seconds from now", type="integer", default=USUAL_SECONDS
+    )
+    bad = {"400": "A bad path or time", "404": "No data set has that name"}
     formats = [*dict.fromkeys(MEDIA_TYPES.values())]
     return {
         "openapi": "3.1.0",
@@ -71,9 +76,15 @@ def describe() -> dict[str, Any]:
             "/slice/{name}/{path}": _route(
                 "Values in a group", formats, [name, path, *query], objects
             ),
+            "/share/{name}": _route("A prefix that needs no token", json, [name, expires], bad),
+            "/share/{name}/{path}": _route(
+                "The same, for a path", json, [name, path, expires], bad
+            ),
             "/": _route("A page to browse the data sets", ["text/html"], public=True),
             "/healthz": _route("Liveness", json, public=True),
-            "/readyz": _route("Readiness", json, [], {"503": "A store has not answered yet"}, True),
+            "/readyz": _route(
+                "Readiness", json, [], {"503": "A store is unreached or empty"}, True
+            ),
             "/metrics": _route("Prometheus metrics", ["text/plain"]),
             "/openapi.json": _route("This description", json),
         },

@@ -1,15 +1,29 @@
-"""The page at /, with a policy that lets it run its own script and style, and nothing else."""
+"""The page at / and its files, with a policy that lets it load nothing but those."""
 
-import base64
 import hashlib
-import re
 from importlib import resources
 
-HTML = resources.files(__package__).joinpath("page.html").read_text("utf-8").encode()
+from shardwise.service.protocol.content import ResponsePlan
+from shardwise.service.protocol.exchange import Exchange
+from shardwise.service.protocol.small_response import SmallResponse
 
-_POLICY = "default-src 'none'; connect-src 'self'; img-src blob: data:; frame-ancestors 'none'"
-_INLINE = "".join(
-    f"; {tag.decode()}-src 'sha256-{base64.b64encode(hashlib.sha256(text).digest()).decode()}'"
-    for tag, text in re.findall(rb"<(script|style)>(.*?)</\1>", HTML, re.DOTALL)
-)
-HEADERS = {"Content-Type": "text/html; charset=utf-8", "Content-Security-Policy": _POLICY + _INLINE}
+_KINDS = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
+_HEADERS = {
+    "Content-Security-Policy": "default-src 'none'; script-src 'self'; style-src 'self'; "
+    "connect-src 'self'; img-src data:; frame-ancestors 'none'; base-uri 'none'",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+FILES = {
+    "/" if file.name == "index.html" else f"/page/{file.name}": (kind, file.read_bytes())
+    for file in resources.files("shardwise.service").joinpath("page").iterdir()
+    if (kind := _KINDS.get(file.name.rpartition(".")[2]))
+}
+
+
+def answer(exchange: Exchange, path: str) -> SmallResponse:
+    kind, data = FILES[path]
+    exchange.ignore_range()
+    version = hashlib.sha256(data).hexdigest()[:32]
+    plan = ResponsePlan(exchange, len(data), version, f"{kind}; charset=utf-8")
+    return exchange.reply(plan.status, plan.headers | _HEADERS, data * (plan.status == 200))

@@ -4,30 +4,84 @@ import contextlib
 
 from shardwise.errors import ConflictError, NotFoundError
 from shardwise.format.documents import METADATA_NAMES
+from shardwise.format.limits import METADATA_BYTES
 from shardwise.service.datasets.mounts import Mount
-from shardwise.service.protocol.content import BINARY, ResponsePlan, send_handle
+from shardwise.service.datasets.objects import WHOLE
+from shardwise.service.protocol.content import (
+    BINARY,
+    JSON,
+    WORTH_COMPRESSING,
+    ResponsePlan,
+    send_bytes,
+    send_handle,
+)
 from shardwise.service.protocol.exchange import Answer, Exchange, Pieces, Response
 from shardwise.service.protocol.ranges import BEYOND, Range, Spec
+from shardwise.service.protocol.small_response import SmallResponse
+from shardwise.service.routes import listing
 from shardwise.store.blocking import Handle
 from shardwise.store.contract import Buffer, ObjectInfo, Reply
+from shardwise.store.remote import HeldReply
 from shardwise.traffic.batching import PINNED_ATTEMPTS, fetch_ranges
 
 LARGEST_BATCH = 8 << 20  # of ranges fetched together; more are streamed one after another
 
 
 def answer(exchange: Exchange, mount: Mount, key: str) -> Answer:
-    if not key:
-        raise NotFoundError
+    if not key or key.endswith("/"):
+        return listing.answer(exchange, mount, key.removesuffix("/"))
     # Never a type that a browser would run: the objects are not ours.
-    kind = "application/json" if key.endswith(METADATA_NAMES) else BINARY
+    kind = JSON if key.endswith(METADATA_NAMES) else BINARY
+    if kind == JSON and exchange.takes_gzip:
+        return _compressed(exchange, mount, key)
     if not mount.blocking:
-        return _from_afar(exchange, mount, key, kind)
-    handle = _open(mount, key)
+        return _at_hand(exchange, mount, key, kind) or _object_or_folder(exchange, mount, key, kind)
+    try:
+        handle = _open(mount, key)
+    except NotFoundError:
+        if listing.may_be_folder(exchange, key):
+            return listing.answer(exchange, mount, key)
+        raise
     try:
         response = ResponsePlan(exchange, handle.size, handle.version, kind).at_once(handle)
     finally:
         handle.close()
     return _from_disk(exchange, mount, key, kind) if response is None else response
+
+
+def _at_hand(exchange: Exchange, mount: Mount, key: str, kind: str) -> SmallResponse | None:
+    specs = exchange.asked().specs
+    if specs is not None and (len(specs) != 1 or "If-Range" in exchange.request.headers):
+        return None
+    if (kept := mount.objects.at_hand(key, specs[0] if specs else WHOLE)) is None:
+        return None
+    response = ResponsePlan(exchange, *kept.info, kind).at_once(kept.handle())
+    mount.counts.bytes_from_memory += exchange.sent
+    return response
+
+
+async def _compressed(exchange: Exchange, mount: Mount, key: str) -> Response:
+    if mount.blocking:
+        with _open(mount, key) as file:
+            if not WORTH_COMPRESSING <= file.size <= METADATA_BYTES:
+                return await send_handle(exchange, file, JSON)
+            async with mount.memory.hold(exchange, file.size):
+                return await send_bytes(exchange, file.read(0, file.size), JSON)
+    with contextlib.closing(await mount.objects.read(key, WHOLE, mount.memory.has_room)) as reply:
+        if not WORTH_COMPRESSING <= (size := reply.info.size or 0) <= METADATA_BYTES:
+            plan = ResponsePlan(exchange, *reply.info, JSON)
+            return plan.at_once() or await plan.send(lambda _: _pieces(reply))
+        async with mount.memory.hold(exchange, size):
+            return await send_bytes(exchange, await reply.read(), JSON)
+
+
+async def _object_or_folder(exchange: Exchange, mount: Mount, key: str, kind: str) -> Response:
+    try:
+        return await _from_afar(exchange, mount, key, kind)
+    except NotFoundError:
+        if exchange.begun is not None or not listing.may_be_folder(exchange, key):
+            raise
+    return await listing.answer(exchange, mount, key)
 
 
 def _open(mount: Mount, key: str) -> Handle:
@@ -48,6 +102,7 @@ async def _from_afar(exchange: Exchange, mount: Mount, key: str, kind: str) -> R
         try:
             return await _attempt(exchange, mount, key, kind)
         except ConflictError:
+            mount.objects.forget(key)
             if exchange.begun is not None:
                 raise
     # Writers keep winning. The whole object is one request, and a server may always ignore Range.
@@ -61,16 +116,17 @@ async def _attempt(exchange: Exchange, mount: Mount, key: str, kind: str) -> Res
     specs: list[Spec] = [(0, None)] if asked.specs is None else asked.specs
     single = len(specs) == 1 and specs[0][0] < BEYOND
     if exchange.head or not single or asked.if_none_match is not None:
-        info = await store.head(key)
+        info = await mount.objects.head(key)
         plan = ResponsePlan(exchange, info.size, info.version, kind)
         if (response := plan.at_once()) is not None:
             return response
         if len(plan.ranges) > 1:
-            return await _send_many(mount, key, plan, info)
+            return await _send_many(exchange, mount, key, plan, info)
         specs = [plan.ranges[0] if plan.ranges else (0, None)]
     start, stop = specs[0]
     stop = None if stop is None or stop >= BEYOND else stop
-    with contextlib.closing(await store.read(key, max(start, 1 - BEYOND), stop)) as reply:
+    spec = max(start, 1 - BEYOND), stop
+    with contextlib.closing(await mount.objects.read(key, spec, mount.memory.has_room)) as reply:
         plan = ResponsePlan(exchange, reply.info.size, reply.info.version, kind)
         if (response := plan.at_once()) is not None:
             return response
@@ -80,6 +136,9 @@ async def _attempt(exchange: Exchange, mount: Mount, key: str, kind: str) -> Res
         else:
             got = reply.start, min(stop or BEYOND, reply.info.size)
             fits = (plan.ranges or [(0, reply.info.size)]) == [got]
+        if fits and isinstance(reply, HeldReply):
+            async with mount.memory.hold(exchange, len(range(reply.info.size or 0)[start:stop])):
+                return await plan.send(lambda _: _pieces(reply))
         if fits:
             return await plan.send(lambda _: _pieces(reply))
     if plan.ranges or whole:
@@ -94,7 +153,9 @@ async def _pieces(reply: Reply) -> Pieces:
             yield piece
 
 
-async def _send_many(mount: Mount, key: str, plan: ResponsePlan, info: ObjectInfo) -> Response:
+async def _send_many(
+    exchange: Exchange, mount: Mount, key: str, plan: ResponsePlan, info: ObjectInfo
+) -> Response:
     fetched: dict[Range, Buffer] = {}
 
     async def read(part: Range | None) -> Pieces:
@@ -109,7 +170,7 @@ async def _send_many(mount: Mount, key: str, plan: ResponsePlan, info: ObjectInf
 
     if (total := sum(stop - start for start, stop in plan.ranges)) > LARGEST_BATCH:
         return await plan.send(read)
-    async with mount.memory.hold(total):
+    async with mount.memory.hold(exchange, total):
         found = await fetch_ranges(mount.store.channel, mount.store.folder + key, plan.ranges, info)
         fetched = dict(zip(plan.ranges, found))
         return await plan.send(read)

@@ -2,8 +2,13 @@
 
 import json
 import math
+from collections.abc import Hashable
+from typing import Any
+
+import numpy as np
 
 from shardwise.concurrency import runtime
+from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import InvalidArgumentError, NotFoundError
 from shardwise.format import dtypes, limits
 from shardwise.format.metadata import ArrayMetadata
@@ -27,8 +32,21 @@ async def answer(largest: int, exchange: Exchange, mount: Mount, path: str) -> R
     if (name := query.get("format", "npy").strip().lower()) not in formats.MEDIA_TYPES:
         raise HTTPError(400, f"format must be one of {', '.join(formats.MEDIA_TYPES)}")
     contrast = _contrast(query.get("range"), name)
+    array, chosen = await choose(largest, mount, path, query.get("select", ""))
+    memory = formats.check(name, chosen.shape, dtype := array.metadata.dtype)
+    async with mount.memory.hold(exchange, memory) as lower:
+        values = await read(mount, array, chosen)
+        data = await runtime.current().work(formats.encode, name, values, contrast)
+        del values
+        lower(len(data))
+        headers = {"X-Shape": ",".join(map(str, chosen.shape)), "X-Dtype": _spelled(dtype)}
+        return await send_bytes(exchange, data, formats.MEDIA_TYPES[name], headers)
+
+
+async def choose(largest: int, mount: Mount, path: str, text: str) -> tuple[StoredArray, Selection]:
+    """Refuses a selection that is wrong, or past a limit."""
     try:
-        index = parse_selection(query.get("select", ""))
+        index = parse_selection(text)
     except InvalidArgumentError as error:
         raise HTTPError(400, str(error)) from None
     found, array = await mount.nodes.load(path)
@@ -36,22 +54,34 @@ async def answer(largest: int, exchange: Exchange, mount: Mount, path: str) -> R
         raise NotFoundError
     if array is None:
         raise HTTPError(400, "this is a group; add the path of one of its arrays")
-    metadata = array.metadata
     try:
-        chosen = select(index, metadata.shape)
+        chosen = select(index, array.metadata.shape)
     except (IndexError, OverflowError) as error:
         raise HTTPError(400, str(error)) from None
-    _check_limits(metadata, chosen, largest)
-    async with mount.memory.hold(formats.check(name, chosen.shape, metadata.dtype)):
-        values, wanted = allocate(chosen, metadata.dtype, None)
+    _check_limits(array.metadata, chosen, largest)
+    return array, chosen
+
+
+async def read(mount: Mount, array: StoredArray, chosen: Selection) -> dtypes.Array:
+    """If another is reading the same chunks, this waits and then finds them in the cache."""
+    values, wanted = allocate(chosen, array.metadata.dtype, None)
+
+    async def read_once() -> None:
         await array.read(wanted)
-        data = await runtime.current().work(formats.encode, name, values, contrast)
-        del values, wanted
-        headers = {
-            "X-Shape": ",".join(map(str, chosen.shape)),
-            "X-Dtype": _spelled(metadata.dtype),
-        }
-        return await send_bytes(exchange, data, formats.MEDIA_TYPES[name], headers)
+        wanted.clear()
+
+    if wanted and not mount.blocking and (array.options.cache_bytes or array.options.cache_dir):
+        chunks = tuple(map(_chunks_along, chosen.picks, array.metadata.chunks))
+        await mount.under_way.get((array, chunks), read_once)
+    if wanted:
+        await read_once()
+    return values
+
+
+def _chunks_along(pick: Any, side: int) -> Hashable:
+    if isinstance(pick, range):
+        return pick[0] // side, pick[-1] // side, max(abs(pick.step), side)
+    return np.asarray(pick).tobytes()
 
 
 def _spelled(dtype: dtypes.DType) -> str:

@@ -1,0 +1,30 @@
+"""Whether a data set is worth sending clients to."""
+
+import contextlib
+
+from shardwise.errors import AccessDeniedError, NotFoundError, NotListableError
+from shardwise.service.datasets.folders import names_in
+from shardwise.service.protocol.exchange import HTTPError
+from shardwise.store.contract import ExplainedDenialError
+from shardwise.traffic.folder import StoreFolder
+
+
+async def check_holds_something(store: StoreFolder) -> None:
+    """Raises unless it does, or the store answers and there is no way to tell."""
+    denial = None
+    for name in "zarr.json", ".zgroup", ".zarray", ".zmetadata":
+        try:
+            with contextlib.suppress(NotFoundError, HTTPError):
+                return (await store.read(name, 0, 1)).close()
+        except ExplainedDenialError:
+            raise
+        except AccessDeniedError as error:  # to a role that may not list, an absent key is so
+            denial = error
+    try:
+        names = await names_in(store, 0)
+    except (AccessDeniedError, NotListableError):
+        if denial:
+            raise denial from None
+        return
+    if not names:
+        raise NotFoundError(f"{store.url}: holds nothing; is its name mistyped?")

@@ -1,0 +1,40 @@
+// Names and attributes come from the data, so they only ever become text nodes.
+
+export const $ = id => document.getElementById(id);
+
+export function element(tag, properties = {}, ...children) {
+  const made = Object.assign(document.createElement(tag), properties);
+  made.append(...children.filter(child => child !== null && child !== undefined && child !== false));
+  return made;
+}
+
+export function report(error) {
+  if (error?.name === "AbortError") return;
+  $("problem").textContent = error?.message ?? "";
+  $("problem").hidden = !error?.message;
+}
+
+export const clamp = (number, least, most) => Math.min(Math.max(number, least), most);
+
+export const product = numbers => numbers.reduce((one, other) => one * other, 1);
+
+/** With the digits that a float32 needs, if that is what it was, and no more. */
+export function digits(number) {
+  if (Math.fround(number) !== number || !Number.isFinite(number)) return String(number);
+  for (let count = Number.isSafeInteger(number) ? 17 : 1; ; count++) {
+    const short = Number(number.toPrecision(count));
+    if (Math.fround(short) === number) return String(short);
+  }
+}
+
+/** The least and the greatest finite value of some arrays, or null. */
+export function extent(arrays) {
+  let low = Infinity, high = -Infinity;
+  for (const values of arrays) {
+    for (const value of values) {
+      if (value < low && value > -Infinity) low = value;
+      if (value > high && value < Infinity) high = value;
+    }
+  }
+  return low <= high ? [low, high] : null;
+}

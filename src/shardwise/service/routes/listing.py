@@ -1,0 +1,56 @@
+"""A folder as a page of links, which is how fsspec, and so zarr-python, lists a web host."""
+
+import html
+import posixpath
+import re
+from urllib.parse import quote
+
+from shardwise.errors import AccessDeniedError, NotFoundError, NotListableError
+from shardwise.format.documents import METADATA_NAMES
+from shardwise.service.datasets.folders import MOST_NAMES, names_in
+from shardwise.service.datasets.mounts import Mount
+from shardwise.service.protocol.content import send_bytes
+from shardwise.service.protocol.exchange import Exchange, HTTPError, Response
+
+_HEADERS = {"Content-Security-Policy": "default-src 'none'", "Referrer-Policy": "no-referrer"}
+# A plate's "A/1/0" is a group, but these are absent chunks, which must not each cost a listing.
+_LIKE_A_CHUNK = re.compile(r"(^|/)(c([./][0-9]+)+|[0-9]+(\.[0-9]+)+|[0-9]+(/[0-9]+){2,})$")
+
+
+def may_be_folder(exchange: Exchange, key: str) -> bool:
+    """Of a key that is no object. fsspec asks for a folder without its slash."""
+    is_file = _LIKE_A_CHUNK.search(key) or key.endswith(METADATA_NAMES)
+    return not is_file and "Range" not in exchange.request.headers
+
+
+async def answer(exchange: Exchange, mount: Mount, path: str) -> Response:
+    try:
+        names = await names_in(mount.nodes.folder(path))
+    except (AccessDeniedError, NotListableError):
+        names = await _named_in_metadata(mount, path)
+    if not names:
+        raise NotFoundError
+    if len(names) > MOST_NAMES:
+        raise HTTPError(400, f"the folder holds more than the {MOST_NAMES:,} names that are listed")
+    own = exchange.request.rel_url.raw_path.rpartition("/")[2]
+    lines = ["<!doctype html>", *[f'<base href="./{html.escape(own)}/">'] * bool(own)]
+    lines += [f'<a href="{_link(name)}">{html.escape(name)}</a><br>' for name in sorted(names)]
+    page = "\n".join(lines).encode(errors="replace")
+    return await send_bytes(exchange, page, "text/html; charset=utf-8", _HEADERS)
+
+
+async def _named_in_metadata(mount: Mount, path: str) -> list[str]:
+    """To a client, a group that is not found to have members has none."""
+    is_numbered = posixpath.basename(path).isdecimal()
+    found = None if is_numbered else (await mount.nodes.load(path))[0]
+    if not found or found.document["node_type"] != "group":
+        return []
+    if found.nodes is None:
+        raise HTTPError(502, "the store cannot be listed, so consolidate this group's metadata")
+    return [f"{name}/" for name in found.nodes if "/" not in name]
+
+
+def _link(name: str) -> str:
+    """Clients take a link's text for the name, so no more is escaped than must be."""
+    link = re.sub(r"""["'<>&#?%\\\x00-\x1f]|^ """, lambda match: quote(match[0]), name)
+    return f"./{link}" if ":" in name or name.startswith("http") else link

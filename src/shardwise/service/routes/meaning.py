@@ -1,0 +1,95 @@
+"""What an array's values stand for, by the CF conventions that xarray reads: gaps, scale, dates."""
+
+import base64
+import contextlib
+import struct
+from typing import Any
+
+import numpy as np
+
+from shardwise.format import dtypes
+from shardwise.format.dtypes import Array
+from shardwise.format.metadata import ArrayMetadata
+from shardwise.service.routes.calendars import Calendar
+
+LONGEST_TEXT = 500
+
+
+class Meaning:
+    def __init__(self, metadata: ArrayMetadata) -> None:
+        attributes, dtype = metadata.document.get("attributes") or {}, metadata.dtype
+        self._kind = kind = dtypes.kind_of(dtype)
+        names = metadata.dimension_names or attributes.get("_ARRAY_DIMENSIONS")
+        fits = isinstance(names, list | tuple) and len(names) == len(metadata.shape)
+        self.names = [name and str(name) for name in names or ()] if fits else None
+        self._gaps = _numbers(attributes.get("_FillValue")) + _numbers(
+            attributes.get("missing_value")
+        )
+        # In Zarr v2, xarray keeps its mask in the fill value.
+        is_variable = metadata.zarr_format == 2 and self.names is not None
+        if is_variable and metadata.document.get("fill_value") is not None and kind in "iuf":
+            self._gaps += [dtypes.widened(metadata.fill).item()]
+        self._scale = [*_numbers(attributes.get("scale_factor")), 1][0]
+        self._offset = [*_numbers(attributes.get("add_offset")), 0][0]
+        self._is_scaled = (self._scale, self._offset) != (1, 0)
+        units = attributes.get("units", attributes.get("unit"))
+        self.units = units if isinstance(units, str) else None
+        self._calendar = None
+        if self.units and kind in "iuf":
+            self._calendar = Calendar.of(self.units, attributes.get("calendar"))
+        self.has_numbers = kind in "biufc" and not (self._calendar and len(metadata.shape) < 2)
+        is_wide = kind in "iu" and dtype.itemsize == 8
+        self.numbers_are_exact = not (is_wide or kind == "c" or self._calendar)
+
+    def _is_gap(self, values: Array) -> Array:
+        gaps = np.zeros(values.shape, bool)
+        with np.errstate(all="ignore"):
+            for gap in self._gaps if self._kind in "iuf" else ():
+                with contextlib.suppress(OverflowError):
+                    gaps |= values == gap  # in the values' own precision
+        return gaps
+
+    def numbers(self, values: Array) -> Array:
+        """In a type that a browser has, with NaN for a gap. Complex ones give their magnitude."""
+        values = dtypes.widened(values)
+        gaps = self._is_gap(values)
+        with np.errstate(all="ignore"):
+            if self._kind in "bc":
+                values = np.abs(values) if self._kind == "c" else values.view(np.uint8)
+            if self._is_scaled:
+                # No more digits than so narrow a type can mean.
+                kind = np.float32 if values.itemsize <= 2 or values.dtype == "f4" else np.float64
+                values = (values.astype(np.float64) * self._scale + self._offset).astype(kind)
+            if gaps.any() or values.dtype == np.float16 or values.itemsize >= 8:
+                values = values.astype(np.promote_types(values.dtype, np.float32))
+                values[gaps] = np.nan
+        return np.asarray(values, values.dtype.newbyteorder("<"))
+
+    def texts(self, values: Array) -> list[str | None]:
+        """In C order, with None for a gap."""
+        values = dtypes.widened(values).ravel()
+        gaps = self._is_gap(values)
+        if self._kind in "iuf" and self._is_scaled:
+            values = self.numbers(values)
+        if self._kind in "fMm":
+            gaps |= np.isnan(values)
+        return [None if gap else self._text(value) for value, gap in zip(values, gaps)]
+
+    def _text(self, value: Any) -> str:
+        if self._calendar:
+            return self._calendar.date(value.item()) or f"{value} {self.units}"
+        if isinstance(value, np.datetime64):
+            return str(np.datetime_as_string(value, "auto")).replace("T", " ")
+        text = repr(bytes(value)) if isinstance(value, bytes) else str(value)
+        return text if len(text) <= LONGEST_TEXT else text[:LONGEST_TEXT] + "…"
+
+
+def _numbers(value: object) -> list[int | float]:
+    """Of an attribute. xarray spells a float of Zarr v3 as its eight bytes in base64."""
+    if isinstance(value, list):
+        return [number for item in value[:8] for number in _numbers(item)]
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, struct.error):
+            packed = len(value) == 12 and value.endswith("=")
+            return [struct.unpack("<d", base64.b64decode(value))[0] if packed else float(value)]
+    return [value] if isinstance(value, int | float) and abs(value) < 1.8e308 else []
