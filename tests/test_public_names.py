@@ -30,6 +30,15 @@ ADDED_SINCE_THE_RELEASE = {
     "shardwise convert --labels default=False",
     "shardwise convert --levels VALUE default=None",
     "shardwise verify --against VALUE default=None",
+    "shardwise serve --cache-bytes VALUE default='256MiB' $SHARDWISE_CACHE_BYTES",
+    "shardwise serve --cache-dir VALUE default=None $SHARDWISE_CACHE_DIR",
+    "shardwise serve --cache-dir-bytes VALUE default='10GiB' $SHARDWISE_CACHE_DIR_BYTES",
+    "shardwise serve --trusted-proxy VALUE default=None repeated $SHARDWISE_TRUSTED_PROXY",
+    *(
+        f"GET/HEAD /share/{{name}}{path}{query}"
+        for path in ("", "/{path}")
+        for query in ("", "?expires default=86400")
+    ),
     "Array.refresh(self)",
     "Group.__delitem__",
     "aio.Group.delitem(self, path) async",

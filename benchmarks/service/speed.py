@@ -1,19 +1,21 @@
 """The service under wrk on loopback, beside nginx and aiohttp's static file handler.
 
-    python -m benchmarks.service.speed [--seconds 3] [--rounds 3] [raw] [flat]
+    python -m benchmarks.service.speed [--seconds 3] [--rounds 3] [raw] [flat] [planes]
 
 Needs wrk and nginx. Each server has one worker and, unless its row says so, no access log. The
-rounds take turns among the servers, and the table has each one's median round.
+rounds take turns among the servers, and the table has each one's median round. Caches are warm.
 """
 
 import argparse
 import contextlib
+import getpass
 import re
 import socket
 import subprocess
 import sys
 import tempfile
 import urllib.request
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
@@ -33,16 +35,22 @@ loop = uvloop.new_event_loop()
 web.run_app(app, host="127.0.0.1", port=int(sys.argv[2]), access_log=None, print=None, loop=loop)
 """
 NGINX = """
-daemon off; master_process off; pid {home}/pid; events {{}}
+daemon off; master_process off; user {user}; pid {home}/pid; events {{}}
 http {{
     access_log off; sendfile on; tcp_nopush on; keepalive_requests 1000000;
     upstream far {{ server 127.0.0.1:{upstream}; keepalive 128; }}
+    proxy_cache_path {home}/cache keys_zone=kept:8m use_temp_path=off;
     server {{
         listen 127.0.0.1:{port};
         location /raw/a/ {{ alias {folder}/; }}
         location /raw/far/ {{
             proxy_pass http://far/data/; proxy_http_version 1.1; proxy_set_header Connection "";
             proxy_buffering off; proxy_buffer_size 128k; proxy_buffers 4 128k;
+        }}
+        location /raw/kept/ {{
+            proxy_pass http://far/data/; proxy_http_version 1.1; proxy_set_header Connection "";
+            slice 1m; proxy_set_header Range $slice_range; proxy_cache_key $uri$slice_range;
+            proxy_cache kept; proxy_cache_valid 206 1h; proxy_cache_lock on;
         }}
     }}
 }}
@@ -88,14 +96,41 @@ def wrk(home, port, path, seconds, connections):
     return figures
 
 
+def check_and_warm(port, path, values):
+    def ask(n):
+        flat, start = path.endswith("/"), n * CHUNK
+        headers = {} if flat else {"Range": f"bytes={start}-{start + CHUNK - 1}"}
+        url = f"http://127.0.0.1:{port}{path}{str(n) * flat}"
+        with urllib.request.urlopen(urllib.request.Request(url, None, headers)) as response:
+            assert response.read() == values[start : start + CHUNK].tobytes()
+
+    with ThreadPoolExecutor(32) as pool:
+        list(pool.map(ask, range(CHUNKS)))
+
+
+def neighbouring_planes(home):
+    """What the store sends for ten planes of 0.5 MB in a row, of a volume in the default layout."""
+    values = np.random.default_rng(0).integers(0, 4096, (128, 512, 512), "u2")
+    shardwise.create_array(home / "volume", data=values)
+    print("\n| Ten neighbouring planes | Requests | MB |\n| --- | ---: | ---: |")
+    with servers.simulated(home / "volume") as upstream:
+        servers.set_link(upstream, {"first_byte": 0.03})
+        env = s3_environment(f"http://127.0.0.1:{upstream}")
+        for flag in "--cache-bytes=0", "--max-age=0", "--max-age=60":
+            with Running("far=s3://data", flag, env=env) as service:
+                for z in range(10):
+                    got = service.get(f"/slice/far?select={z}&format=raw")
+                    assert got.body == values[z].tobytes()
+                requests, size = (
+                    service.metric(f'upstream_{what}_total{{mount="far"}}')
+                    for what in ("requests", "bytes")
+                )
+            print(f"| `{flag}` | {requests:.0f} | {size / 1e6:.0f} |", flush=True)
+
+
 def compare(title, contestants, values, home, options, connections):
-    for port, path in contestants.values():
-        flat = path.endswith("/")
-        headers = {} if flat else {"Range": f"bytes={5 * CHUNK}-{6 * CHUNK - 1}"}
-        request = urllib.request.Request(
-            f"http://127.0.0.1:{port}{path}{'5' * flat}", None, headers
-        )
-        assert urllib.request.urlopen(request).read() == values[5 * CHUNK : 6 * CHUNK].tobytes()
+    for target in contestants.values():
+        check_and_warm(*target, values)
     rounds = {name: [] for name in contestants}
     for _ in range(options.rounds):
         for name, target in contestants.items():
@@ -110,7 +145,7 @@ def compare(title, contestants, values, home, options, connections):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("tables", nargs="*", default=["raw", "flat"])
+    parser.add_argument("tables", nargs="*", default=["raw", "flat", "planes"])
     parser.add_argument("--seconds", type=int, default=3)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
@@ -124,14 +159,15 @@ def main():
         servers.set_link(upstream, {"first_byte": 0.03})
 
         def nginx_command(port):
-            settings = NGINX.format(home=home, folder=folder, port=port, upstream=upstream)
+            places = {"home": home, "folder": folder, "port": port, "upstream": upstream}
+            settings = NGINX.format(user=getpass.getuser(), **places)
             (home / "nginx.conf").write_text(settings)
             return ["nginx", "-e", "stderr", "-c", home / "nginx.conf"]
 
         env = s3_environment(f"http://127.0.0.1:{upstream}")
-        ours = enter(Running(folder, "far=s3://data", "--no-access-log", env=env)).port
         nginx = enter(started(nginx_command))
         if "raw" in options.tables:
+            ours = enter(Running(folder, "--no-access-log")).port
             static = enter(started(lambda port: [sys.executable, "-c", STATIC, folder, str(port)]))
             ports = {"aiohttp's static handler": static, "shardwise /raw": ours}
             ports |= {"shardwise /raw, with its access log": enter(Running(folder)).port}
@@ -142,10 +178,15 @@ def main():
         if "flat" in options.tables:
             far = {
                 "nginx, passing ranges on": (nginx, "/raw/far/c/0"),
-                "shardwise /raw": (ours, "/raw/far/c/0"),
-                "shardwise /flat": (ours, "/flat/far/c/"),
+                "nginx, with its cache": (nginx, "/raw/kept/c/0"),
             }
+            for flag in "--max-age=3600", "--max-age=0", "--cache-bytes=0":
+                port = enter(Running("far=s3://data", "--no-access-log", flag, env=env)).port
+                far[f"shardwise /raw {flag}"] = port, "/raw/far/c/0"
+                far[f"shardwise /flat {flag}"] = port, "/flat/far/c/"
             compare("S3 at 30 ms", far, values, home, options, 32)
+        if "planes" in options.tables:
+            neighbouring_planes(home)
 
 
 if __name__ == "__main__":

@@ -17,6 +17,7 @@ from tests.support import steady
 from tests.support.server import Server
 
 ORIGIN = "https://viewer.example"
+STEADY = sys.executable, steady.__file__, "serve"
 
 
 def need(found, what):
@@ -72,10 +73,9 @@ def _shared(tmp_path_factory):
     upstream, root = Server(), tmp_path_factory.mktemp("served")
     mounts = f"disk={root}", f"s3={upstream.s3()[0]}", f"web={upstream.http()[0]}"
     flags = "--cors", "HTTPS://Viewer.example:443/"
-    command = sys.executable, steady.__file__, "serve"
     try:
         with Running(
-            *mounts, *flags, command=command, env=s3_environment(upstream.address)
+            *mounts, *flags, command=STEADY, env=s3_environment(upstream.address)
         ) as service:
             yield service, upstream, root
     finally:

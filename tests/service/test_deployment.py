@@ -44,6 +44,12 @@ def test_manifests(tmp_path, server):
     stopping = int(container["lifecycle"]["preStop"]["exec"]["command"][1])
     grace = template["spec"]["terminationGracePeriodSeconds"]
     assert stopping + int(settings["SHARDWISE_DRAIN"]) < grace
+    assert template["spec"]["serviceAccountName"] == found["ServiceAccount"]["metadata"]["name"]
+    volumes = {volume["name"]: volume for volume in template["spec"]["volumes"]}
+    mounted = {mount["mountPath"]: volumes[mount["name"]] for mount in container["volumeMounts"]}
+    room = mounted[settings["SHARDWISE_CACHE_DIR"]]["emptyDir"]["sizeLimit"]
+    assert int(settings["SHARDWISE_CACHE_DIR_BYTES"].removesuffix("GiB")) < int(room[:-2])
+    settings["SHARDWISE_CACHE_DIR"] = str(tmp_path / "cache")
 
     server.put("volume.zarr/zarr.json", b"{}")
     env = s3_environment(server.address) | settings | {"SHARDWISE_TOKEN": "sesame"}

@@ -1,8 +1,11 @@
 import contextlib
+import gzip
+import json
 import socket
 
 import psutil
 import pytest
+import zarr
 from openapi_spec_validator import validate
 from prometheus_client.parser import text_string_to_metric_families
 
@@ -58,6 +61,70 @@ def test_readiness_and_load(server):
             assert (got.status, got.headers["Retry-After"]) == (503, "1")
             assert service.get("/healthz").status == 200
         until(lambda: service.get("/raw/data/o").status == 200)
+
+
+def test_a_mount_that_holds_nothing_is_not_ready(server, tmp_path):
+    mounts = f"disk={tmp_path}", f"s3={server.s3()[0]}"
+    with Running(*mounts, env=s3_environment(server.address)) as service:
+        until(lambda: {line["mount"] for line in service.log()} == {"disk", "s3"})
+        assert service.get("/readyz").status == 503
+        (tmp_path / "o").write_bytes(b"data")
+        server.put("data/o", b"data")
+        until(lambda: service.get("/readyz").status == 200)
+
+
+def test_a_role_that_may_not_list_is_ready(server):
+    server.put("data/.zgroup", b'{"zarr_format": 2}')
+    server.inject(lambda request: None if request.key in server.objects else 403, times=None)
+    with Running(server.s3()[0], env=s3_environment(server.address)) as service:
+        until(lambda: service.get("/readyz").status == 200)
+
+
+@pytest.mark.parametrize(
+    ("trusted", "client", "request_id"),
+    [
+        ([], "127.0.0.1", None),
+        (["10.0.0.0/8"], "127.0.0.1", None),
+        (["127.0.0.1"], "10.1.1.1", 'a"b'),
+        (["127.0.0.1", "10.0.0.0/8"], "203.0.113.7", 'a"b'),
+    ],
+)
+def test_the_log_believes_only_trusted_proxies(tmp_path, trusted, client, request_id):
+    (tmp_path / "o").write_bytes(b"data")
+    with Running(f"a={tmp_path}", *(f"--trusted-proxy={each}" for each in trusted)) as service:
+        until(lambda: service.get("/readyz").status == 200)
+        service.get(
+            "/raw/a/o", X_Forwarded_For="made up, 203.0.113.7, 10.1.1.1", X_Request_Id='a"b'
+        )
+        (line,) = until(service.log)  # and none for the probes
+        assert (line["path"], line["client"]) == ("/raw/a/o", client)
+        assert line.get("request_id") == request_id
+
+
+@pytest.mark.parametrize("route", ["raw", "flat"])
+def test_json_is_compressed(place, mount, route):
+    zarr.create_array(place.folder, shape=1, dtype="u1", attributes={"text": "abc" * 2000})
+    place.upload()
+    plain = place.get(route, mount, "zarr.json")
+    packed = place.get(route, mount, "zarr.json", Accept_Encoding="br, gzip")
+    assert packed.headers["Content-Encoding"] == "gzip"
+    assert "Accept-Encoding" in packed.headers["Vary"]
+    assert json.loads(gzip.decompress(packed.body)) == plain.json()
+    assert packed.headers["ETag"] != plain.headers["ETag"]
+    assert place.get(route, mount, "zarr.json", Accept_Encoding="gzip;q=0").body == plain.body
+    part = place.get(route, mount, "zarr.json", Accept_Encoding="gzip", Range="bytes=0-9")
+    assert part.body == plain.body[:10]
+
+
+def test_clients_that_pause_shut_nobody_out(tmp_path):
+    zarr.create_array(tmp_path, shape=(64, 1 << 20), dtype="u1", chunks=(1, 1 << 20), fill_value=7)
+    with Running(f"a={tmp_path}") as service, contextlib.ExitStack() as stack:
+        for _ in range(6):  # more than there is memory for
+            paused = stack.enter_context(contextlib.closing(service.connect()))
+            paused.request("GET", "/slice/a?format=raw")
+            assert stack.enter_context(paused.getresponse()).status == 200
+        for rows in 1, 64:
+            assert service.get(f"/slice/a?select=:{rows}&format=raw").body == b"\7" * (rows << 20)
 
 
 def refuses(port):

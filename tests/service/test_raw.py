@@ -164,14 +164,20 @@ def test_versions_never_mix(place, mount):
     assert got.headers["ETag"] == place.upstream.objects[key].etag
 
     place.put("o", DATA)
-    place.upstream.inject("short", key=key)
+    place.upstream.inject("short", method="GET", key=key)
     assert place.get("raw", mount, "o").body == DATA  # taken up where it broke off
 
-    place.upstream.inject("short", key=key)
-    place.upstream.inject(replace, key=key)
+    place.put("o", DATA[1:])
+    place.upstream.inject("short", method="GET", key=key)
+    place.upstream.inject(replace, method="GET", key=key)
+    assert place.get("raw", mount, "o").body == new  # nothing had been sent yet
+
+    place.upstream.put(key, streamed := DATA * 25)
+    place.upstream.inject("short", method="GET", key=key)
+    place.upstream.inject(replace, method="GET", key=key)
     with pytest.raises((OSError, IncompleteRead)) as raised:
         place.get("raw", mount, "o")
-    assert DATA.startswith(getattr(raised.value, "partial", b""))
+    assert streamed.startswith(getattr(raised.value, "partial", b""))
 
 
 def test_a_file_replaced_while_it_is_sent(place):

@@ -1,9 +1,11 @@
 """What the operator chose."""
 
+import ipaddress
 from dataclasses import dataclass, field
 
 from shardwise.engine.options import Options
-from shardwise.service.protocol.proxies import Network
+
+Network = ipaddress.IPv4Network | ipaddress.IPv6Network
 
 
 @dataclass(frozen=True)

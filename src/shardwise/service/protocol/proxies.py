@@ -6,7 +6,8 @@ from collections.abc import Sequence
 
 from aiohttp import web
 
-Network = ipaddress.IPv4Network | ipaddress.IPv6Network
+from shardwise.service.settings import Network
+
 LONGEST = 200  # characters that are taken from a header
 
 

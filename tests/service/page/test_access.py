@@ -1,0 +1,64 @@
+"""The token, shared links and other origins, as a browser meets them."""
+
+import numpy as np
+import pytest
+import zarr
+from playwright.sync_api import expect
+
+from tests.service.page.conftest import Viewer
+from tests.service.running import Running
+
+VALUES = np.arange(8 * 4 * 6, dtype="u1").reshape(8, 4, 6)
+
+
+@pytest.fixture
+def guarded(tmp_path):
+    group = zarr.create_group(tmp_path / "d")
+    for name in "0", "private":
+        group.create_array(name, data=VALUES, chunks=(1, 4, 6), shards=(4, 4, 6))
+    with Running(f"rings={tmp_path}/d", "--cors=*", env={"SHARDWISE_TOKEN": "sesame"}) as service:
+        yield service
+
+
+def test_a_token_opens_the_page_and_a_link_shares_one_view(browser, page, guarded):
+    viewer, asked = Viewer(page, None), []
+    page.on("request", lambda request: asked.append(request.url))
+    page.goto(guarded.url)
+    viewer["token"].fill("wrong")
+    viewer["token"].press("Enter")
+    expect(viewer["problem"]).to_have_text("That token was refused.")
+    viewer["token"].fill(" sesame ")
+    viewer["token"].press("Enter")
+    expect(viewer["title"]).to_have_text("rings/0")
+    viewer.slide("axis 0", 6)
+    viewer.shows("[6,:,:]")
+    assert (viewer.copied()["values"] == VALUES[6]).all()
+    viewer["share"].click()
+    expect(viewer["link"]).to_be_visible()
+    link = viewer["link"].input_value()
+    assert "sesame" not in link + viewer["python"].text_content()
+    assert all(url.startswith(guarded.url) for url in asked)
+
+    with browser.new_context() as elsewhere:
+        guest = Viewer(elsewhere.new_page(), None)
+        guest.page.goto(link)
+        guest.shows("[6,:,:]")
+        assert (guest.gray((4, 6)) == VALUES[6]).all()
+        assert (guest.copied()["values"] == VALUES[6]).all()
+        expect(guest["tree"].get_by_role("link")).to_have_text(["rings/0"])
+        guest.page.goto(link.replace("rings/0", "rings/private"))
+        expect(guest["problem"]).to_contain_text("another path")
+
+
+def test_from_another_origin_with_the_browsers_own_preflight(tmp_path, page, guarded):
+    with Running(tmp_path) as other:
+        page.goto(f"{other.url}/healthz")
+        read = """async url => {
+            const headers = { Range: "bytes=-68", Authorization: "Bearer sesame" };
+            const response = await fetch(url, { headers });
+            return [response.status, response.headers.get("Content-Range")];
+        }"""
+        size = (tmp_path / "d/0/c/0/0/0").stat().st_size
+        index = page.evaluate(read, f"{guarded.url}/raw/rings/0/c/0/0/0")
+        assert index == [206, f"bytes {size - 68}-{size - 1}/{size}"]
+        assert page.evaluate(read, f"{guarded.url}/raw/rings/0/c/9/0/0") == [404, None]

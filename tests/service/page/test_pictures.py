@@ -1,0 +1,213 @@
+"""What is on the screen, against the values that zarr-python and xarray stored."""
+
+import re
+
+import numpy as np
+import pytest
+import xarray as xr
+import zarr
+from playwright.sync_api import expect
+
+pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
+CELLS = np.arange(24, dtype="u1").reshape(4, 6) * 10
+
+
+def in_cells(array, cells):
+    """Fills a large plane with a few even cells."""
+    height, width = np.array(array.shape) // cells.shape
+    for (row, column), value in np.ndenumerate(cells):
+        array[row * height : (row + 1) * height, column * width : (column + 1) * width] = value
+
+
+def stretched(values, low, high):
+    return np.clip(np.rint((values - low) / (high - low) * 255), 0, 255)
+
+
+def multiscales(axes, scales):
+    steps = [[{"type": "scale", "scale": scale}] for scale in scales]
+    datasets = [{"path": str(n), "coordinateTransformations": it} for n, it in enumerate(steps)]
+    return [{"axes": axes, "datasets": datasets}]
+
+
+def test_a_large_image_is_shown_whole_and_zoomed_through_its_levels(viewer):
+    cells, axes = CELLS[:, :4], [{"name": name, "type": "space"} for name in "yx"]
+    ome = {"version": "0.5", "multiscales": multiscales(axes, [[1, 1], [4, 4], [20, 20]])}
+    group = zarr.create_group(viewer.place.folder, attributes={"ome": ome})
+    for level, side in enumerate([12000, 3000, 600]):
+        array = group.create_array(str(level), shape=(side, side), dtype="u1", chunks=(1000, 1000))
+        in_cells(array, cells + level)
+
+    viewer.open("0")
+    viewer.shows("[::16,::16]")
+    assert (viewer.gray((4, 4)) == cells).all()
+
+    viewer.open()
+    viewer.shows("level 2 [:,:]")
+    assert (viewer.gray((4, 4)) == cells + 2).all()
+    expect(viewer.point((12000, 12000), 4500, 7500)).to_contain_text(f": {cells[1, 2]}")
+    for _ in range(5):
+        viewer.page.mouse.wheel(0, -300)
+    viewer.shows(re.compile(r"level 0 \[4\d+:4\d+,7\d+:7\d+\]"))
+    assert (viewer.gray((4, 4)) == cells[1, 2]).all()
+    first = int(re.search(r",(\d+):", viewer["caption"].text_content())[1])
+    viewer["picture"].press("ArrowRight")
+    viewer.shows(re.compile(rf"level 0 \[4\d+:4\d+,(?!{first})7\d+:7\d+\]"))
+    viewer.page.get_by_role("button", name="Show all").click()
+    viewer.shows("level 2 [:,:]")
+
+
+def test_a_world_map_is_whole_and_has_north_at_the_top(viewer):
+    values = np.zeros((721, 1440), "u1")
+    values[:720] = np.kron(CELLS, np.ones((180, 240), "u1"))
+    places = {"lat": np.linspace(-90, 90, 721), "lon": np.arange(1440) / 4}
+    xr.Dataset({"t": (("lat", "lon"), values)}, places).to_zarr(viewer.place.folder)
+    viewer.open("t")
+    viewer.shows(re.compile(r"\[:(:2)?,:(:2)?\]"))
+    assert (viewer.gray((4, 8))[:, [0, -1]] == CELLS[::-1, [0, -1]]).all()
+
+
+def test_the_range_holds_across_planes_and_can_be_set(viewer):
+    cube = np.stack([250 + CELLS / 8, 273 + CELLS / 8]).astype("f4")
+    viewer.place.array(cube, dimension_names=["month", "y", "x"], attributes={"units": "K"})
+    viewer.open(query="?colors=gray")
+    viewer.shows("[0,:,:]")
+    expect(viewer["units"]).to_have_text("K")
+    expect(viewer["high"]).to_have_value("278.75")
+    assert abs(viewer.gray((4, 6)) - stretched(cube[0], 250, 278.75)).max() <= 1
+    viewer.slide("month", 1)
+    viewer.shows("[1,:,:]")
+    assert abs(viewer.gray((4, 6)) - stretched(cube[1], 250, 278.75)).max() <= 1
+    expect(viewer.point((4, 6), 2, 1)).to_have_text("y 2, x 1: 289.25 K")
+    viewer["high"].fill("350")
+    viewer["high"].press("Enter")
+    assert abs(viewer.gray((4, 6)) - stretched(cube[1], 250, 350)).max() <= 1
+
+
+@pytest.mark.parametrize("dtype", ["u1", "u2"])
+def test_a_plane_of_one_high_value_is_white(viewer, dtype):
+    viewer.place.array(np.full((4, 6), 255, dtype))
+    viewer.open()
+    viewer.shows("[:,:]")
+    assert (viewer.gray((4, 6)) == 255).all()
+
+
+@pytest.mark.parametrize(
+    ("zarr_format", "encoding"),
+    [
+        (3, {}),
+        (3, {"_FillValue": 1e20}),
+        (2, {"_FillValue": 1e20}),
+        (2, {"_FillValue": -999, "dtype": "i2", "scale_factor": 0.25, "add_offset": 200.0}),
+    ],
+)
+def test_gaps_scales_and_dates(viewer, zarr_format, encoding):
+    cube = np.stack([250 + CELLS / 8] * 2).astype("f4")
+    cube[:, 1, 2] = np.nan
+    cube = np.rint(cube)
+    times = np.array(["2020-01-31", "2020-02-29"], "M8[ns]")
+    data = xr.Dataset({"t": (("time", "row", "column"), cube, {"units": "K"})}, {"time": times})
+    data.to_zarr(viewer.place.folder, zarr_format=zarr_format, encoding={"t": encoding})
+    viewer.open("t", query="?colors=gray")
+    viewer.slide("time", 1)
+    viewer.shows("[1,:,:]")
+    expect(viewer.page.locator("output")).to_have_text("2020-02-29")
+    seen, is_gap = viewer.seen((4, 6)), np.isnan(cube[1])
+    assert ((np.ptp(seen, axis=-1) > 0) == is_gap).all()  # no gray, so no value's color
+    assert abs(seen[..., 0] - stretched(cube[1], 250, 279))[~is_gap].max() <= 1
+    expect(viewer.point((4, 6), 1, 2)).to_have_text("row 1, column 2: no data")
+    expect(viewer.point((4, 6), 3, 5)).to_have_text("row 3, column 5: 279 K")
+
+
+def test_the_address_holds_the_view(viewer):
+    group = zarr.create_group(viewer.place.folder)
+    cube = np.kron(np.stack([CELLS, CELLS + 1, CELLS + 2]), np.ones((50, 50), "u2"))
+    group.create_array("cube", data=cube, dimension_names=["t", "y", "x"])
+    group.create_array("other", data=CELLS)
+    viewer.open("cube")
+    viewer.shows("[0,:,:]")
+    viewer.slide("t", 2)
+    viewer["colors"].select_option("blue-red")
+    viewer.page.get_by_role("button", name="Zoom in").click()
+    viewer.shows(re.compile(r"\[2,\d+:\d+,\d+:\d+\]"))
+    caption, before = viewer["caption"].text_content(), viewer.seen((20, 20))
+
+    viewer.page.get_by_role("link", name="other").click()
+    viewer.shows("[:,:]")
+    for come_again in viewer.page.go_back, viewer.page.reload:
+        come_again()
+        viewer.shows(caption)
+        expect(viewer.page.get_by_role("slider")).to_have_value("2")
+        assert (viewer.seen((20, 20)) == before).all()
+    names = viewer.copied()
+    assert (names["values"] == eval(f"cube{caption}")).all()
+
+
+def test_axes_and_channels_of_ome_zarr_v2(viewer):
+    axes = [{"name": "c", "type": "channel"}, *({"name": it, "type": "space"} for it in "zyx")]
+    channels = [
+        {"label": "DAPI", "window": {"start": 0, "end": 255}},
+        {"label": "GFP", "window": {"start": 0, "end": 510}},
+    ]
+    attributes = {"multiscales": multiscales(axes, [[1] * 4]), "omero": {"channels": channels}}
+    group = zarr.create_group(viewer.place.folder, zarr_format=2, attributes=attributes)
+    group.create_array("0", data=np.broadcast_to(CELLS.astype("u2"), (2, 3, 4, 6)).copy())
+    for path in "", "0":
+        viewer.open(path)
+        viewer.shows("[0,1,:,:]")
+        expect(viewer["layout"]).to_contain_text("c, z, y, x")
+        assert (viewer.gray((4, 6)) == CELLS).all()
+        viewer.slide("c", 1)
+        viewer.shows("[1,1,:,:]")
+        expect(viewer.page.locator("output").first).to_have_text("GFP")
+        assert (viewer.gray((4, 6)) == CELLS // 2).all()
+
+
+def test_only_colors_are_shown_as_colors(viewer):
+    values = np.random.default_rng(0).integers(0, 256, (5, 6, 4), "u1")
+    values[..., 3] = 255
+    group = zarr.create_group(viewer.place.folder)
+    group.create_array("photo", data=values)
+    group.create_array("cube", data=values, dimension_names=["time", "y", "x"])
+    viewer.open("photo")
+    viewer.shows("[:,:,:]")
+    assert (viewer.seen((5, 6)) == values[..., :3]).all()
+    viewer.open("cube")
+    viewer.slide("time", 3)
+    viewer.shows("[3,:,:]")
+    assert (viewer.gray((6, 4)) == values[3]).all()
+    viewer["columns"].select_option("time")
+    viewer.shows("[:,:,0]")
+    assert (viewer.gray((6, 5)) == values[..., 0].T).all()
+
+
+def test_a_cube_chunked_along_time_shows_a_window(viewer):
+    layout = {"shape": (8760, 721, 1440), "chunks": (8760, 10, 10), "fill_value": 200}
+    zarr.create_array(viewer.place.folder, dtype="u1", dimension_names="tyx", **layout)
+    viewer.open()
+    viewer.shows(re.compile(r"\[0,\d+:\d+,\d+:\d+\]"))
+    expect(viewer["note"]).to_contain_text("Only a window")
+    expect(viewer["problem"]).to_be_hidden()
+    assert (viewer.gray((4, 4)) == 200).all()
+
+
+def test_a_slow_or_failing_store(viewer):
+    place, held = viewer.place, []
+    place.array(np.stack([CELLS, CELLS + 1, CELLS + 2]), chunks=(1, 4, 6), dimension_names="tyx")
+    viewer.open(mount="s3")
+    viewer.shows("[0,:,:]")
+    viewer.page.route(re.compile("select=1"), lambda route: held.append(route))
+    viewer.slide("t", 1)
+    expect(viewer["busy"]).to_be_visible()
+    expect(viewer["caption"]).to_have_text("[1,:,:]")
+    expect(viewer["slice"]).to_have_value(re.compile(r"select=1,:,:$"))
+    expect(viewer["picture"]).to_have_css("opacity", "0.3")
+    held[0].continue_()
+    viewer.shows("[1,:,:]")
+    assert (viewer.gray((4, 6)) == CELLS + 1).all()
+
+    place.upstream.inject(403, key=f"{place.prefix}/c/2/*", times=None)
+    viewer.slide("t", 2)
+    expect(viewer["problem"]).to_contain_text("[2,:,:] could not be loaded")
+    assert len(np.unique(viewer.seen((4, 6)).reshape(-1, 3), axis=0)) == 1
+    viewer.slide("t", 0)
+    expect(viewer["problem"]).to_be_hidden()

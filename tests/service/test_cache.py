@@ -1,0 +1,127 @@
+"""What the service keeps for all its clients, counted in requests to the store."""
+
+import random
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+import zarr
+
+from tests.service.conftest import STEADY
+from tests.service.running import Running, s3_environment, until
+
+DATA = random.Random(0).randbytes(100_000)
+ASKS = {
+    "raw": ("c/0/0", {"Range": "bytes=0-3"}),
+    "flat": ("c/0/0", {}),
+    "slice": ("?select=:2,:2&format=raw", {}),
+}
+
+
+def fetched(requests):
+    return sum(request.sent for request in requests if "/c/" in request.key)
+
+
+@pytest.mark.parametrize("mount", ["s3", "web"])
+@pytest.mark.parametrize("route", ASKS)
+def test_bytes_are_fetched_once_and_are_never_stale(place, mount, route):
+    (rest, headers), values = ASKS[route], place.array()
+    first = place.get(route, mount, rest, **headers)
+    assert first.body == values[:2, :2].tobytes()
+    assert fetched(place.requests())
+    assert place.get(route, mount, rest, **headers).body == first.body
+    again = place.get(route, mount, rest, If_None_Match=first.headers["ETag"], **headers)
+    assert again.status == 304
+    assert not fetched(place.requests())
+
+    place.array(values + 100, chunks=(2, 2), shards=(8, 8), compressors=None)
+    assert place.get(route, mount, rest, **headers).body == (values + 100)[:2, :2].tobytes()
+    del place.upstream.objects[f"{place.prefix}/c/0/0"]
+    gone = place.get(route, mount, rest, **headers)
+    assert gone.body == bytes(4) if route == "slice" else gone.status == 404
+
+
+@pytest.mark.parametrize("route", ["raw", "flat", "slice"])
+def test_many_clients_at_once_cause_one_fetch(place, route):
+    values = np.frombuffer(DATA * 8, "u1")
+    place.array(values, chunks=(len(DATA),), shards=values.shape, compressors=None)
+    rest = f"?select=:{len(DATA)}&format=raw" if route == "slice" else "c/0"
+    headers = {"Range": f"bytes=0-{len(DATA) - 1}"} if route == "raw" else {}
+    place.upstream.latency = 0.1
+    with ThreadPoolExecutor(12) as pool:
+        answers = [*pool.map(lambda _: place.get(route, "s3", rest, **headers), range(12))]
+    assert [answer.body for answer in answers] == [DATA] * 12
+    assert len(DATA) <= fetched(place.requests()) < 2 * len(DATA)
+
+
+def test_neighbouring_planes_come_from_the_chunks_of_the_first(place):
+    values = np.random.default_rng(0).integers(0, 256, (16, 128, 128), "u1")
+    place.array(values, chunks=(16, 32, 32), shards=values.shape, compressors=None)
+    for z in range(10):
+        assert place.get("slice", "s3", f"?select={z}&format=raw").body == values[z].tobytes()
+    assert fetched(place.requests()) < 1.3 * values.nbytes
+
+
+def serve(server, *flags):
+    service = Running(server.s3()[0], *flags, command=STEADY, env=s3_environment(server.address))
+    until(lambda: service.get("/readyz").status == 200)
+    return service
+
+
+@pytest.fixture
+def stored(server, tmp_path):
+    values = np.frombuffer(DATA * 2, "u1")
+    layout = {"chunks": (len(DATA),), "shards": values.shape, "compressors": None}
+    zarr.create_array(tmp_path / "array", data=values, **layout)
+    server.load(tmp_path / "array", "data")
+    return server
+
+
+def read_all_ways(service):
+    assert service.get("/raw/data/c/0", Range="bytes=5-90004").body == DATA[5:90005]
+    assert service.get("/flat/data/c/1").body == DATA
+    assert service.get("/slice/data?select=:9&format=raw").body == DATA[:9]
+    assert service.get("/raw/data/c/9").status == 404
+
+
+def test_within_max_age_the_store_is_not_asked(stored):
+    with serve(stored, "--max-age=600") as service:
+        read_all_ways(service)
+        stored.take_log()
+        read_all_ways(service)
+        assert stored.take_log() == []
+        assert service.metric('cache_memory_bytes_total{mount="data"}') >= len(DATA)
+
+
+def test_max_age_has_an_end(server):
+    server.put("data/o", b"old")
+    with serve(server, "--max-age=1") as service:
+        assert service.get("/raw/data/o").body == b"old"
+        server.put("data/o", b"new")
+        until(lambda: service.get("/raw/data/o").body == b"new", 10)
+
+
+def test_without_a_cache_all_is_fetched_again(stored):
+    with serve(stored, "--cache-bytes=0") as service:
+        for _ in range(2):
+            read_all_ways(service)
+            assert fetched(stored.take_log()) >= 1.9 * len(DATA)
+
+
+def test_a_cache_folder_serves_other_processes_and_may_be_damaged(stored, tmp_path):
+    flag = f"--cache-dir={tmp_path / 'cache'}"
+    with serve(stored, flag) as service:
+        read_all_ways(service)
+    stored.take_log()
+    with serve(stored, flag, "--workers=2") as service:
+        read_all_ways(service)
+        assert not fetched(stored.take_log())
+        until(lambda: service.metric('cache_disk_bytes_total{mount="data"}') >= 2.9 * len(DATA))
+    files = [file for file in (tmp_path / "cache").rglob("*") if file.stat().st_size > 50_000]
+    for file in files:
+        data = bytearray(file.read_bytes())
+        data[len(data) // 2] ^= 1
+        file.write_bytes(data)
+    with serve(stored, flag) as service:
+        read_all_ways(service)
+        assert fetched(stored.take_log()) >= 1.9 * len(DATA)
