@@ -49,8 +49,8 @@ http {{
         }}
         location /raw/kept/ {{
             proxy_pass http://far/data/; proxy_http_version 1.1; proxy_set_header Connection "";
-            slice 1m; proxy_set_header Range $slice_range; proxy_cache_key $uri$slice_range;
-            proxy_cache kept; proxy_cache_valid 206 1h; proxy_cache_lock on;
+            proxy_cache kept; proxy_cache_valid 1h; proxy_cache_lock on;
+            sendfile off; output_buffers 1 128k;  # or most answers wait 40 ms for an ACK
         }}
     }}
 }}

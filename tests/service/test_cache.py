@@ -101,6 +101,15 @@ def test_max_age_has_an_end(server):
         until(lambda: service.get("/raw/data/o").body == b"new", 10)
 
 
+def test_a_kept_chunk_has_the_etag_of_its_bytes(stored):
+    with serve(stored, "--max-age=1") as service:
+        (old,) = {service.get("/flat/data/c/0").headers["ETag"] for _ in range(4)}
+        stored.put("data/c/0", b"new" + stored.objects["data/c/0"].data[3:])
+        until(lambda: service.get("/flat/data/c/0").body.startswith(b"new"), 10)
+        (new,) = {service.get("/flat/data/c/0").headers["ETag"] for _ in range(4)}
+        assert new != old
+
+
 def test_without_a_cache_all_is_fetched_again(stored):
     with serve(stored, "--cache-bytes=0") as service:
         for _ in range(2):

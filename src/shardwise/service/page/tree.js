@@ -34,6 +34,7 @@ export class Tree {
       }
     };
     const button = element("button", { className: "fold", ariaLabel: `Members of ${name}`, ariaExpanded: "false", onclick });
+    button.disabled = Boolean(known(path)?.shape);
     items.set(path, { list, link, button });
     return element("li", {}, element("div", {}, button, link), list);
   }

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import posixpath
 
+from shardwise.concurrency import runtime
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import CorruptDataError, MetadataError, NotFoundError
 from shardwise.format import consolidated, documents
@@ -60,7 +61,11 @@ def _at_hand(exchange: Exchange, mount: Mount, key: str) -> SmallResponse | None
     if chunk is None or (data := array.encoded_at_hand(chunk)) is None or len(data) > PIECE:
         return None
     _check_length(array, chunk, len(data))
-    return ResponsePlan(exchange, len(data), version_of(data), BINARY).at_once(BufferHandle(data))
+    # The digest would take a fifth of the answer's time. Python works out a hash only once.
+    kept, name = runtime.current().budget.chunks, (mount, key, hash(data))
+    if (version := kept.get(name)) is None:
+        kept.put(name, version := version_of(data), len(key))
+    return ResponsePlan(exchange, len(data), version, BINARY).at_once(BufferHandle(data))
 
 
 async def _as_stored(exchange: Exchange, mount: Mount, key: str) -> Response:
