@@ -1,6 +1,7 @@
 """What the service keeps for all its clients, counted in requests to the store."""
 
 import random
+import shutil
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -108,6 +109,27 @@ def test_a_kept_chunk_has_the_etag_of_its_bytes(stored):
         until(lambda: service.get("/flat/data/c/0").body.startswith(b"new"), 10)
         (new,) = {service.get("/flat/data/c/0").headers["ETag"] for _ in range(4)}
         assert new != old
+
+
+@pytest.mark.parametrize("shards", [None, (4, 4)])
+@pytest.mark.parametrize("path", ["", "a"])
+def test_new_metadata_never_meets_old_chunks(server, tmp_path, path, shards):
+    values = np.arange(16, dtype="u1").reshape(4, 4)
+    server.put("data/zarr.json", b"{}")
+    with serve(server, "--max-age=600") as service:
+        for chunks in (2, 4), (4, 2):
+            layout = {"chunks": chunks, "shards": shards, "compressors": None}
+            zarr.create_array(tmp_path, name=path, data=values, overwrite=True, **layout)
+            server.load(tmp_path, "data")
+            top = zarr.open(f"{service.url}/flat/data", mode="r", zarr_format=3)
+            assert (top[path] if path else top)[:].tolist() == values.tolist()
+
+
+def test_a_local_zip_needs_no_cache_folder(stored, tmp_path):
+    archive = shutil.make_archive(tmp_path / "packed", "zip", tmp_path / "array")
+    with Running(f"data={archive}", f"--cache-dir={tmp_path / 'cache'}") as service:
+        read_all_ways(service)
+    assert not [file for file in (tmp_path / "cache").rglob("*") if file.is_file()]
 
 
 def test_without_a_cache_all_is_fetched_again(stored):

@@ -53,9 +53,18 @@ def test_names_stay_text_in_a_listing(place, mount):
 
 def test_an_absent_chunk_costs_no_listing(place):
     place.array()
-    for key in "c/7/7", "7.7", "zarr.json/.zarray":
+    for key in "c/7/7", "7.7", "7/7", "7", "zarr.json/.zarray":
         assert place.get("raw", "s3", key).status == 404
     assert not [r for r in place.upstream.take_log() if place.name in r.query.get("prefix", "")]
+
+
+@pytest.mark.parametrize("mount", ["disk", "s3"])
+@pytest.mark.parametrize("name", ["0.25", "2024/01/15"])
+def test_a_group_may_have_a_name_like_a_chunks(place, mount, name):
+    DATASET.to_zarr(place.folder, group=name, consolidated=False)
+    place.upload()
+    opened = xr.open_zarr(place.service.url + place.path("raw", mount), group=name)
+    xr.testing.assert_identical(opened.load(), DATASET)
 
 
 def test_past_the_limits(place):

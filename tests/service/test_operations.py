@@ -1,4 +1,5 @@
 import contextlib
+import functools
 import gzip
 import json
 import socket
@@ -111,6 +112,11 @@ def test_json_is_compressed(place, mount, route):
     assert "Accept-Encoding" in packed.headers["Vary"]
     assert json.loads(gzip.decompress(packed.body)) == plain.json()
     assert packed.headers["ETag"] != plain.headers["ETag"]
+    for etag in packed.headers["ETag"], plain.headers["ETag"]:
+        for method, encoding in ("GET", "gzip"), ("GET", "identity"), ("HEAD", "gzip"):
+            ask = functools.partial(place.get, route, mount, "zarr.json", method)
+            assert ask(Accept_Encoding=encoding, If_Match=etag).status == 200
+            assert ask(Accept_Encoding=encoding, If_None_Match=etag).status == 304
     assert place.get(route, mount, "zarr.json", Accept_Encoding="gzip;q=0").body == plain.body
     part = place.get(route, mount, "zarr.json", Accept_Encoding="gzip", Range="bytes=0-9")
     assert part.body == plain.body[:10]
@@ -125,6 +131,22 @@ def test_clients_that_pause_shut_nobody_out(tmp_path):
             assert stack.enter_context(paused.getresponse()).status == 200
         for rows in 1, 64:
             assert service.get(f"/slice/a?select=:{rows}&format=raw").body == b"\7" * (rows << 20)
+
+
+def test_a_stalled_bucket_leaves_room_for_other_data_sets(server, tmp_path):
+    zarr.create_array(tmp_path, shape=(40, 2 << 20), dtype="u1", chunks=(1, 2 << 20), fill_value=7)
+    server.load(tmp_path, "data")
+    server.inject(600.0, key="data/c/*", times=None)
+    mounts, env = (f"near={tmp_path}", server.s3()[0]), s3_environment(server.address)
+    flags = "--trusted-proxy=127.0.0.1", "--timeout=9"
+    with Running(*mounts, *flags, env=env) as service, contextlib.ExitStack() as stack:
+        for row in range(40):
+            waiting = stack.enter_context(contextlib.closing(service.connect()))
+            client = {"X-Forwarded-For": f"10.0.0.{row % 4}"}
+            waiting.request("GET", f"/slice/data?select={row}&format=raw", headers=client)
+        until(lambda: service.metric("requests_in_flight") == 40)
+        assert service.get("/slice/near?select=0,:4&format=raw").body == b"\7" * 4
+        assert service.metric("requests_in_flight") == 40
 
 
 def refuses(port):

@@ -16,10 +16,14 @@ class Gate:
     def _fits(self, weight: int) -> bool:
         return not self.used or self.used + weight <= self.capacity
 
+    def try_acquire(self, weight: int) -> bool:
+        if is_free := not self._waiting and self._fits(weight):
+            self.used += weight
+        return is_free
+
     async def acquire(self, weight: int = 1, patience: float = 0.0) -> None:
         """Those who come within `patience` seconds go first, so that nobody waits for ever."""
-        if not self._waiting and self._fits(weight):
-            self.used += weight
+        if self.try_acquire(weight):
             return
         loop = asyncio.get_running_loop()
         turn: asyncio.Future[None] = loop.create_future()

@@ -117,6 +117,7 @@ class Service:
             self._access.links.check(grant, name, key)
         if (mount := self._mounts.get(name)) is None:
             raise HTTPError(404, "no data set has that name")
+        exchange.data_set = name
         return self._routes[route](exchange, mount, key if route in FILES else key.rstrip("/"))
 
     def _share(self, exchange: Exchange, mount: Mount, path: str) -> SmallResponse:

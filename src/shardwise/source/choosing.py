@@ -8,6 +8,7 @@ from shardwise.source.objects import Objects
 from shardwise.source.options import SourceOptions
 from shardwise.source.remote import RemoteSource
 from shardwise.source.source import Source
+from shardwise.store.features import features_of
 from shardwise.traffic.folder import StoreFolder
 
 
@@ -17,4 +18,7 @@ def open_source(
     objects = Objects(store, metadata)
     if blocking := store.features.blocking:
         return LocalSource(objects, budget, options, blocking)
-    return (DiskCachedSource if options.cache_dir else RemoteSource)(objects, budget, options)
+    container = store.features.container
+    in_local_file = container and features_of(container[0]).blocking
+    kind = DiskCachedSource if options.cache_dir and not in_local_file else RemoteSource
+    return kind(objects, budget, options)

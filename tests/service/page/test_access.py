@@ -1,5 +1,7 @@
 """The token, shared links and other origins, as a browser meets them."""
 
+import re
+
 import numpy as np
 import pytest
 import zarr
@@ -48,6 +50,22 @@ def test_a_token_opens_the_page_and_a_link_shares_one_view(browser, page, guarde
         expect(guest["tree"].get_by_role("link")).to_have_text(["rings/0"])
         guest.page.goto(link.replace("rings/0", "rings/private"))
         expect(guest["problem"]).to_contain_text("another path")
+
+
+def test_a_link_opens_coordinates_only_if_that_is_chosen(browser, page, guarded, tmp_path):
+    group, viewer = zarr.open_group(tmp_path / "d"), Viewer(page, None)
+    group.create_array("t", data=VALUES, dimension_names=["depth", "y", "x"])
+    group.create_array("depth", data=np.arange(8) + 100)
+    page.goto(f"{guarded.url}/#rings/t")
+    viewer["token"].fill("sesame")
+    viewer["token"].press("Enter")
+    viewer["share"].click()
+    for depth, label in (2, "[0]"), (1, "100"):
+        viewer["whole"].set_checked(depth == 1)
+        expect(viewer["link"]).to_have_value(re.compile(rf"s=\d+\.{depth}\."))
+        with browser.new_context() as elsewhere:
+            (guest := elsewhere.new_page()).goto(viewer["link"].input_value())
+            expect(guest.locator("output")).to_have_text(label)
 
 
 def test_from_another_origin_with_the_browsers_own_preflight(tmp_path, page, guarded):

@@ -77,10 +77,71 @@ def test_the_range_holds_across_planes_and_can_be_set(viewer):
     viewer.slide("month", 1)
     viewer.shows("[1,:,:]")
     assert abs(viewer.gray((4, 6)) - stretched(cube[1], 250, 278.75)).max() <= 1
-    expect(viewer.point((4, 6), 2, 1)).to_have_text("y 2, x 1: 289.25 K")
+    expect(viewer.point((4, 6), 2, 1)).to_have_text("y [2], x [1]: 289.25 K")
     viewer["high"].fill("350")
     viewer["high"].press("Enter")
     assert abs(viewer.gray((4, 6)) - stretched(cube[1], 250, 350)).max() <= 1
+    viewer["low"].fill("400")
+    viewer["low"].press("Tab")
+    expect(viewer["range-hint"]).to_be_visible()
+    viewer.page.keyboard.type("500\n")
+    assert not viewer.gray((4, 6)).any()
+
+
+def test_even_planes_differ_and_small_numbers_keep_their_exponent(viewer):
+    cube = np.array([270, 293, 250], "f4")[:, None, None] * np.full((4, 6), 1e-9, "f4")
+    viewer.place.array(cube, dimension_names="tyx")
+    viewer.open(query="?colors=gray")
+    shades = []
+    for t in range(3):
+        viewer.slide("t", t)
+        viewer.shows(f"[{t},:,:]")
+        shades.append(viewer.gray((4, 6))[0, 0])
+    assert shades[2] + 50 < shades[0] < shades[1] - 50
+    expect(viewer["high"]).to_have_value("2.97e-7")
+
+
+def test_a_mask_is_not_black(viewer):
+    viewer.place.array(mask := CELLS % 3)
+    viewer.open()
+    viewer.shows("[:,:]")
+    assert abs(viewer.gray((4, 6)) - stretched(mask, 0, 2)).max() <= 1
+
+
+@pytest.mark.parametrize(
+    ("stored", "layout", "told"),
+    [
+        (np.uint16(0), {"zarr_format": 2, "attributes": {"_ARRAY_DIMENSIONS": ["y", "x"]}}, "0"),
+        (np.float32(1e20), {"fill_value": 1e20}, "no data"),
+        (np.int8(-120), {"attributes": {"_Unsigned": "true", "scale_factor": 0.5}}, "68"),
+    ],
+)
+def test_what_a_value_stands_for(viewer, stored, layout, told):
+    viewer.place.array(np.full((4, 6), stored), **layout)
+    viewer.open()
+    viewer.shows("[:,:]")
+    expect(viewer.point((4, 6), 1, 1)).to_have_text(re.compile(f": {told}$"))
+
+
+def test_long_axes_have_coordinates_and_only_maps_are_flipped(viewer):
+    places = {"lat": np.arange(21600) / 256, "y": np.arange(4) * 0.3}
+    planes = {"map": (("lat", "x"), np.zeros((21600, 6), "u1")), "cells": (("y", "x"), CELLS)}
+    xr.Dataset(planes, places).to_zarr(viewer.place.folder)
+    viewer.open("map")
+    expect(viewer["flip"]).to_be_checked()
+    viewer.open("cells")
+    viewer.shows("[:,:]")
+    assert (viewer.gray((4, 6)) == CELLS).all()
+    expect(viewer.point((4, 6), 0, 0)).to_have_text("y 0.0, x [0]: 0")
+
+
+def test_the_value_under_a_still_pointer_follows_a_zoom(viewer):
+    viewer.place.array(np.kron(CELLS, np.ones((100, 100), "u1")))
+    viewer.open()
+    viewer.shows("[:,:]")
+    expect(viewer.point((4, 6), 0, 0)).to_have_text(re.compile(": 0$"))
+    viewer["picture"].press("+")
+    expect(viewer["pointer"]).to_have_text(re.compile(": 70$"))
 
 
 @pytest.mark.parametrize("dtype", ["u1", "u2"])
@@ -114,8 +175,8 @@ def test_gaps_scales_and_dates(viewer, zarr_format, encoding):
     seen, is_gap = viewer.seen((4, 6)), np.isnan(cube[1])
     assert ((np.ptp(seen, axis=-1) > 0) == is_gap).all()  # no gray, so no value's color
     assert abs(seen[..., 0] - stretched(cube[1], 250, 279))[~is_gap].max() <= 1
-    expect(viewer.point((4, 6), 1, 2)).to_have_text("row 1, column 2: no data")
-    expect(viewer.point((4, 6), 3, 5)).to_have_text("row 3, column 5: 279 K")
+    expect(viewer.point((4, 6), 1, 2)).to_have_text("row [1], column [2]: no data")
+    expect(viewer.point((4, 6), 3, 5)).to_have_text("row [3], column [5]: 279 K")
 
 
 def test_the_address_holds_the_view(viewer):
@@ -171,6 +232,10 @@ def test_only_colors_are_shown_as_colors(viewer):
     viewer.open("photo")
     viewer.shows("[:,:,:]")
     assert (viewer.seen((5, 6)) == values[..., :3]).all()
+    viewer["rgb"].uncheck()
+    viewer.slide("axis 0", 2)
+    viewer.shows("[2,:,:]")
+    assert (viewer.gray((6, 4)) == values[2]).all()
     viewer.open("cube")
     viewer.slide("time", 3)
     viewer.shows("[3,:,:]")

@@ -1,9 +1,9 @@
 """The bound on what a worker holds for its clients, and who gives way when it is reached."""
 
 import asyncio
-import collections
 import contextlib
-from collections.abc import AsyncIterator, Callable, Iterable
+import weakref
+from collections.abc import AsyncIterator, Callable, Hashable, Iterable
 
 from shardwise.concurrency.gate import Gate
 from shardwise.service.protocol.exchange import Exchange, HTTPError
@@ -11,6 +11,7 @@ from shardwise.service.protocol.exchange import Exchange, HTTPError
 READING = 256 << 20  # bytes, for requests and decoding
 # Small answers have memory of their own, so that they never wait for large ones.
 SMALL, FOR_SMALL, FOR_LARGE = 8 << 20, 64 << 20, 256 << 20
+CLIENT_SHARE, DATA_SET_SHARE = 1 / 2, 3 / 4  # of either
 LOOK_EVERY = 0.5  # seconds
 
 
@@ -27,54 +28,69 @@ def drop_slowest(exchanges: Iterable[Exchange], patience: float) -> bool:
     return True
 
 
+class _Pool(Gate):
+    def __init__(self, capacity: float) -> None:
+        super().__init__(capacity)
+        self.holders: set[Exchange] = set()
+
+
 class Memory:
     def __init__(self, timeout: float) -> None:
-        self._timeout, self._gates = timeout, (Gate(FOR_SMALL), Gate(FOR_LARGE))
-        self._holders: dict[Gate, set[Exchange]] = {gate: set() for gate in self._gates}
-        self._by_client = collections.Counter[str | None]()
+        self._timeout, self._pools = timeout, (_Pool(FOR_SMALL), _Pool(FOR_LARGE))
+        self._shares = weakref.WeakValueDictionary[Hashable, _Pool]()
 
     def has_room(self, size: int) -> bool:
         """While half is free, which is left to those who have no other way."""
-        gate = self._gates[size > SMALL]
-        return gate.used + size <= gate.capacity / 2
+        pool = self._pools[size > SMALL]
+        return pool.used + size <= pool.capacity / 2
+
+    def _pools_for(self, exchange: Exchange, size: int) -> list[_Pool]:
+        """Requests that wait for a slow store are not dropped, so they must leave room."""
+        whole = self._pools[size > SMALL]
+        shares = {
+            (whole, exchange.data_set, exchange.client): CLIENT_SHARE,
+            (whole, exchange.data_set): DATA_SET_SHARE,
+        }
+        own = [self._shares.setdefault(k, _Pool(whole.capacity * n)) for k, n in shares.items()]
+        return [*own, whole]
 
     @contextlib.asynccontextmanager
     async def hold(self, exchange: Exchange, size: int) -> AsyncIterator[Callable[[int], None]]:
         """Gives a function that lowers the size, once the answer is made."""
-        gate, client = self._gates[size > SMALL], exchange.client
+        held: list[_Pool] = []
 
         def lower(new: int) -> None:
             nonlocal size
-            gate.release(size - (size := min(size, new)))
+            freed = size - (size := min(size, new))
+            for pool in held:
+                pool.release(freed)
 
-        self._by_client[client] += 1
         try:
-            await self._acquire(gate, size, self._by_client[client])
-            self._holders[gate].add(exchange)
-            try:
-                yield lower
-            finally:
-                self._holders[gate].discard(exchange)
-                gate.release(size)
+            deadline = asyncio.get_running_loop().time() + self._timeout / 3
+            for pool in self._pools_for(exchange, size):
+                if not pool.try_acquire(size):
+                    await self._wait_for(pool, size, deadline)
+                held.append(pool)
+                pool.holders.add(exchange)
+            yield lower
         finally:
-            self._by_client[client] -= 1
-            if not self._by_client[client]:
-                del self._by_client[client]
+            for pool in held:
+                pool.holders.discard(exchange)
+                pool.release(size)
 
-    async def _acquire(self, gate: Gate, size: int, asked: int) -> None:
-        """The more a client has `asked` for, the longer it lets others go first."""
+    async def _wait_for(self, pool: _Pool, size: int, deadline: float) -> None:
         loop = asyncio.get_running_loop()
         timer: asyncio.TimerHandle
 
         def make_room() -> None:
             nonlocal timer
-            dropped = drop_slowest(self._holders[gate], self._timeout)
+            dropped = drop_slowest(pool.holders, self._timeout)
             timer = loop.call_later(LOOK_EVERY / (10 if dropped else 1), make_room)
 
         timer = loop.call_later(LOOK_EVERY, make_room)
         try:
-            async with asyncio.timeout(self._timeout / 3):
-                await gate.acquire(size, asked)
+            async with asyncio.timeout_at(deadline):
+                await pool.acquire(size)
         except TimeoutError:
             raise overloaded() from None
         finally:

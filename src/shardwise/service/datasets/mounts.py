@@ -3,10 +3,12 @@
 import functools
 import os
 import re
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
+from shardwise.concurrency import runtime
 from shardwise.concurrency.sharing import SharedFetches
 from shardwise.engine.options import Options
 from shardwise.errors import InvalidArgumentError, NotFoundError
@@ -77,3 +79,11 @@ class Mount:
         self.nodes, self.objects = OpenNodes(store, options), CachedObjects(store, options)
         self.under_way = SharedFetches[Any]()
         """Work that a second client may wait for, rather than repeat."""
+
+    def note_shown(self, key: str, version: str) -> None:
+        """Of metadata that /flat made. If it has changed, nothing older is trusted."""
+        shown = runtime.current().budget.indexes
+        if shown.get((self, key)) not in (None, version):
+            self.objects.distrust(time.monotonic())
+            self.nodes.distrust()
+        shown.put((self, key), version, len(key))

@@ -70,6 +70,9 @@ class OpenNodes:
         if known and known.array and not _same(known.found.document, document):
             del self._known[path]
 
+    def distrust(self) -> None:
+        self._known.clear()
+
     async def _recent(self, path: str) -> StoredArray | None:
         """Requests share one look at the metadata, which is renewed before they have to wait."""
         known = self._known.get(path)

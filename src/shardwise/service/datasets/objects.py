@@ -8,6 +8,7 @@ import asyncio
 import contextlib
 import hashlib
 import json
+import math
 import time
 from collections.abc import Callable
 from typing import NamedTuple
@@ -17,6 +18,7 @@ from shardwise.concurrency.budget import Use
 from shardwise.concurrency.sharing import SharedFetches
 from shardwise.engine.options import Options
 from shardwise.errors import NotFoundError
+from shardwise.format.documents import METADATA_NAMES
 from shardwise.service.protocol.ranges import Spec
 from shardwise.source.disk_cached import LONGEST_HEADER, cache_folder_of
 from shardwise.store.blocking import BufferHandle
@@ -54,20 +56,30 @@ class CachedObjects:
     def __init__(self, store: StoreFolder, options: Options) -> None:
         self._store, self._counts, self._max_age = store, store.channel.counts, options.max_age
         self._budget = runtime.current().budget
-        self._files = cache_folder_of(options) if options.cache_dir else None
+        has_folder = options.cache_dir and store.features.address
+        self._files = cache_folder_of(options) if has_folder else None
         self._largest = LARGEST if self._files else min(LARGEST, self._budget.chunks.capacity // 8)
         self._fetches = SharedFetches[Kept | None]()
         self._checks: dict[str, asyncio.Task[_Seen]] = {}
+        self._distrusted_at = -math.inf
 
     def _seen(self, key: str, since: float) -> _Seen | None:
         """What is known of an object, if that is good enough for a request that came then."""
         seen: _Seen | None = self._budget.indexes.get((self, key))
-        return seen if seen and seen.asked > since - self._max_age else None
+        oldest = max(since - self._max_age, min(since, self._distrusted_at))
+        return seen if seen and seen.asked > oldest else None
 
     def _note(self, key: str, seen: _Seen) -> _Seen:
-        if not self._seen(key, seen.asked + self._max_age):  # an earlier reply may come later
+        before: _Seen | None = self._budget.indexes.get((self, key))
+        if not before or before.asked <= seen.asked:  # an earlier reply may come later
             self._budget.indexes.put((self, key), seen, len(key))
+            if before and before.info != seen.info and key.endswith(METADATA_NAMES):
+                self.distrust(seen.asked)
         return seen
+
+    def distrust(self, before: float) -> None:
+        """A client that is shown new metadata must not get chunks that were cut by the old."""
+        self._distrusted_at = max(self._distrusted_at, math.nextafter(before, -math.inf))
 
     def forget(self, key: str) -> None:
         """Once it has turned out to be at another version than was trusted."""

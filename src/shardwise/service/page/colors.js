@@ -1,6 +1,6 @@
 // From values to pixels, and the color bar that tells how.
 
-import { digits, element } from "./dom.js";
+import { clamp, digits, element } from "./dom.js";
 
 // Colors at even steps. Lightness rises along the first two, and peaks in the middle of the last.
 const MAPS = {
@@ -8,6 +8,8 @@ const MAPS = {
   ocean: [[36, 12, 80], [46, 84, 148], [30, 146, 142], [112, 200, 92], [250, 234, 60]],
   "blue-red": [[24, 70, 160], [130, 176, 216], [246, 246, 246], [232, 140, 110], [160, 20, 36]],
 };
+
+const MASK_VALUES = 15;
 
 function table(name) {
   const stops = MAPS[name], colors = new Uint8ClampedArray(256 * 4).fill(255);
@@ -18,9 +20,17 @@ function table(name) {
   return colors;
 }
 
+/** With the digits that tell apart a range's colors. */
+function brief(number, [low, high]) {
+  if (Number.isInteger(number) && Math.abs(number) < 1e7) return String(number);
+  const count = clamp(4 + Math.ceil(Math.log10(Math.abs(number) / (high - low))), 4, 17), short = Number(number.toPrecision(count));
+  return Math.abs(short) >= 1e7 || Math.abs(short) < 1e-3 ? short.toExponential() : String(short);
+}
+
 /** The range holds from plane to plane. Only another channel has its own. */
 export class ColorBar {
   #channel = null;
+  #guess = null; // the range, until a plane has shown enough to settle it
 
   constructor({ full, axes }, choices, fitted, changed) {
     Object.assign(this, { full, choices, changed, channels: axes.find(axis => axis.channels)?.channels });
@@ -28,10 +38,11 @@ export class ColorBar {
     const name = Object.hasOwn(MAPS, chosen) ? chosen : isMeasure ? "ocean" : "gray";
     const onchange = () => {
       const range = this.inputs.map(input => input.valueAsNumber), isValid = range[0] < range[1];
-      this.inputs[0].setCustomValidity(isValid ? "" : "The first number must be below the second.");
-      if (this.inputs[0].reportValidity()) this.setRange(range);
+      this.hint.hidden = isValid; // the other number may be about to follow
+      if (isValid) this.setRange(range);
     };
     this.inputs = ["low", "high"].map(id => element("input", { id, type: "number", step: "any", ariaLabel: `The ${id} end of the range`, onchange }));
+    this.hint = element("span", { id: "range-hint", hidden: true }, "The first number must be below the second.");
     this.bar = element("canvas", { id: "bar", width: 256, height: 1 });
     const maps = element("select", { id: "colors", ariaLabel: "Colors" }, ...Object.keys(MAPS).map(it => new Option(it)));
     maps.value = name;
@@ -41,9 +52,9 @@ export class ColorBar {
       changed();
     };
     const units = [full.dtype.startsWith("complex") && "magnitude", full.units].filter(Boolean).join(", ");
-    const fit = element("button", { id: "fit-range", title: "Set the range to the values in sight", onclick: () => this.fit(fitted(), true) }, "Auto");
+    const fit = element("button", { id: "fit-range", title: "Set the range to the values in sight", onclick: () => this.#fitNow(fitted()) }, "Auto");
     this.element = element("div", { className: "row" },
-      this.inputs[0], this.bar, this.inputs[1], element("span", { id: "units" }, units), fit, maps);
+      this.inputs[0], this.bar, this.inputs[1], element("span", { id: "units" }, units), fit, maps, this.hint);
     this.#useMap(name);
   }
 
@@ -60,8 +71,8 @@ export class ColorBar {
   /** `channel` is null if there are none. */
   useChannel(channel) {
     this.#channel = channel;
-    const window = this.channels?.[channel]?.window, isScaled = "scale_factor" in this.full.attributes || "add_offset" in this.full.attributes;
-    const usual = { bool: [0, 1], uint8: isScaled ? null : [0, 255] }[this.full.dtype];
+    this.#guess = null;
+    const window = this.channels?.[channel]?.window, usual = this.full.dtype === "bool" ? [0, 1] : null;
     const ranges = [this.choices.numbers(this.#key, 2), [window?.start, window?.end], usual];
     const range = ranges.find(it => it?.every(Number.isFinite) && it[0] < it[1]);
     this.isSet = Boolean(range);
@@ -70,7 +81,11 @@ export class ColorBar {
 
   #show(range) {
     this.range = range;
-    this.inputs.forEach((input, end) => { input.value = digits(range[end]); });
+    this.hint.hidden = true;
+    this.inputs.forEach((input, end) => {
+      input.value = brief(range[end], range);
+      input.style.width = `${Math.max(6, input.value.length) + 5}ch`;
+    });
   }
 
   setRange(range) {
@@ -80,12 +95,25 @@ export class ColorBar {
     this.changed();
   }
 
+  #fitNow(extent) {
+    this.isSet ||= Boolean(extent);
+    this.fit(extent, true);
+  }
+
   /** To the least and the greatest value, for good if those are all and they differ. */
   fit(extent, isFinal) {
     if (!extent) return;
-    const [low, high] = extent, range = low < high ? [low, high] : low > 0 ? [0, high] : [low, low ? 0 : 1];
-    if (isFinal && (low < high || this.isSet)) this.setRange(range);
-    else this.#show(range);
+    const [low, high] = extent, { dtype, attributes } = this.full;
+    if (dtype === "uint8" && !this.isSet && !["scale_factor", "add_offset"].some(name => name in attributes)) {
+      // A picture is shown as it is, but the few values of a mask would all be black.
+      const top = Math.max(high, this.#guess?.[1] ?? 1);
+      return top > MASK_VALUES ? this.setRange([0, 255]) : this.#show(this.#guess = [0, top]);
+    }
+    if (low < high) return isFinal ? this.setRange(extent) : this.#show(extent);
+    const margin = dtype.includes("float") && Math.abs(low) / 10;
+    const around = margin ? [low - margin, low + margin] : low > 0 ? [0, low] : [low, low ? 0 : 1];
+    if (this.isSet) return this.setRange(around);
+    this.#show(this.#guess = this.#guess?.[0] <= low && low <= this.#guess[1] ? this.#guess : around);
   }
 
   /** A canvas with a pixel for each value, transparent for a gap. It is kept until colors change. */

@@ -3,7 +3,7 @@
 import { Choices, current, linkTo } from "./address.js";
 import { showDetails } from "./details.js";
 import { $, element, report } from "./dom.js";
-import { imageOf, modelOf } from "./model.js";
+import { imageOf, modelOf, parentOf } from "./model.js";
 import { PlaneView } from "./plane.js";
 import { showSeries, showValue } from "./series.js";
 import { access, describe, prefixFor } from "./service.js";
@@ -52,10 +52,12 @@ async function show(signal) {
   const [found] = await Promise.allSettled([node ?? describe(path, signal), tree.reveal(path, signal)]);
   if (found.reason) throw found.reason;
   tree.show(node = found.value);
-  const model = await modelOf(node, signal), selected = await showDetails(node, model, signal);
+  const model = await modelOf(node, query, signal), selected = await showDetails(node, model, signal);
   signal.throwIfAborted();
   choices = new Choices(path, query, signal);
   [$("node").hidden, $("share").hidden] = [false, !path];
+  $("whole").checked = false;
+  $("widening").hidden = !access.token || Boolean(access.prefix) || !model?.axes.some(axis => axis.hasCoordinates);
   const host = $("view"), shape = model?.full.shape;
   if (!model) showMembers(node);
   else if (shape.includes(0)) host.replaceChildren(element("p", { id: "value" }, "It holds no values."));
@@ -88,7 +90,8 @@ async function refresh() {
 
 async function share() {
   try {
-    const query = new URLSearchParams(choices.query), prefix = await prefixFor(choices.path, $("expires").value, showing.signal);
+    const query = new URLSearchParams(choices.query), path = $("whole").checked ? parentOf(choices.path) : choices.path;
+    const prefix = await prefixFor(path, $("expires").value, showing.signal);
     if (prefix) query.set("s", prefix.slice(3));
     $("link").value = new URL(linkTo(choices.path, query), location).href;
     [$("sharing").hidden, $("lasting").hidden] = [false, !prefix || Boolean(access.prefix)];
@@ -99,7 +102,7 @@ async function share() {
   }
 }
 
-$("share").onclick = $("expires").onchange = share;
+$("share").onclick = $("expires").onchange = $("whole").onchange = share;
 $("browse").onclick = () => browse();
 $("tree").onclick = event => event.target.ariaCurrent && browse(false);
 $("login").onsubmit = event => {

@@ -2,12 +2,12 @@
 
 import { describe, known, texts } from "./service.js";
 
-const MOST_LABELS = 20000;
+const LABELS_AT_ONCE = 20000, MOST_LABELS = 400000;
 const ROWS = /^(y|lat|latitude|rlat)$/i, COLUMNS = /^(x|lon|longitude|rlon)$/i;
 const CHANNELS = /^(c|ch|channels?|bands?|rgba?|colou?rs?|samples?)$/i;
 
 const list = value => Array.isArray(value) ? value : value ? [value] : [];
-const parentOf = path => path.slice(0, Math.max(0, path.lastIndexOf("/")));
+export const parentOf = path => path.slice(0, Math.max(0, path.lastIndexOf("/")));
 
 /** Of a group that is an OME-Zarr image, of any version. */
 export function imageOf(node) {
@@ -22,7 +22,7 @@ export function imageOf(node) {
 }
 
 /** Null for a group that is no image. The first level is the full size. */
-export async function modelOf(node, signal) {
+export async function modelOf(node, query, signal) {
   const group = node.shape ? known(parentOf(node.path)) : node;
   let image = imageOf(group), levels = [node];
   if (node.shape) {
@@ -49,7 +49,7 @@ export async function modelOf(node, signal) {
     };
   });
   if (node.shape) await Promise.all(axes.map(axis => addCoordinates(axis, node, signal)));
-  return { full, levels, axes, ...planeOf(full, axes, Boolean(image)) };
+  return { full, levels, axes, ...planeOf(full, axes, Boolean(image), query.get("rgb") !== "0") };
 }
 
 /** Scales tell it exactly, unless they do not fit the shapes. */
@@ -66,27 +66,31 @@ async function addCoordinates(axis, node, signal) {
   try {
     const array = await describe(path, signal);
     if (array.shape?.join() !== String(axis.length)) return;
-    axis.labels = await texts(path, ":", signal);
+    const starts = Array.from({ length: Math.ceil(axis.length / LABELS_AT_ONCE) }, (_, at) => at * LABELS_AT_ONCE);
+    axis.labels = (await Promise.all(starts.map(at => texts(path, `${at}:${at + LABELS_AT_ONCE}`, signal)))).flat();
+    axis.hasCoordinates = true;
     if (!array.has_numbers) return;
     axis.units = array.units;
-    axis.rises = Number(axis.labels[0]) < Number(axis.labels.at(-1));
+    // A microscope's y rises too, but its first row is the top one.
+    const isOnMap = /lat/i.test(axis.name) || /^(k?m$|met|degree)/i.test(array.units) || /projection_y/.test(array.attributes.standard_name);
+    axis.runsNorth = ROWS.test(axis.name) && isOnMap && Number(axis.labels[0]) < Number(axis.labels.at(-1));
   } catch {
     signal.throwIfAborted(); // otherwise the axis goes by its indexes
   }
 }
 
 /** The axes of a picture's rows and columns, and of its colors if it has its own. */
-function planeOf({ dtype }, axes, isImage) {
+function planeOf({ dtype }, axes, isImage, wantsColors) {
   const rank = axes.length, last = axes.at(-1);
-  const hasColors = rank > 2 && dtype === "uint8" && [3, 4].includes(last.length)
+  const mayHaveColors = rank > 2 && dtype === "uint8" && [3, 4].includes(last.length)
     && (last.isChannel || (!last.isNamed && !isImage && axes.at(-2).length > 4));
   const named = [ROWS, COLUMNS].map(pattern => axes.findIndex(axis => pattern.test(axis.name)));
-  const end = rank - hasColors;
-  return { plane: named.includes(-1) ? [end - 2, end - 1] : named, colorAxis: hasColors ? rank - 1 : null };
+  const hasColors = mayHaveColors && wantsColors, end = rank - hasColors;
+  return { mayHaveColors, plane: named.includes(-1) ? [end - 2, end - 1] : named, colorAxis: hasColors ? rank - 1 : null };
 }
 
-/** An index, with its coordinate if it has one. */
+/** Its coordinate if it has one; or else the index, in brackets so that it is not taken for one. */
 export function labelOf(axis, index) {
   const label = axis.labels?.[index];
-  return label ? `${label}${axis.units ? ` ${axis.units}` : ""}` : String(index);
+  return label ? `${label}${axis.units ? ` ${axis.units}` : ""}` : `[${index}]`;
 }

@@ -10,7 +10,6 @@ import { indexesOf, sliders } from "./sliders.js";
 import { Tiling } from "./tiling.js";
 
 const BACKDROP = "#202428";
-const NORTHWARD = /^(y|lat|latitude|rlat)$/i;
 // The service's limits for one slice, with room to spare.
 const SLICE_WORK = 2 ** 30, SLICE_CHUNKS = 4096;
 
@@ -18,6 +17,7 @@ export class PlaneView {
   #tiles = [];
   #earlier = []; // tiles of this plane at another zoom, which show until the right ones come
   #pointing = new AbortController();
+  #pointedAt = null;
 
   /** `selected` is told the array and the selection that are in sight. */
   constructor(host, model, choices, selected, signal) {
@@ -29,7 +29,7 @@ export class PlaneView {
     this.loader = new Loader(() => this.#arrived(), signal);
     this.canvas = element("canvas", { id: "picture", tabIndex: 0, role: "img", ariaLabel: "A plane of the array" });
     const rows = axes[this.plane[0]];
-    if (!choices.query.has("flip") && rows.rises && NORTHWARD.test(rows.name)) choices.set("flip", 1);
+    if (!choices.query.has("flip") && rows.runsNorth) choices.set("flip", 1);
     this.camera = new Camera(this.canvas, this.tiling.size, choices.query.get("flip") === "1", () => this.#moved());
     this.colors = new ColorBar(model, choices, () => this.#extent(), () => this.#draw());
     this.channelAxis = axes.findIndex((axis, at) => axis.isChannel && axis.length > 1 && !this.plane.includes(at));
@@ -56,8 +56,11 @@ export class PlaneView {
     const flip = element("input", { id: "flip", type: "checkbox", checked: camera.isFlipped });
     flip.onchange = () => {
       choices.set("flip", Number(camera.isFlipped = flip.checked));
+      this.#point(null);
       this.#draw();
     };
+    const rgb = element("input", { id: "rgb", type: "checkbox", checked: model.colorAxis !== null });
+    rgb.onchange = () => this.#reopen({ rgb: Number(rgb.checked), axes: null });
     for (const name of ["pointermove", "pointerdown"]) this.canvas.addEventListener(name, event => this.#point(event));
     this.canvas.onpointerleave = event => event.pointerType === "mouse" && this.#point(null);
     this.host.replaceChildren(
@@ -66,21 +69,25 @@ export class PlaneView {
       this.note,
       ...model.colorAxis === null ? [this.colors.element] : [],
       ...sliders(model, [...plane, model.colorAxis], this.indexes, choices, axis => this.#stepped(axis)),
-      element("div", { className: "row quiet" }, this.#axisChooser("Rows", 0), this.#axisChooser("Columns", 1), element("label", {}, flip, " Flip rows")),
+      element("div", { className: "row quiet" }, this.#axisChooser("Rows", 0), this.#axisChooser("Columns", 1), element("label", {}, flip, " Flip rows"),
+        model.mayHaveColors && element("label", {}, rgb, " Last axis is color")),
     );
   }
 
   #axisChooser(name, side) {
-    const { model, plane, choices } = this;
+    const { model, plane } = this;
     const options = model.axes.flatMap((axis, at) => at === model.colorAxis ? [] : new Option(axis.name, at, false, at === plane[side]));
     const onchange = ({ target }) => {
       const other = plane[1 - side] === Number(target.value) ? plane[side] : plane[1 - side];
-      choices.set("axes", side ? [other, target.value] : [target.value, other]);
-      for (const key of ["view", "flip"]) choices.set(key, null);
-      choices.save();
-      dispatchEvent(new Event("hashchange"));
+      this.#reopen({ axes: side ? [other, target.value] : [target.value, other] });
     };
     return element("label", {}, `${name} `, element("select", { id: name.toLowerCase(), onchange }, ...options));
+  }
+
+  #reopen(changes) {
+    for (const [key, value] of Object.entries({ ...changes, view: null, flip: null })) this.choices.set(key, value);
+    this.choices.save();
+    dispatchEvent(new Event("hashchange"));
   }
 
   /** Whether its size has changed. One that is hidden keeps its size. */
@@ -106,6 +113,7 @@ export class PlaneView {
     const loaded = this.#loaded(), keys = new Set(loaded.map(tile => tile.key));
     this.#earlier = [...this.#earlier.filter(tile => !keys.has(tile.key)), ...loaded].slice(-200);
     this.#update();
+    this.#point(this.#pointedAt);
   }
 
   #stepped(axis) {
@@ -169,6 +177,7 @@ export class PlaneView {
   /** Always the value of the full size. Where the picture is coarser, the service is asked. */
   async #point(event) {
     this.#pointing.abort();
+    this.#pointedAt = event;
     const { signal } = this.#pointing = new AbortController(), { full, axes, colorAxis } = this.model;
     const place = event && this.camera.placeOf(event).map(Math.floor);
     this.pointer.textContent = "";

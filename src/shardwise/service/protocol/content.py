@@ -9,7 +9,7 @@ from isal import igzip
 
 from shardwise.concurrency import runtime
 from shardwise.service.protocol.exchange import PIECE, Exchange, HTTPError, Pieces, Response
-from shardwise.service.protocol.ranges import MOST_RANGES, Range
+from shardwise.service.protocol.ranges import GZIP_MARK, MOST_RANGES, Range
 from shardwise.service.protocol.small_response import SmallResponse
 from shardwise.store.blocking import BufferHandle, Handle
 from shardwise.store.contract import Buffer
@@ -102,18 +102,23 @@ async def send_handle(
 
 
 async def send_bytes(
-    exchange: Exchange, data: Buffer, kind: str, headers: dict[str, str] | None = None
+    exchange: Exchange,
+    data: Buffer,
+    kind: str,
+    headers: dict[str, str] | None = None,
+    version: str | None = None,
 ) -> Response:
-    """The ETag is a digest, so all replicas agree on it, and it outlives a shard's rewriting."""
+    """Without a version the ETag is a digest: replicas agree, and it outlives a shard's rewrite."""
     compresses = kind == JSON and len(data) >= WORTH_COMPRESSING and exchange.takes_gzip
-    if compresses:
-        headers = (headers or {}) | {"Content-Encoding": "gzip"}
 
     def prepare() -> BufferHandle:
         body = igzip.compress(data, 1, mtime=0) if compresses else data
-        return BufferHandle(body, version_of(body, headers))
+        return BufferHandle(body, version or version_of(data, headers))
 
     handle = prepare() if len(data) <= PIECE else await runtime.current().work(prepare)
+    if compresses:
+        etag = (handle.version or "").strip('"')
+        headers = (headers or {}) | {"Content-Encoding": "gzip", "ETag": f'"{etag}{GZIP_MARK}"'}
     return await send_handle(exchange, handle, kind, headers)
 
 

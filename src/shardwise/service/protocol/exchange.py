@@ -38,6 +38,7 @@ class Exchange:
     """Of an answer that has to wait."""
     begun: web.StreamResponse | None = None
     """Set once it is too late for an error status."""
+    data_set = ""
     sent = 0
     waits_for_client = False
     _began_at = _taken_at = 0.0
@@ -54,9 +55,9 @@ class Exchange:
 
     @property
     def takes_gzip(self) -> bool:
-        """Not with a range or a pinned version, which are of the bytes as they are stored."""
+        """Not with a range, which is of the bytes as they are stored."""
         headers = self.request.headers
-        is_plain = not (self.head or "Range" in headers or "If-Match" in headers)
+        is_plain = not (self.head or "Range" in headers)
         return is_plain and bool(_GZIP.search(headers.get("Accept-Encoding", "")))
 
     def seconds_left(self) -> float:

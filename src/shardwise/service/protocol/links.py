@@ -10,7 +10,7 @@ from shardwise.service.protocol.exchange import HTTPError
 
 USUAL_SECONDS, MOST_SECONDS = 24 * 3600, 366 * 24 * 3600
 _GRANT = re.compile(r"([0-9]{1,12})\.([0-9]{1,2})\.([0-9a-f]{32})")
-_ANYWHERE = re.compile(r"(?<=^/s/)[^/?]+|[0-9]{10}\.[0-9]{1,2}\.[0-9a-f]{32}")
+_ANYWHERE = re.compile(r"(?<=^/s/)[^/?]+|[0-9]{10}(\.|%2[Ee])[0-9]{1,2}(\.|%2[Ee])[0-9a-f]{32}")
 
 
 def hidden(address: str) -> str:

@@ -3,6 +3,7 @@
 import re
 from typing import NamedTuple, TypeAlias
 
+GZIP_MARK = "-gzip"  # ends the ETag of a compressed answer, which names the same version
 MOST_RANGES = 256
 BEYOND = 2**62  # stands for any position past the largest object
 
@@ -89,5 +90,5 @@ class Asked(NamedTuple):
 
 
 def _matches(header: str, etag: str | None, weakly: bool) -> bool:
-    tags = _TAG.findall(header)
+    tags = _TAG.findall(header) + _TAG.findall(header.replace(f'{GZIP_MARK}"', '"'))
     return header == "*" or any(tag == etag and (weakly or not weak) for weak, tag in tags)

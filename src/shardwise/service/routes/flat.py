@@ -120,19 +120,26 @@ async def _metadata(exchange: Exchange, mount: Mount, path: str) -> Response:
         if document["node_type"] == "group" and consolidated.from_group(document) is None:
             nodes = await _nodes_below(mount, path, 3)
             document = document if nodes is None else consolidated.into_group(document, nodes)
-        data = documents.serialize(flatten(document))
-    return await send_bytes(exchange, data, JSON)
+        document = flatten(document)
+    return await _send_made(exchange, mount, posixpath.join(path, "zarr.json"), document)
+
+
+async def _send_made(exchange: Exchange, mount: Mount, key: str, document: Document) -> Response:
+    version = version_of(data := documents.serialize(document))
+    mount.note_shown(key, version)
+    return await send_bytes(exchange, data, JSON, version=version)
 
 
 async def _zmetadata(exchange: Exchange, mount: Mount, path: str) -> Response:
+    key = posixpath.join(path, ".zmetadata")
     with contextlib.suppress(NotFoundError):
-        return await _as_stored(exchange, mount, posixpath.join(path, ".zmetadata"))
+        return await _as_stored(exchange, mount, key)
     found, array = await mount.nodes.load(path)
     is_group = found and not array and found.document["zarr_format"] == 2
     if not (found and is_group) or (nodes := await _nodes_below(mount, path, 2)) is None:
         raise NotFoundError
     listed = consolidated.to_zmetadata(nodes | {"": found.document})
-    return await send_bytes(exchange, documents.serialize(listed), JSON)
+    return await _send_made(exchange, mount, key, listed)
 
 
 async def _nodes_below(mount: Mount, path: str, zarr_format: int) -> Nodes | None:

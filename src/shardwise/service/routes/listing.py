@@ -5,7 +5,7 @@ import posixpath
 import re
 from urllib.parse import quote
 
-from shardwise.errors import AccessDeniedError, NotFoundError, NotListableError
+from shardwise.errors import AccessDeniedError, MetadataError, NotFoundError, NotListableError
 from shardwise.format.documents import METADATA_NAMES
 from shardwise.service.datasets.folders import MOST_NAMES, names_in
 from shardwise.service.datasets.mounts import Mount
@@ -13,14 +13,24 @@ from shardwise.service.protocol.content import send_bytes
 from shardwise.service.protocol.exchange import Exchange, HTTPError, Response
 
 _HEADERS = {"Content-Security-Policy": "default-src 'none'", "Referrer-Policy": "no-referrer"}
-# A plate's "A/1/0" is a group, but these are absent chunks, which must not each cost a listing.
-_LIKE_A_CHUNK = re.compile(r"(^|/)(c([./][0-9]+)+|[0-9]+(\.[0-9]+)+|[0-9]+(/[0-9]+){2,})$")
+_CHUNK_OF_V3 = re.compile(r"(^|/)c([./][0-9]+)+$")
 
 
 def may_be_folder(exchange: Exchange, key: str) -> bool:
     """Of a key that is no object. fsspec asks for a folder without its slash."""
-    is_file = _LIKE_A_CHUNK.search(key) or key.endswith(METADATA_NAMES)
+    is_file = _CHUNK_OF_V3.search(key) or key.endswith(METADATA_NAMES)
     return not is_file and "Range" not in exchange.request.headers
+
+
+async def unless_chunk(exchange: Exchange, mount: Mount, key: str) -> Response:
+    """Keys like 0.25 and 2024/01 may be groups. As absent chunks, they must not cost a listing."""
+    try:
+        owner = None if mount.blocking else await mount.nodes.owner(key, afresh=False)
+    except (MetadataError, HTTPError):
+        raise NotFoundError from None
+    if owner:
+        raise NotFoundError
+    return await answer(exchange, mount, key)
 
 
 async def answer(exchange: Exchange, mount: Mount, path: str) -> Response:

@@ -13,6 +13,7 @@ from shardwise.format.metadata import ArrayMetadata
 from shardwise.service.routes.calendars import Calendar
 
 LONGEST_TEXT = 500
+NO_MEASURE = 1e19  # a fill value this large, such as 1e20, marks a gap
 
 
 class Meaning:
@@ -25,13 +26,16 @@ class Meaning:
         self._gaps = _numbers(attributes.get("_FillValue")) + _numbers(
             attributes.get("missing_value")
         )
-        # In Zarr v2, xarray keeps its mask in the fill value.
-        is_variable = metadata.zarr_format == 2 and self.names is not None
-        if is_variable and metadata.document.get("fill_value") is not None and kind in "iuf":
-            self._gaps += [dtypes.widened(metadata.fill).item()]
         self._scale = [*_numbers(attributes.get("scale_factor")), 1][0]
         self._offset = [*_numbers(attributes.get("add_offset")), 0][0]
         self._is_scaled = (self._scale, self._offset) != (1, 0)
+        self._is_unsigned = kind == "i" and str(attributes.get("_Unsigned")).lower() == "true"
+        if kind in "iuf" and metadata.document.get("fill_value") is not None:
+            fill = dtypes.widened(metadata.fill).item()
+            # In Zarr v2, xarray keeps its mask in the fill value. But 0 is every writer's default.
+            is_mask = metadata.zarr_format == 2 and self.names and (fill or self._is_scaled)
+            if is_mask or (kind == "f" and abs(fill) >= NO_MEASURE):
+                self._gaps.append(fill)
         units = attributes.get("units", attributes.get("unit"))
         self.units = units if isinstance(units, str) else None
         self._calendar = None
@@ -56,6 +60,8 @@ class Meaning:
         with np.errstate(all="ignore"):
             if self._kind in "bc":
                 values = np.abs(values) if self._kind == "c" else values.view(np.uint8)
+            if self._is_unsigned:
+                values = values.astype(f"u{values.itemsize}")
             if self._is_scaled:
                 # No more digits than so narrow a type can mean.
                 kind = np.float32 if values.itemsize <= 2 or values.dtype == "f4" else np.float64
@@ -69,7 +75,7 @@ class Meaning:
         """In C order, with None for a gap."""
         values = dtypes.widened(values).ravel()
         gaps = self._is_gap(values)
-        if self._kind in "iuf" and self._is_scaled:
+        if self._kind in "iuf" and (self._is_scaled or self._is_unsigned):
             values = self.numbers(values)
         if self._kind in "fMm":
             gaps |= np.isnan(values)

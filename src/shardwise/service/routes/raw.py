@@ -40,7 +40,7 @@ def answer(exchange: Exchange, mount: Mount, key: str) -> Answer:
         handle = _open(mount, key)
     except NotFoundError:
         if listing.may_be_folder(exchange, key):
-            return listing.answer(exchange, mount, key)
+            return listing.unless_chunk(exchange, mount, key)
         raise
     try:
         response = ResponsePlan(exchange, handle.size, handle.version, kind).at_once(handle)
@@ -66,13 +66,15 @@ async def _compressed(exchange: Exchange, mount: Mount, key: str) -> Response:
             if not WORTH_COMPRESSING <= file.size <= METADATA_BYTES:
                 return await send_handle(exchange, file, JSON)
             async with mount.memory.hold(exchange, file.size):
-                return await send_bytes(exchange, file.read(0, file.size), JSON)
+                return await send_bytes(
+                    exchange, file.read(0, file.size), JSON, version=file.version
+                )
     with contextlib.closing(await mount.objects.read(key, WHOLE, mount.memory.has_room)) as reply:
         if not WORTH_COMPRESSING <= (size := reply.info.size or 0) <= METADATA_BYTES:
             plan = ResponsePlan(exchange, *reply.info, JSON)
             return plan.at_once() or await plan.send(lambda _: _pieces(reply))
         async with mount.memory.hold(exchange, size):
-            return await send_bytes(exchange, await reply.read(), JSON)
+            return await send_bytes(exchange, await reply.read(), JSON, version=reply.info.version)
 
 
 async def _object_or_folder(exchange: Exchange, mount: Mount, key: str, kind: str) -> Response:
@@ -81,7 +83,7 @@ async def _object_or_folder(exchange: Exchange, mount: Mount, key: str, kind: st
     except NotFoundError:
         if exchange.begun is not None or not listing.may_be_folder(exchange, key):
             raise
-    return await listing.answer(exchange, mount, key)
+    return await listing.unless_chunk(exchange, mount, key)
 
 
 def _open(mount: Mount, key: str) -> Handle:
