@@ -137,28 +137,23 @@ def cpu(found: Results) -> list[str]:
 
 
 def latency(found: Results) -> list[str]:
-    rows = []
-    for name, result in found.items():
-        for client, runs in result["runs"].items():
-            reads = [seconds for run in runs for seconds in run["reads"]]
-            spread = map(_ms, np.percentile(reads, [50, 95, 99])) if reads else [""] * 3
-            traffic = _count(runs, "requests"), _count(runs, "bytes", result["needed"], 2)
-            rows.append([name, client, _ms(median(runs)), *spread, *traffic])
-    leads = [
-        [
-            name,
-            _ms(result["floor"]) if "floor" in result else "",
-            _ms(median(ours)),
-            best.rival,
-            _ms(median(theirs)),
-            _marked(best),
-        ]
-        for name, result, best, ours, theirs in _pairs(found)
-    ]
+    leads, spreads = [], []
+    for name, result, best, ours, theirs in _pairs(found):
+        floor = _ms(result["floor"]) if "floor" in result else ""
+        times = _ms(median(ours)), best.rival, _ms(median(theirs)), _marked(best)
+        leads.append([name, floor, *times, _count(ours, "bytes", result["needed"], 2)])
+        if ours[0]["reads"]:
+            spreads.append([name, _percentiles(ours), _percentiles(theirs)])
+    head = "Case|Link's floor, ms|shardwise, ms|Fastest peer|Peer, ms|Peer / shardwise"
     return [
-        table("Case|Link's floor, ms|shardwise, ms|Fastest peer|Peer, ms|Peer / shardwise", leads),
-        table("Case|Client|All, ms|p50|p95|p99|Requests|Fetched / needed", rows),
+        table(f"{head}|Fetched / needed", leads),
+        table("Case|shardwise: p50, p95, p99|Fastest peer: p50, p95, p99", spreads),
     ]
+
+
+def _percentiles(runs: list[dict]) -> str:
+    reads = [seconds for run in runs for seconds in run["reads"]]
+    return ", ".join(map(_ms, np.percentile(reads, [50, 95, 99])))
 
 
 def scaling(found: Results) -> list[str]:

@@ -1,3 +1,4 @@
+import asyncio
 import errno
 import json
 import math
@@ -14,6 +15,7 @@ import pytest
 import shardwise
 from shardwise.source import cache_folder
 from shardwise.source.cache_folder import CacheFolder
+from shardwise.source.first_request import FirstRequest
 from tests.caching.conftest import CHUNK, VALUES, Bucket, same
 from tests.support.server import SECRET_KEY
 
@@ -228,3 +230,24 @@ def test_a_change_through_a_handle_that_has_gone_ends_the_trust_in_a_child_too(b
     assert os.waitpid(child, 0)[1] == 0
     del array
     assert bucket.open(max_age=math.inf, **options)[0, 0, 0] == -1
+
+
+def test_a_shard_that_was_cached_with_damage_reads_again_once_repaired(
+    bucket, options, monkeypatch
+):
+    """A chunk that comes unasked with its shard is kept without being decoded."""
+    monkeypatch.setattr(FirstRequest, "length", lambda *_: (1 << 20, 0))
+    url, account = bucket.place
+    store = shardwise.open_store(url, storage_options=account)
+
+    async def flip_a_bit():
+        shard = bytearray(await (await store.read("c/0/0/0")).read())
+        shard[0] ^= 1
+        await store.write("c/0/0/0", bytes(shard))
+
+    asyncio.run(flip_a_bit())
+    same(bucket.open(**options)[15, 16:], VALUES[15, 16:])
+    with pytest.raises(shardwise.CorruptDataError):
+        bucket.open(**options)[0]
+    asyncio.run(flip_a_bit())
+    same(bucket.open(**options)[0], VALUES[0])

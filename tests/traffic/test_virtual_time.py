@@ -191,7 +191,7 @@ def test_the_cost_of_a_request_is_measured_without_the_decoding(cpu):
         for n in range(300):
             await channel.fetch(str(n))
             loop.compute(cpu)
-            link.uncosted(loop.compute, 0.002)
+            link.outside_request_cost(loop.compute, 0.002)
         assert link.request_cpu == pytest.approx(cpu / LOOP_SHARE, rel=0.02)
 
     simulate(ModelStore(lambda _: 0.03), scenario)

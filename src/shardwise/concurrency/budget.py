@@ -16,7 +16,7 @@ class Use(enum.IntEnum):
     """What a lease is for. Its holder may wait only for uses further down, so none deadlocks."""
 
     KEEP = 0
-    """Until the program comes for it, which may be never: read-ahead, and a batch's values."""
+    """Held until the program asks for it, if it ever does: read-ahead, and a batch's values."""
     WRITE = 1
     FETCH = 2
     OPEN = 3
@@ -39,13 +39,14 @@ class Budget:
         self._waiting: list[list[tuple[float, int, Lease, Callable[[], object]]]] = [
             [] for _ in Use
         ]
-        # Reentrant, since the garbage collector may return a lease at any moment.
+        # Reentrant, since the garbage collector may return a lease at any moment. The caches
+        # share it, as two locks could deadlock.
         self._lock, self._tickets, self._owner = threading.RLock(), itertools.count(), os.getpid()
-        self.indexes = Cache[Any](int(capacity * INDEX_SHARE), self._lock)  # two could deadlock
+        self.indexes = Cache[Any](int(capacity * INDEX_SHARE), self._lock)
         self.chunks = Cache[Any](int(capacity * CHUNK_SHARE), self._lock)
 
     def lease(self, use: Use, size: int, patience: float = 0.0) -> "Lease":
-        """For `with` or `async with`. Those who come within `patience` seconds go first."""
+        """For `with` or `async with`. It queues as if it had come `patience` seconds later."""
         return Lease(self, use, size, patience)
 
     def lease_if_free(self, use: Use, size: int) -> "Lease | None":
@@ -54,7 +55,7 @@ class Budget:
             return lease if self._fits(use, size) and self._hold(lease, size) else None
 
     def make_room(self) -> None:
-        """After putting something in a cache. What is cached gives way to every lease."""
+        """Evict from the caches until they fit beside the leases. Call it after adding to one."""
         if self.used + self.indexes.used + self.chunks.used > self.capacity:
             self.chunks.shrink_to(self.capacity - self.used - self.indexes.used)
             self.indexes.shrink_to(self.capacity - self.used)
@@ -124,7 +125,7 @@ class Lease:
         self._budget, self.use, self.size, self._patience = budget, use, size, patience
 
     def grow_to(self, size: int) -> bool:
-        """False if there is no room now. Two who waited to grow would wait for each other."""
+        """False if there is no room now. It never waits, as two that grow could deadlock."""
         return size <= self.held or self._budget.grant(self, size)
 
     def release(self, *_: object) -> None:

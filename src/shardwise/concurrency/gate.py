@@ -1,4 +1,4 @@
-"""A semaphore with weights and priorities, as for the requests that may be in flight."""
+"""A semaphore with weights and priorities, such as the limit on requests in flight."""
 
 import asyncio
 import heapq
@@ -6,7 +6,7 @@ import itertools
 
 
 class Gate:
-    """Belongs to one loop. What is heavier than the capacity passes alone."""
+    """Belongs to one loop. A weight above the capacity is admitted when nothing else is held."""
 
     def __init__(self, capacity: float) -> None:
         self.capacity, self.used = capacity, 0
@@ -22,7 +22,7 @@ class Gate:
         return is_free
 
     async def acquire(self, weight: int = 1, patience: float = 0.0) -> None:
-        """Those who come within `patience` seconds go first, so that nobody waits for ever."""
+        """Queue as if it were `patience` seconds later: a low priority that cannot starve."""
         if self.try_acquire(weight):
             return
         loop = asyncio.get_running_loop()

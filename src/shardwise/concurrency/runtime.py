@@ -15,7 +15,7 @@ from uvloop import new_event_loop
 
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.pool import CORES, Pool, spread, start_thread
-from shardwise.concurrency.waiting import Steadfast, despite_ctrl_c
+from shardwise.concurrency.waiting import ShieldedFuture, despite_ctrl_c
 from shardwise.errors import ShardwiseError
 
 T = TypeVar("T")
@@ -35,8 +35,8 @@ class Runtime:
         self._lock, self._loop, self._owner = threading.RLock(), loop, os.getpid()
         self._thread: threading.Thread | None = None
         self._shared: dict[Hashable, Any] = {}
-        self.bequest: dict[Hashable, Any] = {}
-        """Plain data, which unlike all else still holds in a forked child."""
+        self.kept_on_fork: dict[Hashable, Any] = {}
+        """Plain data that a forked child inherits. Everything else is made anew there."""
         self._closers: list[Callable[[], Awaitable[object]]] = []
         self._exiting = False
 
@@ -86,7 +86,9 @@ class Runtime:
         """Call a function on a worker. Even if cancelled, it is over when this returns."""
         claim, results, errors = threading.Lock(), list[T](), list[BaseException]()
         # Whichever comes first claims it: the worker, or a cancellation.
-        ended: Steadfast = Steadfast(lambda: ended.end() if claim.acquire(False) else on_cancel())
+        ended: ShieldedFuture = ShieldedFuture(
+            lambda: ended.end() if claim.acquire(False) else on_cancel()
+        )
 
         def run() -> None:
             if claim.acquire(False):
@@ -195,7 +197,9 @@ class Job(Generic[T]):
             self._running.acquire()
 
     async def finish(self) -> T:
-        self.start().outcome.add_done_callback((ended := Steadfast(self.cancel)).end_from_thread)
+        self.start().outcome.add_done_callback(
+            (ended := ShieldedFuture(self.cancel)).end_from_thread
+        )
         await ended
         if self.outcome.cancelled():
             raise asyncio.CancelledError
@@ -237,7 +241,7 @@ def _start_afresh() -> None:
     # them out of the epoll set that both processes share.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(_current))
     parent, _current = _current, Runtime()
-    _current.bequest = parent.bequest
+    _current.kept_on_fork = parent.kept_on_fork
 
 
 atexit.register(lambda: _current.close())

@@ -19,7 +19,7 @@ async def each(
     items: Iterable[T],
     most: Callable[[], int] = lambda: 64,
 ) -> None:
-    """Items are taken only when there is room. The first error ends the rest and is raised."""
+    """Call a function for each item, `most` at a time. The first error cancels the rest."""
     rest = iter(items)
     first = [*itertools.islice(rest, 2)] if most() > 1 or isinstance(items, list) else []
     if len(first) == 1:

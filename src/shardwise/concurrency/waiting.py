@@ -13,7 +13,7 @@ GRACE = 10.0
 STUCK_AFTER = 30  # seconds of cleaning up, after which another Ctrl-C gives up on it
 
 
-class Steadfast(asyncio.Future[None]):
+class ShieldedFuture(asyncio.Future[None]):
     """A task that awaits it is cancelled only once it is done. `on_cancel` is called at once."""
 
     def __init__(self, on_cancel: Callable[[], object]) -> None:
@@ -38,7 +38,7 @@ async def wait_out(future: "asyncio.Future[Any]", on_cancel: Callable[[], object
     """Wait until the future is done. A cancellation calls `on_cancel`, and is raised only then."""
     try:
         if not future.done():
-            future.add_done_callback((ended := Steadfast(on_cancel)).end)
+            future.add_done_callback((ended := ShieldedFuture(on_cancel)).end)
             await ended
     finally:
         if future.done() and not future.cancelled():
@@ -71,7 +71,7 @@ async def cancel_all(tasks: Collection["asyncio.Future[Any]"]) -> None:
 
 
 def despite_ctrl_c(wait: Callable[[], object]) -> None:
-    """What `wait_out` is to a coroutine, for a thread that blocks."""
+    """Call `wait` again after each Ctrl-C, until it returns or seems to be stuck."""
     began = time.monotonic()
     while True:
         try:

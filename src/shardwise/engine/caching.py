@@ -42,7 +42,7 @@ class Visit(NamedTuple):
 
     cache: "ChunkCache"
     keeps: int
-    """It keeps the chunks that it covers no more than this."""
+    """The read keeps a chunk if its selection covers at most this much of it (`SOME`, `WHOLE`)."""
     work: int = 0
     """Bytes of its result, for each tile."""
     uses_up: bool = False
@@ -50,14 +50,14 @@ class Visit(NamedTuple):
     shelves: bool = False
 
 
-class _Neighbours:
+class _PrivateCaches:
     """The caches of arrays with a `max_memory`, of which one group may have thousands."""
 
     def __init__(self) -> None:
         self._caches, self._lock = weakref.WeakSet[Cache[Array]](), threading.Lock()
 
     def make_room(self, cache: Cache[Array], size: float) -> None:
-        """So that together they hold no more than the largest may."""
+        """Shrink the others, so that together they hold no more than the largest may."""
         with self._lock:
             others = [other for other in self._caches if other is not cache]
             left = max(it.capacity for it in (cache, *others))
@@ -85,7 +85,7 @@ class ChunkCache:
         self._shelf = Shelf(self._chunks)
 
     def size_of(self, selection: Selection) -> int:
-        """Of all the chunks that it touches. For lists and masks, the most that it may."""
+        """Bytes of all the chunks that it touches. For lists and masks, an upper bound."""
         metadata, picks = self._metadata, selection.picks
         if all(type(pick) is range for pick in picks):
             count = selection.touched(metadata.chunks)
@@ -106,13 +106,13 @@ class ChunkCache:
         size = sum(self.size_of(it) for it, _ in samples) * len(wanted) / len(samples)
         if (size := min(size, tiles * self._metadata.object_bytes)) <= self.capacity:
             if self._budget is not (process := runtime.current()).budget:
-                process.shared(_Neighbours, _Neighbours).make_room(self._chunks, size)
+                process.shared(_PrivateCaches, _PrivateCaches).make_room(self._chunks, size)
             keeps = WHOLE if self.keeps_all or pattern is Pattern.SLIDING else SOME
             return Visit(self, keeps, work, pattern is Pattern.STEPPING, self.shelves(size))
         return Visit(self, NO_COVER, work) if self._source.known.place.has_cached_chunks else None
 
     def _comes_back(self, wanted: Wanted) -> bool:
-        """To the chunk where the last read began. On disk, keeping costs a good part of a read."""
+        """Whether it starts in the chunk where the last read did. Only then does disk gain."""
         sides = zip(wanted[0][0].picks, self._metadata.chunks)
         corner = [pick.start // side if type(pick) is range else 0 for pick, side in sides]
         before, self._last_corner = self._last_corner, corner
@@ -122,7 +122,7 @@ class ChunkCache:
         return self._source.known.place, self._source.objects.layout, tile, label
 
     def take(self, name: Hashable, cells: Ints) -> list[Array | None]:
-        """Empty if none is there."""
+        """Each cell's cached chunk or None; an empty list if the array has nothing cached."""
         if not self._source.known.place.has_cached_chunks:
             return []
         keys = zip(itertools.repeat(name), cells.tolist())
@@ -141,7 +141,7 @@ class ChunkCache:
         self.hold((name, cell), chunk if alone else chunk.copy(), chunk.nbytes)
 
     def hold(self, key: Hashable, value: Any, size: int) -> None:
-        """A chunk, or something else that counts and gives way like one."""
+        """Cache a chunk, or another value that is counted and evicted like one."""
         self._chunks.put(key, value, size)
         self._budget.make_room()
 

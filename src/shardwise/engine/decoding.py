@@ -132,7 +132,7 @@ class Decode(Demand):
             raise self._damaged(found.entries[error.row], error) from error
 
     def _each_decoded(self, found: Located, held: Handle) -> Iterator[tuple[int, Array]]:
-        """One by one, so that each chunk is copied out while the processor still has it at hand."""
+        """One by one, so that each chunk is copied out while it is still in the CPU's cache."""
         decode, last = self._codec.view_rows if self._trimmed else self._codec.decode_one, None
         columns = found.entries.tolist(), found.starts.tolist(), found.stops.tolist()
         for entry, start, stop in zip(*columns):
@@ -154,7 +154,7 @@ def _tile_exactly(starts: Ints, stops: Ints, size: int) -> bool:
 
 
 class DecodeListed(Decode):
-    """Of chunks that were seen in the store, so that none may read as the fill value."""
+    """Reads chunks that were seen in the store, so an absent one is an error and not fill."""
 
     def absent(self, entries: Ints) -> None:
         number = self.cells[entries[:1]] // self._metadata.cells

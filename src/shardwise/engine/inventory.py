@@ -37,7 +37,7 @@ class Inventory(NamedTuple):
     certain: bool
     """False on a host that cannot list."""
     attributes_size: int = 0
-    """Of a .zattrs that was listed."""
+    """The size of the array's .zattrs, if one was listed."""
 
 
 def is_scratch(key: str) -> bool:

@@ -26,9 +26,9 @@ class Options(SourceOptions):
     order: WriteOrder = "morton"
     write_empty_chunks: bool = False
     write_empty_objects: bool = False
-    """So that an appender that comes late finds them taken."""
+    """Store even a shard that is all fill value, so that a rival appender finds it taken."""
     has_many_readers: bool = False
-    """What one reads from afar the next may want, so chunks are cached even if none was cut."""
+    """For the service: cache every remote chunk that is read, as the next client may want it."""
 
     @classmethod
     def checked(

@@ -60,11 +60,11 @@ class _Loop:
         self.frontier: int | None = None
         """Along the axis, the chunk furthest ahead that has been asked for."""
         self.jobs: dict[asyncio.Task[None], range] = {}
-        """With their chunks along the axis."""
+        """The fetches under way, each with its chunks along the axis."""
 
 
 class StrideReader:
-    """Runs on the runtime's loop, except for `take`."""
+    """Reads ahead of one array's loop. Runs on the runtime's event loop, except for `take`."""
 
     def __init__(
         self, source: RemoteSource, cache: ChunkCache, context: Context, trusts: bool
@@ -115,7 +115,7 @@ class StrideReader:
 
     def _stretch(self, loop: _Loop, picks: list[range]) -> range | None:
         """Along the loop's axis, the cells of this step and of those to be gathered with it."""
-        if not self._trusts or self._is_spared(loop, picks):
+        if not self._trusts or self._skips_much(loop, picks):
             return None
         cell = math.prod(map(len, picks)) // len(picks[loop.axis]) * self._metadata.dtype.itemsize
         most = min(next_steps.MOST_BYTES, self._cache.capacity // 8) // cell
@@ -161,7 +161,7 @@ class StrideReader:
         return moves[0] if len(moves) == 1 and moves[0][1] else None
 
     def _goes_on(self, loop: _Loop, picks: list[range]) -> bool:
-        """Counts the read, if it is the loop's next."""
+        """Whether the read is the loop's next step. If so, it is counted."""
         if self._move_to(picks) != (loop.axis, loop.stride):
             return False
         loop.steps, now = loop.steps + 1, self._clock()
@@ -175,7 +175,7 @@ class StrideReader:
 
     def _fetch_ahead(self, loop: _Loop, selection: Selection) -> None:
         picks, size = _ranges(selection), self._cache.size_of(selection)
-        if self._is_spared(loop, picks) or not (seconds := self._source.seconds_ahead(size)):
+        if self._skips_much(loop, picks) or not (seconds := self._source.seconds_ahead(size)):
             return
         pick, stride, side, _ = stepping = self._stepping(loop, picks)
         here = stepping.chunks_of(pick)
@@ -204,7 +204,7 @@ class StrideReader:
             loop.jobs[job], loop.frontier = chunks, frontier
             job.add_done_callback(loop.jobs.pop)
 
-    def _is_spared(self, loop: _Loop, picks: list[range]) -> bool:
+    def _skips_much(self, loop: _Loop, picks: list[range]) -> bool:
         """Whether reading more than its steps would fetch much that the loop leaves out."""
         pick = picks[loop.axis]
         return (pick.step != 1 and len(pick) > 1) or self._needs_few_rows(loop, picks[0])

@@ -105,7 +105,7 @@ class CacheFolder:
                 _LOG.warning("%s: cannot store in this cache_dir: %s", self._directory, error)
 
     def _check_private(self) -> None:
-        """Or another user could plant values."""
+        """Refuse a folder that others can open, since they could plant values in it."""
         status = os.lstat(self._root)
         if not stat.S_ISDIR(status.st_mode) or status.st_uid != os.geteuid():
             raise PermissionError(f"{self._root} is not a folder of this user's")

@@ -20,7 +20,7 @@ def now() -> Moment:
 
 
 def _changes() -> dict[Hashable, Moment]:
-    changes: dict[Hashable, Moment] = runtime.current().bequest.setdefault(_changes, {})
+    changes: dict[Hashable, Moment] = runtime.current().kept_on_fork.setdefault(_changes, {})
     return changes
 
 
@@ -35,7 +35,7 @@ def note_change(store: StoreFolder) -> None:
 
 
 def last_change(store: StoreFolder) -> Moment:
-    """Of this folder or one above it, through any handle and with any credentials."""
+    """The last write to this folder or one above it, through any handle or credentials."""
     changes, name = _changes(), store.features.address or store.features.identity
     prefixes = itertools.accumulate(store.prefix.split("/"), "{}/{}".format)
     folders = None, (name, ""), *((name, prefix) for prefix in prefixes)

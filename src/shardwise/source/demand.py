@@ -42,7 +42,7 @@ class Demand(ABC):
     tiling: Tiling
     tile: Position
     cells: Ints
-    """Of each entry."""
+    """For each entry, its chunk's row in the shard's index."""
     work: int = 0
     """Bytes of work that each entry makes."""
     at_hand: int = 0
@@ -60,7 +60,7 @@ class Demand(ABC):
         """These objects do not exist. Their entries come to `absent` as well."""
 
     def reduce(self, found: Located, label: str | None) -> Located:
-        """The bytes that really have to be fetched, of the version that has this label."""
+        """Leave out what is cached under this version's label, and rows that are not needed."""
         return found
 
     def deliver_at_hand(self) -> None:  # noqa: B027

@@ -14,7 +14,7 @@ import numpy as np
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget, Use
-from shardwise.errors import InvalidArgumentError
+from shardwise.errors import CorruptDataError, InvalidArgumentError
 from shardwise.format.chunk import Ints
 from shardwise.plan.ranges import merge
 from shardwise.plan.tiling import Position
@@ -116,14 +116,26 @@ class DiskCachedSource(RemoteSource):
                 data = self._files.read(f"{folder}/{start}-{end}", end - start)
                 if data is None or len(data) != end - start:
                     missed[mine] = True
-                else:
+                    return
+                try:
                     some = found.pick(mine)
                     deliver(demand, some, NO_ENTRIES, BufferHandle(data, start=start))
                     saved.append(some.size)
+                except CorruptDataError:  # ask the store: the shard may have been repaired since
+                    missed[mine] = True
 
         runtime.current().spread(load, np.unique(owners[~missed]).tolist())
         self._channel.counts.bytes_from_disk += sum(saved)
         return found.pick(missed)
+
+    async def _keep_all_chunks(
+        self, position: Position, index: ShardIndex, held: BufferHandle
+    ) -> None:
+        if index.label:
+            starts, lengths = index.rows[index.rows[:, 0].argsort()].T
+            inside = (starts >= held.start) & (lengths > 0) & (lengths <= held.size - starts)
+            starts, stops = starts[inside], (starts + lengths)[inside]
+            await self._keep_chunks(position, index.label, starts, stops, held)
 
     async def _keep_chunks(
         self, position: Position, label: str, starts: Ints, stops: Ints, held: BufferHandle

@@ -15,7 +15,7 @@ from shardwise.traffic.link import BYTE_PRICE, FASTEST_RATE
 LARGEST_WHOLE = 16 << 20  # past it, one stream takes many times the round trip that it saves
 # Needless bytes that a call may risk on a link whose rate is not yet known: enough to measure it,
 # and a tenth of a second on a link of 60 Mbit/s.
-WAGER = 768 << 10
+TRIAL_BYTES = 768 << 10
 
 
 class FirstRequest:
@@ -34,7 +34,7 @@ class FirstRequest:
 
     @property
     def expected_size(self) -> int:
-        """Of an object as it is stored."""
+        """The likely size of a stored object, in bytes."""
         if self._typical_size is not None:
             return int(self._typical_size)
         return self._metadata.object_bytes // (1 if self._metadata.codec.chain.exact else 2)
@@ -47,11 +47,11 @@ class FirstRequest:
 
     @functools.cached_property
     def _usual_places(self) -> Ints:
-        """Of each cell, in the order that zarr-python and shardwise write by default."""
+        """Each cell's place in the order that zarr-python and shardwise write by default."""
         return cells_in_order(self._metadata.grid, self._metadata.strides, "morton").argsort()
 
-    def length(self, demand: Demand, shards: int, wagered: float) -> tuple[int, float]:
-        """Enough for the whole shard if that beats two round trips; and the bytes that wastes."""
+    def length(self, demand: Demand, shards: int, trial_bytes: float) -> tuple[int, float]:
+        """The bytes to ask for, and how many are needless. A whole shard saves a round trip."""
         sharding, link, size = self._metadata.sharding, self._link, self.expected_size
         assert sharding
         if size > LARGEST_WHOLE:
@@ -63,8 +63,8 @@ class FirstRequest:
         needed = size * min(1, len(demand.cells) / cells)
         waste, rate = size - needed, link.rate
         if not link.rate_is_measured and waste > needed / 4:
-            # A few shards go whole to find out; on a thin link, more would cost dearly.
-            if wagered + waste > WAGER * (1 if wagered or shards < 16 else 4):
+            # A few shards go whole to measure the rate. On a slow link, more would take too long.
+            if trial_bytes + waste > TRIAL_BYTES * (1 if trial_bytes or shards < 16 else 4):
                 return sharding.index_size, 0
             rate = FASTEST_RATE
         whole = max(size / link.stream_rate, shards * size / rate)

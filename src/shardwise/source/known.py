@@ -14,7 +14,7 @@ from shardwise.source.options import SourceOptions
 
 
 class Place:
-    """The folder of an array. All its handles in a process have the same, which names it."""
+    """Stands for an array's folder in cache keys. All its handles in a process share one."""
 
     has_cached_chunks = False
 
@@ -59,7 +59,7 @@ class KnownIndexes:
         return is_newer and 0 <= now().time - then < self._max_age
 
     def is_usable(self, index: ShardIndex) -> bool:
-        """One without a version cannot be checked, nor can a range be tied to it."""
+        """An index without a version cannot be checked, so only `max_age` allows reusing it."""
         if index.version is not None:
             return True
         leads_to_ranges = index.exists and self._objects.ranged

@@ -28,12 +28,12 @@ class ShardIndex(NamedTuple):
 
     rows: Ints
     size: int | None
-    """Of the bytes that the rows point into."""
+    """The length of the object that the rows point into, if it is known."""
     version: str | None
     asked: Moment = Moment(0, 0.0)
     """When the request was sent. A call that began later must check it, unless `max_age` allows."""
     label: str | None = None
-    """Names these bytes in caches: the version or, where there is none, a word made up."""
+    """Names these bytes in caches: the version or, where there is none, a random token."""
 
     @property
     def exists(self) -> bool:
@@ -78,7 +78,7 @@ class Objects:
             raise self.damaged(position, error, error.row) from error
 
     def check_size(self, position: Position, size: int) -> None:
-        """Before holding an object whole."""
+        """Refuse an object that is too large to be real, before it is held whole."""
         if not self.ranged and size > limits.stored_bytes(self.metadata.largest_object):
             raise self.damaged(position, f"{size} bytes are far more than it can need")
 

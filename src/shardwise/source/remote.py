@@ -55,12 +55,12 @@ class _Call:
 
     def __init__(self, count: int, budget: Budget, ahead: bool) -> None:
         self.as_of = now()
-        """Of the oldest thing that it has taken on trust."""
+        """When the oldest cached index that this read used was last checked."""
         self.began, self.count, self.budget, self.ahead = self.as_of.tick, count, budget, ahead
         # A third of the budget in flight. More would crowd out others, and touch fresh memory.
         self.share = Gate(budget.capacity // 3)
         self.active = self.requests = 0
-        self.wagered = 0.0
+        self.trial_bytes = 0.0
         self.foreseen = 0
         """The requests that the indexes under way may lead to."""
         self.warming: list[asyncio.Task[None]] = []
@@ -68,15 +68,15 @@ class _Call:
         """Where objects wait to be planned anew, once a throttle has shown itself."""
 
 
-class _Room:
-    """Memory for one request. The more a call has asked for, the longer it gives way to others."""
+class _RequestMemory:
+    """Memory for one request. A read's later requests queue behind those of smaller reads."""
 
     def __init__(self, call: _Call, size: int) -> None:
         call.requests += 1
         self.patience = min(0.01 + call.requests * 0.002 + call.ahead, MOST_PATIENCE)
         self._share, self.lease = call.share, Lease(call.budget, Use.FETCH, size, self.patience)
 
-    async def __aenter__(self) -> "_Room":
+    async def __aenter__(self) -> "_RequestMemory":
         await self._share.acquire(self.lease.size, self.patience)
         try:
             await self.lease.__aenter__()
@@ -149,7 +149,7 @@ class RemoteSource(Source):
             await cancel_all(call.warming)
 
     def _objects_at_once(self) -> int:
-        """More than there are slots, or the last few indexes would add round trips of their own."""
+        """More than the request limit, or the last few indexes would need a round trip more."""
         ahead = self.objects.ranged and not self._limiter.throttled
         return self._limiter.limit * (2 if ahead else 1)
 
@@ -166,7 +166,7 @@ class RemoteSource(Source):
             call.refused.capacity = self.width
         finally:
             call.active -= 1
-        # Requests are dear now, so the whole shard may pay. Decide that when its turn has come.
+        # Under a throttle, one request for the whole shard may be quicker. Decide after queueing.
         await call.refused.acquire()
         try:
             await self._read_object(call, demand, insist=True)
@@ -199,7 +199,7 @@ class RemoteSource(Source):
                 await self._deliver(demand, NOTHING, absent, None)
         pinned, label = ObjectInfo(index.size, index.version), index.label
         self.any_found |= index.exists
-        del index  # it may be large, and is no longer paid for
+        del index  # it may be large, and no lease covers it now
         if len(found.entries) and label:
             found = await self._recall_chunks(demand, label, found)
         asked = None if trusted else now()
@@ -209,7 +209,7 @@ class RemoteSource(Source):
             await self._read_chunks(call, demand, pinned, label, found)
         elif trusted:
             counts.checks_saved += not (fresh or call.ahead)
-        else:  # no data request has vouched for the version, so ask
+        else:  # no request for data has confirmed the version, so ask
             version = await self._channel.version_now(self.objects.key(position))
             if version is None or version != pinned.version:
                 raise ConflictError
@@ -235,6 +235,11 @@ class RemoteSource(Source):
     ) -> None:
         """The ranges are sorted by start."""
 
+    async def _keep_all_chunks(
+        self, position: Position, index: ShardIndex, held: BufferHandle
+    ) -> None:
+        """Every chunk in a reply, wanted or not, since it has been paid for."""
+
     def _locate(self, demand: Demand, index: ShardIndex) -> tuple[Located, Ints]:
         entries = np.arange(len(demand.cells))
         if not index.exists:
@@ -246,20 +251,20 @@ class RemoteSource(Source):
     async def _share_index(
         self, call: _Call, demand: Demand, insist: bool
     ) -> tuple[ShardIndex, Located | None]:
-        """The index, from our request or another call's; and what is left if ours brought more."""
+        """The index, which concurrent reads fetch once. If chunks came too, also those left."""
         position, sharding, left = demand.tile, self.objects.sharding, None
         own_errors: list[Exception] = []  # not for those who share the index
         assert sharding
 
         async def fetch() -> ShardIndex:
             nonlocal left
-            length, wager = self._first_request.length(demand, call.count, call.wagered)
-            call.wagered += wager
+            length, waste = self._first_request.length(demand, call.count, call.trial_bytes)
+            call.trial_bytes += waste
             if length <= sharding.index_size and self._warmer.pays:
                 self._foresee(call, demand)
             if length <= min(sharding.index_size, FREE_INDEX):
                 return (await self._fetch_index(position, length, insist))[0]
-            async with _Room(call, length):
+            async with _RequestMemory(call, length):
                 index, held = await self._fetch_index(position, length)
                 if held and len(held.data) > sharding.index_size:
                     try:
@@ -283,18 +288,14 @@ class RemoteSource(Source):
     async def _deliver_what_came(
         self, demand: Demand, index: ShardIndex, held: BufferHandle
     ) -> Located:
-        """Returns the rest."""
+        """Deliver the wanted chunks that came with the index, and return those still to fetch."""
         found, absent = self._locate(demand, index)
         left = NOTHING
         if held.start or held.size != index.size:
             here = (found.starts >= held.start) & (found.stops <= held.size)
             found, left = found.pick(here), found.pick(~here)
         await self._deliver(demand, found, absent, held)
-        if self._options.cache_dir and index.label:  # all of it, since it has been paid for
-            starts, lengths = index.rows[index.rows[:, 0].argsort()].T
-            inside = (starts >= held.start) & (lengths > 0) & (lengths <= held.size - starts)
-            starts, stops = starts[inside], (starts + lengths)[inside]
-            await self._keep_chunks(demand.tile, index.label, starts, stops, held)
+        await self._keep_all_chunks(demand.tile, index, held)
         return left
 
     def _foresee(self, call: _Call, demand: Demand) -> None:
@@ -367,7 +368,7 @@ class RemoteSource(Source):
             some = found if len(found.entries) == 1 else found.pick(ranges)
             one_chunk = some.starts[0] == some.starts[-1]  # only that can be too long
             fetch = batching.fetch_long if one_chunk else batching.fetch_exactly
-            async with _Room(call, stop - start) as room:
+            async with _RequestMemory(call, stop - start) as room:
                 data = await fetch(self._channel, key, start, stop, pinned, room.patience)
                 held = BufferHandle(data, pinned.version, start)
                 await self._deliver(demand, some, NO_ENTRIES, held)
@@ -377,11 +378,11 @@ class RemoteSource(Source):
         await each(read_span, self.spans(found, call.count), lambda: -(-self.width // call.active))
 
     async def _read_whole(self, call: _Call, demand: Demand, at_once: bool = False) -> None:
-        """`at_once` takes it in one request, which no writer can come between."""
+        """Fetch a whole object; with `at_once` in one request, so that no writer can interfere."""
         position, size = demand.tile, self._first_request.expected_size
         unwrapped = self._metadata.object_bytes * self.objects.wrapped
         while True:
-            async with _Room(call, size + unwrapped) as room:
+            async with _RequestMemory(call, size + unwrapped) as room:
                 asked = now()
                 try:
                     held = await self._fetch_whole(
@@ -437,8 +438,8 @@ class RemoteSource(Source):
         await self._run(work, deliver, demand, found, absent, held)
 
     async def _run(self, work: float, function: Callable[..., Any], *args: Any) -> Any:
-        """The loop is the one thread that all requests need, so it is spared when it has others."""
+        """Small work runs inline. Every request needs the loop, so a busy one hands over more."""
         spare = CORES > 2 and self._limiter.used > BUSY  # the loop and the client fill two cores
         if work <= (BUSY_INLINE_WORK if spare else INLINE_WORK):
-            return self._link.uncosted(function, *args)
+            return self._link.outside_request_cost(function, *args)
         return await runtime.current().work(function, *args)

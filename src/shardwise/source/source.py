@@ -15,7 +15,7 @@ from shardwise.store.contract import Buffer
 
 
 class Source(ABC):
-    """All that a demand gets of one object is of one version. Coroutines run on the loop."""
+    """A demand's chunks of one object all come from one version. Coroutines run on the loop."""
 
     any_found = False
     """Whether an object has turned up so far."""

@@ -69,7 +69,7 @@ class Endpoint:
 
 
 class RefusedError(Exception):
-    """A request was throttled, and its pause is over. Its sender wanted to think again."""
+    """A request was throttled and has paused. Its sender asked to plan again, not to retry."""
 
 
 class Fetched(NamedTuple):
@@ -257,7 +257,7 @@ class Channel:
             return None
 
     async def open_connections(self, key: str, wanted: int) -> None:
-        """For so many requests that will follow those now in flight."""
+        """Connect ahead for the `wanted` requests that will follow those now in flight."""
 
         async def touch() -> None:
             self.counts.requests += 1
@@ -268,7 +268,7 @@ class Channel:
         await self.endpoint.warmer.open(wanted, touch)
 
     async def require_swap(self, key: str, unversioned: bool = False) -> None:
-        """Before a write that is safe only with its condition. Raises `NoConditionsError`."""
+        """Raise `NoConditionsError` unless the store has compare-and-swap, or a single writer."""
         if self.single_writer:
             return
         if unversioned:

@@ -52,7 +52,7 @@ class Limiter(Gate):
         return self._link.clock() - self._refused_at < CAUTION
 
     def _first_limit(self, latency: float) -> float:
-        """Most reads end before a slow start would: begin with all that we can keep busy."""
+        """Most reads are too short to ramp up, so begin with as many as the loop can keep busy."""
         each = LOOP_SHARE * self._link.request_cpu + self._connecting
         return min(max(latency / each, FIRST), WIDEST_START)
 
@@ -61,7 +61,7 @@ class Limiter(Gate):
         self.admit()
 
     def note_first_byte(self, seconds: float, busy: float) -> None:
-        """Our loop was `busy` for so long meanwhile: that lag is not the link's."""
+        """`busy` is how much of that time our own loop caused, which is not the link's fault."""
         latency = self._link.latency
         if self._link.samples == 1 and not self.throttled:
             self._set(self._first_limit(latency))

@@ -13,10 +13,10 @@ T = TypeVar("T")
 # times either way would be of something else, such as a server's own work on a lent loop.
 REQUEST_CPU, LEAST_REQUEST_CPU, MOST_REQUEST_CPU = 0.0003, 0.0001, 0.001
 LOOP_SHARE = 0.5  # of that CPU; the rest is spent by the HTTP client's threads
-# Needless bytes are paid for, so they must save this many times the time that they take. On a fat
+# Needless bytes cost money, so they must save this many times the time that they take. On a fast
 # link that merges across 100 kB; wider gaps fetched half as much again, and were no quicker.
 BYTE_PRICE = 3
-COSTED = 256  # requests over which that cost is measured: enough to outweigh a start-up
+COST_WINDOW = 256  # requests over which that cost is measured: enough to outweigh a start-up
 FASTEST_RATE = 1e9  # bytes a second; past it, copying is what a needless byte costs
 FLOOR_MEMORY = 10.0  # seconds after which the least latency is learned anew
 LONGEST_LAG = 0.015  # seconds that a finished body may wait for our busy loop
@@ -30,7 +30,7 @@ class Body(NamedTuple):
 
 
 class Link:
-    """Until bodies have been timed the link is taken for thin, as that mistake is the cheaper."""
+    """Until replies have been timed, it assumes little bandwidth, which is the cheaper mistake."""
 
     def __init__(
         self,
@@ -40,7 +40,7 @@ class Link:
     ) -> None:
         self.tls, self._cpu_clock = tls, cpu_clock
         self.clock, self.busy_time = clock, BusyClock(clock).read
-        self.request_cpu, self._costed_until = REQUEST_CPU, 0.0
+        self.request_cpu, self._cost_window_began = REQUEST_CPU, 0.0
         self.samples = 0
         self._latency, self._typical, self._spread = 0.05, 0.05, 0.0
         self._floors, self._floors_since = [math.inf, math.inf], clock()
@@ -53,7 +53,7 @@ class Link:
             self._floors, self._floors_since = [math.inf, self._floors[0]], now
         self._floors[0] = min(self._floors[0], seconds)
         self.samples += 1
-        if self.samples % COSTED == 1:
+        if self.samples % COST_WINDOW == 1:
             self._note_cost()
         if self.samples == 1 or seconds < self._typical / 4:
             self._typical = min(seconds, self._typical) if self.samples > 1 else seconds
@@ -66,20 +66,20 @@ class Link:
             self._latency /= 2
 
     def _note_cost(self) -> None:
-        """The least that is seen counts, since the loop also plans and opens connections."""
-        began, self._costed_until = self._costed_until, self._cpu_clock()
+        """Keep the lowest CPU time for a request, since the loop also plans and connects."""
+        began, self._cost_window_began = self._cost_window_began, self._cpu_clock()
         if self.samples > 1:
-            most = MOST_REQUEST_CPU if self.samples < 2 * COSTED else self.request_cpu
-            cost = (self._costed_until - began) / COSTED / LOOP_SHARE
+            most = MOST_REQUEST_CPU if self.samples < 2 * COST_WINDOW else self.request_cpu
+            cost = (self._cost_window_began - began) / COST_WINDOW / LOOP_SHARE
             self.request_cpu = min(max(cost, LEAST_REQUEST_CPU), most)
 
-    def uncosted(self, function: Callable[..., T], *args: Any) -> T:
+    def outside_request_cost(self, function: Callable[..., T], *args: Any) -> T:
         """Do work on the loop that fewer requests would not save, such as decoding."""
         began = self._cpu_clock()
         try:
             return function(*args)
         finally:
-            self._costed_until += self._cpu_clock() - began
+            self._cost_window_began += self._cpu_clock() - began
 
     def begin_body(self, size: int) -> Body:
         self._under_way += size
@@ -93,7 +93,7 @@ class Link:
             return
         now = self.clock()
         seconds = now - body.began
-        # The first bodies meet our loop at its busiest, and a wrong "thin" would last.
+        # The loop is busiest during the first replies, and too low a first rate would persist.
         longest_lag = LONGEST_LAG * (4 if self._timed_bytes < 2e6 else 1)
         busy = self.busy_time(now) - body.busy
         # If the loop hardly rested, it was the loop that held things up, however long that took.
@@ -144,6 +144,6 @@ class Link:
         return int(min(worth, self.latency * self.stream_rate))
 
     def longest(self, total: float) -> int:
-        """The size of request for reading `total` bytes: enough streams to fill a fat link."""
+        """The size of request for reading `total` bytes: enough streams to fill a fast link."""
         round_trip = self.stream_rate * max(self.latency, 0.01)
         return int(min(max(total / 32, round_trip / 2, 1 << 19), max(2 * round_trip, 2 << 20), 8e6))

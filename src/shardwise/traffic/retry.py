@@ -10,11 +10,11 @@ from shardwise.store.remote import GaveUpError
 
 @dataclass
 class Failures:
-    """Of one request."""
+    """The failed attempts of one request."""
 
     all: int = 0
     errors: int = 0
-    """Those that were no throttling, which is limited by time and not by number."""
+    """Those other than throttling, whose retries are limited by time instead of by number."""
     since: float = 0.0
 
 

@@ -28,7 +28,7 @@ class Warmer:
         return self._link.latency > FAR and not (self._limiter.throttled or self._has_failed)
 
     async def open(self, wanted: int, touch: Callable[[], Awaitable[object]]) -> None:
-        """See to it that so many are open. These requests may fail."""
+        """Open connections until there are `wanted`. A failure only turns this off."""
         now, wanted = self._link.clock(), min(wanted, self._limiter.limit)
         if now - self._needed_at > KEPT:
             self._opened = 0
