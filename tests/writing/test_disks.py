@@ -6,6 +6,7 @@ import os
 import shutil
 
 import pytest
+import zarr
 from numpy.testing import assert_array_equal
 
 import shardwise
@@ -149,3 +150,34 @@ def test_a_broken_link_is_not_an_absent_member(tmp_path, name):
     ):
         with pytest.raises(StoreError, match="link to something that is not there"):
             use()
+
+
+def test_a_file_that_vanishes_does_not_end_an_overwrite_early(tmp_path, monkeypatch):
+    """Another process may delete any file between the listing and our own deletion."""
+    unlink = os.unlink
+
+    def too_late(*arguments, **options):
+        unlink(*arguments, **options)
+        raise FileNotFoundError(errno.ENOENT, "No such file or directory")
+
+    zarr.create_array(tmp_path, data=counting((8,)), chunks=(1,), zarr_format=2)
+    zarr.create_array(tmp_path / "c", data=counting((8,)), chunks=(1,))
+    monkeypatch.setattr(os, "unlink", too_late)
+    create(tmp_path, overwrite=True)
+    assert [*files(tmp_path)] == ["zarr.json"]
+
+
+def test_stray_chunks_are_overwritten_where_unlinking_a_folder_is_denied(tmp_path, monkeypatch):
+    """macOS answers EPERM, where Linux answers EISDIR."""
+    unlink = os.unlink
+
+    def as_on_macos(path, **options):
+        try:
+            unlink(path, **options)
+        except IsADirectoryError:
+            failing(errno.EPERM)()
+
+    create(tmp_path, data=1)
+    (tmp_path / "zarr.json").unlink()
+    monkeypatch.setattr(os, "unlink", as_on_macos)
+    assert not create(tmp_path, overwrite=True)[...].any()

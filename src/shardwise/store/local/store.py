@@ -7,6 +7,7 @@ import shutil
 import stat
 import time
 from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -113,7 +114,9 @@ class LocalStore(ThreadedStore, Disk):
         try:
             if version or os.path.lexists(path):
                 with locked(os.path.dirname(path), self.fsync, required=bool(version)):
-                    if status_at(path, version):
+                    found = status_at(path, version)
+                    # A folder is no object, and macOS calls unlinking one a denial.
+                    if found and (not stat.S_ISDIR(found.st_mode) or os.path.islink(path)):
                         outlast_stamp(path)
                         os.unlink(path)
             else:
@@ -129,10 +132,18 @@ class LocalStore(ThreadedStore, Disk):
             raise translate(self._root + new_key, error) from error
 
     def clear(self, prefix: str, keep: str | None = None) -> None:
+        def skip_if_gone(_function: object, _path: str, failure: tuple[Any, Any, Any]) -> None:
+            if not isinstance(failure[1], FileNotFoundError):
+                raise failure[1]
+
         try:
+            # Another process may delete a file first, and the rest must still be removed.
             for entry in [e for e in os.scandir(self._root + prefix) if e.name != keep]:
-                # What a link points to is not ours to remove.
-                (shutil.rmtree if entry.is_dir(follow_symlinks=False) else os.unlink)(entry.path)
+                if entry.is_dir(follow_symlinks=False):
+                    shutil.rmtree(entry.path, onerror=skip_if_gone)
+                else:
+                    with contextlib.suppress(FileNotFoundError):
+                        os.unlink(entry.path)
         except OSError as error:
             if error.errno not in _ABSENT:
                 raise translate(self._root + prefix, error) from error
