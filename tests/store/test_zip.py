@@ -207,3 +207,15 @@ def test_a_member_that_cannot_be_unpacked_hides_no_other(tree, tmp_path):
     assert group.keys() == ["b", "packed", "torn", "é"] and "torn" in group
     with pytest.warns(UserWarning, match="is left out"):
         assert [name for name, _ in group.members()] == ["b", "é"]
+
+
+def test_a_read_only_folder_with_such_a_name_stays_so_in_a_pickle(server):
+    pytest.importorskip("s3fs")
+    url, options = server.s3("data/x.zip")
+    theirs = zarr.storage.FsspecStore.from_url(
+        url,
+        storage_options={"endpoint_url": options["endpoint"], "key": "dummy", "secret": "dummy"},
+        read_only=True,
+    )
+    store = shardwise.open_store(theirs)
+    assert not store.writable and not pickle.loads(pickle.dumps(store)).writable

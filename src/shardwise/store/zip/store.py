@@ -63,7 +63,7 @@ class ZipStore(DeclaringStore):
         self._claim = Claim(_Archive, (features_of(inner).identity, key))
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ZipStore, (self._inner, self._key, self._is_zip)
+        return ZipStore, (self._inner, self._key, self._is_zip), {"writable": self.writable}
 
     @property
     def endpoint(self) -> str:
