@@ -92,15 +92,14 @@ class AppendClaim:
 
     async def give_back(self) -> None:
         """Unless anyone has set the shape since."""
-
-        last: tuple[bytes, ...] = ()
+        is_last_change = False
 
         def note_last(file: File) -> None:
-            nonlocal last
-            last = file.signatures[-1:]
+            nonlocal is_last_change
+            is_last_change = file.signatures[-1:] == (self._signature,)
 
         async def shrink(file: Document | None) -> Document | None:
-            return file | {"shape": self._before} if file and last == (self._signature,) else None
+            return file | {"shape": self._before} if file and is_last_change else None
 
         name = documents.own_file(self._document)
         await change_file(self._store, name, shrink, sign=new_signature(), check=note_last)

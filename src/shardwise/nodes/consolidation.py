@@ -8,7 +8,7 @@ from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
 from shardwise.nodes.files import change_file, read_file, rewrite_unchanged
 from shardwise.nodes.finding import descendants, find
-from shardwise.store.contract import ExplainedDenialError, NoConditionsError
+from shardwise.store.contract import ExplainedDenialError, NoConditionsError, as_folder
 from shardwise.traffic.folder import StoreFolder, resolve
 
 _FILES = {3: "zarr.json", 2: ".zmetadata"}
@@ -39,7 +39,7 @@ async def tell_ancestors(store: StoreFolder, zarr_format: int, replaced: bool = 
             # The creator of a group on the way may not have told yet, and readers need it first.
             parents = [path[:at] for at, letter in enumerate(path) if letter == "/"]
             fresh = await _stored(group, [path, *{*parents} - nodes.keys()])
-            below = f"{path}/".lstrip("/")
+            below = as_folder(path)
             if replaced and fresh.get(path, {}).get("node_type") == "group":
                 fresh |= {below + p: node for p, node in (await descendants(store)).items()}
             gone = {p for p in nodes if p == path or (replaced and p.startswith(below))}
@@ -69,11 +69,10 @@ async def _consolidated_above(
 ) -> AsyncIterator[StoreFolder]:
     """The groups that may hold a copy of a node, nearest first. A v2 group lists itself too."""
     group = store and (store if from_itself or zarr_format == 2 else store.parent())
+    name = "zarr.json" if zarr_format == 3 else ".zgroup"
     while group is not None:
         try:
-            marker = (
-                await read_file(group, "zarr.json" if zarr_format == 3 else ".zgroup")
-            ).document
+            marker = (await read_file(group, name)).document
         except AccessDeniedError as error:
             if isinstance(error, ExplainedDenialError) or len(group.prefix) >= len(group.top):
                 raise
@@ -97,9 +96,9 @@ async def _update(
         nonlocal changed
         parse = consolidated.from_group if zarr_format == 3 else consolidated.from_zmetadata
         changed = False
-        if (file is None and zarr_format == 3) or (
-            nodes := await change(None if file is None else parse(file))
-        ) is None:
+        if file is None and zarr_format == 3:
+            return None
+        if (nodes := await change(None if file is None else parse(file))) is None:
             return None
         # Other readers expect one Zarr version throughout.
         nodes = {path: node for path, node in nodes.items() if node["zarr_format"] == zarr_format}

@@ -5,7 +5,6 @@ import contextlib
 import itertools
 import os
 import re
-import secrets
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.tasks import each
@@ -23,17 +22,14 @@ from shardwise.nodes.consolidation import check_ancestors, tell_ancestors
 from shardwise.nodes.files import naming, read_file
 from shardwise.nodes.finding import find
 from shardwise.source.changes import note_change
-from shardwise.store.contract import SCRATCH_SUFFIX, NoConditionsError, ResentConflictError
+from shardwise.store.contract import NoConditionsError, ResentConflictError
+from shardwise.store.contract import scratch_name as scratch_name
 from shardwise.traffic.copying import copy_object
 from shardwise.traffic.folder import StoreFolder
 
 _CHUNK_KEY = re.compile(r"[0-9]+(/[0-9]+)*")
 _CHUNKS = {"c", "c/"}
 PASSING_REFUSALS = 4  # of a free name; by then, a rival's write would have landed
-
-
-def scratch_name() -> str:
-    return f".{secrets.token_hex(8)}{SCRATCH_SUFFIX}"
 
 
 async def create(
@@ -44,11 +40,11 @@ async def create(
     with naming(store.url):
         data = documents.serialize(document)
     found = await what_is_in_the_way(store, document["node_type"], overwrite)
-    was_v2 = bool(found - _CHUNKS - {"zarr.json"})
-    await check_ancestors(store, 3, *[2] * was_v2)
+    zarr_formats = (3, 2) if found - _CHUNKS - {"zarr.json"} else (3,)
+    await check_ancestors(store, *zarr_formats)
 
     async def tell() -> None:
-        for zarr_format in (3, *[2] * was_v2):
+        for zarr_format in zarr_formats:
             await tell_ancestors(store, zarr_format, replaced=True)
 
     async def put_in_place() -> None:

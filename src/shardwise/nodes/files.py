@@ -47,9 +47,8 @@ def naming(where: str) -> Iterator[None]:
 async def read_file(store: StoreFolder, name: str) -> File:
     """Its document is None if there is no such file. On disk and in memory, it never waits."""
     with naming(store.locate(name)):
-        if (
-            found := await store.channel.fetch_file(store.folder + name, documents.check_size)
-        ) is None:
+        found = await store.channel.fetch_file(store.folder + name, documents.check_size)
+        if found is None:
             return File()
         data, version = found
         trailer = data[data.rfind(b"}") + 1 :]
@@ -92,7 +91,7 @@ async def change_file(
         signatures = (*old.signatures, *filter(None, [sign]))[-MOST_SIGNATURES:]
         await store.channel.require_swap(key, old.document is not None and old.version is None)
         try:
-            marks = [_APPENDER_MARK] * (as_appender or old.has_had_appender)
+            marks = [_APPENDER_MARK] if as_appender or old.has_had_appender else []
             body = b"\n".join([data, *marks, *signatures])
             await store.channel.write(key, [body], old.document is None, old.version)
         except ResentConflictError:

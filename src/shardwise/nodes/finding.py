@@ -125,8 +125,7 @@ async def children(store: StoreFolder, unreadable: dict[str, str] | None = None)
 async def descendants(store: StoreFolder) -> Nodes:
     nodes = await children(store)
     groups = [name for name, node in nodes.items() if node["node_type"] == "group"]
-    for name, below in zip(
-        groups, await gather(lambda name: descendants(store.child(name)), groups)
-    ):
+    found = await gather(lambda name: descendants(store.child(name)), groups)
+    for name, below in zip(groups, found):
         nodes |= {f"{name}/{path}": node for path, node in below.items()}
     return nodes

@@ -1,5 +1,6 @@
 """What a store must do."""
 
+import secrets
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator, Sequence
 from typing import NamedTuple, TypeAlias
@@ -127,6 +128,15 @@ class Store(ABC):
             version = reply.info.version
             found.append(bytes(await reply.read()))
         return found
+
+
+def scratch_name() -> str:
+    return f".{secrets.token_hex(8)}{SCRATCH_SUFFIX}"
+
+
+def as_folder(prefix: str) -> str:
+    """What every key in that folder starts with: the prefix and a slash, or "" for the root."""
+    return f"{prefix.strip('/')}/".lstrip("/")
 
 
 def check_ranges(ranges: Sequence[tuple[int, int]]) -> None:

@@ -2,6 +2,7 @@
 
 import re
 
+NO_BUCKET = ("NoSuchBucket", "ContainerNotFound")
 _BARE_CODES = ("", "accessdenied", "forbidden", "403")
 # The last two are how S3 and GCS word it when the caller may not know whether the key exists.
 _BARE_MESSAGE = re.compile(

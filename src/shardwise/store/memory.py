@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from shardwise.errors import ConflictError
 from shardwise.store.blocking import BufferHandle, Draft, Handle
-from shardwise.store.contract import Buffer, Entry
+from shardwise.store.contract import Buffer, Entry, as_folder
 from shardwise.store.features import Features
 from shardwise.store.threaded import ThreadedStore
 
@@ -58,7 +58,7 @@ class MemoryStore(ThreadedStore):
             raise ConflictError(f"{self.locate(key)}: changed by another writer")
 
     def scan(self, prefix: str, recursive: bool) -> Iterator[Entry]:
-        folder, seen = f"{prefix.strip('/')}/".lstrip("/"), set()
+        folder, seen = as_folder(prefix), set()
         for key, (data, _) in self.objects.copy().items():
             if not key.startswith(folder):
                 continue

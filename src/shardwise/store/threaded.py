@@ -4,10 +4,10 @@ from collections.abc import AsyncIterable, AsyncIterator
 from itertools import islice
 
 from shardwise.concurrency import runtime
-from shardwise.errors import ConflictError, NotFoundError
 from shardwise.store.blocking import BlockingStore, Handle
 from shardwise.store.contract import Body, Buffer, Entry, ObjectInfo, Reply
 from shardwise.store.features import DeclaringStore
+from shardwise.store.remote import missing
 
 STREAM_PIECE = 256 << 10
 WRITE_PIECE = 1 << 20
@@ -24,9 +24,7 @@ class ThreadedStore(DeclaringStore, BlockingStore):
             return _HandleReply(handle, start, stop)
         if handle is not None:
             handle.close()
-        if version is None:
-            raise NotFoundError(f"{self.locate(key)}: not found")
-        raise ConflictError(f"{self.locate(key)}: changed since version {version}")
+        raise missing(self.locate(key), version is not None)
 
     async def head(self, key: str) -> ObjectInfo:
         reply = await self.read(key)

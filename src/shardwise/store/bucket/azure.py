@@ -16,8 +16,8 @@ from shardwise.store.bucket.clients import METADATA_TIMEOUT, NO_CREDENTIALS, Con
 from shardwise.store.bucket.store import BucketStore
 from shardwise.store.remote import is_on
 
-# Each of these says whose the requests are. The first three need no service.
-_CREDENTIALS = """account_key sas_key token client_secret credential_provider federated_token_file
+_FIXED_CREDENTIALS = "account_key sas_key token"  # used as they are, without asking any service
+_CREDENTIALS = f"""{_FIXED_CREDENTIALS} client_secret credential_provider federated_token_file
 msi_endpoint msi_resource_id object_id use_azure_cli use_emulator"""
 _SETTINGS = """account_name authority_host client_id client_options connection_string endpoint
 forbidden_as_missing skip_signature tenant_id use_fabric_endpoint"""
@@ -87,7 +87,7 @@ class AzureStore(BucketStore):
 
     def _fetches_credentials(self, config: Mapping[str, Any]) -> bool:
         needs_none = is_on(config.get("skip_signature")) or is_on(config.get("use_emulator"))
-        return not (needs_none or config.keys() & _CREDENTIALS.split()[:3])
+        return not (needs_none or config.keys() & _FIXED_CREDENTIALS.split())
 
     def _variables_for_obstore(self) -> Mapping[str, str]:
         """It would let a key in the environment win over a token in the options."""

@@ -51,6 +51,11 @@ class Connection:
     clients: dict[str, Any] = field(default_factory=dict)
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
 
+    def forget_credentials(self) -> None:
+        """Make the next request look for them again, as the user may have logged in by then."""
+        self.config = None
+        self.clients.clear()
+
 
 class BucketClients(DeclaringStore):
     """A cheap description that pickles. Its clients belong to the runtime."""
@@ -199,8 +204,7 @@ class BucketClients(DeclaringStore):
             advice=advice,
         )
         if anonymous and isinstance(ours, AccessDeniedError):
-            connection.config = None  # look again next time: the user may have logged in by then
-            connection.clients.clear()
+            connection.forget_credentials()
         return ours
 
     def _trusts_nobody(self, client: Any) -> bool:

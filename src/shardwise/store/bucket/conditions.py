@@ -3,12 +3,11 @@
 import asyncio
 import posixpath
 import time
-import uuid
 from collections.abc import Awaitable, Callable
 from typing import Literal, TypeAlias
 
 from shardwise.errors import ConflictError, InvalidArgumentError, StoreError, TransientError
-from shardwise.store.contract import SCRATCH_SUFFIX, Buffer, NoConditionsError
+from shardwise.store.contract import Buffer, NoConditionsError, scratch_name
 
 Condition: TypeAlias = Literal["If-None-Match", "If-Match"]
 Put: TypeAlias = Callable[[str, list[Buffer], bool, str | None], Awaitable[str | None]]
@@ -54,8 +53,8 @@ class Conditions:
             if self._probed:
                 return
             # A repeated attempt takes the same name, and so removes what the last one left.
-            name = f".{uuid.uuid4().hex}{SCRATCH_SUFFIX}"
-            self._scratch = scratch = self._scratch or posixpath.join(posixpath.dirname(key), name)
+            scratch = self._scratch or posixpath.join(posixpath.dirname(key), scratch_name())
+            self._scratch = scratch
             try:
                 await delete(scratch)  # a role that may not delete is to create nothing
                 try:

@@ -26,7 +26,6 @@ _DENIALS = (
 )
 # The last two when a completion is sent again, or another writer's has dropped our parts.
 _PASSING = ("RequestTimeout", "NoSuchUpload", "InvalidBlockList")
-NO_BUCKET = ("NoSuchBucket", "ContainerNotFound")
 R2_REGION = "InvalidRegionName"
 _THROTTLE = re.compile("Throttl|SlowDown|TooManyRequests|(Request|Bandwidth|Rate)LimitExceeded")
 _TRANSCODED = re.compile("Content-Length Header missing|non-partial response")
@@ -64,7 +63,8 @@ class Failure(NamedTuple):
             detail = f"the server's certificate is not trusted ({cause}); {advice}"
             return cls(None, "", detail, "Certificate")
         cause, kind = _find(r'(?:message: "|error: ")([^"]+)', debug), _find(r"kind: (\w+)", debug)
-        return cls(None, "", summary + (cause and f" ({cause})"), kind * ("HttpError" in debug))
+        detail = f"{summary} ({cause})" if cause else summary
+        return cls(None, "", detail, kind if "HttpError" in debug else "")
 
     @property
     def bad_range(self) -> bool:
@@ -112,7 +112,7 @@ def translate(
         return StoreError(f"{name}: {detail}")
     if _THROTTLE.search(code):  # whatever the status
         return ThrottledError(f"{name}: HTTP {status} {detail}")
-    if code in NO_BUCKET:
+    if code in denials.NO_BUCKET:
         return StoreError(f"{name}: the bucket does not exist")
     if code in _PASSING:
         return TransientError(f"{name}: {detail}")

@@ -61,8 +61,7 @@ class GCSStore(BucketStore):
             if role in ("write", "multipart"):
                 # obstore would look for credentials all the same, and stall where there are none.
                 connection = self._connection()
-                connection.config = None
-                connection.clients.clear()
+                connection.forget_credentials()
                 advice = (
                     f"{self.url}: writing needs credentials; run `gcloud auth application-default "
                     "login`, or set the storage option service_account, without skip_signature"

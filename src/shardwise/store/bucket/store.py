@@ -8,9 +8,10 @@ from shardwise.errors import ConflictError, StoreError, TransientError
 from shardwise.store.bucket import extension
 from shardwise.store.bucket.clients import PAGE_RETRIES, BucketClients
 from shardwise.store.bucket.conditions import WAY_OUT, Condition, TooLargeForConditionsError
-from shardwise.store.bucket.failures import NO_BUCKET, Failure, request_of
+from shardwise.store.bucket.failures import Failure, request_of
 from shardwise.store.bucket.upload import MIN_PART, Streamed, Upload
 from shardwise.store.contract import Body, Buffer, Entry, ObjectInfo, Reply, Store
+from shardwise.store.denials import NO_BUCKET
 from shardwise.store.features import Features
 from shardwise.store.remote import SILENCE_TIMEOUT, GaveUpError, changed, empty_reply
 

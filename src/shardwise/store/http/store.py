@@ -136,7 +136,7 @@ class HTTPStore(DeclaringStore):
             cause = await _cause_of_denial(response, name) if status in (401, 403, 404) else ""
         finally:
             response.release()
-        if status == 404 and cause in ("NoSuchBucket", "ContainerNotFound"):
+        if status == 404 and cause in denials.NO_BUCKET:
             raise StoreError(f"{name}: the bucket behind the host does not exist")
         if cause and status != 404:
             raise ExplainedDenialError(f"{name}: HTTP {status} {cause}")

@@ -4,13 +4,12 @@ import contextlib
 import errno
 import fcntl
 import os
-import secrets
 import time
 from collections.abc import Iterator, Sequence
 
 from shardwise.errors import AccessDeniedError, ConflictError, StoreError
 from shardwise.store.blocking import Draft
-from shardwise.store.contract import SCRATCH_SUFFIX, Buffer, NoConditionsError
+from shardwise.store.contract import Buffer, NoConditionsError, scratch_name
 
 CLOCK_TICK = 0.011  # seconds; the coarsest step of the stamps that Linux gives files
 MOST_BUFFERS = 1024  # IOV_MAX
@@ -46,7 +45,7 @@ class StagedFile(Draft):
         return os.open(self._name, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o666)
 
     def _new_name(self) -> str:
-        return f"{self._folder}/.{secrets.token_hex(8)}{SCRATCH_SUFFIX}"
+        return f"{self._folder}/{scratch_name()}"
 
     def _link(self, path: str) -> None:
         if self._name:

@@ -13,7 +13,7 @@ import numpy as np
 
 from shardwise.errors import StoreError
 from shardwise.store.blocking import Disk, Draft, Handle
-from shardwise.store.contract import SCRATCH_SUFFIX, Buffer, Entry
+from shardwise.store.contract import SCRATCH_SUFFIX, Buffer, Entry, as_folder
 from shardwise.store.features import Features
 from shardwise.store.local import paths
 from shardwise.store.local.staging import (
@@ -149,7 +149,7 @@ class LocalStore(ThreadedStore, Disk):
                 raise translate(self._root + prefix, error) from error
 
     def scan(self, prefix: str, recursive: bool) -> Iterator[Entry]:
-        folder = f"{prefix.strip('/')}/".lstrip("/")
+        folder = as_folder(prefix)
         try:
             with os.scandir(self._root + folder) as listing:
                 found = [*listing]

@@ -12,7 +12,15 @@ from zarr.core.sync import _get_loop
 from shardwise.concurrency.runtime import Job
 from shardwise.concurrency.tasks import gather
 from shardwise.errors import NotListableError
-from shardwise.store.contract import Body, Buffer, Entry, NoConditionsError, ObjectInfo, Reply
+from shardwise.store.contract import (
+    Body,
+    Buffer,
+    Entry,
+    NoConditionsError,
+    ObjectInfo,
+    Reply,
+    as_folder,
+)
 from shardwise.store.features import DeclaringStore, Features, SameObject
 from shardwise.store.remote import HeldReply, empty_reply, missing
 
@@ -72,9 +80,10 @@ class ZarrAdapter(DeclaringStore):
         try:
             found = await self._there(self._store.get(key, buffer_prototype, span))
         except Exception:  # some, as icechunk, refuse a range that reaches out of the object
-            if span is None or max(-start, stop or 0) <= (
-                length := (await self.head(key)).size or 0
-            ):
+            if span is None:
+                raise
+            length = (await self.head(key)).size or 0
+            if max(-start, stop or 0) <= length:
                 raise
             return await self.read(key, min(max(start, 0), length))
         if found is None:
@@ -111,9 +120,7 @@ class ZarrAdapter(DeclaringStore):
     async def list(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[Entry]:
         if not self._store.supports_listing:
             raise NotListableError(f"{self.locate(prefix)}: this store cannot list its keys")
-        for entry in await self._there(
-            self._entries(f"{prefix.strip('/')}/".lstrip("/"), recursive)
-        ):
+        for entry in await self._there(self._entries(as_folder(prefix), recursive)):
             yield entry
 
     async def _entries(self, folder: str, recursive: bool) -> tuple[Entry, ...]:

@@ -103,11 +103,8 @@ def is_bucket(store: Any) -> bool:
 def folder_of(store: Any) -> str | None:
     """Where a store on local disk is now. It can be moved, and its path may be relative."""
     if type(store) is LocalStore:
-        return (
-            os.path.join(os.getcwd(), store.root)
-            if not store.root.is_absolute()
-            else str(store.root)
-        )
+        root = store.root
+        return str(root) if root.is_absolute() else os.path.join(os.getcwd(), root)
     if type(store) is ObjectStore and _class_of(store.store) == "obstore.LocalStore":
         return os.path.abspath(store.store.prefix or "/")
     inner = getattr(store.fs, "sync_fs", None) if type(store) is FsspecStore else None
@@ -160,9 +157,8 @@ def _obstore_bucket(kind: type[_AsObstore]) -> Callable[[Any], Opened]:
 def _obstore_azure(store: Any) -> Opened:
     config = dict(store.config)
     options = {name: getattr(store, name) for name in ("client_options", "credential_provider")}
-    if any(name.startswith("AZURE_STORAGE_") for name in os.environ) or not has_credentials(
-        config | options
-    ):
+    in_environment = any(name.startswith("AZURE_STORAGE_") for name in os.environ)
+    if in_environment or not has_credentials(config | options):
         raise _NotExactError  # obstore seeks credentials in another order
     return AzureStore(config.pop("container_name"), config | options), store.prefix or ""
 

@@ -178,17 +178,16 @@ class ZipStore(DeclaringStore):
                 f"{name}: is {how}, and only stored and deflated members are read"
             )
         start, stop, _ = slice(start, stop).indices(member.size)
-        if stop <= start or (
-            kept := archive.inflated.get(place := (directory.info, member.header))
-        ):
+        place = directory.info, member.header
+        kept = archive.inflated.get(place)
+        if kept or stop <= start:  # no range is fetched that would show a replaced zip file
             if await self._directory(key, afresh=True) is not directory:
                 raise changed(name)
             if stop <= start:
                 return empty_reply(name, info, start, None)
         if member.start is None:
-            header = await (
-                await self._range(directory.info, member.header, member.header + HEADER)
-            ).read()
+            reply = await self._range(directory.info, member.header, member.header + HEADER)
+            header = await reply.read()
             if header[:4] != b"PK\3\4":
                 raise CorruptDataError(f"{name}: damaged member of a zip: it has no header")
             member.start = member.header + HEADER + sum(struct.unpack_from("<HH", header, 26))
