@@ -15,7 +15,7 @@ from shardwise.traffic.folder import StoreFolder
 
 
 def check_same_node(store: StoreFolder, known: Document, stored: Document | None) -> Document:
-    """`stored` is the node's own file, just read. Raises if the node is no longer the `known`."""
+    """`stored` is the node's own file, just read. Raises if the `known` node has been replaced."""
     name = store.locate(documents.own_file(known))
     if stored is None:
         raise NotFoundError(f"{name}: no longer exists")
@@ -57,7 +57,7 @@ async def change_field(
         await tell_ancestors(store, document["zarr_format"])
         return value
 
-    # Undoing is no option, as others may build on the change at once.
+    # Check first: the change cannot be undone, as others may build on it at once.
     await check_ancestors(store, document["zarr_format"])
     return await outlast(make())
 
@@ -69,7 +69,7 @@ class AppendClaim:
         self._store, self._document, self._signature = store, document, new_signature()
         self._before: list[int] = []
         self.shape: tuple[int, ...] | None = None
-        """Once it is made."""
+        """The grown shape, or None until the claim has been made."""
         self.may_meet_appender = False
 
     async def make(self, grow: Callable[[tuple[int, ...]], tuple[int, ...]]) -> tuple[int, ...]:
@@ -91,7 +91,7 @@ class AppendClaim:
         return shape
 
     async def give_back(self) -> None:
-        """Unless anyone has set the shape since."""
+        """Restore the earlier shape, unless anyone has set the shape since."""
         is_last_change = False
 
         def note_last(file: File) -> None:

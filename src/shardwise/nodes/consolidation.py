@@ -12,11 +12,11 @@ from shardwise.store.contract import ExplainedDenialError, NoConditionsError, as
 from shardwise.traffic.folder import StoreFolder, resolve
 
 _FILES = {3: "zarr.json", 2: ".zmetadata"}
-MOST_ROUNDS = 10  # nodes that never come to rest have writers who update the copy themselves
+MOST_ROUNDS = 10  # if nodes still change after these, their writers update the copy themselves
 
 
 async def consolidate(store: StoreFolder, document: Document) -> None:
-    """Make the copy in a group."""
+    """Write a group's consolidated metadata from the nodes that are stored below it."""
     zarr_format = document["zarr_format"]
 
     async def gather(_: Nodes | None) -> Nodes:
@@ -36,7 +36,7 @@ async def tell_ancestors(store: StoreFolder, zarr_format: int, replaced: bool = 
         ) -> Nodes | None:
             if nodes is None:
                 return None
-            # The creator of a group on the way may not have told yet, and readers need it first.
+            # Readers need every parent group listed, and its creator may not have added it yet.
             parents = [path[:at] for at, letter in enumerate(path) if letter == "/"]
             fresh = await _stored(group, [path, *{*parents} - nodes.keys()])
             below = as_folder(path)
@@ -49,8 +49,7 @@ async def tell_ancestors(store: StoreFolder, zarr_format: int, replaced: bool = 
 
 
 async def check_ancestors(store: StoreFolder, *zarr_formats: int) -> None:
-    """Before a change that cannot be undone. Raises if a copy above cannot be written."""
-
+    """Raise if a copy above cannot be written. Call it before a change that cannot be undone."""
     for zarr_format in zarr_formats or _FILES:
         async for group in _consolidated_above(store.parent(), zarr_format, from_itself=True):
             await _even_without_conditions(rewrite_unchanged, group, _FILES[zarr_format])
@@ -76,7 +75,7 @@ async def _consolidated_above(
         except AccessDeniedError as error:
             if isinstance(error, ExplainedDenialError) or len(group.prefix) >= len(group.top):
                 raise
-            return  # beyond what is ours
+            return  # above what the user opened, where they may have no access
         except MetadataError:
             return
         if marker is None and (from_itself or group is not store):
@@ -89,7 +88,7 @@ async def _consolidated_above(
 async def _update(
     group: StoreFolder, zarr_format: int, change: Callable[[Nodes | None], Awaitable[Nodes | None]]
 ) -> None:
-    """Repeats until nothing is left to change: a node may change between a look and the swap."""
+    """Repeats until nothing is left to change: a node may change after it has been read."""
     changed = False
 
     async def rewrite(file: Document | None) -> Document | None:
@@ -118,7 +117,7 @@ async def _update(
 async def _even_without_conditions(
     change: Callable[..., Awaitable[object]], group: StoreFolder, *arguments: object
 ) -> None:
-    """A copy can be made again, and on such a store nobody else can swap that file."""
+    """Fall back on a plain write: a copy can be rebuilt, and nobody else can swap it either."""
     try:
         await change(group, *arguments)
     except NoConditionsError:

@@ -29,7 +29,7 @@ from shardwise.traffic.folder import StoreFolder
 
 _CHUNK_KEY = re.compile(r"[0-9]+(/[0-9]+)*")
 _CHUNKS = {"c", "c/"}
-PASSING_REFUSALS = 4  # of a free name; by then, a rival's write would have landed
+MOST_REFUSALS = 4  # of a key that stays free; by then, a rival's write would have landed
 
 
 async def create(
@@ -80,7 +80,7 @@ async def create(
 
 
 async def remove(store: StoreFolder) -> None:
-    """A node and all below it. No array is left that opens with some of its chunks gone."""
+    """Delete a node and all below it, never leaving an array that opens with chunks missing."""
     await check_ancestors(store)
 
     async def take_away() -> None:
@@ -102,7 +102,7 @@ async def remove(store: StoreFolder) -> None:
 
 
 async def what_is_in_the_way(store: StoreFolder, node_type: str, overwrite: bool) -> set[str]:
-    """The names that show data in a folder. Raises unless that data may be erased."""
+    """The names of the Zarr metadata and chunks in a folder. Raises unless they may be erased."""
     # Chunks without metadata count too: they would show through as the new array's values.
     signs = {*documents.METADATA_NAMES, *(_CHUNKS if node_type == "array" else ())}
     async with contextlib.aclosing(store.list(recursive=False)) as entries:  # type: ignore[type-var]
@@ -149,9 +149,9 @@ async def _write_if_absent(store: StoreFolder, data: bytes) -> None:
                 if isinstance(error, ResentConflictError) and stored == documents.parse(data):
                     return
                 raise _taken(store) from None
-            # A server refuses the condition in any words, but it does so every time. To go
-            # without it after a passing failure, or on a full disk, could replace a rival's node.
-            if isinstance(error, NoConditionsError) or refusals > PASSING_REFUSALS:
+            # A server without conditions may answer with any error, but it does so every time.
+            # Dropping the condition after one failure, or on a full disk, could replace a rival.
+            if isinstance(error, NoConditionsError) or refusals > MOST_REFUSALS:
                 await store.write("zarr.json", data)
                 return
             if error.errno is not None:

@@ -28,16 +28,18 @@ class File(NamedTuple):
 
     @property
     def is_reserved(self) -> bool:
+        """Whether an appender may be storing values beyond the shape."""
         return bool(self.signatures) and self.signatures[-1].startswith(b"\t")
 
 
 def new_signature(reserving: bool = False) -> bytes:
-    """One that is `reserving` begins with a tab: an appender is storing beyond the shape."""
+    """Forty random spaces and tabs. The first is a tab only if it is `reserving`."""
     return bytes(b" \t"[n & 1] for n in (reserving, *secrets.token_bytes(39)))
 
 
 @contextlib.contextmanager
 def naming(where: str) -> Iterator[None]:
+    """Put `where` in front of the message of any `MetadataError`."""
     try:
         yield
     except MetadataError as error:
@@ -68,9 +70,11 @@ async def change_file(
 ) -> Document | None:
     """Swap in what `change` makes of the file, unless that is None, and return the outcome.
 
-    `change` is called again after a conflict: also on its own result, unless we `sign`.
+    `change` is called again after a conflict. After a lost reply it may get its own result, unless
+    `sign` gives a signature by which to recognise our write.
     `check` sees the file before each attempt, and may raise.
     `always` writes a file that has not changed too, which shows that it can be written.
+    `as_appender` marks the file as having had an appender.
     """
     key = store.folder + name
     in_doubt: tuple[File, Document] | None = None

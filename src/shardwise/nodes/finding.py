@@ -21,7 +21,7 @@ from shardwise.traffic.folder import StoreFolder
 class Found(NamedTuple):
     document: Document
     nodes: Nodes | None = None
-    """Below a group, if its metadata is consolidated."""
+    """The nodes below a group, if its metadata is consolidated."""
 
 
 def node_folder(store: StoreFolder) -> StoreFolder:
@@ -83,7 +83,7 @@ async def find(
         await read_all([".zarray", ".zgroup", ".zattrs"])
     for kind, name in documents.V2_NAMES.items():
         if (fields := take(name)) is not None:
-            # A host that said 404 for zarr.json means its 403.
+            # If the host said 404 for zarr.json, its 403 here is a real denial.
             attributes = take(".zattrs", files["zarr.json"] is not None)
             document = documents.from_v2(kind, fields, attributes)
             with naming(store.locate(name)):
@@ -97,7 +97,7 @@ async def find(
 
 
 async def children(store: StoreFolder, unreadable: dict[str, str] | None = None) -> Nodes:
-    """The nodes directly in a group, as they are stored. `unreadable` takes the others, and why."""
+    """The nodes stored directly in a group. A damaged one raises, or is noted in `unreadable`."""
 
     async def find_one(name: str) -> Found | None:
         try:

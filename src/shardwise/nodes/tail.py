@@ -16,7 +16,7 @@ from shardwise.traffic.folder import StoreFolder
 
 
 class ClaimLostError(ShardwiseError):
-    """No `ConflictError`, as those are retried."""
+    """Another writer has changed the shape. It is no `ConflictError`, as those are retried."""
 
 
 class TailClaim:
@@ -33,7 +33,7 @@ class TailClaim:
         self._announced = file.has_had_appender
 
     async def announce(self) -> None:
-        """Before anything is stored. From here on, an append stores even its empty objects."""
+        """Mark the file before storing anything. Appends then store even their empty objects."""
         if not self._announced:
             await outlast(rewrite_unchanged(self._store, self._name, self._check, as_appender=True))
 
@@ -52,7 +52,7 @@ class TailClaim:
     async def _look(self) -> None:
         async with self._turn:
             self._check(file := await read_file(self._store, self._name))
-            self._announced = file.has_had_appender  # it goes with the signatures
+            self._announced = file.has_had_appender  # another library may have dropped the mark
             await self.announce()
 
     async def renew(self) -> None:

@@ -1,1 +1,1 @@
-"""The store contract, its backends, and URL to store. Nothing here retries."""
+"""The store contract, its backends, and which one a URL names. Retries are left to `traffic`."""

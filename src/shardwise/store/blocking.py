@@ -1,4 +1,4 @@
-"""Stores with no link to wait for. Their plain methods let a thread skip the event loop."""
+"""The synchronous interface of disk and memory, which lets a thread skip the event loop."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Sequence
@@ -19,7 +19,7 @@ class Handle(ABC):
 
     @property
     def label(self) -> str | None:
-        """For caches. It changes whenever the version does, and perhaps more often."""
+        """A cache key. It changes whenever the version does, and perhaps more often."""
         return self.version
 
     @abstractmethod
@@ -62,7 +62,7 @@ class Draft(ABC):
 
     @abstractmethod
     def commit(self, if_absent: bool = False, version: str | None = None) -> str | None:
-        """As `Store.write`."""
+        """Publish the object. The conditions and the result are those of `Store.write`."""
 
     @abstractmethod
     def close(self) -> None:
@@ -70,7 +70,7 @@ class Draft(ABC):
 
 
 class BlockingStore(ABC):
-    """Any thread may call these methods. They are hot, so they trust their keys."""
+    """Any thread may call these methods. For speed, they do not validate keys."""
 
     @abstractmethod
     def open(self, key: str) -> Handle | None:
@@ -99,7 +99,7 @@ class BlockingStore(ABC):
         """Each `folder + key` was not found. Raise if that may not mean "never written"."""
 
     def check_folder(self, folder: str) -> None:  # noqa: B027
-        """Raise if the folder of an open node has gone: a write would make it anew, unseen."""
+        """Raise if the folder of an open node has gone, or a write would silently recreate it."""
 
     def put(
         self,
@@ -117,11 +117,11 @@ class BlockingStore(ABC):
 
 
 class Disk(BlockingStore):
-    """A store whose folders are real."""
+    """A store on a file system, where a folder can be renamed or emptied as a whole."""
 
     @abstractmethod
     def move(self, key: str, new_key: str) -> None:
-        """Give a file or a folder a name that is free."""
+        """Rename a file or a folder. `new_key` must not be in use."""
 
     @abstractmethod
     def clear(self, prefix: str, keep: str | None = None) -> None:

@@ -13,7 +13,7 @@ Buffer: TypeAlias = bytes | bytearray | memoryview
 Body: TypeAlias = Buffer | Sequence[Buffer] | AsyncIterable[Buffer]
 
 SCRATCH_SUFFIX = ".shardwise-partial"
-"""Ends the name of whatever is written on the way to something else. It is never data."""
+"""Ends the name of every temporary file, folder or object. These are never read as data."""
 
 
 class ExplainedDenialError(AccessDeniedError):
@@ -50,7 +50,7 @@ class Reply(ABC):
     """A read whose headers have come. Take its body once, or close it."""
 
     info: ObjectInfo
-    """Of the whole object."""
+    """Describes the whole object, and not just the range."""
     start: int
     """Where in the object the body begins. Negative, from the end, if a store cannot tell."""
 

@@ -15,7 +15,7 @@ _CAUSE = re.compile(
 
 
 def field(name: str, body: str) -> str:
-    """Of an error document in XML or JSON."""
+    """The value of a field of an error document in XML or JSON, or "" if it has none."""
     match = re.search(rf'<{name}>([^<]*)<|"{name}"\s*:\s*"([^"]*)"', body, re.IGNORECASE)
     return (match[1] or match[2] or "").strip() if match else ""
 

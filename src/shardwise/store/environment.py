@@ -1,4 +1,4 @@
-"""The environment variables that decide whose requests go where, as they were at one moment."""
+"""Snapshots of the environment variables that choose credentials, endpoints and proxies."""
 
 import contextlib
 import os
@@ -14,9 +14,10 @@ def snapshot(without: Collection[str] = ()) -> dict[str, str]:
 
 @contextlib.contextmanager
 def shown_to_obstore(variables: Mapping[str, str]) -> Iterator[None]:
-    """obstore reads the environment whenever a client is made, and no argument unsets a variable.
+    """Put a snapshot into the process's environment for a moment, leaving `os.environ` as it is.
 
-    `os.environ` stays as it is, and usually nothing differs.
+    obstore reads the environment whenever a client is made, and no argument unsets a variable.
+    Usually nothing differs from the snapshot, and then nothing is set.
     """
     now = snapshot()
     differing = [name for name in {*now, *variables} if now.get(name) != variables.get(name)]

@@ -14,7 +14,7 @@ class Features:
     """What a store can do beyond the contract. Ask `features_of`, and never look at its class."""
 
     identity: Hashable
-    """Equal only where one store object can write for the other. A URL alone does not tell."""
+    """Equal only for interchangeable stores: the same objects, credentials and options."""
     address: str | None = None
     """Equal in all processes that reach the same objects, as a cache on disk needs."""
     largest_conditional_write: int = 2**62
@@ -23,13 +23,13 @@ class Features:
     suffix_ranges: bool = True
     """It takes a negative `start`. Otherwise those who need one go through `suffixes`."""
     turns: Hashable = None
-    """Equal for stores that may hold the same objects although their identities differ."""
+    """If set, stores with equal values may hold the same objects, so their writes take turns."""
     blocking: BlockingStore | None = None
-    """The same objects through plain calls, where there is no link to wait for."""
+    """Synchronous access to the same objects. Only disk and memory have it."""
     disk: Disk | None = None
-    """For those who need real paths."""
+    """Set if the objects are files, whose paths `locate` gives."""
     container: tuple[Store, str] | None = None
-    """The store and the key of the one file that may hold all of its objects."""
+    """The store and the key of the zip file that may hold all of its objects."""
     process_local: bool = False
     """No other process sees the objects."""
     check_conditions: Callable[[str], Awaitable[None]] | None = None
@@ -52,7 +52,7 @@ def features_of(store: Store) -> Features:
 
 
 class SameObject:
-    """An `id` would not do: a cache outlives a store, and the next may get the same one."""
+    """Compares by identity. A bare `id` could be reused while a cache still has it as a key."""
 
     def __init__(self, store: object) -> None:
         self.store, self._id = weakref.ref(store), id(store)

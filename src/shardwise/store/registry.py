@@ -35,7 +35,7 @@ def scheme_of(url: str | os.PathLike[str]) -> str | None:
 
 
 def is_supported(url: str) -> bool:
-    """Whether it is ours, and no chain or scheme of fsspec's."""
+    """True for a path or one of our schemes; false for fsspec's others, and its "a::b" chains."""
     return scheme_of(url) in (None, *_SCHEMES) and not re.match(r"\w+::", url)
 
 
@@ -45,7 +45,7 @@ def open_backend(
     *,
     fsync: bool = False,
 ) -> tuple[Store, str]:
-    """A backend rooted as high as it can be, and the prefix of `url` in it. Makes no request."""
+    """The backend for a whole bucket, host or disk, and the prefix of `url`. Makes no request."""
     text = os.fspath(url) if isinstance(url, os.PathLike) else url
     if not isinstance(text, str) or not text:
         shown = "''" if text == "" else type(url).__name__  # its value may hold a secret
@@ -63,7 +63,10 @@ def open_backend(
 
 
 def into_zips(store: Store, prefix: str) -> tuple[Store, str]:
-    """Whether a name such as a.zip is a file or a folder, a remote store finds out when used."""
+    """Wrap the store in a `ZipStore` for each part of the prefix that may be a zip file.
+
+    A name such as a.zip may also be a folder. A remote store finds out which at its first request.
+    """
     for match in _ZIP.finditer(prefix):
         from shardwise.store.zip.store import ZipStore  # zipfile is slow to import
 
@@ -95,7 +98,7 @@ def _open_bucket(
     kind: type[S3Store | GCSStore | AzureStore], rest: str, options: Mapping[str, Any], fsync: bool
 ) -> tuple[Store, str]:
     bucket, _, path = rest.partition("/")
-    # It is not shown, as it may be "key:secret@bucket", even with a slash in the secret.
+    # The error omits it, as it may be "key:secret@bucket", even with a slash in the secret.
     if not _BUCKET.fullmatch(bucket) or (":" in bucket and "@" in path):
         raise InvalidArgumentError(
             f"{kind.scheme}:// must be followed by a bucket's name; "

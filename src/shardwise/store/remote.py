@@ -20,11 +20,11 @@ SILENCE_TIMEOUT = 30
 
 
 class GaveUpError(TransientError):
-    """It has been retried for as long as is worth it."""
+    """A transient error whose retries are used up, so no caller should retry it again."""
 
 
 class HeldReply(Reply):
-    """A reply whose body is at hand."""
+    """A reply whose body is already in memory."""
 
     def __init__(self, info: ObjectInfo, start: int, body: Buffer = b"") -> None:
         self.info, self.start, self._body = info, start, body
@@ -46,6 +46,7 @@ def changed(name: str) -> ConflictError:
 
 
 def missing(name: str, pinned: bool) -> StoreError:
+    """The error for an absent object. If the request named a version, that is a conflict."""
     return changed(name) if pinned else NotFoundError(f"{name}: not found")
 
 
@@ -83,7 +84,7 @@ def check_options(url: str, options: Mapping[str, Any], known: Collection[str]) 
 
 
 def copied(value: Any) -> Any:
-    """An option that the caller can no longer change."""
+    """A copy of an option's nested dicts, so that the caller's later changes have no effect."""
     if isinstance(value, Mapping) and not callable(value):
         return {name: copied(inner) for name, inner in value.items()}
     return value

@@ -17,14 +17,14 @@ SPARE = 8
 
 
 class Claim(Generic[T]):
-    """A store's hold on the process's `kind(*arguments)` for `key`, made on first use."""
+    """A store's reference to the shared `kind(*arguments)` for `key`, made on first use."""
 
     def __init__(self, kind: Callable[..., T], key: Hashable, *arguments: object) -> None:
         self._kind, self._key, self._arguments = kind, key, arguments
         self._held: tuple[runtime.Runtime, T] | None = None
 
     def get(self) -> T:
-        current = runtime.current()  # which is another after a fork
+        current = runtime.current()  # a forked child has a new runtime
         if self._held is None or self._held[0] is not current:
             shelf: _Shelf[T] = current.shared((_Shelf, self._kind), _Shelf)
             self._held = current, shelf.take(self._key, self, lambda: self._kind(*self._arguments))
@@ -54,7 +54,7 @@ class _Shelf(Generic[T]):
             del self._kept[key]
 
     async def _release_all(self) -> None:
-        """Or stores that outlive the runtime would keep its connections open."""
+        """Without this, a store that outlives the runtime would keep its connections open."""
         for _, claims in self._kept.values():
             for claim in claims:
                 claim.release()

@@ -6,13 +6,13 @@ from shardwise.errors import TransientError
 from shardwise.store.contract import Reply
 
 Read = Callable[[int, int | None], Awaitable[Reply]]
-"""Of one object, given a start and a stop."""
+"""Reads a range of one object, given a start and a stop."""
 
 WORTH_A_REQUEST = 256 << 10  # unwanted bytes, above which hanging up and asking again is faster
 
 
 async def read_tail(name: str, read: Read, length: int) -> Reply:
-    """The first bytes tell the size, and spare a second request where they are all there is."""
+    """Ask for the first bytes to learn the size. For a short object, that is the only request."""
     first = await read(0, length)
     if (size := first.info.size or 0) <= length:
         return first
@@ -25,7 +25,7 @@ async def read_tail(name: str, read: Read, length: int) -> Reply:
 async def read_tail_of(
     name: str, read: Read, length: int, size: int, open_end: bool = False
 ) -> Reply:
-    """Of an object that has just shown that size."""
+    """The last `length` bytes of an object whose size an earlier reply has given."""
     reply = await read(max(0, size - length), None if open_end else size)
     if reply.info.size not in (size, None):
         reply.close()

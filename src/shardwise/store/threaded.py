@@ -1,4 +1,4 @@
-"""The asynchronous contract, for a store that is made of plain calls."""
+"""The asynchronous contract, built on a store's synchronous methods."""
 
 from collections.abc import AsyncIterable, AsyncIterator
 from itertools import islice
@@ -14,7 +14,7 @@ WRITE_PIECE = 1 << 20
 
 
 class ThreadedStore(DeclaringStore, BlockingStore):
-    """What may take long runs on a worker."""
+    """Writes, listings and long reads run on a worker thread; short reads run on the loop."""
 
     async def read(
         self, key: str, start: int = 0, stop: int | None = None, *, version: str | None = None

@@ -1,1 +1,1 @@
-"""Buckets on S3 and GCS, through obstore."""
+"""Buckets on S3, GCS and Azure, through obstore."""

@@ -56,17 +56,18 @@ class AzureStore(BucketStore):
         return _from_connection_string(spelled.pop("connection_string", "")) | spelled
 
     def _settings(self) -> dict[str, Any]:
-        """The options, and where they are silent the environment."""
+        """The storage options, with the environment filling in what they leave out."""
         variables = {k: v for k, v in self._environment.items() if k.startswith("AZURE_") and v}
         found = {k: v for k, v in self._respell(variables).items() if k in self._known}
         if len({it.get("account_name") for it in (found, self._options)} - {None}) > 1:
-            found = _without(found, "account_key endpoint sas_key use_emulator")  # another's
+            # The environment describes another account.
+            found = _without(found, "account_key endpoint sas_key use_emulator")
         if has_credentials(self._options):
             found = _without(found, f"{_CREDENTIALS} skip_signature")
         return found | self._options
 
     def _find_address(self) -> str | None:
-        self._environment = dict(os.environ)  # until it is noted
+        self._environment = dict(os.environ)  # for `_settings`, until `_note_environment` runs
         settings = self._settings()
         given, account = settings.get("endpoint"), settings.get("account_name")
         if is_on(settings.get("use_emulator")):
@@ -90,7 +91,7 @@ class AzureStore(BucketStore):
         return not (needs_none or config.keys() & _FIXED_CREDENTIALS.split())
 
     def _variables_for_obstore(self) -> Mapping[str, str]:
-        """It would let a key in the environment win over a token in the options."""
+        """Hide Azure's, or obstore would prefer a key found there to a token in the options."""
         return {k: v for k, v in self._environment.items() if not k.startswith("AZURE_")}
 
     async def _configure(self, connection: Connection) -> dict[str, Any]:
@@ -133,7 +134,7 @@ def _from_connection_string(text: object) -> dict[str, str]:
 
 
 def _is_logged_in() -> bool:
-    """With `az login`."""
+    """Whether `az login` has been run, and `az` is installed."""
     folder = os.path.expanduser(os.environ.get("AZURE_CONFIG_DIR", "~/.azure"))
     with contextlib.suppress(OSError, ValueError, LookupError, TypeError):
         profile = json.loads(Path(folder, "azureProfile.json").read_bytes())
@@ -142,7 +143,7 @@ def _is_logged_in() -> bool:
 
 
 async def _identity_service() -> str | None:
-    """Its address, on an Azure machine that has a managed identity."""
+    """The address of the token service, if this is an Azure machine with a managed identity."""
     with forks.no_fork:
         from shardwise.store.http.web import status_of  # aiohttp is slow to import
 

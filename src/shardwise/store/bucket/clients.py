@@ -21,7 +21,7 @@ from shardwise.store.remote import CONNECT_TIMEOUT, SILENCE_TIMEOUT, check_optio
 from shardwise.store.sharing import Claim
 
 METADATA_TIMEOUT = 1
-"""Seconds to wait for the credentials of a cloud machine, which this may not be."""
+"""Seconds to wait for a cloud machine's metadata service, which elsewhere never answers."""
 
 NO_CREDENTIALS = "No credentials were found"
 PAGE_RETRIES = 9
@@ -47,6 +47,7 @@ class Connection:
     anonymous_because: str = ""
     """Why requests go unsigned, though the user did not ask for that."""
     met_tls: bool = False
+    """An http:// endpoint has redirected to https://, so the root certificates are needed."""
     conditions: Conditions = field(default_factory=Conditions)
     clients: dict[str, Any] = field(default_factory=dict)
     lock: asyncio.Lock = field(default_factory=asyncio.Lock)
@@ -58,7 +59,7 @@ class Connection:
 
 
 class BucketClients(DeclaringStore):
-    """A cheap description that pickles. Its clients belong to the runtime."""
+    """A bucket and its options, cheap to make and to pickle. The runtime owns the clients."""
 
     scheme: ClassVar[str]
     _client_class: ClassVar[str]
@@ -74,7 +75,7 @@ class BucketClients(DeclaringStore):
         self._forbidden_as_missing = is_on(options.pop("forbidden_as_missing", False))
         self._given = repr((type(self), self.url, options, id(options.get("credential_provider"))))
         self._address = self._find_address()
-        """Of the service, if it is not the provider's own. A store never moves."""
+        """The endpoint's URL, or None for the provider's default. Once set, it never changes."""
         if not str(self._address or "http://").startswith(("http://", "https://")):
             raise InvalidArgumentError(
                 f"{self.url}: {self._address_option} must start with http:// or https://"
@@ -132,7 +133,7 @@ class BucketClients(DeclaringStore):
         """Might obstore ask some service for credentials?"""
 
     async def _relocate(self, client: Any, failure: Failure) -> bool:
-        """If the request went to the wrong place, aim later ones better and say so."""
+        """If the request went to the wrong region, correct that for later ones and return True."""
         return False
 
     def _variables_for_obstore(self) -> Mapping[str, str]:
@@ -143,7 +144,7 @@ class BucketClients(DeclaringStore):
 
     async def _client(self, role: str) -> Any:
         if self._connection().config is None:
-            self._note_environment()  # the one in which the credentials are about to be sought
+            self._note_environment()  # credentials are about to be sought in the current one
         connection = self._connection()
         if role not in connection.clients:
             async with connection.lock:
@@ -164,7 +165,7 @@ class BucketClients(DeclaringStore):
         if config.get(self._address_option, "").startswith("http://"):
             options["allow_http"] = True
             if not (self._fetches_credentials(config) or self._connection().met_tls):
-                # Loading the root certificates takes 10 to 60 ms. Until then, nobody is trusted.
+                # Loading the root certificates takes 10 to 60 ms. Without them, TLS always fails.
                 options["disable_system_certificates"] = True
         options.update(given)
         if "read_timeout" not in timeouts:
@@ -199,7 +200,7 @@ class BucketClients(DeclaringStore):
             self.locate(key),
             reading=reading,
             pinned=pinned,
-            # A role that was merely slow to answer would turn all of a private array into fill.
+            # If a role's credentials merely timed out, a private array would read as all fill.
             forbidden_as_missing=self._forbidden_as_missing and not anonymous,
             advice=advice,
         )

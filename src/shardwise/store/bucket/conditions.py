@@ -32,6 +32,7 @@ class Conditions:
         self._scratch: str | None = None
         self._lock = asyncio.Lock()
         self._refused: dict[str, tuple[str, object, float]] = {}
+        """By key: the version that got a 412, its Last-Modified, and when we first saw both."""
 
     def require(self, name: str, *conditions: Condition) -> None:
         for condition in conditions:
@@ -48,7 +49,7 @@ class Conditions:
         return version.strip('"') if version and self.unquoted else version
 
     async def probe(self, key: str, put: Put, delete: Callable[[str], Awaitable[None]]) -> None:
-        """Try the conditions on a scratch object beside `key`, once. Raises only what may pass."""
+        """Try the conditions on a scratch object beside `key`, once. Raises only if transient."""
         async with self._lock:
             if self._probed:
                 return
@@ -56,7 +57,7 @@ class Conditions:
             scratch = self._scratch or posixpath.join(posixpath.dirname(key), scratch_name())
             self._scratch = scratch
             try:
-                await delete(scratch)  # a role that may not delete is to create nothing
+                await delete(scratch)  # fails early for a role that could not clean up
                 try:
                     await self._try_conditions(scratch, put)
                 finally:
@@ -97,7 +98,7 @@ class Conditions:
         self._refused.pop(key, None)
 
     def refused_before(self, key: str, version: str) -> bool:
-        """Note a 412. Was the key's last one for the same version?"""
+        """Record a 412, and return whether the key's previous one was for the same version."""
         if key in self._refused and self._refused[key][0] == version:
             return True
         self._refused[key] = version, None, 0.0

@@ -61,7 +61,7 @@ def _in_memory() -> Iterator[tuple[IO[bytes], str]]:
         raise OSError(os.strerror(ctypes.get_errno()))
     with open(descriptor, "wb") as file:
         # Given a path that it knows, dlopen returns what it loaded then, such as the parent's copy.
-        # Descriptors' numbers recur, so random steps that lead nowhere make the path a new one.
+        # Descriptors' numbers recur, so a random run of "./" and "/" makes the path unique.
         steps = "".join("./" if byte & 1 else "/" for byte in os.urandom(64))
         yield file, f"/proc/self/fd/{steps}{descriptor}"
 

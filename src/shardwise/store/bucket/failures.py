@@ -24,8 +24,8 @@ _DENIALS = (
     "PublicAccessNotPermitted",
     "ResourceNotFound",
 )
-# The last two when a completion is sent again, or another writer's has dropped our parts.
-_PASSING = ("RequestTimeout", "NoSuchUpload", "InvalidBlockList")
+# The last two come when an upload's completion is resent, or another writer's drops our parts.
+_TRANSIENT = ("RequestTimeout", "NoSuchUpload", "InvalidBlockList")
 R2_REGION = "InvalidRegionName"
 _THROTTLE = re.compile("Throttl|SlowDown|TooManyRequests|(Request|Bandwidth|Rate)LimitExceeded")
 _TRANSCODED = re.compile("Content-Length Header missing|non-partial response")
@@ -39,7 +39,7 @@ class Failure(NamedTuple):
     """The store's own name for the error, such as NoSuchBucket."""
     detail: str
     kind: str
-    """Of a failure below HTTP, such as Timeout."""
+    """The kind of a failure below HTTP, such as Timeout."""
     explained: bool = False
     """The reply says more than that access is denied."""
 
@@ -114,7 +114,7 @@ def translate(
         return ThrottledError(f"{name}: HTTP {status} {detail}")
     if code in denials.NO_BUCKET:
         return StoreError(f"{name}: the bucket does not exist")
-    if code in _PASSING:
+    if code in _TRANSIENT:
         return TransientError(f"{name}: {detail}")
     if code in _DENIALS:
         return ExplainedDenialError(f"{name}: HTTP {status} {code}{advice}")

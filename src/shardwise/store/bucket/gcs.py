@@ -27,7 +27,7 @@ _LOGINS_OF_OBSTORE = ("authorized_user", "service_account")
 _SCOPE = "https://www.googleapis.com/auth/cloud-platform"
 
 # google-auth imports as it goes, and a child would wait for ever on an import under way.
-# Not `no_fork`, for which the loop may wait.
+# `no_fork` will not do: a login is slow, and the loop also takes that lock.
 _logging_in = threading.RLock()
 os.register_at_fork(
     before=_logging_in.acquire,
@@ -50,7 +50,7 @@ class GCSStore(BucketStore):
     _address_option = "base_url"
     _version_field = "version"
     _largest_put = 5 << 40
-    # Or Google's caches serve a public object for an hour after it was replaced.
+    # Without this, Google's caches serve a public object for an hour after it was replaced.
     _attributes: ClassVar = {"Cache-Control": "no-cache"}
 
     def _fetches_credentials(self, config: Mapping[str, Any]) -> bool:
@@ -112,7 +112,7 @@ class GCSStore(BucketStore):
                 credentials, _ = auth.load_credentials_from_file(login, scopes=[_SCOPE])
             provider = GoogleCredentialProvider(credentials)
             with contextlib.suppress(GoogleAuthError):  # the first request will try again
-                provider()  # a first token imports more
+                provider()  # fetching the first token imports more modules
             return provider
         except GoogleAuthError as error:
             raise ExplainedDenialError(f"{self.url}: {login}: {error.args[0]}") from None

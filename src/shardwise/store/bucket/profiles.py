@@ -1,4 +1,4 @@
-"""The server that a profile of the AWS CLI names. It counts whoever supplies the keys."""
+"""Reading a profile of the AWS CLI. Its endpoint applies even if the keys come from elsewhere."""
 
 import configparser
 import contextlib
@@ -20,7 +20,7 @@ def chosen(profile: str | None) -> str | None:
 
 
 def settings(profile: str | None) -> dict[str, str]:
-    """With the S3 endpoint of its `services` section, if any, as `endpoint_url`."""
+    """A profile's settings. An S3 endpoint in its `services` section becomes `endpoint_url`."""
     if not (paths := files()):
         return {}
     parser = configparser.RawConfigParser(strict=False)

@@ -17,7 +17,7 @@ from shardwise.store.bucket.store import BucketStore
 from shardwise.store.contract import ExplainedDenialError
 from shardwise.store.remote import is_on
 
-# Each source of a role, and what obstore needs with it, or else silently passes it over.
+# Each source of a role, and the option without which obstore silently ignores that source.
 _ROLE_OPTIONS = {
     "container_credentials_full_uri": "container_authorization_token_file",
     "container_credentials_relative_uri": "container_credentials_relative_uri",
@@ -172,7 +172,7 @@ class S3Store(BucketStore):
         connection = self._connection()
         async with connection.lock:
             if (config := connection.config) is None or client not in connection.clients.values():
-                return True  # another request has been here
+                return True  # another request has already corrected the region
             address = config.get("endpoint", "https://s3.amazonaws.com").rstrip("/")
             region, used = "auto", self._region(config) or "us-east-1"
             if failure.code != R2_REGION:

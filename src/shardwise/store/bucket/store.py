@@ -17,14 +17,14 @@ from shardwise.store.remote import SILENCE_TIMEOUT, GaveUpError, changed, empty_
 
 _STREAM_PIECE = 256 << 10
 _SMALL_BODY = 2 * MIN_PART  # up to here, one PUT beats the three round trips of a multipart upload
-_JOINED = 512 << 10  # bytes that cost less to copy than to send as many buffers
+_JOINED = 512 << 10  # up to here, joining a body's buffers costs less than sending each
 _SLOWEST_UPLOAD = 32 << 10  # bytes a second
 # Equal bytes have equal ETags, so one may come back; but then Last-Modified, in seconds, moves on.
 _STUCK_AFTER = 3.0
 
 
 class _VersionRefusedError(ConflictError):
-    """A 412 to a write, which may not mean what it should."""
+    """A 412 to a write. It may be a real conflict, or a store that mishandles If-Match."""
 
 
 class BucketStore(BucketClients):
@@ -105,7 +105,7 @@ class BucketStore(BucketClients):
         """Raise `NoConditionsError` unless conditional writes beside `key` may be relied on."""
         conditions = self._connection().conditions
         if self._may_lack_conditions() and not conditions.lacking:
-            await self._client("write")  # which settles the connection
+            await self._client("write")  # finding credentials may switch to another connection
             conditions = self._connection().conditions
             await conditions.probe(key, self._put, self.delete)
         conditions.require(self.locate(key), "If-Match", "If-None-Match")
@@ -136,7 +136,7 @@ class BucketStore(BucketClients):
             written: str | None = put.result()[self._version_field]
         except Exception as error:
             if request_of(error)[0] == "DELETE":
-                # obstore has dropped the first error. As the upload could begin, it may pass.
+                # The abort's error hides the first. The upload had begun, so a retry may work.
                 raise TransientError(
                     f"{self.locate(key)}: a part of the upload failed, and its other parts could "
                     f"not be removed: {Failure.of(error).detail}"
@@ -151,7 +151,7 @@ class BucketStore(BucketClients):
             return await self._create(key, buffers)
         if not version:
             return await self._put(key, buffers, False, None)
-        await self._client("write")  # which settles the connection
+        await self._client("write")  # finding credentials may switch to another connection
         conditions = self._connection().conditions
         spelled = conditions.spell(version)
         try:
@@ -170,7 +170,7 @@ class BucketStore(BucketClients):
             return await self._put(key, buffers, True, None)
         except ConflictError:
             conditions = self._connection().conditions
-            # Its writer tries again only if it has found the key free.
+            # A writer retries only after finding the key free, so a second refusal is suspect.
             if self._may_lack_conditions() and conditions.refused_before(key, "absent"):
                 await conditions.probe(key, self._put, self.delete)
                 conditions.require(self.locate(key), "If-None-Match")

@@ -14,7 +14,7 @@ MAX_PARTS = 10_000
 MEMORY = 128 << 20
 UNHINTED_SIZE = 100 << 30
 _ABORT_WAIT = 10  # seconds, after which an abort goes on unwatched
-_WORTH_A_HOP = 256 << 10
+_WORTH_A_HOP = 256 << 10  # smaller buffers are joined before they cross to obstore's thread
 
 
 class Upload:
@@ -31,7 +31,7 @@ class Upload:
         self.taken: list[Buffer] = []
 
     async def ends_within(self, limit: int) -> bool:
-        """Take the body up to `limit` bytes; was that all of it?"""
+        """Move the body into `taken` until it passes `limit` bytes. True if it ended first."""
         async for buffer in self._source:
             self.taken.append(buffer)
             limit -= len(buffer)
@@ -42,7 +42,7 @@ class Upload:
     async def send(
         self, client: Any, key: str, name: str, attributes: Any
     ) -> "asyncio.Future[Any]":
-        """Returns obstore's ended future, so that its errors are told from the body's."""
+        """Raises the body's errors. obstore's are left in the finished future that it returns."""
         put = asyncio.ensure_future(
             extension.obstore.put_async(
                 client,
@@ -60,8 +60,8 @@ class Upload:
                 push.result()
                 await asyncio.wait([put])
         except BaseException:
-            # An error from the stream aborts the upload, where cancelling leaves its parts behind.
-            # But once obstore has seen the stream's end, only that keeps it from completing.
+            # An error from the stream aborts the upload, whereas cancelling leaves its parts.
+            # But once obstore has seen the stream's end, only cancelling stops the completion.
             self._given_up = True
             if self._handed_over:
                 put.cancel()
@@ -111,7 +111,7 @@ class Upload:
 
 
 class Streamed:
-    """Buffers at hand, as a body for `Upload`."""
+    """A list of buffers, as a streamed body for `Upload`."""
 
     def __init__(self, buffers: Sequence[Buffer]) -> None:
         self._buffers, self.size_hint = buffers, sum(map(len, buffers))

@@ -1,4 +1,4 @@
-"""Reading from a web host, however little of RFC 9110 it keeps. Runs on the runtime's loop."""
+"""Reading from a web host, even one that breaks RFC 9110. Runs on the runtime's loop."""
 
 import base64
 import contextlib
@@ -52,8 +52,8 @@ _CONTENT_RANGE = re.compile(r"bytes[ =](\d{1,20})-(\d{1,20})/(?:(\d{1,20})|\*)")
 _SUFFIX_REFUSALS = (400, 405, 416, 501)
 # A signed URL may be good for GET alone, and only the reply to a GET can say why it was denied.
 _HEAD_REFUSALS = (400, 401, 403, 405, 501)
-_TRUSTED = 1 << 30  # the longest body for which room is made on the host's word
-_LONGEST_EXCUSE = 16 << 10
+_PREALLOCATED = 1 << 30  # the most bytes to allocate just because Content-Length says so
+_LONGEST_ERROR_BODY = 16 << 10
 
 
 class _Host:
@@ -122,7 +122,8 @@ class HTTPStore(DeclaringStore):
         headers = {"Accept-Encoding": "identity"}
         if span:
             headers["Range"] = f"bytes={span}"
-        if version and version.startswith('"'):  # any other is not valid there, and is compared
+        # An unquoted ETag is not valid in If-Match, so `_check` compares it with the reply's.
+        if version and version.startswith('"'):
             headers["If-Match"] = version
         url = URL(f"{self.url}/{quote(key, safe='/:@=,')}{self._query}", encoded=True)
         return await self._visitor.get().request(method, url, headers, self.locate(key))
@@ -289,7 +290,7 @@ class _HTTPReply(Reply):
         return HeldReply(self.info._replace(size=size), size - len(kept), kept)
 
     async def read(self) -> Buffer:
-        if self._sent_stop is None or self._stop is None or self._stop - self.start > _TRUSTED:
+        if self._sent_stop is None or self._stop is None or self._stop - self.start > _PREALLOCATED:
             grown = bytearray()  # in place, where joining pieces would hold the body twice
             async for piece in self.stream():
                 grown += piece
@@ -326,10 +327,10 @@ class _HTTPReply(Reply):
 
 
 async def _cause_of_denial(response: aiohttp.ClientResponse, name: str) -> str:
-    """A CDN passes on the error document of the bucket behind it."""
+    """The cause that an error reply states, or "". A CDN passes on its bucket's error document."""
     body = b""
     try:
-        while piece := await response.content.read(_LONGEST_EXCUSE - len(body)):
+        while piece := await response.content.read(_LONGEST_ERROR_BODY - len(body)):
             body += piece
     except web.FAILURES as error:
         raise web.translate(error, name) from None

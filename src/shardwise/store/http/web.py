@@ -96,7 +96,7 @@ async def header_of(url: str, name: str) -> str:
 
 
 async def status_of(url: str, headers: Mapping[str, str]) -> int:
-    """Of a service on this machine's own network, so through no proxy."""
+    """The status of a GET to a cloud machine's metadata service, which no proxy can reach."""
     try:
         async with _session().get(url, headers=headers, allow_redirects=False) as response:
             return response.status

@@ -1,4 +1,4 @@
-"""Where a file system is more than keys and objects: links, and folders that go away."""
+"""Telling a file that was never written from a broken link or a folder that has gone."""
 
 import contextlib
 import os
@@ -11,7 +11,7 @@ from shardwise.errors import StoreError
 def check_links(path: str) -> None:
     """A file could not be opened. Raise if that is because a link on its way is broken.
 
-    Else a disk that is not mounted, or a git-annex file that is not fetched, would read as empty.
+    Otherwise an unmounted disk, or a git-annex file that is not fetched, would read as empty.
     """
     while path and not os.access(path, os.F_OK, follow_symlinks=False):
         path = path.rpartition("/")[0]
@@ -39,7 +39,7 @@ def check_folder(top: str) -> None:
 
 
 def _check_place(path: str, kind: int) -> bool:
-    """False if nothing has that name. What has may be new, but must be of that kind."""
+    """Whether the path exists, as it may by now. Raises if it is not of that file type."""
     if not os.access(path or "/", os.F_OK, follow_symlinks=False):
         return False
     try:
@@ -53,7 +53,7 @@ def _check_place(path: str, kind: int) -> bool:
 
 
 def is_worth_listing(link: str) -> bool:
-    """Not a link to a folder on its own path, as the listing would never end."""
+    """False for a link to one of its own ancestors, which would make a listing endless."""
     try:
         target, folder = os.stat(link), link
         while folder != (folder := os.path.dirname(folder)):

@@ -1,4 +1,4 @@
-"""Changing files so that each is whole, old or new, and no version repeats."""
+"""Replacing files atomically, in such a way that a path never has the same version twice."""
 
 import contextlib
 import errno
@@ -20,6 +20,8 @@ _NO_LOCKS = (*_NO_LINKS, errno.EBADF, errno.EINVAL, errno.ENOLCK)
 
 
 class StagedFile(Draft):
+    """A temporary file in the target's folder, which `commit` links or renames into place."""
+
     def __init__(self, path: str, fsync: bool) -> None:
         self._path, self._fsync = path, fsync
         self._folder = path.rpartition("/")[0] or "/"
@@ -70,7 +72,7 @@ class StagedFile(Draft):
             if self._fsync:
                 os.fsync(self._descriptor)
             if version or not self._link_if_absent():
-                self._commit_in_turn(if_absent, version)
+                self._commit_under_lock(if_absent, version)
             return version_of(os.fstat(self._descriptor))
         except OSError as error:
             raise translate(self._path, error) from error
@@ -80,7 +82,7 @@ class StagedFile(Draft):
         try:
             self._link(self._path)
         except FileExistsError:
-            # NFS says so too when it has sent a link again that had been made.
+            # NFS also reports this when it resends a link request that had succeeded.
             if not self._name or os.fstat(self._descriptor).st_nlink < 2:
                 return False
         except OSError as error:
@@ -92,7 +94,7 @@ class StagedFile(Draft):
             _sync_folder(self._folder)
         return True
 
-    def _commit_in_turn(self, if_absent: bool, version: str | None) -> None:
+    def _commit_under_lock(self, if_absent: bool, version: str | None) -> None:
         if if_absent and self._can_link:
             raise _changed(self._path)
         with locked(self._folder, self._fsync, required=bool(if_absent or version)):
@@ -102,6 +104,7 @@ class StagedFile(Draft):
                     return
             if old and if_absent:
                 raise _changed(self._path)
+            # Inode numbers are reused, so only a later mtime guarantees a new version.
             step = 1000
             while old and os.fstat(self._descriptor).st_mtime_ns <= old.st_mtime_ns and step < 1e10:
                 moment = old.st_mtime_ns + step
@@ -121,6 +124,10 @@ class StagedFile(Draft):
 
 
 def create_quickly(inside: int, own: int, key: str, buffers: Sequence[Buffer]) -> bool:
+    """Create a file that does not exist yet. False, with nothing changed, on any failure.
+
+    `inside` is a descriptor of the folder that `key` is relative to, and `own` of /proc/self/fd.
+    """
     try:
         folder = key.rpartition("/")[0] or "."
         descriptor = os.open(folder, NAMELESS | os.O_WRONLY, 0o666, dir_fd=inside)
@@ -137,7 +144,7 @@ def create_quickly(inside: int, own: int, key: str, buffers: Sequence[Buffer]) -
 
 @contextlib.contextmanager
 def opened(folder: str) -> Iterator[int]:
-    """Walking the whole path for each small file would take as long as reading it."""
+    """A folder's descriptor. Resolving a small file's whole path takes as long as reading it."""
     try:
         descriptor = os.open(folder, os.O_RDONLY)
     except OSError as error:
@@ -149,7 +156,7 @@ def opened(folder: str) -> Iterator[int]:
 
 
 def status_at(path: str, version: str | None) -> os.stat_result | None:
-    """Of the file, or of a broken link in its place. Raises unless it is at a given `version`."""
+    """The status of the file or broken link, if any. Raises unless it is at a given `version`."""
     found = None
     for look in (os.stat, os.lstat):
         with contextlib.suppress(FileNotFoundError):
@@ -164,16 +171,17 @@ def _changed(path: str) -> ConflictError:
 
 
 def outlast_stamp(path: str) -> None:
-    """Before deleting: a new file made in the same tick of the kernel could repeat its version."""
+    """Before a delete, let the clock pass the file's mtime, so no new file repeats its version."""
     if 0 < (left := os.lstat(path).st_mtime + CLOCK_TICK - time.time()) < 2 * CLOCK_TICK:
         time.sleep(left)
 
 
 @contextlib.contextmanager
 def locked(folder: str, fsync: bool, required: bool) -> Iterator[None]:
-    """Hold a folder's lock while changing its files: the folder is never renamed, as they are.
+    """Lock a folder while changing its files. A file's own lock would not survive its replacement.
 
-    Where there are no locks nobody can compare and swap, so a plain change has no one to exclude.
+    Unless the lock is `required`, go ahead on a file system that has none: no conditional write
+    can be under way there.
     """
     with opened(folder) as descriptor:
         with _lock(folder, descriptor, fcntl.LOCK_EX, required):

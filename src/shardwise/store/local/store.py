@@ -87,7 +87,7 @@ class LocalStore(ThreadedStore, Disk):
         return bodies
 
     def put_many(self, folder: str, bodies: Iterable[tuple[str, Sequence[Buffer]]]) -> None:
-        """New files take four system calls each. At any mishap, `put` takes over."""
+        """New files take four system calls each. On any failure, `put` takes over."""
         rest = iter(bodies)
         if NAMELESS and not self.fsync:
             with opened(self._root + folder) as inside, opened("/proc/self/fd") as own:
@@ -95,7 +95,7 @@ class LocalStore(ThreadedStore, Disk):
                     if not create_quickly(inside, own, key, buffers):
                         existed = os.path.lexists(self._root + folder + key)
                         self.put(folder + key, buffers)
-                        if existed:  # so will the others
+                        if existed:  # the others probably exist too
                             break
         super().put_many(folder, rest)
 
@@ -184,7 +184,7 @@ class OpenFile(Handle):
 
     @property
     def settled(self) -> bool:  # type: ignore[override]
-        """Another program may write in place, within one tick of the file system's clock."""
+        """False for one tick of the file system's clock, when a write in place leaves no trace."""
         return time.time() - self._changed / 1e9 > (0.05 if self._changed % 10**9 else 2)
 
     def read(self, start: int, stop: int) -> Buffer:

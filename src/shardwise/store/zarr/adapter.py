@@ -26,7 +26,7 @@ from shardwise.store.remote import HeldReply, empty_reply, missing
 
 T = TypeVar("T")
 
-# Its memory store then gives other bytes than the whole of a shorter object.
+# Before 3.4, zarr's memory store gives wrong bytes for a suffix that is longer than the object.
 _MISREADS_LONG_SUFFIXES = tuple(map(int, zarr.__version__.split(".")[:2])) < (3, 4)
 
 
@@ -54,7 +54,8 @@ class ZarrAdapter(DeclaringStore):
             "object could lose an update; if no other process writes, pass single_writer=True"
         )
 
-    async def _there(self, coroutine: Coroutine[Any, Any, T]) -> T:
+    async def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
+        """Run a call on the store's own loop, opening the store first if need be."""
         loop = self._loop or _get_loop()
         if not self._is_open:
             try:
@@ -78,7 +79,7 @@ class ZarrAdapter(DeclaringStore):
                 theirs.OffsetByteRequest(start) if start > 0 else theirs.SuffixByteRequest(-start)
             )
         try:
-            found = await self._there(self._store.get(key, buffer_prototype, span))
+            found = await self._run(self._store.get(key, buffer_prototype, span))
         except Exception:  # some, as icechunk, refuse a range that reaches out of the object
             if span is None:
                 raise
@@ -99,7 +100,7 @@ class ZarrAdapter(DeclaringStore):
 
     async def head(self, key: str) -> ObjectInfo:
         try:
-            return ObjectInfo(await self._there(self._store.getsize(key)), None)
+            return ObjectInfo(await self._run(self._store.getsize(key)), None)
         except FileNotFoundError:
             raise missing(self.locate(key), False) from None
 
@@ -111,20 +112,20 @@ class ZarrAdapter(DeclaringStore):
         if isinstance(body, AsyncIterable):
             body = [bytes(piece) async for piece in body]
         data = bytes(body) if isinstance(body, Buffer) else b"".join(body)
-        await self._there(self._store.set(key, buffer_prototype.buffer.from_bytes(data)))
+        await self._run(self._store.set(key, buffer_prototype.buffer.from_bytes(data)))
         return None
 
     async def delete(self, key: str) -> None:
-        await self._there(self._store.delete(key))
+        await self._run(self._store.delete(key))
 
     async def list(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[Entry]:
         if not self._store.supports_listing:
             raise NotListableError(f"{self.locate(prefix)}: this store cannot list its keys")
-        for entry in await self._there(self._entries(as_folder(prefix), recursive)):
+        for entry in await self._run(self._entries(as_folder(prefix), recursive)):
             yield entry
 
     async def _entries(self, folder: str, recursive: bool) -> tuple[Entry, ...]:
-        """zarr's listings give bare names, so each is asked about."""
+        """zarr's listings give only names, so each entry's size and kind take further calls."""
         store = self._store
 
         async def describe(key: str) -> Entry:

@@ -51,7 +51,7 @@ _environments: dict[int, dict[str, str]] = {}
 
 
 class _NotExactError(Exception):
-    pass
+    """Our own backend might behave differently from the user's store."""
 
 
 def open_zarr_store(
@@ -81,7 +81,7 @@ def open_zarr_store(
 
 
 def is_in_first_environment(store: Any) -> bool:
-    """As when we first met its client, whose endpoint and keys may come from there."""
+    """Whether the variables for endpoints and keys are as when we first saw the store's client."""
     if (client := _client_of(store)) is None:
         return True
     now = environment.snapshot()
@@ -91,7 +91,7 @@ def is_in_first_environment(store: Any) -> bool:
 
 
 def _client_of(store: Any) -> Any:
-    """Of a store for a bucket or a web host that we may be able to translate."""
+    """The fsspec or obstore client inside a store, if we can translate its class; else None."""
     inner = store.fs if type(store) is FsspecStore else type(store) is ObjectStore and store.store
     return inner if _class_of(inner) in (*_FROM_FSSPEC, *_FROM_OBSTORE) else None
 
@@ -124,7 +124,7 @@ def _by_class(thing: object, table: Mapping[str, Callable[..., Opened]]) -> Call
 
 
 class _AsObstore(BucketClients):
-    """It leaves the search for credentials to obstore, which reads no AWS profile."""
+    """Finds credentials and the endpoint as the user's obstore client does: in no AWS profile."""
 
     def _find_address(self) -> str | None:
         return BucketClients._find_address(self)  # noqa: SLF001
@@ -228,7 +228,8 @@ def _gcsfs(fs: Any, path: str) -> Opened:
 
 
 def _fsspec_web(fs: Any, path: str) -> Opened:
-    if "?" in path or "#" in path or urllib.request.getproxies().keys() - {"no"}:  # it uses none
+    # fsspec ignores the proxies in the environment, and we would use them.
+    if "?" in path or "#" in path or urllib.request.getproxies().keys() - {"no"}:
         raise _NotExactError
     return open_backend(path, _settings(fs, {"headers": "headers"}))
 

@@ -1,4 +1,4 @@
-"""A zip file's list of members, however its maker laid them out."""
+"""A zip file's central directory, which lists its members."""
 
 import contextlib
 import io
@@ -18,24 +18,26 @@ _UTF8_FLAG = 0x800
 @dataclass(slots=True)
 class Member:
     header: int
+    """The offset of its local header."""
     packed: int
+    """Its compressed size."""
     size: int
     method: int
     crc: int
     is_encrypted: bool
     start: int | None = None
-    """Of its data, once that is known. Its own header may differ in length from the list's."""
+    """The offset of its data, once known. The directory does not give the local header's length."""
 
 
 class EarlierBytesError(Exception):
-    """The list begins at `start`, before the bytes at hand."""
+    """The directory begins at `start`, before the bytes that have been fetched."""
 
     def __init__(self, start: int) -> None:
         self.start = start
 
 
 class _Tail(io.BytesIO):
-    """A file of which only the end is at hand."""
+    """A file of which only the end has been fetched."""
 
     def __init__(self, data: bytes, size: int) -> None:
         super().__init__(data)
@@ -89,7 +91,7 @@ class Directory:
                 inside[key], key = None, posixpath.dirname(key)
 
     def _inner(self, path: str) -> str:
-        """A path may name the top folder, or leave it out."""
+        """The path below the top folder, which a user may name or leave out."""
         first = self._top.partition("/")[0]
         if first in self._folders or first in self._members:
             return path
@@ -99,7 +101,7 @@ class Directory:
         return self._members.get(self._inner(path))
 
     def entries(self, path: str, recursive: bool) -> Iterator[Entry]:
-        """With keys that begin with `path`, as it was spelled."""
+        """List a folder. The keys begin with `path`, whether or not it names the top folder."""
         for key in self._folders.get(self._inner(path), ()):
             spelled = posixpath.join(path, posixpath.basename(key))
             if member := self._members.get(key):
@@ -109,7 +111,7 @@ class Directory:
 
 
 def _key(spelled: bytes) -> str | None:
-    """None for a folder, and for what macOS adds."""
+    """A member's name as a key. None for a folder, a name with "..", and what macOS adds."""
     name = spelled.decode("cp437")
     with contextlib.suppress(UnicodeError):  # many makers write UTF-8 without saying so
         name = spelled.decode()
@@ -120,7 +122,7 @@ def _key(spelled: bytes) -> str | None:
 
 
 def _top_folder(members: dict[str, Member]) -> str:
-    """The one that holds the whole hierarchy, with its slash. Empty if that is the root."""
+    """The folder that holds the whole hierarchy, with its slash. Empty if that is the root."""
     nodes = {folder for folder, name in map(posixpath.split, members) if name in METADATA_NAMES}
     top = min(nodes, key=len, default="")
     return f"{top}/" if top and all(f"{node}/".startswith(f"{top}/") for node in nodes) else ""

@@ -55,7 +55,7 @@ class _Archive:
 
 
 class ZipStore(DeclaringStore):
-    """Where `key` turns out to be a folder, it is just `inner`. Runs on the runtime's loop."""
+    """If `key` turns out to be a folder, all calls go to `inner`. Runs on the runtime's loop."""
 
     def __init__(self, inner: Store, key: str, is_zip: bool | None = None) -> None:
         self._inner, self._key, self._is_zip, self._name = inner, key, is_zip, inner.locate(key)
@@ -73,7 +73,7 @@ class ZipStore(DeclaringStore):
         return self._inner.locate(key)
 
     def outside(self, key: str) -> Store:
-        """The store in which that key is no folder of members."""
+        """The store in which `key` names the zip file itself, and not a folder of its members."""
         return self._inner if key == self._key else self
 
     def features(self) -> Features:
@@ -82,7 +82,7 @@ class ZipStore(DeclaringStore):
         return dataclasses.replace(inner, blocking=None, disk=None, container=container)
 
     async def _directory(self, key: str, afresh: bool = False) -> Directory | None:
-        """None unless the key lies in a zip file. A kept list is good until a request says no."""
+        """None unless the key lies in a zip file. `afresh` revalidates a cached directory."""
         if self._is_zip is False or not f"{key}/".startswith(f"{self._key}/"):
             return None
         archive = self._claim.get()
@@ -142,7 +142,7 @@ class ZipStore(DeclaringStore):
                 raise TransientError(f"{self._name}: changed while it was being read") from None
 
     async def _range(self, info: ObjectInfo, start: int, stop: int) -> Reply:
-        """Raises `ConflictError` unless the zip file is still that one."""
+        """A range of the zip file. Raises `ConflictError` if it no longer matches `info`."""
         if not 0 <= start <= stop <= (info.size or 0):
             raise CorruptDataError(f"{self._name}: lists a member that lies outside it")
         reply = await self._inner.read(self._key, start, stop, version=info.version)
@@ -157,6 +157,7 @@ class ZipStore(DeclaringStore):
         kept, path = self._claim.get().directory, key[len(self._key) + 1 :]
         if (directory := await self._directory(key)) is None or not path:
             return await self._inner.read(key, start, stop, version=version)
+        # A cached directory may be stale, so a miss or a conflict gets a second attempt.
         for is_current in directory is not kept, True:
             member = directory.member(path)
             with contextlib.suppress(ConflictError):
@@ -243,7 +244,7 @@ class ZipStore(DeclaringStore):
 
 
 def _info(directory: Directory, member: Member) -> ObjectInfo:
-    """Its version is fit for an ETag."""
+    """A member's size and version. The version has no quotes, so it can go into an ETag."""
     version = directory.info.version
     return ObjectInfo(member.size, version and "-".join((version.strip('"'), str(member.header))))
 
