@@ -181,3 +181,22 @@ def test_stray_chunks_are_overwritten_where_unlinking_a_folder_is_denied(tmp_pat
     (tmp_path / "zarr.json").unlink()
     monkeypatch.setattr(os, "unlink", as_on_macos)
     assert not create(tmp_path, overwrite=True)[...].any()
+
+
+def test_an_overwrite_that_stops_halfway_leaves_no_member_with_chunks_missing(
+    tmp_path, monkeypatch
+):
+    shardwise.create_group(tmp_path).create_array("member", data=[1, 2], chunks=1, shards=None)
+
+    def stop_after_one_chunk(folder, **_):
+        os.unlink(f"{folder}/c/0")
+        raise OSError(errno.EIO, "stopped")
+
+    monkeypatch.setattr("shutil.rmtree", stop_after_one_chunk)
+    with pytest.raises(shardwise.StoreError):
+        shardwise.create_group(tmp_path, overwrite=True)
+    with pytest.raises(shardwise.NotFoundError):
+        shardwise.open_array(tmp_path / "member")
+    monkeypatch.undo()
+    shardwise.create_group(tmp_path, overwrite=True)
+    assert os.listdir(tmp_path) == ["zarr.json"]

@@ -13,7 +13,7 @@ import numpy as np
 
 from shardwise.errors import StoreError
 from shardwise.store.blocking import Disk, Draft, Handle
-from shardwise.store.contract import SCRATCH_SUFFIX, Buffer, Entry, as_folder
+from shardwise.store.contract import SCRATCH_SUFFIX, Buffer, Entry, as_folder, scratch_name
 from shardwise.store.features import Features
 from shardwise.store.local import paths
 from shardwise.store.local.staging import (
@@ -139,10 +139,13 @@ class LocalStore(ThreadedStore, Disk):
         try:
             # Another process may delete a file first, and the rest must still be removed.
             for entry in [e for e in os.scandir(self._root + prefix) if e.name != keep]:
-                if entry.is_dir(follow_symlinks=False):
-                    shutil.rmtree(entry.path, onerror=skip_if_gone)
-                else:
-                    with contextlib.suppress(FileNotFoundError):
+                with contextlib.suppress(FileNotFoundError):
+                    if entry.is_dir(follow_symlinks=False):
+                        # Renamed first, so that a kill leaves no half of it under its own name.
+                        aside = os.path.join(self._root + prefix, scratch_name())
+                        os.rename(entry.path, aside)
+                        shutil.rmtree(aside, onerror=skip_if_gone)
+                    else:
                         os.unlink(entry.path)
         except OSError as error:
             if error.errno not in _ABSENT:
