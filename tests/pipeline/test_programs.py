@@ -1,5 +1,6 @@
 """The libraries that call zarr-python for their users."""
 
+import functools
 import multiprocessing
 
 import dask.array as da
@@ -10,7 +11,14 @@ import zarr
 from numpy.testing import assert_array_equal
 
 import shardwise.zarr
-from tests.pipeline.helpers import create, read_by_stock, stock, through_obstore, through_s3fs
+from tests.pipeline.helpers import (
+    create,
+    lenient,
+    read_by_stock,
+    stock,
+    through_obstore,
+    through_s3fs,
+)
 from tests.writing.helpers import counting
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*fork:DeprecationWarning")
@@ -22,6 +30,19 @@ def some_calls_are_native():
     before = shardwise.zarr.stats().native
     yield
     assert shardwise.zarr.stats().native > before
+
+
+def run_forked(work, count=4):
+    """Call `work(number, barrier)` in each of `count` forked processes."""
+    context = multiprocessing.get_context("fork")
+    barrier = context.Barrier(count)
+    workers = [context.Process(target=work, args=(n, barrier)) for n in range(count)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join(100)
+        worker.kill()
+    assert [worker.exitcode for worker in workers] == [0] * count
 
 
 def fill_days(make_store, worker, barrier):
@@ -42,16 +63,33 @@ def test_forked_processes_that_fill_regions_of_one_shard_lose_nothing(where, req
     empty = xr.Dataset({"heat": (("time", "y", "x"), -np.ones_like(DAYS))})
     encoding = {"heat": {"chunks": (1, 4, 6), "shards": (64, 4, 6)}}
     empty.to_zarr(make_store(), encoding=encoding, consolidated=False)
-    context = multiprocessing.get_context("fork")
-    barrier = context.Barrier(4)
-    workers = [context.Process(target=fill_days, args=(make_store, n, barrier)) for n in range(4)]
-    for worker in workers:
-        worker.start()
-    for worker in workers:
-        worker.join(100)
-        worker.kill()
-    assert [worker.exitcode for worker in workers] == [0] * 4
+    run_forked(functools.partial(fill_days, make_store))
     assert_array_equal(read_by_stock(make_store(), path="heat"), DAYS)
+
+
+@pytest.mark.parametrize("max_age", [0, "inf"])
+def test_forked_processes_share_an_open_array_and_a_disk_cache(server, tmp_path, max_age):
+    values = counting((8, 8))
+    with lenient(strict=True, cache_dir=tmp_path, cache_bytes=0, max_age=max_age):
+        array = create(through_obstore(server.s3()))
+    array[...] = values
+    assert_array_equal(array[...], values)
+    assert [*tmp_path.iterdir()]
+
+    def negate_row(row, barrier):  # all four rows lie in the same two shards
+        assert_array_equal(array[row], values[row])
+        barrier.wait(20)
+        array[row] = -values[row]
+        assert_array_equal(array[row], -values[row])
+        barrier.wait(20)
+        if not max_age:
+            assert_array_equal(array[:4], -values[:4])
+
+    run_forked(negate_row)
+    values[:4] *= -1
+    assert_array_equal(read_by_stock(array.store), values)
+    if not max_age:
+        assert_array_equal(array[...], values)
 
 
 @pytest.mark.parametrize("scheduler", ["threads", "processes"])
