@@ -9,6 +9,7 @@ import numcodecs
 import numpy as np
 import pytest
 import zarr
+from numpy.dtypes import StringDType
 from numpy.testing import assert_array_equal
 from zarr.storage import MemoryStore
 
@@ -98,6 +99,37 @@ def test_versions_orders_and_types(tmp_path, arguments):
     assert found.flags.f_contiguous == expected.flags.f_contiguous
     assert_array_equal(read_by_stock(tmp_path / "ours"), expected)
     assert files(tmp_path / "ours").keys() == files(tmp_path / "theirs").keys()
+
+
+@pytest.mark.filterwarnings("ignore::zarr.errors.UnstableSpecificationWarning")
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize(
+    ("dtype", "values"),
+    [
+        (str, np.array(["a", None, "c", "d"], StringDType(na_object=None))),
+        (str, np.array(["a", "n/a", "c", "d"], StringDType(na_object="n/a"))),
+        (zarr.dtype.VariableLengthBytes(), np.array([b"a", None, b"c", b"d"], object)),
+    ],
+    ids=["None", "text", "bytes"],
+)
+def test_a_missing_string_is_stored_as_zarr_stores_it(dtype, values, zarr_format):
+    def program():
+        array = zarr.create_array({}, shape=(4,), chunks=(2,), dtype=dtype, zarr_format=zarr_format)
+        array[:] = values
+        return array[:].tolist()
+
+    with stock():
+        expected = program()
+    assert program() == expected
+
+
+def test_a_missing_string_is_empty_in_any_selection_and_nan_is_refused(tmp_path):
+    array = zarr.create_array(tmp_path, shape=(4,), chunks=(2,), dtype=str, fill_value="-")
+    array.oindex[[3, 0]] = np.array([None, "a"], StringDType(na_object=None))
+    array[1:2] = np.array(["b"], StringDType(na_object=np.nan))
+    with pytest.raises(ValueError, match="missing"):
+        array[:2] = np.array(["c", np.nan], StringDType(na_object=np.nan))
+    assert array[:].tolist() == ["a", "b", "-", ""]
 
 
 @pytest.mark.parametrize("shards", [None, (4, 4)])

@@ -14,7 +14,7 @@ from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.shard import WriteOrder
 from shardwise.plan.tiling import Position
-from shardwise.plan.values import Wanted, as_values, broadcast
+from shardwise.plan.values import Wanted
 from shardwise.store.contract import NoConditionsError
 from shardwise.store.zarr.translation import is_bucket, is_in_first_environment
 from shardwise.zarr.counting import count
@@ -128,14 +128,9 @@ class Calls:
         self, route: Route, listed: list[Entry], values: Any, drop_axes: Shape
     ) -> None:
         entries = Entries(listed, route.metadata, route.folder)
-
-        def plan() -> tuple[Wanted, dict[int, int]]:
-            if isinstance(values, np.ndarray) and (selection := entries.as_one(values.shape)):
-                whole = broadcast(as_values(values, route.metadata.dtype), selection.shape)
-                return [(selection, selection.align(whole))], entries.lengths_shown()
-            return entries.to_write(values, drop_axes), entries.lengths_shown()
-
-        wanted, lengths = await asyncio.to_thread(plan)
+        wanted, lengths = await asyncio.to_thread(
+            lambda: (entries.to_write(values, drop_axes), entries.lengths_shown())
+        )
         if not wanted:
             return
         keep = listed[0].spec.config.write_empty_chunks

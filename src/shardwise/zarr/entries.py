@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from shardwise.errors import InvalidArgumentError
 from shardwise.format.dtypes import Array
 from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
@@ -100,17 +101,34 @@ class Entries:
         return wanted, pieces
 
     def to_write(self, values: Any, drop_axes: Shape) -> Wanted:
+        if isinstance(values, np.ndarray) and (selection := self.as_one(values.shape)):
+            whole = broadcast(self._converted(values), selection.shape)
+            return [(selection, selection.align(whole))]
         wanted = Wanted()
         for entry in self._entries:
             selection = self._selection(entry)
             piece = values[entry.target] if values.shape else values
-            piece = as_values(np.asanyarray(piece), self._metadata.dtype)
+            piece = self._converted(np.asanyarray(piece))
             piece = broadcast(
                 np.expand_dims(piece, drop_axes) if piece.ndim else piece, selection.shape
             )
             if piece.size:
                 wanted.append((selection, selection.align(piece)))
         return wanted
+
+    def _converted(self, values: Array) -> Array:
+        """zarr stores None as an empty string, where NumPy's cast would make it "None"."""
+        dtype = self._metadata.dtype
+        if dtype.kind == values.dtype.kind == "O":
+            values = np.where(np.equal(values, np.array(None)), np.array(b"", object), values)
+        # For Zarr v2, zarr uses NumPy's cast too. A missing value that is text stays that text.
+        elif self._metadata.zarr_format == 3 and not isinstance(
+            getattr(values.dtype, "na_object", ""), str
+        ):
+            if np.isnan(values).any():
+                raise InvalidArgumentError("a missing string that is like NaN cannot be stored")
+            values = values.astype(np.dtypes.StringDType(na_object=""))
+        return as_values(values, dtype)
 
     def lengths_shown(self) -> dict[int, int]:
         """By axis, the array's length, where a shard is called complete without being covered."""
