@@ -133,6 +133,14 @@ def test_other_spellings(tmp_path, data_type, fill, expected):
         assert reopen(tmp_path)[0, 0].tolist() == expected
 
 
+def test_a_fill_value_with_an_unknown_field_is_bad_metadata(tmp_path):
+    shardwise.create_array(tmp_path, shape=2, dtype=[("x", "i4")])
+    file = tmp_path / "zarr.json"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"fill_value": {"y": 1}}))
+    with pytest.raises(MetadataError, match="fill value"):
+        shardwise.open(tmp_path)
+
+
 @pytest.mark.parametrize("spoiled", [{"data_type": "quaternion"}, {"unheard of": {}}, None])
 def test_an_array_that_cannot_be_read_hides_no_other(tmp_path, spoiled):
     root = shardwise.create_group(tmp_path / "g")

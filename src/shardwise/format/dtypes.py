@@ -154,7 +154,7 @@ def parse_fill(value: Any, dtype: DType) -> Array:
     """The fill value as a 0-d array of that type, bit for bit. Null is zero, or NaT."""
     try:
         return _parse_fill(value, dtype)
-    except (TypeError, ValueError, OverflowError) as error:
+    except (KeyError, TypeError, ValueError, OverflowError) as error:
         raise MetadataError(f"fill value {value!r:.80} does not suit {dtype}") from error
 
 
