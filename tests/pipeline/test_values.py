@@ -177,6 +177,14 @@ def test_an_array_that_is_replaced_is_not_read_from_a_cache(s3):
     assert old[0, 0] == new[0, 0] == 0
 
 
+@pytest.mark.filterwarnings("error")
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_it_adds_no_warning_to_a_program(tmp_path, zarr_format):
+    array = create(tmp_path, shards=None, zarr_format=zarr_format)
+    array[0, 0] = 1
+    assert array[0, 0] == 1
+
+
 def test_a_pickle_keeps_the_pipeline(tmp_path):
     create(tmp_path)[...] = 3
     pickled, before = pickle.dumps(zarr.open_array(tmp_path)), shardwise.zarr.stats()

@@ -32,7 +32,7 @@ class Fallback:
     def __init__(self, theirs: Any, settings: Settings) -> None:
         self.stock, self._settings = create_codec_pipeline(theirs), settings
         self._warned = False
-        is_irregular = "Rectilinear" in type(getattr(theirs, "chunk_grid", None)).__name__
+        is_irregular = theirs.zarr_format == 3 and "Rectilinear" in type(theirs.chunk_grid).__name__
         self._category = _IrregularGridWarning if is_irregular else UserWarning
 
     async def read(self, entries: list[Entry], out: Any, drop_axes: Shape, why: str) -> Any:
