@@ -3,6 +3,7 @@
 import asyncio
 import pickle
 import shutil
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
@@ -14,6 +15,7 @@ import shardwise
 from shardwise.errors import ReadOnlyError, StoreError
 from shardwise.store.zarr.adapter import ZarrAdapter
 from shardwise.store.zarr.translation import open_zarr_store
+from shardwise.zarr.route import Route
 from tests.pipeline.helpers import create, lenient, read_by_stock, through_obstore, through_s3fs
 from tests.writing import helpers
 from tests.writing.helpers import counting, traffic
@@ -100,6 +102,29 @@ def test_zarrs_async_api_on_a_loop_of_the_users(s3):
 
     helpers.create(s3, data=VALUES)
     assert asyncio.run(program()).tolist() == [-1, 2]
+
+
+def test_a_call_keeps_its_route_when_another_loop_uses_the_array(tmp_path, monkeypatch):
+    """Else it would wait for reads that were merged on a loop that is not its own."""
+    create(tmp_path)[...] = VALUES
+    array, loops = zarr.open_array(tmp_path), []
+    leads_to, reader = Route.leads_to, Route.reader
+
+    def interrupted(route, *arguments):
+        monkeypatch.setattr(Route, "leads_to", leads_to)
+        with ThreadPoolExecutor(1) as pool:
+            pool.submit(asyncio.run, array.async_array.getitem((0, 0))).result()
+        return leads_to(route, *arguments)
+
+    def noted(route, shape):
+        loops.append((route, asyncio.get_running_loop()))
+        return reader(route, shape)
+
+    monkeypatch.setattr(Route, "reader", noted)
+    assert array[0, 0] == 1
+    monkeypatch.setattr(Route, "leads_to", interrupted)
+    assert array[0, 1] == 2
+    assert len(set(loops)) == len(dict(loops)) == 2
 
 
 def test_a_zip_file(tmp_path):

@@ -65,19 +65,22 @@ class Calls:
         if metadata.position(key) is None:
             return f"{path!r} is no key of this array"
         folder = path.removesuffix(key)
-        if not (self._route and self._route.leads_to(store, folder)):
-            options = self._settings.options
-            for codec in codecs_of(self._theirs):
-                if (order := getattr(codec, "subchunk_write_order", None)) in get_args(WriteOrder):
-                    options = dataclasses.replace(options, order=order)  # type: ignore[arg-type]
-                    break
+        route = self._route  # read once, as a loop in another thread may replace it
+        if not (route and route.leads_to(store, folder)):
             try:
-                self._route = Route(
-                    store, folder, metadata, self._settings._replace(options=options)
-                )
+                route = self._route = Route(store, folder, metadata, self._with_write_order())
             except InvalidArgumentError as error:
                 return str(error)
-        return self._route
+        return route
+
+    def _with_write_order(self) -> Settings:
+        """The settings, with the order of chunks that zarr's sharding codec was given, if any."""
+        for codec in codecs_of(self._theirs):
+            order: Any = getattr(codec, "subchunk_write_order", None)
+            if order in get_args(WriteOrder):
+                options = dataclasses.replace(self._settings.options, order=order)
+                return self._settings._replace(options=options)
+        return self._settings
 
     async def read(self, batch: list[Any], out: Any, drop_axes: Shape) -> Any:
         if not batch:
