@@ -19,7 +19,7 @@ except ImportError as error:
 
 
 class CodecPipeline(zarr.abc.codec.CodecPipeline):
-    """Of one array."""
+    """Reads and writes the chunks of one of zarr's arrays."""
 
     __module__ = "shardwise.zarr"  # zarr looks a pipeline up by its qualified name
 
@@ -41,7 +41,7 @@ class CodecPipeline(zarr.abc.codec.CodecPipeline):
 
     @classmethod
     def from_codecs(cls, codecs: Iterable[Any]) -> Any:
-        """zarr's own, as there is no array: its sharding codec makes one for the inner chunks."""
+        """Gives zarr's own pipeline. zarr asks this way when it has no store, as inside a shard."""
         return BatchedCodecPipeline.from_codecs(codecs)
 
     async def read(self, batch_info: Iterable[Any], out: Any, drop_axes: Any = ()) -> Any:

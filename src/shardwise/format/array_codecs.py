@@ -17,10 +17,10 @@ from shardwise.format.layout import Shape
 
 
 class ArrayCodec(CodecStep):
-    """From values of `dtype`, which lie in an array of `shape`."""
+    """Compresses a chunk as an array of that `shape` and `dtype`."""
 
     _codec: Any
-    """Of numcodecs' interface."""
+    """The library's codec, which has the interface of numcodecs."""
 
     def __init__(self, name: str, options: Document, shape: Shape, dtype: DType) -> None:
         if dtype.kind not in "biufMm" or not dtype.isnative:
@@ -41,7 +41,7 @@ class ArrayCodec(CodecStep):
         return self._name, repr(self._options)
 
     def encoded_size(self, size: int) -> int:
-        # They work in blocks, of up to 16 values along an axis.
+        # These codecs pad a chunk to whole blocks, of up to 16 values along an axis.
         padded = math.prod(-(-side // 16) * 16 if side > 4 else 4 for side in self._shape[-4:])
         return 2 * max(size, padded * self._dtype.itemsize) + 4096
 
@@ -89,7 +89,8 @@ class Zfp(ArrayCodec):
             padded[: len(data)] = np.frombuffer(data, np.uint8)
             return self._library.decompress_numpy(padded)  # type: ignore[no-any-return]
 
-        # It has no end mark, but blocks past its end are zero, and change with what lies there.
+        # A stream has no end mark. If it is cut short, its last values come from the padding: so
+        # if the last one is zero, see whether other padding changes the result.
         values = decoded(0)
         if not values.flat[-1] and values.tobytes() != decoded(0xFF).tobytes():
             raise ValueError("the zfp stream is cut short")
@@ -107,7 +108,7 @@ class Image(ArrayCodec):
         is_whole_jpeg = self._name == "imagecodecs_jpeg" and not self._options.get("header")
         if is_whole_jpeg and not data.rstrip(b"\0").endswith(b"\xff\xd9"):
             raise ValueError("the JPEG stream is cut short")
-        # OpenJPEG decodes first, and looks at the room afterwards. This is its SIZ marker.
+        # OpenJPEG checks the size of the output only after decoding, so read the SIZ marker first.
         if self._name == "imagecodecs_jpeg2k" and (at := data.find(b"\xff\x4f\xff\x51")) >= 0:
             right, bottom, left, top, *_, bands = struct.unpack_from(">8IH", data, at + 8)
             check_inflated((right - left) * (bottom - top) * bands, limit)

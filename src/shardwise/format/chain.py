@@ -17,7 +17,7 @@ class Codec(NamedTuple):
     stored: object
     """Its entry in a Zarr v3 document."""
     order: Axes | None = None
-    """Of a transpose."""
+    """The order of the axes, if it is a transpose."""
     shard: "ShardCodec | None" = None
 
     @property
@@ -27,7 +27,7 @@ class Codec(NamedTuple):
 
 class ShardCodec(NamedTuple):
     chunk_shape: tuple[int, ...]
-    """Along the axes as the codecs before it leave them."""
+    """Its axes are in the order that any transposes before the shard give them."""
     chunks: "CodecChain"
     indexes: "CodecChain"
     index_at_start: bool
@@ -58,13 +58,13 @@ class CodecChain(NamedTuple):
 
     @property
     def shard_depth(self) -> int:
-        """How many shards lie around a chunk."""
+        """How many levels of sharding there are: 0 for none, and more than 1 if they nest."""
         return sum(1 + codec.shard.chunks.shard_depth for codec in self.codecs if codec.shard)
 
     def of_chunks(self) -> list[Codec]:
-        """What a chunk needs when it is taken out of its shard.
+        """The codecs that decode a chunk once it is taken out of its shard.
 
-        Transposes before the shard apply to each chunk alike. Codecs after it go with it.
+        Transposes before the shard apply to each chunk alike. Codecs after it wrap only the shard.
         """
         for at, codec in enumerate(self.codecs):
             if codec.shard:
@@ -99,11 +99,11 @@ def _named(entries: list[object]) -> list[Codec]:
 
 
 def _as_in_v3(entry: object) -> Document:
-    # netCDF's library has written numbers as text.
-    settings = {
-        name: int(value) if re.fullmatch(r"'-?[0-9]{1,18}'", repr(value)) else value
-        for name, value in expect(entry, dict, "a codec").items()
-    }
+    """A v2 codec in the form of v3. Numbers may come as text, as netCDF has written them."""
+    settings = dict(expect(entry, dict, "a codec"))
+    for name, value in settings.items():
+        if isinstance(value, str) and re.fullmatch("-?[0-9]{1,18}", value):
+            settings[name] = int(value)
     return {"name": settings.pop("id", None), "configuration": settings}
 
 

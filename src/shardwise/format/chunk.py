@@ -1,4 +1,4 @@
-"""A codec chain at work: chunks to bytes and back, many at a time."""
+"""Encoding and decoding chunks with a codec chain, many at a time."""
 
 import math
 from collections.abc import Sequence
@@ -16,7 +16,7 @@ from shardwise.format.filters import flat_bytes
 
 Ints: TypeAlias = NDArray[np.int64]
 
-MANY = 4  # chunks that are worth a zstd context of their own
+MANY = 4  # from this many chunks on, zstd compresses them in one call
 TINY = 4096  # below this many bytes, a call costs more than the work on a chunk
 
 
@@ -40,7 +40,7 @@ class Packed(NamedTuple):
         return [view[a:b] for a, b in zip(self.starts.tolist(), self.stops.tolist())]
 
     def joined(self) -> Buffer:
-        """All chunks end to end; no copy if they lie so."""
+        """All chunks end to end, without a copy if they are already adjacent."""
         if (self.starts[1:] == self.stops[:-1]).all():
             return memoryview(self.data)[self.starts[0] : self.stops[-1]]
         return b"".join(self.pieces())
@@ -92,14 +92,15 @@ class ChunkCodec:
         self._to_stored = (0, *(axis + 1 for axis in axes))
         self._from_stored = (0, *(axes.index(axis) + 1 for axis in range(len(axes))))
         self._zstd = steps[0] if len(steps) == 1 and isinstance(steps[0], Zstd) else None
-        # Whether the steps decode to the very bytes of a C-ordered array, and need not even that.
+        # `plain`: the steps decode to the bytes of a native, C-ordered array.
+        # `raw`: there are no steps either, so the stored bytes are that array.
         self.plain = list(axes) == sorted(axes) and stored.isnative and not stored.hasobject
         self.raw = self.plain and not steps
         self.decodes_in_place = self.raw or (self.plain and self._zstd is not None)
 
     @property
     def identity(self) -> object:
-        """As `CodecStep.identity`."""
+        """Equal for codecs that can read each other's chunks."""
         steps = [step.identity for step in self.chain.steps]
         return self.shape, self.stored, self._to_stored, steps
 
@@ -117,10 +118,11 @@ class ChunkCodec:
         return np.ndarray(self.shape, self.stored, self._decode_one(0, piece))
 
     def view_rows(self, piece: Buffer) -> Array:
-        """A stretch of a `raw` chunk's first axis."""
+        """View part of a `raw` chunk: some consecutive rows along its first axis."""
         return np.frombuffer(piece, self.stored).reshape(-1, *self.shape[1:])
 
     def _decode_bytes(self, chunks: Packed, target: memoryview | None) -> Buffer:
+        """The decoded chunks end to end. They are also put in `target`, if there is one."""
         size, count = self.nbytes, len(chunks.starts)
         if not self.chain.steps and (chunks.stops - chunks.starts == size).all():
             data = chunks.joined()

@@ -41,6 +41,7 @@ def from_v3(chain: CodecChain, shape: Shape, fill: Array) -> tuple[ChunkCodec, S
 def _build(
     chain: CodecChain, shape: Shape, axes: Shape, fill: Array, outermost: bool = False
 ) -> tuple[ChunkCodec, Sharding | None]:
+    """Only the `outermost` shard is read in parts. Any other becomes one step of the chain."""
     listed = [codec for codec in chain.codecs if codec.name in _KNOWN or not optional(codec.stored)]
     names = [codec.name for codec in listed]
     places = [at for at, name in enumerate(names) if name in _SERIALIZERS]
@@ -69,7 +70,8 @@ def _build(
             stored_shape = tuple(stored_shape[axis] for axis in order)
         elif codec.name in _FILTERS:
             step, encoded = _value_step(codec, fill.dtype)
-            _check_growth(steps := [*steps, step])
+            steps.append(step)
+            _check_growth(steps)
             fill = _filtered_fill(step, fill, encoded)
         else:
             raise MetadataError(f"codec {codec.name!r:.80} is not supported before {name}")
@@ -88,6 +90,7 @@ def _build(
 
 
 def _filtered_fill(step: CodecStep, fill: Array, encoded: DType) -> Array:
+    """The fill value as the next codec sees it, in the type that this filter gives."""
     if not isinstance(step, Numcodec | Requantize):
         return fill
     with np.errstate(all="ignore"), compressors.unsuited(f"on {fill.dtype}"):
@@ -95,7 +98,7 @@ def _filtered_fill(step: CodecStep, fill: Array, encoded: DType) -> Array:
 
 
 def _check_growth(steps: list[CodecStep]) -> None:
-    """Each filter may claim narrower values than the last one gave, and widen them again."""
+    """Bound the memory: a row of filters could widen the same bytes again and again."""
     filters = [step for step in steps if isinstance(step, Numcodec | Requantize)]
     if CodecSteps(filters, 1 << 20).encoded_size >> 20 > limits.FILTER_GROWTH:
         raise MetadataError(
@@ -133,7 +136,7 @@ def _bytes_step(codec: Codec, dtype: DType) -> CodecStep:
         return compressors.Blosc(options, 1 if dtype.hasobject else dtype.itemsize)
     if name == "crc32c" and options.get("location") != "start":
         return compressors.Crc32c()
-    if name == "shuffle" and options.get("elementsize") == 0:  # netCDF's word for "as the type"
+    if name == "shuffle" and options.get("elementsize") == 0:  # netCDF: the type's own size
         options = options | {"elementsize": dtype.itemsize}
     if name in (*CHECKSUMS, "shuffle"):
         return Numcodec(name, options, _BYTE)

@@ -24,7 +24,7 @@ from shardwise.format.documents import Document, expect
 Buffer: TypeAlias = bytes | bytearray | memoryview
 
 BLOSC_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
-_per_thread = threading.local()  # a zstd context is dear to make, and serves one thread
+_per_thread = threading.local()  # a zstd context is slow to make, and not thread-safe
 
 
 class CodecStep(ABC):
@@ -46,7 +46,7 @@ class CodecStep(ABC):
 
     @abstractmethod
     def decode(self, data: Buffer, limit: int) -> Buffer:
-        """Damage raises any exception whose text gives the cause."""
+        """Decode to at most `limit` bytes. Damaged data may raise an exception of any type."""
 
 
 def check_inflated(size: int, limit: int) -> None:
@@ -56,7 +56,7 @@ def check_inflated(size: int, limit: int) -> None:
 
 @contextlib.contextmanager
 def unsuited(name: str) -> Iterator[None]:
-    """For a library that checks its settings only when it uses them, and with any exception."""
+    """Turn a library's errors into `MetadataError`: many check their settings only on use."""
     try:
         yield
     except (MemoryError, MetadataError):
@@ -131,7 +131,7 @@ class Zstd(CodecStep):
 
 
 def _ends_with_a_frame(data: Buffer) -> bool:
-    """Follows the block headers (RFC 8878), as zstd's stream reader accepts a cut frame."""
+    """Whether the last frame is complete (RFC 8878), which zstd's stream reader does not check."""
     view, at = memoryview(data), 0
     while at + 8 <= len(view):
         magic, length = struct.unpack_from("<II", view, at)

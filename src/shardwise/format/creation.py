@@ -40,7 +40,7 @@ def array_document(
     dimension_names: Iterable[str | None] | None = None,
     attributes: Mapping[str, Any] | None = None,
 ) -> Document:
-    """Raises `MetadataError`, though only parsing the result finds every fault."""
+    """Raises `MetadataError` for most bad arguments. `ArrayMetadata` finds the rest."""
     shape = as_shape(shape, "shape", 0)
     (chunk_bytes,) = as_shape(chunk_bytes, "chunk_bytes", 1, 1)
     (chunks_per_shard,) = as_shape(chunks_per_shard, "chunks_per_shard", 1, 1)
@@ -89,7 +89,7 @@ def _grids(
 
 
 def as_sides(value: Any, what: str, rank: int | None = None) -> Shape:
-    """Positive, or -1 for the whole axis."""
+    """A shape whose sides are positive, or -1 for the whole axis."""
     sides = _integers(value, what, rank)
     lengths([1 if side == -1 else side for side in sides], what, 1, rank)
     return tuple(sides)
@@ -131,7 +131,7 @@ def sharded(chunks: Sequence[int], codecs: list[Document], index_location: str =
 
 
 def compressor_list(compressors: Any, dtype: DType) -> list[Document]:
-    """Each with every setting spelled out, since other readers insist on that."""
+    """The compressors as v3 codecs, with every setting spelled out, as other readers require."""
     if _is_auto(compressors):
         compressors = "zstd"
     found = []

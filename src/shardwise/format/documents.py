@@ -74,7 +74,7 @@ def expect(value: object, kind: type[T], what: str) -> T:
 
 
 def lengths(value: object, what: str, least: int, rank: int | None = None) -> tuple[int, ...]:
-    """A shape."""
+    """Check a shape: a list of integers from `least` up, with `rank` of them if that is given."""
     found = expect(value, list, what)
     if len(found) > limits.RANK:
         raise MetadataError(f"{what} has {len(found)} axes; the limit is {limits.RANK}")

@@ -42,12 +42,12 @@ _FLOAT_WORDS = {
 
 
 def is_low_precision(dtype: DType) -> bool:
-    """Whether it is of ml_dtypes, most of whose types NumPy takes for raw bytes."""
+    """Whether the type comes from ml_dtypes. NumPy reports most of those as raw bytes."""
     return dtype.name in _LOW_PRECISION
 
 
 def kind_of(dtype: DType) -> str:
-    """As `dtype.kind`, but true of low precision too."""
+    """Like `dtype.kind`, but "f", "i" or "u" for the types of ml_dtypes too."""
     return dtype.name[0].replace("b", "f") if is_low_precision(dtype) else dtype.kind
 
 
@@ -59,9 +59,9 @@ def widened(values: Array) -> Array:
 
 
 def named(name: str) -> DType | None:
-    """A type of numbers."""
+    """The numeric type of that name, or None if there is none."""
     if name in _LOW_PRECISION:
-        library("ml_dtypes", "ml", f"data type {name}")  # which tells NumPy its names
+        library("ml_dtypes", "ml", f"data type {name}")  # importing it registers the names
     return np.dtype(name) if name in _NUMBERS or name in _LOW_PRECISION else None
 
 
@@ -92,7 +92,7 @@ def from_v3(data_type: object) -> DType:
 
 
 def from_v2(text: object) -> DType:
-    """In the stored byte order."""
+    """The type that Zarr v2 spells so, in the byte order in which it is stored."""
     if isinstance(text, list):
         return _record(text, from_v2)
     if isinstance(text, str) and text in _LOW_PRECISION:  # as tensorstore writes them
@@ -123,8 +123,8 @@ def _record(fields: list[Any], parse: Callable[[object], DType]) -> DType:
 
 def to_v2(dtype: DType) -> object:
     if dtype.names:
-        parts = ((name, dtype[name]) for name in dtype.names)
-        return [[name, to_v2(it.base), *[[*it.shape]] * bool(it.shape)] for name, it in parts]
+        fields = ((name, to_v2(dtype[name].base), dtype[name].shape) for name in dtype.names)
+        return [[name, kind, [*shape]] if shape else [name, kind] for name, kind, shape in fields]
     return dtype.name if is_low_precision(dtype) else dtype.str
 
 
@@ -139,10 +139,8 @@ def to_v3(dtype: DType) -> object:
     if dtype.kind in "TO":
         return "string" if dtype.kind == "T" else "variable_length_bytes"
     if dtype.kind in "SUV":
-        name = {"S": "null_terminated_bytes", "U": "fixed_length_utf32", "V": "raw_bytes"}[
-            dtype.kind
-        ]
-        return {"name": name, "configuration": {"length_bytes": dtype.itemsize}}
+        names = {"S": "null_terminated_bytes", "U": "fixed_length_utf32", "V": "raw_bytes"}
+        return {"name": names[dtype.kind], "configuration": {"length_bytes": dtype.itemsize}}
     if dtype.kind in "Mm":
         unit, scale = np.datetime_data(dtype)
         name = "numpy.datetime64" if dtype.kind == "M" else "numpy.timedelta64"
@@ -179,7 +177,7 @@ def _parse_fill(value: Any, dtype: DType) -> Array:
     if kind in "Mm" and value == "NaT":
         return np.array(value, dtype)
     number = int(value)
-    if number != value and str(number) != value or (kind == "b" and number not in (0, 1)):  # noqa: RUF021
+    if value not in (number, str(number)) or (kind == "b" and number not in (0, 1)):
         raise ValueError
     if is_low_precision(dtype) and int(np.array(number).astype(dtype)) != number:
         raise ValueError
@@ -187,7 +185,7 @@ def _parse_fill(value: Any, dtype: DType) -> Array:
 
 
 def _parse_record(value: Any, dtype: DType) -> Array:
-    """By field, or as its bytes: in base64 or in a list."""
+    """A record's fill value is given field by field, or as its bytes in base64 or in a list."""
     fill = np.zeros((), dtype)
     if isinstance(value, dict) and dtype.names:
         for name, part in value.items():

@@ -16,7 +16,7 @@ CHECKSUMS = ("adler32", "crc32", "crc32c", "fletcher32", "jenkins_lookup3")
 
 
 def flat_bytes(array: Array) -> memoryview:
-    """An array's bytes in C order; a copy only if they don't lie so already."""
+    """An array's bytes in C order; copied only if it is not contiguous."""
     return np.ascontiguousarray(array).reshape(-1).view(np.uint8).data
 
 
@@ -52,7 +52,7 @@ def _check_type(name: str, text: object) -> None:
 
 
 class Numcodec(CodecStep):
-    """A filter or checksum of numcodecs, on values of `dtype`. It turns them into `encoded`."""
+    """A filter or checksum of numcodecs, which turns values of `dtype` into those of `encoded`."""
 
     exact = True
 

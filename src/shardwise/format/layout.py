@@ -5,7 +5,7 @@ import math
 Shape = tuple[int, ...]
 
 TABLE_ROWS_PER_COLUMN = 64
-TABLE_LEAST_ROWS = 256  # in a chunk; wider rows than that allows make it an image
+TABLE_LEAST_ROWS = 256  # if fewer rows fit in a chunk, the array is tiled like an image
 
 
 def auto_chunks(shape: Shape, itemsize: int, chunk_bytes: int) -> Shape:
@@ -19,7 +19,7 @@ def auto_shards(shape: Shape, chunks: Shape, chunks_per_shard: int) -> Shape:
 
 
 def chunks_within(shards: Shape, itemsize: int, chunk_bytes: int, shape: Shape = ()) -> Shape:
-    """Automatic chunks that divide a given shard. Where that is -1, it is as long as `shape`."""
+    """Automatic chunks that divide a given shard. A side of -1 is the whole axis of `shape`."""
     room = tuple(max(1, shape[axis]) if side == -1 else side for axis, side in enumerate(shards))
     wishes = auto_chunks(room, itemsize, chunk_bytes)
     return tuple(

@@ -85,12 +85,12 @@ class ArrayMetadata:
         self._key_format = self._separator.join(fields) or "0"
 
     def nested(self) -> "ArrayMetadata":
-        """The other reading of an array whose `separator_is_assumed`."""
+        """The same array with "/" in its keys, for v2 metadata that names no separator."""
         return ArrayMetadata(self.document | {"dimension_separator": "/"})
 
     @property
     def layout(self) -> object:
-        """Equal where stored objects mean the same, however the metadata spells that."""
+        """Equal for arrays that can read each other's objects, however the metadata differs."""
         fill = self.fill.item() if self.dtype.hasobject else self.fill.tobytes()
         sharding = self.sharding and self.sharding.identity
         return self.object_shape, self._key_format, fill, self.codec.identity, sharding

@@ -74,7 +74,7 @@ class ScaleOffset(Requantize):
         scale: Any = self._scale
         if self._dtype.kind == "f":
             return (values - offset) * scale if encoding else values / scale + offset  # type: ignore[no-any-return]
-        wide = values.astype(np.int64 if values.itemsize < 4 else object)  # which cannot overflow
+        wide = values.astype(np.int64 if values.itemsize < 4 else object)  # so as not to overflow
         offset, scale = int(offset), int(scale)
         if not encoding and (wide % scale).any():
             raise ValueError(f"it holds a value that is no multiple of the scale {scale}")
@@ -139,6 +139,7 @@ def _to_integers(whole: Array, target: DType, beyond: object) -> Array:
 
 
 def _to_floats(values: Array, target: DType, rounding: str, beyond: object) -> Array:
+    """NumPy rounds to the nearest even value. For other modes, take its neighbour where needed."""
     near = values.astype(target)
     if np.can_cast(values.dtype, target) and values.itemsize < 8:
         return near

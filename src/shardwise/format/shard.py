@@ -61,7 +61,7 @@ class Sharding:
 
     @property
     def identity(self) -> object:
-        """As `CodecStep.identity`."""
+        """Equal where the indexes and wrappers of shards are read in the same way."""
         wrappers = self.wrappers and [step.identity for step in self.wrappers.steps]
         return self.strides, self.at_start, self._index_codec.identity, wrappers
 
@@ -91,7 +91,7 @@ class Sharding:
         return self._as_rows(self._index_codec.decode, indexes).reshape(-1, self.count, 2)
 
     def decode_index(self, data: Buffer) -> Ints:
-        """It may be a view of `data`."""
+        """The index of one shard, which may be a view of `data`."""
         return self._as_rows(self._index_codec.decode_one, data)
 
     @staticmethod
@@ -107,12 +107,12 @@ class Sharding:
         return [data[at : at + size] for at in range(0, len(data), size)]
 
     def check(self, rows: Ints, size: int | Ints) -> None:
-        """Each row must be absent, or lie in its shard, beside the index, and be no giant."""
+        """Each chunk must be absent, or lie within the shard's data and have a plausible size."""
         first, lone = self.index_size if self.at_start else 0, len(rows) == 1
         offsets, lengths = rows[0].tolist() if lone else rows.T  # plain integers are quicker
         room = size - self.index_size + first - offsets
         wrong = (offsets < first) | (lengths < 0) | (lengths > room) | (lengths > self._longest)
-        wrong &= offsets & lengths != -1
+        wrong &= (offsets & lengths) != -1  # an absent chunk has -1 in both
         if wrong if lone else wrong.any():
             offset, length = rows[np.argmax(wrong)].view(np.uint64).tolist()
             inside = first <= offset <= int(np.max(size)) - self.index_size + first - length
@@ -121,14 +121,14 @@ class Sharding:
 
 
 class ShardBuilder:
-    """Keeps track of where chunks land, in one shard or in `count` whose cells are numbered on."""
+    """Builds the indexes of `count` shards. Cell numbers run on from one shard to the next."""
 
     def __init__(self, sharding: Sharding, count: int = 1) -> None:
         self._sharding, self._rows = sharding, np.full((count * sharding.count, 2), -1)
         self._offset = 0
 
     def add(self, chunks: Encoded) -> None:
-        """In the order of the bytes, and shard after shard."""
+        """Chunks must be added in the order in which they are stored, shard after shard."""
         self._rows[chunks.cells, 0] = self._offset + chunks.lengths.cumsum() - chunks.lengths
         self._rows[chunks.cells, 1] = chunks.lengths
         self._offset += int(chunks.lengths.sum())

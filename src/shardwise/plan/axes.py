@@ -12,9 +12,11 @@ from shardwise.plan.blocks import IN_BOUNDS, SOME, WHOLE, as_slice
 from shardwise.plan.mask import Mask, reduce_boxes
 
 Segment: TypeAlias = tuple[int, Any, int, Any, Any, int]
-"""Chunks in a row that are cut alike, as one side of a `Block`: their tile, their term in the
-number of each cell, their count, `within`, `target` and `cover`. A named tuple would cost more to
-make than all the rest."""
+"""Consecutive chunks on one axis that are cut alike, which make one side of a `Block`.
+
+Its fields are the tile, what each chunk adds to its cell number, the number of chunks, and the
+block's `within`, `target` and `cover` on this axis. It is a plain tuple, as a named one is slow.
+"""
 
 
 Cut: TypeAlias = tuple[int, Iterator[list[tuple[Segment, ...]]]]
@@ -22,7 +24,7 @@ Cut: TypeAlias = tuple[int, Iterator[list[tuple[Segment, ...]]]]
 
 
 class Axis:
-    """Along it, a tile has `objects` objects, each of `per_object` chunks of `size`."""
+    """One axis, along which a tile has `objects` objects, each of `per_object` chunks of `size`."""
 
     def __init__(
         self, length: int, size: int, per_object: int, objects: int, strides: tuple[int, int]
@@ -47,7 +49,7 @@ class Axis:
         return tile, self._term(chunk), 1, within, target, cover
 
     def cut_range(self, pick: range, merge: bool = True) -> list[Segment]:
-        """In rising order. Without `merge`, each segment is one chunk."""
+        """The segments of a range, in rising order. Without `merge`, each is one chunk."""
         if backwards := pick.step < 0:
             pick = pick[::-1]
         size, at, step, total, done = self.size, pick.start, pick.step, len(pick), 0
@@ -80,7 +82,7 @@ def by_tile(segments: list[Segment]) -> list[list[Segment]]:
 
 
 def cut_mask(axes: list[Axis], mask: Mask) -> Cut:
-    """The segments are those of a `MaskedBlock`."""
+    """Find the chunks in which a mask selects anything, as segments for `MaskedBlock`."""
     sizes = [axis.size for axis in axes]
     tile_shape = [min(axis.size * axis.per_tile, axis.length) for axis in axes]
     touched = reduce_boxes(np.logical_or, mask.values, tile_shape)
@@ -102,7 +104,7 @@ def cut_mask(axes: list[Axis], mask: Mask) -> Cut:
 
 
 def _mask_segments(axis: Axis, chunk: int) -> list[Segment]:
-    """For a chunk with some of its cells selected, and for one with all."""
+    """Two segments for a chunk: one for when it is partly selected, and one for when wholly."""
     start, room = chunk * axis.size, axis.room(chunk)
     within, place = slice(0, room), slice(start, start + room)
     return [axis.segment(chunk, within, place, cover) for cover in (SOME, IN_BOUNDS)]
@@ -111,7 +113,11 @@ def _mask_segments(axis: Axis, chunk: int) -> list[Segment]:
 def cut_points(
     axes: list[Axis], picks: list[Ints], shape: list[int], fold: tuple[int, ...] | None
 ) -> Cut:
-    """Indexes get `shape`. With a `fold`, a target is a tuple that indexes that shape."""
+    """Group points by tile and chunk.
+
+    Their index arrays are reshaped to `shape`, to broadcast with the lists of other axes. `fold` is
+    the shape of the points in the result, if they take up several of its axes.
+    """
     order, edges = group([_narrow(p // a.size, a.length // a.size) for a, p in zip(axes, picks)])
     offsets = [_narrow(pick % axis.size, axis.size)[order] for axis, pick in zip(axes, picks)]
     chunks = np.array([pick[order[edges[:-1]]] // axis.size for axis, pick in zip(axes, picks)])
@@ -139,7 +145,7 @@ def cut_points(
 
 
 def group(keys: list[Any]) -> tuple[Ints, Ints]:
-    """The order by the keys, and the edges of the runs in which all keys are equal."""
+    """The order that sorts by the keys, and the edges of the runs in which all keys are equal."""
     order = np.lexsort(keys[::-1])  # stable, so that of two writes to one cell the later wins
     is_edge = np.zeros(len(order) + 1, bool)
     is_edge[0] = is_edge[-1] = True

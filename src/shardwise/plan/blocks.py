@@ -17,14 +17,15 @@ Rows = Ints | slice
 
 # How much of each of its chunks a block covers: some, all that lies within the array, or all.
 SOME, IN_BOUNDS, WHOLE = range(3)
-GATHERED = 256 << 10  # bytes, which stay in the processor's cache
+GATHERED = 256 << 10  # bytes of small pieces to gather at once; they fit in the CPU's cache
 
 
 class Block:
     """A box of chunks that a selection cuts alike, so that one NumPy call moves any of them.
 
     `within` indexes each chunk, and `target` the box's place in `array`. With more than one
-    chunk, both hold only slices.
+    chunk, both hold only slices. `counts` is the box's shape in chunks, and a *place* is the
+    number of a chunk in the box, in C order.
     """
 
     __slots__ = ("_boxed", "array", "cells", "counts", "cover", "target", "within")
@@ -79,7 +80,7 @@ class Block:
             boxed[np.unravel_index(places, self.counts)] = source
 
     def store_one(self, place: int, chunk: Array, trimmed: bool) -> None:
-        """A `trimmed` chunk holds only what `Part.extents` names."""
+        """Copy from one chunk. If `trimmed`, it holds only the rows that `Part.extents` gives."""
         within = self.within
         if trimmed and isinstance(within[0], slice):
             within = (slice(None, None, within[0].step), *within[1:])
@@ -94,7 +95,7 @@ class Block:
         target[...] = source
 
     def store_each(self, places: Ints, chunks: list[Array]) -> None:
-        """Copy from chunks that lie apart. Small pieces of them are gathered, and go together."""
+        """Copy from separate chunks to the array. Small pieces are gathered, and copied at once."""
         within = self.within
         step = 0 if isinstance(self.cells, int) else GATHERED // chunks[0][within].nbytes
         if step < 8:
@@ -273,7 +274,7 @@ class Part:
             block.fill(places, value)
 
     def as_stack(self, entries: Ints) -> Array | None:
-        """As `Block.as_stack`."""
+        """Whole chunks as a view of the array, if they are of one block and lie as in a stack."""
         if len(self.blocks) == 1:
             return self.blocks[0].as_stack(entries)
         if self.singles:
@@ -283,7 +284,7 @@ class Part:
 
     @functools.cached_property
     def covers(self) -> Ints:
-        """Of each entry."""
+        """How much of its chunk each entry covers: `SOME`, `IN_BOUNDS` or `WHOLE`."""
         return self._for_each_entry([block.cover for block in self.blocks])
 
 

@@ -12,7 +12,7 @@ from shardwise.format.dtypes import Array
 from shardwise.format.empty import all_fill
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.shard import Encoded
-from shardwise.plan.blocks import WHOLE, Part, runs
+from shardwise.plan.blocks import SOME, WHOLE, Part, runs
 
 BATCH_BYTES = 2 << 20
 
@@ -20,7 +20,7 @@ BATCH_BYTES = 2 << 20
 class OldChunks(NamedTuple):
     index: Ints  # type: ignore[assignment]
     load: Callable[[Ints, Ints], Packed]
-    """From starts and stops."""
+    """Gives the old bytes between those starts and stops."""
 
 
 class Edit:
@@ -36,10 +36,8 @@ class Edit:
     ) -> None:
         self._codec, self._fill = metadata.codec, metadata.fill
         self._part, self._old, self._keep_empty = part, old, keep_empty
-        self._covers = np.full(
-            len(order), -1, np.int8
-        )  # by cell; -1 where the write does not reach
-        self._covers[part.cells] = 0
+        self._covers = np.full(len(order), -1, np.int8)  # -1 for a cell that is not written to
+        self._covers[part.cells] = SOME
         self._covers[part.cells[part.covers == WHOLE]] = WHOLE
         weights = np.where(self._covers >= 0, self._codec.nbytes, old.index[:, 1] if old else -1)
         self.cells = order[weights[order] >= 0]
@@ -55,7 +53,7 @@ class Edit:
         return self.encode(slice(0, len(self.cells)))
 
     def encode(self, batch: slice) -> Encoded:
-        """Raises `DamagedChunkError` with the cell as its row."""
+        """If an old chunk is damaged, the `row` of the `DamagedChunkError` is its cell."""
         cells = self.cells[batch]
         touched = self._covers[cells] >= 0
         if not touched.any():
@@ -85,6 +83,7 @@ class Edit:
         return Encoded(cells, [chunks.joined()], chunks.stops - chunks.starts)
 
     def _stack(self, batch: slice, cells: Ints, row_of_place: Ints) -> Array:
+        """The new values of those cells; a view of the caller's array where that is possible."""
         part, dtype = self._part, self._fill.dtype
         found = slice(*self._places.searchsorted([batch.start, batch.stop]))
         entries, rows = self._entries[found], row_of_place[self._places[found] - batch.start]

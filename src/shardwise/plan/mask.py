@@ -1,4 +1,4 @@
-"""A boolean index, kept as it is: the coordinates of a true cell take 8 bytes for each axis."""
+"""A boolean index kept as a mask, since coordinates would take 8 bytes a cell on each axis."""
 
 from collections.abc import Sequence
 
@@ -27,7 +27,7 @@ class Mask:
         return int(self._before[-1])
 
     def ranks(self, box: Sequence[slice]) -> Ints | slice:
-        """Of the true cells in a box, in C order."""
+        """The ranks of the true cells in a box, in C order."""
         *leading, last = box
         rows = np.array([[last.start], [last.stop]])  # where each row of the box starts and stops
         for side, stride in zip(leading, self.values.strides):
@@ -47,7 +47,7 @@ class Mask:
 
 
 def reduce_boxes(function: np.ufunc, values: Array, sides: Sequence[int]) -> Array:
-    """One value for each box of a grid."""
+    """Reduce the values in each box of a grid to one."""
     for axis, side in reversed([*enumerate(sides)]):
         if side > 1:
             values = function.reduceat(values, np.arange(0, values.shape[axis], side), axis)

@@ -27,11 +27,11 @@ class Selection(NamedTuple):
     """The cells that an index means, and where each goes in the result."""
 
     picks: list[Pick]
-    """For each axis of the array. A mask stands at each of its axes."""
+    """What is selected on each axis of the array. A mask is repeated for each axis it spans."""
     joint: tuple[int, ...]
     """Axes whose picks pair up as the coordinates of points. All others combine freely."""
     shape: tuple[int, ...]
-    """Of the result."""
+    """The shape of the result."""
     order: list[int] | None = None
     """The array's axes as the result has them, where NumPy moves some to the front."""
     scalar: bool = False
@@ -40,7 +40,7 @@ class Selection(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        """What its lists and masks hold."""
+        """The memory that its lists and masks take."""
         held = {id(pick): pick.nbytes for pick in self.picks if not isinstance(pick, range)}
         return sum(held.values())
 
@@ -87,7 +87,7 @@ class Selection(NamedTuple):
 
 
 def select(index: Any, shape: tuple[int, ...], mode: Mode = "numpy") -> Selection:
-    """Raises what NumPy would. "outer" is `oindex`, and "points" is `vindex`."""
+    """Parse an index, raising what NumPy would. Mode "outer" is `oindex`, and "points" `vindex`."""
     items: Any = index if isinstance(index, tuple) else (index,)
     picks: list[Any] = []
     for item, length in zip(items, shape):

@@ -15,21 +15,21 @@ from shardwise.format.chunk import Ints
 from shardwise.format.metadata import ArrayMetadata
 
 ROW_OVERHEAD = 8  # bytes, for its place in the order
-TEXT_BYTES = 256  # a guess at a string, which no metadata tells
+TEXT_BYTES = 256  # a guess at the size of a string, which the metadata does not give
 MOST_BLOCKS = 1024  # in a window: enough to mix well, and few enough to be fetched soon
-FEWEST_BLOCKS = 16  # that a window is not brought below merely to line up with all chunks
-FEWEST_TO_MIX = 4  # chunks deep; with fewer, a batch is little more than a run of neighbours
-TOLERATED = 1.1  # times the fewest bytes, for the sake of smaller blocks
+FEWEST_BLOCKS = 16  # in a window, unless a single chunk has more rows than that allows
+FEWEST_TO_MIX = 4  # chunks of rows in a window; with fewer, a batch is mostly neighbours
+TOLERATED = 1.1  # smaller blocks may cost this many times the fewest bytes possible
 
 
 class Window(NamedTuple):
     runs: list[range]
-    """Rows of the arrays. End to end, they are the window's."""
+    """The ranges of the arrays' rows that make up the window, end to end."""
     order: Ints
-    """The window's rows that are to be used, in turn."""
+    """The numbers within the window of the rows to be used, in the order of use."""
 
     def needed(self) -> Iterator[tuple[range, int]]:
-        """The runs that have such a row, and where each begins in the window."""
+        """The runs that have a row in `order`, and where each begins in the window."""
         places = [0, *itertools.accumulate(map(len, self.runs))]
         used = np.zeros(places[-1], bool)
         used[self.order] = True
@@ -42,7 +42,7 @@ def row_bytes(array: ArrayMetadata) -> int:
 
 
 class Epoch:
-    """Follows from its arguments alone. `seed` is None to leave the rows in order."""
+    """The order depends only on the arguments. A `seed` of None leaves the rows in order."""
 
     def __init__(
         self, arrays: Sequence[ArrayMetadata], memory: int, seed: tuple[int, ...] | None
@@ -108,7 +108,7 @@ def _block_rows(arrays: Sequence[ArrayMetadata], fitting: int) -> int:
     ]
 
     def fetched(block: int) -> float:
-        """Bytes for each row."""
+        """The bytes fetched for each row, with blocks of that many rows."""
         return sum(
             weight if is_cached else weight * (block + side - math.gcd(block, side)) / block
             for weight, side, is_cached in zip(weights, sides, cached)

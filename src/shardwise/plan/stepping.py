@@ -2,11 +2,11 @@
 
 from typing import NamedTuple
 
-FEWEST_GATHERED = 3  # steps; fewer would not repay the second copy
+FEWEST_GATHERED = 3  # steps to read at once; fewer would not repay the extra copy
 
 
 class Stepping(NamedTuple):
-    """`pick` is the present step's, on an axis of that `length` with chunks of that `side`."""
+    """The current step selects `pick`, on an axis of that `length` with chunks of that `side`."""
 
     pick: range
     stride: int

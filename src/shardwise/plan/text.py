@@ -13,7 +13,7 @@ _SIZE = re.compile(r"([0-9]{1,15}(?:\.[0-9]*)?|\.[0-9]+)\s*(?:([kmgt])(i?))?(?:b
 
 
 def parse_selection(text: str) -> tuple[Any, ...]:
-    """What stands between the brackets in `a[10:20, ::2, [1, 5], ...]`. Empty means all."""
+    """Parse the text between the brackets in `a[10:20, ::2, [1, 5], ...]`. Empty means all."""
     if len(text) > LONGEST_SELECTION:
         raise InvalidArgumentError(f"a selection is limited to {LONGEST_SELECTION} characters")
     inner = text.strip().replace("\N{MINUS SIGN}", "-").replace("\N{HORIZONTAL ELLIPSIS}", "...")

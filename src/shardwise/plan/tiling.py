@@ -47,7 +47,7 @@ class Tiling:
         return [*zip(*((t * n + p).tolist() for t, n, p in zip(tile, self._sides, found)))]
 
     def parts(self, wanted: Sequence[tuple[Selection, Array]]) -> tuple[int, Iterable[Part]]:
-        """The number of tiles, and what the selections want of each. Arrays are aligned."""
+        """The number of tiles, and the part wanted of each. Arrays come from `Selection.align`."""
         if len(wanted) == 1:  # tiles are then made one by one, as they are needed
             return self._cut(*wanted[0])
         tiles: dict[Position, list[Block]] = defaultdict(list)
@@ -128,7 +128,7 @@ def _part(placed: list[_Placed]) -> Part:
 
 
 def _unfolded_block(*fields: Any) -> Block:
-    """For an array that has several axes for one list."""
+    """A block whose array has several axes for one list of points, so `target` is flattened."""
     block = Block(*fields)
     block.target = sum((side if type(side) is tuple else (side,) for side in block.target), ())
     return block

@@ -58,7 +58,7 @@ def as_values(values: Any, dtype: DType) -> Array:
             return _tried_out(np.asarray(values), dtype)
         if isinstance(values, np.generic) or values is np.ma.masked:
             array = np.empty((), dtype)
-            array[()] = values  # which refuses what does not fit, where `asarray` would wrap it
+            array[()] = values  # this refuses what does not fit, where `asarray` would wrap it
         else:
             array = np.asarray(values, dtype)
         is_narrow = dtypes.is_low_precision(dtype) and dtypes.kind_of(dtype) in "iu"
@@ -74,12 +74,12 @@ def as_values(values: Any, dtype: DType) -> Array:
 
 
 def _can_wait(given: DType, stored: DType) -> bool:
-    """Python objects cannot: they convert by code of their own."""
+    """Whether converting can be put off. Python objects run their own code to convert, so no."""
     return given.kind == "S" if stored.kind == "O" else given.kind not in "OV"
 
 
 def _tried_out(values: Array, dtype: DType) -> Array:
-    """Raises what converting would, but keeps no result."""
+    """Convert slab by slab and drop the results, so that a bad value raises before any write."""
     kinds = values.dtype.kind + dtype.kind
     never_fails = values.dtype == dtype or kinds in ("cc", "cb", "SS", "UU", "SO")
     drops_imaginary = kinds in ("ci", "cu", "cf")  # NumPy warns of it, which one slab is enough for

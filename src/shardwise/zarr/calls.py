@@ -25,10 +25,12 @@ from shardwise.zarr.route import Route
 from shardwise.zarr.settings import Settings
 
 _PRESENT, _MISSING = {"status": "present"}, {"status": "missing"}
-_LAZY_BYTES = 64 << 20  # of values that are no NumPy array, and may not fit in memory, at a time
+_LAZY_BYTES = 64 << 20  # how much to take at once of lazy values, such as a dask array
 
 
 class Calls:
+    """`theirs` is zarr's metadata object for the array."""
+
     def __init__(self, theirs: Any, settings: Settings | None = None) -> None:
         self._theirs, self._settings = theirs, settings or Settings.now()
         self.fallback = Fallback(theirs, self._settings)
@@ -36,7 +38,7 @@ class Calls:
 
     @classmethod
     def at_opening(cls, theirs: Any, store: Any) -> "Calls":
-        is_in_first_environment(store)  # which notes it
+        is_in_first_environment(store)  # records the environment that the store is opened in
         return cls(theirs)
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -44,14 +46,14 @@ class Calls:
 
     @functools.cached_property
     def _metadata(self) -> ArrayMetadata | str:
-        """Or why there is none."""
+        """Our model of the array, or the reason why only zarr can handle it."""
         try:
             return describe(self._theirs)
         except MetadataError as error:
             return str(error)
 
     def _route_for(self, entry: Entry, buffer: Any, is_write: bool = False) -> Route | str:
-        """Or why there is none."""
+        """The route for a call, or the reason why the call is left to zarr."""
         if isinstance(metadata := self._metadata, str):
             return metadata
         if type(buffer) is not cpu.NDBuffer or entry.spec.prototype != cpu.buffer_prototype:
@@ -61,6 +63,7 @@ class Calls:
         if not isinstance(entry.place, zarr.storage.StorePath):
             return "it is in no store"
         store, path = entry.place.store, entry.place.path
+        # zarr gives only the object's path. Its end is the key, and the rest is the array's folder.
         key = "/".join(path.split("/")[-1 - metadata.key((0,) * len(metadata.shape)).count("/") :])
         if metadata.position(key) is None:
             return f"{path!r} is no key of this array"
@@ -111,7 +114,9 @@ class Calls:
             return
         listed = [*map(Entry._make, batch)]
         if getattr(listed[0].place, "read_only", False):
-            return await self.fallback.stock.write(batch, value, drop_axes)  # which refuses
+            return await self.fallback.stock.write(
+                batch, value, drop_axes
+            )  # it raises zarr's error
         route = self._route_for(listed[0], value, True)
         if isinstance(route, Route) and not route.store.writable:
             route = "shardwise only reads from web hosts"

@@ -19,7 +19,7 @@ def describe(theirs: Any) -> ArrayMetadata:
         # Under a known name, a class of the user's may do anything.
         if type(codec).__module__.partition(".")[0] not in ("zarr", "numcodecs", "imagecodecs"):
             raise MetadataError(f"the codec class {type(codec).__name__} is not zarr's own")
-    with warnings.catch_warnings():  # they are about storing it, which we don't do
+    with warnings.catch_warnings():  # zarr warns about storing the document, which we don't do
         for category in ZarrFutureWarning, ZarrUserWarning:
             warnings.simplefilter("ignore", category)
         try:
@@ -36,7 +36,7 @@ def describe(theirs: Any) -> ArrayMetadata:
 
 
 def codecs_of(theirs: Any) -> Iterator[Any]:
-    """Of an array or a shard, at any depth."""
+    """Every codec in zarr's metadata of an array, or in its sharding codec, at any depth."""
     if getattr(theirs, "zarr_format", 3) == 2:
         yield from filter(None, [*(theirs.filters or ()), theirs.compressor])
     for codec in (*getattr(theirs, "codecs", ()), *getattr(theirs, "index_codecs", ())):

@@ -14,11 +14,11 @@ from shardwise.plan.selection import Selection, select
 from shardwise.plan.tiling import Position
 from shardwise.plan.values import Wanted, as_values, broadcast
 
-_ENDLESS = 2**62
+_ENDLESS = 2**62  # a length that holds any selection, as zarr has checked the bounds already
 
 
 class Entry(NamedTuple):
-    """As zarr passes it."""
+    """One shard's share of a call, as zarr passes it to a pipeline."""
 
     place: Any
     """A `StorePath`."""
@@ -32,7 +32,7 @@ class Entry(NamedTuple):
 
 
 class Entries:
-    """Those of one call. The array may have been resized since `metadata` was made."""
+    """The entries of one call. The array may have been resized since `metadata` was made."""
 
     def __init__(self, entries: Sequence[Entry], metadata: ArrayMetadata, folder: str) -> None:
         self._entries, self._metadata, self._folder = entries, metadata, folder
@@ -57,7 +57,7 @@ class Entries:
         return picks
 
     def as_one(self, shape: Shape) -> Selection | None:
-        """The one selection of slices that they were cut from, if any. The corners tell."""
+        """The one selection of slices that zarr split up, if any. Its corners are enough."""
         first, last = self._entries[0], self._entries[-1]
         if any(isinstance(index, np.ndarray) for index in first.within):
             return None
@@ -73,11 +73,8 @@ class Entries:
         selection = Selection([*picks], (), tuple(sliced))
         if shape not in (selection.shape, ()):
             return None
-        return (
-            selection
-            if selection.touched(self._metadata.object_shape) == len(self._entries)
-            else None
-        )
+        touched = selection.touched(self._metadata.object_shape)
+        return selection if touched == len(self._entries) else None
 
     def _selection(self, entry: Entry) -> Selection:
         picks = self._picks(entry)
@@ -85,7 +82,7 @@ class Entries:
         return select(tuple(index), (_ENDLESS,) * len(picks))
 
     def to_read(self, out: Array, drop_axes: Shape) -> tuple[Wanted, list[tuple[Any, Array]]]:
-        """Also the pieces that have to be put in their places in `out` afterwards."""
+        """What to read, and the pieces that are no views of `out`, to be copied into it later."""
         wanted, pieces = Wanted(), []
         for entry in self._entries:
             selection = self._selection(entry)
@@ -131,7 +128,10 @@ class Entries:
         return as_values(values, dtype)
 
     def lengths_shown(self) -> dict[int, int]:
-        """By axis, the array's length, where a shard is called complete without being covered."""
+        """The array's current length on each axis where the entries reveal it.
+
+        If zarr calls a shard complete though the selection stops inside it, the array ends there.
+        """
         lengths, sides = {}, self._metadata.object_shape
         for entry in self._entries:
             if entry.is_complete:

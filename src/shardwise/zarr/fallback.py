@@ -23,11 +23,11 @@ from shardwise.zarr.settings import Settings
 
 
 class _IrregularGridWarning(UserWarning, UnstableSpecificationWarning):
-    """We lack such grids as their specification is unsettled, for which zarr has a category."""
+    """Irregular grids have no settled specification, so zarr's filter for those applies too."""
 
 
 class Fallback:
-    """Of one array. Each `why` says why the engine cannot do it."""
+    """zarr's own pipeline for one array. Each `why` says why the engine cannot take the call."""
 
     def __init__(self, theirs: Any, settings: Settings) -> None:
         self.stock, self._settings = create_codec_pipeline(theirs), settings
@@ -71,13 +71,13 @@ class Fallback:
 
 
 def _name(entry: Entry) -> str:
-    """A store's own repr may show a secret."""
+    """A name for messages. It avoids the store's repr, which may show a secret."""
     store = getattr(entry.place, "store", None)
     return f"{folder_of(store) or f'<{type(store).__name__}>'}/{getattr(entry.place, 'path', '')}"
 
 
 def _has_conditions(place: Any) -> bool:
-    """Whether the engine would have kept other processes' values there."""
+    """Whether the engine could have made a write there safe from other processes."""
     return (
         isinstance(place, StorePath)
         and not features_of(open_zarr_store(place.store)[0]).process_local

@@ -11,6 +11,8 @@ LARGEST = 4 << 20  # bytes of a result; a larger read would hold up the others
 
 
 class _Group:
+    """Reads that are made as one. It is cancelled only when all of them have been."""
+
     def __init__(self) -> None:
         self.wanted, self.missing = Wanted(), set[Position]()
         self.members = self.waiting = 0
@@ -23,7 +25,7 @@ class _Group:
 
 
 class Merger:
-    """Runs on the loop that zarr calls from."""
+    """Merges the reads of one array. It runs on the loop that zarr calls from."""
 
     def __init__(self, stored: StoredArray) -> None:
         self.stored = stored
@@ -44,7 +46,8 @@ class Merger:
             group.members += 1
             group.waiting += 1
             await wait_out(group.task, group.leave)
-            if group.members == 1 or not group.task.exception():  # or it may be another's fault
+            # If a merged read fails, each member tries alone, since the fault may be another's.
+            if group.members == 1 or not group.task.exception():
                 group.task.result()
                 return group.missing
         await self.read_alone(wanted, missing := set[Position]())
@@ -52,7 +55,7 @@ class Merger:
 
     async def _run(self, group: _Group) -> None:
         members = 1
-        while members < group.members:  # others may be a step behind
+        while members < group.members:  # while reads keep arriving, wait for more
             members = group.members
             await asyncio.sleep(0)
         self._open = None

@@ -54,7 +54,7 @@ class Route:
         return ArrayMetadata(self.metadata.document | {"shape": [*shape]})
 
     def reader(self, shape: Shape) -> Merger:
-        """For an array of at least that shape. It lasts, as it learns from the reads."""
+        """A reader for at least that shape. It is kept, since it learns the pattern of reads."""
         known = self._reader.stored.metadata.shape if self._reader else shape
         if not self._reader or any(map(int.__gt__, shape, known)):
             metadata = self._metadata_for(tuple(map(max, shape, known)))
@@ -64,7 +64,8 @@ class Route:
     async def write(
         self, wanted: Wanted, lengths: dict[int, int], write_empty_chunks: bool
     ) -> None:
-        """`lengths` are those of the array that are known. zarr keeps a shard's cells beyond."""
+        """`lengths` has the array's current length on the axes where it is known."""
+        # zarr keeps what a shard holds beyond the array's edge, so such a shard must be read first.
         if self.is_adapted and self.metadata.sharding:
             lengths = {}
         options = dataclasses.replace(self._options, write_empty_chunks=write_empty_chunks)
@@ -79,7 +80,10 @@ class Route:
                 fs.invalidate_cache()
 
     async def _look(self, ours: ArrayMetadata) -> StoredShape:
-        """Whether the array has grown into an edge shard. zarr refuses no write for its shape."""
+        """The stored shape, which tells whether the array has grown into an edge shard.
+
+        It is never smaller than ours, since zarr also writes to an array that has shrunk or gone.
+        """
         try:
             stored = await stored_shape(self.store, ours.document)
         except (NotFoundError, MetadataError):
@@ -89,4 +93,5 @@ class Route:
 
 
 def _circumstances(store: Any, folder: str) -> object:
+    """What must stay the same for a route to be used again. A fork changes the runtime."""
     return folder, folder_of(store), runtime.current(), asyncio.get_running_loop()

@@ -25,13 +25,14 @@ class Settings(NamedTuple):
         given: dict[str, Any] = {
             name: config[name] for name in _OPTIONS if config.get(name) is not None
         }
-        if isinstance(given.get("max_age"), str):  # from the environment, as "inf" has to be
+        if isinstance(given.get("max_age"), str):  # zarr leaves a variable's "inf" as text
             with contextlib.suppress(ValueError):
                 given["max_age"] = float(given["max_age"])
         try:
             options = Options.checked(True, **given)
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"codec_pipeline in zarr's config: {error}") from None
-        # zarr itself fetches gaps of up to 1 MiB, so its users expect time to be saved first.
+        # Fetch any gap that saves time: zarr's users are used to gaps of up to 1 MiB being fetched.
         options = dataclasses.replace(options, byte_price=1)
-        return cls(options, *(is_on(config.get(flag)) for flag in cls._fields[1:]))
+        flags = {name: is_on(config.get(name)) for name in ("strict", "fsync", "single_writer")}
+        return cls(options, **flags)
