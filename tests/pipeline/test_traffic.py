@@ -64,6 +64,14 @@ def test_max_age_and_cache_dir_from_zarrs_config(server, store, tmp_path):
     assert array[0, 1] == -1
 
 
+def test_cache_dir_is_ignored_for_a_store_that_goes_through_the_adapter(tmp_path):
+    with lenient(strict=True, cache_dir=tmp_path):
+        array = create({})
+    array[...] = VALUES
+    assert_array_equal(array[1:], VALUES[1:])
+    assert not [*tmp_path.iterdir()]
+
+
 def test_a_bad_option_is_named(store):
     with lenient(max_age="soon"), pytest.raises(ValueError, match=r"codec_pipeline.*max_age"):
         zarr.open_array(store)

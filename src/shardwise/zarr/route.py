@@ -37,6 +37,8 @@ class Route:
         )
         self.store = StoreFolder(backend, prefix)
         self.is_adapted = self.store.features.process_local
+        if self.is_adapted:  # the setting is for all arrays, but no other process knows this store
+            self._options = dataclasses.replace(self._options, cache_dir=None)
         if settings.single_writer or self.is_adapted:
             self.go_without_conditions()
         self._budget = Budget(own) if (own := self._options.max_memory) else None
