@@ -67,7 +67,8 @@ class Route:
         self, wanted: Wanted, lengths: dict[int, int], write_empty_chunks: bool
     ) -> None:
         """`lengths` has the array's current length on the axes where it is known."""
-        # zarr keeps what a shard holds beyond the array's edge, so such a shard must be read first.
+        # zarr keeps what a shard holds beyond the array's edge. An adapter has no `_look` to see
+        # to that, so its edge shards count as partly written, and are read first.
         if self.is_adapted and self.metadata.sharding:
             lengths = {}
         options = dataclasses.replace(self._options, write_empty_chunks=write_empty_chunks)
