@@ -47,8 +47,8 @@ class DiskCachedSource(RemoteSource):
         super().__init__(objects, budget, options)
         if (address := objects.store.features.address) is None:
             raise InvalidArgumentError(
-                "cache_dir needs a name for the store that holds in every process; "
-                f"give {type(objects.store.backend).__name__} a url of its own"
+                "cache_dir needs a name for the store that holds in every process: open it by its "
+                "URL or, if you wrote its class, give that a url of its own"
             )
         self._files = cache_folder_of(options)
         self._array, self._keeps_all_indexes = _digest(address, objects.store.prefix), True
