@@ -1,6 +1,7 @@
 import json
 import zipfile
 
+import numcodecs
 import numpy as np
 import pytest
 import tensorstore
@@ -8,7 +9,7 @@ import zarr
 
 import shardwise
 from shardwise.conversion import zipping
-from tests.conversion.helpers import assert_holds, counting, files, image, v2_array
+from tests.conversion.helpers import assert_holds, counting, files, image, v2_array, v2_group
 
 
 def members(path):
@@ -117,3 +118,18 @@ def test_a_zip_source_is_not_lost_under_another_name(src, tmp_path, server):
         with pytest.raises(ValueError, match="overlaps the source"):
             shardwise.convert(source, target, overwrite=True, storage_options=given)
     assert files(real) == before and "data/o.zarr/b.zip" in server.objects
+
+
+@pytest.mark.parametrize("fault", ["damaged", "left out"])
+def test_an_old_zip_is_not_replaced_by_less(src, tmp_path, fault):
+    v2_group(src)
+    v2_array(src / "a", counting((40, 40)), (4, 4), compressors=numcodecs.Zstd())
+    shardwise.convert(src, file := tmp_path / "out.zip")
+    before = file.read_bytes()
+    if fault == "damaged":
+        (src / "a/0.0").write_bytes(b"no zstd")
+    else:
+        (src / "a/.zarray").write_text("{")
+    with pytest.raises(shardwise.ShardwiseError, match=r"out\.zip is left as it was"):
+        shardwise.convert(src, file, overwrite=True)
+    assert file.read_bytes() == before and {*tmp_path.iterdir()} == {src, file}

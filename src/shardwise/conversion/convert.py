@@ -187,7 +187,7 @@ class Conversion:
                 block(overlap.check_before_erasing(plan.source, plan.target))
             if client and not complete:
                 block(cluster.check_shared(client, plan.target))
-            if self.state == "to erase":
+            if destination.replaces_data:
                 self._read_through(client)
             if not complete:
                 block(destination.begin(plan))
@@ -213,9 +213,7 @@ class Conversion:
             log.info("%s: reading it through before anything is erased", plan.source.url)
             runtime.current().block(each(open_file, plan.files))
             plan.damage += self._stages.read_through(client, self._marked).damage
-        self.raise_problems(
-            f"{plan.target.url} is left as it was, as it cannot be replaced in full"
-        )
+        self.raise_problems(f"{self.url} is left as it was, as it cannot be replaced in full")
 
     async def _finish(self, outcome: Outcome, verify: bool) -> None:
         plan, channel = self._plan, self._plan.target.channel

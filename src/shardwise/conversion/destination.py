@@ -71,6 +71,11 @@ class Destination:
     def is_finished_zip(self) -> bool:
         return self._old_zip is self._store
 
+    @property
+    def replaces_data(self) -> bool:
+        """Whether this run begins to replace an older Zarr: a folder's contents, or a zip file."""
+        return self.state == "to erase" or (self.state == "empty" and self._old_zip is not None)
+
     async def inspect(self, resume: bool, overwrite: bool) -> None:
         """Finds the state, and changes nothing."""
         store = self._store
