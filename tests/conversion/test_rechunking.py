@@ -148,3 +148,14 @@ def test_any_layout_to_any_other(src, dst, seed):
     chunk = (max(30, new[0]), *new[1:])
     shardwise.convert(src, dst, chunk=chunk, shard=shard, max_memory="1MiB", verify=True)
     assert_holds(dst, values)
+
+
+def test_absent_chunks_are_written_out_by_way_of_an_empty_temporary_array(src, dst, caplog):
+    layout = {"shape": (100, 90, 70), "chunks": (1, 90, 70), "dimension_names": ["t", "y", "x"]}
+    zarr.create_array(src, dtype="u4", fill_value=5, attributes={"_FillValue": 9}, **layout)
+    options = {"chunk": "-1,7,7", "write_v2": True, "max_memory": "1MiB"}
+    with caplog.at_level("INFO", "shardwise"):
+        shardwise.convert(src, dst, dry_run=True, **options)
+    assert "temporary array" in caplog.text
+    shardwise.convert(src, dst, **options)
+    assert_holds(dst, np.full(layout["shape"], 5))

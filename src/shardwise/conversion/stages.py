@@ -75,7 +75,9 @@ class Stages:
             if len(block(self._finished(whole))) < len(whole.objects):
                 copy([there], False)
                 if whole.route.path not in self._damaged():
-                    copy([block(_if_begun(back))], False)
+                    rest = block(_if_begun(back))
+                    # An empty temporary array cannot be read, but gaps must still be written.
+                    copy([whole if back.route.fills_gaps and rest is not back else rest], False)
                 block(erase_scratch(there.route.target.store))
             else:
                 advance(there.weight + back.weight)
