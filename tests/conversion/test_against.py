@@ -137,3 +137,25 @@ def test_an_image_against_its_array_and_a_type_that_only_v2_has(src, dst, tmp_pa
     header.write_text(json.dumps(json.loads(header.read_text()) | records))
     shardwise.convert(src, dst, write_v2=True, chunk="5,5")
     assert is_equal(dst, src)
+
+
+def test_the_files_of_an_array_are_found_beside_its_levels(src, dst):
+    v2_array(src, counting((40, 40)), (8, 8))
+    (src / "notes.txt").write_text("1")
+    shardwise.convert(src, dst, levels="auto")
+    assert is_equal(dst, src)
+    (dst / "notes.txt").write_text("2")
+    assert against(dst, src) == ["COPY/notes.txt: differs from the source"]
+    (dst / "notes.txt").unlink()
+    assert against(dst, src) == ["COPY/0/notes.txt: is missing"]
+
+
+@pytest.mark.parametrize("write_v2", [False, True])
+def test_a_member_that_consolidated_metadata_hides(src, dst, write_v2):
+    image(src, "yx", [(40, 40)], (8, 8))
+    zarr.consolidate_metadata(src)
+    shardwise.convert(src, dst, write_v2=write_v2)
+    v2_array(src / "late", counting((8,)), (4,))
+    shardwise.convert(src / "late", aside := dst.with_name("aside"), write_v2=write_v2)
+    aside.rename(dst / "late")
+    assert against(dst, src) == ["COPY: its consolidated metadata leaves out 'late'"]

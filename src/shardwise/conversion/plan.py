@@ -17,7 +17,7 @@ from shardwise.conversion import arrays, encoding, grids, masks, ome, overlap, p
 from shardwise.conversion.contents import array_at, contents
 from shardwise.conversion.copier import Route
 from shardwise.conversion.levels import Levels, NewLevel
-from shardwise.conversion.survey import Survey, ancestors, below, log
+from shardwise.conversion.survey import Survey, ancestors, below, log, within
 from shardwise.conversion.wishes import Wishes
 from shardwise.engine.inventory import Inventory
 from shardwise.engine.stored_array import StoredArray
@@ -129,7 +129,9 @@ class ConversionPlan:
             for path in sorted(self.nodes):
                 self._check_strict_json(path)
             for path in sorted(survey.consolidated, reverse=True):
-                self.nodes[path] = consolidated.into_group(self.nodes[path], self._within(path))
+                self.nodes[path] = consolidated.into_group(
+                    self.nodes[path], within(self.nodes, path)
+                )
         for path in self.nodes:  # so that none turns out too large when the rest is written
             for content in self.metadata_files(path).values():
                 documents.serialize(content)
@@ -333,18 +335,11 @@ class ConversionPlan:
             self._versions[path] = await runtime.current().work(_versions, str(folder), found)
         return found
 
-    def _within(self, group: str) -> Nodes:
-        return {
-            path[len(group) :].lstrip("/"): node
-            for path, node in self.nodes.items()
-            if group in ancestors(path)
-        }
-
     def metadata_files(self, path: str) -> dict[str, Document]:
         """By name, in the order of writing."""
         files = documents.stored_files(self.nodes[path])
         if self._wishes.write_v2 and path in self._survey.consolidated:
-            listed = consolidated.to_zmetadata(self._within(path) | {"": self.nodes[path]})
+            listed = consolidated.to_zmetadata(within(self.nodes, path) | {"": self.nodes[path]})
             files |= {".zmetadata": listed}
         return {name: content for name, content in files.items() if content}
 

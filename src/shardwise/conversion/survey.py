@@ -51,6 +51,15 @@ def ancestors(path: str) -> list[str]:
     return ["/".join(parts[:depth]) for depth in range(len(parts))]
 
 
+def within(nodes: Nodes, group: str) -> Nodes:
+    """The nodes below a group, by their paths relative to it."""
+    return {
+        path[len(group) :].lstrip("/"): node
+        for path, node in nodes.items()
+        if group in ancestors(path)
+    }
+
+
 def is_leftover(key: str) -> bool:
     """Whether a file or folder is ours, and only there because a program was killed."""
     is_temporary = key.partition("/")[0] == TEMPORARY

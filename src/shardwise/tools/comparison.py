@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import posixpath
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
@@ -15,7 +14,7 @@ from shardwise.conversion.arrays import names_of
 from shardwise.conversion.comparing import same_file
 from shardwise.conversion.differences import Side, find_difference
 from shardwise.conversion.plan import ConversionPlan
-from shardwise.conversion.survey import Survey, ancestors, below, log
+from shardwise.conversion.survey import Survey, ancestors, below, log, within
 from shardwise.conversion.wishes import Wishes
 from shardwise.errors import ConflictError, CorruptDataError, MetadataError
 from shardwise.format.documents import Document
@@ -51,7 +50,9 @@ async def _compare(
     new, old = await _Tree.of(copy, budget), await _Tree.of(source, budget)
     if "" in old.sides and "0" in ome.level_axes(ome.fields_of(new.documents[""], "")):
         log.warning("%s: is an image, so its level 0 is compared with the array", copy.url)
-        new = await _Tree.of(copy := copy.child("0"), budget)
+        image, new = new, await _Tree.of(copy := copy.child("0"), budget)
+        # A conversion puts the array's other files beside the levels.
+        new.files = {key: at for key, at in image.files.items() if key in old.files} | new.files
     found = Comparison(problems=[*new.problems, *old.problems, *new.outdated_entries()])
     for one, other, fault in (old, new, "is missing"), (new, old, "is not in the source"):
         lacking = one.members - other.members
@@ -95,11 +96,11 @@ async def _compare(
             )
 
     async def compare_file(key: str) -> None:
-        if not await same_file(source, copy, key):
-            found.problems.append(f"{copy.locate(key)}: differs from the source")
+        if not await same_file(source, new.files[key], key):
+            found.problems.append(f"{new.files[key].locate(key)}: differs from the source")
 
     await each(compare_node, shared, lambda: ARRAYS_AT_ONCE)
-    await each(compare_file, sorted({*new.plan.files} & {*old.plan.files}), lambda: 16)
+    await each(compare_file, sorted(new.files.keys() & old.files.keys()), lambda: 16)
     found.problems.sort()
     return found
 
@@ -109,7 +110,8 @@ class _Tree:
 
     def __init__(self, survey: Survey, plan: ConversionPlan) -> None:
         self.plan, self.documents, self._survey = plan, plan.nodes, survey
-        self.members = {*survey.nodes, *plan.files}
+        self.files = dict.fromkeys(plan.files, survey.store)
+        """The files that are not Zarr's own, each with the folder that its key is relative to."""
         self.problems = [*plan.unsupported, *(problem for _, problem in plan.damage)]
         self.sides = {route.path: Side(route.source, chunks) for route, chunks in plan.arrays}
 
@@ -119,6 +121,10 @@ class _Tree:
         return cls(
             survey, await ConversionPlan.of(survey, store, wishes, budget, False, to_compare=True)
         )
+
+    @property
+    def members(self) -> set[str]:
+        return {*self._survey.nodes, *self.files}
 
     def facts(self, path: str) -> dict[str, str]:
         """What must be equal in both, as text."""
@@ -139,14 +145,15 @@ class _Tree:
 
     def outdated_entries(self) -> list[str]:
         """Readers believe consolidated metadata, and never see the nodes' own."""
-        return [
-            f"{below(self._survey.store, group).url}: its consolidated metadata for {name!r} is "
-            "not that member's own"
-            for group, listed in self._survey.consolidated.items()
-            for name, entry in listed.items()
-            if (own := self._survey.nodes.get(posixpath.join(group, name)))
-            and _essence(entry) != _essence(own)
-        ]
+        problems = []
+        for group, listed in self._survey.consolidated.items():
+            whose = f"{below(self._survey.store, group).url}: its consolidated metadata"
+            for name, own in within(self._survey.nodes, group).items():
+                if name in listed and _essence(listed[name]) != _essence(own):
+                    problems.append(f"{whose} for {name!r} is not that member's own")
+                elif name not in listed and "zarr_format" in own:  # an implied group has none
+                    problems.append(f"{whose} leaves out {name!r}")
+        return problems
 
 
 def _essence(document: Document) -> object:
