@@ -103,6 +103,13 @@ def extensions(document: Document) -> Document:
     }
 
 
+def may_be_variable(array: ArrayMetadata) -> bool:
+    """Whether it could belong to an xarray data set. AnnData's arrays have an encoding type."""
+    attributes = array.document.get("attributes") or {}
+    is_named = array.dimension_names is not None or not array.shape
+    return is_named and "encoding-type" not in attributes
+
+
 def names_of(array: ArrayMetadata) -> list[Any] | None:
     """Of its axes, however they are spelled."""
     return _dimension_names(array, dict(array.document.get("attributes") or {}), None, bool)

@@ -8,10 +8,11 @@ from typing import Any
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
-from shardwise.conversion.copier import Action, Copier, Outcome, Route
+from shardwise.conversion.copier import Action, Copier, Outcome
 from shardwise.conversion.marker import MARKER
 from shardwise.conversion.overlap import probe
 from shardwise.conversion.partition import Region
+from shardwise.conversion.route import Route
 from shardwise.conversion.survey import log
 from shardwise.errors import InvalidArgumentError, MissingExtraError, NotFoundError, StoreError
 from shardwise.traffic.folder import StoreFolder

@@ -1,5 +1,7 @@
 """What an array has in its store. What was listed and cannot be had is never taken for absent."""
 
+import hashlib
+import os
 import re
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,6 +16,7 @@ from shardwise.conversion.survey import LIKE_A_CHUNK, check_attributes, is_lefto
 from shardwise.engine.inventory import Inventory, vanished
 from shardwise.engine.options import Options
 from shardwise.engine.stored_array import StoredArray
+from shardwise.format import dtypes
 from shardwise.format.chunk import Ints
 from shardwise.format.compressors import Buffer
 from shardwise.format.documents import Document, own_file
@@ -40,6 +43,12 @@ class Contents(NamedTuple):
 def array_at(store: StoreFolder, document: Document, budget: Budget) -> StoredArray:
     with naming(store.locate(own_file(document))):
         return StoredArray(store, ArrayMetadata(document), _FRUGAL, budget)
+
+
+def new_array_at(store: StoreFolder, document: Document, budget: Budget) -> StoredArray:
+    """Spells out a null fill value, or the writer would store the chunks that hold only that."""
+    fill = dtypes.fill_to_json(ArrayMetadata(document).fill)
+    return array_at(store, document | {"fill_value": fill}, budget)
 
 
 async def contents(array: StoredArray) -> Contents:
@@ -70,6 +79,17 @@ def _misnamed_chunk(found: Inventory, keys: list[str]) -> str | None:
         if fits and position not in stored:
             return key
     return None
+
+
+def versions_digest(folder: str, found: Inventory) -> str:
+    """A digest that changes when any object does. Only a disk tells that at little cost."""
+    total = 0
+    for position in found.positions:
+        key = found.metadata.key(tuple(position.tolist()))
+        status = os.stat(f"{folder}/{key}")
+        text = f"{key} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
+        total += int.from_bytes(hashlib.sha256(text.encode()).digest())  # in any order
+    return f"{total:x}"
 
 
 async def fetch(array: StoredArray, chunks: Ints, listed: bool) -> tuple[Ints, list[Buffer]]:

@@ -13,9 +13,10 @@ from shardwise.conversion import cluster, forecast, overlap
 from shardwise.conversion.comparing import same_file
 from shardwise.conversion.copier import Outcome
 from shardwise.conversion.destination import Destination
+from shardwise.conversion.paths import ancestors
 from shardwise.conversion.plan import ConversionPlan
 from shardwise.conversion.stages import Stages
-from shardwise.conversion.survey import Survey, ancestors, log, node_at
+from shardwise.conversion.survey import Survey, log, node_at
 from shardwise.conversion.wishes import ShapeText, Wishes
 from shardwise.engine.progress import Progress, tracking
 from shardwise.errors import (

@@ -3,49 +3,20 @@
 import contextlib
 from collections.abc import AsyncGenerator, Callable, Iterable
 from dataclasses import dataclass, field
-from typing import Literal, NamedTuple
+from typing import Literal
 
-from shardwise.concurrency.budget import Budget, Use
+from shardwise.concurrency.budget import Use
 from shardwise.concurrency.tasks import ahead, each
 from shardwise.conversion.chunk_maker import ChunkMaker
 from shardwise.conversion.comparing import MismatchError, compare
 from shardwise.conversion.contents import count_sound
-from shardwise.conversion.halving import Halving
 from shardwise.conversion.overlap import folder_of
 from shardwise.conversion.partition import Partition, Portion, Region
-from shardwise.engine.stored_array import StoredArray
+from shardwise.conversion.route import Route
 from shardwise.errors import CorruptDataError
 from shardwise.format.shard import Encoded
 
 Action = Literal["read", "copy", "copy and compare"]
-
-
-class Route(NamedTuple):
-    """From one array to its new form, whose metadata is not stored yet. The two share a budget."""
-
-    path: str
-    source: StoredArray
-    target: StoredArray
-    repack: bool
-    certain: bool
-    fills_gaps: bool = False
-    halving: Halving | None = None
-    """Given for a new level, whose source is the level before it."""
-
-    def partition(self) -> Partition:
-        return Partition(self.source, self.target, self.fills_gaps, self.halving)
-
-    def within(self, budget: Budget) -> "Route":
-        """It pickles without its budget."""
-        old, new = (
-            StoredArray(it.store, it.metadata, it.options, budget)
-            for it in (self.source, self.target)
-        )
-        return self._replace(source=old, target=new)
-
-    @property
-    def width(self) -> int:
-        return max(self.source.width, self.target.width)
 
 
 @dataclass

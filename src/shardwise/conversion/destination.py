@@ -9,8 +9,9 @@ from typing import Literal
 from shardwise.concurrency.tasks import each
 from shardwise.conversion import ome, overlap
 from shardwise.conversion.marker import ERASING, MARKER, MarkerClaim
+from shardwise.conversion.paths import ancestors, below
 from shardwise.conversion.plan import ConversionPlan
-from shardwise.conversion.survey import LIKE_A_CHUNK, Survey, ancestors, below, is_leftover, log
+from shardwise.conversion.survey import LIKE_A_CHUNK, Survey, is_leftover, log
 from shardwise.conversion.zipping import pack
 from shardwise.errors import (
     AlreadyExistsError,

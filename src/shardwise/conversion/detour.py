@@ -8,7 +8,7 @@ import hashlib
 
 from shardwise.conversion import blocks, grids
 from shardwise.conversion.contents import array_at
-from shardwise.conversion.copier import Route
+from shardwise.conversion.route import Route
 from shardwise.conversion.survey import TEMPORARY
 from shardwise.errors import MetadataError
 from shardwise.format import creation, documents, dtypes, layout

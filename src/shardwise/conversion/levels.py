@@ -2,19 +2,50 @@
 
 import copy
 import posixpath
-from collections.abc import Iterator, Mapping
-from typing import NamedTuple
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-from shardwise.conversion import ome
+from shardwise.conversion import arrays, encoding, grids, masks, ome
+from shardwise.conversion.contents import new_array_at
 from shardwise.conversion.halving import Halving
-from shardwise.conversion.pyramid import Pyramid
+from shardwise.conversion.paths import within
+from shardwise.conversion.pyramid import Pyramid, image_around
+from shardwise.conversion.route import PlannedArray, Route
+from shardwise.conversion.survey import Survey
 from shardwise.conversion.wishes import Wishes
-from shardwise.errors import MetadataError
+from shardwise.engine.stored_array import StoredArray
+from shardwise.errors import InvalidArgumentError, MetadataError
 from shardwise.format import dtypes
 from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
 from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
+from shardwise.traffic.folder import StoreFolder
+
+_INHERITED = {masks.MASK, *masks.PACKING, "units"}  # attributes that hold for every level
+
+
+class PlainImage(NamedTuple):
+    """The image that is made around a plain array, which becomes its level 0."""
+
+    group: Document
+    spatial: list[int]
+    """The axes that levels halve."""
+    gap: float | None
+    """The number that stands for no value, if the array has one."""
+
+    @classmethod
+    def around(cls, array: StoredArray, wishes: Wishes) -> "PlainImage":
+        metadata = array.metadata
+        try:
+            image, spatial = image_around(metadata.shape, arrays.names_of(metadata))
+        except MetadataError as error:
+            raise InvalidArgumentError(f"{array.store.url}: cannot get levels: {error}") from None
+        fields: Document = {"version": "0.5", "multiscales": [image]}
+        if wishes.labels:
+            fields["image-label"] = {}
+        group = {"zarr_format": 3, "node_type": "group", "attributes": {"ome": fields}}
+        return cls(group, spatial, masks.gap_of(metadata))
 
 
 class NewLevel(NamedTuple):
@@ -26,33 +57,73 @@ class NewLevel(NamedTuple):
 
 
 class Levels:
-    """`nodes` are the new documents. Images must be given before their labels."""
+    """Adds levels to `nodes`, the new documents. Images must be given before their labels."""
 
     def __init__(
-        self, nodes: Nodes, wishes: Wishes, missing: Mapping[str, object], spatial: list[int] | None
+        self, nodes: Nodes, survey: Survey, wishes: Wishes, plain: PlainImage | None
     ) -> None:
-        self._nodes, self._wishes, self._missing, self._spatial = nodes, wishes, missing, spatial
+        self._nodes, self._wishes, self._missing = nodes, wishes, survey.missing
+        self._spatial = plain.spatial if plain else None
+        self._gap = plain.gap if plain else None
+        # The source may itself be one of an image's labels, or one level of those.
+        folders = survey.store.prefix.split("/")[-3 if plain else -2 :]
+        self._all_are_labels = wishes.labels or "labels" in folders
         self._counts: dict[str, int] = {}
 
-    def add_to(self, group: str, warn: ome.Warn) -> list[NewLevel]:
-        """Names them in the group's document, which stays as it was if this raises."""
+    def add_to(self, group: str, warn: ome.Warn) -> tuple[list[NewLevel], list[str]]:
+        """Names new levels in the group's document, which stays as it was if this raises.
+
+        Returns them, and the survey's problems that are now gone: levels that were named but
+        never written.
+        """
         document = copy.deepcopy(self._nodes[group])
         fields, added = ome.fields_of(document, ""), list[NewLevel]()
+        named = {*ome.members(fields)}
         parent, in_labels, _ = f"/{group}".rpartition("/labels/")
-        labels = self._wishes.labels or "image-label" in fields or in_labels
+        labels = bool(self._all_are_labels or "image-label" in fields or in_labels)
         count = None if isinstance(self._wishes.levels, str) else self._wishes.levels
         if in_labels:  # the specification asks for as many levels as the image has
             count = self._counts.get(parent[1:], count)
         for image in ome.objects(fields.get("multiscales")):
-            taken = {path for path in self._nodes if path.startswith(group)}
-            taken = {posixpath.relpath(path, group or ".") for path in taken if path}
-            taken |= {posixpath.basename(level.path) for level in added}
-            added += self._grow(group, image, count, bool(labels), taken)
+            taken = {*within(self._nodes, group), *(posixpath.basename(it.path) for it in added)}
+            added += self._grow(group, image, count, labels, taken)
             if count and len(image["datasets"]) < count:
                 warn(f"is one pixel wide at {len(image['datasets'])} levels, so gets no more")
             self._counts.setdefault(group, len(image["datasets"]))
         self._nodes[group] = document
-        return added
+        dropped = {posixpath.join(group, name) for name in named - {*ome.members(fields)}}
+        mended = (dropped | {level.path for level in added}) & self._missing.keys()
+        return added, [self._missing[path] for path in mended]
+
+    def plan(
+        self,
+        level: NewLevel,
+        base: PlannedArray,
+        axes: list[Any],
+        store: StoreFolder,
+        checksum: bool,
+    ) -> PlannedArray:
+        """Gives a level a document like that of its base, and finds the chunks it will have."""
+        old, before = base.route.target, self._nodes[level.base]
+        chunks = tuple(map(min, old.metadata.chunks, (max(1, n) for n in level.shape)))
+        kept = {name: value for name, value in before["attributes"].items() if name in _INHERITED}
+        like = ArrayMetadata(before | {"shape": [*level.shape], "attributes": kept})
+        setting = arrays.Setting(
+            axes,
+            in_group=True,
+            in_dataset=False,
+            stored_chunks=None,
+            checksum=checksum,
+            is_computed=True,
+        )
+        wishes = self._wishes._replace(chunk=chunks, compression=None)
+        document = arrays.converted(like, wishes, setting, warn=lambda _: None).document
+        self._nodes[level.path] = encoding.as_stored(document)
+        target = new_array_at(store, document, old.budget)
+        box, covered = grids.whole(old.metadata.shape), grids.times(chunks, level.halving.factors)
+        reached = grids.overlapping(base.new_chunks, old.metadata.chunks, box, covered)[1]
+        route = Route(level.path, old, target, repack=False, certain=False, halving=level.halving)
+        return PlannedArray(route, grids.distinct(reached))
 
     def _grow(
         self, group: str, image: Document, count: int | None, labels: bool, taken: set[str]
@@ -74,5 +145,5 @@ class Levels:
             image.setdefault("type", "mode" if labels else "mean")
         for name, shape, factors in pyramid.grow(count, metadata.chunks, taken):
             path = posixpath.join(group, name)
-            yield NewLevel(path, base, shape, Halving(factors, labels))
+            yield NewLevel(path, base, shape, Halving(factors, labels, self._gap))
             base = path

@@ -6,6 +6,8 @@ import re
 from collections.abc import Callable
 from typing import Any, TypeAlias
 
+from shardwise.conversion.paths import ancestors
+from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
 
 Warn: TypeAlias = Callable[[str], object]
@@ -57,12 +59,12 @@ def fields_of(document: Document, name: str) -> Document:
     return _loose_fields(attributes, name) | (wrapped if isinstance(wrapped, dict) else {})
 
 
-def has_other_owner(document: Document) -> bool:
+def _has_other_owner(document: Document) -> bool:
     """Whether a group, with all below it, belongs to another format."""
     return not _OTHER_OWNERS.isdisjoint(document.get("attributes") or {})
 
 
-def is_lookalike(fields: Document, is_group: Callable[[str], bool]) -> bool:
+def _is_lookalike(fields: Document, is_group: Callable[[str], bool]) -> bool:
     """Whether `multiscales` is another format's, such as a pyramid of xarray data sets."""
     images = objects(fields.get("multiscales"))
     versions = [image["version"] for image in images if isinstance(image.get("version"), str)]
@@ -71,6 +73,23 @@ def is_lookalike(fields: Document, is_group: Callable[[str], bool]) -> bool:
         any(map(is_group, _paths(images, "datasets")))
         or not all(re.fullmatch(r"0\.[0-9](\.[0-9]+)?(-dev)?", version) for version in versions)
         or ("version" not in fields and any("output" in step for step in steps))
+    )
+
+
+def is_only_ome(nodes: Nodes, path: str, name: str) -> bool:
+    """False for a group that another format lays claim to. `name` is that of its folder."""
+
+    def is_group(member: str) -> bool:
+        return nodes.get(posixpath.join(path, member), {}).get("node_type") == "group"
+
+    fields = fields_of(nodes[path], name)
+    labels = [it for it in texts(fields.get("labels")) if it and is_group(it)]
+    return (
+        not any(_has_other_owner(nodes[group]) for group in (path, *ancestors(path)))
+        and not _is_lookalike(fields, is_group)
+        and all(
+            is_only_ome(nodes, posixpath.join(path, it), posixpath.basename(it)) for it in labels
+        )
     )
 
 

@@ -6,7 +6,8 @@ import secrets
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
-from shardwise.conversion.survey import PROBE, below
+from shardwise.conversion.paths import below
+from shardwise.conversion.survey import PROBE
 from shardwise.errors import AccessDeniedError, InvalidArgumentError, NotFoundError
 from shardwise.store.local.paths import is_worth_listing
 from shardwise.traffic.folder import StoreFolder

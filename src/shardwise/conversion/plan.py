@@ -4,83 +4,71 @@ import functools
 import hashlib
 import json
 import math
-import os
 import posixpath
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.tasks import each
-from shardwise.conversion import arrays, encoding, grids, masks, ome, overlap, pyramid
-from shardwise.conversion.contents import array_at, contents
-from shardwise.conversion.copier import Route
-from shardwise.conversion.levels import Levels, NewLevel
-from shardwise.conversion.survey import Survey, ancestors, below, log, within
+from shardwise.conversion import arrays, encoding, grids, ome, overlap
+from shardwise.conversion.contents import array_at, contents, new_array_at, versions_digest
+from shardwise.conversion.levels import Levels, PlainImage
+from shardwise.conversion.paths import below, within
+from shardwise.conversion.route import PlannedArray, Route
+from shardwise.conversion.survey import Survey, log
 from shardwise.conversion.wishes import Wishes
 from shardwise.engine.inventory import Inventory
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import CorruptDataError, InvalidArgumentError, MetadataError
 from shardwise.format import consolidated, documents, dtypes
-from shardwise.format.chunk import Ints
 from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
-from shardwise.format.metadata import ArrayMetadata
 from shardwise.nodes.files import naming
 from shardwise.traffic.folder import StoreFolder
 
-_MEANING = {masks.MASK, *masks.PACKING, "units"}  # attributes that hold for each level
-
-
-class PlannedArray(NamedTuple):
-    route: Route
-    chunks: Ints
-    """Those to read from the source."""
-
-    @property
-    def weight(self) -> int:
-        """Their decoded bytes."""
-        return self.route.partition().weight(self.chunks)
-
-    @property
-    def new_chunks(self) -> Ints:
-        return self.route.partition().reached(self.chunks, self.route.target.metadata.chunks)
-
-    @property
-    def objects(self) -> Ints:
-        return self.route.partition().reached(self.chunks, self.route.target.metadata.object_shape)
-
 
 class ConversionPlan:
-    """`checksum` says whether chunks that are encoded to zstd get one."""
+    """The new documents, arrays and files. Make one with `of`.
+
+    `checksum` says whether chunks that are encoded to zstd get one. A plan that is made only
+    `to_compare` is never carried out, so it gives no warnings and allows types that v3 lacks.
+    """
 
     def __init__(
-        self, survey: Survey, target: StoreFolder, wishes: Wishes, budget: Budget, checksum: bool
+        self,
+        survey: Survey,
+        target: StoreFolder,
+        wishes: Wishes,
+        budget: Budget,
+        checksum: bool,
+        to_compare: bool,
     ) -> None:
         self.source, self.target, self._survey, self._wishes = survey.store, target, survey, wishes
-        self._budget, self._checksum = budget, checksum
+        self._budget, self._checksum, self._to_compare = budget, checksum, to_compare
         self.nodes: Nodes = {}
         self.arrays: list[PlannedArray] = []
         self.files = [*survey.files]
         self.unsupported = [*survey.problems]
+        """What is left out, and why. It does not keep the rest from being finished."""
         self.damage: list[tuple[str, str]] = []
+        """A path and what is wrong there. Neither it nor the groups above it get metadata."""
+        self.stored_bytes: dict[str, int] = {}
+        """The size of each source array that can be listed."""
+        self.bases: dict[str, str] = {}
+        """For each new level, the level that it is made from."""
         self._sources: dict[str, StoredArray] = {}
         self._axes: dict[str, list[Any]] = {}
         self._counts: dict[str, int] = {}
         self._versions: dict[str, str] = {}
         self._not_datasets: set[str] = set()
-        self.stored_bytes: dict[str, int] = {}
-        """Of the source's arrays, where a listing tells."""
-        self.bases: dict[str, str] = {}
-        """For each new level, the level that it is made from."""
-        self._is_plain = bool(wishes.levels) and survey.nodes[""]["node_type"] == "array"
-        """Whether the source is an array that becomes level 0 of an image."""
         self._old: Nodes = survey.nodes
-        self._spatial: list[int] | None = None
-        self._to_compare = False
-        """Then nothing is written, so it neither warns nor needs each type to be one of v3's."""
-        self._gap: float | None = None
+        """The source's documents, by the paths that they will have."""
+        self._plain: PlainImage | None = None
+        if wishes.levels and (root := survey.nodes[""])["node_type"] == "array":
+            self._plain = PlainImage.around(array_at(self.source, root, budget), wishes)
+            self._old = {"": self._plain.group, "0": root}
 
     @classmethod
     async def of(
@@ -92,32 +80,12 @@ class ConversionPlan:
         checksum: bool,
         to_compare: bool = False,
     ) -> "ConversionPlan":
-        self = cls(survey, target, wishes, budget, checksum)
-        self._to_compare = to_compare
-        if self._is_plain:
-            self._wrap_in_image()
-        if wishes.write_v2 and wishes.shard not in ("auto", "none"):
-            log.warning("Zarr v2 has no shards, so the shard option has no effect")
-        for path, node in self._old.items() if wishes.write_v2 else ():
-            for name in arrays.extensions(node):
-                self._warn(path, f"Zarr v2 has no place for the optional field {name!r}; left out")
+        self = cls(survey, target, wishes, budget, checksum, to_compare)
+        if wishes.write_v2:
+            self._warn_of_v2()
         groups = [path for path, node in self._old.items() if node["node_type"] == "group"]
         for path in sorted(self._old.keys() - groups):
-            try:
-                array = array_at(self._store_of(path), self._old[path], budget)
-                if not (wishes.write_v2 or to_compare):
-                    with naming(array.store.url):
-                        dtypes.to_v3(array.metadata.dtype)
-                self._sources[path] = array
-            except MetadataError as error:
-                if not path or self._is_plain:
-                    raise
-                self.unsupported.append(str(error))
-        self._not_datasets = {
-            posixpath.dirname(path)
-            for path, array in self._sources.items()
-            if not _may_be_variable(array.metadata)
-        }
+            self._open_source(path)
         for path in groups:
             self._add_group(path)
         await each(self._add_array, self._sources, lambda: 16)
@@ -129,29 +97,37 @@ class ConversionPlan:
             for path in sorted(self.nodes):
                 self._check_strict_json(path)
             for path in sorted(survey.consolidated, reverse=True):
-                self.nodes[path] = consolidated.into_group(
-                    self.nodes[path], within(self.nodes, path)
-                )
+                members = within(self.nodes, path)
+                self.nodes[path] = consolidated.into_group(self.nodes[path], members)
         for path in self.nodes:  # so that none turns out too large when the rest is written
             for content in self.metadata_files(path).values():
                 documents.serialize(content)
         return self
 
-    def _store_of(self, path: str) -> StoreFolder:
-        return self.source if self._is_plain else below(self.source, path)
+    def _warn_of_v2(self) -> None:
+        if self._wishes.shard not in ("auto", "none"):
+            log.warning("Zarr v2 has no shards, so the shard option has no effect")
+        for path, node in self._old.items():
+            for name in arrays.extensions(node):
+                self._warn(path, f"Zarr v2 has no place for the optional field {name!r}; left out")
 
-    def _wrap_in_image(self) -> None:
-        array = array_at(self.source, self._old[""], self._budget).metadata
+    def _open_source(self, path: str) -> None:
         try:
-            image, self._spatial = pyramid.image_around(array.shape, arrays.names_of(array))
+            array = array_at(self._store_of(path), self._old[path], self._budget)
+            if not (self._wishes.write_v2 or self._to_compare):
+                with naming(array.store.url):
+                    dtypes.to_v3(array.metadata.dtype)
         except MetadataError as error:
-            raise InvalidArgumentError(f"{self.source.url}: cannot get levels: {error}") from None
-        self._gap = masks.gap_of(array)
-        fields: Document = {"version": "0.5", "multiscales": [image]}
-        if self._wishes.labels:
-            fields["image-label"] = {}
-        group = {"zarr_format": 3, "node_type": "group", "attributes": {"ome": fields}}
-        self._old = {"": group, "0": self._old[""]}
+            if not path or self._plain:
+                raise
+            self.unsupported.append(str(error))
+            return
+        self._sources[path] = array
+        if not arrays.may_be_variable(array.metadata):
+            self._not_datasets.add(posixpath.dirname(path))
+
+    def _store_of(self, path: str) -> StoreFolder:
+        return self.source if self._plain else below(self.source, path)
 
     def _check_axis_names(self) -> None:
         """A name that no array has is a slip, which would cost a whole conversion."""
@@ -173,62 +149,34 @@ class ConversionPlan:
         images = [
             path
             for path in groups
-            if "multiscales" in ome.fields_of(self.nodes[path], "") and self._is_only_ome(path)
+            if "multiscales" in ome.fields_of(self.nodes[path], "")
+            and ome.is_only_ome(self._old, path, self._name(path))
         ]
         if not images:
             raise InvalidArgumentError(
                 f"{self.source.url}: holds no OME-Zarr image to add levels to; for a plain array, "
                 "give its own URL"
             )
-        # One of an image's labels, or one of its levels, may be given by its own URL.
-        folders = self.source.prefix.split("/")[-3 if self._is_plain else -2 :]
-        wishes = self._wishes._replace(labels=self._wishes.labels or "labels" in folders)
-        levels = Levels(self.nodes, wishes, self._survey.missing, self._spatial)
+        levels = Levels(self.nodes, self._survey, self._wishes, self._plain)
         planned = {it.route.path: it for it in self.arrays}
         for group in images:
-            named = {*ome.members(ome.fields_of(self.nodes[group], ""))}
             try:
-                added = levels.add_to(group, functools.partial(self._warn, group))
+                added, mended = levels.add_to(group, functools.partial(self._warn, group))
             except MetadataError as error:
                 problem = f"{self._store_of(group).url}: cannot get levels: {error}"
-                if self._is_plain:
+                if self._plain:
                     raise InvalidArgumentError(problem) from None
                 self.unsupported.append(problem)
                 continue
-            named -= {*ome.members(ome.fields_of(self.nodes[group], ""))}
-            mended = {posixpath.join(group, name) for name in named} | {it.path for it in added}
-            for path in mended & self._survey.missing.keys():
-                self.unsupported.remove(self._survey.missing[path])
+            for problem in mended:
+                self.unsupported.remove(problem)
             for level in added:
-                if base := planned.get(level.base):  # or else it is damaged, and holds all back
-                    planned[level.path] = self._add_level(level, base)
-
-    def _add_level(self, level: NewLevel, base: PlannedArray) -> PlannedArray:
-        old, path = base.route.target, level.path
-        chunks = tuple(map(min, old.metadata.chunks, (max(1, n) for n in level.shape)))
-        before = self.nodes[level.base]
-        shared = {name: value for name, value in before["attributes"].items() if name in _MEANING}
-        like = ArrayMetadata(before | {"shape": [*level.shape], "attributes": shared})
-        self._axes[path], self.bases[path] = self._axes[level.base], level.base
-        setting = arrays.Setting(self._axes[path], True, False, None, self._checksum, True)
-        wishes = self._wishes._replace(chunk=chunks, compression=None)
-        document = arrays.converted(like, wishes, setting, bool).document
-        self.nodes[path] = encoding.as_stored(document)
-        target = array_at(below(self.target, path), _with_fill(document), self._budget)
-        covered = grids.times(chunks, level.halving.factors)
-        box = grids.whole(old.metadata.shape)
-        reached = grids.overlapping(base.new_chunks, old.metadata.chunks, box, covered)[1]
-        halving = level.halving._replace(gap=self._gap)
-        route = Route(path, old, target, repack=False, certain=False, halving=halving)
-        self.arrays.append(planned := PlannedArray(route, grids.distinct(reached)))
-        return planned
-
-    def depth_of(self, planned: PlannedArray) -> int:
-        """How many levels must be made before it."""
-        path, depth = planned.route.path, 0
-        while path in self.bases:
-            path, depth = self.bases[path], depth + 1
-        return depth
+                if base := planned.get(level.base):  # a damaged level is not planned
+                    path, axes = level.path, self._axes[level.base]
+                    self._axes[path], self.bases[path] = axes, level.base
+                    store = below(self.target, path)
+                    planned[path] = levels.plan(level, base, axes, store, self._checksum)
+        self.arrays = [*planned.values()]
 
     def _check_strict_json(self, path: str) -> None:
         for name, value in self.nodes[path]["attributes"].items():
@@ -244,21 +192,6 @@ class ConversionPlan:
     def _name(self, path: str) -> str:
         return posixpath.basename(below(self.source, path).prefix)
 
-    def _is_only_ome(self, path: str) -> bool:
-        """False for a group whose OME fields, if it has any, another format lays claim to."""
-        nodes = self._old
-
-        def is_group(member: str) -> bool:
-            return nodes.get(posixpath.join(path, member), {}).get("node_type") == "group"
-
-        fields = ome.fields_of(nodes[path], self._name(path))
-        labels = [name for name in ome.texts(fields.get("labels")) if name and is_group(name)]
-        return (
-            not any(ome.has_other_owner(nodes[group]) for group in (path, *ancestors(path)))
-            and not ome.is_lookalike(fields, is_group)
-            and all(self._is_only_ome(posixpath.join(path, name)) for name in labels)
-        )
-
     def _warn(self, path: str, message: str) -> None:
         if not self._to_compare:
             log.warning("%s: %s", self._store_of(path).url, message)
@@ -270,7 +203,7 @@ class ConversionPlan:
 
         old, warn = self._old[path], functools.partial(self._warn, path)
         attributes, name = old.get("attributes") or {}, self._name(path)
-        is_ome = self._is_only_ome(path)
+        is_ome = ome.is_only_ome(self._old, path, name)
         if self._wishes.write_v2:
             attributes = ome.downgrade(attributes, warn) if is_ome else attributes
             new = {"zarr_format": 2, "attributes": attributes}
@@ -295,7 +228,7 @@ class ConversionPlan:
             in_dataset=bool(path) and posixpath.dirname(path) not in self._not_datasets,
             stored_chunks=len(chunks) if certain and chunks is not None else None,
             checksum=self._checksum,
-            keeps_mask=self._gap is not None,
+            keeps_mask=self._plain is not None and self._plain.gap is not None,
         )
         wishes = self._wishes
         if self._to_compare and source.metadata.dtype.names:
@@ -304,7 +237,7 @@ class ConversionPlan:
             document, repack, fills_gaps = arrays.converted(
                 source.metadata, wishes, setting, functools.partial(self._warn, path)
             )
-            target = array_at(below(self.target, path), _with_fill(document), self._budget)
+            target = new_array_at(below(self.target, path), document, self._budget)
         except MetadataError as error:
             raise InvalidArgumentError(
                 f"{source.store.url}: with these options, {error}"
@@ -327,12 +260,12 @@ class ConversionPlan:
             self._warn(path, "its chunks are in folders, though .zarray does not say so")
         if stale:
             self._warn(path, f"{len(stale)} files such as {stale[0]} are no chunks of it; left out")
-        self.files += [key if self._is_plain else posixpath.join(path, key) for key in files]
+        self.files += [key if self._plain else posixpath.join(path, key) for key in files]
         if found.certain:
             self.stored_bytes[path] = int(found.sizes.sum())
         self.unsupported += problems
         if folder := overlap.folder_of(source.store):
-            self._versions[path] = await runtime.current().work(_versions, str(folder), found)
+            self._versions[path] = await runtime.current().work(versions_digest, str(folder), found)
         return found
 
     def metadata_files(self, path: str) -> dict[str, Document]:
@@ -359,26 +292,3 @@ class ConversionPlan:
             "versions": versions if overlap.folder_of(self.source) else None,
             "checksum": self._checksum,
         }
-
-
-def _with_fill(document: Document) -> Document:
-    """A null fill value spelled out, or the writer would store the chunks that hold only that."""
-    return document | {"fill_value": dtypes.fill_to_json(ArrayMetadata(document).fill)}
-
-
-def _may_be_variable(array: ArrayMetadata) -> bool:
-    """Of an xarray data set. AnnData's arrays have an encoding type."""
-    attributes = array.document.get("attributes") or {}
-    is_named = array.dimension_names is not None or not array.shape
-    return is_named and "encoding-type" not in attributes
-
-
-def _versions(folder: str, found: Inventory) -> str:
-    """A digest that changes when any object does. Only a disk tells that at little cost."""
-    total = 0
-    for position in found.positions:
-        key = found.metadata.key(tuple(position.tolist()))
-        status = os.stat(f"{folder}/{key}")
-        text = f"{key} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        total += int.from_bytes(hashlib.sha256(text.encode()).digest())  # in any order
-    return f"{total:x}"

@@ -11,12 +11,13 @@ from typing import Any
 from shardwise.concurrency import runtime
 from shardwise.concurrency.tasks import each, gather
 from shardwise.conversion import cluster, overlap
-from shardwise.conversion.copier import Action, Copier, Outcome, Route
+from shardwise.conversion.copier import Action, Copier, Outcome
 from shardwise.conversion.destination import State
 from shardwise.conversion.detour import detour
 from shardwise.conversion.differences import Side, find_difference
 from shardwise.conversion.partition import Region
-from shardwise.conversion.plan import ConversionPlan, PlannedArray
+from shardwise.conversion.plan import ConversionPlan
+from shardwise.conversion.route import PlannedArray, Route
 from shardwise.conversion.survey import TEMPORARY, log
 from shardwise.errors import CorruptDataError
 from shardwise.format.chunk import Ints
@@ -83,17 +84,24 @@ class Stages:
                 advance(there.weight + back.weight)
             if verify and whole.route.path not in self._damaged():
                 block(self._compare(whole))
-        depth = self._plan.depth_of
-        for _, some in itertools.groupby(sorted(self._levels, key=depth), depth):
-            levels = [*some]
-            sound = [it for it in levels if self._plan.bases[it.route.path] not in self._damaged()]
+        for _, levels in itertools.groupby(sorted(self._levels, key=self._depth), self._depth):
+            damaged, sound = self._damaged(), []
             for level in levels:
-                if not any(level is it for it in sound):
+                if self._plan.bases[level.route.path] in damaged:
                     self._hold_back(level)
+                else:
+                    sound.append(level)
             copy(block(gather(_if_begun, sound)), verify)
         if self._detours or self._state == "begun":
             block(erase_scratch(self._plan.target.child(TEMPORARY)))
         return self._outcome
+
+    def _depth(self, level: PlannedArray) -> int:
+        """How many levels must be made before this one."""
+        path, depth = level.route.path, 0
+        while path in self._plan.bases:
+            path, depth = self._plan.bases[path], depth + 1
+        return depth
 
     def _damaged(self) -> set[str]:
         return {path for path, _ in (*self._plan.damage, *self._outcome.damage)}

@@ -13,6 +13,7 @@ from typing import Any
 from shardwise.concurrency.tasks import each
 from shardwise.conversion import ome
 from shardwise.conversion.marker import MARKER
+from shardwise.conversion.paths import ancestors, below
 from shardwise.engine.inventory import is_scratch, vanished
 from shardwise.errors import (
     InvalidArgumentError,
@@ -39,25 +40,6 @@ log = logging.getLogger("shardwise")
 def node_at(url: StoreLike, storage_options: Mapping[str, Any] | None) -> StoreFolder:
     """The folder that opening the URL would look in."""
     return node_folder(resolve(url, storage_options))
-
-
-def below(store: StoreFolder, path: str) -> StoreFolder:
-    return store.child(path) if path else store
-
-
-def ancestors(path: str) -> list[str]:
-    """From the root, whose path is empty, to the parent."""
-    parts = path.split("/") if path else []
-    return ["/".join(parts[:depth]) for depth in range(len(parts))]
-
-
-def within(nodes: Nodes, group: str) -> Nodes:
-    """The nodes below a group, by their paths relative to it."""
-    return {
-        path[len(group) :].lstrip("/"): node
-        for path, node in nodes.items()
-        if group in ancestors(path)
-    }
 
 
 def is_leftover(key: str) -> bool:

@@ -13,8 +13,9 @@ from shardwise.conversion import masks, ome
 from shardwise.conversion.arrays import names_of
 from shardwise.conversion.comparing import same_file
 from shardwise.conversion.differences import Side, find_difference
+from shardwise.conversion.paths import ancestors, below, within
 from shardwise.conversion.plan import ConversionPlan
-from shardwise.conversion.survey import Survey, ancestors, below, log, within
+from shardwise.conversion.survey import Survey, log
 from shardwise.conversion.wishes import Wishes
 from shardwise.errors import ConflictError, CorruptDataError, MetadataError
 from shardwise.format.documents import Document

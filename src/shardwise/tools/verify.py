@@ -11,7 +11,8 @@ from shardwise.concurrency.pool import CORES
 from shardwise.concurrency.tasks import each
 from shardwise.conversion.contents import array_at, contents, count_sound
 from shardwise.conversion.marker import MARKER
-from shardwise.conversion.survey import Survey, below, node_at
+from shardwise.conversion.paths import below
+from shardwise.conversion.survey import Survey, node_at
 from shardwise.engine.inventory import Inventory
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import (
