@@ -38,11 +38,8 @@ def _show(found: "Measurement") -> None:
     from rich.filesize import decimal
     from rich.table import Column, Table
 
-    console, latency, plan = (
-        Console(markup=False, highlight=False),
-        found.latency,
-        found.conclusions,
-    )
+    console = Console(markup=False, highlight=False)
+    latency, plan = found.latency, found.conclusions
     spread = ", ".join(f"p{p} {_ms(latency.first_byte(p))}" for p in (50, 95, 99))
     click.echo(f"{found.url}, reading from {found.objects} of its objects\n")
     click.echo(

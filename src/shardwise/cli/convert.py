@@ -86,10 +86,8 @@ def convert(
     from shardwise.conversion.convert import Conversion
     from shardwise.conversion.wishes import Wishes
 
-    began, wishes = (
-        time.monotonic(),
-        Wishes.parse(chunk, shard, compression, write_v2, levels, labels),
-    )
+    began = time.monotonic()
+    wishes = Wishes.parse(chunk, shard, compression, write_v2, levels, labels)
     stores = account.source_and_copy(source, destination)
     with logging_at(log_level) as log:
         conversion = Conversion(*stores, wishes, resume, overwrite, max_memory)

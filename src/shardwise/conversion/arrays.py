@@ -112,7 +112,8 @@ def may_be_variable(array: ArrayMetadata) -> bool:
 
 def names_of(array: ArrayMetadata) -> list[Any] | None:
     """Of its axes, however they are spelled."""
-    return _dimension_names(array, dict(array.document.get("attributes") or {}), None, bool)
+    attributes = dict(array.document.get("attributes") or {})
+    return _dimension_names(array, attributes, None, warn=lambda _: None)
 
 
 def axis_named(name: str, names: list[Any] | None) -> list[int]:
@@ -141,9 +142,7 @@ def _shards(source: ArrayMetadata, chunks: Shape, wish: Shape | str, warn: Warn)
         return layout.auto_shards(source.shape, chunks, max(1, min(fitting, CHUNKS_PER_SHARD)))
     counts = grids.counts(source.shape, chunks)
     if isinstance(wish, str):
-        grid = {"single": counts, "chunk": (1,) * len(chunks), "superchunk": (2,) * len(chunks)}[
-            wish
-        ]
+        grid = counts if wish == "single" else ({"chunk": 1, "superchunk": 2}[wish],) * len(chunks)
     else:
         grid = grids.counts(wish, chunks)
     return grids.times(tuple(max(1, min(pair)) for pair in zip(grid, counts)), chunks)

@@ -118,4 +118,4 @@ def _carry_out(task: _Task) -> Outcome:
     if task.marked:
         _check_seen(task.marked, MARKER)
     work = [(task.route.within(Budget(task.max_memory)), task.regions)]
-    return runtime.current().block(Copier(task.action, bool).run(work))
+    return runtime.current().block(Copier(task.action, lambda _: None).run(work))

@@ -2,7 +2,7 @@
 
 import contextlib
 import hashlib
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 
 import numpy as np
 
@@ -57,10 +57,8 @@ async def compare(
         differences = await runtime.current().work(lambda: [*map(first_unequal, old, new)])
         for box, at in zip(boxes, differences):
             if at is not None:
-                chunk = tuple((a + b) // n for a, b, n in zip(box.start, at, metadata.chunks))
-                name = store.locate(metadata.key(metadata.find_chunk(chunk)[0]))
                 with blaming_the_target():
-                    raise CorruptDataError(f"{name}: chunk {chunk} differs from the source")
+                    raise differs_at(target, map(int.__add__, box.start, at))
 
     with blaming_the_target():
         for key, (position, rows) in zip(keys, objects if metadata.sharding and not blank else ()):
@@ -80,14 +78,34 @@ async def _has_any(store: StoreFolder, keys: list[str]) -> bool:
     return False
 
 
-async def same_file(source: StoreFolder, target: StoreFolder, key: str) -> bool:
-    async def digest(store: StoreFolder) -> bytes:
-        found = hashlib.sha256()
-        async for piece in (await store.read(key)).stream():
-            found.update(piece)
-        return found.digest()
+async def differing_files(
+    source: StoreFolder, target: StoreFolder, keys: Iterable[str]
+) -> list[tuple[str, str]]:
+    """The key of each file that the target lacks or holds other bytes for, with a message."""
+    found = []
 
-    return await _has_any(target, [key]) and await digest(source) == await digest(target)
+    async def digest(store: StoreFolder, key: str) -> bytes:
+        total = hashlib.sha256()
+        async for piece in (await store.read(key)).stream():
+            total.update(piece)
+        return total.digest()
+
+    async def compare_file(key: str) -> None:
+        if not await _has_any(target, [key]) or await digest(source, key) != await digest(
+            target, key
+        ):
+            found.append((key, f"{target.locate(key)}: differs from the source"))
+
+    await each(compare_file, keys, lambda: 16)
+    return found
+
+
+def differs_at(target: StoredArray, place: Iterable[int]) -> CorruptDataError:
+    """The error that names the chunk and the object which hold a wrong value."""
+    metadata = target.metadata
+    chunk = tuple(at // side for at, side in zip(place, metadata.chunks))
+    name = target.store.locate(metadata.key(metadata.find_chunk(chunk)[0]))
+    return CorruptDataError(f"{name}: chunk {chunk} differs from the source")
 
 
 def first_unequal(old: Array, new: Array) -> list[int] | None:

@@ -10,7 +10,7 @@ from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.tasks import each
 from shardwise.conversion import cluster, forecast, overlap
-from shardwise.conversion.comparing import same_file
+from shardwise.conversion.comparing import differing_files
 from shardwise.conversion.copier import Outcome
 from shardwise.conversion.destination import Destination
 from shardwise.conversion.paths import ancestors
@@ -235,12 +235,7 @@ class Conversion:
 
     async def _compare_files(self) -> None:
         plan = self._plan
-
-        async def compare(key: str) -> None:
-            if not await same_file(plan.source, plan.target, key):
-                plan.damage.append((key, f"{plan.target.locate(key)}: differs from the source"))
-
-        await each(compare, plan.files, lambda: 16)
+        plan.damage += await differing_files(plan.source, plan.target, plan.files)
 
     def raise_problems(self, result: str | None = None) -> None:
         plan = self._plan

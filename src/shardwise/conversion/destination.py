@@ -41,7 +41,7 @@ class Destination:
     """`store` is the folder that is written. For a zip it lies beside it, and is then packed."""
 
     def __init__(self, store: StoreFolder, zip_file: StoreFolder | None = None) -> None:
-        self._store, self._zip_file, self.claim = store, zip_file, MarkerClaim(store)
+        self.store, self._zip_file, self.claim = store, zip_file, MarkerClaim(store)
         self._old_zip: StoreFolder | None = None
         self.state: State = "empty"
 
@@ -65,12 +65,8 @@ class Destination:
         return self
 
     @property
-    def store(self) -> StoreFolder:
-        return self._store
-
-    @property
     def is_finished_zip(self) -> bool:
-        return self._old_zip is self._store
+        return self._old_zip is self.store
 
     @property
     def replaces_data(self) -> bool:
@@ -79,7 +75,7 @@ class Destination:
 
     async def inspect(self, resume: bool, overwrite: bool) -> None:
         """Finds the state, and changes nothing."""
-        store = self._store
+        store = self.store
         if (folder := overlap.folder_of(store)) and folder.exists() and not folder.is_dir():
             raise AlreadyExistsError(f"{store.url}: is a file, and a Zarr needs a folder")
         if self._old_zip and not self.is_finished_zip:
@@ -132,7 +128,7 @@ class Destination:
             changes.append("the source has changed since")
         if changes:
             raise InvalidArgumentError(
-                f"{self._store.url}: cannot resume, as {' and '.join(changes)}; "
+                f"{self.store.url}: cannot resume, as {' and '.join(changes)}; "
                 "--overwrite starts again"
             )
 
@@ -141,7 +137,7 @@ class Destination:
             return {p: documents.serialize(dict(sorted(d.items()))) for p, d in nodes.items()}
 
         with contextlib.suppress(MetadataError, NotFoundError):
-            return texts((await Survey.of(self._store)).nodes) == texts(plan.nodes)
+            return texts((await Survey.of(self.store)).nodes) == texts(plan.nodes)
         return False
 
     async def extra_files(self, plan: ConversionPlan) -> list[str]:
@@ -153,11 +149,11 @@ class Destination:
             name, is_array = key[len(node) :].lstrip("/"), plan.nodes[node]["node_type"] == "array"
             return name in METADATA_NAMES or bool(is_array and LIKE_A_CHUNK.fullmatch(name))
 
-        keys = (key async for key, _ in self._store.list() if key and not key.endswith("/"))
+        keys = (key async for key, _ in self.store.list() if key and not key.endswith("/"))
         return [k async for k in keys if not (k in copies or is_leftover(k) or is_planned(k))]
 
     async def begin(self, plan: ConversionPlan) -> None:
-        store, claim = self._store, self.claim
+        store, claim = self.store, self.claim
         if not self._zip_file:
             await check_ancestors(store)
         if self.state == "begun":
@@ -177,14 +173,14 @@ class Destination:
                 raise
 
     async def _erase(self) -> None:
-        store = self._store
+        store = self.store
         await each(store.delete, METADATA_NAMES)  # first, so that it never opens half gone
         await self._tell_ancestors()
         await erase(store, keep=MARKER)
 
     async def _tell_ancestors(self) -> None:
         for zarr_format in () if self._zip_file else (2, 3):
-            await tell_ancestors(self._store, zarr_format, replaced=True)
+            await tell_ancestors(self.store, zarr_format, replaced=True)
 
     async def check_still_ours(self) -> None:
         """Raises if another run has taken over, which only a lock can prevent."""
@@ -194,7 +190,7 @@ class Destination:
             return
         if theirs | {"run": None} != ours | {"run": None}:
             # It may hold our objects among its own, so it must not pass for complete.
-            await self._store.write(MARKER, documents.serialize(ERASING))
+            await self.store.write(MARKER, documents.serialize(ERASING))
         raise self.claim.lost()
 
     async def finish(self, files: dict[str, dict[str, Document]], root: Document) -> None:
@@ -202,7 +198,7 @@ class Destination:
 
         async def write(path: str) -> None:
             for name, content in files[path].items():
-                await below(self._store, path).write(name, documents.serialize(content))
+                await below(self.store, path).write(name, documents.serialize(content))
 
         depths = {path: path.count("/") + bool(path) for path in files}
         for depth in sorted({*depths.values()}, reverse=True):
@@ -213,11 +209,11 @@ class Destination:
             if self._zip_file:
                 await self._pack(self._zip_file, ome.fields_of(root, "").get("version"))
             else:
-                await self._store.delete(MARKER)
+                await self.store.delete(MARKER)
 
     async def _pack(self, file: StoreFolder, ome_version: object) -> None:
         if not ome_version and file.prefix.lower().endswith(".ozx"):
             log.warning("%s: holds no OME-Zarr 0.5, which readers of .ozx expect", file.url)
-        await pack(self._store, file, ome_version)
-        await erase(self._store, keep=MARKER)  # so that what a kill leaves is known to be ours
-        await erase_scratch(self._store)
+        await pack(self.store, file, ome_version)
+        await erase(self.store, keep=MARKER)  # so that what a kill leaves is known to be ours
+        await erase_scratch(self.store)

@@ -51,7 +51,7 @@ class _FoundError(Exception):
 
 
 async def find_difference(
-    one: Side, other: Side, advance: Callable[[float], object] = bool
+    one: Side, other: Side, advance: Callable[[float], object] = lambda _: None
 ) -> Difference | None:
     """Bit for bit. The arrays share a budget. `advance` is told the share that was just done."""
     search = _Search(one, other, advance)

@@ -1,8 +1,8 @@
 """How the chunks of an array are encoded, in terms that both Zarr versions share."""
 
-from collections.abc import Callable
 from typing import NamedTuple
 
+from shardwise.conversion.ome import Warn
 from shardwise.conversion.wishes import Wishes
 from shardwise.format import creation, dtypes
 from shardwise.format.array_codecs import ARRAY_CODECS
@@ -78,7 +78,7 @@ def _in_order(axes: Shape) -> Shape:
 
 
 def choose(
-    source: ArrayMetadata, wishes: Wishes, same_chunks: bool, warn: Callable[[str], object]
+    source: ArrayMetadata, wishes: Wishes, same_chunks: bool, warn: Warn
 ) -> tuple[Encoding, bool]:
     """The new encoding, and whether the source's chunks are in it already."""
     chain, sharding, axes = source.codec_chain, source.sharding, source.codec_chain.axes

@@ -11,6 +11,7 @@ from typing import Any
 from shardwise.concurrency import runtime
 from shardwise.concurrency.tasks import each, gather
 from shardwise.conversion import cluster, overlap
+from shardwise.conversion.comparing import differs_at
 from shardwise.conversion.copier import Action, Copier, Outcome
 from shardwise.conversion.destination import State
 from shardwise.conversion.detour import detour
@@ -52,7 +53,7 @@ class Stages:
                 route = route._replace(target=route.source, fills_gaps=False)
                 yield route, route.partition().regions(chunks, chunks[:0])
 
-        return _carry_out(client, marked, work(), "read", bool)
+        return _carry_out(client, marked, work(), "read", lambda _: None)
 
     def run(
         self, client: Any, marked: StoreFolder | None, verify: bool, advance: Advance
@@ -121,16 +122,11 @@ class Stages:
     async def _compare(self, planned: PlannedArray) -> None:
         """With the source itself, since the temporary array may be an earlier run's."""
         route, chunks = planned
-        store, metadata = route.target.store, route.target.metadata
-        made = planned.new_chunks if await _has_begun(store) else chunks[:0]
+        made = planned.new_chunks if await _has_begun(route.target.store) else chunks[:0]
         try:
             if found := await find_difference(Side(route.source, chunks), Side(route.target, made)):
-                chunk = tuple(map(int.__floordiv__, found.at, metadata.chunks))
-                key = metadata.key(metadata.find_chunk(chunk)[0])
                 self._doubt(planned)  # only the first difference is known
-                raise CorruptDataError(
-                    f"{store.locate(key)}: chunk {chunk} differs from the source"
-                )
+                raise differs_at(route.target, found.at)
         except CorruptDataError as error:
             self._outcome.damage.append((route.path, str(error)))
 

@@ -11,7 +11,7 @@ from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.tasks import each
 from shardwise.conversion import masks, ome
 from shardwise.conversion.arrays import names_of
-from shardwise.conversion.comparing import same_file
+from shardwise.conversion.comparing import differing_files
 from shardwise.conversion.differences import Side, find_difference
 from shardwise.conversion.paths import ancestors, below, within
 from shardwise.conversion.plan import ConversionPlan
@@ -35,7 +35,9 @@ class Comparison:
 
 
 def compare(
-    copy: StoreFolder, source: StoreFolder, progress: Callable[[float, float], object] = max
+    copy: StoreFolder,
+    source: StoreFolder,
+    progress: Callable[[float, float], object] = lambda *_: None,
 ) -> Comparison:
     """`progress` is told the decoded bytes that were just done, and the total."""
     return runtime.current().block(_compare(copy, source, progress))
@@ -49,9 +51,11 @@ async def _compare(
             return Comparison(problems=[f"{store.url}: is an unfinished conversion"])
     budget = Budget(runtime.DEFAULT_MEMORY)
     new, old = await _Tree.of(copy, budget), await _Tree.of(source, budget)
+    folders = [copy]
     if "" in old.sides and "0" in ome.level_axes(ome.fields_of(new.documents[""], "")):
         log.warning("%s: is an image, so its level 0 is compared with the array", copy.url)
         image, new = new, await _Tree.of(copy := copy.child("0"), budget)
+        folders.append(copy)
         # A conversion puts the array's other files beside the levels.
         new.files = {key: at for key, at in image.files.items() if key in old.files} | new.files
     found = Comparison(problems=[*new.problems, *old.problems, *new.outdated_entries()])
@@ -96,12 +100,10 @@ async def _compare(
                 f"but {wanted:.80} in the source"
             )
 
-    async def compare_file(key: str) -> None:
-        if not await same_file(source, new.files[key], key):
-            found.problems.append(f"{new.files[key].locate(key)}: differs from the source")
-
     await each(compare_node, shared, lambda: ARRAYS_AT_ONCE)
-    await each(compare_file, sorted(new.files.keys() & old.files.keys()), lambda: 16)
+    for folder in folders:
+        keys = [key for key in old.files if new.files.get(key) is folder]
+        found.problems += [problem for _, problem in await differing_files(source, folder, keys)]
     found.problems.sort()
     return found
 

@@ -42,7 +42,7 @@ class Findings:
 def verify(
     url: StoreLike,
     storage_options: Mapping[str, Any] | None = None,
-    progress: Callable[[float, float], object] = max,
+    progress: Callable[[float, float], object] = lambda *_: None,
 ) -> Findings:
     """`progress` is told the decoded bytes that were just done, and the total."""
     return runtime.current().block(_Check(progress).run(node_at(url, storage_options)))
