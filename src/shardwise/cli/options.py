@@ -24,7 +24,7 @@ class Account:
     forbidden_as_missing: bool = False
 
     def storage_options(self, url: str) -> dict[str, Any]:
-        """Those that apply to a URL, since one command may name stores of several kinds."""
+        """The flags that apply to a URL, since one command may name stores of several kinds."""
         options: dict[str, Any] = {"skip_signature": self.anonymous}
         scheme = scheme_of(url)
         if scheme == "s3":

@@ -19,7 +19,7 @@ LOG_LEVELS = {
 class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
-        click.echo(label + record.getMessage(), sys.stderr)  # which a progress bar replaces
+        click.echo(label + record.getMessage(), sys.stderr)  # a progress bar swaps sys.stderr
 
 
 @contextlib.contextmanager

@@ -15,24 +15,25 @@ from shardwise.format.metadata import ArrayMetadata
 
 CHUNKS_PER_SHARD = 1000
 LARGEST_AUTO_SHARD = 2 << 30  # decoded; a shard is also the work that a kill can undo
-MOST_GAPS = 10_000  # absent chunks to write out for a mask's sake, or as many as are stored
+MOST_GAPS = 10_000  # absent chunks written out to keep a mask; more only if as many are stored
 
 
 class Setting(NamedTuple):
     """What an array's new form depends on, besides its own document."""
 
     axes: list[Any] | None
-    """Given for a level of OME-Zarr."""
+    """The names of the image's axes, if the array is a level of an OME-Zarr image."""
     in_group: bool
     in_dataset: bool
     """Whether its group is one that xarray opens."""
     stored_chunks: int | None
-    """None if that is not known."""
+    """How many chunks the source has stored, or None if that is not known."""
     checksum: bool
+    """Whether chunks that are encoded to zstd get a checksum."""
     is_computed: bool = False
     """Whether its values are new, so that no chunk can be copied."""
     keeps_mask: bool = False
-    """Whether it is a variable of xarray's although it is a level too."""
+    """Whether to keep xarray's mask although the array becomes a level of an image."""
 
 
 class Converted(NamedTuple):
@@ -40,7 +41,7 @@ class Converted(NamedTuple):
     repack: bool
     """Whether chunks can be copied undecoded."""
     fills_gaps: bool
-    """Whether absent chunks are written out, as the new fill value is another."""
+    """Whether absent chunks are written out, because the fill value changes."""
 
 
 def converted(source: ArrayMetadata, wishes: Wishes, setting: Setting, warn: Warn) -> Converted:
@@ -111,18 +112,19 @@ def may_be_variable(array: ArrayMetadata) -> bool:
 
 
 def names_of(array: ArrayMetadata) -> list[Any] | None:
-    """Of its axes, however they are spelled."""
+    """The names of an array's axes, from whichever convention it uses."""
     attributes = dict(array.document.get("attributes") or {})
     return _dimension_names(array, attributes, None, warn=lambda _: None)
 
 
 def axis_named(name: str, names: list[Any] | None) -> list[int]:
-    """Letter case counts only where it tells axes apart."""
+    """The axes with that name. Letter case is ignored unless there is an exact match."""
     exact = [axis for axis, it in enumerate(names or ()) if it == name]
     return exact or [at for at, it in enumerate(names or ()) if it and it.lower() == name.lower()]
 
 
 def _by_place(wish: Sides, names: list[Any] | None, kept: Shape, shape: Shape) -> Shape:
+    """A side for each axis. Axes that are not named take theirs from `kept`."""
     if isinstance(wish, dict):
         given = {axis: side for name, side in wish.items() for axis in axis_named(name, names)}
         wish = tuple(given.get(axis, side) for axis, side in enumerate(kept))
@@ -198,7 +200,7 @@ def _masking_fill(
 def _v2_fill(value: Values | None, codecs: encoding.Encoding, warn: Warn) -> Any:
     if value is None:
         return None
-    if value.dtype.names or value.dtype.name == "float4_e2m1fn":  # the latter for tensorstore
+    if value.dtype.names or value.dtype.name == "float4_e2m1fn":  # as tensorstore reads float4
         stored = value.astype(value.dtype.newbyteorder(">" if codecs.big_endian else "<"))
         return base64.b64encode(stored.tobytes()).decode()
     fill = dtypes.fill_to_json(value)

@@ -12,18 +12,18 @@ from shardwise.format.metadata import ArrayMetadata
 
 # What these cost, in bytes that could be read and decoded in the same time.
 REQUEST_COST, BLOCK_COST = 1 << 20, 1 << 19
-LEAST_GAIN = 0.05  # for which a block is made twice as large
-SAMPLE = 1024  # blocks along an axis
+LEAST_GAIN = 0.05  # a block grows only if each doubling cuts log2 of the cost by this much
+SAMPLE = 1024  # blocks examined along an axis; the rest are taken to be like them
 
 
 class Stored(NamedTuple):
-    """How the values that are read lie."""
+    """The layout of the array that is read."""
 
     shape: Shape
     itemsize: int
     chunks: Shape
     shards: Shape | None
-    """Only if they are behind a link, where each run of chunks is a request."""
+    """Given only for a remote store, where each run of chunks costs a request."""
 
     @classmethod
     def of(cls, metadata: ArrayMetadata, remote: bool) -> "Stored":
@@ -41,17 +41,21 @@ class Blocks(NamedTuple):
 
 @functools.lru_cache(256)
 def cheapest(stored: Stored, unit: Shape, room: int, within: Shape | None = None) -> Blocks:
-    """Whole units, of `room` bytes at most unless it is one. None crosses a grid of `within`."""
+    """The cheapest block to read that is a multiple of `unit`, found by growing an axis at a time.
+
+    It takes at most `room` bytes, unless one unit is larger. With `within`, no block crosses the
+    edge of a grid of that shape.
+    """
     bounds = within or grids.times(grids.counts(stored.shape, unit), unit)
     sides = [_sides(stored, axis, step, end) for axis, (step, end) in enumerate(zip(unit, bounds))]
-    best = _judged(stored, unit, bounds)
+    best = _costed(stored, unit, bounds)
     while True:
         offers = []
         for axis, now in enumerate(best.shape):
             for side in sides[axis]:
                 shape = (*best.shape[:axis], side, *best.shape[axis + 1 :])
                 if side > now and math.prod(shape) * stored.itemsize <= room:
-                    offer = _judged(stored, shape, bounds)
+                    offer = _costed(stored, shape, bounds)
                     offers.append(
                         (math.log2(best.cost / offer.cost) / math.log2(side / now), offer)
                     )
@@ -61,7 +65,7 @@ def cheapest(stored: Stored, unit: Shape, room: int, within: Shape | None = None
 
 
 def _sides(stored: Stored, axis: int, unit: int, bound: int) -> list[int]:
-    """Those worth trying: doublings, even parts, and what ends where chunks or shards do."""
+    """Block sides worth trying: doublings, even splits, and multiples of chunks or shards."""
     most = -(-min(bound, stored.shape[axis]) // unit)
     pieces = [shape[axis] for shape in (stored.chunks, stored.shards) if shape]
     firsts = {1, 3, *(-(-n // unit) for n in pieces), *(math.lcm(n, unit) // unit for n in pieces)}
@@ -71,23 +75,23 @@ def _sides(stored: Stored, axis: int, unit: int, bound: int) -> list[int]:
     return [count * unit for count in sorted(counts) if count <= most]
 
 
-def _judged(stored: Stored, shape: Shape, bounds: Shape) -> Blocks:
-    def meetings(pieces: Shape) -> float:
-        return math.prod(map(_meetings, stored.shape, shape, bounds, pieces))
+def _costed(stored: Stored, shape: Shape, bounds: Shape) -> Blocks:
+    def overlaps(pieces: Shape) -> float:
+        return math.prod(map(_overlaps, stored.shape, shape, bounds, pieces))
 
-    chunks = meetings(stored.chunks)
-    cost = chunks * math.prod(stored.chunks) * stored.itemsize + BLOCK_COST * meetings(stored.shape)
+    chunks = overlaps(stored.chunks)
+    cost = chunks * math.prod(stored.chunks) * stored.itemsize + BLOCK_COST * overlaps(stored.shape)
     if stored.shards:
         # Shards are mostly in Morton order, so a block's thin sides cut it into runs.
         grid = grids.counts(tuple(map(min, stored.shards, stored.shape)), stored.chunks)
         cuts = [n for n, whole in zip(grids.counts(shape, stored.chunks), grid) if n < whole]
         runs = sum(chunks / math.prod(min(n, whole) for whole in grid) for n in cuts)
-        cost += REQUEST_COST * (meetings(stored.shards) + runs)
+        cost += REQUEST_COST * (overlaps(stored.shards) + runs)
     return Blocks(cost, shape, chunks / math.prod(grids.counts(stored.shape, stored.chunks)))
 
 
 @functools.lru_cache(4096)
-def _meetings(length: int, side: int, bound: int, piece: int) -> float:
+def _overlaps(length: int, side: int, bound: int, piece: int) -> float:
     """Along one axis, how many pairs of a block and a piece overlap."""
     each = -(-bound // side)
     count = length // bound * each + -(-(length % bound) // side)

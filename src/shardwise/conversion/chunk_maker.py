@@ -31,7 +31,7 @@ class ChunkMaker:
         self._repack, self._certain = repack, certain
 
     async def make(self, portion: Portion) -> list[Encoded]:
-        """Of a portion that lies in one object."""
+        """The encoded chunks of a portion that lies in one object."""
         if self._partition.rechunks or self._partition.halving:
             return await self._cut(portion)
         chunks, pieces = await fetch(self._source, portion.sources, self._certain)
@@ -39,12 +39,12 @@ class ChunkMaker:
             return await runtime.current().work(self._recode, chunks, pieces)
         for row, piece in enumerate(pieces):
             if self._looks_cut(piece):
-                self._source.decode(chunks[row:], [piece])
+                self._source.decode(chunks[row:], [piece])  # raises an error that names it
         lengths = np.fromiter(map(len, pieces), np.int64, len(pieces))
         return [Encoded(self._partition.cells_of(chunks), pieces, lengths)]
 
     def _looks_cut(self, piece: Buffer) -> bool:
-        """What can be told without decoding. Other damage is copied as it is."""
+        """Whether a chunk seems truncated, judged by its length. Other damage is not seen."""
         codec = self._source.metadata.codec
         if codec.chain.exact and not codec.stored.hasobject:
             return len(piece) != codec.chain.encoded_size

@@ -104,7 +104,7 @@ def _bundles(regions: Iterable[Region]) -> Iterator[list[Region]]:
 
 
 class _Task:
-    """No tuple or dataclass, which dask would search for futures and rebuild."""
+    """A plain class, since dask searches tuples and dataclasses for futures and rebuilds them."""
 
     def __init__(
         self, route: Route, regions: list[Region], action: Action, marked: StoreFolder | None

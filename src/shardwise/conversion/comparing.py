@@ -20,7 +20,7 @@ from shardwise.traffic.folder import StoreFolder
 
 
 class MismatchError(Exception):
-    """The new objects under `keys` are not to be trusted. Damage in the source alone is none."""
+    """The new objects under `keys` are damaged, or differ from the source."""
 
     def __init__(self, cause: CorruptDataError, keys: list[str]) -> None:
         super().__init__(str(cause))

@@ -1,4 +1,4 @@
-"""What an array has in its store. What was listed and cannot be had is never taken for absent."""
+"""What an array has in its store. A listed object that cannot be read never counts as absent."""
 
 import hashlib
 import os
@@ -34,9 +34,9 @@ AT_ONCE = 256 << 10  # bytes of small chunks that go through a codec in one call
 class Contents(NamedTuple):
     inventory: Inventory
     files: list[str]
-    """Those that are no chunks."""
+    """Files in the array's folder that are not chunks."""
     stale: list[str]
-    """Named like chunks, but not read as any."""
+    """Files that are named like chunks, but that a reader of the array never opens."""
     problems: list[str]
 
 
@@ -67,7 +67,7 @@ async def contents(array: StoredArray) -> Contents:
 
 
 def _misnamed_chunk(found: Inventory, keys: list[str]) -> str | None:
-    """A key that may hold values. One is a mere leftover if the properly named object is there."""
+    """A wrongly spelled chunk key whose values would be lost, as no proper key replaces it."""
     metadata, grid = found.metadata, found.metadata.object_counts
     guessed = metadata.zarr_format == 2 and not metadata.document.get("dimension_separator")
     if not keys or guessed or not (found.certain and len(found.positions)):
@@ -118,7 +118,7 @@ async def read_boxes(
 
 
 def decoded(array: StoredArray, chunks: Ints, pieces: list[Buffer]) -> Iterator[tuple[Ints, Array]]:
-    """A few chunks at a time, with their stack."""
+    """Decodes a few chunks at a time, and yields their positions and their stacked values."""
     step = max(1, AT_ONCE // array.metadata.codec.nbytes)
     for at in range(0, len(chunks), step):
         yield chunks[at : at + step], array.decode(chunks[at : at + step], pieces[at : at + step])

@@ -97,7 +97,7 @@ def convert(
 
 
 class Conversion:
-    """Making one reads both stores, and changes neither."""
+    """One run. The constructor reads both stores and plans; only `run` writes."""
 
     def __init__(
         self,
@@ -127,9 +127,9 @@ class Conversion:
         self._plan = plan = block(self._make_plan(survey, target, wishes))
         self._stages = Stages(plan, self.state)
         self.total_bytes = sum(planned.weight for planned in self._stages.from_source)
-        """Decoded, of the chunks that are stored."""
+        """The decoded size of the source's stored chunks."""
         self.total_work = sum(planned.weight for planned in self._stages.legs)
-        """What `advance` will be told in all."""
+        """The sum of what `run` reports to `advance`, with temporary arrays and new levels."""
         for route, _ in self._stages.legs:
             if (needed := route.partition().memory) > self._budget.capacity:
                 log.warning(
@@ -146,6 +146,7 @@ class Conversion:
         if self.state == "begun":
             destination.check_resumable(plan)
         if self.state == "complete" and not await destination.has_nodes_of(plan):
+            # An earlier release wrote zstd without a checksum.
             plan = await ConversionPlan.of(survey, target, wishes, budget, checksum=False)
             if not await destination.has_nodes_of(plan):
                 raise AlreadyExistsError(
@@ -201,6 +202,7 @@ class Conversion:
 
     @property
     def _marked(self) -> StoreFolder | None:
+        """Where a cluster's workers must find our marker, once we have written it."""
         return self._plan.target if self._destination.claim.is_ours else None
 
     def _read_through(self, client: Any) -> None:

@@ -62,7 +62,7 @@ class Copier:
         async def check(portion: Portion) -> None:
             await count_sound(source, portion.sources, route.certain)
 
-        # Only the holder of this use may wait for room both to write and to read.
+        # KEEP is the only kind of lease whose holder may then wait for both read and write memory.
         async with source.budget.lease(Use.KEEP, partition.held):
             self._active += 1
             try:
@@ -104,7 +104,7 @@ class Copier:
                     advance(1 / len(portions))
 
         if partition.groups_objects:
-            if folder := folder_of(target.store):  # a write takes its absence for a deleted array
+            if folder := folder_of(target.store):  # a write fails if the array has no folder
                 folder.mkdir(parents=True, exist_ok=True)
             (portion,) = portions
             await target.write(

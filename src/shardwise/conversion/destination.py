@@ -30,7 +30,8 @@ from shardwise.traffic.folder import StoreFolder
 State = Literal["empty", "to erase", "begun", "complete"]
 
 UNPACKED = ".shardwise-unfinished"
-_CHECKED_APART = ("metadata", "chunks", "versions", "checksum")
+# Fields of the marker that are not options, and so need not simply be equal to resume.
+_NOT_OPTIONS = ("metadata", "chunks", "versions", "checksum")
 
 
 async def _names(store: StoreFolder) -> set[str]:
@@ -38,7 +39,7 @@ async def _names(store: StoreFolder) -> set[str]:
 
 
 class Destination:
-    """`store` is the folder that is written. For a zip it lies beside it, and is then packed."""
+    """`store` is the folder that is written: for a zip, one beside it that is packed at the end."""
 
     def __init__(self, store: StoreFolder, zip_file: StoreFolder | None = None) -> None:
         self.store, self._zip_file, self.claim = store, zip_file, MarkerClaim(store)
@@ -114,9 +115,9 @@ class Destination:
         changes = [
             f"{name} was {old.get(name)}, not {value}"
             for name, value in new.items()
-            if name not in _CHECKED_APART and old.get(name) != value
+            if name not in _NOT_OPTIONS and old.get(name) != value
         ]
-        # Fewer chunks are no harm: taking out a damaged one is a way to get on.
+        # Fewer chunks are allowed, so that the user can remove a damaged one and resume.
         before = documents.expect(old.get("chunks"), dict, "chunks")
         grown = any(count > before.get(path, count) for path, count in new["chunks"].items())
         # A marker without versions has a digest of an earlier release's plan, which may differ
@@ -141,7 +142,7 @@ class Destination:
         return False
 
     async def extra_files(self, plan: ConversionPlan) -> list[str]:
-        """Those that are neither metadata, nor chunks, nor copies of the source's files."""
+        """The destination's files that are not metadata, chunks or copies of the source's."""
         copies = {MARKER, *plan.files}
 
         def is_planned(key: str) -> bool:
@@ -165,7 +166,7 @@ class Destination:
         await claim.take(plan.marker)
         if self.state == "empty":
             try:
-                if await _names(store) != {MARKER}:  # one began and ended since `inspect`
+                if await _names(store) != {MARKER}:  # another run finished since `inspect`
                     raise claim.lost()
                 await overlap.check_unseen(plan.source, store, MARKER)
             except Exception:

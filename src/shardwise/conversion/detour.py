@@ -14,7 +14,7 @@ from shardwise.errors import MetadataError
 from shardwise.format import creation, documents, dtypes, layout
 from shardwise.traffic.folder import StoreFolder
 
-WRITING = 1.5  # the temporary array, in passes over the source
+WRITING = 1.5  # the cost of writing the temporary array, in passes over the source
 _QUICK = ({"name": "blosc", "configuration": {"cname": "lz4", "clevel": 1}}, {"name": "crc32c"})
 
 
@@ -37,7 +37,7 @@ def detour(route: Route, destination: StoreFolder) -> tuple[Route, Route] | None
             old.shape, old.dtype, chunks=chunks, shards=shards, compressors=_QUICK
         )
         document["fill_value"] = dtypes.fill_to_json(old.fill)
-        # Named by its layout, as a run that resumes with other memory must not take it up.
+        # Named by its layout, as a run that resumes with other memory must not reuse it.
         digest = hashlib.sha256(documents.serialize(document | {"path": route.path}))
         store = destination.child(f"{TEMPORARY}/{digest.hexdigest()[:16]}")
         temporary = array_at(store, document, budget)

@@ -22,14 +22,14 @@ from shardwise.format.empty import all_fill
 from shardwise.format.filters import flat_bytes
 from shardwise.format.layout import Shape
 
-MOST_PASSES = 3  # over an array, to compare it block by block
+MOST_PASSES = 3  # if comparing block by block would read an array more often, digests are used
 AT_ONCE = 4  # blocks
 
 
 class Side(NamedTuple):
     array: StoredArray
     chunks: Ints
-    """All that are stored, and perhaps more."""
+    """The positions of all its stored chunks, and perhaps of absent ones too."""
 
     @property
     def stored(self) -> blocks.Stored:
@@ -95,7 +95,7 @@ class _Search:
         sides: Iterable[Side],
         share: float,
     ) -> None:
-        """Each block, except those that are known to hold only a fill value that both have."""
+        """Calls `function` on each block, but skips unstored ones if the fill values are equal."""
         grid = grids.counts(self._whole.shape, block)
         places: Iterable[Ints] = (np.array(at, np.int64) for at in np.ndindex(grid))
         count = math.prod(grid)
@@ -121,9 +121,10 @@ class _Search:
             raise _FoundError(Difference(place, (one.item(*at), other.item(*at))))
 
     async def _digests(self, number: int, own: Shape, other: Shape, by: Shape) -> dict[Shape, int]:
-        """For each block of shape `by`, a sum over its pieces, as the two grids of blocks cut it.
+        """For each block of shape `by`, the sum of the digests of its pieces in one side.
 
-        So each side is read once, in the blocks that suit it, and nothing is written.
+        A piece is where a block of shape `own` overlaps one of shape `other`. Both sides get the
+        same pieces, although each is read only once, in the blocks that suit it.
         """
         side, sums = self._sides[number], collections.defaultdict[Shape, int](int)
 
@@ -136,7 +137,7 @@ class _Search:
         return sums
 
     def _pieces(self, box: grids.Box, values: Array, grid: Shape) -> list[tuple[Shape, int]]:
-        """The start and the digest of each that holds more than the fill value."""
+        """The start and the digest of each piece of the box that is not all fill value."""
         edges = [
             itertools.pairwise([start, *range(start // side * side + side, stop, side), stop])
             for start, stop, side in zip(box.start, box.stop, grid)

@@ -26,12 +26,13 @@ _LAYOUT_CODECS = ("transpose", "bytes", "endian", "vlen-utf8", "vlen-bytes")
 
 class Encoding(NamedTuple):
     axes: Shape
+    """The order in which a chunk's axes are stored."""
     big_endian: bool
     compressors: list[Document]
     """As Zarr v3 spells them."""
 
     def with_checksum(self) -> "Encoding":
-        """zstd's own, which costs four bytes a chunk."""
+        """Turns on zstd's own checksum, which costs four bytes a chunk."""
         compressors = [
             codec | {"configuration": codec["configuration"] | {"checksum": True}}
             if codec["name"] == "zstd"
@@ -67,7 +68,7 @@ class Encoding(NamedTuple):
 
 
 def as_stored(document: Document) -> Document:
-    """Decoding needs no word of zstd's checksum, and some readers of Zarr v2 refuse it."""
+    """Drops a v2 compressor's `checksum`, which decoding does not need and some readers refuse."""
     if not (compressor := document.get("compressor")):
         return document
     return document | {"compressor": {k: v for k, v in compressor.items() if k != "checksum"}}

@@ -9,7 +9,7 @@ from shardwise.conversion.survey import log
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.summary import size_text
 
-MANY_STEPS = 32
+MANY_STEPS = 32  # time steps in one object, from which updating one step gets a warning
 
 
 def tell(plan: ConversionPlan, stages: Stages, was_laid_out: bool) -> None:
@@ -35,10 +35,12 @@ def tell(plan: ConversionPlan, stages: Stages, was_laid_out: bool) -> None:
         )
     for route, _ in stages.from_source:
         new = ArrayMetadata(plan.nodes[route.path])
-        _warn_of_dear_steps(route.source.store.url, route.source.metadata, new, was_laid_out)
+        _warn_of_costly_updates(route.source.store.url, route.source.metadata, new, was_laid_out)
 
 
-def _warn_of_dear_steps(name: str, old: ArrayMetadata, new: ArrayMetadata, chosen: bool) -> None:
+def _warn_of_costly_updates(
+    name: str, old: ArrayMetadata, new: ArrayMetadata, chosen: bool
+) -> None:
     names = [str(name).lower() for name in names_of(new) or ()]
     times = [axis for axis, name in enumerate(names) if name == "t" or "time" in name]
     if len(new.shape) < 2 or not (times or (chosen and not names)):

@@ -23,14 +23,14 @@ class Box(NamedTuple):
         return Box(start, tuple(min(a + n, b) for a, n, b in zip(start, shape, self.stop)))
 
     def around(self, positions: Ints, piece: Shape) -> "Box":
-        """What lies in this box of the smallest one that holds these pieces of an array."""
+        """The bounding box of these pieces of an array, clipped to this box."""
         start, stop = positions.min(axis=0) * piece, (positions.max(axis=0) + 1) * piece
         return Box(
             tuple(map(max, self.start, start.tolist())), tuple(map(min, self.stop, stop.tolist()))
         )
 
     def covered_by(self, positions: Ints, piece: Shape) -> list["Box"]:
-        """What these pieces cover of it: one box if they form one, else one for each run."""
+        """The part of this box that the pieces cover: one box, or one for each run of them."""
         if len(positions) == math.prod((np.ptp(positions, axis=0) + 1).tolist()):
             return [self.around(positions, piece)]
         positions = distinct(positions)
@@ -53,7 +53,7 @@ class Box(NamedTuple):
         return tuple(map(slice, self.start, self.stop))
 
     def slices_in(self, outer: "Box") -> tuple[Any, ...]:
-        """They give a view, even with no axes."""
+        """Slices relative to `outer`. The ellipsis makes them give a view even with no axes."""
         return *(slice(a - at, b - at) for a, b, at in zip(self.start, self.stop, outer.start)), ...
 
 
@@ -71,7 +71,7 @@ def times(grid: Shape, piece: Shape) -> Shape:
 
 
 def overlapping(pieces: Ints, piece: Shape, box: Box, part: Shape) -> tuple[Ints, Ints]:
-    """Each meeting of a piece with a part of the box: the piece's row, and the part's position."""
+    """For each overlap of a piece with a part of the box: the piece's row, the part's position."""
     rows, found = np.arange(len(pieces)), pieces.astype(np.int64)
     for axis, (side, start, stop, step) in enumerate(zip(piece, box.start, box.stop, part)):
         edges = found[:, axis] * side

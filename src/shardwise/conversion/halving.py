@@ -22,7 +22,7 @@ class Halving(NamedTuple):
     """The number that stands for no value. In a mean it spreads, as NaN does."""
 
     def apply(self, old: Array, new: Array) -> None:
-        """Fills `new`. At an odd end, it takes the values that there are."""
+        """Fills `new`. Where a length is odd, the last value is made from fewer old ones."""
         factors = tuple(map(min, self.factors, old.shape))
         for axis, (length, factor) in enumerate(zip(new.shape, factors)):
             is_odd = old.shape[axis] % factor
@@ -44,7 +44,7 @@ class Halving(NamedTuple):
 
 
 def _corners(values: Array, factors: Shape) -> list[Array]:
-    """A view for each place within the cells that become one value."""
+    """One strided view for each position in the window that becomes one value."""
     places = itertools.product(*map(range, factors))
     return [values[tuple(map(slice, at, values.shape, factors))] for at in places]
 

@@ -1,6 +1,6 @@
-"""The file that is in a destination from the first write to the last, and who holds it.
+"""The marker: a file that is in a destination for as long as a conversion is unfinished.
 
-It says what is being made, or that the old contents are still being erased, and names one run.
+It says what is being made, or that the old contents are still being erased, and which run holds it.
 """
 
 import contextlib

@@ -18,7 +18,7 @@ MASK, PACKING = "_FillValue", {"scale_factor", "add_offset"}
 
 
 def to_v3(source: ArrayMetadata, attributes: Document, warn: Warn) -> None:
-    """Sets the attribute. In v2 a fill value hides it."""
+    """Sets `_FillValue` to what xarray masks in v2: the fill value, or else that attribute."""
     if source.document.get("fill_value") is not None:
         attributes.pop(MASK, None)
         mask: Values | None = source.fill
@@ -47,7 +47,7 @@ def to_v2(source: ArrayMetadata, attributes: Document) -> Values | None:
 
 
 def gap_of(array: ArrayMetadata) -> float | None:
-    """The number that stands for no value. Zero, as a mere default of Zarr v2, is none."""
+    """The number that stands for no value. A v2 fill value of zero is only a default."""
     attributes = array.document.get("attributes") or {}
     mask = _parsed(attributes.get(MASK), array.dtype)
     is_variable = array.zarr_format == 2 and "_ARRAY_DIMENSIONS" in attributes
@@ -70,13 +70,13 @@ def normalize(attributes: Document, dtype: DType) -> None:
 
 
 def _is_idle(mask: Values, attributes: Document) -> bool:
-    """NaN masks nothing, but having a mask decides the type that scaled values get."""
+    """Whether a mask has no effect. NaN has none, except on the type that scaled values get."""
     scaled = mask.dtype.kind == "f" and attributes.keys() & PACKING
     return mask.dtype.kind in "fcMm" and bool(np.isnan(mask)) and not scaled
 
 
 def _spelled(mask: Values) -> Any:
-    """As xarray reads it in v3; None if it reads none for this type."""
+    """The attribute as xarray reads it in v3, or None if xarray has none for this type."""
     kind = mask.dtype.kind
     if kind == "c":
         return [_spelled(mask.real), _spelled(mask.imag)]

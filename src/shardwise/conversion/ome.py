@@ -39,7 +39,7 @@ def _paths(parents: object, field: str) -> list[str]:
 
 
 def _loose_fields(attributes: Document, name: str) -> Document:
-    """Those of 0.4, known by their form and place, since anyone may have an attribute "plate"."""
+    """The OME-Zarr 0.4 fields, known by form and place, as any group may have a "plate"."""
     image = bool(_paths(attributes.get("multiscales"), "datasets"))
     found = {
         **dict.fromkeys(("multiscales", "omero", "image-label"), image),
@@ -113,7 +113,7 @@ def level_axes(fields: Document) -> dict[str, list[Any]]:
 
 
 def upgrade(attributes: Document, name: str, shape_at: ShapeAt, warn: Warn) -> Document:
-    """`name` is that of the group's folder."""
+    """Moves 0.4 fields under "ome", and mends them. `name` is that of the group's folder."""
     fields = copy.deepcopy(_loose_fields(attributes, name))
     if not fields:
         return attributes

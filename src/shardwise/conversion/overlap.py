@@ -62,7 +62,7 @@ def _resolved(path: Path) -> Path:
 
 
 def _links(top: Path) -> Iterator[Path]:
-    """Those that a listing follows, at any depth."""
+    """The symbolic links that a listing follows, at any depth."""
     waiting, seen = [top] * top.is_dir(), {top}
     while waiting:
         with os.scandir(waiting.pop()) as entries:
@@ -108,7 +108,7 @@ async def probe(store: StoreFolder) -> AsyncIterator[str]:
 
 
 async def check_before_erasing(source: StoreFolder, target: StoreFolder) -> None:
-    """Look for what the names do not tell: one store under two addresses."""
+    """Raise if source and destination overlap under two addresses, as probe files show."""
     if _place_of(source) and folder_of(target):
         return
     if container := source.features.container:  # no file of ours can show up inside a zip
@@ -142,6 +142,6 @@ async def _shows(store: StoreFolder, key: str, content: bytes) -> bool:
 
 
 def _tails(path: str) -> list[str]:
-    """From the whole path to the empty one."""
+    """Each suffix of a path, from the whole path to the empty one."""
     parts = path.split("/") if path else []
     return ["/".join(parts[first:]) for first in range(len(parts) + 1)]

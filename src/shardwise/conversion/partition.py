@@ -29,6 +29,7 @@ class Portion(NamedTuple):
     chunks: Ints
     """The new chunks, in the order of writing."""
     sources: Ints
+    """The stored source chunks that they are made from."""
 
 
 class Region(NamedTuple):
@@ -67,7 +68,7 @@ class Partition:
         portion = copies * self._per_portion * chunk_bytes
         portions = -(-target.cells // self._per_portion)
         self.ahead = max(1, min(portions, 2 * CORES + 4 * remote, 2 * room // portion))
-        """Portions of one region in the making."""
+        """How many portions of one region are made at once."""
         self.held = self.ahead * portion
         """The bytes of those portions."""
         reading = 2 * source.codec.nbytes * self.rechunks

@@ -130,7 +130,7 @@ class ConversionPlan:
         return self.source if self._plain else below(self.source, path)
 
     def _check_axis_names(self) -> None:
-        """A name that no array has is a slip, which would cost a whole conversion."""
+        """A name that no array has is probably a typo, which would waste a whole conversion."""
         wishes = [it for it in (self._wishes.chunk, self._wishes.shard) if isinstance(it, dict)]
         known = {
             name
@@ -269,7 +269,7 @@ class ConversionPlan:
         return found
 
     def metadata_files(self, path: str) -> dict[str, Document]:
-        """By name, in the order of writing."""
+        """A node's metadata files by name, in the order of writing."""
         files = documents.stored_files(self.nodes[path])
         if self._wishes.write_v2 and path in self._survey.consolidated:
             listed = consolidated.to_zmetadata(within(self.nodes, path) | {"": self.nodes[path]})

@@ -26,7 +26,7 @@ class Level(NamedTuple):
     path: str
     shape: Shape
     factors: Shape
-    """By which it is smaller than the level before."""
+    """For each axis, how many times smaller it is than the level before."""
 
 
 def image_around(shape: Shape, names: list[Any] | None) -> tuple[Document, list[int]]:

@@ -44,6 +44,7 @@ class Stages:
                 self._direct.append(planned)
         legs_of_detours = (leg for _, *both in self._detours for leg in both)
         self.legs = [*self._direct, *legs_of_detours, *self._levels]
+        """Every copy that is made. A detour is two: to its temporary array, and from it."""
         self.from_source = [*self._direct, *(there for _, there, _ in self._detours)]
         self.detoured = [whole for whole, _, _ in self._detours]
 
@@ -108,19 +109,20 @@ class Stages:
         return {path for path, _ in (*self._plan.damage, *self._outcome.damage)}
 
     def _hold_back(self, level: PlannedArray) -> None:
-        """What an earlier run made of a level that is now in doubt is in doubt too."""
+        """Fails a level whose base is damaged, and distrusts what an earlier run wrote of it."""
         problem = f"{level.route.target.store.url}: is made from a level that is not complete"
         self._outcome.damage.append((level.route.path, problem))
         if self._state == "begun":
             self._doubt(level)
 
     def _doubt(self, planned: PlannedArray) -> None:
+        """Marks all of an array's objects for removal, so that resuming makes them again."""
         target = planned.route.target
         keys = (target.metadata.key(tuple(at)) for at in planned.objects.tolist())
         self._outcome.suspects += [target.store.folder + key for key in keys]
 
     async def _compare(self, planned: PlannedArray) -> None:
-        """With the source itself, since the temporary array may be an earlier run's."""
+        """Compares with the source itself, since the temporary array may be an earlier run's."""
         route, chunks = planned
         made = planned.new_chunks if await _has_begun(route.target.store) else chunks[:0]
         try:
@@ -131,7 +133,10 @@ class Stages:
             self._outcome.damage.append((route.path, str(error)))
 
     async def _finished(self, planned: PlannedArray) -> Ints:
-        """The objects that need not be written. Those that the source has no chunks for go."""
+        """The objects that need not be written.
+
+        One that the source has no chunks for is deleted, or in a complete destination named.
+        """
         route, chunks = planned
         store, metadata = route.target.store, route.target.metadata
         if self._state not in ("begun", "complete") or not await _has_begun(store):
@@ -178,7 +183,7 @@ async def _has_begun(store: StoreFolder) -> bool:
 
 
 async def _if_begun(planned: PlannedArray) -> PlannedArray:
-    """With no chunks if it reads an array of ours that turned out to hold only its fill value."""
+    """Drops the chunks if they are to be read from an array of ours that has stored nothing."""
     if await _has_begun(planned.route.source.store):
         return planned
     return planned._replace(chunks=planned.chunks[:0])

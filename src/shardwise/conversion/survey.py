@@ -49,14 +49,14 @@ def is_leftover(key: str) -> bool:
 
 
 async def check_attributes(store: StoreFolder, node: Document, listed_size: int) -> None:
-    """Raises if a node has none only because a .zattrs of that size could not be had."""
+    """Raises if a node lacks attributes only because its listed .zattrs could not be read."""
     lacks = node["zarr_format"] == 2 and not node.get("attributes")
     if lacks and listed_size > len("{}\n") and (await read_file(store, ".zattrs")).document != {}:
         raise vanished(store.locate(".zattrs"))
 
 
 def sort_out(store: StoreFolder, keys: list[str]) -> tuple[list[str], list[str]]:
-    """Of listed files: those that can be copied, and what is wrong with the others."""
+    """Returns the listed files that can be copied, and what is wrong with the others."""
     files, problems = [], []
     for key in keys:
         folder, name = posixpath.split(key)
@@ -77,13 +77,13 @@ class Survey:
     store: StoreFolder
     nodes: Nodes = field(default_factory=dict)
     files: list[str] = field(default_factory=list)
-    """Those beside the nodes, such as OME-XML."""
+    """Files that belong to no array and are not Zarr metadata, such as OME-XML."""
     consolidated: dict[str, Nodes] = field(default_factory=dict)
     """For each group that has such metadata, what it says."""
     problems: list[str] = field(default_factory=list)
     """What is there or should be, but is left out."""
     missing: dict[str, str] = field(default_factory=dict)
-    """By path, those problems that are nodes which are named but not there."""
+    """For each node that the metadata names but that is not there, its entry in `problems`."""
     _named: set[str] = field(default_factory=set)
     """Paths at which the metadata promises a node."""
     _reported: set[str] = field(default_factory=set)
@@ -113,7 +113,7 @@ class Survey:
         return self
 
     def _add(self, path: str, found: Found) -> bool:
-        """Whether it is a group."""
+        """Records a node, and returns whether it is a group."""
         self.nodes[path] = found.document
         if found.nodes:
             self.consolidated[path] = found.nodes

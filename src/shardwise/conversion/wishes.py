@@ -27,7 +27,7 @@ class Wishes(NamedTuple):
     write_v2: bool
     levels: int | str | None = None
     labels: bool | None = None
-    """None rather than False, as a marker that does not have it reads."""
+    """True or None, never False, so that it matches an older marker that lacks the field."""
 
     @classmethod
     def parse(

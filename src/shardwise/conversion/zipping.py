@@ -44,7 +44,7 @@ async def pack(folder: StoreFolder, file: StoreFolder, ome_version: object) -> N
 
 
 class _Zip:
-    """The body of a write, which a retry can take again."""
+    """The body of a write, which a retry can iterate again."""
 
     memory = 2 * COPY_MEMORY
 
@@ -69,7 +69,7 @@ class _Zip:
         yield directory + self._end(at, len(directory))
 
     async def _look(self, entry: Entry) -> tuple[Entry, int, list[Buffer]]:
-        """Its checksum, and if it is small, its bytes."""
+        """A member's checksum, and if it is small, its bytes."""
         crc, size, held = 0, 0, []
         async for piece in (await self._folder.read(entry.key)).stream():
             crc, size = crc32(piece, crc), size + len(piece)
@@ -79,7 +79,7 @@ class _Zip:
         return entry, crc, held
 
     def _headers(self, entry: Entry, crc: int, at: int) -> tuple[bytes, bytes]:
-        """The member's own, and its record in the central directory."""
+        """A member's local header, and its record in the central directory."""
         name, sizes = entry.key.encode(), [entry.size] * 2
 
         def fields(numbers: list[int]) -> tuple[bytes, bytes]:
@@ -94,7 +94,7 @@ class _Zip:
         return b"".join([b"PK\3\4", *fields(sizes)]), record
 
     def _end(self, start: int, size: int) -> bytes:
-        """In ZIP64's form however small the file is, and then in the old one."""
+        """The end records: ZIP64's, however small the file is, and then the classic one."""
         counts = [len(self._entries)] * 2
         wide = b"PK\6\6", 44, _UNIX | _VERSION, _VERSION, 0, 0, *counts, size, start
         old = *(min(n, 0xFFFF) for n in counts), _narrow(size), _narrow(start), len(self._comment)

@@ -64,7 +64,7 @@ class Trial:
 
 
 class Conclusions(NamedTuple):
-    """What the traffic layer made of some reads of its own."""
+    """The traffic layer's estimates of the link after a few reads, and the settings it derives."""
 
     latency: float
     rate: float | None

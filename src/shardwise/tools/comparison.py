@@ -172,7 +172,10 @@ def _essence(document: Document) -> object:
 def _excuse(
     mine: dict[str, str], theirs: dict[str, str], new: ArrayMetadata, old: ArrayMetadata, path: str
 ) -> None:
-    """Takes out of two arrays' facts what a conversion adds, and undoes what it would mend."""
+    """Adjusts two arrays' facts, so that what a conversion adds does not count as a difference.
+
+    The copy's own dimension names count, and not the mended ones that its facts hold.
+    """
     if (names := names_of(new)) and names != names_of(old):
         mine[NAMES] = _text(names)
     if NAMES not in theirs:

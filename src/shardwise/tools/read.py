@@ -18,7 +18,7 @@ MOST_IN_MEMORY = 64 << 20  # bytes
 
 
 def _saved_type(array: Array) -> np.dtype[Any]:
-    """NumPy's format has no word for low precision."""
+    """The .npy format has no low-precision types, so those are widened."""
     return widened(np.empty(0, array.dtype)).dtype
 
 
