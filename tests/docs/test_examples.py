@@ -2,24 +2,34 @@
 
 Every S3 bucket is a folder of the loopback server. A block that names any other host must have
 an HTML comment, such as `<!-- not run: needs a host -->`, before it, and is then only compiled.
+
+A walk-through runs with its shell blocks too, and must print the lines of its `text` blocks.
 """
 
 import ast
+import contextlib
 import json
 import os
 import re
+import shlex
+import signal
+import socket
 import subprocess
 import sys
+import tempfile
 import textwrap
 from pathlib import Path
 
 import pytest
 
+from tests.service.conftest import tool
 from tests.support.objects import S3
 from tests.support.server import ACCESS_KEY, SECRET_KEY
 
 ROOT = Path(__file__).parents[2]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+WALKTHROUGHS = ROOT / "docs/walkthroughs.md"
+PAGES = [ROOT / "README.md", *sorted({*ROOT.glob("docs/*.md")} - {WALKTHROUGHS})]
+_, *SECTIONS = WALKTHROUGHS.read_text("utf-8").split("\n## ")
 
 BLOCK = re.compile(r"(<!--[^\n]*-->\s*)?^ *```(?:python|py)\n(.*?)^ *```", re.DOTALL | re.MULTILINE)
 ELSEWHERE = re.compile(r"\b(?!s3:|file:|memory:)\w+://|endpoint|profile|localhost|127\.0\.0\.1")
@@ -82,3 +92,52 @@ def test_a_wrong_example_is_caught(tmp_path, server):
     assert examples(f"<!-- not run -->\n{remote}", "page") == []
     with pytest.raises(AssertionError, match="mark this block"):
         examples(remote, "page")
+
+
+def walk_through(text, folder):
+    """Runs the blocks as one shell script, with a free port in place of 8000."""
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = str(free.getsockname()[1])
+    script, expected = [], []
+    for language, block in re.findall(r"^```(\w+)\n(.*?)^```", text, re.DOTALL | re.MULTILINE):
+        assert "://" not in block.replace("http://127.0.0.1:8000", ""), "it must need no other host"
+        if language == "text":
+            expected += block.splitlines()
+        elif language == "python":
+            script.append(f"python -c {shlex.quote(block)}")
+        else:
+            script.append(block.replace("127.0.0.1:8000", f"127.0.0.1:{port}"))
+    path = os.pathsep.join([os.path.dirname(sys.executable), os.environ["PATH"]])
+    settings = {"PATH": path, "SHARDWISE_HOST": "127.0.0.1", "SHARDWISE_PORT": port}
+    # A file, since a server that a failed script leaves behind would hold a pipe open.
+    with tempfile.TemporaryFile("w+", encoding="utf-8") as output:
+        shell = subprocess.Popen(
+            ["bash", "-e", "-o", "pipefail", "-c", "\n".join(script)],
+            cwd=folder,
+            env=os.environ | settings,
+            stdout=output,
+            stderr=output,
+            start_new_session=True,
+        )
+        try:
+            shell.wait(120)
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(shell.pid, signal.SIGKILL)
+        output.seek(0)
+        printed = output.read()
+    assert shell.returncode == 0, printed
+    assert [line for line in printed.splitlines() if line in expected] == expected, printed
+
+
+@pytest.mark.parametrize("text", SECTIONS, ids=lambda text: text.partition("\n")[0])
+def test_walkthroughs_run(text, tmp_path):
+    if "curl" in text:
+        tool("curl")
+    walk_through(text, tmp_path)
+
+
+@pytest.mark.parametrize("commands", ["echo 2", "false; echo 1"])
+def test_a_wrong_walkthrough_is_caught(commands, tmp_path):
+    with pytest.raises(AssertionError):
+        walk_through(f"```sh\n{commands}\n```\n\n```text\n1\n```\n", tmp_path)
