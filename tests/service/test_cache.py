@@ -8,6 +8,12 @@ import numpy as np
 import pytest
 import zarr
 
+import shardwise
+from shardwise.concurrency import runtime
+from shardwise.engine.options import Options
+from shardwise.nodes.finding import find
+from shardwise.service.datasets.nodes import OpenNodes
+from shardwise.traffic.folder import resolve
 from tests.service.conftest import STEADY
 from tests.service.running import Running, s3_environment, until
 
@@ -156,3 +162,78 @@ def test_a_cache_folder_serves_other_processes_and_may_be_damaged(stored, tmp_pa
     with serve(stored, flag) as service:
         read_all_ways(service)
         assert fetched(stored.take_log()) >= 1.9 * len(DATA)
+
+
+@pytest.mark.parametrize("where", ["disk", "s3"])
+def test_a_converted_zip_is_served_by_every_route_and_may_be_replaced(server, tmp_path, where):
+    archive, token = tmp_path / "image.ozx", {"Authorization": "Bearer sesame"}
+
+    def store(values):
+        plain = tmp_path / "plain"
+        zarr.create_array(plain, data=values, chunks=(16, 16), overwrite=True)
+        shardwise.convert(plain, archive, levels="auto", overwrite=True)
+        server.put("data/image.ozx", archive.read_bytes())
+
+    def check(service, values):
+        prefix = service.get("/share/image", **token).json()["prefix"]
+        for route in "raw", "flat":
+            image = zarr.open_group(f"{service.url}{prefix}/{route}/image", mode="r")
+            assert sorted(image) == ["0", "1", "2"]
+            np.testing.assert_array_equal(image["0"][:], values)
+            assert service.get(f"/{route}/image/0/c/9/9", **token).status == 404
+        assert service.get(f"{prefix}/slice/image/0?format=raw").body == values.tobytes()
+        assert service.get(f"{prefix}/catalog/image").json()["members"] == ["0", "1", "2"]
+
+    store(values := np.frombuffer(DATA[:4096], "u1").reshape(64, 64))
+    url = archive if where == "disk" else f"{server.s3()[0]}/image.ozx"
+    env = s3_environment(server.address) | {"SHARDWISE_TOKEN": "sesame"}
+    with Running(f"image={url}", f"--cache-dir={tmp_path / 'cache'}", env=env) as service:
+        until(lambda: service.get("/readyz").status == 200)
+        check(service, values)
+        check(service, values)
+        store(~values)
+        check(service, ~values)
+
+
+@pytest.mark.parametrize("shards", [None, (4, 4)])
+@pytest.mark.parametrize("ways", [("", "a"), ("a", "")], ids=["group-first", "array-first"])
+def test_new_metadata_is_noticed_in_a_file_not_asked_for_before(server, tmp_path, ways, shards):
+    values = np.arange(16, dtype="u1").reshape(4, 4)
+    server.put("data/zarr.json", b"{}")
+    with serve(server, "--max-age=600") as service:
+        for path, chunks in zip(ways, [(2, 4), (4, 2)]):
+            layout = {"chunks": chunks, "shards": shards, "compressors": None}
+            zarr.create_array(tmp_path, name="a", data=values, overwrite=True, **layout)
+            server.load(tmp_path, "data")
+            node = zarr.open(f"{service.url}/flat/data/{path}", mode="r", zarr_format=3)
+            assert (node if path else node["a"])[:].tolist() == values.tolist()
+
+
+def test_unchanged_metadata_leaves_the_cache_trusted(server, tmp_path):
+    zarr.create_array(tmp_path, name="a", data=np.arange(4), chunks=(2,), shards=(4,))
+    server.load(tmp_path, "data")
+    with serve(server, "--max-age=600") as service:
+        assert service.get("/flat/data/a/c/0").status == 200
+        server.take_log()
+        for key in ["a/zarr.json", "zarr.json", "a/c/0"] * 2:
+            assert service.get(f"/flat/data/{key}").status == 200
+        assert not [request for request in server.take_log() if "/c/" in request.key]
+
+
+def test_metadata_that_was_under_way_during_a_change_is_not_kept(server, tmp_path, monkeypatch):
+    def store(chunks):
+        zarr.create_array(tmp_path, shape=(4,), dtype="u1", chunks=chunks, overwrite=True)
+        server.load(tmp_path, "data")
+
+    async def overtaken(folder):
+        found = await find(folder)
+        monkeypatch.undo()
+        store((4,))
+        nodes.distrust()
+        return found
+
+    store((2,))
+    nodes = OpenNodes(resolve(*server.s3()), Options.checked(writable=False, max_age=600))
+    monkeypatch.setattr("shardwise.service.datasets.nodes.find", overtaken)
+    loaded = [runtime.current().block(nodes.load(""))[1] for _ in range(2)]
+    assert [array.metadata.chunks for array in loaded] == [(2,), (4,)]

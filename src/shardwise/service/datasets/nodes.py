@@ -49,29 +49,30 @@ class OpenNodes:
         return await self._load(path)
 
     async def _load(self, path: str) -> tuple[Found | None, StoredArray | None]:
-        """An array whose metadata is unchanged keeps its indexes."""
+        """Asks the store. An array whose metadata is unchanged keeps its indexes."""
         asked_at, store = time.monotonic(), self.folder(path)
+        table = self._known  # if `distrust` replaces it meanwhile, this answer is not kept
         found = await find(store)
-        known, array = self._known.pop(path, None), None
+        known, array = table.pop(path, None), None
         if found is None:
             return None, None
         if found.document["node_type"] == "array":
             array = known.array if known and _same(known.found.document, found.document) else None
             with naming(store.locate(own_file(found.document))):
                 array = array or StoredArray(store, ArrayMetadata(found.document), self._options)
-        self._known[path] = _Known(found, array, asked_at)
-        if len(self._known) > MOST_NODES:
-            del self._known[next(iter(self._known))]
+        table[path] = _Known(found, array, asked_at)
+        if len(table) > MOST_NODES:
+            del table[next(iter(table))]
         return found, array
 
-    def note(self, path: str, document: Document) -> None:
-        """A client was shown this metadata, so its chunks must not follow older one."""
+    def differs(self, path: str, document: Document) -> bool:
+        """Whether an array is open at that path with other metadata than this."""
         known = self._known.get(path)
-        if known and known.array and not _same(known.found.document, document):
-            del self._known[path]
+        return bool(known and known.array and not _same(known.found.document, document))
 
     def distrust(self) -> None:
-        self._known.clear()
+        """Forget every node, and those that are being loaded."""
+        self._known = {}
 
     async def _recent(self, path: str) -> StoredArray | None:
         """Requests share one look at the metadata, which is renewed before they have to wait."""
