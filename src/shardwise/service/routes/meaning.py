@@ -54,8 +54,8 @@ class Meaning:
         return gaps
 
     def numbers(self, values: Array) -> Array:
-        """In a type that a browser has, with NaN for a gap. Complex ones give their magnitude."""
-        values = dtypes.widened(values)
+        """In C order and a browser's type, with NaN for a gap and a magnitude for a complex one."""
+        values = dtypes.widened(values).ravel()
         gaps = self._is_gap(values)
         with np.errstate(all="ignore"):
             if self._kind in "bc":
@@ -75,8 +75,10 @@ class Meaning:
         """In C order, with None for a gap."""
         values = dtypes.widened(values).ravel()
         gaps = self._is_gap(values)
-        if self._kind in "iuf" and (self._is_scaled or self._is_unsigned):
+        if self._kind in "iuf" and self._is_scaled:
             values = self.numbers(values)
+        elif self._is_unsigned:
+            values = values.astype(f"u{values.itemsize}")
         if self._kind in "fMm":
             gaps |= np.isnan(values)
         return [None if gap else self._text(value) for value, gap in zip(values, gaps)]
