@@ -68,6 +68,23 @@ def test_a_link_opens_coordinates_only_if_that_is_chosen(browser, page, guarded,
             expect(guest.locator("output")).to_have_text(label)
 
 
+def test_a_late_answer_does_not_widen_a_link(page, guarded, tmp_path):
+    group, viewer, held = zarr.open_group(tmp_path / "d"), Viewer(page, None), []
+    group.create_array("t", data=VALUES, dimension_names=["depth", "y", "x"])
+    group.create_array("depth", data=np.arange(8))
+    page.goto(f"{guarded.url}/#rings/t")
+    viewer["token"].fill("sesame")
+    viewer["token"].press("Enter")
+    viewer["share"].click()
+    page.route(re.compile(r"/share/rings\?"), lambda route: held.append(route))
+    viewer["whole"].check()
+    with page.expect_response(re.compile("/share/rings/t")):
+        viewer["whole"].uncheck()
+    held[0].fulfill(json={"prefix": "/s/1.1.abc"})
+    page.wait_for_timeout(500)
+    assert re.search(r"s=\d+\.2\.", viewer["link"].input_value())
+
+
 def test_from_another_origin_with_the_browsers_own_preflight(tmp_path, page, guarded):
     with Running(tmp_path) as other:
         page.goto(f"{other.url}/healthz")

@@ -10,7 +10,7 @@ import { access, describe, prefixFor } from "./service.js";
 import { Tree, join, members } from "./tree.js";
 
 const GRANT = /^\d+\.(\d+)\.[0-9a-f]+$/, MOST_LINKS = 2000;
-let showing = new AbortController(), tree, choices;
+let showing = new AbortController(), sharing, tree, choices;
 
 /** A link within the page, which keeps the grant of a shared one. */
 const within = path => linkTo(path, new URLSearchParams(access.prefix ? { s: access.prefix.slice(3) } : {}));
@@ -89,9 +89,13 @@ async function refresh() {
 }
 
 async function share() {
+  // The link for an earlier choice may open more than this one, so it must neither stay nor come late.
+  sharing?.abort();
+  $("link").value = "";
+  const signal = AbortSignal.any([showing.signal, (sharing = new AbortController()).signal]);
   try {
     const query = new URLSearchParams(choices.query), path = $("whole").checked ? parentOf(choices.path) : choices.path;
-    const prefix = await prefixFor(path, $("expires").value, showing.signal);
+    const prefix = await prefixFor(path, $("expires").value, signal);
     if (prefix) query.set("s", prefix.slice(3));
     $("link").value = new URL(linkTo(choices.path, query), location).href;
     [$("sharing").hidden, $("lasting").hidden] = [false, !prefix || Boolean(access.prefix)];
