@@ -121,3 +121,12 @@ def test_mistakes_get_one_line(tmp_path, monkeypatch, arguments, token, message)
     assert done.returncode
     assert message in done.stderr
     assert done.stderr.count("\n") == 1
+
+
+def test_an_error_does_not_name_the_zip_that_holds_a_data_set(tmp_path):
+    (tmp_path / "private.zip").write_bytes(b"no zip file" * 9)
+    with Running(f"d={tmp_path}/private.zip/0") as service:
+        answer = service.get("/raw/d/zarr.json")
+    assert answer.status == 502
+    assert "private" not in answer.json()["error"]
+    assert "is no zip file" in answer.json()["error"]

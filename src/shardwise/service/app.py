@@ -171,13 +171,21 @@ class Service:
         if isinstance(error, TimeoutError):
             return HTTPError(504, "the store did not answer in time"), "timed out"
         if isinstance(error, CorruptDataError | MetadataError):
-            message = str(error)
-            for mount in sorted(self._mounts.values(), key=lambda mount: -len(mount.store.url)):
-                message = message.replace(mount.store.url.removesuffix("/"), mount.name)
-            return HTTPError(502, message), str(error)
+            return HTTPError(502, self._without_urls(str(error))), str(error)
         if isinstance(error, ShardwiseError):
             return HTTPError(502, "the store failed; the service's log has the cause"), str(error)
         return HTTPError(500, "internal error"), "".join(traceback.format_exception(error))
+
+    def _without_urls(self, message: str) -> str:
+        """A data set's name stands for its URL, and for that of a zip file that it lies in."""
+        names = {}
+        for name, mount in self._mounts.items():
+            names[mount.store.url.removesuffix("/")] = name
+            if container := mount.store.features.container:
+                names.setdefault(container[0].locate(container[1]), name)
+        for url in sorted(names, key=len, reverse=True):
+            message = message.replace(url, names[url])
+        return message
 
     def publish(self) -> None:
         stats = {name: mount.store.stats for name, mount in self._mounts.items()}
