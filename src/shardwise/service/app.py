@@ -27,7 +27,8 @@ from shardwise.service.settings import Settings
 from shardwise.traffic.folder import StoreFolder
 
 HUNG_UP = 499  # as in nginx's logs; never sent
-PROBES, FILES = ("/healthz", "/readyz"), ("raw", "flat")
+PROBES = ("/healthz", "/readyz")
+KEY_ROUTES = ("raw", "flat")  # where a trailing slash asks for a listing
 
 
 class Service:
@@ -118,10 +119,10 @@ class Service:
         if (mount := self._mounts.get(name)) is None:
             raise HTTPError(404, "no data set has that name")
         exchange.data_set = name
-        return self._routes[route](exchange, mount, key if route in FILES else key.rstrip("/"))
+        return self._routes[route](exchange, mount, key if route in KEY_ROUTES else key.rstrip("/"))
 
     def _share(self, exchange: Exchange, mount: Mount, path: str) -> SmallResponse:
-        """Without a token, the plain routes are open to all already."""
+        """Without a token the prefix is empty, since the routes are open to all."""
         if {*(query := exchange.request.query)} - {"expires"}:
             raise HTTPError(400, "the only parameter is expires")
         seconds, signer = links.seconds_from(query.get("expires")), self._access.links

@@ -10,7 +10,7 @@ from shardwise.store.blocking import Handle
 from shardwise.store.contract import Entry
 from shardwise.store.local import LocalStore, OpenFile
 
-_KERNEL_TELLS = os.path.isdir("/proc/self/fd")
+_HAS_PROC_FD = os.path.isdir("/proc/self/fd")
 
 
 class ConfinedStore(LocalStore):
@@ -32,7 +32,7 @@ class ConfinedStore(LocalStore):
                 raise _leads_outside()
             return None
         # Asking where the open file is leaves no moment in which a link could be swapped.
-        if _KERNEL_TELLS:
+        if _HAS_PROC_FD:
             place = os.readlink(f"/proc/self/fd/{cast(OpenFile, handle).descriptor}")
         else:
             place = os.path.realpath(self._root + key)

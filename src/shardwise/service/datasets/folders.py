@@ -17,7 +17,7 @@ MOST_CONSOLIDATED = 500  # folders below a group
 
 
 async def names_in(folder: StoreFolder, most: int = MOST_NAMES) -> list[str]:
-    """A subfolder's ends in a slash. It stops at one more than `most`."""
+    """A subfolder's name ends in a slash. A result longer than `most` is incomplete."""
     names: list[str] = []
     listing: Any = folder.list(recursive=False)
     async with contextlib.aclosing(listing):
@@ -30,7 +30,7 @@ async def names_in(folder: StoreFolder, most: int = MOST_NAMES) -> list[str]:
 
 
 async def nodes_below(nodes: OpenNodes, group: str, zarr_format: int) -> Nodes | None:
-    """All of them; or None if they are too many, or any cannot be had."""
+    """Every node below a group; or None if there are too many, or one cannot be read."""
     found: Nodes = {}
     groups, room = [""], MOST_CONSOLIDATED
 

@@ -11,7 +11,7 @@ from shardwise.service.protocol.exchange import Exchange, HTTPError
 READING = 256 << 20  # bytes, for requests and decoding
 # Small answers have memory of their own, so that they never wait for large ones.
 SMALL, FOR_SMALL, FOR_LARGE = 8 << 20, 64 << 20, 256 << 20
-CLIENT_SHARE, DATA_SET_SHARE = 1 / 2, 3 / 4  # of either
+CLIENT_SHARE, DATA_SET_SHARE = 1 / 2, 3 / 4  # of each of the two pools
 LOOK_EVERY = 0.5  # seconds
 
 
@@ -20,7 +20,7 @@ def overloaded() -> HTTPError:
 
 
 def drop_slowest(exchanges: Iterable[Exchange], patience: float) -> bool:
-    """Hang up on the client that is furthest from done, if it needs longer than that."""
+    """Hang up on the client that is furthest from done, if it needs over `patience` seconds."""
     slowest = max(exchanges, key=Exchange.seconds_left, default=None)
     if slowest is None or slowest.seconds_left() <= patience:
         return False
@@ -40,12 +40,15 @@ class Memory:
         self._shares = weakref.WeakValueDictionary[Hashable, _Pool]()
 
     def has_room(self, size: int) -> bool:
-        """While half is free, which is left to those who have no other way."""
+        """For an answer that could be streamed instead. Half is left to those that cannot."""
         pool = self._pools[size > SMALL]
         return pool.used + size <= pool.capacity / 2
 
     def _pools_for(self, exchange: Exchange, size: int) -> list[_Pool]:
-        """Requests that wait for a slow store are not dropped, so they must leave room."""
+        """The client's share, the data set's share, and the whole pool.
+
+        Requests that wait for a slow store are never dropped, so the shares leave room for others.
+        """
         whole = self._pools[size > SMALL]
         shares = {
             (whole, exchange.data_set, exchange.client): CLIENT_SHARE,

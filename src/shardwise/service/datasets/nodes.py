@@ -15,7 +15,7 @@ from shardwise.service.protocol.exchange import HTTPError
 from shardwise.traffic.folder import StoreFolder
 
 MOST_NODES = 128
-MOST_LOOKS = 12  # for the array of one key
+MOST_LOOKS = 12  # folders that are tried, to find the array that a key belongs to
 TRUSTED_FOR = 2.0  # seconds
 
 _CHUNK_KEY_PART = re.compile(r"(?:c|[0-9]+)(?:\.[0-9]+)*")
@@ -43,7 +43,7 @@ class OpenNodes:
         return store
 
     async def load(self, path: str) -> tuple[Found | None, StoredArray | None]:
-        """What is stored there, or was within `max_age`."""
+        """The node at that path, as it was at most `max_age` ago, and its array if it is one."""
         if (known := self._known.get(path)) and time.monotonic() - known.asked_at < self._max_age:
             return known.found, known.array
         return await self._load(path)

@@ -32,12 +32,16 @@ WHOLE: Spec = 0, None
 
 
 class _Seen(NamedTuple):
+    """What the store said of an object, and when it was asked."""
+
     info: ObjectInfo | None
     """None if there was no such object."""
     asked: float
 
 
 class Kept(NamedTuple):
+    """A cached range of one version of an object."""
+
     info: ObjectInfo
     start: int
     data: Buffer
@@ -64,7 +68,7 @@ class CachedObjects:
         self._distrusted_at = -math.inf
 
     def _seen(self, key: str, since: float) -> _Seen | None:
-        """What is known of an object, if that is good enough for a request that came then."""
+        """What the store last said of an object, if a request that began at `since` may use it."""
         seen: _Seen | None = self._budget.indexes.get((self, key))
         oldest = max(since - self._max_age, min(since, self._distrusted_at))
         return seen if seen and seen.asked > oldest else None
@@ -82,7 +86,7 @@ class CachedObjects:
         self._distrusted_at = max(self._distrusted_at, math.nextafter(before, -math.inf))
 
     def forget(self, key: str) -> None:
-        """Once it has turned out to be at another version than was trusted."""
+        """Call this when the object turns out to have another version than the trusted one."""
         self._budget.indexes.drop((self, key))
 
     def _in_memory(self, key: str, spec: Spec) -> Kept | None:
@@ -91,7 +95,7 @@ class CachedObjects:
         return kept
 
     def at_hand(self, key: str, spec: Spec) -> Kept | None:
-        """If it needs no waiting at all."""
+        """The range, if it is in memory and `max_age` lets it be sent without asking."""
         seen = self._max_age and self._seen(key, time.monotonic())
         if seen and (kept := self._in_memory(key, spec)) and kept.info == seen.info:
             self._counts.checks_saved += 1
@@ -110,7 +114,7 @@ class CachedObjects:
 
     async def _check(self, key: str) -> _Seen:
         await asyncio.sleep(WINDOW)
-        del self._checks[key]  # who comes from now on needs a later answer
+        del self._checks[key]  # a request that comes from now on needs a later answer
         asked, info = time.monotonic(), None
         with contextlib.suppress(NotFoundError):
             info = await self._store.head(key)

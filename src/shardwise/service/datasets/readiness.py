@@ -10,7 +10,7 @@ from shardwise.traffic.folder import StoreFolder
 
 
 async def check_holds_something(store: StoreFolder) -> None:
-    """Raises unless it does, or the store answers and there is no way to tell."""
+    """Raises if the store is empty or fails. One that answers but cannot be listed passes."""
     denial = None
     for name in "zarr.json", ".zgroup", ".zarray", ".zmetadata":
         try:
@@ -18,7 +18,7 @@ async def check_holds_something(store: StoreFolder) -> None:
                 return (await store.read(name, 0, 1)).close()
         except ExplainedDenialError:
             raise
-        except AccessDeniedError as error:  # to a role that may not list, an absent key is so
+        except AccessDeniedError as error:  # a role that may not list gets this for an absent key
             denial = error
     try:
         names = await names_in(store, 0)

@@ -51,7 +51,8 @@ class Metrics:
         self._row[_IN_FLIGHT] = in_flight
         cells = itertools.product(_UPSTREAM, self._mounts)
         for at, (field, mount) in enumerate(cells, _IN_FLIGHT + 1):
-            self._row[at] = getattr(stats[mount], field) + (field != "limit") * self._before[at]
+            earlier = 0 if field == "limit" else self._before[at]  # only counters add up
+            self._row[at] = earlier + getattr(stats[mount], field)
 
     def render(self) -> str:
         totals, lines = self._table.sum(axis=0), list[str]()

@@ -27,7 +27,7 @@ export class Choices {
     }
   }
 
-  /** Null unless there are just so many. */
+  /** The numbers under that name, or null unless there are exactly `count`. */
   numbers(name, count) {
     const found = this.query.get(name)?.split(",").map(parseFloat);
     return found?.length === count && found.every(Number.isFinite) ? found : null;

@@ -9,7 +9,7 @@ const MAPS = {
   "blue-red": [[24, 70, 160], [130, 176, 216], [246, 246, 246], [232, 140, 110], [160, 20, 36]],
 };
 
-const MASK_VALUES = 15;
+const MASK_VALUES = 15; // uint8 with no value above this is taken for a mask
 
 function table(name) {
   const stops = MAPS[name], colors = new Uint8ClampedArray(256 * 4).fill(255);
@@ -20,7 +20,7 @@ function table(name) {
   return colors;
 }
 
-/** With the digits that tell apart a range's colors. */
+/** A number as text, with just enough digits to tell apart the colors of this range. */
 function brief(number, [low, high]) {
   if (Number.isInteger(number) && Math.abs(number) < 1e7) return String(number);
   const count = clamp(4 + Math.ceil(Math.log10(Math.abs(number) / (high - low))), 4, 17), short = Number(number.toPrecision(count));
@@ -100,7 +100,7 @@ export class ColorBar {
     this.fit(extent, true);
   }
 
-  /** To the least and the greatest value, for good if those are all and they differ. */
+  /** Fits the range to the least and greatest value. It stays so if `isFinal` and they differ. */
   fit(extent, isFinal) {
     if (!extent) return;
     const [low, high] = extent, { dtype, attributes } = this.full;

@@ -18,7 +18,7 @@ export const clamp = (number, least, most) => Math.min(Math.max(number, least), 
 
 export const product = numbers => numbers.reduce((one, other) => one * other, 1);
 
-/** With the digits that a float32 needs, if that is what it was, and no more. */
+/** A number as text. One that came from a float32 gets no more digits than that type needs. */
 export function digits(number) {
   if (Math.fround(number) !== number || !Number.isFinite(number)) return String(number);
   for (let count = Number.isSafeInteger(number) ? 17 : 1; ; count++) {

@@ -15,7 +15,7 @@ export class Loader {
     signal.addEventListener("abort", () => this.want([]));
   }
 
-  /** With its values, if they have come. */
+  /** The tile with its values, if they have come. */
   get(tile) {
     return this.#kept.get(tile.key);
   }
@@ -24,7 +24,7 @@ export class Loader {
     return this.#running.size > 0;
   }
 
-  /** Gives up all others, so that dragging a slider builds no queue. */
+  /** Cancels the requests for all other tiles, so that dragging a slider builds no queue. */
   want(tiles) {
     [this.#wanted, this.error] = [tiles, null];
     const keys = new Set(tiles.map(tile => tile.key));

@@ -51,7 +51,7 @@ async function show(signal) {
   document.title = path ? `${path} · shardwise` : "shardwise";
   const [found] = await Promise.allSettled([node ?? describe(path, signal), tree.reveal(path, signal)]);
   if (found.reason) throw found.reason;
-  tree.show(node = found.value);
+  tree.open(node = found.value);
   const model = await modelOf(node, query, signal), selected = await showDetails(node, model, signal);
   signal.throwIfAborted();
   choices = new Choices(path, query, signal);

@@ -9,7 +9,7 @@ const CHANNELS = /^(c|ch|channels?|bands?|rgba?|colou?rs?|samples?)$/i;
 const list = value => Array.isArray(value) ? value : value ? [value] : [];
 export const parentOf = path => path.slice(0, Math.max(0, path.lastIndexOf("/")));
 
-/** Of a group that is an OME-Zarr image, of any version. */
+/** The levels, axes and channels of an OME-Zarr image of any version; null for another node. */
 export function imageOf(node) {
   const fields = node?.attributes.ome ?? node?.attributes, [image] = list(fields?.multiscales);
   const levels = list(image?.datasets).filter(level => typeof level?.path === "string").map(level => ({
@@ -52,7 +52,7 @@ export async function modelOf(node, query, signal) {
   return { full, levels, axes, ...planeOf(full, axes, Boolean(image), query.get("rgb") !== "0") };
 }
 
-/** Scales tell it exactly, unless they do not fit the shapes. */
+/** How much a level is shrunk along an axis: by the scales, or by the shapes if those disagree. */
 function factor(full, level, axis) {
   const byShape = full.shape[axis] / level.shape[axis] || 1, byScale = level.scale?.[axis] / full.scale?.[axis];
   return Math.abs(full.shape[axis] / byScale - level.shape[axis]) < 1 && byShape !== 1 ? byScale : byShape;

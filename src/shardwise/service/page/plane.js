@@ -90,7 +90,7 @@ export class PlaneView {
     dispatchEvent(new Event("hashchange"));
   }
 
-  /** Whether its size has changed. One that is hidden keeps its size. */
+  /** Fits the canvas to its box, unless it is hidden, and tells whether its size has changed. */
   #resize() {
     const { canvas } = this, [width, height] = [canvas.clientWidth, canvas.clientHeight].map(side => Math.round(side * devicePixelRatio));
     return width && height && (width !== canvas.width || height !== canvas.height) && Object.assign(canvas, { width, height });
@@ -174,7 +174,7 @@ export class PlaneView {
     context.resetTransform();
   }
 
-  /** Always the value of the full size. Where the picture is coarser, the service is asked. */
+  /** Shows the value under the pointer, always from the full size. Where the picture is coarser, the service is asked. */
   async #point(event) {
     this.#pointing.abort();
     this.#pointedAt = event;

@@ -81,7 +81,7 @@ export function showSeries(host, model, choices, selected, signal) {
     ...full.has_numbers ? [element("div", { className: "stage" }, canvas)] : [],
     element("div", { className: "row" }, caption, busy, pointer),
     ...sliders(model, [last], indexes, choices, load),
-    ...axis.length > ROWS ? [slider({ ...axis, name: "List from" }, indexes[last], turn, { step: ROWS })] : [],
+    ...axis.length > ROWS ? [slider({ ...axis, name: "List from" }, indexes[last], turn, ROWS)] : [],
     table,
   );
   const observer = new ResizeObserver(draw);

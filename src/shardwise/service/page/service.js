@@ -38,13 +38,13 @@ export async function describe(path, signal) {
 
 const values = (path, select) => `${url("catalog", path)}?select=${select}`;
 
-/** Scaled, with NaN for a gap. */
+/** A selection as a typed array: scaled, with NaN for a gap. */
 export async function numbers(path, select, signal) {
   const response = await get(values(path, select), signal);
   return new ARRAYS[response.headers.get("X-Dtype").slice(1)](await response.arrayBuffer());
 }
 
-/** With every digit, dates as dates, and null for a gap. */
+/** A selection as strings: with every digit, dates as dates, and null for a gap. */
 export async function texts(path, select, signal) {
   return (await get(`${values(path, select)}&text`, signal)).json();
 }

@@ -9,9 +9,9 @@ export function indexesOf({ axes }, choices) {
   return (choices.numbers("at", axes.length) ?? usual).map((at, axis) => clamp(Math.floor(at), 0, axes[axis].length - 1));
 }
 
-export function slider(axis, value, change, { most = axis.length - 1, step = 1 } = {}) {
+export function slider(axis, value, change, step = 1) {
   const output = element("output", {}, labelOf(axis, value));
-  const input = element("input", { type: "range", max: most, step, value, ariaLabel: axis.name });
+  const input = element("input", { type: "range", max: axis.length - 1, step, value, ariaLabel: axis.name });
   input.oninput = () => {
     output.value = labelOf(axis, input.valueAsNumber);
     change(input.valueAsNumber);

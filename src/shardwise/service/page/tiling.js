@@ -15,7 +15,7 @@ export class Tiling {
 
   /** The coarsest level with enough detail, for so many values of the full size to a pixel. */
   #grid(density) {
-    const along = (values => this.plane.map(axis => values[axis]));
+    const along = values => this.plane.map(axis => values[axis]);
     const fits = level => along(level.factors).every((factor, side) => factor <= Math.max(1, density[side]) * 1.5);
     const level = this.model.levels.findLast(fits) ?? this.model.full;
     const factors = along(level.factors), shape = along(level.shape), chunk = along(level.decoded_together);
@@ -65,7 +65,7 @@ export class Tiling {
     return { ...part, share: Math.max(part.work / grid.budget, tiles / MOST_TILES) };
   }
 
-  /** Those in sight, from the middle outwards, as far as the budget goes. */
+  /** The tiles in sight, from the middle outwards, as far as the budget goes. */
   tiles(indexes, sight) {
     const grid = this.#grid(sight.density), { spans, shape } = grid, [starts, stops] = this.#bounds(grid, sight);
     const middle = spans.map((span, side) => (starts[side] + stops[side]) / 2 / span);

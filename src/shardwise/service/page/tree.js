@@ -27,7 +27,7 @@ export class Tree {
     const list = element("ul", { hidden: true }), link = element("a", { href: this.linkTo(path) }, name);
     const onclick = async () => {
       try {
-        if (list.hidden) this.#open(await describe(path));
+        if (list.hidden) this.open(await describe(path));
         else this.#fold(path, false);
       } catch (error) {
         report(new Error(`${path}: ${error.message}`));
@@ -44,7 +44,7 @@ export class Tree {
     if (item) [item.list.hidden, item.button.ariaExpanded] = [!open, String(open)];
   }
 
-  #open(node) {
+  open(node) {
     const item = items.get(node.path), list = node.path ? item?.list : $("tree"), names = members(node);
     if (list && list.dataset.names !== JSON.stringify(names)) {
       list.dataset.names = JSON.stringify(names);
@@ -60,13 +60,9 @@ export class Tree {
     const parts = path.split("/"), above = parts.map((_, depth) => parts.slice(0, depth).join("/"));
     const asked = above.filter(it => it.length >= this.top.length && it !== path)
       .map(it => known(it) ?? describe(it, signal));
-    for (const { value } of await Promise.allSettled(asked)) if (value) this.#open(value);
+    for (const { value } of await Promise.allSettled(asked)) if (value) this.open(value);
     signal.throwIfAborted();
     for (const [other, { link }] of items) link.ariaCurrent = other === path ? "page" : null;
     items.get(path)?.link.scrollIntoView({ block: "nearest" });
-  }
-
-  show(node) {
-    this.#open(node);
   }
 }

@@ -35,7 +35,7 @@ class HTTPError(Exception):
 
 class Exchange:
     deadline: asyncio.Timeout
-    """Of an answer that has to wait."""
+    """Set only for an answer that has to wait."""
     begun: web.StreamResponse | None = None
     """Set once it is too late for an error status."""
     data_set = ""
@@ -55,13 +55,13 @@ class Exchange:
 
     @property
     def takes_gzip(self) -> bool:
-        """Not with a range, which is of the bytes as they are stored."""
+        """False for a range request, since a range counts the uncompressed bytes."""
         headers = self.request.headers
         is_plain = not (self.head or "Range" in headers)
         return is_plain and bool(_GZIP.search(headers.get("Accept-Encoding", "")))
 
     def seconds_left(self) -> float:
-        """Until the client will have taken its answer. It is 0 unless it is what we wait for."""
+        """How long the client will need to take its answer; 0 unless we are waiting for it."""
         now, transport = time.monotonic(), self.request.transport
         if not (self.begun is not None and self.waits_for_client and transport):
             return 0.0

@@ -8,13 +8,13 @@ import time
 
 from shardwise.service.protocol.exchange import HTTPError
 
-USUAL_SECONDS, MOST_SECONDS = 24 * 3600, 366 * 24 * 3600
+DEFAULT_SECONDS, MOST_SECONDS = 24 * 3600, 366 * 24 * 3600
 _GRANT = re.compile(r"([0-9]{1,12})\.([0-9]{1,2})\.([0-9a-f]{32})")
 _ANYWHERE = re.compile(r"(?<=^/s/)[^/?]+|[0-9]{10}(\.|%2[Ee])[0-9]{1,2}(\.|%2[Ee])[0-9a-f]{32}")
 
 
 def hidden(address: str) -> str:
-    """For the log. A prefix may also have been put in the wrong place."""
+    """The address without its signed prefix, even a misplaced one, for the log."""
     return _ANYWHERE.sub("-", address)
 
 
@@ -32,7 +32,7 @@ class Links:
         return f"/s/{until}.{len(parts)}.{self._signature(until, parts)}"
 
     def check(self, grant: str, name: str, key: str) -> None:
-        """It names only how many parts its path has, which the request must then begin with."""
+        """A grant holds the depth of its path, so that much of the request's must be signed."""
         match = _GRANT.fullmatch(grant)
         parts = _parts(name, key)[: int(match[2])] if match else []
         fits = match and match[2] == str(len(parts))
@@ -48,7 +48,7 @@ def _parts(name: str, key: str) -> list[str]:
 
 def seconds_from(text: str | None) -> int:
     if text is None:
-        return USUAL_SECONDS
+        return DEFAULT_SECONDS
     if not (re.fullmatch("[0-9]{1,9}", text := text.strip()) and 1 <= int(text) <= MOST_SECONDS):
         raise HTTPError(400, f"expires is the seconds from now, between 1 and {MOST_SECONDS}")
     return int(text)

@@ -34,7 +34,7 @@ class Calendar(NamedTuple):
 
     @classmethod
     def of(cls, units: str, name: object) -> "Calendar | None":
-        """None unless we know both."""
+        """None if the units or the calendar's name are not known."""
         name, match = str(name or "standard").lower(), _UNITS.fullmatch(units.strip().lower())
         if not match or match[1] not in _SECONDS:
             return None

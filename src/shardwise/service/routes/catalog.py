@@ -25,7 +25,7 @@ async def answer(largest: int, exchange: Exchange, mount: Mount, path: str) -> R
     found, array = await mount.nodes.load(path)
     document = found.document if found else {}
     attributes = document.get("attributes") or {}
-    told: dict[str, Any] = {
+    body: dict[str, Any] = {
         "kind": document.get("node_type", "folder"),
         "zarr_format": document.get("zarr_format"),
         # A browser's parser refuses the bare NaN that Python's writers leave.
@@ -34,10 +34,10 @@ async def answer(largest: int, exchange: Exchange, mount: Mount, path: str) -> R
         "attributes_text": json.dumps(attributes, indent=2, ensure_ascii=False),
     }
     if array is None:
-        told |= await _members(mount, path, found)
+        body |= await _members(mount, path, found)
     else:
-        told |= _about(array.metadata)
-    return await send_bytes(exchange, json.dumps(told).encode(), JSON)
+        body |= _about(array.metadata)
+    return await send_bytes(exchange, json.dumps(body).encode(), JSON)
 
 
 def _about(metadata: ArrayMetadata) -> dict[str, Any]:

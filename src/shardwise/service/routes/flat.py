@@ -22,7 +22,7 @@ from shardwise.service.routes import raw
 from shardwise.service.routes.gathering import Gatherer
 from shardwise.store.blocking import BufferHandle
 
-CONSOLIDATING = 2.0  # seconds that a group's metadata may wait for that of its members
+CONSOLIDATING_SECONDS = 2.0  # how long a group's metadata may wait for that of its members
 
 
 def flatten(document: Document) -> Document:
@@ -61,7 +61,8 @@ def _at_hand(exchange: Exchange, mount: Mount, key: str) -> SmallResponse | None
     if chunk is None or (data := array.encoded_at_hand(chunk)) is None or len(data) > PIECE:
         return None
     _check_length(array, chunk, len(data))
-    # The digest would take a fifth of the answer's time. Python works out a hash only once.
+    # The digest would take a fifth of the answer's time, so it is kept under the bytes' hash,
+    # which Python works out only once.
     kept, name = runtime.current().budget.chunks, (mount, key, hash(data))
     if (version := kept.get(name)) is None:
         kept.put(name, version := version_of(data), len(key))
@@ -104,7 +105,7 @@ async def _chunk(gatherer: Gatherer, exchange: Exchange, mount: Mount, key: str)
 
 
 def _check_length(array: StoredArray, chunk: Position, length: int) -> None:
-    """All that can be told without decoding. A lenient client would show such bytes as values."""
+    """The one check that needs no decoding. A lenient client would show such bytes as values."""
     chain = array.metadata.codec.chain
     if not length or (chain.exact and length != chain.encoded_size):
         raise array.damaged(chunk, f"it cannot have {length} bytes")
@@ -145,11 +146,11 @@ async def _zmetadata(exchange: Exchange, mount: Mount, path: str) -> Response:
 
 
 async def _nodes_below(mount: Mount, path: str, zarr_format: int) -> Nodes | None:
-    """Without them, a client lists the group instead."""
+    """None if the walk fails or takes too long; the client then lists the group itself."""
 
     async def walk() -> Nodes | None:
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(CONSOLIDATING):
+            async with asyncio.timeout(CONSOLIDATING_SECONDS):
                 return await nodes_below(mount.nodes, path, zarr_format)
         return None
 

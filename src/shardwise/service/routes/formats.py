@@ -11,11 +11,11 @@ from typing import Any
 import numpy as np
 
 from shardwise.format.dtypes import Array, DType, is_low_precision, kind_of, widened
-from shardwise.service.protocol.content import BINARY
+from shardwise.service.protocol.content import BINARY, JSON
 from shardwise.service.protocol.exchange import HTTPError
 from shardwise.store.contract import Buffer
 
-MEDIA_TYPES = {"npy": BINARY, "raw": BINARY, "json": "application/json", "png": "image/png"}
+MEDIA_TYPES = {"npy": BINARY, "raw": BINARY, "json": JSON, "png": "image/png"}
 MOST_VALUES = {"json": 1 << 20, "png": 1 << 24}
 _SCRATCH = {"json": 128, "png": 12}  # bytes for each value while it is encoded
 

@@ -17,7 +17,7 @@ _CHUNK_OF_V3 = re.compile(r"(^|/)c([./][0-9]+)+$")
 
 
 def may_be_folder(exchange: Exchange, key: str) -> bool:
-    """Of a key that is no object. fsspec asks for a folder without its slash."""
+    """Whether a key that is no object is worth listing. fsspec leaves out a folder's slash."""
     is_file = _CHUNK_OF_V3.search(key) or key.endswith(METADATA_NAMES)
     return not is_file and "Range" not in exchange.request.headers
 
@@ -43,14 +43,16 @@ async def answer(exchange: Exchange, mount: Mount, path: str) -> Response:
     if len(names) > MOST_NAMES:
         raise HTTPError(400, f"the folder holds more than the {MOST_NAMES:,} names that are listed")
     own = exchange.request.rel_url.raw_path.rpartition("/")[2]
-    lines = ["<!doctype html>", *[f'<base href="./{html.escape(own)}/">'] * bool(own)]
+    lines = ["<!doctype html>"]
+    if own:  # asked for without its slash, so links would lead to the folder above
+        lines.append(f'<base href="./{html.escape(own)}/">')
     lines += [f'<a href="{_link(name)}">{html.escape(name)}</a><br>' for name in sorted(names)]
     page = "\n".join(lines).encode(errors="replace")
     return await send_bytes(exchange, page, "text/html; charset=utf-8", _HEADERS)
 
 
 async def _named_in_metadata(mount: Mount, path: str) -> list[str]:
-    """To a client, a group that is not found to have members has none."""
+    """For a store that cannot be listed. A client would take a 404 for an empty group."""
     is_numbered = posixpath.basename(path).isdecimal()
     found = None if is_numbered else (await mount.nodes.load(path))[0]
     if not found or found.document["node_type"] != "group":

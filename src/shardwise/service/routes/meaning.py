@@ -13,7 +13,7 @@ from shardwise.format.metadata import ArrayMetadata
 from shardwise.service.routes.calendars import Calendar
 
 LONGEST_TEXT = 500
-NO_MEASURE = 1e19  # a fill value this large, such as 1e20, marks a gap
+HUGE_FILL = 1e19  # a fill value this large, such as 1e20, marks a gap
 
 
 class Meaning:
@@ -34,7 +34,7 @@ class Meaning:
             fill = dtypes.widened(metadata.fill).item()
             # In Zarr v2, xarray keeps its mask in the fill value. But 0 is every writer's default.
             is_mask = metadata.zarr_format == 2 and self.names and (fill or self._is_scaled)
-            if is_mask or (kind == "f" and abs(fill) >= NO_MEASURE):
+            if is_mask or (kind == "f" and abs(fill) >= HUGE_FILL):
                 self._gaps.append(fill)
         units = attributes.get("units", attributes.get("unit"))
         self.units = units if isinstance(units, str) else None
@@ -93,7 +93,7 @@ class Meaning:
 
 
 def _numbers(value: object) -> list[int | float]:
-    """Of an attribute. xarray spells a float of Zarr v3 as its eight bytes in base64."""
+    """The numbers in an attribute. xarray spells a v3 float as its eight bytes in base64."""
     if isinstance(value, list):
         return [number for item in value[:8] for number in _numbers(item)]
     if isinstance(value, str):

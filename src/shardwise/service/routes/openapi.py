@@ -3,8 +3,8 @@
 from importlib.metadata import version
 from typing import Any
 
-from shardwise.service.protocol.content import BINARY
-from shardwise.service.protocol.links import USUAL_SECONDS
+from shardwise.service.protocol.content import BINARY, JSON
+from shardwise.service.protocol.links import DEFAULT_SECONDS
 from shardwise.service.routes.formats import MEDIA_TYPES
 
 _CONDITIONS = ("Range", "If-Match", "If-None-Match", "If-Range")
@@ -39,7 +39,7 @@ def _route(
 ) -> dict[str, Any]:
     responses = {"200": {"description": summary, "content": {kind: {} for kind in kinds}}}
     for status, text in ((others or {}) | ({} if public else {"401": "No valid token"})).items():
-        error = {"content": {"application/json": {"schema": _ERROR}}} if status >= "400" else {}
+        error = {"content": {JSON: {"schema": _ERROR}}} if status >= "400" else {}
         responses[status] = {"description": text, **error}
     operation: dict[str, Any] = {"summary": summary, "responses": responses}
     if public:
@@ -48,7 +48,7 @@ def _route(
 
 
 def describe() -> dict[str, Any]:
-    json, objects = ["application/json"], _CONDITIONAL | _FAILURES
+    json, objects = [JSON], _CONDITIONAL | _FAILURES
     name = _parameter("path", "name", "Of a data set")
     key, path = (_parameter("path", word, "May hold slashes") for word in ("key", "path"))
     conditions = [_parameter("header", header, "As in RFC 9110") for header in _CONDITIONS]
@@ -60,7 +60,7 @@ def describe() -> dict[str, Any]:
         *conditions,
     ]
     expires = _parameter(
-        "query", "expires", "Seconds from now", type="integer", default=USUAL_SECONDS
+        "query", "expires", "Seconds from now", type="integer", default=DEFAULT_SECONDS
     )
     bad = {"400": "A bad path or time", "404": "No data set has that name"}
     formats = [*dict.fromkeys(MEDIA_TYPES.values())]

@@ -26,4 +26,4 @@ def answer(exchange: Exchange, path: str) -> SmallResponse:
     exchange.ignore_range()
     version = hashlib.sha256(data).hexdigest()[:32]
     plan = ResponsePlan(exchange, len(data), version, f"{kind}; charset=utf-8")
-    return exchange.reply(plan.status, plan.headers | _HEADERS, data * (plan.status == 200))
+    return exchange.reply(plan.status, plan.headers | _HEADERS, data if plan.status == 200 else b"")

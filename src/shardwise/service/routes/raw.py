@@ -50,6 +50,7 @@ def answer(exchange: Exchange, mount: Mount, key: str) -> Answer:
 
 
 def _at_hand(exchange: Exchange, mount: Mount, key: str, kind: str) -> SmallResponse | None:
+    """A small answer straight from the cache, with no task and no request."""
     specs = exchange.asked().specs
     if specs is not None and (len(specs) != 1 or "If-Range" in exchange.request.headers):
         return None
@@ -79,7 +80,7 @@ async def _compressed(exchange: Exchange, mount: Mount, key: str) -> Response:
 
 async def _object_or_folder(exchange: Exchange, mount: Mount, key: str, kind: str) -> Response:
     try:
-        return await _from_afar(exchange, mount, key, kind)
+        return await _from_remote(exchange, mount, key, kind)
     except NotFoundError:
         if exchange.begun is not None or not listing.may_be_folder(exchange, key):
             raise
@@ -99,7 +100,7 @@ async def _from_disk(exchange: Exchange, mount: Mount, key: str, kind: str) -> R
         return await send_handle(exchange, handle, kind)
 
 
-async def _from_afar(exchange: Exchange, mount: Mount, key: str, kind: str) -> Response:
+async def _from_remote(exchange: Exchange, mount: Mount, key: str, kind: str) -> Response:
     for _ in range(PINNED_ATTEMPTS):
         try:
             return await _attempt(exchange, mount, key, kind)
@@ -138,7 +139,7 @@ async def _attempt(exchange: Exchange, mount: Mount, key: str, kind: str) -> Res
         else:
             got = reply.start, min(stop or BEYOND, reply.info.size)
             fits = (plan.ranges or [(0, reply.info.size)]) == [got]
-        if fits and isinstance(reply, HeldReply):
+        if fits and isinstance(reply, HeldReply):  # all in memory, unlike a stream
             async with mount.memory.hold(exchange, len(range(reply.info.size or 0)[start:stop])):
                 return await plan.send(lambda _: _pieces(reply))
         if fits:
