@@ -248,6 +248,8 @@ class AppenderHandle:
         await asyncio.wait([self._checks, *row.encoding])
         for task in self._checks, *row.encoding:
             task.result()
+        if row.shards.continues:  # after a cancelled flush, their first frames may be on their way
+            await self._until(lambda: self._rows[0] is row)
         await self._claim.check()
         self._array.store.check_still_there()
         try:

@@ -48,7 +48,7 @@ class ShardRow:
         self, source: Source, writer: ObjectWriter, budget: Budget, continues: bool
     ) -> None:
         self._source, self._writer, self._budget = source, writer, budget
-        self._continues, self._metadata = continues, source.objects.metadata
+        self.continues, self._metadata = continues, source.objects.metadata
         self._channel, self._tiling = source.objects.store.channel, Tiling(self._metadata)
         self._chunks = defaultdict[Position, HeldChunks](HeldChunks)
         self._unencoded = defaultdict[Position, list[Block]](list)
@@ -108,7 +108,7 @@ class ShardRow:
             part, chunks = Part(position, self._unencoded[position]), self._chunks[position]
             attempt: Callable[[], Awaitable[None]]
             with self._source.objects.naming(position):
-                if self._continues:
+                if self.continues:
                     attempt = functools.partial(self._writer.update, part, chunks, claim.renew)
                 else:
                     attempt = _NewObject(self._source, self._writer, part, chunks, claim).attempt
