@@ -119,8 +119,9 @@ class AppenderHandle:
         if self._begun:
             return
         await self._array.flush()
-        await self._claim.begin()
-        self._array.use_shape(self._claim.shape)
+        async with self._array.metadata_lock():
+            await self._claim.begin()
+            self._array.use_shape(self._claim.shape)
         self._shown, self._end = self._claim.shape, self._claim.shape[self._axis]
         self._stored = await self._array.stored.without_end(self._axis)
         self._checks, self._begun = self._start(self._check_store()), True
@@ -268,10 +269,11 @@ class AppenderHandle:
         while done := [*itertools.takewhile(lambda row: row.stored, self._rows)]:
             shape = [*self._claim.shape]
             shape[self._axis] = done[-1].stop
-            await self._claim.grow(tuple(shape))
+            async with self._array.metadata_lock():
+                await self._claim.grow(tuple(shape))
+                self._show_growth()
             for _ in done:
                 self._rows.popleft()
-            self._show_growth()
             self._progress.set()
             await tell_ancestors(self._array.store, self._array.metadata.zarr_format)
         self._growing = False

@@ -201,7 +201,7 @@ class ArrayHandle(NodeHandle):
 
     async def refresh(self) -> None:
         await self.flush()
-        async with self._turn():
+        async with self.metadata_lock():
             found = await find(self.store)
             if found is None or found.document["node_type"] != "array":
                 raise NotFoundError(f"{self.store.url}: there is no array there any more")
@@ -217,7 +217,7 @@ class ArrayHandle(NodeHandle):
             sides = zip(stored, self.metadata.shape, new)
             return stored if any(now > max(seen, wish) for now, seen, wish in sides) else [*new]
 
-        async with self._turn():
+        async with self.metadata_lock():
             stored = None
             while stored != [*new]:  # again, if an append came between
                 self.use_shape((await stored_shape(self.store, self.document)).shape)
@@ -255,7 +255,7 @@ class ArrayHandle(NodeHandle):
                     await resizing.erase(*place_in(shape))
                 await claim.give_back()
 
-        async with self._turn():
+        async with self.metadata_lock():
             claim, began_writing = AppendClaim(self.store, self.document), False
             try:
                 grown, place = place_in(shape := await claim.make(grow))

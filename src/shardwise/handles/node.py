@@ -36,16 +36,16 @@ class NodeHandle:
 
     async def change_attributes(self, change: Callable[[Document], Document]) -> None:
         self.check_writable()
-        async with self._turn():
+        async with self.metadata_lock():
             stored = await change_field(
                 self.store, self.document, "attributes", lambda old: change(old or {})
             )
             self.document = self.document | {"attributes": stored}
 
-    def _turn(self) -> asyncio.Lock:
-        """Without it, the change that was stored first could be the last that we hear of."""
-        turns = runtime.current().shared("metadata", WeakKeyDictionary[NodeHandle, asyncio.Lock])
-        return turns.setdefault(self, asyncio.Lock())
+    def metadata_lock(self) -> asyncio.Lock:
+        """Held from a request to the use of its reply, so that an old one never replaces a new."""
+        locks = runtime.current().shared("metadata", WeakKeyDictionary[NodeHandle, asyncio.Lock])
+        return locks.setdefault(self, asyncio.Lock())
 
     def check_writable(self) -> None:
         if not self.options.writable:
