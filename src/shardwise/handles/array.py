@@ -4,6 +4,7 @@ import contextlib
 import dataclasses
 import functools
 import itertools
+import threading
 from collections.abc import Coroutine, Generator, Iterable, Sequence
 from typing import Any
 
@@ -65,7 +66,7 @@ class ArrayHandle(NodeHandle):
         super().__init__(store, document, options)
         self._use(document)
         self._rewrites = Rewrites()
-        self._start_here()
+        self._batch, self._current = self._new_state()
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ArrayHandle, (self.store, self.document, self.options)
@@ -78,10 +79,16 @@ class ArrayHandle(NodeHandle):
         if shape != self.metadata.shape:
             self._use(self.document | {"shape": list(shape)})
 
-    def _start_here(self) -> None:
-        """A forked child's copies are of no use: nobody there would store the batch."""
-        stored = self._stored_as(self.metadata, None)
-        self._batch, self._current = Batch(stored.budget), (self.metadata, stored)
+    def _new_state(self) -> tuple[Batch, tuple[ArrayMetadata, StoredArray]]:
+        stored = self._stored_as(metadata := self.metadata, None)
+        return Batch(stored.budget), (metadata, stored)
+
+    def _reset_after_fork(self) -> None:
+        """The parent's batch is dropped, since the parent stores it."""
+        state, here = self._new_state(), runtime.current()
+        with here.shared("handles after a fork", threading.Lock):
+            if self._current[1].runtime is not here:  # or another thread's batch would be lost
+                self._batch, self._current = state
 
     def _stored_as(
         self, metadata: ArrayMetadata, budget: Budget | None, options: Options | None = None
@@ -93,7 +100,7 @@ class ArrayHandle(NodeHandle):
     def stored(self) -> StoredArray:
         """For this process, and the present shape."""
         if self._current[1].runtime is not runtime.current():
-            self._start_here()
+            self._reset_after_fork()
         made_from, stored = self._current
         if made_from is not (metadata := self.metadata):
             self._current = metadata, (stored := self._stored_as(metadata, stored.budget))
@@ -102,7 +109,7 @@ class ArrayHandle(NodeHandle):
     @property
     def batch(self) -> Batch:
         if self._current[1].runtime is not runtime.current():
-            self._start_here()
+            self._reset_after_fork()
         return self._batch
 
     def select(self, index: Any, mode: Mode = "numpy") -> Selection:

@@ -1,0 +1,121 @@
+"""Calls on one open array that overlap, in an order that the store enforces."""
+
+import asyncio
+import threading
+
+import numpy as np
+import pytest
+
+from shardwise import aio
+from shardwise.handles import array as array_handle
+from tests.support.steady import no_hedging
+from tests.writing.helpers import counting, create, reopen
+from tests.writing.stores import Wrapped
+
+FRAMES = counting((40, 4))
+
+
+class Pausing(Wrapped):
+    """Can hold back one write before it is made, or one read before it is answered."""
+
+    _next = None
+
+    def pause_next(self, *request):
+        self._next, self.reached, self.go_on = request, threading.Event(), threading.Event()
+
+    async def _pause(self, *request):
+        if request == self._next:
+            self._next = None
+            self.reached.set()
+            await asyncio.to_thread(self.go_on.wait, 30)
+
+    async def read(self, key, *arguments, **named):
+        reply = await super().read(key, *arguments, **named)
+        await self._pause("read", key)
+        return reply
+
+    async def write(self, key, body, **conditions):
+        await self._pause("write", key)
+        return await super().write(key, body, **conditions)
+
+
+@pytest.fixture
+def store(tmp_path):
+    create(tmp_path / "a", shape=(0, 4))
+    with no_hedging():  # or a second request would pass the one that is paused
+        yield Pausing(str(tmp_path / "a"))
+
+
+async def start(call, store, *request):
+    """A task that has got as far as that request."""
+    store.pause_next(*request)
+    task = asyncio.create_task(call)
+    assert await asyncio.to_thread(store.reached.wait, 30)
+    return task
+
+
+async def test_frames_appended_after_a_cancelled_flush_are_kept(store):
+    array = await aio.open_array(store, "r+")
+    async with array.appender() as frames:
+        await frames.append(FRAMES[:2])
+        (await start(frames.flush(), store, "write", "c/0/0")).cancel()
+        await frames.append(FRAMES[2:4])
+        await asyncio.sleep(0.2)  # time for the shard's second half to overtake its first
+        store.go_on.set()
+    np.testing.assert_array_equal(await array.read(), FRAMES[:4])
+
+
+async def test_a_slow_refresh_does_not_hide_what_an_appender_has_flushed(store):
+    array = await aio.open_array(store, "r+")
+    async with array.appender() as frames:
+        await frames.flush()  # so that the appender reads nothing more by itself
+        refreshing = await start(array.refresh(), store, "read", "zarr.json")
+        await frames.append(FRAMES[:4])
+        await asyncio.wait([flushing := asyncio.create_task(frames.flush())], timeout=0.2)
+        store.go_on.set()
+        await asyncio.gather(refreshing, flushing)
+        assert array.shape == (4, 4)
+
+
+async def test_a_slow_appender_does_not_hide_an_append_as_it_begins(store):
+    array = await aio.open_array(store, "r+")
+    beginning = await start(array.appender().__aenter__(), store, "read", "zarr.json")
+    await asyncio.wait([appending := asyncio.create_task(array.append(FRAMES[:4]))], timeout=0.2)
+    store.go_on.set()
+    await asyncio.gather(beginning, appending)
+    assert array.shape == (4, 4)
+
+
+def test_a_thread_that_is_late_to_notice_a_fork_spares_an_open_batch(tmp_path, monkeypatch):
+    array, real = create(tmp_path), array_handle.Batch
+    late, go_on = threading.Event(), threading.Event()
+
+    def slow_at_first(budget):
+        if not late.is_set():
+            late.set()
+            assert go_on.wait(30)
+        return real(budget)
+
+    array._handle.stored.runtime = None  # another than this process's, as in a forked child
+    monkeypatch.setattr(array_handle, "Batch", slow_at_first)
+    (reader := threading.Thread(target=array.read)).start()
+    assert late.wait(30)
+    with array.batch():
+        array[0] = 7
+        go_on.set()
+        reader.join()
+    assert (reopen(tmp_path)[0] == 7).all()
+
+
+@pytest.mark.parametrize("cache", ["memory", "disk"])
+def test_a_reader_with_max_age_follows_an_appender_by_refreshing(server, tmp_path, cache):
+    array = create(server.s3(), shape=(0, 4))
+    options = {"cache_dir": tmp_path} if cache == "disk" else {"cache_bytes": "1MiB"}
+    reader = reopen(server.gcs(), "r", max_age=float("inf"), **options)
+    with array.appender() as frames:
+        for stop in range(3, 16, 3):  # so that most flushes leave a shard unfinished
+            frames.append(FRAMES[stop - 3 : stop])
+            frames.flush()
+            np.testing.assert_array_equal(reader[...], FRAMES[: stop - 3])
+            reader.refresh()
+            np.testing.assert_array_equal(reader[...], FRAMES[:stop])
