@@ -14,7 +14,7 @@ from zarr.storage import LocalStore, WrapperStore
 
 import shardwise
 from shardwise.api import dask_writes
-from tests.writing.helpers import counting
+from tests.writing.helpers import counting, create
 
 VALUES = np.arange(100).reshape(10, 10)
 
@@ -241,3 +241,22 @@ def test_a_dask_array_of_the_wrong_shape_changes_nothing(tmp_path, in_blocks):
     with pytest.raises(shardwise.errors.ReadOnlyError):
         shardwise.open_array(tmp_path)[...] = da.ones((10, 10))
     np.testing.assert_array_equal(array[...], VALUES)
+
+
+def test_with_max_age_a_handle_sees_what_other_processes_stored_for_it(server, in_blocks):
+    array = create(server.s3(), shape=VALUES.shape, data=VALUES, max_age=60, cache_bytes="1MiB")
+    np.testing.assert_array_equal(array[...], VALUES)
+    with dask.config.set(scheduler="processes", num_workers=1):
+        array[...] = da.from_array(-VALUES, 4)
+    np.testing.assert_array_equal(array[...], -VALUES)
+
+
+@pytest.mark.parametrize("scheduler", ["threads", "processes"], indirect=True)
+def test_assigning_in_a_batch_keeps_the_order_of_writes(scheduler, in_blocks, tmp_path):
+    array, expected = create(tmp_path, shape=VALUES.shape), VALUES.copy()
+    with array.batch():
+        array[...] = 7
+        array[1:] = da.from_array(VALUES[1:], 3)
+        array[5] = expected[5] = -1
+    expected[0] = 7
+    np.testing.assert_array_equal(zarr.open_array(tmp_path)[...], expected)

@@ -68,8 +68,11 @@ def store(source: Any, handle: ArrayHandle, selection: Selection, advance: Advan
     blocks = tuple(map(_aligned, source.chunks, picks, handle.metadata.object_shape))
     # Another process would write to its own memory, and nothing would arrive here.
     scheduler = "threads" if handle.store.features.process_local else None
-    with contextlib.closing(_Target(handle, picks, advance)) as target:
-        dask_array.store(source.rechunk(blocks), target, lock=False, scheduler=scheduler)
+    try:
+        with contextlib.closing(_Target(handle, picks, advance)) as target:
+            dask_array.store(source.rechunk(blocks), target, lock=False, scheduler=scheduler)
+    finally:
+        handle.stored.distrust()  # this process's caches know nothing of other processes' writes
 
 
 def _aligned(blocks: Shape, pick: range, shard: int) -> Shape:
