@@ -267,8 +267,6 @@ class ArrayHandle(NodeHandle):
             try:
                 grown, place = place_in(shape := await claim.make(grow))
                 block = None if claim.may_meet_appender else block  # a batch stores no empty object
-                if values.size and block:
-                    self.use_shape(shape)
                 if values.size and not (block and self.batch.add(block, place, values)):
                     began_writing = True
                     self._rewrites.note(await grown.write([(place, values)]))

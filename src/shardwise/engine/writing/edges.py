@@ -5,13 +5,13 @@ So we note the object's version, then see that the array has not grown, and then
 
 import contextlib
 import functools
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from shardwise.concurrency.sharing import SharedFetches
 from shardwise.engine.writing.object_writer import BUFFERED, Expected, ObjectWriter
-from shardwise.errors import ConflictError, MetadataError, NotFoundError, StoreError
-from shardwise.format.shard import Encoded
+from shardwise.engine.writing.shard_stream import ending_with
+from shardwise.errors import ConflictError, MetadataError, StoreError
 from shardwise.plan.blocks import Part
 from shardwise.plan.tiling import Position
 from shardwise.source.objects import Objects
@@ -62,11 +62,7 @@ class EdgeWriter:
         await self._channel.until_no_conflict(lambda: self._ask_and_swap(part, size, among))
 
     async def _ask_and_swap(self, part: Part, size: int, among: int) -> None:
-        key = self._objects.key(part.tile)
-        try:
-            expected = Expected(False, (await self._channel.head(key)).version)
-        except NotFoundError:
-            expected = Expected(absent=True)
+        key, expected = self._objects.key(part.tile), await self._writer.state(part.tile)
         stored = await self._look_now()
         if self._has_grown(part.tile, stored) or (stored.keeps_beyond and not expected.absent):
             await self._channel.require_swap(key)
@@ -101,14 +97,11 @@ class EdgeWriter:
         """Such an upload takes no condition, so the shape is checked last, and afterwards."""
         position, name = part.tile, self._objects.name(part.tile)
 
-        async def then_look() -> AsyncGenerator[Encoded, None]:
-            async with contextlib.aclosing(self._writer.batches(part)()) as encoded:
-                async for batch in encoded:
-                    yield batch
+        async def check() -> None:
             if self._has_grown(position, await self._look_now()):
                 raise ConflictError(f"{name}: the array grew during the upload")
 
-        await self._writer.replace(position, then_look, among)
+        await self._writer.replace(position, ending_with(self._writer.batches(part), check), among)
         if self._has_grown(position, await self._look_now()):
             raise StoreError(
                 f"{name}: was written, but the array grew as the upload ended; "

@@ -71,6 +71,13 @@ class ObjectWriter:
 
         return start
 
+    async def state(self, position: Position) -> Expected:
+        """Asks the store for the object's present state."""
+        try:
+            return Expected(False, (await self._channel.head(self._objects.key(position))).version)
+        except NotFoundError:
+            return Expected(absent=True)
+
     async def replace(self, position: Position, batches: Batches, among: int = 1) -> None:
         """Store an object made of these chunks, without reading it; with none, delete it."""
         if not await self.put(position, batches, self._metadata.object_bytes, among):

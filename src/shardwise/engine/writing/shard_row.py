@@ -5,21 +5,22 @@ writing. So we store only where there is nothing; or else note the object's vers
 rival, and then swap. An object without chunks is stored too, so that a late rival finds it taken.
 """
 
+import asyncio
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import AsyncGenerator, Awaitable, Callable
+from collections.abc import Awaitable, Callable
 from typing import Protocol
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget, Lease, Use
-from shardwise.concurrency.gate import Gate
 from shardwise.concurrency.tasks import each
 from shardwise.engine.writing.edges import LARGEST_QUICK_SWAP
 from shardwise.engine.writing.held_chunks import HeldChunks
 from shardwise.engine.writing.object_writer import ANY, Expected, ObjectWriter
+from shardwise.engine.writing.shard_stream import ending_with
 from shardwise.engine.writing.spool import Spool
-from shardwise.errors import ConflictError, NotFoundError, ShardwiseError
+from shardwise.errors import ConflictError, ShardwiseError
 from shardwise.format.dtypes import Array
 from shardwise.format.shard import Encoded
 from shardwise.plan.blocks import Block, Part
@@ -52,7 +53,7 @@ class ShardRow:
         self._channel, self._tiling = source.objects.store.channel, Tiling(self._metadata)
         self._chunks = defaultdict[Position, HeldChunks](HeldChunks)
         self._unencoded = defaultdict[Position, list[Block]](list)
-        self._leases, self._spooling = list[Lease](), Gate(1)
+        self._leases, self._spooling = list[Lease](), asyncio.Lock()
         self._in_memory = 0
         self.spool: Spool | None = None
 
@@ -77,14 +78,10 @@ class ShardRow:
                 self._chunks[position].add(edit.cells[batch], chunks, *await self._put_by(data))
             after_each()
 
-        parts = self._tiling.parts([(place, values)])[1]
-        edits = ((part.tile, self._writer.edit(part, None, self._keeps_empty)) for part in parts)
+        parts, keep_empty = self._tiling.parts([(place, values)])[1], not self._metadata.sharding
+        edits = ((part.tile, self._writer.edit(part, None, keep_empty)) for part in parts)
         items = ((at, edit, batch) for at, edit in edits for batch in edit.batches)
         await each(hold, items, lambda: self._writer.batches_ahead)
-
-    @property
-    def _keeps_empty(self) -> bool:
-        return not self._metadata.sharding
 
     async def _put_by(self, data: bytes) -> tuple[Handle, int]:
         fits = self._in_memory + len(data) <= self._budget.capacity * HELD_SHARE
@@ -93,13 +90,10 @@ class ShardRow:
             self._leases.append(lease)
             self._in_memory += len(data)
             return BufferHandle(data), 0
-        await self._spooling.acquire()
-        try:
+        async with self._spooling:
             spool = self.spool = self.spool or Spool("an appender")
             await runtime.current().work(spool.write_at, start := spool.size, [data])
             return spool, start
-        finally:
-            self._spooling.release()
 
     async def store(self, claim: Claim) -> None:
         positions = sorted({*self._chunks, *self._unencoded})
@@ -142,17 +136,14 @@ class _NewObject:
     async def attempt(self) -> None:
         in_parts = self._objects.ranged and self._size > LARGEST_QUICK_SWAP
         if in_parts and not self._channel.features.streams_conditional_writes:
+            # An upload in parts takes no condition, so the claim is checked as late as can be.
             await self._claim.renew()
-            await self._put(self._then_check, self._size, 2, ANY)
+            await self._put(ending_with(self._batches, self._claim.check), self._size, 2, ANY)
             return await self._check_afterwards()
         with contextlib.suppress(ConflictError):
             await self._put(self._batches, self._size, 1, Expected(absent=True))
             return
-        try:
-            stored = await self._channel.head(self._objects.key(self._part.tile))
-            expected = Expected(False, stored.version)
-        except NotFoundError:
-            expected = Expected(absent=True)
+        expected = await self._writer.state(self._part.tile)
         await self._claim.renew()
         await self._put(self._batches, self._size, 1, expected)
 
@@ -166,10 +157,3 @@ class _NewObject:
                 "appended to it may have to be written again",
             )
             raise
-
-    async def _then_check(self) -> AsyncGenerator[Encoded, None]:
-        """An upload in parts takes no condition, so the claim is checked as late as can be."""
-        async with contextlib.aclosing(self._batches()) as encoded:
-            async for batch in encoded:
-                yield batch
-        await self._claim.check()
