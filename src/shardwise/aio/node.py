@@ -19,7 +19,7 @@ async def call(coroutine: Coroutine[Any, Any, T]) -> T:
 class AsyncNode(NodeProperties[H]):
     @property
     def attrs(self) -> Mapping[str, Any]:
-        """As of opening, with this object's own changes."""
+        """As of opening or the last `refresh()`, with this object's own changes."""
         return MappingProxyType(copy.deepcopy(self._handle.attributes))
 
     async def update_attributes(self, attributes: Mapping[str, Any]) -> None:

@@ -24,7 +24,7 @@ from shardwise.plan.selection import Selection
 from shardwise.plan.values import broadcast
 from shardwise.traffic.folder import StoreFolder, is_zarrs, resolve
 
-_COMPUTED_AT_ONCE = 32 << 20  # bytes; fewer are written in one call, which is faster
+_COMPUTED_AT_ONCE = 32 << 20  # bytes; a smaller array is computed whole, which is faster
 
 Lazily = Callable[[ArrayHandle], Any]
 """Gives an array as a dask array."""
@@ -44,8 +44,8 @@ def large_dask_array(handle: ArrayHandle, selection: Selection, values: Any) -> 
 def assign(
     handle: ArrayHandle, selection: Selection, source: Any, progress: Progress, lazily: Lazily
 ) -> None:
-    """With the result that NumPy would give, even if `source` reads the array itself."""
-    with handle.refusing_by_name():
+    """Assigns as NumPy would, even if `source` reads the array itself."""
+    with handle.checking_a_write():
         broadcast(np.broadcast_to(False, source.shape), selection.shape)
     if 0 in selection.shape:
         return
@@ -85,7 +85,7 @@ def _aligned(blocks: Shape, pick: range, shard: int) -> Shape:
 
 
 class _Target:
-    """dask's threads run on after an error or Ctrl-C. Their writes must not."""
+    """What dask stores into. Its threads outlive an error or Ctrl-C, so `close` stops writes."""
 
     def __init__(self, handle: ArrayHandle, picks: list[range], advance: Advance = None) -> None:
         self._handle, self._picks, self._advance = handle, picks, advance
@@ -142,9 +142,7 @@ def _mentions(source: Any, store: StoreFolder) -> bool:
 
     try:
         Search(io.BytesIO()).dump(source.dask)
-    except (
-        Exception
-    ):  # a lock or an open file, say, each with its own error: the rest stays unknown
+    except Exception:  # a lock, say, cannot be pickled, so assume the worst of the rest
         return True
     return found
 

@@ -57,7 +57,7 @@ def _drawing(array: ArrayProperties) -> str:
     return (
         f'<svg role="img" width="{width + 2}" height="{height + 2}" stroke="currentColor" '
         f'viewBox="-1 -1 {width + 2} {height + 2}">'
-        "<title>The last two axes: thick lines part shards, and thin ones chunks</title>"
+        "<title>The last two axes: thick lines separate shards, and thin ones chunks</title>"
         f'<rect width="{width}" height="{height}" fill="#4a90d9" fill-opacity="0.25"/>{paths}</svg>'
     )
 

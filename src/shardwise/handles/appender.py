@@ -1,7 +1,8 @@
 """A stream of frames onto the end of an array.
 
-Frames are copied into a slab. A full slab is encoded into its row of shards, a full row is stored,
-and the shape then grows over the stored rows. All but the copying is done in the background.
+Frames are copied into a *slab*, a buffer that ends on a border between chunks. A full slab is
+encoded into its *row*, the shards that share its place along the axis. A full row is stored, and
+the shape then grows over the stored rows. All but the copying is done in the background.
 """
 
 import asyncio
@@ -29,9 +30,9 @@ from shardwise.nodes.tail import ClaimLostError, TailClaim
 from shardwise.plan.selection import Selection, select
 from shardwise.plan.values import as_values
 
-SLAB_BYTES = 4 << 20  # that thin layers of chunks are gathered to, so that tasks cost little
-SLABS_SHARE = 3 / 8  # of the budget; with one row's chunks, that is all that may be kept waiting
-MOST_ROWS = 256  # under way; the limit on requests would hold back more
+SLAB_BYTES = 4 << 20  # a slab takes several layers of small chunks, to need fewer tasks
+SLABS_SHARE = 3 / 8  # of the budget; with one row's chunks, it makes the half that may be kept
+MOST_ROWS = 256  # being stored at once; more would only wait for the limit on requests
 
 Step = Coroutine[Any, Any, None]
 
@@ -40,7 +41,7 @@ Step = Coroutine[Any, Any, None]
 class _Row:
     shards: ShardRow
     stop: int
-    """Along the axis, where its frames end so far."""
+    """The index along the axis at which its frames end so far."""
     encoding: list[asyncio.Task[None]] = field(default_factory=list)
     slabs: list[Slab] = field(default_factory=list)
     stored: bool = False
@@ -63,10 +64,10 @@ class AppenderHandle:
         self._array, self._owner, self._budget = array, runtime.current(), array.stored.budget
         self._claim = TailClaim(array.store, array.document)
         self._end = 0
-        """Along the axis, of the frames that have left their slab."""
+        """The index along the axis at which the next slab starts."""
         self._row: _Row | None = None
         self._rows = collections.deque[_Row]()
-        """Those that are complete, and that the shape does not cover yet."""
+        """The rows that take no more frames, and that the shape does not cover yet."""
         self._tasks, self._progress = set[asyncio.Task[None]](), asyncio.Event()
         self._slabs_waiting, self._growing, self._begun = list[int](), False, False
         self._failure: BaseException | None = None
@@ -81,11 +82,11 @@ class AppenderHandle:
     # On the caller's thread
 
     def append(self, values: Any) -> Iterator[Step]:
-        """Copies the values. What it yields is to be run on the loop before it goes on."""
+        """Copies the values. The caller runs each yielded coroutine on the loop, then resumes."""
         self.check_usable()
         if not self._begun:
             yield self.begin()
-        with self._array.refusing_by_name():
+        with self._array.checking_a_write():
             values = as_values(values, self._array.metadata.dtype)
             resizing.extended(self._claim.shape, values.shape, self._axis)
         frames = np.moveaxis(values, self._axis, 0) if self._axis else values
@@ -144,7 +145,7 @@ class AppenderHandle:
         return depth - start % depth
 
     async def _wait_for_room(self, size: int) -> Lease | None:
-        """None if waiting would not help, and so the slab has to be in a file."""
+        """A lease for a slab; or None if waiting would not help, so that it goes in a file."""
         most = self._budget.capacity * SLABS_SHARE
 
         def has_room() -> bool:
@@ -180,7 +181,7 @@ class AppenderHandle:
         frames, self._end, row.stop = np.moveaxis(slab.frames, 0, axis), stop, stop
         row.slabs.append(slab)
         if frames.size and (slab.start % metadata.chunks[axis] or slab.room):
-            row.shards.add_ragged(place, frames)
+            row.shards.add_partial_chunks(place, frames)
         elif frames.size:
             self._slabs_waiting.append(frames.nbytes)
             row.encoding.append(self._start(self._encode(row, place, slab)))
@@ -199,7 +200,7 @@ class AppenderHandle:
         await self._until(lambda: not self._tasks)
 
     async def close(self) -> None:
-        """A failure that the caller has heard of is not raised again."""
+        """A failure that an earlier call has raised is not raised again."""
         if self._closed:
             return
         try:
@@ -233,7 +234,7 @@ class AppenderHandle:
         return task
 
     async def _check_store(self) -> None:
-        """Nothing is uploaded where the shape could not follow."""
+        """Makes sure that the shape can be changed, before anything is uploaded."""
         store, document = self._array.store, self._array.document
         await store.channel.require_swap(store.folder + own_file(document))
         await check_ancestors(store, document["zarr_format"])
@@ -249,13 +250,13 @@ class AppenderHandle:
         await asyncio.wait([self._checks, *row.encoding])
         for task in self._checks, *row.encoding:
             task.result()
-        if row.shards.continues:  # after a cancelled flush, their first frames may be on their way
+        if row.shards.continues:  # a cancelled flush may still be storing these same shards
             await self._until(lambda: self._rows[0] is row)
         await self._claim.check()
         self._array.store.check_still_there()
         try:
             await row.shards.store(self._claim)
-        except StoreError:  # the frames before it need not be lost too
+        except StoreError:  # let the shape grow over the earlier rows first
             await self._until(lambda: self._rows[0] is row and not self._growing)
             raise
         row.close()
@@ -265,7 +266,7 @@ class AppenderHandle:
             self._start(self._grow())
 
     async def _grow(self) -> None:
-        """Rows that are stored meanwhile go into the next change together."""
+        """Grows the shape over the stored rows, with one change for all that are ready."""
         while done := [*itertools.takewhile(lambda row: row.stored, self._rows)]:
             shape = [*self._claim.shape]
             shape[self._axis] = done[-1].stop
@@ -279,7 +280,7 @@ class AppenderHandle:
         self._growing = False
 
     def _show_growth(self) -> None:
-        """Each shape only once, since the handle may have been resized after it."""
+        """Gives the handle each new shape only once, since it may be resized afterwards."""
         shape, shown = self._claim.shape, self._shown
         self._shown = shape
         if shape != shown and shape[self._axis] > self._array.metadata.shape[self._axis]:

@@ -58,8 +58,8 @@ class Results:
 
 
 class ArrayHandle(NodeHandle):
-    """A method named `begin_` does the part that belongs on the caller's thread, since lazy values
-    may themselves need the loop, and returns the rest to be run there.
+    """A `begin_` method converts the values on the caller's thread, since computing lazy ones may
+    itself need the loop. It returns a coroutine that does the rest on the loop.
     """
 
     def __init__(self, store: StoreFolder, document: Document, options: Options) -> None:
@@ -98,7 +98,7 @@ class ArrayHandle(NodeHandle):
 
     @property
     def stored(self) -> StoredArray:
-        """For this process, and the present shape."""
+        """Made anew after a fork, and whenever the metadata has changed."""
         if self._current[1].runtime is not runtime.current():
             self._reset_after_fork()
         made_from, stored = self._current
@@ -153,7 +153,7 @@ class ArrayHandle(NodeHandle):
     def begin_write(
         self, selection: Selection, values: Any, progress: Progress = False
     ) -> Coroutine[Any, Any, None] | None:
-        with self.refusing_by_name():
+        with self.checking_a_write():
             values = as_values(values, self.metadata.dtype)
             stretched = broadcast(values, selection.shape)
         if not stretched.size:
@@ -167,7 +167,8 @@ class ArrayHandle(NodeHandle):
         self._rewrites.warn_once(self.store.url, "shard" if self.metadata.sharding else "chunk")
 
     @contextlib.contextmanager
-    def refusing_by_name(self) -> Generator[None, None, None]:
+    def checking_a_write(self) -> Generator[None, None, None]:
+        """Refuses a read-only array, and adds the URL to errors about the arguments."""
         self.check_writable()
         try:
             yield
@@ -175,7 +176,7 @@ class ArrayHandle(NodeHandle):
             raise InvalidArgumentError(f"{self.store.url}: {error}") from None
 
     async def _write(self, wanted: Wanted, progress: Progress) -> None:
-        await self.flush(wanted)  # a batch that this write is not in may hold older ones
+        await self.flush(wanted)  # another thread's batch may hold earlier writes to these cells
         with tracking(progress, "write") as advance:
             self.store.check_still_there()
             self._rewrites.note(await self.stored.write(wanted, advance))
@@ -192,7 +193,11 @@ class ArrayHandle(NodeHandle):
             self.batch.leave(block)
 
     async def flush(self, before: Wanted | None = None) -> None:
-        """Store what open batches hold. A failure elsewhere is no concern of a call `before`."""
+        """Store the writes that open batches hold.
+
+        `before` is what the caller is about to read or write. A failure is then raised only if
+        the batches have writes for the same objects.
+        """
         if not self.batch:
             return
 
@@ -212,12 +217,12 @@ class ArrayHandle(NodeHandle):
             found = await find(self.store)
             if found is None or found.document["node_type"] != "array":
                 raise NotFoundError(f"{self.store.url}: there is no array there any more")
-            if repr(found.document) != repr(self.document):  # or a cache of its own would go
+            if repr(found.document) != repr(self.document):  # keep its cache if nothing changed
                 self._use(found.document)
             self.stored.distrust()
 
     async def resize(self, wish: ShapeLike) -> None:
-        with self.refusing_by_name():
+        with self.checking_a_write():
             new = resizing.resized(self.metadata.shape, wish)
 
         def unless_more_is_cut_off(stored: list[int]) -> list[int]:
@@ -237,7 +242,7 @@ class ArrayHandle(NodeHandle):
             self.use_shape(new)
 
     def begin_append(self, values: Any, axis: int) -> Coroutine[Any, Any, Shape]:
-        with self.refusing_by_name():
+        with self.checking_a_write():
             array = as_values(values, self.metadata.dtype)
         axis = np.lib.array_utils.normalize_axis_index(axis, len(self.metadata.shape))
         if not (block := self.batch.block_here()):
@@ -246,7 +251,7 @@ class ArrayHandle(NodeHandle):
 
     async def _append(self, values: Array, axis: int, block: BatchBlock | None) -> Shape:
         def grow(shape: Shape) -> Shape:
-            with self.refusing_by_name():
+            with self.checking_a_write():
                 return resizing.extended(shape, values.shape, axis)
 
         def place_in(shape: Shape) -> tuple[StoredArray, Selection]:
@@ -257,8 +262,8 @@ class ArrayHandle(NodeHandle):
             return grown, select((*[slice(None)] * axis, slice(start, None)), shape)
 
         async def give_back(shape: Shape) -> None:
-            with contextlib.suppress(ShardwiseError):  # the first error counts
-                if began_writing:  # or those values would show when the array next grows
+            with contextlib.suppress(ShardwiseError):  # the append's own error is the one to raise
+                if began_writing:  # erase them, so that they do not show when the array next grows
                     await resizing.erase(*place_in(shape))
                 await claim.give_back()
 

@@ -14,8 +14,8 @@ from shardwise.plan.selection import Selection
 from shardwise.plan.values import Wanted, broadcast
 
 SPOOL_BYTES, ALIGNMENT = 256 << 20, 16
-WRITE_OVERHEAD = 1024  # bytes of Python objects
-LEAST_BOOKKEEPING = 16 << 20
+WRITE_OVERHEAD = 1024  # bytes of Python objects for each held write
+LEAST_BOOKKEEPING = 16 << 20  # bytes, so that a tiny budget does not store after every write
 
 
 class _HeldWrite(NamedTuple):
@@ -40,7 +40,7 @@ class Batch:
 
     @property
     def full(self) -> bool:
-        """Of what cannot wait in a file: indexes, strings and Python objects."""
+        """Whether it must be stored now: indexes and strings cannot wait in a file."""
         return self._bookkeeping > max(self._budget.capacity // 2, LEAST_BOOKKEEPING)
 
     @property
@@ -53,7 +53,7 @@ class Batch:
             self._blocks = [*self._blocks, block]
 
     def stop_holding(self, block: BatchBlock) -> None:
-        """Before a block's last store, so that no write comes too late for it."""
+        """Called before a block is stored for the last time, so that no write is left behind."""
         with self._lock:
             block.holding = False
 
@@ -63,7 +63,7 @@ class Batch:
             self._keep(self._writes)
 
     def _keep(self, writes: list[_HeldWrite]) -> None:
-        """What an ended block failed to store is dropped: it must not land at some later call."""
+        """Keeps these writes, but for those of ended blocks: a failed one must not land later."""
         self._blocks = [block for block in self._blocks if block.is_open]
         before, self._writes = self._writes, [it for it in writes if it.block in self._blocks]
         kept = {*map(id, self._writes)}
@@ -74,7 +74,7 @@ class Batch:
         self._spool = self._spool if self._blocks else None
 
     def block_here(self) -> BatchBlock | None:
-        """The block that holds the caller's writes. Anyone else could not hear of its failure."""
+        """The block that the caller is in, if any. Other callers would never see its errors."""
         if not self:
             return None
         blocks = [block for block in self._blocks[::-1] if block.holding and block.is_open]
@@ -86,7 +86,7 @@ class Batch:
     def add(self, block: BatchBlock, selection: Selection, values: Array) -> bool:
         """Keep a copy of a write. False if the block is ending."""
         lease, bookkeeping = None, WRITE_OVERHEAD + selection.nbytes
-        # What the caller has broadcast is kept once.
+        # Copy only one element along an axis that the caller has broadcast.
         values = values[(*(slice(None if step else 1) for step in values.strides), ...)]
         if values.dtype.hasobject:
             bookkeeping += values.nbytes + sum(map(len, values.flat))

@@ -15,7 +15,9 @@ class BatchBlock:
     """Holds the writes of the code in it, and of the threads and tasks that are started in it."""
 
     def __init__(self) -> None:
-        self.holding = self.ended = self.shared = False
+        self.holding = self.ended = False
+        self.shared = False
+        """Whether it holds writes of a thread that was started in it."""
         self._statement: Callable[[], object] = lambda: True
         self._earlier_threads = frozenset[threading.Thread]()
 

@@ -95,7 +95,7 @@ class NewArray:
         name = staged.store.url.rpartition("/")[2] if staged else None
         await creating.create(self._store, self._document, self._overwrite, name)
         array = ArrayHandle(self._store, self._document, self._options)
-        array.stored.distrust()  # another array may have been here
+        array.stored.distrust()  # the caches may hold chunks of an array that was replaced
         if self._values is not None and (
             rest := array.begin_write(array.select(...), self._values)
         ):
@@ -104,7 +104,7 @@ class NewArray:
 
 
 def _names_in(data: Any, shape: ShapeLike | None) -> tuple[str, ...] | None:
-    """Those of an xarray object, unless it is broadcast to more axes."""
+    """The dimension names of an xarray object, unless it is broadcast to more axes."""
     names = getattr(data, "dims", None)
     if not (isinstance(names, tuple) and all(isinstance(name, str) for name in names)):
         return None
@@ -115,7 +115,7 @@ def _try_out(metadata: ArrayMetadata) -> None:
     """Some libraries look at their settings only when they are given something to compress."""
     try:
         metadata.codec.chain.encode(bytes(min(metadata.codec.nbytes, 64 * metadata.dtype.itemsize)))
-    except Exception as error:  # each library has its own
+    except Exception as error:  # each library has its own type of error
         raise MetadataError(f"the compressors do not work: {error}") from error
 
 

@@ -27,13 +27,13 @@ from shardwise.traffic.folder import StoreFolder
 
 
 class GroupHandle(NodeHandle):
-    """`nodes` are those below it, if its metadata is consolidated."""
+    """`nodes` has the documents of all nodes below it, if its metadata is consolidated."""
 
     def __init__(
         self, store: StoreFolder, document: Document, options: Options, nodes: Nodes | None = None
     ) -> None:
         super().__init__(store, document, options)
-        # A writer goes by the real nodes: acting on an outdated shape could lose data.
+        # A writer ignores consolidated metadata, since an outdated shape could lose data.
         self.nodes = None if options.writable else nodes
 
     @functools.cached_property
@@ -60,7 +60,7 @@ class GroupHandle(NodeHandle):
         return GroupHandle(store, document, self.options, nodes)
 
     async def member(self, path: str) -> "ArrayHandle | GroupHandle":
-        """It only fetches files; see `StoreFolder.block`."""
+        """It awaits nothing but reads, so `StoreFolder.block` may run it off the loop."""
         if not (path := self._path(path)):
             return self
         if self.nodes and path in self.nodes:
@@ -75,14 +75,14 @@ class GroupHandle(NodeHandle):
         return {path: self.nodes[path] for path in sorted(self.nodes) if "/" not in path}
 
     async def names(self) -> list[str]:
-        """Of the direct members, whether or not we can read them."""
+        """The names of the direct members, whether or not we can read them."""
         unreadable = dict[str, str]()
         return sorted([*await self._children(unreadable), *unreadable])
 
     async def members(
         self, but: str | None = None
     ) -> "list[tuple[str, ArrayHandle | GroupHandle]]":
-        """Without those of the type `but`. One that we cannot read is left out, with a warning."""
+        """Leaves out nodes of the type `but`, and with a warning those that cannot be read."""
         found, unreadable = [], dict[str, str]()
         for name, document in (await self._children(unreadable)).items():
             try:
@@ -95,7 +95,7 @@ class GroupHandle(NodeHandle):
         return found
 
     def begin_array(self, name: str, arguments: ArrayArguments) -> Coroutine[Any, Any, ArrayHandle]:
-        """As `ArrayHandle`'s `begin_` methods."""
+        """Checks on the caller's thread, and returns a coroutine for the loop."""
         new = NewArray(self._new_child(name), self.options, arguments)
 
         async def finish() -> ArrayHandle:

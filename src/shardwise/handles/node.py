@@ -15,7 +15,7 @@ from shardwise.traffic.folder import StoreFolder
 
 
 def checked_attributes(attributes: Mapping[str, Any] | None) -> Document:
-    """As they will read back."""
+    """The attributes as they will be read back from JSON."""
     try:
         if not isinstance(attributes, Mapping | None):
             raise MetadataError(f"must be a dict, not {attributes!r:.80}")

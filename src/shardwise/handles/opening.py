@@ -44,7 +44,9 @@ class CreateArguments(StoreArguments, ArrayArguments, total=False):
 
 def prepare(url: StoreLike, mode: str, arguments: Mapping[str, Any]) -> tuple[StoreFolder, Options]:
     if mode not in ("r", "r+"):
-        shown = repr(mode) if isinstance(mode, str) else f"a {type(mode).__name__}"  # no secrets
+        shown = (
+            repr(mode) if isinstance(mode, str) else f"a {type(mode).__name__}"
+        )  # it may be a secret
         raise InvalidArgumentError(
             f"mode must be 'r' or 'r+', not {shown}; create_array and create_group make new nodes"
         )
@@ -61,7 +63,7 @@ def prepare(url: StoreLike, mode: str, arguments: Mapping[str, Any]) -> tuple[St
 async def load(
     store: StoreFolder, options: Options, expect_group: bool = False, use_consolidated: bool = True
 ) -> ArrayHandle | GroupHandle:
-    """It only fetches files; see `StoreFolder.block`."""
+    """It awaits nothing but reads, so `StoreFolder.block` may run it off the loop."""
     found = await find(store, expect_group and use_consolidated and not options.writable)
     if found is None:
         raise NotFoundError(f"{store.url}: no Zarr array or group there (no zarr.json or .zarray)")

@@ -85,5 +85,5 @@ class ArrayProperties(NodeProperties[ArrayHandle]):
 
     @property
     def nbytes(self) -> int:
-        """Decoded."""
+        """The size of the decoded values."""
         return self.size * self.dtype.itemsize

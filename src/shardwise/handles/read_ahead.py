@@ -1,4 +1,4 @@
-"""Reading ahead of a consumer, as far as the budget lends."""
+"""Reading ahead of a consumer, as far as the memory budget allows."""
 
 import collections
 import math
@@ -11,10 +11,10 @@ from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget, Lease, Use
 from shardwise.plan.selection import Selection
 
-# Selections that are drawn ahead: a few at first, so that the first result comes early, and then
+# Selections that are read ahead: a few at first, so that the first result comes early, and then
 # enough to fill a link.
 FIRST_AHEAD, MOST_AHEAD = 8, 256
-GROUPS = 8  # that are under way, of selections that are planned together
+GROUPS = 8  # reads under way at once, each of several selections that are planned together
 PLANNED = 4  # what a list or mask takes once it is planned, as a multiple of its own size
 SAMPLED = 64  # strings of a result, to learn how long they are
 
@@ -32,25 +32,25 @@ def read_ahead(
 ) -> Generator[runtime.Job[list[Any]], None, None]:
     """Reads under way, in order. Without memory to spare, they are made one at a time."""
     owner, groups = runtime.current(), collections.deque[_Group]()
-    drawer, allowed = _Drawer(iter(selections), budget, dtype.itemsize), FIRST_AHEAD
+    pending, allowed = _Pending(iter(selections), budget, dtype.itemsize), FIRST_AHEAD
 
     async def read_group(group: list[Selection]) -> list[Any]:
         results = await read(group)
         if dtype.hasobject:
-            drawer.itemsize = dtype.itemsize + max(map(_mean_length, results))
+            pending.itemsize = dtype.itemsize + max(map(_mean_length, results))
         return results
 
     try:
         while True:
             while len(groups) < GROUPS:
                 held = sum(lease.held for it in groups for lease in it.leases if lease)
-                group, leases = drawer.draw(allowed // GROUPS, held, idle=not groups)
+                group, leases = pending.take(allowed // GROUPS, held, idle=not groups)
                 if not group:
                     break
                 groups.append(_Group(runtime.Job(read_group(group), owner.loop), leases))
                 groups[-1].job.start()
             if not groups:
-                return drawer.raise_failure()
+                return pending.raise_failure()
             yield groups[0].job
             owner.check_not_forked("this iterator")
             groups.popleft()  # only now, so that it is cancelled if its consumer is
@@ -66,14 +66,16 @@ def _mean_length(strings: Any) -> int:
     return sum(map(len, sample)) // max(len(sample), 1)
 
 
-class _Drawer:
+class _Pending:
+    """The selections whose reads have not begun."""
+
     def __init__(self, selections: Iterator[Selection], budget: Budget, itemsize: int) -> None:
         self._selections, self._budget, self.itemsize = selections, budget, itemsize
         self._next: Selection | None = None
         self._failure: Exception | None = None
 
-    def draw(self, most: int, held: int, idle: bool) -> tuple[list[Selection], list[Lease | None]]:
-        """As many as there is memory for; if `idle` at least one, which the consumer waits for."""
+    def take(self, most: int, held: int, idle: bool) -> tuple[list[Selection], list[Lease | None]]:
+        """As many as there is memory for. With no read under way (`idle`), at least one."""
         group, leases, size = list[Selection](), list[Lease | None](), 0
         room = self._budget.capacity // 2
         while len(group) < most and (selection := self._peek()) is not None:

@@ -32,11 +32,11 @@ def extended(shape: Shape, extra: Shape, axis: int) -> Shape:
 
 
 async def erase(array: StoredArray, box: Selection) -> None:
-    """Returns only if the box holds nothing but fill."""
+    """Sets a box to the fill value. A failed write is no error if the box is empty anyway."""
     fill = array.metadata.fill
     try:
         await array.write([(box, np.broadcast_to(fill, box.shape))])
-    except StoreError:  # a store that takes no write may never have taken one
+    except StoreError:
         await array.read([(box, found := np.empty(box.shape, fill.dtype))])
         if not all_fill(found[None], fill)[0]:
             raise

@@ -9,7 +9,7 @@ from shardwise.format.filters import flat_bytes
 
 
 class Slab:
-    """Frames lie along its first axis, and are those from `start` on. With no lease, in a file."""
+    """The frames from index `start` on, along its first axis. Without a lease it uses a file."""
 
     def __init__(
         self, start: int, shape: tuple[int, ...], dtype: DType, size: int, lease: Lease | None

@@ -1,1 +1,1 @@
-"""xarray and dask, each imported only when it is used."""
+"""Training batches, xarray and dask. The last two are imported only when they are used."""

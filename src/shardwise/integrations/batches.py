@@ -63,7 +63,7 @@ def batches(
     skipped = int(start) * int(batch_size)
     windows = plan.windows(int(rank), int(world_size), skipped)
     loaded = _load_ahead(handles, windows, budget, plan.row_bytes)
-    return _cut(loaded, int(batch_size), plan.rows_each(int(world_size)) - skipped, alone)
+    return _into_batches(loaded, int(batch_size), plan.rows_each(int(world_size)) - skipped, alone)
 
 
 def _checked_arrays(arrays: Any) -> list[ArrayHandle]:
@@ -133,7 +133,7 @@ async def _fill(handles: list[ArrayHandle], values: list[dtypes.Array], window: 
     await each(fill_one, [*zip(handles, values)])
 
 
-def _cut(
+def _into_batches(
     windows: Generator[_Loaded, None, None], size: int, left: int, alone: bool
 ) -> Iterator[Any]:
     """A batch may have rows of several windows."""
@@ -150,4 +150,4 @@ def _cut(
                 if (filled := filled + len(rows)) == length:
                     yield batch[0] if alone else tuple(batch)
                     batch, filled, left = [], 0, left - length
-            del values, order, _, lease  # before the next but one is fetched
+            del values, order, _, lease  # free this window before another is fetched

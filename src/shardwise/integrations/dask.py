@@ -28,7 +28,7 @@ def from_dask(source: Any, url: StoreLike, **arguments: Unpack[CreateArguments])
         raise TypeError(f"from_dask() takes the {min(taken)} from the dask array")
     arguments.setdefault("dtype", source.dtype)
     new = new_array(url, arguments | {"shape": source.shape})
-    # No look at a graph can rule out that it reads what is to be replaced, so that goes last.
+    # The graph may read the old array in ways that we cannot see, so replace that last.
     if (staged := block(new.stage()) if arguments.get("overwrite") else None) is None:
         _store(source, created := block(new.create()))
         return Array(created)

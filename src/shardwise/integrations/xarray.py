@@ -131,7 +131,7 @@ def _open(
 class Backend(BackendEntrypoint):
     description = "Open Zarr v2 and v3 on S3, GCS, Azure, HTTP and local disk with shardwise"
     supports_groups = True
-    # Those that `decode_cf=False` switches off.
+    # xarray looks here for the decoders that `decode_cf=False` has to switch off.
     open_dataset_parameters = (
         *("filename_or_obj", "drop_variables", "mask_and_scale", "decode_times"),
         *("decode_timedelta", "decode_coords", "concat_characters", "use_cftime"),

@@ -26,7 +26,7 @@ _PREFERS_SHARDS = tuple(map(int, xarray.__version__.split(".")[:2])) > (2026, 9)
 
 
 def visible(attributes: Mapping[str, Any]) -> dict[str, Any]:
-    """Without NCZarr's own."""
+    """The attributes without those that NCZarr keeps for itself."""
     return {name: value for name, value in attributes.items() if name[:3].lower() != "_nc"}
 
 
@@ -138,7 +138,7 @@ def _missing_value(array: aio.Array) -> Any:
 
 
 def _bytes_meant(text: str, dtype: np.dtype[Any]) -> bytes:
-    """xarray writes base64, though it reads the text as it stands. That is second best."""
+    """Decodes the base64 that xarray writes. Any other text stands for itself."""
     with contextlib.suppress(ValueError):
         if len(decoded := base64.b64decode(text, validate=True)) <= dtype.itemsize:
             return decoded

@@ -1,6 +1,6 @@
 """Replacing an object that overhangs the array, where an append may put values at any moment.
 
-So we note the object's version, then see that the array has not grown, and then swap.
+So we note the object's version, check that the array has not grown, and then compare and swap.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from shardwise.plan.tiling import Position
 from shardwise.source.objects import Objects
 from shardwise.store.contract import NoConditionsError
 
-# A swap is one request, which carries this much in about the time of an upload in parts.
+# A conditional write is a single request. Up to this size, it is about as fast as a multipart one.
 LARGEST_QUICK_SWAP = 32 << 20
 
 
@@ -32,9 +32,11 @@ class StoredShape(NamedTuple):
 
 
 Look = Callable[[], Awaitable[StoredShape]]
+"""Reads the array's shape from the store."""
 
 
 def once(look: Look) -> Look:
+    """Reads the shape at the first call, and gives that answer ever after."""
     shared, answers = SharedFetches[StoredShape](), list[StoredShape]()
 
     async def answer() -> StoredShape:
@@ -52,9 +54,9 @@ class EdgeWriter:
         self._look_now = functools.partial(SharedFetches[StoredShape]().get, None, look, fresh=True)
 
     async def replace(self, part: Part, among: int, look: Look) -> None:
-        """`look` is the one that the whole call takes, which does for an object that is absent."""
+        """`look` is shared by the whole write. Its answer is recent enough for a new object."""
         size = self._metadata.cells_in_bounds(part.tile) * self._metadata.codec.nbytes
-        # Most edges are new, and asking costs a round trip, while a small upload risks little.
+        # Most edge objects are new, so try a small one at once and save asking for its version.
         if size <= BUFFERED and not self._has_grown(part.tile, stored := await look()):
             with contextlib.suppress(ConflictError):
                 if await self._swap(part, size, among, Expected(absent=True), stored):
@@ -88,13 +90,13 @@ class EdgeWriter:
             # Where deleting cannot be made conditional, an emptied object is stored.
             keep = not (expected.absent or channel.deletes_on_condition)
             batches = writer.batches(part, keep=keep and not self._objects.sharding)
-            with contextlib.suppress(NoConditionsError):  # so nobody else can append either
+            with contextlib.suppress(NoConditionsError):  # then nobody can be appending
                 return await writer.put(position, batches, size, among, expected, keep)
         await writer.replace(position, writer.batches(part), among)
         return True
 
     async def _replace_in_parts(self, part: Part, among: int) -> None:
-        """Such an upload takes no condition, so the shape is checked last, and afterwards."""
+        """A multipart upload takes no condition, so check the shape at its end, and again after."""
         position, name = part.tile, self._objects.name(part.tile)
 
         async def check() -> None:
@@ -109,7 +111,10 @@ class EdgeWriter:
             )
 
     def _has_grown(self, position: Position, stored: StoredShape) -> bool:
-        """Into this object. Raises if it has shrunk: our values would show when it grows again."""
+        """Whether the array has grown into this object, or an appender is about to grow it.
+
+        Raises if it has shrunk, since our values would show when it grows again.
+        """
         ends = [(p + 1) * n for p, n in zip(position, self._metadata.object_shape)]
         ours, theirs = ([*map(min, ends, shape)] for shape in (self._metadata.shape, stored.shape))
         if any(map(int.__lt__, theirs, ours)):

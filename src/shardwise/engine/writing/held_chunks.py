@@ -35,7 +35,7 @@ class _SideBySide(Handle):
 
 
 class HeldChunks:
-    """Those of one object. To an `Edit` they look like old ones, which it copies as they are."""
+    """The chunks of one object. An `Edit` takes them for stored chunks, and copies them."""
 
     def __init__(self) -> None:
         self.size = 0
@@ -55,7 +55,7 @@ class HeldChunks:
         return self.over(np.full((cells, 2), -1), None)
 
     def over(self, rows: Ints, stored: Handle | None) -> OldChunks:
-        """These chunks, and for all other cells the stored ones, which have that index."""
+        """These chunks, laid over those of a `stored` object whose index is `rows`."""
         rows = rows.copy()
         for cells in self._empty:
             rows[cells] = -1

@@ -28,8 +28,8 @@ from shardwise.store.contract import NoConditionsError
 BUFFERED = 8 << 20  # decoded bytes; a larger shard is streamed
 AHEAD = CORES + 1  # batches of one shard that are encoded at a time
 CELL_BYTES = 64  # of bookkeeping, for each chunk of a shard that is being written
-UPLOADS = 4  # that share the memory for parts, so that some send while others begin or end
-PATIENCE = 0.1  # seconds
+UPLOADS = 4  # share the memory for parts, so that some send while others begin or end
+PATIENCE = 0.1  # seconds for which later requests for memory may go ahead of a write
 
 
 class Expected(NamedTuple):
@@ -160,7 +160,7 @@ class ObjectWriter:
         return 0 if conditional else min(size, max(two_parts, share))
 
     async def _size_bound(self, key: str) -> int:
-        """Where the worst case would crowd out other writes, a round trip to ask is cheap."""
+        """The most bytes that an object can have. If that is large, asks for its real size."""
         if (size := self._metadata.object_bytes) <= min(self._budget.capacity / 8, 1 << 30):
             return size
         try:
@@ -180,7 +180,7 @@ class ObjectWriter:
         may_be_empty |= self.keep_objects
         if sharding and streaming:
             body = ShardStream(sharding, batches, may_be_empty, streaming)
-            if self._metadata.dtype.hasobject:  # their bound is so loose that parts would be huge
+            if self._metadata.dtype.hasobject:  # the bound for strings would make huge parts
                 body.size_hint = None
             try:
                 async with contextlib.aclosing(body):

@@ -34,7 +34,7 @@ HELD_SHARE = 1 / 8  # of the budget, for one row's chunks; the rest wait in a fi
 
 
 class Claim(Protocol):
-    """To what lies beyond the shape. Both methods raise once someone else has taken it."""
+    """The right to write beyond the shape. Both methods raise once another writer has it."""
 
     async def check(self) -> None: ...
 
@@ -57,7 +57,7 @@ class ShardRow:
         self._in_memory = 0
         self.spool: Spool | None = None
 
-    def add_ragged(self, place: Selection, values: Array) -> None:
+    def add_partial_chunks(self, place: Selection, values: Array) -> None:
         """Frames that begin or end inside a chunk, and so have to be laid over what is stored."""
         for part in self._tiling.parts([(place, values)])[1]:
             self._unencoded[part.tile] += part.blocks
@@ -65,7 +65,7 @@ class ShardRow:
     async def encode(
         self, place: Selection, values: Array, after_each: Callable[[], object]
     ) -> None:
-        """Frames that fill their chunks. `after_each` is called as the values are gone through."""
+        """Frames that fill their chunks. `after_each` is called after each batch of chunks."""
 
         def encode_batch(edit: Edit, batch: slice) -> tuple[Encoded, bytes]:
             chunks = edit.encode(batch)
@@ -75,7 +75,7 @@ class ShardRow:
             position, edit, batch = item
             async with self._budget.lease(Use.WRITE, self._writer.batch_memory):
                 chunks, data = await runtime.current().work(encode_batch, edit, batch)
-                self._chunks[position].add(edit.cells[batch], chunks, *await self._put_by(data))
+                self._chunks[position].add(edit.cells[batch], chunks, *await self._keep(data))
             after_each()
 
         parts, keep_empty = self._tiling.parts([(place, values)])[1], not self._metadata.sharding
@@ -83,9 +83,9 @@ class ShardRow:
         items = ((at, edit, batch) for at, edit in edits for batch in edit.batches)
         await each(hold, items, lambda: self._writer.batches_ahead)
 
-    async def _put_by(self, data: bytes) -> tuple[Handle, int]:
+    async def _keep(self, data: bytes) -> tuple[Handle, int]:
         fits = self._in_memory + len(data) <= self._budget.capacity * HELD_SHARE
-        # Not a lease for writing, since the rest of the shard may never come.
+        # Others wait for a `Use.WRITE` lease to end, but the rest of the shard may never come.
         if fits and (lease := self._budget.lease_if_free(Use.KEEP, len(data))):
             self._leases.append(lease)
             self._in_memory += len(data)

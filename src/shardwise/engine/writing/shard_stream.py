@@ -58,7 +58,7 @@ class ShardStream:
         return self._started[-1]
 
     async def aclose(self) -> None:
-        """Stop the encoding that a failed write left behind: it reads the caller's array."""
+        """Stop encoding that a failed write left running, since it reads the caller's array."""
         for stream in self._started:
             while stream.ag_running:  # type: ignore[attr-defined]  # the store's task is ending
                 await asyncio.sleep(0.001)

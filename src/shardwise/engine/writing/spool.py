@@ -17,7 +17,7 @@ from shardwise.store.contract import Buffer
 
 
 class Spool(Handle):
-    """It is written by calls: through a map, a full disk would kill the process.
+    """It is never written through its memory map, where a full disk would kill the process.
 
     `owner` is for messages. The first `mapped` bytes can be viewed as arrays.
     """
@@ -52,7 +52,7 @@ class Spool(Handle):
         return np.frombuffer(self._map, dtype, math.prod(shape), start).reshape(shape)
 
     def unload(self) -> None:
-        """Or all that was looked at through a view would count as the process's memory."""
+        """Drops the pages that were read through views, which count as the process's memory."""
         self._map.madvise(mmap.MADV_DONTNEED)
 
     def read(self, start: int, stop: int) -> Buffer:

@@ -31,7 +31,7 @@ class _Write(NamedTuple):
     part: Part
     covers: bool
     among: int
-    """The objects of that call."""
+    """The number of objects that the call writes."""
     look: Look | None
 
 
@@ -96,7 +96,7 @@ class Writer:
         return rewritten
 
     async def _refuse_early(self, wanted: Wanted) -> None:
-        """Or the shards that are covered would be replaced before the first other is refused."""
+        """Refuses a partial write on a store without conditions before any shard is replaced."""
         store = self._source.objects.store
         try:
             await store.channel.require_swap(store.folder + own_file(self._metadata.document))
@@ -145,7 +145,10 @@ class Writer:
                 await self.objects.replace(position, self.objects.batches(part), among)
 
     def _put_tile(self, tiling: Tiling, part: Part, spare_edges: bool) -> list[Position]:
-        """Encode a tile of small objects in one go. The part covers all that it touches."""
+        """Stores a tile of small objects in one go. The part covers each one that it touches.
+
+        Returns the edge objects that were left for `EdgeWriter`.
+        """
         metadata, each_has = self._metadata, self._metadata.cells
         order = np.add.outer(np.arange(tiling.objects) * each_has, self.objects.order).ravel()
         edit = Edit(metadata, part, order, None, self.objects.keep_empty)
