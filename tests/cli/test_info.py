@@ -106,3 +106,14 @@ def test_mistakes(cli, tmp_path):
     cli("info").refused("URL")
     (tmp_path / "zarr.json").write_text("{")
     cli("info", ".").refused("not valid JSON")
+
+
+@pytest.mark.parametrize(
+    "command", ["verify a", "verify a --against b", "convert a c --dry-run", "convert a c"]
+)
+def test_the_other_commands_escape_stored_names_too(cli, tmp_path, command):
+    zarr.create_group(tmp_path / "b")
+    zarr.create_group(tmp_path / "a").create_array("\x1bc", shape=1, dtype="u1")[0] = 1
+    (tmp_path / "a" / "\x1bc" / "c" / "0").write_bytes(b"damaged")
+    _, out, err = cli(*command.split())
+    assert r"\x1bc" in out + err and "\x1b" not in out + err

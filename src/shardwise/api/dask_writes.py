@@ -19,9 +19,10 @@ from shardwise.errors import StoreError
 from shardwise.format.creation import array_document
 from shardwise.format.layout import Shape
 from shardwise.handles.array import ArrayHandle
-from shardwise.nodes.creating import erase_scratch, scratch_name
+from shardwise.nodes.creating import erase_scratch
 from shardwise.plan.selection import Selection
 from shardwise.plan.values import broadcast
+from shardwise.store.contract import scratch_name
 from shardwise.traffic.folder import StoreFolder, is_zarrs, resolve
 
 _COMPUTED_AT_ONCE = 32 << 20  # bytes; a smaller array is computed whole, which is faster

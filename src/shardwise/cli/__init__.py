@@ -10,6 +10,7 @@ from shardwise.cli.convert import convert
 from shardwise.cli.demo import demo
 from shardwise.cli.info import info
 from shardwise.cli.read import read
+from shardwise.cli.reporting import printable
 from shardwise.cli.serve import serve
 from shardwise.cli.verify import verify
 
@@ -43,5 +44,5 @@ def main() -> None:
 
 
 def _fail(message: str, status: int) -> None:
-    click.echo(f"shardwise: {' '.join(message.splitlines())}", err=True)
+    click.echo(f"shardwise: {printable(' '.join(message.splitlines()))}", err=True)
     sys.exit(status)

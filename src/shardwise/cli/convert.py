@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 import click
 
 from shardwise.cli.options import Account, account_options
-from shardwise.cli.reporting import LOG_LEVELS, byte_bar, logging_at
+from shardwise.cli.reporting import LOG_LEVELS, byte_bar, logging_at, printable
 
 if TYPE_CHECKING:
     from shardwise.conversion.convert import ConvertedArray
@@ -114,7 +114,7 @@ def _print_table(arrays: "list[ConvertedArray]") -> None:
     rows = [("array", "shape", "chunks", "shards", "objects", "chunks are", "memory each")]
     rows += [
         (
-            array.path or "/",
+            printable(array.path) or "/",
             sides(array.shape),
             sides(array.chunks),
             sides(array.shards),

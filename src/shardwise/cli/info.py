@@ -10,6 +10,7 @@ from shardwise.cli.options import Account, account_options
 from shardwise.format.summary import shape_text, size_text
 
 LONGEST_ATTRIBUTES = 200  # characters
+from shardwise.cli.reporting import printable
 
 
 @click.command()
@@ -27,8 +28,7 @@ def info(url: str, as_json: bool, no_sizes: bool, account: Account) -> None:
         click.echo(json.dumps(json.loads(json.dumps(report), parse_constant=str), indent=2))
         return
     for line in _tree(report["url"], report):
-        # Stored names must not steer the terminal.
-        click.echo("".join(c if c.isprintable() else ascii(c)[1:-1] for c in line))
+        click.echo(printable(line))
 
 
 def _tree(name: str, node: dict[str, Any]) -> Iterator[str]:

@@ -1,4 +1,4 @@
-"""What a long command says on stderr while it works."""
+"""What a command prints: its lines, its log and its progress bar."""
 
 import contextlib
 import logging
@@ -16,10 +16,16 @@ LOG_LEVELS = {
 }
 
 
+def printable(line: str) -> str:
+    """Stored names must not steer the terminal."""
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in line)
+
+
 class _Lines(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         label = "" if record.levelno == logging.INFO else f"{record.levelname.lower()}: "
-        click.echo(label + record.getMessage(), sys.stderr)  # a progress bar swaps sys.stderr
+        # A progress bar swaps sys.stderr.
+        click.echo(label + printable(record.getMessage()), sys.stderr)
 
 
 @contextlib.contextmanager

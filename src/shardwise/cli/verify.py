@@ -3,7 +3,7 @@
 import click
 
 from shardwise.cli.options import Account, account_options
-from shardwise.cli.reporting import byte_bar, logging_at
+from shardwise.cli.reporting import byte_bar, logging_at, printable
 
 
 @click.command()
@@ -29,7 +29,7 @@ def _compare(url: str, against: str, account: Account) -> None:
     with logging_at("WARN"), byte_bar() as advance:
         found = compare(copy, source, advance)
     for problem in found.problems:
-        click.echo(problem)
+        click.echo(printable(problem))
     if found.problems:
         raise click.ClickException(
             f"problems found: {len(found.problems):,}; arrays with equal values: {found.arrays:,}"
@@ -43,7 +43,7 @@ def _check(url: str, account: Account) -> None:
     with logging_at("WARN"), byte_bar() as advance:
         found = check(url, account.storage_options(url), advance)
     for problem in found.problems:
-        click.echo(problem)
+        click.echo(printable(problem))
     sound = f"{found.chunks:,} chunks in {found.objects:,} objects of {found.arrays:,} arrays"
     if found.problems:
         raise click.ClickException(f"problems found: {len(found.problems):,}; decoded {sound}")

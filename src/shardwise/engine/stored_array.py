@@ -19,7 +19,7 @@ from shardwise.engine.inventory import MOST_PROBES, Inventory, inventory, vanish
 from shardwise.engine.options import Options
 from shardwise.engine.progress import Advance
 from shardwise.engine.stride import StrideReader
-from shardwise.engine.writing.edges import Look
+from shardwise.engine.writing.edges import ShapeReader
 from shardwise.engine.writing.shard_row import ShardRow
 from shardwise.engine.writing.shard_stream import Batches
 from shardwise.engine.writing.writer import Writer
@@ -52,7 +52,7 @@ class StoredArray:
         metadata: ArrayMetadata,
         options: Options = _DEFAULTS,
         budget: Budget | None = None,
-        look: Look | None = None,
+        look: ShapeReader | None = None,
     ) -> None:
         self.store, self.options, self.runtime, self._look = store, options, runtime.current(), look
         own = options.max_memory
@@ -164,16 +164,16 @@ class StoredArray:
         return await explain(self._source, self.budget, selection)
 
     async def write(
-        self, wanted: Wanted, advance: Advance = None, all_out: bool = False
+        self, wanted: Wanted, advance: Advance = None, keep_going: bool = False
     ) -> list[Position]:
         """Returns the objects that it did not cover, and so had to read.
 
-        With `all_out`, an object that fails does not stop the others.
+        With `keep_going`, an object that fails does not stop the others.
         """
         if self._may_be_nested:
             await self._settle_separator()
         try:
-            return await self._writer.write(wanted, advance, all_out)
+            return await self._writer.write(wanted, advance, keep_going)
         finally:
             self.distrust()
 

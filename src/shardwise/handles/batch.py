@@ -117,8 +117,8 @@ class Batch:
                 writes, blocks = self._writes[:], self._blocks
             if writes:
                 # One thread's failure on one shard must not take the other threads' shards along.
-                all_out = len(blocks) > 1 or blocks[0].shared
-                await write([held.wanted for held in writes], None, all_out)
+                keep_going = len(blocks) > 1 or blocks[0].shared
+                await write([held.wanted for held in writes], None, keep_going)
             with self._lock:
                 stored = {*map(id, writes)}
                 self._keep([held for held in self._writes if id(held) not in stored])

@@ -19,6 +19,7 @@ from shardwise.handles.node import checked_attributes
 from shardwise.nodes import creating
 from shardwise.plan.text import parse_size
 from shardwise.plan.values import as_values, broadcast
+from shardwise.store.contract import scratch_name
 from shardwise.traffic.folder import StoreFolder
 
 
@@ -87,7 +88,7 @@ class NewArray:
         """If there is data to replace: the new array in a scratch folder, to be filled first."""
         if not await creating.what_is_in_the_way(self._store, "array", self._overwrite):
             return None
-        scratch = self._store.child(creating.scratch_name())
+        scratch = self._store.child(scratch_name())
         await scratch.write("zarr.json", documents.serialize(self._document))
         return ArrayHandle(scratch, self._document, self._options)
 

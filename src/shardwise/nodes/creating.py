@@ -22,8 +22,7 @@ from shardwise.nodes.consolidation import check_ancestors, tell_ancestors
 from shardwise.nodes.files import naming, read_file
 from shardwise.nodes.finding import find
 from shardwise.source.changes import note_change
-from shardwise.store.contract import NoConditionsError, ResentConflictError
-from shardwise.store.contract import scratch_name as scratch_name
+from shardwise.store.contract import NoConditionsError, ResentConflictError, scratch_name
 from shardwise.traffic.copying import copy_object
 from shardwise.traffic.folder import StoreFolder
 

@@ -31,11 +31,11 @@ class StoredShape(NamedTuple):
     """Whether what an existing object holds beyond the shape is to stay in any case."""
 
 
-Look = Callable[[], Awaitable[StoredShape]]
+ShapeReader = Callable[[], Awaitable[StoredShape]]
 """Reads the array's shape from the store."""
 
 
-def once(look: Look) -> Look:
+def once(look: ShapeReader) -> ShapeReader:
     """Reads the shape at the first call, and gives that answer ever after."""
     shared, answers = SharedFetches[StoredShape](), list[StoredShape]()
 
@@ -48,12 +48,12 @@ def once(look: Look) -> Look:
 
 
 class EdgeWriter:
-    def __init__(self, objects: Objects, writer: ObjectWriter, look: Look) -> None:
+    def __init__(self, objects: Objects, writer: ObjectWriter, look: ShapeReader) -> None:
         self._objects, self._writer = objects, writer
         self._metadata, self._channel = objects.metadata, objects.store.channel
         self._look_now = functools.partial(SharedFetches[StoredShape]().get, None, look, fresh=True)
 
-    async def replace(self, part: Part, among: int, look: Look) -> None:
+    async def replace(self, part: Part, among: int, look: ShapeReader) -> None:
         """`look` is shared by the whole write. Its answer is recent enough for a new object."""
         size = self._metadata.cells_in_bounds(part.tile) * self._metadata.codec.nbytes
         # Most edge objects are new, so try a small one at once and save asking for its version.

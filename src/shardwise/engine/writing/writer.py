@@ -11,7 +11,7 @@ from shardwise.concurrency.tasks import each
 from shardwise.engine.options import Options
 from shardwise.engine.progress import Advance
 from shardwise.engine.writing.combining import Combiner
-from shardwise.engine.writing.edges import EdgeWriter, Look, once
+from shardwise.engine.writing.edges import EdgeWriter, ShapeReader, once
 from shardwise.engine.writing.object_writer import ObjectWriter
 from shardwise.errors import ShardwiseError
 from shardwise.format.documents import own_file
@@ -32,13 +32,15 @@ class _Write(NamedTuple):
     covers: bool
     among: int
     """The number of objects that the call writes."""
-    look: Look | None
+    look: ShapeReader | None
 
 
 class Writer:
     """Runs on the runtime's loop. `look` reads the stored shape, unless nobody can change it."""
 
-    def __init__(self, source: Source, budget: Budget, options: Options, look: Look | None) -> None:
+    def __init__(
+        self, source: Source, budget: Budget, options: Options, look: ShapeReader | None
+    ) -> None:
         self._source, self._budget, self._look = source, budget, look
         self._metadata, store = source.objects.metadata, source.objects.store
         self.objects = ObjectWriter(source, budget, options)
@@ -55,7 +57,7 @@ class Writer:
             empties,
         )
 
-    async def write(self, wanted: Wanted, advance: Advance, all_out: bool) -> list[Position]:
+    async def write(self, wanted: Wanted, advance: Advance, keep_going: bool) -> list[Position]:
         """As `StoredArray.write`."""
         metadata, look = self._metadata, self._look and once(self._look)
         most, at_edge = self._source.objects_per_tile(writing=True), False
@@ -81,7 +83,7 @@ class Writer:
             try:
                 await (write_object if most == 1 else write_tile)(part)
             except ShardwiseError as error:
-                if not all_out:
+                if not keep_going:
                     raise
                 failures.append(error)
             if advance:
