@@ -109,7 +109,7 @@ def test_mistakes(cli, tmp_path):
 
 
 @pytest.mark.parametrize(
-    "command", ["verify a", "verify a --against b", "convert a c --dry-run", "convert a c"]
+    "command", ["verify a", "verify a --against b", "convert a c --dry-run", "convert a c --verify"]
 )
 def test_the_other_commands_escape_stored_names_too(cli, tmp_path, command):
     zarr.create_group(tmp_path / "b")

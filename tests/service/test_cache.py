@@ -12,7 +12,7 @@ import shardwise
 from shardwise.concurrency import runtime
 from shardwise.engine.options import Options
 from shardwise.nodes.finding import find
-from shardwise.service.datasets.nodes import OpenNodes
+from shardwise.service.datasets.nodes import MOST_NODES, OpenNodes
 from shardwise.traffic.folder import resolve
 from tests.service.conftest import STEADY
 from tests.service.running import Running, s3_environment, until
@@ -209,14 +209,34 @@ def test_new_metadata_is_noticed_in_a_file_not_asked_for_before(server, tmp_path
             assert (node if path else node["a"])[:].tolist() == values.tolist()
 
 
+def test_new_metadata_is_noticed_after_its_array_was_dropped_from_memory(server, tmp_path):
+    values = np.arange(16, dtype="u1").reshape(4, 4)
+
+    def store(chunks):
+        layout = {"chunks": chunks, "compressors": None, "overwrite": True}
+        zarr.create_array(tmp_path, name="a", data=values, **layout)
+        server.load(tmp_path, "data")
+
+    store((2, 4))
+    for number in range(MOST_NODES):
+        server.put(f"data/other{number}/zarr.json", (tmp_path / "a" / "zarr.json").read_bytes())
+    with serve(server, "--max-age=600") as service:
+        assert service.get("/flat/data/a/c/0/0").body == values[:2].tobytes()
+        store((4, 2))
+        for number in range(MOST_NODES):
+            service.get(f"/flat/data/other{number}/c/0/0")
+        assert service.get("/flat/data/a/zarr.json").status == 200
+        assert service.get("/flat/data/a/c/0/0").body == values[:, :2].tobytes()
+
+
 def test_unchanged_metadata_leaves_the_cache_trusted(server, tmp_path):
     zarr.create_array(tmp_path, name="a", data=np.arange(4), chunks=(2,), shards=(4,))
     server.load(tmp_path, "data")
     with serve(server, "--max-age=600") as service:
-        assert service.get("/flat/data/a/c/0").status == 200
-        server.take_log()
-        for key in ["a/zarr.json", "zarr.json", "a/c/0"] * 2:
-            assert service.get(f"/flat/data/{key}").status == 200
+        for _ in range(2):
+            server.take_log()
+            for key in "a/zarr.json", "zarr.json", "a/c/0":
+                assert service.get(f"/flat/data/{key}").status == 200
         assert not [request for request in server.take_log() if "/c/" in request.key]
 
 

@@ -183,6 +183,12 @@ def test_stray_chunks_are_overwritten_where_unlinking_a_folder_is_denied(tmp_pat
     assert not create(tmp_path, overwrite=True)[...].any()
 
 
+def test_overwriting_works_where_a_folder_cannot_be_renamed(tmp_path, monkeypatch):
+    create(tmp_path, data=1)
+    monkeypatch.setattr(os, "rename", failing(errno.EXDEV))
+    assert not create(tmp_path, overwrite=True)[...].any()
+
+
 def test_an_overwrite_that_stops_halfway_leaves_no_member_with_chunks_missing(
     tmp_path, monkeypatch
 ):

@@ -7,10 +7,10 @@ from typing import Any
 import click
 
 from shardwise.cli.options import Account, account_options
+from shardwise.cli.reporting import printable
 from shardwise.format.summary import shape_text, size_text
 
 LONGEST_ATTRIBUTES = 200  # characters
-from shardwise.cli.reporting import printable
 
 
 @click.command()

@@ -13,7 +13,7 @@ from shardwise.concurrency import runtime
 from shardwise.concurrency.sharing import SharedFetches
 from shardwise.engine.options import Options
 from shardwise.errors import InvalidArgumentError, NotFoundError
-from shardwise.format.consolidated import Nodes
+from shardwise.format.documents import Document
 from shardwise.nodes.finding import node_folder
 from shardwise.service.datasets.confined import ConfinedStore
 from shardwise.service.datasets.memory import Memory
@@ -82,20 +82,13 @@ class Mount:
         self.under_way = SharedFetches[Any]()
         """Work that a second client may wait for, rather than repeat."""
 
-    def note_shown(self, key: str, version: str, nodes: Nodes) -> None:
-        """/flat is sending this metadata. If it has changed, nothing older may be trusted.
+    def note_shown(self, key: str, version: str, document: Document) -> None:
+        """/flat is sending metadata made from this stored document.
 
-        `nodes` are the stored documents that it was made from, by their paths from its folder.
+        Unless it is what was sent before, no older bytes or arrays may be trusted.
         """
-        shown, folder = runtime.current().budget.indexes, posixpath.dirname(key)
-        before = shown.get((self, key))
-        # An array may have been opened by way of another file. Members are compared only the
-        # first time, since a consolidated copy may be spelled differently for good.
-        compared = nodes if before is None else {"": nodes[""]}
-        if before not in (None, version) or any(
-            self.nodes.differs(posixpath.join(folder, path).removesuffix("/"), document)
-            for path, document in compared.items()
-        ):
+        shown, path = runtime.current().budget.indexes, posixpath.dirname(key)
+        if shown.get((self, key)) != version or self.nodes.differs(path, document):
             self.objects.distrust(time.monotonic())
             self.nodes.distrust()
         shown.put((self, key), version, len(key))

@@ -120,13 +120,12 @@ async def _metadata(exchange: Exchange, mount: Mount, path: str) -> Response:
         if document["node_type"] == "group" and consolidated.from_group(document) is None:
             nodes = await _nodes_below(mount, path, 3)
             document = document if nodes is None else consolidated.into_group(document, nodes)
-        stored = (consolidated.from_group(document) or {}) | {"": document}
-        document = flatten(document)
+        stored, document = document, flatten(document)
     return await _send_made(exchange, mount, posixpath.join(path, "zarr.json"), document, stored)
 
 
 async def _send_made(
-    exchange: Exchange, mount: Mount, key: str, document: Document, stored: Nodes
+    exchange: Exchange, mount: Mount, key: str, document: Document, stored: Document
 ) -> Response:
     version = version_of(data := documents.serialize(document))
     mount.note_shown(key, version, stored)
@@ -141,8 +140,8 @@ async def _zmetadata(exchange: Exchange, mount: Mount, path: str) -> Response:
     is_group = found and not array and found.document["zarr_format"] == 2
     if not (found and is_group) or (nodes := await _nodes_below(mount, path, 2)) is None:
         raise NotFoundError
-    stored = nodes | {"": found.document}
-    return await _send_made(exchange, mount, key, consolidated.to_zmetadata(stored), stored)
+    document = consolidated.to_zmetadata(nodes | {"": found.document})
+    return await _send_made(exchange, mount, key, document, found.document)
 
 
 async def _nodes_below(mount: Mount, path: str, zarr_format: int) -> Nodes | None:

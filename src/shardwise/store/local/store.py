@@ -141,10 +141,7 @@ class LocalStore(ThreadedStore, Disk):
             for entry in [e for e in os.scandir(self._root + prefix) if e.name != keep]:
                 with contextlib.suppress(FileNotFoundError):
                     if entry.is_dir(follow_symlinks=False):
-                        # Renamed first, so that a kill leaves no half of it under its own name.
-                        aside = os.path.join(self._root + prefix, scratch_name())
-                        os.rename(entry.path, aside)
-                        shutil.rmtree(aside, onerror=skip_if_gone)
+                        shutil.rmtree(_move_aside(entry.path), onerror=skip_if_gone)
                     else:
                         os.unlink(entry.path)
         except OSError as error:
@@ -172,6 +169,15 @@ class LocalStore(ThreadedStore, Disk):
                 yield from self.scan(key, recursive)
             else:
                 yield Entry(f"{key}/", 0)
+
+
+def _move_aside(folder: str) -> str:
+    """So that a kill leaves no half of it under its own name. Returns where it is now."""
+    try:
+        os.rename(folder, aside := os.path.join(os.path.dirname(folder), scratch_name()))
+    except OSError:  # overlayfs and some FUSE mounts rename no folders
+        return folder
+    return aside
 
 
 class OpenFile(Handle):
