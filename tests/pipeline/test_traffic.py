@@ -93,6 +93,7 @@ def test_falling_back_is_counted_and_warns_once_if_a_write_could_be_lost(tmp_pat
         array, before = create(tmp_path, serializer=Mine()), shardwise.zarr.stats()
         with warnings.catch_warnings(record=True) as caught:
             warnings.simplefilter("always")
+            warnings.simplefilter("ignore", ResourceWarning)  # from earlier tests' garbage
             array[...] = 0
             assert not array[...].any() and not caught
             with ThreadPoolExecutor(8) as pool:
