@@ -133,6 +133,17 @@ def test_clients_that_pause_shut_nobody_out(tmp_path):
             assert service.get(f"/slice/a?select=:{rows}&format=raw").body == b"\7" * (rows << 20)
 
 
+def test_answers_being_sent_do_not_count_against_their_clients_share(tmp_path):
+    zarr.create_array(tmp_path, shape=(64, 1 << 20), dtype="u1", chunks=(1, 1 << 20), fill_value=7)
+    with Running(f"a={tmp_path}") as service, contextlib.ExitStack() as stack:
+        answers = []
+        for _ in range(2):
+            paused = stack.enter_context(contextlib.closing(service.connect()))
+            paused.request("GET", "/slice/a?format=raw")
+            answers.append(stack.enter_context(paused.getresponse()))
+        assert [len(answer.read()) for answer in answers] == [64 << 20] * 2
+
+
 def test_a_stalled_bucket_leaves_room_for_other_data_sets(server, tmp_path):
     zarr.create_array(tmp_path, shape=(40, 2 << 20), dtype="u1", chunks=(1, 2 << 20), fill_value=7)
     server.load(tmp_path, "data")

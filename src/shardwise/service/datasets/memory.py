@@ -59,14 +59,15 @@ class Memory:
 
     @contextlib.asynccontextmanager
     async def hold(self, exchange: Exchange, size: int) -> AsyncIterator[Callable[[int], None]]:
-        """Gives a function that lowers the size, once the answer is made."""
+        """Gives a function to call with the answer's real size, once it is made."""
         held: list[_Pool] = []
 
         def lower(new: int) -> None:
             nonlocal size
-            freed = size - (size := min(size, new))
-            for pool in held:
-                pool.release(freed)
+            while len(held) > 1:  # the shares are for waiting on the store, which is over
+                held[0].holders.discard(exchange)
+                held.pop(0).release(size)
+            held[0].release(size - (size := min(size, new)))
 
         try:
             deadline = asyncio.get_running_loop().time() + self._timeout / 3
