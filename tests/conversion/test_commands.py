@@ -48,7 +48,8 @@ def test_progress_ends_at_one(src, dst):
     image(src, "yx", [(40, 40), (20, 20)], (8, 8))
     shares = []
     shardwise.convert(src, dst, chunk="5,5", shard="10,10", progress=shares.append)
-    assert shares == sorted(shares) and shares[0] < 0.5 and shares[-2] == pytest.approx(1)
+    # Either level may be the first to finish.
+    assert shares == sorted(shares) and shares[0] < 0.9 and shares[-2] == pytest.approx(1)
 
 
 def test_importing_leaves_the_converter_out():

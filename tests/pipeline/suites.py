@@ -1,6 +1,7 @@
 """Run another project's tests with the pipeline set. Fails if one fails that passes without it.
 
     python -m tests.pipeline.suites xarray
+    python -m tests.pipeline.suites xarray-once       # its shared tests on one store only
     python -m tests.pipeline.suites dask
     python -m tests.pipeline.suites zarr FOLDER       # an unpacked source release of that version
     python -m tests.pipeline.suites stateful FOLDER
@@ -18,8 +19,10 @@ from pathlib import Path
 PIPELINE = "shardwise.zarr.CodecPipeline"
 ZARRS = """array indexing codec_pipeline codec_pipeline_suite pipeline_parity resize v2 group api
 properties"""
+REPEATS = "TestZarrDictStore or TestZarrNoConsolidatedMetadataSupport or TestZarrWriteEmpty"
 SUITES = {
     "xarray": ["--pyargs", "xarray.tests.backends", "-k", "zarr"],
+    "xarray-once": ["--pyargs", "xarray.tests.backends", "-k", f"zarr and not ({REPEATS})"],
     "dask": ["--pyargs", "dask.array.tests.test_array_core", "-k", "zarr"],
     "zarr": [f"tests/test_{name}.py" for name in ZARRS.split()],
     "stateful": ["tests/test_store/test_stateful.py", "--run-slow-hypothesis", "-k", "hierarchy"],
