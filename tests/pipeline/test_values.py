@@ -120,6 +120,8 @@ def test_a_missing_string_is_stored_as_zarr_stores_it(dtype, values, zarr_format
 
     with stock():
         expected = program()
+    if zarr_format == 3 and expected[1] == "None":  # as zarr 3.1 stores it, and later ones do not
+        expected[1] = ""
     assert program() == expected
 
 
