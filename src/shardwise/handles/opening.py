@@ -44,9 +44,8 @@ class CreateArguments(StoreArguments, ArrayArguments, total=False):
 
 def prepare(url: StoreLike, mode: str, arguments: Mapping[str, Any]) -> tuple[StoreFolder, Options]:
     if mode not in ("r", "r+"):
-        shown = (
-            repr(mode) if isinstance(mode, str) else f"a {type(mode).__name__}"
-        )  # it may be a secret
+        # Anything but text may hold a secret.
+        shown = repr(mode) if isinstance(mode, str) else f"a {type(mode).__name__}"
         raise InvalidArgumentError(
             f"mode must be 'r' or 'r+', not {shown}; create_array and create_group make new nodes"
         )

@@ -114,9 +114,8 @@ class Calls:
             return
         listed = [*map(Entry._make, batch)]
         if getattr(listed[0].place, "read_only", False):
-            return await self.fallback.stock.write(
-                batch, value, drop_axes
-            )  # it raises zarr's error
+            # This raises zarr's own error.
+            return await self.fallback.stock.write(batch, value, drop_axes)
         route = self._route_for(listed[0], value, True)
         if isinstance(route, Route) and not route.store.writable:
             route = "shardwise only reads from web hosts"

@@ -45,10 +45,8 @@ class Combiner(Generic[T]):
                     taken = [r for r in queue.requests if not r.done and r.kind == kind]
                     try:
                         await self._take_turn(taken, commit)
-                    except (
-                        CorruptDataError,
-                        MetadataError,
-                    ):  # another writer's item may be the cause
+                    except (CorruptDataError, MetadataError):
+                        # Another writer's item may be the cause.
                         if len(taken) == 1:
                             raise
                         await self._take_turn([request], commit)
