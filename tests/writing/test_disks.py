@@ -189,6 +189,18 @@ def test_overwriting_works_where_a_folder_cannot_be_renamed(tmp_path, monkeypatc
     assert not create(tmp_path, overwrite=True)[...].any()
 
 
+def test_deleting_a_member_works_where_a_folder_cannot_be_renamed(tmp_path, monkeypatch):
+    group = shardwise.create_group(tmp_path / "group")
+    group.create_array("array", data=[1, 2])
+    group.create_group("inner")
+    outside = create(tmp_path / "outside", data=1)
+    (tmp_path / "group/inner/link").symlink_to(tmp_path / "outside")
+    monkeypatch.setattr(os, "rename", failing(errno.EXDEV))
+    del group["array"], group["inner"]
+    assert os.listdir(tmp_path / "group") == ["zarr.json"]
+    assert outside[...].all()
+
+
 def test_an_overwrite_that_stops_halfway_leaves_no_member_with_chunks_missing(
     tmp_path, monkeypatch
 ):

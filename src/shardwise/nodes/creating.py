@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import itertools
 import os
 import re
@@ -90,7 +91,13 @@ async def remove(store: StoreFolder) -> None:
                 await store.channel.delete(store.prefix)
             else:
                 aside = (store.parent() or store).child(scratch_name())
-                await runtime.current().work(disk.move, store.prefix, aside.prefix)
+                try:
+                    await runtime.current().work(disk.move, store.prefix, aside.prefix)
+                except StoreError as error:
+                    if error.errno != errno.EXDEV:  # overlayfs renames no folder of a lower layer
+                        raise
+                    aside = store
+                    await _clear(store, keep=None)
                 await erase_scratch(aside)
         finally:
             note_change(store)
