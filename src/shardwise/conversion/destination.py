@@ -9,7 +9,7 @@ from typing import Literal
 from shardwise.concurrency.tasks import each
 from shardwise.conversion import ome, overlap
 from shardwise.conversion.marker import ERASING, MARKER, MarkerClaim
-from shardwise.conversion.paths import ancestors, below
+from shardwise.conversion.paths import ancestors
 from shardwise.conversion.plan import ConversionPlan
 from shardwise.conversion.survey import LIKE_A_CHUNK, Survey, is_leftover, log
 from shardwise.conversion.zipping import pack
@@ -199,7 +199,7 @@ class Destination:
 
         async def write(path: str) -> None:
             for name, content in files[path].items():
-                await below(self.store, path).write(name, documents.serialize(content))
+                await self.store.below(path).write(name, documents.serialize(content))
 
         depths = {path: path.count("/") + bool(path) for path in files}
         for depth in sorted({*depths.values()}, reverse=True):

@@ -6,7 +6,6 @@ import secrets
 from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
-from shardwise.conversion.paths import below
 from shardwise.conversion.survey import PROBE
 from shardwise.errors import AccessDeniedError, InvalidArgumentError, NotFoundError
 from shardwise.store.local.paths import is_worth_listing
@@ -131,7 +130,7 @@ async def check_unseen(source: StoreFolder, target: StoreFolder, key: str) -> No
         return
     content = bytes(await (await target.read(key)).read())
     for tail in _tails(target.prefix):
-        if await _shows(below(source, tail), key, content):
+        if await _shows(source.below(tail), key, content):
             raise _refusal(source, target)
 
 

@@ -1,11 +1,6 @@
 """The paths of nodes in a hierarchy. The root's path is empty."""
 
 from shardwise.format.consolidated import Nodes
-from shardwise.traffic.folder import StoreFolder
-
-
-def below(store: StoreFolder, path: str) -> StoreFolder:
-    return store.child(path) if path else store
 
 
 def ancestors(path: str) -> list[str]:

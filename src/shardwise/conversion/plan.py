@@ -15,7 +15,7 @@ from shardwise.concurrency.tasks import each
 from shardwise.conversion import arrays, encoding, grids, ome, overlap
 from shardwise.conversion.contents import array_at, contents, new_array_at, versions_digest
 from shardwise.conversion.levels import Levels, PlainImage
-from shardwise.conversion.paths import below, within
+from shardwise.conversion.paths import within
 from shardwise.conversion.route import PlannedArray, Route
 from shardwise.conversion.survey import Survey, log
 from shardwise.conversion.wishes import Wishes
@@ -127,7 +127,7 @@ class ConversionPlan:
             self._not_datasets.add(posixpath.dirname(path))
 
     def _store_of(self, path: str) -> StoreFolder:
-        return self.source if self._plain else below(self.source, path)
+        return self.source if self._plain else self.source.below(path)
 
     def _check_axis_names(self) -> None:
         """A name that no array has is probably a typo, which would waste a whole conversion."""
@@ -174,7 +174,7 @@ class ConversionPlan:
                 if base := planned.get(level.base):  # a damaged level is not planned
                     path, axes = level.path, self._axes[level.base]
                     self._axes[path], self.bases[path] = axes, level.base
-                    store = below(self.target, path)
+                    store = self.target.below(path)
                     planned[path] = levels.plan(level, base, axes, store, self._checksum)
         self.arrays = [*planned.values()]
 
@@ -190,7 +190,7 @@ class ConversionPlan:
                 )
 
     def _name(self, path: str) -> str:
-        return posixpath.basename(below(self.source, path).prefix)
+        return posixpath.basename(self.source.below(path).prefix)
 
     def _warn(self, path: str, message: str) -> None:
         if not self._to_compare:
@@ -237,7 +237,7 @@ class ConversionPlan:
             document, repack, fills_gaps = arrays.converted(
                 source.metadata, wishes, setting, functools.partial(self._warn, path)
             )
-            target = new_array_at(below(self.target, path), document, self._budget)
+            target = new_array_at(self.target.below(path), document, self._budget)
         except MetadataError as error:
             raise InvalidArgumentError(
                 f"{source.store.url}: with these options, {error}"

@@ -13,7 +13,7 @@ from typing import Any
 from shardwise.concurrency.tasks import each
 from shardwise.conversion import ome
 from shardwise.conversion.marker import MARKER
-from shardwise.conversion.paths import ancestors, below
+from shardwise.conversion.paths import ancestors
 from shardwise.engine.inventory import is_scratch, vanished
 from shardwise.errors import (
     InvalidArgumentError,
@@ -61,7 +61,7 @@ def sort_out(store: StoreFolder, keys: list[str]) -> tuple[list[str], list[str]]
     for key in keys:
         folder, name = posixpath.split(key)
         if name == MARKER:
-            problems.append(f"{below(store, folder).url}: is an unfinished conversion")
+            problems.append(f"{store.below(folder).url}: is an unfinished conversion")
             continue
         try:
             if store.features.blocking:  # a broken link may stand for a file or for a whole node
@@ -122,7 +122,7 @@ class Survey:
         return is_group
 
     def _fields(self, path: str, document: Document) -> Document:
-        return ome.fields_of(document, posixpath.basename(below(self.store, path).prefix))
+        return ome.fields_of(document, posixpath.basename(self.store.below(path).prefix))
 
     def _members(self, path: str, group: Found) -> set[str]:
         """The paths below a group that its metadata names."""
@@ -146,7 +146,7 @@ class Survey:
                 self._report(path, self.missing[path])
 
     async def _list(self, path: str) -> None:
-        store = below(self.store, path)
+        store = self.store.below(path)
         names = {key: size async for key, size in store.list(recursive=False)}
         own = METADATA_NAMES if path in self.nodes else ()
         if own:
@@ -196,7 +196,7 @@ class Survey:
             del self.nodes[path]
             self._report(
                 path,
-                f"{below(self.store, path).url}: cannot be listed, and has neither OME-Zarr nor "
+                f"{self.store.below(path).url}: cannot be listed, and has neither OME-Zarr nor "
                 "consolidated metadata to name its members",
             )
             return

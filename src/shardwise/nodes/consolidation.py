@@ -58,7 +58,7 @@ async def check_ancestors(store: StoreFolder, *zarr_formats: int) -> None:
 async def _stored(group: StoreFolder, paths: list[str]) -> Nodes:
     nodes = {}
     for path in paths:
-        if found := await find(group.child(path) if path else group, consolidated_too=False):
+        if found := await find(group.below(path), consolidated_too=False):
             nodes[path] = found.document
     return nodes
 

@@ -13,7 +13,7 @@ from shardwise.conversion import masks, ome
 from shardwise.conversion.arrays import names_of
 from shardwise.conversion.comparing import differing_files
 from shardwise.conversion.differences import Side, find_difference
-from shardwise.conversion.paths import ancestors, below, within
+from shardwise.conversion.paths import ancestors, within
 from shardwise.conversion.plan import ConversionPlan
 from shardwise.conversion.survey import Survey, log
 from shardwise.conversion.wishes import Wishes
@@ -62,7 +62,7 @@ async def _compare(
     for one, other, fault in (old, new, "is missing"), (new, old, "is not in the source"):
         lacking = one.members - other.members
         found.problems += [
-            f"{below(copy, path).url}: {fault}"
+            f"{copy.below(path).url}: {fault}"
             for path in lacking
             if lacking.isdisjoint(ancestors(path))
         ]
@@ -70,7 +70,7 @@ async def _compare(
     total = sum(planned.weight for planned in old.plan.arrays)
 
     async def compare_node(path: str) -> None:
-        name, mine, theirs = below(copy, path).url, new.facts(path), old.facts(path)
+        name, mine, theirs = copy.below(path).url, new.facts(path), old.facts(path)
         if path in new.sides and path in old.sides:
             _excuse(
                 mine, theirs, new.sides[path].array.metadata, old.sides[path].array.metadata, path
@@ -150,7 +150,7 @@ class _Tree:
         """Readers believe consolidated metadata, and never see the nodes' own."""
         problems = []
         for group, listed in self._survey.consolidated.items():
-            whose = f"{below(self._survey.store, group).url}: its consolidated metadata"
+            whose = f"{self._survey.store.below(group).url}: its consolidated metadata"
             for name, own in within(self._survey.nodes, group).items():
                 if name in listed and _essence(listed[name]) != _essence(own):
                     problems.append(f"{whose} for {name!r} is not that member's own")

@@ -11,7 +11,6 @@ from shardwise.concurrency.pool import CORES
 from shardwise.concurrency.tasks import each
 from shardwise.conversion.contents import array_at, contents, count_sound
 from shardwise.conversion.marker import MARKER
-from shardwise.conversion.paths import below
 from shardwise.conversion.survey import Survey, node_at
 from shardwise.engine.inventory import Inventory
 from shardwise.engine.stored_array import StoredArray
@@ -69,7 +68,7 @@ class _Check:
 
         async def add(path: str) -> None:
             try:
-                array = array_at(below(store, path), survey.nodes[path], self._budget)
+                array = array_at(store.below(path), survey.nodes[path], self._budget)
                 held = await contents(array)
                 self._listed.append((array, held.inventory))
                 found.problems += held.problems

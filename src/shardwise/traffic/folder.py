@@ -15,6 +15,7 @@ from shardwise.store.contract import (
     ObjectInfo,
     Reply,
     Store,
+    as_folder,
     check_key,
     check_ranges,
 )
@@ -47,7 +48,7 @@ class StoreFolder(Store):
         self.url = backend.locate(prefix) if prefix else backend.url
         self.writable = backend.writable
         self.channel = Channel(backend, single_writer)
-        self.features, self.folder = self.channel.features, f"{prefix}/" if prefix else ""
+        self.features, self.folder = self.channel.features, as_folder(prefix)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return StoreFolder, (self.backend, self.prefix, self.channel.single_writer, self.top)
@@ -61,6 +62,10 @@ class StoreFolder(Store):
 
     def child(self, path: str) -> "StoreFolder":
         return self._at(self.folder + check_key(path))
+
+    def below(self, path: str) -> "StoreFolder":
+        """The folder of a node in this hierarchy. The root's path is empty."""
+        return self.child(path) if path else self
 
     def parent(self) -> "StoreFolder | None":
         return self._at(self.prefix.rpartition("/")[0]) if self.prefix else None

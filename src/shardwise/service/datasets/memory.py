@@ -50,12 +50,16 @@ class Memory:
         Requests that wait for a slow store are never dropped, so the shares leave room for others.
         """
         whole = self._pools[size > SMALL]
-        shares = {
-            (whole, exchange.data_set, exchange.client): CLIENT_SHARE,
-            (whole, exchange.data_set): DATA_SET_SHARE,
-        }
-        own = [self._shares.setdefault(k, _Pool(whole.capacity * n)) for k, n in shares.items()]
-        return [*own, whole]
+        return [
+            self._share(whole, CLIENT_SHARE, exchange.data_set, exchange.client),
+            self._share(whole, DATA_SET_SHARE, exchange.data_set),
+            whole,
+        ]
+
+    def _share(self, whole: _Pool, fraction: float, *owner: Hashable) -> _Pool:
+        if (share := self._shares.get((whole, owner))) is None:
+            share = self._shares[whole, owner] = _Pool(whole.capacity * fraction)
+        return share
 
     @contextlib.asynccontextmanager
     async def hold(self, exchange: Exchange, size: int) -> AsyncIterator[Callable[[int], None]]:

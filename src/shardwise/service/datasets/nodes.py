@@ -38,7 +38,7 @@ class OpenNodes:
         self._asking: dict[str, asyncio.Task[object]] = {}
 
     def folder(self, path: str) -> StoreFolder:
-        store = self._store.child(path) if path else self._store
+        store = self._store.below(path)
         store.channel = self._store.channel  # one set of counts for the whole data set
         return store
 

@@ -53,15 +53,17 @@ class Meaning:
                     gaps |= values == gap  # in the values' own precision
         return gaps
 
+    def _flat_with_gaps(self, values: Array) -> tuple[Array, Array]:
+        values = dtypes.widened(values).ravel()
+        gaps = self._is_gap(values)  # they are given in the stored type, so before the cast
+        return values.astype(f"u{values.itemsize}") if self._is_unsigned else values, gaps
+
     def numbers(self, values: Array) -> Array:
         """In C order and a browser's type, with NaN for a gap and a magnitude for a complex one."""
-        values = dtypes.widened(values).ravel()
-        gaps = self._is_gap(values)
+        values, gaps = self._flat_with_gaps(values)
         with np.errstate(all="ignore"):
             if self._kind in "bc":
                 values = np.abs(values) if self._kind == "c" else values.view(np.uint8)
-            if self._is_unsigned:
-                values = values.astype(f"u{values.itemsize}")
             if self._is_scaled:
                 # No more digits than so narrow a type can mean.
                 kind = np.float32 if values.itemsize <= 2 or values.dtype == "f4" else np.float64
@@ -73,12 +75,8 @@ class Meaning:
 
     def texts(self, values: Array) -> list[str | None]:
         """In C order, with None for a gap."""
-        values = dtypes.widened(values).ravel()
-        gaps = self._is_gap(values)
-        if self._kind in "iuf" and self._is_scaled:
-            values = self.numbers(values)
-        elif self._is_unsigned:
-            values = values.astype(f"u{values.itemsize}")
+        flat, gaps = self._flat_with_gaps(values)
+        values = self.numbers(values) if self._kind in "iuf" and self._is_scaled else flat
         if self._kind in "fMm":
             gaps |= np.isnan(values)
         return [None if gap else self._text(value) for value, gap in zip(values, gaps)]
