@@ -4,6 +4,7 @@ import errno
 import fcntl
 import os
 import shutil
+from pathlib import Path
 
 import pytest
 import zarr
@@ -201,20 +202,28 @@ def test_deleting_a_member_works_where_a_folder_cannot_be_renamed(tmp_path, monk
     assert outside[...].all()
 
 
-def test_an_overwrite_that_stops_halfway_leaves_no_member_with_chunks_missing(
-    tmp_path, monkeypatch
+@pytest.mark.parametrize("renames", [True, False])
+@pytest.mark.parametrize("deletes", [True, False])
+def test_an_erasure_that_stops_halfway_leaves_no_member_with_chunks_missing(
+    tmp_path, monkeypatch, renames, deletes
 ):
-    shardwise.create_group(tmp_path).create_array("member", data=[1, 2], chunks=1, shards=None)
+    root = shardwise.create_group(tmp_path)
+    root.create_group("inner").create_array("member", data=[1, 2], chunks=1, shards=None)
 
     def stop_after_one_chunk(folder, **_):
-        os.unlink(f"{folder}/c/0")
+        next(Path(folder).rglob("0")).unlink()
         raise OSError(errno.EIO, "stopped")
 
     monkeypatch.setattr("shutil.rmtree", stop_after_one_chunk)
+    if not renames:
+        monkeypatch.setattr(os, "rename", failing(errno.EXDEV))
     with pytest.raises(shardwise.StoreError):
-        shardwise.create_group(tmp_path, overwrite=True)
+        if deletes:
+            del root["inner"]
+        else:
+            shardwise.create_group(tmp_path, overwrite=True)
     with pytest.raises(shardwise.NotFoundError):
-        shardwise.open_array(tmp_path / "member")
+        shardwise.open_array(tmp_path / "inner/member")
     monkeypatch.undo()
     shardwise.create_group(tmp_path, overwrite=True)
     assert os.listdir(tmp_path) == ["zarr.json"]

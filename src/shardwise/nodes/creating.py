@@ -176,7 +176,7 @@ async def _clear(store: StoreFolder, keep: str | None) -> None:
 async def erase(store: StoreFolder, keep: str | None = None) -> None:
     """Remove what is in a folder, but for the subfolder `keep`."""
     if disk := store.features.disk:
-        await runtime.current().work(disk.clear, store.prefix, keep)
+        await runtime.current().work(disk.clear, store.prefix, keep, documents.METADATA_NAMES)
     else:
         keys = [entry.key async for entry in store.list()]
         keys = [key for key in keys if key.partition("/")[0] != keep]

@@ -1,7 +1,7 @@
 """The synchronous interface of disk and memory, which lets a thread skip the event loop."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -124,5 +124,9 @@ class Disk(BlockingStore):
         """Rename a file or a folder. `new_key` must not be in use."""
 
     @abstractmethod
-    def clear(self, prefix: str, keep: str | None = None) -> None:
-        """Remove what is in a folder, but for `keep`. A link is removed, and not followed."""
+    def clear(self, prefix: str, keep: str | None, markers: Collection[str]) -> None:
+        """Remove what is in a folder, but for `keep`. A link is removed, and not followed.
+
+        `markers` name the files that make a folder a node. No subfolder is left half removed with
+        one in it, and the folder's own go last, so that a second try still finds a node to replace.
+        """

@@ -6,7 +6,7 @@ import os
 import shutil
 import stat
 import time
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -131,17 +131,18 @@ class LocalStore(ThreadedStore, Disk):
         except OSError as error:
             raise translate(self._root + new_key, error) from error
 
-    def clear(self, prefix: str, keep: str | None = None) -> None:
+    def clear(self, prefix: str, keep: str | None, markers: Collection[str]) -> None:
         def skip_if_gone(_function: object, _path: str, failure: tuple[Any, Any, Any]) -> None:
             if not isinstance(failure[1], FileNotFoundError):
                 raise failure[1]
 
         try:
-            # Another process may delete a file first, and the rest must still be removed.
-            for entry in [e for e in os.scandir(self._root + prefix) if e.name != keep]:
+            entries = [entry for entry in os.scandir(self._root + prefix) if entry.name != keep]
+            for entry in sorted(entries, key=lambda entry: entry.name in markers):
+                # Another process may delete a file first, and the rest must still be removed.
                 with contextlib.suppress(FileNotFoundError):
                     if entry.is_dir(follow_symlinks=False):
-                        shutil.rmtree(_move_aside(entry.path), onerror=skip_if_gone)
+                        shutil.rmtree(_retire(entry.path, markers), onerror=skip_if_gone)
                     else:
                         os.unlink(entry.path)
         except OSError as error:
@@ -171,11 +172,15 @@ class LocalStore(ThreadedStore, Disk):
                 yield Entry(f"{key}/", 0)
 
 
-def _move_aside(folder: str) -> str:
-    """So that a kill leaves no half of it under its own name. Returns where it is now."""
+def _retire(folder: str, markers: Collection[str]) -> str:
+    """So that a kill leaves no half of it that passes for whole. Returns where it is now."""
     try:
         os.rename(folder, aside := os.path.join(os.path.dirname(folder), scratch_name()))
     except OSError:  # overlayfs and some FUSE mounts rename no folders
+        for parent, _, names in os.walk(folder):
+            for name in {*names}.intersection(markers):
+                with contextlib.suppress(FileNotFoundError):
+                    os.unlink(os.path.join(parent, name))
         return folder
     return aside
 
