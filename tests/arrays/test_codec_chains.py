@@ -23,6 +23,7 @@ VALUES = np.random.default_rng(0).integers(0, 9, 50000, "u1").tobytes()
 )
 def test_a_result_holds_no_more_than_its_length(step):
     data = bytes(1 << 20)
+    step.decode(step.encode(b"first use may import"), 100)
     tracemalloc.start()
     try:
         encoded = step.encode(data)

@@ -15,6 +15,7 @@ from shardwise.errors import MetadataError, MissingExtraError
 from shardwise.service.routes import formats
 from shardwise.tools.info import describe
 from shardwise.tools.read import save
+from tests.support.versions import OLD_ZARR
 from tests.writing.helpers import create, reopen, with_tensorstore
 
 pytestmark = pytest.mark.filterwarnings("ignore::FutureWarning")
@@ -94,8 +95,9 @@ def test_records_in_both_directions(tmp_path, values, version):
     shardwise.create_array(tmp_path / "b", data=ours[...], fill_value=values[1].tolist(), chunks=2)
     for to_v2 in False, True:
         shardwise.convert(tmp_path / "a", tmp_path / str(to_v2), write_v2=to_v2, verify=True)
+    reader = shardwise if OLD_ZARR else zarr  # 3.1 opens no `struct`, nor its own nested records
     for name in "b", "False", "True":
-        assert zarr.open_array(tmp_path / name)[...].tolist() == expected
+        assert reader.open_array(tmp_path / name)[...].tolist() == expected
 
 
 def test_a_field_that_is_an_array_is_read_and_left_out_of_zarr_v3(tmp_path):

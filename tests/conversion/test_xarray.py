@@ -7,6 +7,7 @@ import zarr
 
 import shardwise
 from tests.conversion.helpers import document, files
+from tests.support.versions import OLD_XARRAY
 
 pytestmark = pytest.mark.filterwarnings("ignore")
 
@@ -68,6 +69,8 @@ def seen(path):
 @pytest.mark.parametrize("zarr_format", [2, 3])
 @pytest.mark.parametrize("code", TYPES)
 def test_any_variable_there_and_back(src, dst, tmp_path, code, zarr_format):
+    if OLD_XARRAY and np.dtype(code).kind in "SUT":
+        pytest.skip("this xarray reads no _FillValue of a string in Zarr v3")
     dice = np.random.default_rng([TYPES.index(code), zarr_format])
     group = zarr.create_group(src, zarr_format=zarr_format)
     for number in range(10):

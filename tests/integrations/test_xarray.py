@@ -11,6 +11,7 @@ import xarray as xr
 import zarr
 
 import shardwise
+from tests.support.versions import OLD_XARRAY
 
 pytestmark = [
     pytest.mark.filterwarnings("ignore:Consolidated metadata", "ignore:The data type"),
@@ -183,6 +184,8 @@ def test_mistakes(tmp_path):
     ids=str,
 )
 def test_the_keywords_of_xarrays_own_engine(folder, version, options):
+    if OLD_XARRAY and options.get("use_zarr_fill_value_as_mask") is (version == 3):
+        pytest.skip("this xarray's own engine ignores the keyword")
     options |= {"zarr_format": version, "mask_and_scale": False}
     expected = xr.open_dataset(folder, engine="zarr", **options)
     xr.testing.assert_identical(ours(folder, **options), expected)

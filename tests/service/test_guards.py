@@ -12,12 +12,19 @@ from tests.service.running import Running, until
 
 def test_no_path_leaves_a_mount(place, mount):
     for key in [
-        *("../x", "%2e%2e/x", "..%2fx", "a/../../x", "./x", "/x", "a//x", "..%5cx"),
+        *("../x", "%2e%2e/x", "..%2fx", "a/../../x", "./x", "/../x", "a//../../x", "..%5cx"),
         *("x%00", "x%0d%0a", "%ff", "x" * 256, "%C3%A9" * 128, "x/" * 70 + "x"),
     ]:
         for route in ("raw", "flat", "slice", "catalog"):
             assert place.get(route, mount, key).status == 400, (route, key)
     assert not place.requests()
+
+
+def test_repeated_slashes_count_as_one(place, mount):
+    place.put("a/x", b"inside")
+    for key in "/a/x", "a///x":
+        assert place.get("raw", mount, key).body == b"inside"
+    assert place.get("raw", mount, "/etc/passwd").status == 404
 
 
 def test_a_key_is_only_ever_a_key(place, mount):

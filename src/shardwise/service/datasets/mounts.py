@@ -37,6 +37,8 @@ def split_path(path: str) -> tuple[str, str]:
         name, _, key = unquote(path, errors="strict").partition("/")
     except UnicodeError:
         raise HTTPError(400, "the path is not UTF-8") from None
+    # Empty parts are dropped: zarr-python 3.1 adds a slash to an address that ends in one.
+    key = re.sub("/+", "/", key).removeprefix("/")
     if key:
         _check_key(key.removesuffix("/"))
     return name, key

@@ -1,7 +1,8 @@
 """Any store of zarr-python behind our contract. It has no versions, and so no conditions."""
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator, Coroutine
+import contextlib
+from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Sequence
 from typing import Any, TypeVar
 
 import zarr
@@ -26,8 +27,7 @@ from shardwise.store.remote import HeldReply, empty_reply, missing
 
 T = TypeVar("T")
 
-# Before 3.4, zarr's memory store gives wrong bytes for a suffix that is longer than the object.
-_MISREADS_LONG_SUFFIXES = tuple(map(int, zarr.__version__.split(".")[:2])) < (3, 4)
+_IS_BEFORE_3_4 = tuple(map(int, zarr.__version__.split(".")[:2])) < (3, 4)
 
 
 class ZarrAdapter(DeclaringStore):
@@ -91,7 +91,7 @@ class ZarrAdapter(DeclaringStore):
             raise missing(self.locate(key), version is not None)
         data = found.as_numpy_array().view("B").data
         if start < 0 and len(data) != -start:
-            if _MISREADS_LONG_SUFFIXES:
+            if _IS_BEFORE_3_4:  # its memory store misreads a suffix that is longer than the object
                 return await self.read(key)
             start = 0
         reaches_end = start >= 0 and (stop is None or start + len(data) < stop)
@@ -130,13 +130,22 @@ class ZarrAdapter(DeclaringStore):
 
         async def describe(key: str) -> Entry:
             if not recursive:
-                inside = {name async for name in store.list_dir(key)} - {key.rpartition("/")[2]}
+                itself = f"{key}/{key.rpartition('/')[2]}"  # some list a file as its own member
+                inside = {*await self._keys(f"{key}/", recursive)} - {key, itself}
                 if inside or not await store.exists(key):
                     return Entry(f"{key}/", 0)
             return Entry(key, await store.getsize(key))
 
+        return tuple(await gather(describe, dict.fromkeys(await self._keys(folder, recursive))))
+
+    async def _keys(self, folder: str, recursive: bool) -> Sequence[str]:
+        store, name = self._store, folder.removesuffix("/")
+        fs: Any = getattr(store, "fs", None)
+        if _IS_BEFORE_3_4 and hasattr(fs, "references") and vars(store)["path"] in ("", "/"):
+            # zarr asks kerchunk's references for "/name", and takes that folder for empty.
+            with contextlib.suppress(FileNotFoundError):
+                return [*await (fs._find if recursive else fs._ls)(name, detail=False)]  # noqa: SLF001
+            return []
         if recursive:
-            keys = [key async for key in store.list_prefix(folder) if key.startswith(folder)]
-        else:
-            keys = [folder + name async for name in store.list_dir(folder.removesuffix("/"))]
-        return tuple(await gather(describe, dict.fromkeys(keys)))
+            return [key async for key in store.list_prefix(folder) if key.startswith(folder)]
+        return [folder + member async for member in store.list_dir(name)]
