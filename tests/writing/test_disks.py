@@ -24,6 +24,11 @@ def failing(number):
     return call
 
 
+def stop_after_one_chunk(folder, **_):
+    next(Path(folder).rglob("0")).unlink()
+    raise OSError(errno.EIO, "stopped")
+
+
 @pytest.fixture
 def named(monkeypatch):
     """As on macOS and NFS, which have no O_TMPFILE."""
@@ -190,13 +195,14 @@ def test_overwriting_works_where_a_folder_cannot_be_renamed(tmp_path, monkeypatc
     assert not create(tmp_path, overwrite=True)[...].any()
 
 
-def test_deleting_a_member_works_where_a_folder_cannot_be_renamed(tmp_path, monkeypatch):
+@pytest.mark.parametrize("cause", [errno.EXDEV, errno.ENOTSUP, errno.ENOSYS])
+def test_deleting_a_member_works_where_a_folder_cannot_be_renamed(tmp_path, monkeypatch, cause):
     group = shardwise.create_group(tmp_path / "group")
     group.create_array("array", data=[1, 2])
     group.create_group("inner")
     outside = create(tmp_path / "outside", data=1)
     (tmp_path / "group/inner/link").symlink_to(tmp_path / "outside")
-    monkeypatch.setattr(os, "rename", failing(errno.EXDEV))
+    monkeypatch.setattr(os, "rename", failing(cause))
     del group["array"], group["inner"]
     assert os.listdir(tmp_path / "group") == ["zarr.json"]
     assert outside[...].all()
@@ -209,11 +215,6 @@ def test_an_erasure_that_stops_halfway_leaves_no_member_with_chunks_missing(
 ):
     root = shardwise.create_group(tmp_path)
     root.create_group("inner").create_array("member", data=[1, 2], chunks=1, shards=None)
-
-    def stop_after_one_chunk(folder, **_):
-        next(Path(folder).rglob("0")).unlink()
-        raise OSError(errno.EIO, "stopped")
-
     monkeypatch.setattr("shutil.rmtree", stop_after_one_chunk)
     if not renames:
         monkeypatch.setattr(os, "rename", failing(errno.EXDEV))
@@ -227,3 +228,21 @@ def test_an_erasure_that_stops_halfway_leaves_no_member_with_chunks_missing(
     monkeypatch.undo()
     shardwise.create_group(tmp_path, overwrite=True)
     assert os.listdir(tmp_path) == ["zarr.json"]
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize("renames", [True, False])
+@pytest.mark.parametrize("zarr_format", [3, 2])
+def test_an_overwrite_that_stops_halfway_leaves_no_consolidated_copy_of_what_has_gone(
+    tmp_path, monkeypatch, renames, zarr_format
+):
+    root = zarr.create_group(tmp_path, zarr_format=zarr_format)
+    root.create_array("member", data=counting((2,)), chunks=(1,))
+    zarr.consolidate_metadata(tmp_path)
+    monkeypatch.setattr("shutil.rmtree", stop_after_one_chunk)
+    if not renames:
+        monkeypatch.setattr(os, "rename", failing(errno.EXDEV))
+    with pytest.raises(shardwise.StoreError):
+        shardwise.create_group(tmp_path, overwrite=True)
+    assert "member" not in shardwise.open_group(tmp_path)
+    assert "member" not in zarr.open_group(tmp_path, mode="r")

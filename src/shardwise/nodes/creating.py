@@ -29,6 +29,7 @@ from shardwise.traffic.folder import StoreFolder
 
 _CHUNK_KEY = re.compile(r"[0-9]+(/[0-9]+)*")
 _CHUNKS = {"c", "c/"}
+_NO_RENAMING = (errno.EXDEV, errno.ENOTSUP, errno.ENOSYS)  # of folders, on overlayfs and FUSE
 MOST_REFUSALS = 4  # of a key that stays free; by then, a rival's write would have landed
 
 
@@ -94,7 +95,7 @@ async def remove(store: StoreFolder) -> None:
                 try:
                     await runtime.current().work(disk.move, store.prefix, aside.prefix)
                 except StoreError as error:
-                    if error.errno != errno.EXDEV:  # overlayfs renames no folder of a lower layer
+                    if error.errno not in _NO_RENAMING:
                         raise
                     aside = store
                     await _clear(store, keep=None)
@@ -166,10 +167,14 @@ async def _write_if_absent(store: StoreFolder, data: bytes) -> None:
 
 
 async def _clear(store: StoreFolder, keep: str | None) -> None:
-    """An array's metadata goes first, so that it never opens half gone."""
+    """An array's metadata goes first, and a group's copy of it, so that none opens half gone."""
     with contextlib.suppress(MetadataError):
         if (found := await find(store)) and found.document["node_type"] == "array":
             await each(store.delete, ["zarr.json", ".zarray"])
+        elif found and found.nodes and store.features.disk:  # where `erase` takes these last
+            await store.delete(".zmetadata")
+            if found.document.pop("consolidated_metadata", None):
+                await store.write("zarr.json", documents.serialize(found.document))
     await erase(store, keep)
 
 
