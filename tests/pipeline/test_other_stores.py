@@ -5,9 +5,11 @@ import icechunk
 import pytest
 import xarray as xr
 import zarr
+from kerchunk.df import refs_to_dataframe
 from kerchunk.hdf import SingleHdf5ToZarr
 from kerchunk.utils import refs_as_store
 from numpy.testing import assert_array_equal
+from zarr.storage import FsspecStore, LocalStore, StorePath, WrapperStore
 
 import shardwise
 from tests.pipeline.helpers import create, lenient, read_by_stock, stock
@@ -46,6 +48,45 @@ def test_kerchunk(tmp_path):
     assert_array_equal(xr.open_dataset(store, engine="shardwise").v, VALUES)
     shardwise.convert(store, tmp_path / "copy", verify=True)
     assert_array_equal(read_by_stock(tmp_path / "copy/v"), VALUES)
+
+
+def references_to(tmp_path, *names):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        for name in names:
+            file.create_dataset(name, data=VALUES, chunks=(4, 4))
+    return SingleHdf5ToZarr(str(tmp_path / "a.h5"), inline_threshold=0).translate()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_members_whose_names_begin_as_the_path_of_the_store(tmp_path):
+    references = references_to(tmp_path, "data/run/data_raw", "data/run/data", "data/run/x")
+    store = FsspecStore(refs_as_store(references).fs, path="data", read_only=True)
+    assert shardwise.open(store)["run"].keys() == ["data", "data_raw", "x"]
+    shardwise.convert(store, tmp_path / "copy")
+    assert_array_equal(read_by_stock(tmp_path / "copy/run/data_raw"), VALUES)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_references_in_parquet(tmp_path):
+    refs_to_dataframe(references_to(tmp_path, "v"), str(tmp_path / "a.parquet"))
+    shardwise.convert(refs_as_store(str(tmp_path / "a.parquet")), tmp_path / "copy")
+    assert_array_equal(read_by_stock(tmp_path / "copy/v"), VALUES)
+
+
+def test_a_listing_that_misses_what_is_there_is_not_believed(tmp_path):
+    class Blind(WrapperStore):
+        async def list_prefix(self, prefix):
+            for key in ():
+                yield key
+
+        list_dir = list_prefix
+
+    shardwise.create_group(tmp_path / "g").create_array("v", data=VALUES, chunks=4, shards=None)
+    store = Blind(LocalStore(tmp_path / "g"))
+    shardwise.convert(StorePath(store, "v"), tmp_path / "copy")
+    assert_array_equal(read_by_stock(tmp_path / "copy"), VALUES)
+    with pytest.raises(shardwise.StoreError, match="lists nothing"):
+        shardwise.open(store).keys()
 
 
 @pytest.mark.skipif(

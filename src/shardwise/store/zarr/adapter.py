@@ -1,7 +1,6 @@
 """Any store of zarr-python behind our contract. It has no versions, and so no conditions."""
 
 import asyncio
-import contextlib
 from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Sequence
 from typing import Any, TypeVar
 
@@ -9,6 +8,7 @@ import zarr
 from zarr.abc import store as theirs
 from zarr.core.buffer.cpu import buffer_prototype
 from zarr.core.sync import _get_loop
+from zarr.storage import FsspecStore
 
 from shardwise.concurrency.runtime import Job
 from shardwise.concurrency.tasks import gather
@@ -28,6 +28,7 @@ from shardwise.store.remote import HeldReply, empty_reply, missing
 T = TypeVar("T")
 
 _IS_BEFORE_3_4 = tuple(map(int, zarr.__version__.split(".")[:2])) < (3, 4)
+_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 
 
 class ZarrAdapter(DeclaringStore):
@@ -69,6 +70,10 @@ class ZarrAdapter(DeclaringStore):
     async def read(
         self, key: str, start: int = 0, stop: int | None = None, *, version: str | None = None
     ) -> Reply:
+        references = getattr(getattr(self._store, "fs", None), "references", None)
+        if key.endswith("/zarr.json") and hasattr(references, "zmetadata"):
+            # kerchunk's Parquet files hold only Zarr v2, and would parse this name as a chunk's.
+            raise missing(self.locate(key), version is not None)
         span: theirs.ByteRequest | None = None
         if stop is not None and stop <= start:
             return empty_reply(self.locate(key), await self.head(key), start, version)
@@ -136,16 +141,40 @@ class ZarrAdapter(DeclaringStore):
                     return Entry(f"{key}/", 0)
             return Entry(key, await store.getsize(key))
 
-        return tuple(await gather(describe, dict.fromkeys(await self._keys(folder, recursive))))
+        keys = await self._keys(folder, recursive)
+        # A false "empty" would make a copy of nothing. Asking again rules out a new node.
+        if not keys and await self._is_node(folder):
+            keys = await self._keys(folder, recursive)
+            if not keys:
+                raise NotListableError(f"{self.locate(folder)}: is there, but lists nothing")
+        return tuple(await gather(describe, dict.fromkeys(keys)))
+
+    async def _is_node(self, folder: str) -> bool:
+        # icechunk's `exists` raises for a name of Zarr v2.
+        found = await gather(
+            lambda name: self._store.get(folder + name, buffer_prototype), _MARKERS
+        )
+        return any(file is not None for file in found)
 
     async def _keys(self, folder: str, recursive: bool) -> Sequence[str]:
         store, name = self._store, folder.removesuffix("/")
-        fs: Any = getattr(store, "fs", None)
-        if _IS_BEFORE_3_4 and hasattr(fs, "references") and vars(store)["path"] in ("", "/"):
-            # zarr asks kerchunk's references for "/name", and takes that folder for empty.
-            with contextlib.suppress(FileNotFoundError):
-                return [*await (fs._find if recursive else fs._ls)(name, detail=False)]  # noqa: SLF001
-            return []
+        if isinstance(store, FsspecStore):
+            # zarr before 3.4 asks kerchunk's references for "/name", and finds that empty.
+            at_top = hasattr(store.fs, "references") and store.path in ("", "/")
+            if at_top and recursive:
+                return [*await store.fs._find(name, detail=False)]  # noqa: SLF001
+            # And zarr cuts a path such as "data" off a member's name such as "data_raw".
+            if at_top or (store.path and "/" not in store.path and not recursive):
+                path = name if at_top else f"{store.path}/{name}".rstrip("/")
+                return [folder + member for member in await _members(store.fs, path)]
         if recursive:
             return [key async for key in store.list_prefix(folder) if key.startswith(folder)]
         return [folder + member async for member in store.list_dir(name)]
+
+
+async def _members(fs: Any, path: str) -> list[str]:
+    try:
+        found = [entry.rstrip("/") for entry in await fs._ls(path, detail=False)]  # noqa: SLF001
+    except FileNotFoundError:
+        return []
+    return [entry.rpartition("/")[2] for entry in found if entry != path]
