@@ -19,9 +19,12 @@ from tests.pipeline.helpers import (
     through_obstore,
     through_s3fs,
 )
+from tests.support.s3_servers import minio_binary
 from tests.writing.helpers import counting
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore:.*fork:DeprecationWarning")
+# Skipping inside a test would fail the check below.
+needs_minio = pytest.mark.skipif(not minio_binary(), reason="needs MinIO")
 DAYS = counting((60, 4, 6), "f4")
 
 
@@ -53,7 +56,7 @@ def fill_days(make_store, worker, barrier):
         part.to_zarr(make_store(), region=region, safe_chunks=False, consolidated=False)
 
 
-@pytest.mark.parametrize("where", ["disk", "minio"])
+@pytest.mark.parametrize("where", ["disk", pytest.param("minio", marks=needs_minio)])
 def test_forked_processes_that_fill_regions_of_one_shard_lose_nothing(where, request, tmp_path):
     place = where == "minio" and request.getfixturevalue("minio")
 
