@@ -37,6 +37,15 @@ def test_icechunk(tmp_path):
     assert earlier[5:7, 0].tolist() == [41, 0] and len(earlier.stored_chunks()) == 12
 
 
+def test_an_array_in_icechunk_is_overwritten_and_converted(tmp_path):
+    store = icechunk.Repository.create(icechunk.in_memory_storage()).writable_session("main").store
+    root = shardwise.create_group(store, single_writer=True)
+    root.create_array("a", data=-VALUES, chunks=4, shards=None)
+    root.create_array("a", shape=(8, 8), dtype="i4", chunks=4, overwrite=True)[:4] = VALUES[:4]
+    shardwise.convert(store, tmp_path / "copy", verify=True)
+    assert read_by_stock(tmp_path / "copy/a").tolist() == VALUES[:4].tolist() + [[0] * 8] * 4
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_kerchunk(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
@@ -54,6 +63,8 @@ def references_to(tmp_path, *names):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         for name in names:
             file.create_dataset(name, data=VALUES, chunks=(4, 4))
+        file.create_dataset("unwritten", shape=(4,), dtype="i4", chunks=(2,))
+        file.create_group("empty")
     return SingleHdf5ToZarr(str(tmp_path / "a.h5"), inline_threshold=0).translate()
 
 
@@ -69,7 +80,31 @@ def test_members_whose_names_begin_as_the_path_of_the_store(tmp_path):
 @pytest.mark.filterwarnings("ignore")
 def test_references_in_parquet(tmp_path):
     refs_to_dataframe(references_to(tmp_path, "v"), str(tmp_path / "a.parquet"))
-    shardwise.convert(refs_as_store(str(tmp_path / "a.parquet")), tmp_path / "copy")
+    store = refs_as_store(str(tmp_path / "a.parquet"), remote_protocol="file")
+    assert shardwise.open(StorePath(store, "empty")).keys() == []
+    shardwise.convert(store, tmp_path / "copy")
+    shardwise.convert(StorePath(store, "v"), tmp_path / "one")
+    assert shardwise.open(tmp_path / "copy").keys() == ["empty", "unwritten", "v"]
+    for copy in "copy/v", "one":
+        assert_array_equal(read_by_stock(tmp_path / copy), VALUES)
+
+
+def test_folder_markers_are_not_taken_for_files(tmp_path):
+    class Marked(WrapperStore):
+        async def list_prefix(self, prefix):
+            yield prefix
+            async for key in super().list_prefix(prefix):
+                yield key
+
+        async def exists(self, key):  # as s3fs says of a marker
+            return key == "empty" or await super().exists(key)
+
+        async def getsize(self, key):
+            return 0 if key == "empty" else await super().getsize(key)
+
+    shardwise.create_group(tmp_path / "g").create_array("v", data=VALUES)
+    (tmp_path / "g/empty").mkdir()
+    shardwise.convert(Marked(LocalStore(tmp_path / "g")), tmp_path / "copy")
     assert_array_equal(read_by_stock(tmp_path / "copy/v"), VALUES)
 
 

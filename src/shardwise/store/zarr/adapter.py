@@ -1,6 +1,8 @@
 """Any store of zarr-python behind our contract. It has no versions, and so no conditions."""
 
 import asyncio
+import contextlib
+import re
 from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Sequence
 from typing import Any, TypeVar
 
@@ -29,6 +31,8 @@ T = TypeVar("T")
 
 _IS_BEFORE_3_4 = tuple(map(int, zarr.__version__.split(".")[:2])) < (3, 4)
 _MARKERS = ("zarr.json", ".zarray", ".zgroup")
+_FOREIGN_NAME = re.compile("invalid zarr key format|invalid literal for int")
+_CHUNK_NAME = re.compile(r"(^|[./])(c|[0-9]+)$")
 
 
 class ZarrAdapter(DeclaringStore):
@@ -70,10 +74,6 @@ class ZarrAdapter(DeclaringStore):
     async def read(
         self, key: str, start: int = 0, stop: int | None = None, *, version: str | None = None
     ) -> Reply:
-        references = getattr(getattr(self._store, "fs", None), "references", None)
-        if key.endswith("/zarr.json") and hasattr(references, "zmetadata"):
-            # kerchunk's Parquet files hold only Zarr v2, and would parse this name as a chunk's.
-            raise missing(self.locate(key), version is not None)
         span: theirs.ByteRequest | None = None
         if stop is not None and stop <= start:
             return empty_reply(self.locate(key), await self.head(key), start, version)
@@ -84,7 +84,7 @@ class ZarrAdapter(DeclaringStore):
                 theirs.OffsetByteRequest(start) if start > 0 else theirs.SuffixByteRequest(-start)
             )
         try:
-            found = await self._run(self._store.get(key, buffer_prototype, span))
+            found = await self._run(self._get(key, span))
         except Exception:  # some, as icechunk, refuse a range that reaches out of the object
             if span is None:
                 raise
@@ -134,12 +134,15 @@ class ZarrAdapter(DeclaringStore):
         store = self._store
 
         async def describe(key: str) -> Entry:
-            if not recursive:
-                itself = f"{key}/{key.rpartition('/')[2]}"  # some list a file as its own member
-                inside = {*await self._keys(f"{key}/", recursive)} - {key, itself}
-                if inside or not await store.exists(key):
-                    return Entry(f"{key}/", 0)
-            return Entry(key, await store.getsize(key))
+            if recursive:
+                return Entry(key, await store.getsize(key))
+            itself = f"{key}/{key.rpartition('/')[2]}"  # some list a file as its own member
+            inside = {*await self._keys(f"{key}/", recursive)} - {key, itself}
+            if not inside and await store.exists(key):
+                with contextlib.suppress(FileNotFoundError):  # a folder may "exist" too
+                    if (size := await store.getsize(key)) or await self._get(key) is not None:
+                        return Entry(key, size)
+            return Entry(f"{key}/", 0)
 
         keys = await self._keys(folder, recursive)
         # A false "empty" would make a copy of nothing. Asking again rules out a new node.
@@ -150,31 +153,44 @@ class ZarrAdapter(DeclaringStore):
         return tuple(await gather(describe, dict.fromkeys(keys)))
 
     async def _is_node(self, folder: str) -> bool:
-        # icechunk's `exists` raises for a name of Zarr v2.
-        found = await gather(
-            lambda name: self._store.get(folder + name, buffer_prototype), _MARKERS
-        )
-        return any(file is not None for file in found)
+        files = await gather(self._get, [folder + name for name in _MARKERS])
+        return any(file is not None for file in files)
+
+    async def _get(self, key: str, span: theirs.ByteRequest | None = None) -> Any:
+        try:
+            return await self._store.get(key, buffer_prototype, span)
+        except Exception as error:
+            # icechunk and kerchunk's Parquet files raise for a name that they cannot hold.
+            if _FOREIGN_NAME.search(str(error)) and not _CHUNK_NAME.search(key):
+                return None
+            raise
 
     async def _keys(self, folder: str, recursive: bool) -> Sequence[str]:
         store, name = self._store, folder.removesuffix("/")
-        if isinstance(store, FsspecStore):
+        if isinstance(store, FsspecStore) and "://" not in store.path:
             # zarr before 3.4 asks kerchunk's references for "/name", and finds that empty.
             at_top = hasattr(store.fs, "references") and store.path in ("", "/")
             if at_top and recursive:
                 return [*await store.fs._find(name, detail=False)]  # noqa: SLF001
             # And zarr cuts a path such as "data" off a member's name such as "data_raw".
-            if at_top or (store.path and "/" not in store.path and not recursive):
-                path = name if at_top else f"{store.path}/{name}".rstrip("/")
+            if (at_top or store.path.strip("/")) and not recursive:
+                path = name if at_top else f"{store.path.rstrip('/')}/{name}".rstrip("/")
                 return [folder + member for member in await _members(store.fs, path)]
-        if recursive:
-            return [key async for key in store.list_prefix(folder) if key.startswith(folder)]
-        return [folder + member async for member in store.list_dir(name)]
+        if not recursive:
+            return [folder + member async for member in store.list_dir(name)]
+        try:
+            keys = [key async for key in store.list_prefix(folder)]
+        except Exception as error:
+            if "bad key prefix" in str(error):  # icechunk, where there is no node
+                return []
+            raise
+        return [key for key in keys if key.startswith(folder) and not key.endswith("/")]
 
 
 async def _members(fs: Any, path: str) -> list[str]:
-    try:
-        found = [entry.rstrip("/") for entry in await fs._ls(path, detail=False)]  # noqa: SLF001
-    except FileNotFoundError:
-        return []
+    # kerchunk's Parquet files list nothing for a node that has only metadata.
+    metadata = getattr(getattr(fs, "references", None), "zmetadata", ())
+    found = [key for key in metadata if key.rpartition("/")[0] == path]
+    with contextlib.suppress(FileNotFoundError):
+        found += [entry.rstrip("/") for entry in await fs._ls(path, detail=False)]  # noqa: SLF001
     return [entry.rpartition("/")[2] for entry in found if entry != path]
