@@ -229,6 +229,8 @@ async def test_writers_in_one_process_combine(server, bucket):
     url, options = bucket
     create(bucket, shards=(8, 8))
     handles = [await shardwise.aio.open_array(url, "r+", storage_options=options) for _ in "ab"]
+    # Writers that wait for the first check of the store's conditions would arrive one by one.
+    await handles[0].write((0, 0), 99)
     server.take_log()
 
     async def all_at_once():
