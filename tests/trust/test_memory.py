@@ -96,6 +96,19 @@ def test_an_iterator_over_long_strings(tmp_path, check):
     check(lambda: [time.sleep(0.002) for _ in array])
 
 
+def test_a_small_chunk_of_strings_is_decoded_in_little_memory(tmp_path):
+    """What decoding needs comes once for each thread, beside the budget."""
+    array = shardwise.create_array(tmp_path, shape=2, dtype=str, chunks=1, shards=None)
+    array[...] = ["first", "second"]
+    assert array[0] == "first"
+    tracemalloc.start()
+    try:
+        assert array[1] == "second"
+        assert tracemalloc.get_traced_memory()[1] < MIB // 2
+    finally:
+        tracemalloc.stop()
+
+
 def test_batches_of_one_array_in_many_threads(tmp_path, check):
     layout = {"shape": (24, MIB), "dtype": "u1", "chunks": (1, MIB), "shards": None}
     array, row = shardwise.create_array(tmp_path, **layout, max_memory=BUDGET), noise(MIB)

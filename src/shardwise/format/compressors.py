@@ -102,7 +102,7 @@ class Zstd(CodecStep):
         return _per_thread.decompressor  # type: ignore[no-any-return]
 
     def decode(self, data: Buffer, limit: int) -> Buffer:
-        if zstandard.get_frame_parameters(data).content_size == limit:
+        if (declared := zstandard.get_frame_parameters(data).content_size) == limit:
             try:
                 return self._decompressor().decompress(data, allow_extra_data=False)
             except zstandard.ZstdError:
@@ -110,8 +110,9 @@ class Zstd(CodecStep):
         if not _ends_with_a_frame(data):
             raise ValueError("the zstd stream is cut short, or followed by other bytes")
         reader = self._decompressor().stream_reader(data, read_across_frames=True)
-        pieces, size = [], 0
-        while piece := reader.read(min(limit + 1, 1 << 22)):
+        # Each read allocates all that it asks for, and the limit on strings is far above most.
+        pieces, size, at_once = [], 0, min(limit + 1, max(declared, 1 << 17), 1 << 22)
+        while piece := reader.read(at_once):
             pieces.append(piece)
             check_inflated(size := size + len(piece), limit)
         return b"".join(pieces)
