@@ -23,7 +23,7 @@ from shardwise.errors import (
     StoreError,
 )
 from shardwise.format.consolidated import Nodes
-from shardwise.format.documents import METADATA_NAMES, Document
+from shardwise.format.documents import METADATA_NAMES, NODE_NAMES, Document
 from shardwise.nodes.files import read_file
 from shardwise.nodes.finding import Found, find, node_folder
 from shardwise.store.contract import check_key
@@ -151,7 +151,7 @@ class Survey:
         own = METADATA_NAMES if path in self.nodes else ()
         if own:
             await check_attributes(store, self.nodes[path], names.get(".zattrs", 0))
-        elif unread := names.keys() & {"zarr.json", ".zarray", ".zgroup"}:
+        elif unread := names.keys() & NODE_NAMES:
             raise vanished(store.locate(min(unread)))
 
         async def visit(name: str) -> None:

@@ -16,7 +16,8 @@ T = TypeVar("T")
 Document: TypeAlias = dict[str, Any]
 
 V2_NAMES = {"array": ".zarray", "group": ".zgroup"}
-METADATA_NAMES = ("zarr.json", ".zarray", ".zgroup", ".zattrs", ".zmetadata")
+NODE_NAMES = ("zarr.json", ".zgroup", ".zarray")  # any one makes a folder a node
+METADATA_NAMES = (*NODE_NAMES, ".zattrs", ".zmetadata")
 _JSON_KINDS = {dict: "an object", list: "a list", str: "a string", int: "an integer"}
 
 

@@ -3,6 +3,7 @@
 import contextlib
 
 from shardwise.errors import AccessDeniedError, NotFoundError, NotListableError
+from shardwise.format.documents import NODE_NAMES
 from shardwise.service.datasets.folders import names_in
 from shardwise.service.protocol.exchange import HTTPError
 from shardwise.store.contract import ExplainedDenialError
@@ -12,7 +13,7 @@ from shardwise.traffic.folder import StoreFolder
 async def check_holds_something(store: StoreFolder) -> None:
     """Raises if the store is empty or fails. One that answers but cannot be listed passes."""
     denial = None
-    for name in "zarr.json", ".zgroup", ".zarray", ".zmetadata":
+    for name in *NODE_NAMES, ".zmetadata":
         try:
             with contextlib.suppress(NotFoundError, HTTPError):
                 return (await store.read(name, 0, 1)).close()

@@ -3,18 +3,18 @@
 import asyncio
 import contextlib
 import re
-from collections.abc import AsyncIterable, AsyncIterator, Coroutine, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
 import zarr
 from zarr.abc import store as theirs
 from zarr.core.buffer.cpu import buffer_prototype
 from zarr.core.sync import _get_loop
-from zarr.storage import FsspecStore
 
 from shardwise.concurrency.runtime import Job
 from shardwise.concurrency.tasks import gather
 from shardwise.errors import NotListableError
+from shardwise.format.documents import NODE_NAMES
 from shardwise.store.contract import (
     Body,
     Buffer,
@@ -26,11 +26,11 @@ from shardwise.store.contract import (
 )
 from shardwise.store.features import DeclaringStore, Features, SameObject
 from shardwise.store.remote import HeldReply, empty_reply, missing
+from shardwise.store.zarr.listing import keys_below, members
 
 T = TypeVar("T")
 
 _IS_BEFORE_3_4 = tuple(map(int, zarr.__version__.split(".")[:2])) < (3, 4)
-_MARKERS = ("zarr.json", ".zarray", ".zgroup")
 _FOREIGN_NAME = re.compile("invalid zarr key format|invalid literal for int")
 _CHUNK_NAME = re.compile(r"(^|[./])(c|[0-9]+)$")
 
@@ -137,23 +137,24 @@ class ZarrAdapter(DeclaringStore):
             if recursive:
                 return Entry(key, await store.getsize(key))
             itself = f"{key}/{key.rpartition('/')[2]}"  # some list a file as its own member
-            inside = {*await self._keys(f"{key}/", recursive)} - {key, itself}
+            inside = {*await members(store, f"{key}/")} - {key, itself}
             if not inside and await store.exists(key):
                 with contextlib.suppress(FileNotFoundError):  # a folder may "exist" too
                     if (size := await store.getsize(key)) or await self._get(key) is not None:
                         return Entry(key, size)
             return Entry(f"{key}/", 0)
 
-        keys = await self._keys(folder, recursive)
+        listing = keys_below if recursive else members
+        keys = await listing(store, folder)
         # A false "empty" would make a copy of nothing. Asking again rules out a new node.
         if not keys and await self._is_node(folder):
-            keys = await self._keys(folder, recursive)
+            keys = await listing(store, folder)
             if not keys:
                 raise NotListableError(f"{self.locate(folder)}: is there, but lists nothing")
         return tuple(await gather(describe, dict.fromkeys(keys)))
 
     async def _is_node(self, folder: str) -> bool:
-        files = await gather(self._get, [folder + name for name in _MARKERS])
+        files = await gather(self._get, [folder + name for name in NODE_NAMES])
         return any(file is not None for file in files)
 
     async def _get(self, key: str, span: theirs.ByteRequest | None = None) -> Any:
@@ -164,33 +165,3 @@ class ZarrAdapter(DeclaringStore):
             if _FOREIGN_NAME.search(str(error)) and not _CHUNK_NAME.search(key):
                 return None
             raise
-
-    async def _keys(self, folder: str, recursive: bool) -> Sequence[str]:
-        store, name = self._store, folder.removesuffix("/")
-        if isinstance(store, FsspecStore) and "://" not in store.path:
-            # zarr before 3.4 asks kerchunk's references for "/name", and finds that empty.
-            at_top = hasattr(store.fs, "references") and store.path in ("", "/")
-            if at_top and recursive:
-                return [*await store.fs._find(name, detail=False)]  # noqa: SLF001
-            # And zarr cuts a path such as "data" off a member's name such as "data_raw".
-            if (at_top or store.path.strip("/")) and not recursive:
-                path = name if at_top else f"{store.path.rstrip('/')}/{name}".rstrip("/")
-                return [folder + member for member in await _members(store.fs, path)]
-        if not recursive:
-            return [folder + member async for member in store.list_dir(name)]
-        try:
-            keys = [key async for key in store.list_prefix(folder)]
-        except Exception as error:
-            if "bad key prefix" in str(error):  # icechunk, where there is no node
-                return []
-            raise
-        return [key for key in keys if key.startswith(folder) and not key.endswith("/")]
-
-
-async def _members(fs: Any, path: str) -> list[str]:
-    # kerchunk's Parquet files list nothing for a node that has only metadata.
-    metadata = getattr(getattr(fs, "references", None), "zmetadata", ())
-    found = [key for key in metadata if key.rpartition("/")[0] == path]
-    with contextlib.suppress(FileNotFoundError):
-        found += [entry.rstrip("/") for entry in await fs._ls(path, detail=False)]  # noqa: SLF001
-    return [entry.rpartition("/")[2] for entry in found if entry != path]

@@ -22,6 +22,7 @@ from shardwise.errors import (
     StoreError,
     TransientError,
 )
+from shardwise.format.documents import NODE_NAMES
 from shardwise.store import suffixes
 from shardwise.store.contract import (
     Body,
@@ -108,7 +109,7 @@ class ZipStore(DeclaringStore):
                 raise
 
     async def _holds_a_node(self) -> bool:
-        for name in "zarr.json", ".zgroup", ".zarray":
+        for name in NODE_NAMES:
             with contextlib.suppress(StoreError):
                 return bool(await self._inner.head(f"{self._key}/{name}"))
         return False
