@@ -1,7 +1,6 @@
 """Situations that broke other Zarr tools, each with others of its kind."""
 
 import json
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -14,6 +13,7 @@ import shardwise
 from shardwise.concurrency import runtime
 from shardwise.traffic.channel import Endpoint
 from shardwise.traffic.link import Link
+from tests.support.memory import peak_so_far, traced
 from tests.writing.helpers import counting, create, files, index_of, reopen, with_tensorstore
 
 BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
@@ -99,12 +99,9 @@ def test_a_list_of_rows_takes_little_more_memory_than_a_slice(tmp_path, rows):
     }[rows]
     peaks = []
     for selection in slice(500), index:
-        tracemalloc.start()
-        try:
+        with traced():
             found = array[selection]
-            peaks.append(tracemalloc.get_traced_memory()[1])
-        finally:
-            tracemalloc.stop()
+            peaks.append(peak_so_far())
         assert_array_equal(found, values[selection])
     assert peaks[1] < 1.5 * peaks[0]
 

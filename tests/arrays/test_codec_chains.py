@@ -9,6 +9,7 @@ import pytest
 import zstandard
 
 from shardwise.format import chain, compressors
+from tests.support.memory import traced
 
 VALUES = np.random.default_rng(0).integers(0, 9, 50000, "u1").tobytes()
 
@@ -24,13 +25,10 @@ VALUES = np.random.default_rng(0).integers(0, 9, 50000, "u1").tobytes()
 def test_a_result_holds_no_more_than_its_length(step):
     data = bytes(1 << 20)
     step.decode(step.encode(b"first use may import"), 100)
-    tracemalloc.start()
-    try:
+    with traced():
         encoded = step.encode(data)
         decoded = step.decode(encoded, 1 << 30)
         held = tracemalloc.get_traced_memory()[0]
-    finally:
-        tracemalloc.stop()
     assert decoded == data
     assert held < len(encoded) + len(decoded) + 4096
 

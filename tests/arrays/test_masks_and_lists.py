@@ -1,7 +1,6 @@
 """Masks and index arrays that broadcast: they agree with NumPy, and cost about their own size."""
 
 import contextlib
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -11,6 +10,7 @@ from shardwise.engine import decoding
 from shardwise.plan import selection
 from tests.arrays import generate
 from tests.arrays.generate import assert_same, choose
+from tests.support.memory import peak_so_far, traced
 
 MIB = 1 << 20
 
@@ -153,12 +153,9 @@ def test_a_mask_that_covers_a_shard_writes_it_without_reading_it(tmp_path):
 
 
 def peak(function):
-    tracemalloc.start()
-    try:
+    with traced():
         function()
-        return tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+        return peak_so_far()
 
 
 @pytest.fixture(autouse=True)

@@ -7,7 +7,6 @@ import contextlib
 import os
 import threading
 import time
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -18,6 +17,7 @@ from shardwise.concurrency.budget import Budget
 from shardwise.errors import ShardwiseError
 from tests.service.running import until
 from tests.support.faces import as_aio
+from tests.support.memory import peak_so_far, traced
 
 MIB = 1 << 20
 BUDGET = 8 * MIB
@@ -34,13 +34,10 @@ def check(request, monkeypatch):
         make = Budget.__init__
         monkeypatch.setattr(Budget, "__init__", lambda budget, _: make(budget, 1 << 40))
 
-    def measure(call, get_peak=lambda: tracemalloc.get_traced_memory()[1]):
-        tracemalloc.start()
-        try:
+    def measure(call, get_peak=peak_so_far):
+        with traced():
             call()
             peak = get_peak()
-        finally:
-            tracemalloc.stop()
         assert peak < 1.5 * BUDGET if request.param == "bounded" else peak > 2 * BUDGET
 
     return measure
@@ -101,12 +98,9 @@ def test_a_small_chunk_of_strings_is_decoded_in_little_memory(tmp_path):
     array = shardwise.create_array(tmp_path, shape=2, dtype=str, chunks=1, shards=None)
     array[...] = ["first", "second"]
     assert array[0] == "first"
-    tracemalloc.start()
-    try:
+    with traced():
         assert array[1] == "second"
-        assert tracemalloc.get_traced_memory()[1] < MIB // 2
-    finally:
-        tracemalloc.stop()
+        assert peak_so_far() < MIB // 2
 
 
 def test_batches_of_one_array_in_many_threads(tmp_path, check):
@@ -145,15 +139,12 @@ def test_an_epoch_of_shuffled_rows(tmp_path, check):
 def test_long_strings_through_an_appender_and_back_in_batches(tmp_path):
     layout = {"shape": 0, "dtype": str, "chunks": 4, "shards": 1024, "max_memory": BUDGET}
     array = shardwise.create_array(tmp_path, **layout)
-    tracemalloc.start()
-    try:
+    with traced():
         with array.appender() as frames:
             for number in range(1000):
                 frames.append([f"{number:40000}"])
         assert sum(map(len, shardwise.batches(array, 8))) == 1000
-        assert tracemalloc.get_traced_memory()[1] < 1.5 * BUDGET
-    finally:
-        tracemalloc.stop()
+        assert peak_so_far() < 1.5 * BUDGET
 
 
 def test_the_chunks_that_a_loop_cuts(server, check):

@@ -2,7 +2,6 @@
 
 import errno
 import tempfile
-import tracemalloc
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -11,6 +10,7 @@ from numpy.testing import assert_array_equal
 
 from shardwise import ShardwiseError
 from shardwise.handles import batch
+from tests.support.memory import peak_so_far, traced
 from tests.writing.helpers import counting, create, files, reopen, traffic, with_tensorstore
 
 BAD_INDEXES = [
@@ -181,15 +181,11 @@ def test_a_large_batch_waits_in_temporary_files(tmp_path, monkeypatch):
     monkeypatch.setattr(batch, "SPOOL_BYTES", 3 << 20)
     shape = (32, 1 << 17)
     array = create(tmp_path, shape=shape, chunks=(1, shape[1]), shards=shape, max_memory="2MiB")
-    tracemalloc.start()
-    try:
-        with array.batch():
-            for row in range(32):
-                array[row, 1:] = np.full(shape[1] - 1, row + 1, "int32")
-            assert tracemalloc.get_traced_memory()[1] < 4 << 20
-            assert [*files(tmp_path)] == ["zarr.json"]
-    finally:
-        tracemalloc.stop()
+    with traced(), array.batch():
+        for row in range(32):
+            array[row, 1:] = np.full(shape[1] - 1, row + 1, "int32")
+        assert peak_so_far() < 4 << 20
+        assert [*files(tmp_path)] == ["zarr.json"]
     assert (array[:, 1:] == counting((32, 1))).all()
 
 

@@ -1,12 +1,11 @@
 """Chunks of nothing but the fill value."""
 
-import tracemalloc
-
 import numpy as np
 import pytest
 
 from shardwise.format import empty
 from shardwise.format.empty import all_fill
+from tests.support.memory import peak_so_far, traced
 from tests.writing.helpers import counting, create, files, reopen
 
 NUMBERS = ["?", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "f2", "f4", "f8", "c8", "c16"]
@@ -82,12 +81,9 @@ def test_the_check_stops_early_and_copies_nothing(layout, shape):
         stack = LAYOUTS[layout]((1, *shape), "f4")
         stack[...] = 0
     stack[(0, *np.unravel_index(3000, shape, "F" if layout == "F" else "C"))] = 1
-    tracemalloc.start()
-    try:
+    with traced():
         assert not all_fill(stack, np.zeros((), "f4"))[0]
-        assert tracemalloc.get_traced_memory()[1] < 1 << 17
-    finally:
-        tracemalloc.stop()
+        assert peak_so_far() < 1 << 17
 
 
 @pytest.mark.parametrize("shards", [(4, 4), None])

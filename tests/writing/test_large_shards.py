@@ -2,7 +2,6 @@
 
 import asyncio
 import os
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ import shardwise
 from shardwise.format.chunk import ChunkCodec
 from shardwise.store.bucket.s3 import S3Store
 from tests.support.faces import as_aio
+from tests.support.memory import peak_so_far, traced
 from tests.writing.helpers import counting, create, files, reopen, with_tensorstore
 
 MIB = 1 << 20
@@ -132,13 +132,10 @@ def test_a_large_shard_of_fill_is_deleted_without_an_upload(server, bucket):
 def test_memory_does_not_follow_the_size_of_a_local_shard(tmp_path, index_location):
     array = large(tmp_path, rows=128, index_location=index_location, max_memory="16MiB")
     values = np.arange(1, 129, dtype="uint8")[:, None]  # each chunk must be made and converted
-    tracemalloc.start()
-    try:
+    with traced():
         array[...] = values
         array[[0, 64, 127], [0, 1, 2]] = -1
-        peak = tracemalloc.get_traced_memory()[1]
-    finally:
-        tracemalloc.stop()
+        peak = peak_so_far()
     assert peak < 32 * MIB
     assert array[[0, 1, 64, 127], :3].tolist() == [
         [-1, 1, 1],
