@@ -89,6 +89,32 @@ def test_references_in_parquet(tmp_path):
         assert_array_equal(read_by_stock(tmp_path / copy), VALUES)
 
 
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("wrap", [lambda store: store, WrapperStore], ids=["plain", "wrapped"])
+@pytest.mark.parametrize("share", [0.5, 0.99])
+def test_a_damaged_file_of_references_is_not_read_as_fill(tmp_path, wrap, share):
+    refs_to_dataframe(references_to(tmp_path, "v"), str(tmp_path / "a.parquet"))
+    whole = (record := tmp_path / "a.parquet/v/refs.0.parq").read_bytes()
+    record.write_bytes(whole[: int(len(whole) * share)])
+    store = wrap(refs_as_store(str(tmp_path / "a.parquet"), remote_protocol="file"))
+    assert shardwise.open(StorePath(store, "unwritten"))[...].tolist() == [0] * 4
+    with pytest.raises(shardwise.CorruptDataError, match=r"v/0\.0.*Parquet"):
+        shardwise.open(StorePath(store, "v"))[0, 0]
+
+
+def test_a_failure_to_read_attributes_is_not_taken_for_their_absence():
+    class Failing(WrapperStore):
+        async def get(self, key, *args, **options):
+            if key == ".zattrs":
+                int("a bad header")
+            return await super().get(key, *args, **options)
+
+    store = zarr.storage.MemoryStore()
+    zarr.create_array(store, data=VALUES, zarr_format=2, attributes={"scale_factor": 2})
+    with pytest.raises(ValueError, match="a bad header"):
+        shardwise.open(Failing(store))
+
+
 def test_folder_markers_are_not_taken_for_files(tmp_path):
     class Marked(WrapperStore):
         async def list_prefix(self, prefix):

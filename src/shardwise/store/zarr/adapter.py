@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import re
 from collections.abc import AsyncIterable, AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
@@ -27,12 +26,11 @@ from shardwise.store.contract import (
 from shardwise.store.features import DeclaringStore, Features, SameObject
 from shardwise.store.remote import HeldReply, empty_reply, missing
 from shardwise.store.zarr.listing import keys_below, members
+from shardwise.store.zarr.reading import get
 
 T = TypeVar("T")
 
 _IS_BEFORE_3_4 = tuple(map(int, zarr.__version__.split(".")[:2])) < (3, 4)
-_FOREIGN_NAME = re.compile("invalid zarr key format|invalid literal for int")
-_CHUNK_NAME = re.compile(r"(^|[./])(c|[0-9]+)$")
 
 
 class ZarrAdapter(DeclaringStore):
@@ -84,7 +82,7 @@ class ZarrAdapter(DeclaringStore):
                 theirs.OffsetByteRequest(start) if start > 0 else theirs.SuffixByteRequest(-start)
             )
         try:
-            found = await self._run(self._get(key, span))
+            found = await self._run(get(self._store, key, span))
         except Exception:  # some, as icechunk, refuse a range that reaches out of the object
             if span is None:
                 raise
@@ -140,7 +138,7 @@ class ZarrAdapter(DeclaringStore):
             inside = {*await members(store, f"{key}/")} - {key, itself}
             if not inside and await store.exists(key):
                 with contextlib.suppress(FileNotFoundError):  # a folder may "exist" too
-                    if (size := await store.getsize(key)) or await self._get(key) is not None:
+                    if (size := await store.getsize(key)) or await get(store, key) is not None:
                         return Entry(key, size)
             return Entry(f"{key}/", 0)
 
@@ -154,14 +152,5 @@ class ZarrAdapter(DeclaringStore):
         return tuple(await gather(describe, dict.fromkeys(keys)))
 
     async def _is_node(self, folder: str) -> bool:
-        files = await gather(self._get, [folder + name for name in NODE_NAMES])
+        files = await gather(lambda name: get(self._store, folder + name), NODE_NAMES)
         return any(file is not None for file in files)
-
-    async def _get(self, key: str, span: theirs.ByteRequest | None = None) -> Any:
-        try:
-            return await self._store.get(key, buffer_prototype, span)
-        except Exception as error:
-            # icechunk and kerchunk's Parquet files raise for a name that they cannot hold.
-            if _FOREIGN_NAME.search(str(error)) and not _CHUNK_NAME.search(key):
-                return None
-            raise
