@@ -5,6 +5,7 @@ import icechunk
 import pytest
 import xarray as xr
 import zarr
+from fsspec.implementations.dirfs import DirFileSystem
 from kerchunk.df import refs_to_dataframe
 from kerchunk.hdf import SingleHdf5ToZarr
 from kerchunk.utils import refs_as_store
@@ -91,8 +92,8 @@ def test_references_in_parquet(tmp_path):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("wrap", [lambda store: store, WrapperStore], ids=["plain", "wrapped"])
-@pytest.mark.parametrize("share", [0.5, 0.99])
-def test_a_damaged_file_of_references_is_not_read_as_fill(tmp_path, wrap, share):
+@pytest.mark.parametrize("share", [0, 0.5, 0.99])
+def test_a_cut_file_of_references_is_not_read_as_fill(tmp_path, wrap, share):
     refs_to_dataframe(references_to(tmp_path, "v"), str(tmp_path / "a.parquet"))
     whole = (record := tmp_path / "a.parquet/v/refs.0.parq").read_bytes()
     record.write_bytes(whole[: int(len(whole) * share)])
@@ -100,6 +101,30 @@ def test_a_damaged_file_of_references_is_not_read_as_fill(tmp_path, wrap, share)
     assert shardwise.open(StorePath(store, "unwritten"))[...].tolist() == [0] * 4
     with pytest.raises(shardwise.CorruptDataError, match=r"v/0\.0.*Parquet"):
         shardwise.open(StorePath(store, "v"))[0, 0]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("error", [KeyError(3), ValueError("cut"), OSError("bad footer")])
+def test_references_that_fail_to_parse_once_are_not_read_as_fill(tmp_path, monkeypatch, error):
+    refs_to_dataframe(references_to(tmp_path, "v"), str(tmp_path / "a.parquet"))
+    store = refs_as_store(str(tmp_path / "a.parquet"), remote_protocol="file")
+    array = shardwise.open(StorePath(store, "v"))
+
+    def fail_once(*args, **options):
+        monkeypatch.undo()
+        raise error
+
+    monkeypatch.setattr("pandas.read_parquet", fail_once)
+    with pytest.raises(shardwise.CorruptDataError, match="Parquet"):
+        array[1, 1]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_references_in_parquet_behind_another_file_system(tmp_path):
+    refs_to_dataframe(references_to(tmp_path, "g/v"), str(tmp_path / "a.parquet"))
+    inner = refs_as_store(str(tmp_path / "a.parquet"), remote_protocol="file").fs
+    store = FsspecStore(DirFileSystem("g", inner, asynchronous=True), path="", read_only=True)
+    assert_array_equal(shardwise.open(store)["v"][...], VALUES)
 
 
 def test_a_failure_to_read_attributes_is_not_taken_for_their_absence():

@@ -15,33 +15,44 @@ _CHUNK_NAME = re.compile(r"(^|[./])(c|[0-9]+)$")
 
 
 async def get(store: Store, key: str, span: ByteRequest | None = None) -> Buffer | None:
+    if _CHUNK_NAME.search(key):
+        _load_parquet_references(store, key)
+        return await store.get(key, buffer_prototype, span)
     try:
-        found = await store.get(key, buffer_prototype, span)
+        return await store.get(key, buffer_prototype, span)
     except Exception as error:
-        # icechunk and kerchunk's Parquet files raise for a name that they cannot hold.
-        refusal = "invalid literal for int" if _in_parquet(store) else "invalid zarr key format"
-        if refusal in str(error) and not _CHUNK_NAME.search(key):
+        if _refuses_name(str(error), posixpath.basename(key)):
             return None
         raise
-    if found is None and (inner := _in_parquet(store)):
-        _check_references(inner.fs.references, posixpath.join(inner.path, key).lstrip("/"))
-    return found
 
 
-def _in_parquet(store: Any) -> Any:
-    """The store inside any wrappers, if it reads kerchunk's references from Parquet files."""
+def _refuses_name(message: str, name: str) -> bool:
+    """icechunk and kerchunk's Parquet files raise for a name that they cannot hold."""
+    # The latter take any name but those of Zarr v2's metadata for a chunk's numbers.
+    numbers = () if name.startswith(".z") else name.split(".")
+    refusals = [f"invalid literal for int() with base 10: {number!r}" for number in numbers]
+    return any(refusal in message for refusal in ("invalid zarr key format", *refusals))
+
+
+def _load_parquet_references(store: Any, key: str) -> None:
+    """Into fsspec's cache. Left to itself, it finds no chunks in a file that it cannot parse."""
     while isinstance(store, WrapperStore):
         store = store._store  # noqa: SLF001
-    references = getattr(getattr(store, "fs", None), "references", None)
-    return store if hasattr(references, "zmetadata") else None
-
-
-def _check_references(references: Any, key: str) -> None:
-    """fsspec takes a file of references that it cannot parse for one that names no chunks."""
+    references: Any = getattr(getattr(store, "fs", None), "references", None)
+    if not hasattr(references, "zmetadata"):
+        return
+    key = posixpath.join(store.path, key).lstrip("/")
+    if f"{(array := posixpath.dirname(key))}/.zarray" not in references.zmetadata:
+        return
+    record = references._key_to_record(key)[0]  # noqa: SLF001
+    damaged = CorruptDataError(f"{key}: the Parquet file with this chunk's reference is damaged")
     try:
-        references[key]
-    except KeyError as error:
-        if isinstance(cause := error.__cause__, ValueError | TypeError):
-            raise CorruptDataError(
-                f"{key}: the Parquet file with this chunk's reference cannot be read: {cause}"
-            ) from cause
+        parsed = references.open_refs(array, record)
+    except FileNotFoundError:  # none is written for chunks that were never stored
+        return
+    except OSError:  # from fetching it
+        raise
+    except Exception as error:
+        raise damaged from error
+    if parsed is None:
+        raise damaged
