@@ -1,5 +1,8 @@
 """icechunk and kerchunk, whose stores go through the adapter."""
 
+import asyncio
+from unittest.mock import Mock
+
 import h5py
 import icechunk
 import pytest
@@ -13,6 +16,7 @@ from numpy.testing import assert_array_equal
 from zarr.storage import FsspecStore, LocalStore, StorePath, WrapperStore
 
 import shardwise
+from shardwise.store.zarr.adapter import ZarrAdapter
 from tests.pipeline.helpers import create, lenient, read_by_stock, stock
 from tests.writing.helpers import counting
 
@@ -101,6 +105,8 @@ def test_a_cut_file_of_references_is_not_read_as_fill(tmp_path, wrap, share):
     assert shardwise.open(StorePath(store, "unwritten"))[...].tolist() == [0] * 4
     with pytest.raises(shardwise.CorruptDataError, match=r"v/0\.0.*Parquet"):
         shardwise.open(StorePath(store, "v"))[0, 0]
+    with pytest.raises(shardwise.CorruptDataError, match="Parquet"):
+        asyncio.run(ZarrAdapter(store).head("v/0.0"))
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -117,6 +123,32 @@ def test_references_that_fail_to_parse_once_are_not_read_as_fill(tmp_path, monke
     monkeypatch.setattr("pandas.read_parquet", fail_once)
     with pytest.raises(shardwise.CorruptDataError, match="Parquet"):
         array[1, 1]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("error", [RuntimeError("503"), ImportError("no fastparquet")])
+def test_references_that_cannot_be_fetched_are_not_called_damaged(tmp_path, monkeypatch, error):
+    refs_to_dataframe(references_to(tmp_path, "v"), str(tmp_path / "a.parquet"))
+    store = refs_as_store(str(tmp_path / "a.parquet"), remote_protocol="file")
+    array = shardwise.open(StorePath(store, "v"))
+    monkeypatch.setattr(store.fs.references.fs, "cat_file", Mock(side_effect=error))
+    with pytest.raises(type(error), match=str(error)):
+        array[1, 1]
+
+
+def test_a_failed_read_of_a_range_is_not_taken_for_absence(tmp_path):
+    class Failing(WrapperStore):
+        async def get(self, key, prototype, byte_range=None):
+            if key.startswith("c/"):
+                raise RuntimeError("out of order")
+            return await super().get(key, prototype, byte_range)
+
+        async def getsize(self, key):
+            raise FileNotFoundError(key)
+
+    zarr.create_array(tmp_path, data=VALUES, chunks=(2, 2), shards=(8, 8))
+    with pytest.raises(RuntimeError, match="out of order"):
+        shardwise.open(Failing(LocalStore(tmp_path)))[0, 0]
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -12,7 +12,7 @@ from zarr.core.sync import _get_loop
 
 from shardwise.concurrency.runtime import Job
 from shardwise.concurrency.tasks import gather
-from shardwise.errors import NotListableError
+from shardwise.errors import NotFoundError, NotListableError
 from shardwise.format.documents import NODE_NAMES
 from shardwise.store.contract import (
     Body,
@@ -26,7 +26,7 @@ from shardwise.store.contract import (
 from shardwise.store.features import DeclaringStore, Features, SameObject
 from shardwise.store.remote import HeldReply, empty_reply, missing
 from shardwise.store.zarr.listing import keys_below, members
-from shardwise.store.zarr.reading import get
+from shardwise.store.zarr.reading import get, get_size
 
 T = TypeVar("T")
 
@@ -83,10 +83,13 @@ class ZarrAdapter(DeclaringStore):
             )
         try:
             found = await self._run(get(self._store, key, span))
-        except Exception:  # some, as icechunk, refuse a range that reaches out of the object
+        except Exception as error:  # some, as icechunk, refuse a range that leaves the object
             if span is None:
                 raise
-            length = (await self.head(key)).size or 0
+            try:
+                length = (await self.head(key)).size or 0
+            except NotFoundError:  # only a read that succeeds may say that a chunk is absent
+                raise error from error.__cause__
             if max(-start, stop or 0) <= length:
                 raise
             return await self.read(key, min(max(start, 0), length))
@@ -103,7 +106,7 @@ class ZarrAdapter(DeclaringStore):
 
     async def head(self, key: str) -> ObjectInfo:
         try:
-            return ObjectInfo(await self._run(self._store.getsize(key)), None)
+            return ObjectInfo(await self._run(get_size(self._store, key)), None)
         except FileNotFoundError:
             raise missing(self.locate(key), False) from None
 

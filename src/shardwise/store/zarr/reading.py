@@ -26,6 +26,12 @@ async def get(store: Store, key: str, span: ByteRequest | None = None) -> Buffer
         raise
 
 
+async def get_size(store: Store, key: str) -> int:
+    if _CHUNK_NAME.search(key):
+        _load_parquet_references(store, key)
+    return await store.getsize(key)
+
+
 def _refuses_name(message: str, name: str) -> bool:
     """icechunk and kerchunk's Parquet files raise for a name that they cannot hold."""
     # The latter take any name but those of Zarr v2's metadata for a chunk's numbers.
@@ -50,9 +56,11 @@ def _load_parquet_references(store: Any, key: str) -> None:
         parsed = references.open_refs(array, record)
     except FileNotFoundError:  # none is written for chunks that were never stored
         return
-    except OSError:  # from fetching it
+    except (OSError, ImportError):
         raise
     except Exception as error:
+        # If it was the fetch that failed, as with HTTP 503, that error is the one to show.
+        references.fs.cat_file(references.url.format(field=array, record=record))
         raise damaged from error
     if parsed is None:
         raise damaged
