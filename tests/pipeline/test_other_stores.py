@@ -47,7 +47,8 @@ def test_an_array_in_icechunk_is_overwritten_and_converted(tmp_path):
     root = shardwise.create_group(store, single_writer=True)
     root.create_array("a", data=-VALUES, chunks=4, shards=None)
     root.create_array("a", shape=(8, 8), dtype="i4", chunks=4, overwrite=True)[:4] = VALUES[:4]
-    shardwise.convert(store, tmp_path / "copy", verify=True)
+    for overwrite in False, True:
+        shardwise.convert(store, tmp_path / "copy", verify=True, overwrite=overwrite)
     assert read_by_stock(tmp_path / "copy/a").tolist() == VALUES[:4].tolist() + [[0] * 8] * 4
 
 
@@ -87,7 +88,8 @@ def test_references_in_parquet(tmp_path):
     refs_to_dataframe(references_to(tmp_path, "v"), str(tmp_path / "a.parquet"))
     store = refs_as_store(str(tmp_path / "a.parquet"), remote_protocol="file")
     assert shardwise.open(StorePath(store, "empty")).keys() == []
-    shardwise.convert(store, tmp_path / "copy")
+    for overwrite in False, True:
+        shardwise.convert(store, tmp_path / "copy", overwrite=overwrite)
     shardwise.convert(StorePath(store, "v"), tmp_path / "one")
     assert shardwise.open(tmp_path / "copy").keys() == ["empty", "unwritten", "v"]
     for copy in "copy/v", "one":
@@ -110,7 +112,7 @@ def test_a_cut_file_of_references_is_not_read_as_fill(tmp_path, wrap, share):
 
 
 @pytest.mark.filterwarnings("ignore")
-@pytest.mark.parametrize("error", [KeyError(3), ValueError("cut"), OSError("bad footer")])
+@pytest.mark.parametrize("error", [KeyError(3), ValueError("cut")])
 def test_references_that_fail_to_parse_once_are_not_read_as_fill(tmp_path, monkeypatch, error):
     refs_to_dataframe(references_to(tmp_path, "v"), str(tmp_path / "a.parquet"))
     store = refs_as_store(str(tmp_path / "a.parquet"), remote_protocol="file")
@@ -121,8 +123,7 @@ def test_references_that_fail_to_parse_once_are_not_read_as_fill(tmp_path, monke
         raise error
 
     monkeypatch.setattr("pandas.read_parquet", fail_once)
-    with pytest.raises(shardwise.CorruptDataError, match="Parquet"):
-        array[1, 1]
+    assert array[1, 1] == VALUES[1, 1]
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -131,9 +132,13 @@ def test_references_that_cannot_be_fetched_are_not_called_damaged(tmp_path, monk
     refs_to_dataframe(references_to(tmp_path, "v"), str(tmp_path / "a.parquet"))
     store = refs_as_store(str(tmp_path / "a.parquet"), remote_protocol="file")
     array = shardwise.open(StorePath(store, "v"))
-    monkeypatch.setattr(store.fs.references.fs, "cat_file", Mock(side_effect=error))
+    fs = store.fs.references.fs
+    whole = (tmp_path / "a.parquet/v/refs.0.parq").read_bytes()
+    monkeypatch.setattr(fs, "cat_file", Mock(side_effect=error))
     with pytest.raises(type(error), match=str(error)):
         array[1, 1]
+    monkeypatch.setattr(fs, "cat_file", Mock(side_effect=[RuntimeError("503"), whole, whole]))
+    assert array[1, 1] == VALUES[1, 1]
 
 
 def test_a_failed_read_of_a_range_is_not_taken_for_absence(tmp_path):

@@ -186,7 +186,7 @@ class Conversion:
             contextlib.closing(destination.claim),
         ):
             if self.state == "to erase":
-                block(overlap.check_before_erasing(plan.source, plan.target))
+                block(overlap.check_before_erasing(plan.source, plan.target, plan.nodes))
             if client and not complete:
                 block(cluster.check_shared(client, plan.target))
             if destination.replaces_data:

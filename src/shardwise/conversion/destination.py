@@ -48,6 +48,11 @@ class Destination:
 
     @classmethod
     async def at(cls, store: StoreFolder, resume: bool) -> "Destination":
+        if store.writable and not store.features.deletes:
+            raise InvalidArgumentError(
+                f"{store.url}: this store cannot delete files, which a conversion needs; "
+                "for a zip file, give a path that ends in .zip"
+            )
         if (backend := holder_of_zip(store.backend, store.prefix)) is None:
             return cls(store)
         file = StoreFolder(backend, store.prefix, store.channel.single_writer)

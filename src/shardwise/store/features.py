@@ -22,6 +22,7 @@ class Features:
     """A conditional write need not hold its whole body in memory."""
     suffix_ranges: bool = True
     """It takes a negative `start`. Otherwise those who need one go through `suffixes`."""
+    deletes: bool = True
     turns: Hashable = None
     """If set, stores with equal values may hold the same objects, so their writes take turns."""
     blocking: BlockingStore | None = None

@@ -48,8 +48,13 @@ class ZarrAdapter(DeclaringStore):
         fs, path = getattr(self._store, "fs", None), getattr(self._store, "path", None)
         identity = (SameObject(fs), str(path)) if fs and path else SameObject(self._store)
         # And nothing tells whether two wrappers, or two stores around one dict, are the same place.
-        refuse = self._refuse_conditions
-        return Features(identity, turns=ZarrAdapter, process_local=True, check_conditions=refuse)
+        return Features(
+            identity,
+            deletes=self._store.supports_deletes,
+            turns=ZarrAdapter,
+            process_local=True,
+            check_conditions=self._refuse_conditions,
+        )
 
     async def _refuse_conditions(self, key: str) -> None:
         raise NoConditionsError(

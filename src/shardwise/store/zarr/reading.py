@@ -58,9 +58,12 @@ def _load_parquet_references(store: Any, key: str) -> None:
         return
     except (OSError, ImportError):
         raise
-    except Exception as error:
-        # If it was the fetch that failed, as with HTTP 503, that error is the one to show.
+    except Exception:
+        # If it was the fetch that failed, as with HTTP 503, it fails again or the file parses.
         references.fs.cat_file(references.url.format(field=array, record=record))
-        raise damaged from error
+        try:
+            parsed = references.open_refs(array, record)
+        except Exception as error:
+            raise damaged from error
     if parsed is None:
         raise damaged

@@ -1,0 +1,42 @@
+"""Converting from and to stores of zarr-python, whose addresses say nothing of where they are."""
+
+import pytest
+import zarr
+from zarr.storage import LocalStore, MemoryStore, WrapperStore, ZipStore
+
+import shardwise
+from tests.conversion.helpers import counting, files
+
+VALUES = counting((8,))
+
+
+def wrapped(path):
+    return WrapperStore(LocalStore(path))
+
+
+def test_two_stores_of_one_class_do_not_overlap():
+    source, target = MemoryStore(), MemoryStore()
+    zarr.create_group(source).create_array("g/a", data=VALUES)
+    for overwrite in False, True:
+        shardwise.convert(source, target, overwrite=overwrite)
+        assert zarr.open_array(target, path="g/a")[...].tolist() == VALUES.tolist()
+
+
+@pytest.mark.parametrize("kinds", [(wrapped, str), (str, wrapped), (wrapped, wrapped)])
+@pytest.mark.parametrize("paths", [("", ""), ("g/a", ""), ("", "g"), ("g", "g/a")])
+def test_overwriting_never_erases_the_source(tmp_path, kinds, paths):
+    zarr.create_group(tmp_path).create_array("g/a", data=VALUES)
+    before = files(tmp_path)
+    source, target = (kind(tmp_path / path) for kind, path in zip(kinds, paths, strict=True))
+    with pytest.raises(ValueError, match="overlaps"):
+        shardwise.convert(source, target, overwrite=True)
+    assert files(tmp_path) == before
+
+
+def test_a_store_that_cannot_delete_is_refused_before_any_copying(tmp_path):
+    zarr.create_array(tmp_path / "a", data=VALUES)
+    with ZipStore(tmp_path / "b.zip", mode="w") as target:
+        zarr.core.sync.sync(target._ensure_open())
+        with pytest.raises(ValueError, match=r"cannot delete.*\.zip"):
+            shardwise.convert(tmp_path / "a", target)
+        assert target._zf.namelist() == []
