@@ -17,9 +17,8 @@ def wrapped(path):
 def test_two_stores_of_one_class_do_not_overlap():
     source, target = MemoryStore(), MemoryStore()
     zarr.create_group(source).create_array("g/a", data=VALUES)
-    for overwrite in False, True:
-        shardwise.convert(source, target, overwrite=overwrite)
-        assert zarr.open_array(target, path="g/a")[...].tolist() == VALUES.tolist()
+    shardwise.convert(source, target, overwrite=True)  # with nothing to erase
+    assert zarr.open_array(target, path="g/a")[...].tolist() == VALUES.tolist()
 
 
 @pytest.mark.parametrize("kinds", [(wrapped, str), (str, wrapped), (wrapped, wrapped)])
@@ -28,8 +27,19 @@ def test_overwriting_never_erases_the_source(tmp_path, kinds, paths):
     zarr.create_group(tmp_path).create_array("g/a", data=VALUES)
     before = files(tmp_path)
     source, target = (kind(tmp_path / path) for kind, path in zip(kinds, paths, strict=True))
-    with pytest.raises(ValueError, match="overlaps"):
+    with pytest.raises(ValueError, match="remove the destination yourself"):
         shardwise.convert(source, target, overwrite=True)
+    assert files(tmp_path) == before
+
+
+@pytest.mark.parametrize("target", ["holder", "holder/a.zip"])
+def test_overwriting_never_erases_the_zip_file_of_the_source(tmp_path, target):
+    zarr.create_group(tmp_path / "holder")
+    with ZipStore(tmp_path / "holder/a.zip", mode="w") as store:
+        zarr.create_array(store, data=VALUES)
+    before = files(tmp_path)
+    with pytest.raises(ValueError, match="remove the destination yourself"):
+        shardwise.convert(ZipStore(store.path, mode="r"), tmp_path / target, overwrite=True)
     assert files(tmp_path) == before
 
 

@@ -47,8 +47,7 @@ def test_an_array_in_icechunk_is_overwritten_and_converted(tmp_path):
     root = shardwise.create_group(store, single_writer=True)
     root.create_array("a", data=-VALUES, chunks=4, shards=None)
     root.create_array("a", shape=(8, 8), dtype="i4", chunks=4, overwrite=True)[:4] = VALUES[:4]
-    for overwrite in False, True:
-        shardwise.convert(store, tmp_path / "copy", verify=True, overwrite=overwrite)
+    shardwise.convert(store, tmp_path / "copy", verify=True)
     assert read_by_stock(tmp_path / "copy/a").tolist() == VALUES[:4].tolist() + [[0] * 8] * 4
 
 
@@ -88,8 +87,7 @@ def test_references_in_parquet(tmp_path):
     refs_to_dataframe(references_to(tmp_path, "v"), str(tmp_path / "a.parquet"))
     store = refs_as_store(str(tmp_path / "a.parquet"), remote_protocol="file")
     assert shardwise.open(StorePath(store, "empty")).keys() == []
-    for overwrite in False, True:
-        shardwise.convert(store, tmp_path / "copy", overwrite=overwrite)
+    shardwise.convert(store, tmp_path / "copy")
     shardwise.convert(StorePath(store, "v"), tmp_path / "one")
     assert shardwise.open(tmp_path / "copy").keys() == ["empty", "unwritten", "v"]
     for copy in "copy/v", "one":

@@ -123,6 +123,8 @@ class Conversion:
         block(destination.inspect(resume, overwrite))
         self.state = destination.state
         self._resumes = self.state in ("begun", "complete")
+        if destination.replaces_data:
+            overlap.check_places_are_known(source, target)
         overlap.check_links(source, target, erasing=self.state == "to erase")
         self._plan = plan = block(self._make_plan(survey, target, wishes))
         self._stages = Stages(plan, self.state)
@@ -186,7 +188,7 @@ class Conversion:
             contextlib.closing(destination.claim),
         ):
             if self.state == "to erase":
-                block(overlap.check_before_erasing(plan.source, plan.target, plan.nodes))
+                block(overlap.check_before_erasing(plan.source, plan.target))
             if client and not complete:
                 block(cluster.check_shared(client, plan.target))
             if destination.replaces_data:

@@ -3,13 +3,11 @@
 import contextlib
 import os
 import secrets
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from pathlib import Path
 
-from shardwise.concurrency.tasks import gather
 from shardwise.conversion.survey import PROBE
 from shardwise.errors import AccessDeniedError, InvalidArgumentError, NotFoundError
-from shardwise.format.documents import NODE_NAMES
 from shardwise.store.local.paths import is_worth_listing
 from shardwise.traffic.folder import StoreFolder
 
@@ -28,7 +26,7 @@ def _place_of(store: StoreFolder) -> Path | None:
 
 
 def _hides_place(store: StoreFolder) -> bool:
-    """A store of zarr-python may begin at any folder, and its address does not say which."""
+    """A store of zarr-python may keep its data anywhere, even where no probe file shows."""
     return store.features.turns is not None
 
 
@@ -52,6 +50,15 @@ def check_names(source: StoreFolder, target: StoreFolder) -> None:
         overlap = len(places) == 1 and longer.startswith(shorter)
     if overlap:
         raise _refusal(source, target)
+
+
+def check_places_are_known(source: StoreFolder, target: StoreFolder) -> None:
+    """Before anything in the destination is replaced."""
+    if hidden := next(filter(_hides_place, (source, target)), None):
+        raise InvalidArgumentError(
+            f"{target.url}: is not overwritten, since {hidden.url} does not tell where its data "
+            "is, and the source could be lost; remove the destination yourself, or choose a new one"
+        )
 
 
 def check_links(source: StoreFolder, target: StoreFolder, erasing: bool) -> None:
@@ -116,9 +123,7 @@ async def probe(store: StoreFolder) -> AsyncIterator[str]:
         await store.delete(key)
 
 
-async def check_before_erasing(
-    source: StoreFolder, target: StoreFolder, source_nodes: Iterable[str]
-) -> None:
+async def check_before_erasing(source: StoreFolder, target: StoreFolder) -> None:
     """Raise if source and destination overlap under two addresses, as probe files show."""
     if _place_of(source) and folder_of(target):
         return
@@ -127,27 +132,13 @@ async def check_before_erasing(
             with contextlib.suppress(NotFoundError):
                 if (await target.head(tail)).size == (await container[0].head(container[1])).size:
                     raise _refusal(source, target)
-
-    async def is_source(path: str) -> bool:
-        async with probe(target.child(path)) as key:
-            return await _shows(source, key, key.encode())
-
     async with probe(target) as key:
         await check_unseen(source, target, key)
-        nodes = source_nodes if _hides_place(target) else ()
-        if any(await gather(lambda path: _shows(source.below(path), key, key.encode()), nodes)):
-            raise _refusal(source, target)
-    if any(await gather(is_source, await _where_source_may_lie(source, target))):
-        raise _refusal(source, target)
-
-
-async def _where_source_may_lie(source: StoreFolder, target: StoreFolder) -> set[str]:
-    """The folders in the destination that could be the source."""
-    if not _hides_place(source):
-        tails = _tails(source.prefix)[:-1]
-        return {tail for tail in tails if [it async for it in target.list(tail, recursive=False)]}
-    paths = (key.rpartition("/") async for key, _ in target.list())
-    return {folder async for folder, _, name in paths if folder and name in NODE_NAMES}
+    for tail in _tails(source.prefix)[:-1]:
+        if [entry async for entry in target.list(tail, recursive=False)]:
+            async with probe(target.child(tail)) as key:
+                if await _shows(source, key, key.encode()):
+                    raise _refusal(source, target)
 
 
 async def check_unseen(source: StoreFolder, target: StoreFolder, key: str) -> None:
