@@ -27,7 +27,7 @@ def test_overwriting_never_erases_the_source(tmp_path, kinds, paths):
     zarr.create_group(tmp_path).create_array("g/a", data=VALUES)
     before = files(tmp_path)
     source, target = (kind(tmp_path / path) for kind, path in zip(kinds, paths, strict=True))
-    with pytest.raises(ValueError, match="remove the destination yourself"):
+    with pytest.raises(ValueError, match="only if the source's data is not in it"):
         shardwise.convert(source, target, overwrite=True)
     assert files(tmp_path) == before
 
@@ -38,7 +38,7 @@ def test_overwriting_never_erases_the_zip_file_of_the_source(tmp_path, target):
     with ZipStore(tmp_path / "holder/a.zip", mode="w") as store:
         zarr.create_array(store, data=VALUES)
     before = files(tmp_path)
-    with pytest.raises(ValueError, match="remove the destination yourself"):
+    with pytest.raises(ValueError, match=f"{target}: is not overwritten"):
         shardwise.convert(ZipStore(store.path, mode="r"), tmp_path / target, overwrite=True)
     assert files(tmp_path) == before
 

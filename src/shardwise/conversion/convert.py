@@ -118,15 +118,15 @@ class Conversion:
         self._destination = destination = block(Destination.at(target, resume))
         if not destination.is_finished_zip:
             destination.store.check_writable()
-        overlap.check_names(source, target := destination.store)
+        overlap.check_names(source, destination.store)
         survey = block(Survey.of(source))
         block(destination.inspect(resume, overwrite))
         self.state = destination.state
         self._resumes = self.state in ("begun", "complete")
         if destination.replaces_data:
             overlap.check_places_are_known(source, target)
-        overlap.check_links(source, target, erasing=self.state == "to erase")
-        self._plan = plan = block(self._make_plan(survey, target, wishes))
+        overlap.check_links(source, destination.store, erasing=self.state == "to erase")
+        self._plan = plan = block(self._make_plan(survey, destination.store, wishes))
         self._stages = Stages(plan, self.state)
         self.total_bytes = sum(planned.weight for planned in self._stages.from_source)
         """The decoded size of the source's stored chunks."""

@@ -57,7 +57,8 @@ def check_places_are_known(source: StoreFolder, target: StoreFolder) -> None:
     if hidden := next(filter(_hides_place, (source, target)), None):
         raise InvalidArgumentError(
             f"{target.url}: is not overwritten, since {hidden.url} does not tell where its data "
-            "is, and the source could be lost; remove the destination yourself, or choose a new one"
+            "is; choose a new destination, or remove this one yourself, but only if the source's "
+            "data is not in it"
         )
 
 
