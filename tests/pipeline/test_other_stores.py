@@ -125,6 +125,18 @@ def test_references_that_fail_to_parse_once_are_not_read_as_fill(tmp_path, monke
 
 
 @pytest.mark.filterwarnings("ignore")
+def test_references_that_fsspec_remembers_as_unparsable_are_an_error(tmp_path, monkeypatch):
+    refs_to_dataframe(references_to(tmp_path, "v"), str(tmp_path / "a.parquet"))
+    store = refs_as_store(str(tmp_path / "a.parquet"), remote_protocol="file")
+    array = shardwise.open(StorePath(store, "v"))
+    monkeypatch.setattr("pandas.read_parquet", Mock(side_effect=OSError("bad footer")))
+    for _ in range(2):
+        with pytest.raises(shardwise.CorruptDataError, match="Parquet file"):
+            array[1, 1]
+        monkeypatch.undo()
+
+
+@pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize("error", [RuntimeError("503"), ImportError("no fastparquet")])
 def test_references_that_cannot_be_fetched_are_not_called_damaged(tmp_path, monkeypatch, error):
     refs_to_dataframe(references_to(tmp_path, "v"), str(tmp_path / "a.parquet"))

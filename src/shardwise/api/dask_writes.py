@@ -135,7 +135,7 @@ def _mentions(source: Any, store: StoreFolder) -> bool:
                 found |= thing.rstrip("/").rpartition("/")[2] in names
             elif isinstance(thing, StoreFolder) or is_zarrs(thing):
                 other = resolve(thing)  # type: ignore[arg-type]
-                is_unknown = any(it.features.turns for it in (store, other))
+                is_unknown = store.features.adapted or other.features.adapted
                 found |= is_unknown or f"{ours}/".startswith(f"{place(other)}/")
             elif not (isinstance(thing, np.ndarray) and thing.dtype.kind != "O"):
                 return None

@@ -25,11 +25,6 @@ def _place_of(store: StoreFolder) -> Path | None:
     return folder_of(StoreFolder(*container) if container else store)
 
 
-def _hides_place(store: StoreFolder) -> bool:
-    """A store of zarr-python may keep its data anywhere, even where no probe file shows."""
-    return store.features.turns is not None
-
-
 def _refusal(source: StoreFolder, target: StoreFolder, link: object = "") -> InvalidArgumentError:
     way = f" by way of {link}" if link else ""
     return InvalidArgumentError(
@@ -43,7 +38,7 @@ def check_names(source: StoreFolder, target: StoreFolder) -> None:
         overlap = _lies_in(one, other) or _lies_in(other, one)
     else:
         places = {
-            it.features.identity if _hides_place(it) else (it.backend.endpoint, it.backend.url)
+            it.features.identity if it.features.adapted else (it.backend.endpoint, it.backend.url)
             for it in (source, target)
         }
         shorter, longer = sorted((source.folder, target.folder), key=len)
@@ -53,8 +48,8 @@ def check_names(source: StoreFolder, target: StoreFolder) -> None:
 
 
 def check_places_are_known(source: StoreFolder, target: StoreFolder) -> None:
-    """Before anything in the destination is replaced."""
-    if hidden := next(filter(_hides_place, (source, target)), None):
+    """Before anything is replaced. An adapted store may keep data where no probe file shows."""
+    if hidden := next((it for it in (source, target) if it.features.adapted), None):
         raise InvalidArgumentError(
             f"{target.url}: is not overwritten, since {hidden.url} does not tell where its data "
             "is; choose a new destination, or remove this one yourself, but only if the source's "

@@ -23,8 +23,9 @@ class Features:
     suffix_ranges: bool = True
     """It takes a negative `start`. Otherwise those who need one go through `suffixes`."""
     deletes: bool = True
-    turns: Hashable = None
-    """If set, stores with equal values may hold the same objects, so their writes take turns."""
+    adapted: bool = False
+    """A store of zarr-python behind the adapter. It does not tell where its objects are, so any
+    other store may hold the same ones."""
     blocking: BlockingStore | None = None
     """Synchronous access to the same objects. Only disk and memory have it."""
     disk: Disk | None = None

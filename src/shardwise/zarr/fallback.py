@@ -78,7 +78,4 @@ def _name(entry: Entry) -> str:
 
 def _has_conditions(place: Any) -> bool:
     """Whether the engine could have made a write there safe from other processes."""
-    return (
-        isinstance(place, StorePath)
-        and not features_of(open_zarr_store(place.store)[0]).process_local
-    )
+    return isinstance(place, StorePath) and not features_of(open_zarr_store(place.store)[0]).adapted

@@ -36,7 +36,7 @@ class Route:
             StorePath(store, folder), loop, settings.fsync, needs_folder=True
         )
         self.store = StoreFolder(backend, prefix)
-        self.is_adapted = self.store.features.process_local
+        self.is_adapted = self.store.features.adapted
         if self.is_adapted:  # the setting is for all arrays, but no other process knows this store
             self._options = dataclasses.replace(self._options, cache_dir=None)
         if settings.single_writer or self.is_adapted:

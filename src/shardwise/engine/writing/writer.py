@@ -46,7 +46,8 @@ class Writer:
         self.objects = ObjectWriter(source, budget, options)
         self._edges = look and EdgeWriter(source.objects, self.objects, look)
         self._combiner = runtime.current().shared(Combiner, Combiner[_Write])
-        self._place = store.features.turns or store.features.identity, store.prefix
+        # Any two adapted stores may be one place, so all their writes to a key take turns.
+        self._place = None if store.features.adapted else store.features.identity, store.prefix
         layout = source.objects.layout, self._metadata.shape
         empties = self.objects.keep_empty, self.objects.keep_objects
         self._kind = (

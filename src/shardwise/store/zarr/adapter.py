@@ -47,11 +47,10 @@ class ZarrAdapter(DeclaringStore):
         # Each thread that opens a URL gets a store of its own, around one file system.
         fs, path = getattr(self._store, "fs", None), getattr(self._store, "path", None)
         identity = (SameObject(fs), str(path)) if fs and path else SameObject(self._store)
-        # And nothing tells whether two wrappers, or two stores around one dict, are the same place.
         return Features(
             identity,
             deletes=self._store.supports_deletes,
-            turns=ZarrAdapter,
+            adapted=True,
             process_local=True,
             check_conditions=self._refuse_conditions,
         )

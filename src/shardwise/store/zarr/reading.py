@@ -15,20 +15,17 @@ _CHUNK_NAME = re.compile(r"(^|[./])(c|[0-9]+)$")
 
 
 async def get(store: Store, key: str, span: ByteRequest | None = None) -> Buffer | None:
-    if _CHUNK_NAME.search(key):
-        _load_parquet_references(store, key)
-        return await store.get(key, buffer_prototype, span)
+    _load_parquet_references(store, key)
     try:
         return await store.get(key, buffer_prototype, span)
     except Exception as error:
-        if _refuses_name(str(error), posixpath.basename(key)):
+        if not _CHUNK_NAME.search(key) and _refuses_name(str(error), posixpath.basename(key)):
             return None
         raise
 
 
 async def get_size(store: Store, key: str) -> int:
-    if _CHUNK_NAME.search(key):
-        _load_parquet_references(store, key)
+    _load_parquet_references(store, key)
     return await store.getsize(key)
 
 
@@ -45,7 +42,7 @@ def _load_parquet_references(store: Any, key: str) -> None:
     while isinstance(store, WrapperStore):
         store = store._store  # noqa: SLF001
     references: Any = getattr(getattr(store, "fs", None), "references", None)
-    if not hasattr(references, "zmetadata"):
+    if not (hasattr(references, "zmetadata") and _CHUNK_NAME.search(key)):
         return
     key = posixpath.join(store.path, key).lstrip("/")
     if f"{(array := posixpath.dirname(key))}/.zarray" not in references.zmetadata:
