@@ -87,6 +87,29 @@ def test_a_straggler_is_hedged():
     assert seconds < 22.5 * 0.03
 
 
+def test_a_hedge_that_is_late_too_is_hedged():
+    store = ModelStore(lambda s: 5.0 if len(s.keys) in (10, 11) else 0.03)
+    stats, seconds = simulate(store, in_turn(20))
+    assert (stats.requests, stats.hedges, store.in_flight) == (22, 2, 0)
+    assert seconds < 25 * 0.03
+
+
+def test_a_key_that_is_always_slow_is_sent_three_times_at_most():
+    store = ModelStore(lambda s: 5.0 if s.keys[-1] == "9" else 0.03)
+    _, seconds = simulate(store, in_turn(20))
+    assert (store.keys.count("9"), store.in_flight) == (3, 0)
+    assert seconds == pytest.approx(5 + 19 * 0.03)
+
+
+def test_a_large_burst_may_hedge_its_whole_share():
+    def delay(store):
+        key = store.keys[-1]
+        return 5.0 if key.isdigit() and int(key) % 30 == 29 and store.keys.count(key) == 1 else 0.03
+
+    stats, seconds = simulate(ModelStore(delay), burst(600))
+    assert stats.hedges == 20 and seconds < 0.5
+
+
 def test_hedges_stay_within_their_budget():
     stats, _ = simulate(ModelStore(lambda s: 0.03 if len(s.keys) % 8 else 5.0), in_turn(1000))
     assert 20 < stats.hedges <= 60

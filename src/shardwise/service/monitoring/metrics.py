@@ -15,7 +15,7 @@ _UPSTREAM = {
     "requests": ("upstream_requests_total", "Requests to the store."),
     "bytes": ("upstream_bytes_total", "Bytes fetched from the store."),
     "retries": ("upstream_retries_total", "Requests sent again after a failure."),
-    "hedges": ("upstream_hedges_total", "Second requests sent because the first was late."),
+    "hedges": ("upstream_hedges_total", "Requests sent again because the answer was late."),
     "cache_hits": ("index_cache_hits_total", "Shard indexes that did not have to be fetched."),
     "bytes_from_memory": ("cache_memory_bytes_total", "Stored bytes that memory had."),
     "bytes_from_disk": ("cache_disk_bytes_total", "Stored bytes that --cache-dir had."),
