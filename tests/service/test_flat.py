@@ -84,7 +84,7 @@ async def test_neighbours_share_the_index_and_are_merged(place):
 
         await asyncio.gather(*(chunk(y, x) for y in range(4) for x in range(4)))
     asked = [request for request in place.requests() if request.key.endswith("c/0/0")]
-    assert len([r for r in asked if r.if_version is None]) <= 3  # the index, and its hedges
+    assert len([r for r in asked if r.if_version is None]) == 1  # the index
     assert len(asked) <= 6
 
 

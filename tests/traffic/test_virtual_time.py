@@ -7,7 +7,7 @@ import time
 import pytest
 
 from shardwise.concurrency.gate import Gate
-from shardwise.errors import ThrottledError, TransientError
+from shardwise.errors import ConflictError, NotFoundError, ThrottledError, TransientError
 from shardwise.traffic.link import LOOP_SHARE
 from tests.traffic.virtual import ModelStore, simulate
 
@@ -99,6 +99,33 @@ def test_a_key_that_is_always_slow_is_sent_three_times_at_most():
     _, seconds = simulate(store, in_turn(20))
     assert (store.keys.count("9"), store.in_flight) == (3, 0)
     assert seconds == pytest.approx(5 + 19 * 0.03)
+
+
+@pytest.mark.parametrize("answer", [NotFoundError, ConflictError])
+def test_a_hedge_that_finds_the_object_gone_or_changed_ends_the_wait(answer):
+    def delay(store):
+        if store.keys[-2:] == ["late", "late"]:
+            raise answer("late")
+        return 5.0 if store.keys[-1] == "late" else 0.03
+
+    async def scenario(channel, loop):
+        await in_turn(10)(channel, loop)
+        with pytest.raises(answer):
+            await channel.fetch("late")
+
+    stats, seconds = simulate(store := ModelStore(delay), scenario)
+    assert (stats.hedges, store.in_flight) == (1, 0)
+    assert seconds < 13 * 0.03
+
+
+def test_a_hedge_that_fails_leaves_the_first_attempt_running():
+    def delay(store):
+        if store.keys[-2:] == ["9", "9"]:
+            raise TransientError("reset")
+        return 5.0 if store.keys[-1] == "9" else 0.03
+
+    stats, seconds = simulate(ModelStore(delay), in_turn(10))
+    assert stats.retries == 0 and seconds == pytest.approx(5 + 9 * 0.03)
 
 
 def test_a_large_burst_may_hedge_its_whole_share():

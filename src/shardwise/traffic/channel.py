@@ -21,7 +21,7 @@ from shardwise.store.contract import (
 from shardwise.store.features import features_of
 from shardwise.store.remote import HeldReply
 from shardwise.store.suffixes import read_tail
-from shardwise.traffic.hedge import Hedger
+from shardwise.traffic.hedge import ANSWERS, Hedger
 from shardwise.traffic.limiter import Limiter
 from shardwise.traffic.link import Link
 from shardwise.traffic.retry import Failures, RetryPolicy
@@ -169,7 +169,7 @@ class Channel:
         try:
             reply, answered = await read(key, start, stop, version=version), True
             return reply
-        except (NotFoundError, ConflictError):
+        except ANSWERS:
             answered = True
             raise
         except ThrottledError:

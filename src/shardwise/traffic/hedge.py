@@ -5,15 +5,18 @@ import itertools
 from collections.abc import Callable, Coroutine
 from typing import Any
 
+from shardwise.errors import ConflictError, NotFoundError
 from shardwise.store.contract import Reply
 from shardwise.traffic.limiter import Limiter
 from shardwise.traffic.link import Link
 
 SHARE = 0.05  # of requests; AWS suggests sending the slowest 1 to 5% again
 FIRST_ALLOWANCE = 5.0  # hedges, before any request has earned its share
-MOST_SAVED = 32.0  # hedges; a wave of hundreds of requests earns them all before it needs one
+MOST_SAVED = 32.0  # hedges; a large wave of requests earns its share before it needs any
 MOST_PER_REQUEST = 2  # among hundreds of requests, a hedge is often late as well
 SETTLING = 0.002  # seconds; a reply that seems late may be waiting for our own loop to get to it
+
+ANSWERS = (NotFoundError, ConflictError)  # errors that another attempt would only repeat
 
 Send = Callable[..., Coroutine[Any, Any, Reply]]
 
@@ -25,8 +28,8 @@ class _Race:
     hedges: "tuple[asyncio.Task[Reply], ...]" = ()
     winner: "asyncio.Task[Reply] | None" = None
 
-    def __init__(self, began: float, send: Send, arguments: tuple[Any, ...]) -> None:
-        self.began, self._send, self._arguments = began, send, arguments
+    def __init__(self, now: float, send: Send, arguments: tuple[Any, ...]) -> None:
+        self.last_sent, self._send, self._arguments = now, send, arguments
         self.task: asyncio.Task[Any] = asyncio.current_task()  # type: ignore[assignment]
         self.cancellations = self.task.cancelling()
 
@@ -34,10 +37,12 @@ class _Race:
         hedge = asyncio.create_task(self._send(*self._arguments, hedge=True))
         hedge.add_done_callback(self._overtake)
         self.hedges += (hedge,)
-        self.began, self.overdue = now, False
+        self.last_sent, self.overdue = now, False
 
     def _overtake(self, hedge: "asyncio.Task[Reply]") -> None:
-        if not (self.over or self.winner or hedge.cancelled() or hedge.exception()):
+        if self.over or self.winner or hedge.cancelled():
+            return
+        if (error := hedge.exception()) is None or isinstance(error, ANSWERS):
             self.winner = hedge
             self.task.cancel()
 
@@ -52,7 +57,7 @@ class Hedger:
         self._timer: asyncio.TimerHandle | None = None
 
     async def race(self, send: Send, *arguments: Any) -> Reply:
-        """`send(*arguments)`, or if that is late `send(*arguments, hedge=True)`."""
+        """The first answer to `send(*arguments)` or, while none comes, to it with `hedge=True`."""
         self._allowance = min(self._allowance + SHARE, MOST_SAVED)
         self._watched[race := _Race(self._link.clock(), send, arguments)] = None
         if self._timer is None:
@@ -81,7 +86,7 @@ class Hedger:
     def _look(self) -> None:
         self._timer, now = None, self._link.clock()
         due = now - self._link.late_after
-        for race in [*itertools.takewhile(lambda it: it.began <= due + 0.001, self._watched)]:
+        for race in [*itertools.takewhile(lambda it: it.last_sent <= due + 0.001, self._watched)]:
             if not race.overdue:
                 race.overdue = True
                 continue
@@ -92,7 +97,7 @@ class Hedger:
                 if len(race.hedges) < MOST_PER_REQUEST:
                     self._watched[race] = None
         if oldest := next(iter(self._watched), None):
-            self._look_in(max(oldest.began - due, SETTLING))
+            self._look_in(max(oldest.last_sent - due, SETTLING))
 
 
 def _discard(task: "asyncio.Task[Reply]") -> None:
