@@ -40,6 +40,7 @@ def test_metrics_and_log(place):
 
 def test_openapi_describes_routes_that_exist(place):
     place.array()
+    until(lambda: place.service.get("/readyz").status == 200)
     validate(document := place.service.get("/openapi.json").json())
     for template in document["paths"].keys() - {"/slice/{name}"}:
         path = template.format(name="disk", key=f"{place.name}/c/0/0", path=place.name)
