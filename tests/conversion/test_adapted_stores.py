@@ -1,5 +1,7 @@
 """Converting from and to stores of zarr-python, whose addresses say nothing of where they are."""
 
+import shutil
+
 import pytest
 import zarr
 from zarr.storage import LocalStore, MemoryStore, WrapperStore, ZipStore
@@ -50,3 +52,22 @@ def test_a_store_that_cannot_delete_is_refused_before_any_copying(tmp_path):
         with pytest.raises(ValueError, match=r"cannot delete.*\.zip"):
             shardwise.convert(tmp_path / "a", target)
         assert target._zf.namelist() == []
+
+
+def test_the_refusal_names_what_an_interrupted_conversion_to_a_zip_left(tmp_path):
+    class Gone(WrapperStore):
+        async def get(self, key, *args, **options):
+            if key.startswith("c/") and left.exists():
+                raise RuntimeError("gone")
+            return await super().get(key, *args, **options)
+
+    source, target, left = (tmp_path / it for it in ("a", "b.zip", "b.zip.shardwise-unfinished"))
+    zarr.create_array(source, data=VALUES)
+    with pytest.raises(Exception, match="gone"):
+        shardwise.convert(Gone(LocalStore(source)), target)
+    with pytest.raises(ValueError, match=f"{left.name}: is not overwritten, since the source "):
+        shardwise.convert(wrapped(source), target, overwrite=True)
+    shutil.rmtree(left)
+    shardwise.convert(wrapped(source), target, overwrite=True)
+    with ZipStore(target, mode="r") as store:
+        assert zarr.open_array(store, mode="r")[...].tolist() == VALUES.tolist()

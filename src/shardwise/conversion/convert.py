@@ -124,7 +124,8 @@ class Conversion:
         self.state = destination.state
         self._resumes = self.state in ("begun", "complete")
         if destination.replaces_data:
-            overlap.check_places_are_known(source, target)
+            replaced = destination.store if self.state == "to erase" else target
+            overlap.check_places_are_known(source, replaced)
         overlap.check_links(source, destination.store, erasing=self.state == "to erase")
         self._plan = plan = block(self._make_plan(survey, destination.store, wishes))
         self._stages = Stages(plan, self.state)

@@ -49,9 +49,10 @@ def check_names(source: StoreFolder, target: StoreFolder) -> None:
 
 def check_places_are_known(source: StoreFolder, target: StoreFolder) -> None:
     """Before anything is replaced. An adapted store may keep data where no probe file shows."""
-    if hidden := next((it for it in (source, target) if it.features.adapted), None):
+    if source.features.adapted or target.features.adapted:
+        hidden = "the source" if source.features.adapted else "this store"
         raise InvalidArgumentError(
-            f"{target.url}: is not overwritten, since {hidden.url} does not tell where its data "
+            f"{target.url}: is not overwritten, since {hidden} does not tell where its data "
             "is; choose a new destination, or remove this one yourself, but only if the source's "
             "data is not in it"
         )
