@@ -82,7 +82,7 @@ def test_iterators_that_are_left_waiting(tmp_path, check):
 def test_an_iterator_over_selections_that_outweigh_their_results(tmp_path, check):
     array = shardwise.create_array(tmp_path, data=noise(256, 256), max_memory=BUDGET)
     dice = np.random.default_rng(0)
-    points = (tuple(dice.integers(0, 256, (2, 10_000))) for _ in range(200))
+    points = (tuple(dice.integers(0, 256, (2, 40_000))) for _ in range(200))
     check(lambda: sum(map(len, array.iter_many(points))))
 
 
