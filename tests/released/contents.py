@@ -32,3 +32,12 @@ CONVERSIONS = {
     "repack": ({"height": IMAGE}, {"shard": "4,4"}),
     "recompress": ({"0": IMAGE}, {"chunk": "2,2", "shard": "4,4", "compression": "zstd"}),
 }
+
+# In format-2/. Each of these holds NUMBERS, of which all but two rows were appended.
+GROWN = ("append-v2", "append-v3", "appender-v2", "appender-v3")
+# Conversions of IMAGE: how many files had appeared at the kill, and the arguments of `convert`.
+INTERRUPTED = {
+    "interrupted": (3, {"shard": "4,4"}),
+    "interrupted-pyramid": (4, {"shard": "4,4", "levels": 3}),
+    "interrupted.zip": (3, {"shard": "4,4"}),
+}

@@ -1,4 +1,4 @@
-"""What the released commit 6ddee3f stored always opens, takes writes and resumes."""
+"""Format 1, which the released commit 6ddee3f stored, always opens, takes writes and resumes."""
 
 import json
 import shutil
