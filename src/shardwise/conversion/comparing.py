@@ -113,7 +113,7 @@ def first_unequal(old: Array, new: Array) -> list[int] | None:
     if old.dtype.hasobject:
         differs = np.ravel(old != new)
     else:
-        differs = np.not_equal(flat_bytes(old), flat_bytes(new))
+        differs = np.asarray(flat_bytes(old)) != np.asarray(flat_bytes(new))
     if not differs.any():
         return None
     return [*map(int, np.unravel_index(differs.argmax() // (differs.size // old.size), old.shape))]

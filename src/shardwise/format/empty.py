@@ -23,7 +23,8 @@ def all_fill(stack: Array, fill: Array) -> NDArray[np.bool_]:
     if not empty.any():
         return empty
     if stack[:1].size <= FIRST_BLOCK:
-        return (stack == fill).reshape(len(stack), -1).all(axis=1)  # type: ignore[no-any-return]
+        empty = (stack == fill).reshape(len(stack), -1).all(axis=1)
+        return empty
     rank = len(corner) - 1
     slowest_first = sorted(range(rank), key=lambda axis: -abs(stack.strides[axis + 1]))
     for row in np.flatnonzero(empty):

@@ -41,7 +41,8 @@ class Rearrange(CodecStep):
 
     def decode(self, data: Buffer, limit: int) -> Buffer:
         values = np.frombuffer(data, self._stored).reshape([self._shape[a] for a in self._axes])
-        return flat_bytes(values.transpose(np.argsort(self._axes)).astype(self._dtype, order="C"))
+        stored = values.transpose(np.argsort(self._axes).tolist())
+        return flat_bytes(stored.astype(self._dtype, order="C"))
 
 
 def _check_type(name: str, text: object) -> None:

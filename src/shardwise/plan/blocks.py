@@ -117,7 +117,7 @@ class Block:
 
     def take(self, places: Ints) -> Array:
         (boxed,) = _by_rows(self.boxed)
-        taken = boxed[np.unravel_index(places, self.counts)]
+        taken: Array = boxed[np.unravel_index(places, self.counts)]
         return taken if taken.dtype == self.array.dtype else taken.view(self.array.dtype)
 
     def fill(self, places: Ints, value: Array) -> None:

@@ -4,6 +4,7 @@ import bisect
 import itertools
 import mmap
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 
@@ -37,7 +38,7 @@ class Metrics:
 
     def claim(self, worker: int) -> None:
         """A worker that replaces another counts on from where that one stopped."""
-        self._row: memoryview[float] = self._table[worker].data
+        self._row: Any = self._table[worker].data
         self._before = self._table[worker].tolist()
 
     def observe(self, route: str, status: int, sent: int, seconds: float) -> None:
