@@ -11,6 +11,7 @@ seaweedfs  A place on SeaweedFS ($SHARDWISE_TEST_SEAWEEDFS, or `weed` on PATH), 
 azure      A place on Azurite ($SHARDWISE_TEST_AZURITE, or `azurite-blob` on PATH), or a skip.
 tls_server As `server`, behind a certificate of its own, whose PEM is `.certificate`.
 writable   A place on each writable backend in turn: memory, local, s3, gcs.
+short_lease  A writer that stalls loses its claim in under a second.
 corpus     The folder ../shared/corpus, or a skip.
 
 The environment, which subprocesses inherit, holds no cloud credentials or proxies, and every
@@ -24,6 +25,7 @@ from pathlib import Path
 
 import pytest
 
+from shardwise.nodes import claim
 from tests.support.azurite import Azurite, azurite_binary
 from tests.support.s3_servers import BUCKET, S3Server, SeaweedServer, minio_binary, seaweedfs_binary
 from tests.support.server import Server
@@ -63,6 +65,11 @@ def server():
     with steady_link(server):
         yield server
     server.close()
+
+
+@pytest.fixture
+def short_lease(monkeypatch):
+    monkeypatch.setattr(claim, "LEASE", 0.6)
 
 
 @pytest.fixture

@@ -43,14 +43,15 @@ def make(server, link):
         )
         server.take_log()
         array = shardwise.open_array(url, storage_options=options, **opening or {})
-        assert asked(server) == [("GET", "zarr.json", None)]
+        assert [(r.method, r.key) for r in server.take_log()] == [("GET", "data/zarr.json")]
         return array, made
 
     return make
 
 
 def asked(server):
-    return [(r.method, r.key.removeprefix("data/"), r.range) for r in server.take_log()]
+    log = [request for request in server.take_log() if request.is_for_chunks]
+    return [(r.method, r.key.removeprefix("data/"), r.range) for r in log]
 
 
 def chunks(first, last):
@@ -60,11 +61,12 @@ def chunks(first, last):
 def test_one_chunk_costs_its_index_once_and_then_one_pinned_request(make, server):
     array, _ = make()
     assert array[70, 70] == VALUES[70, 70]
-    assert server.log[1].if_version is not None
+    assert [bool(r.if_version) for r in server.log if r.is_for_chunks] == [False, True]
+    checks = len(server.log) - 2
     assert asked(server) == [("GET", "c/0/0", (-INDEX, None)), ("GET", "c/0/0", chunks(5, 5))]
     assert array[0, 0] == VALUES[0, 0]
     assert asked(server) == [("GET", "c/0/0", chunks(0, 0))]
-    assert (array.stats.requests, array.stats.cache_hits) == (4, 1)
+    assert (array.stats.requests, array.stats.cache_hits) == (5 + checks, 1)
 
 
 def test_an_index_at_the_start_is_a_prefix(make, server):
@@ -158,7 +160,7 @@ async def test_callers_share_an_index_fetch_even_when_the_first_is_cancelled(mak
     server.latency = 0.1
     for shard, cancel in (0, False), (256, True):
         reads = [asyncio.create_task(array.read((shard + 64 * n, 0))) for n in range(4)]
-        while not server.log:
+        while not any(request.is_for_chunks for request in server.log):
             await asyncio.sleep(0.001)
         if cancel:
             reads.pop(0).cancel()
@@ -198,7 +200,7 @@ def test_a_replaced_shard_is_read_again(make, server):
     writer[:64, :64] = 0  # so that every other chunk moves
     server.take_log()
     assert array[0, 64] == VALUES[0, 64]
-    assert [r.status for r in server.take_log()] == [412, 206, 206]
+    assert [r.status for r in server.take_log() if r.is_for_chunks] == [412, 206, 206]
 
 
 def test_a_shard_that_keeps_changing_is_taken_in_one_request(make, server):
@@ -222,7 +224,7 @@ def test_explain_foretells_the_read_and_fetches_no_chunk(make, server):
     told = array.explain(np.s_[:128, 192:320])
     assert {r for _, _, r in asked(server)} == {(-INDEX, None)}
     array[:128, 192:320]
-    log = server.take_log()
+    log = [request for request in server.take_log() if request.is_for_chunks]
     assert (told.shards, told.chunks, told.index_requests) == (2, 4, 2)
     assert (told.requests, told.bytes) == (len(log), sum(r.sent for r in log)) == (4, 4 * CHUNK)
 

@@ -39,7 +39,7 @@ class Bucket:
 
     def methods(self):
         settle()
-        return [request.method for request in self.server.take_log()]
+        return [request.method for request in self.server.take_log() if request.is_for_chunks]
 
     def chunks_sent(self):
         settle()

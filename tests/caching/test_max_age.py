@@ -116,4 +116,5 @@ def test_overwriting_a_group_ends_the_trust_in_its_members(server):
     member = root.create_array("a/b", data=VALUES)
     assert member[0].any() and member[0].any() and member.stats.checks_saved
     shardwise.create_group(url, storage_options=account, overwrite=True)
-    assert not member[0].any()
+    with pytest.raises(shardwise.NotFoundError, match="no longer exists"):
+        member[0]

@@ -101,7 +101,7 @@ def test_what_cannot_be_read_is_never_equal(src, dst):
     image(src, "yx", [(40, 40)], (8, 8))
     with pytest.raises(ZeroDivisionError):
         shardwise.convert(src, dst, progress=lambda _: 1 / 0)
-    assert against(dst, src) == ["COPY: is an unfinished conversion"]
+    assert against(dst, src)[0].startswith("COPY: holds an unfinished conversion; --resume")
     header = src / "0/.zarray"
     header.write_text(header.read_text().replace('"blosc"', '"pickle"'))
     assert "pickle" in against(src, src)[0]

@@ -11,9 +11,9 @@ import zarr
 
 import shardwise
 from shardwise.conversion.convert import Conversion
-from shardwise.conversion.marker import MARKER
 from shardwise.conversion.survey import node_at
 from shardwise.conversion.wishes import Wishes
+from shardwise.nodes.claim import MARKER
 from shardwise.tools.verify import verify
 from tests.conversion.helpers import (
     assert_holds,
@@ -199,7 +199,7 @@ def test_an_unfinished_conversion_inside_a_hierarchy(src, dst):
     v2_array(src, counting((4,)), (2,))
     shardwise.create_group(dst)
     interrupted(src, dst / "inner")
-    assert f"{dst}/inner: is an unfinished conversion" in verify(dst).problems
+    assert f"{dst}/inner: is unfinished" in verify(dst).problems
 
 
 def test_a_web_host_with_a_blank_array_and_undeclared_nesting(src, dst, server):
@@ -307,7 +307,7 @@ def test_of_two_that_found_the_destination_empty_one_loses(src, server, pair, co
     else:
         shardwise.convert(src, url, storage_options=options)
     before = {key: server.get(key) for key in server.objects}
-    with pytest.raises(shardwise.ConflictError, match="another conversion"):
+    with pytest.raises(shardwise.ConflictError, match="another writer"):
         late.run(False, None, bool)
     assert {key: server.get(key) for key in server.objects} == before
 
@@ -326,26 +326,33 @@ def midway(conversion, other):
 
 
 @pytest.mark.parametrize("flag", ["resume", "overwrite"])
-def test_a_running_conversion_keeps_its_folder(src, dst, pair, flag):
+def test_a_running_conversion_keeps_its_place(src, writable, pair, flag, short_lease):
+    url, options = writable
+
     def intrude():
-        with pytest.raises(shardwise.ConflictError, match="another conversion"):
-            shardwise.convert(src / "a", dst, shard="2", **{flag: True})
+        with pytest.raises(shardwise.ConflictError, match="another writer"):
+            shardwise.convert(src / "a", url, shard="2", storage_options=options, **{flag: True})
 
-    midway(planned(src / "a", dst), intrude)
-    assert_holds(dst, counting((8,)))
+    midway(planned(src / "a", url, options), intrude)
+    assert (shardwise.open_array(url, storage_options=options)[...] == counting((8,))).all()
 
 
-def test_a_run_that_was_overwritten_leaves_no_mixture_as_complete(src, server, tmp_path, pair):
+def test_a_run_that_was_superseded_stops_and_harms_nothing(
+    src, server, tmp_path, pair, short_lease
+):
     url, options = server.s3("out")
     values = v2_array(tmp_path / "other", counting((8,)) + 100, (2,), compressors=None)
+    stalled = planned(src / "a", url, options)
 
-    def other(**flags):
-        shardwise.convert(tmp_path / "other", url, shard="2", storage_options=options, **flags)
+    def other():
+        stalled._destination.commit.claim.renews_until = 0
+        shardwise.convert(tmp_path / "other", url, overwrite=True, storage_options=options)
+        before.update(server.objects)
 
-    with pytest.raises(shardwise.ConflictError):
-        midway(planned(src / "a", url, options), lambda: other(overwrite=True))
-    assert "unfinished" in verify(url, options).problems[0]
-    other(resume=True)
+    before = {}
+    with pytest.raises(shardwise.StoreError, match="another writer has taken over"):
+        midway(stalled, other)
+    assert server.objects == before
     assert (shardwise.open_array(url, storage_options=options)[...] == values).all()
 
 

@@ -12,7 +12,7 @@ import numpy as np
 import pytest
 
 import shardwise
-from shardwise.conversion.marker import MARKER
+from shardwise.nodes.claim import MARKER
 from shardwise.tools.verify import verify
 from tests.conversion.helpers import assert_holds, command, counting, files, image, v2_array
 from tests.support.server import ACCESS_KEY, SECRET_KEY

@@ -101,7 +101,7 @@ def test_to_dask_is_lazy_and_a_slice_of_it_reads_only_that(server):
     lazy = array.to_dask()[5, 4:7]
     assert not server.log
     np.testing.assert_array_equal(lazy.compute(), VALUES[5, 4:7])
-    assert {request.key for request in server.log} == {"data/c/1/1"}
+    assert {request.key for request in server.log} == {"data/c/1/1", "data/zarr.json"}
 
 
 def test_dask_takes_an_array_as_it_is(tmp_path):

@@ -103,8 +103,9 @@ def test_the_cache_saves_the_bytes_of_a_second_look(server, cache_bytes):
     array[0]
     server.take_log()
     np.testing.assert_array_equal(array[1], values[1])
-    sent = sum(request.sent for request in server.log)
-    assert (len(server.log) == 1 and sent < 1000) if cache_bytes else sent >= 4 * 64 * 64
+    log = [request for request in server.log if request.is_for_chunks]
+    sent = sum(request.sent for request in log)
+    assert (len(log) == 1 and sent < 1000) if cache_bytes else sent >= 4 * 64 * 64
 
 
 def test_progress_rises_to_one(writable):

@@ -113,8 +113,10 @@ def test_opening_is_one_round_trip_and_then_all_coordinates_at_once(
     chunk, bounds = ("c/0", "c/0/0") if version == 3 else ("0", "0.0")
     keys = [request.key.removeprefix("data/") for request in server.log]
     assert sorted(keys[:2]) == [".zmetadata", "zarr.json"]
-    assert sorted(keys[2:]) == sorted([f"time_bounds/{bounds}", *(f"{n}/{chunk}" for n in names)])
-    assert arrivals == [0, 0] + [2] * (len(names) + 1)
+    own = "zarr.json" if version == 3 else ".zarray"  # each read checks it, in the same round trip
+    expected = [f"time_bounds/{bounds}", *(f"{n}/{chunk}" for n in names)]
+    assert sorted(keys[2:]) == sorted(expected + [f"{n}/{own}" for n in ("time_bounds", *names)])
+    assert arrivals == [0, 0] + [2] * 2 * (len(names) + 1)
 
 
 SELECTIONS = [

@@ -51,6 +51,24 @@ def test_an_array_in_icechunk_is_overwritten_and_converted(tmp_path):
     assert read_by_stock(tmp_path / "copy/a").tolist() == VALUES[:4].tolist() + [[0] * 8] * 4
 
 
+@pytest.mark.parametrize("shards", [None, 4])
+def test_an_array_in_icechunk_grows_shrinks_and_goes(shards):
+    store = icechunk.Repository.create(icechunk.in_memory_storage()).writable_session("main").store
+    root = shardwise.create_group(store, single_writer=True)
+    array = root.create_array("g/a", data=[1, 2, 3], chunks=2, shards=shards)
+    array.append([4, 5, 6, 7, 8, 9])
+    assert read_by_stock(store, path="g/a").tolist() == [*range(1, 10)]
+    array.resize(3)
+    array.resize(10)
+    assert read_by_stock(store, path="g/a").tolist() == [1, 2, 3] + [0] * 7
+    with pytest.raises(ValueError, match="cannot overwrite"):
+        shardwise.from_dask(
+            array.to_dask() + 1, zarr.storage.StorePath(store, "g/a"), overwrite=True
+        )
+    del root["g"]
+    assert root.keys() == []
+
+
 @pytest.mark.filterwarnings("ignore")
 def test_kerchunk(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:

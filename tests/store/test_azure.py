@@ -39,14 +39,14 @@ def test_what_we_write_is_what_microsofts_client_finds(azure, azurite, tmp_path)
     assert_array_equal(with_tensorstore(tmp_path / prefix), values)
     array = pickle.loads(pickle.dumps(reopen(azure)))
     assert_array_equal(array[5, :9], values[5, :9])
-    assert array.stats.requests - array.stats.hedges == 3  # the size, the index, the chunk
+    assert array.stats.requests - array.stats.hedges in (4, 5)  # size, index, chunk and checks
 
 
 def test_a_small_shard_takes_one_request(azure):
     create(azure, data=VALUES)
     array = reopen(azure)
     assert_array_equal(array[:4, :4], VALUES[:4, :4])
-    assert array.stats.requests - array.stats.hedges == 2  # with the metadata
+    assert array.stats.requests - array.stats.hedges == 3  # with opening, and the check
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,14 @@ def test_what_each_backend_declares(server, tmp_path):
     for store, declared in [
         (disk, {"streams_conditional_writes": True, "blocking": disk, "disk": disk} | locks),
         (memory, {"blocking": memory, "process_local": True}),
-        (s3, {"largest_conditional_write": 5 << 30, "check_conditions": s3.check_conditions}),
+        (
+            s3,
+            {
+                "largest_conditional_write": 5 << 30,
+                "check_conditions": s3.check_conditions,
+                "copy": s3.copy,
+            },
+        ),
         (backend(server.http())[0], {}),
     ]:
         features = features_of(store)

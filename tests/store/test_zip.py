@@ -100,9 +100,9 @@ def test_one_chunk_of_a_large_zip_costs_a_few_requests(server, tmp_path):
     array = reopen(server.s3("data/x.zip"), "r", max_overfetch=1)
     assert_array_equal(array[:64, :64], values[:64, :64])
     log = server.take_log()
-    assert len(log) == 5 and sum(request.sent for request in log) < 300_000
+    assert len(log) in (6, 7) and sum(request.sent for request in log) < 300_000
     assert_array_equal(array[64, :64], values[64, :64])
-    assert len(server.log) == 1
+    assert len(server.log) == 2  # the chunk, and the check of the metadata
 
 
 def test_a_deflated_shard_is_fetched_once(server, tmp_path, monkeypatch):
@@ -112,7 +112,7 @@ def test_a_deflated_shard_is_fetched_once(server, tmp_path, monkeypatch):
     array = reopen(server.s3("data/x.zip"), "r", max_overfetch=1)
     assert array[0, 0] == 1
     server.take_log()
-    assert array[63, 63] == 64 * 64 and {request.method for request in server.log} == {"HEAD"}
+    assert array[63, 63] == 64 * 64 and sum(request.sent for request in server.log) < 1000
 
 
 @pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])

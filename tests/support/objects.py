@@ -5,6 +5,7 @@ import time
 import uuid
 from dataclasses import dataclass, field
 from typing import NamedTuple
+from urllib.parse import unquote
 from xml.sax.saxutils import escape
 
 S3, GCS, WEB = "s3-bucket", "gcs-bucket", "web"
@@ -35,6 +36,17 @@ class Request:
             return None
         first, last = self.headers["range"].removeprefix("bytes=").split("-")
         return (int(first), int(last) + 1 if last else None) if first else (-int(last), None)
+
+    @property
+    def is_for_chunks(self):
+        """False for metadata and for the marker, which every call checks beside its own work."""
+        return not self.key.endswith((".json", ".zarray"))
+
+    @property
+    def copied(self):
+        """The key that the bucket is asked to copy, if any."""
+        source = self.headers.get("x-amz-copy-source", self.headers.get("x-goog-copy-source", ""))
+        return unquote(source).lstrip("/").partition("/")[2]
 
     @property
     def if_absent(self):
@@ -81,6 +93,8 @@ class Objects:
         """S3 redirects a request that is signed for another region."""
         self.conditions = "honoured"
         """On writes; or "ignored", "unimplemented" (501), or "unquoted" (If-Match's ETag)."""
+        self.copies, self.largest_copy = True, 5 << 30
+        """One that knows no copies takes the request for a PUT of nothing."""
         self.ignores_range = False
         self.ignores_suffixes = False
         self.suffix_status = None
@@ -122,6 +136,12 @@ class Objects:
         if request.method == "DELETE":
             found = self.objects.pop(request.key, None)
             return Answer(204, {}) if found or request.bucket == S3 else error(404, "NoSuchKey")
+        if source := request.copied:
+            if source not in self.objects:
+                return error(404, "NoSuchKey")
+            if len(self.get(source)) > self.largest_copy:
+                return error(400, "InvalidRequest")
+            body = self.get(source) if self.copies else b""
         return self._write(request, body)
 
     def _describe(self, bucket, stored):

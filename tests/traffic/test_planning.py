@@ -76,21 +76,22 @@ def shards(tmp_path):
 
 def test_the_last_indexes_do_not_wait_for_the_first_shards(shards):
     stats, seconds = read(Distant(shards, 0.025), np.s_[:, 0], max_overfetch=1)
-    assert stats.limit > 140 and stats.requests == 1 + 400
+    assert stats.limit > 140 and stats.requests == 2 + 400  # opening, and the check
     assert seconds < 4.1 * 0.025
 
 
 @pytest.mark.parametrize(
-    ("capacity", "requests"), [(10**6, range(380, 401)), (20, range(200, 280))]
+    ("capacity", "requests"), [(10**6, range(380, 402)), (20, range(200, 280))]
 )
 def test_shards_go_whole_under_a_throttle_and_only_there(shards, capacity, requests):
     read(store := Distant(shards, 0.05, capacity), np.s_[:, 0])
-    assert len(store.log) - 1 in requests
+    assert len(store.log) - 2 in requests
 
 
 def test_max_overfetch_holds_under_a_throttle(shards):
     stats, _ = read(Distant(shards, 0.05, 20), np.s_[:, 0], max_overfetch=1)
-    assert stats.bytes == (shards / "zarr.json").stat().st_size + 200 * (4096 + 16 * 16 + 4)
+    metadata = stats.bytes - 200 * (4096 + 16 * 16 + 4)  # opening, and one check or two
+    assert metadata / (shards / "zarr.json").stat().st_size in (2, 3)
 
 
 @pytest.mark.parametrize(
@@ -104,7 +105,7 @@ def test_connections_open_early_for_a_scattered_read_on_a_distant_link(
         tmp_path, data=VALUES, chunks=(1, 16, 4096), shards=VALUES.shape, compressors=None
     )
     read(store := Distant(tmp_path, latency), selection)
-    touches = [bounds == (0, 1) for bounds in store.log[2:]]
+    touches = [bounds == (0, 1) for bounds in store.log[3:]]
     assert any(touches) == warms
     assert touches == sorted(touches, reverse=True)
 

@@ -197,7 +197,8 @@ async def test_readers_of_an_absent_shard_share_its_requests(server):
     server.take_log()
     server.latency = 0.2
     assert not any(await asyncio.gather(*map(array.read, range(32))))
-    assert len(server.log) == 2  # those who came during the first cannot trust its answer
+    # Those who came during the first cannot trust its answer. The checks are shared too.
+    assert sum(request.is_for_chunks for request in server.log) == 2 and len(server.log) <= 4
 
 
 def test_the_first_result_comes_before_many_selections_are_drawn(tmp_path):

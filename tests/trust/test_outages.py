@@ -105,7 +105,7 @@ def link_to_nothing(path):
         ("c", link_to_nothing, "c: is a link to something that is not there"),
         ("c/1/1", Path.mkdir, "c/1/1: should be a file"),
         ("c/1", Path.touch, "c/1: should be a folder"),
-        ("", lambda path: None, "data.*(gone|No such)"),
+        ("", lambda path: None, "data.*(gone|No such|no longer exists)"),
     ],
 )
 def test_only_what_was_never_written_reads_as_fill(disk, name, in_its_place, cause):

@@ -28,13 +28,14 @@ def counting(shape, dtype="int32"):
     return np.arange(1, math.prod(shape) + 1).astype(dtype).reshape(shape)
 
 
-def traffic(server):
-    """The requests since the last call, sorted, as in "PUT c/0/0 if absent"."""
+def traffic(server, metadata=False):
+    """The requests for chunks since the last call, sorted, as in "PUT c/0/0 if absent"."""
     return sorted(
         f"{r.method} {r.key.removeprefix('data/')}".strip()
         + " if absent" * r.if_absent
         + " if unchanged" * bool(r.if_version)
         for r in server.take_log()
+        if metadata or r.is_for_chunks
     )
 
 

@@ -13,7 +13,6 @@ import pytest
 import zarr
 
 import shardwise
-from shardwise.concurrency import runtime
 from tests.service.running import until
 from tests.support.faces import as_aio
 from tests.writing.helpers import counting, create, reopen, with_tensorstore
@@ -211,13 +210,12 @@ def test_it_blocks_when_the_budget_is_full(server):
     assert 4 <= blocked_at <= 32 and np.array_equal(array[...], frame.repeat(100, 0))
 
 
-def test_a_large_shard_goes_up_in_parts(server, monkeypatch, streamed):
-    monkeypatch.setattr("shardwise.engine.writing.shard_row.LARGEST_QUICK_SWAP", 0)
+def test_a_large_shard_goes_up_on_condition(server, streamed):
     values = np.random.default_rng(0).integers(0, 256, (12, 1 << 20), "u1")
     layout = {"dtype": "u1", "chunks": (1, 1 << 20), "shards": values.shape}
     with (array := create(server.s3(), shape=(0, 1 << 20), **layout)).appender() as frames:
         frames.append(values)
-    assert any("partNumber" in request.query for request in server.log)
+    assert [request.if_absent for request in server.log if request.received > 1 << 20] == [True]
     assert np.array_equal(array[...], values)
 
 
@@ -243,9 +241,25 @@ def test_misuse(tmp_path):
     with pytest.raises(ValueError, match="closed"):
         frames.append(FRAMES[:1])
     assert array.shape == (1, 8)
-    with pytest.warns(UserWarning, match="never closed"):
-        array.appender().append(FRAMES[:1])
-        until(lambda: gc.collect() is not None)
+
+
+def test_one_that_is_dropped_stores_its_frames(tmp_path):
+    (array := empty(tmp_path)).appender().append(FRAMES[:3])
+    until(lambda: gc.collect() is not None and array.shape == (3, 8))
+    assert np.array_equal(with_tensorstore(tmp_path), FRAMES[:3])
+
+
+def test_one_that_is_never_closed_stores_its_frames_at_exit(writable):
+    url, options = writable
+    if url.startswith("memory"):
+        pytest.skip("ends with its process")
+    empty(writable)
+    code = f"""import shardwise
+frames = shardwise.open_array({url!r}, "r+", storage_options={options!r}).appender()
+frames.append({FRAMES[:7].tolist()})"""
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+    assert np.array_equal(reopen(writable)[...], FRAMES[:7])
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
@@ -310,7 +324,7 @@ def test_a_failure_that_nobody_heard_of_is_told_in_the_end(server):
     (frames := empty(server.s3()).appender()).append(FRAMES[:4])
     handle = weakref.ref(frames._handle)
     until(lambda: handle()._failure and not handle()._tasks)
-    with pytest.warns(UserWarning, match="never closed.*it had failed.*c/0/") as caught:
+    with pytest.warns(UserWarning, match="never closed.*lost.*c/0/") as caught:
         del frames
         until(lambda: gc.collect() is not None and len(caught))
 
@@ -342,18 +356,3 @@ def test_a_late_appender_spares_rows_that_were_appended_and_then_cleared(writabl
     with pytest.raises(shardwise.ConflictError, match="another writer"):
         frames.close()
     assert other.shape == (8, 8) and not other[4:].any()
-
-
-@pytest.mark.parametrize("stored_since", [0, 4])
-def test_the_appenders_mark_is_put_back_after_zarr_python_dropped_it(tmp_path, stored_since):
-    array = empty(tmp_path)
-    with array.appender() as frames:
-        frames.append(FRAMES[:4])
-        frames.flush()
-        zarr.open_array(tmp_path).attrs["note"] = "rewrites the file"
-        frames.append(FRAMES[:stored_since])
-        frames.flush()
-        if not stored_since:
-            runtime.current().block(frames._handle._claim.check())
-    array.append(np.zeros((4, 8)))
-    assert (tmp_path / f"c/{1 + stored_since // 4}/0").exists()

@@ -34,14 +34,14 @@ def test_every_append_lands_where_it_says(tmp_path, server, kind, shared):
 
 
 @pytest.mark.parametrize("fault", ["lost", "reset"])
-def test_an_append_tells_its_own_claim_from_anothers_of_the_same_length(server, fault):
+def test_an_append_whose_reply_is_lost_lands_once_beside_another_of_its_length(server, fault):
     one, two = line(server.s3()), reopen(server.s3())
     other = threading.Thread(target=two.append, args=([3],))
     server.inject(fault, method="PUT", key="data/zarr.json")
     server.inject(lambda _: other.start() or 1.0, method="PUT", key="data/zarr.json")
     one.append([2])
     other.join()
-    assert reopen(server.s3())[5:].tolist() == ([2, 3] if fault == "lost" else [3, 2])
+    assert reopen(server.s3())[5:].tolist() == [2, 3]
 
 
 def test_other_libraries_read_and_change_what_was_appended_to(tmp_path):
@@ -69,15 +69,14 @@ def test_an_append_survives_a_write_to_the_edge_that_is_under_way(server, shards
     assert reopen(server.s3())[...].tolist() == [value] * 5 + [9, 9]
 
 
-def test_a_large_edge_looks_at_the_shape_before_its_upload_ends(server, streamed, monkeypatch):
-    monkeypatch.setattr("shardwise.engine.writing.edges.LARGEST_QUICK_SWAP", 0)
-    stale = line(server.s3(), 65, shards=64)
+def test_an_append_survives_the_upload_of_a_large_edge(server, streamed):
+    stale = line(server.s3(), 100, shards=64)
     other = reopen(server.s3(), subchunk_write_order="unordered")
     appending = threading.Thread(target=other.append, args=([9],))
-    server.inject(lambda _: appending.start() or 1.0, key="data/zarr.json", after=1)
+    server.inject(lambda _: appending.start() or 0.5, method="PUT", key="data/c/1")
     stale[64:] = 5
     appending.join()
-    assert reopen(server.s3())[63:].tolist() == [1, 5, 9]
+    assert reopen(server.s3())[63:].tolist() == [1, *[5] * 36, 9]
 
 
 @pytest.mark.parametrize("refused", ["data/zarr.json", "data/a/c/2", "data/a/c/*"])
@@ -105,14 +104,14 @@ def test_a_change_that_cannot_be_finished_leaves_no_half(server, refused, change
     assert array[5:].tolist() == [0] * 7
 
 
-def test_a_resize_erases_what_was_appended_just_before_it(server):
-    one, two = line(server.s3()), reopen(server.s3())
-    other = threading.Thread(target=two.append, args=([9] * 4,))
-    server.inject(lambda _: other.start() or 1.0, method="PUT", key="data/zarr.json")
-    one.resize(6)
-    other.join()
-    one.resize(9)
-    assert one[5:].tolist() == [9, 0, 0, 0]
+def test_a_resize_does_not_erase_what_its_handle_has_never_seen(writable):
+    one, two = line(writable), reopen(writable)
+    two.append([9] * 4)
+    for length in 6, 2:
+        with pytest.raises(MetadataError, match=r"has grown to \(9,\).*refresh"):
+            one.resize(length)
+    one.resize(10)
+    assert one[5:].tolist() == [9, 9, 9, 9, 0]
 
 
 CHANGES = {
@@ -169,8 +168,9 @@ def test_nothing_is_erased_where_nothing_can_be_written(server):
 
 @pytest.mark.parametrize("status", [400, 412, 501])
 def test_overwriting_works_however_a_store_refuses_conditions(server, status):
-    line(server.s3())
-    server.inject(lambda request: request.if_absent and status, method="PUT", times=None)
+    line(server.gcs())  # the same objects, of which the S3 client has learned nothing
+    server.probe_fault = refuse = lambda request: request.if_absent and status
+    server.inject(refuse, method="PUT", times=None)
     assert line(server.s3(), 4, data=2, overwrite=True)[...].tolist() == [2] * 4
 
 

@@ -24,8 +24,13 @@ def failing(number):
     return call
 
 
+def for_folders(call, real=os.rename):
+    return lambda source, target: (call if os.path.isdir(source) else real)(source, target)
+
+
 def stop_after_one_chunk(folder, **_):
-    next(Path(folder).rglob("0")).unlink()
+    for chunk in [*Path(folder).rglob("0")][:1]:
+        chunk.unlink()
     raise OSError(errno.EIO, "stopped")
 
 
@@ -191,8 +196,9 @@ def test_stray_chunks_are_overwritten_where_unlinking_a_folder_is_denied(tmp_pat
 
 def test_overwriting_works_where_a_folder_cannot_be_renamed(tmp_path, monkeypatch):
     create(tmp_path, data=1)
-    monkeypatch.setattr(os, "rename", failing(errno.EXDEV))
-    assert not create(tmp_path, overwrite=True)[...].any()
+    monkeypatch.setattr(os, "rename", for_folders(failing(errno.EXDEV)))
+    assert (create(tmp_path, data=2, overwrite=True)[...] == 2).all()
+    assert sorted(os.listdir(tmp_path)) == ["c", "zarr.json"]
 
 
 @pytest.mark.parametrize("cause", [errno.EXDEV, errno.ENOTSUP, errno.ENOSYS])
@@ -202,7 +208,7 @@ def test_deleting_a_member_works_where_a_folder_cannot_be_renamed(tmp_path, monk
     group.create_group("inner")
     outside = create(tmp_path / "outside", data=1)
     (tmp_path / "group/inner/link").symlink_to(tmp_path / "outside")
-    monkeypatch.setattr(os, "rename", failing(cause))
+    monkeypatch.setattr(os, "rename", for_folders(failing(cause)))
     del group["array"], group["inner"]
     assert os.listdir(tmp_path / "group") == ["zarr.json"]
     assert outside[...].all()
@@ -217,7 +223,7 @@ def test_an_erasure_that_stops_halfway_leaves_no_member_with_chunks_missing(
     root.create_group("inner").create_array("member", data=[1, 2], chunks=1, shards=None)
     monkeypatch.setattr("shutil.rmtree", stop_after_one_chunk)
     if not renames:
-        monkeypatch.setattr(os, "rename", failing(errno.EXDEV))
+        monkeypatch.setattr(os, "rename", for_folders(failing(errno.EXDEV)))
     with pytest.raises(shardwise.StoreError):
         if deletes:
             del root["inner"]
@@ -241,8 +247,13 @@ def test_an_overwrite_that_stops_halfway_leaves_no_consolidated_copy_of_what_has
     zarr.consolidate_metadata(tmp_path)
     monkeypatch.setattr("shutil.rmtree", stop_after_one_chunk)
     if not renames:
-        monkeypatch.setattr(os, "rename", failing(errno.EXDEV))
+        monkeypatch.setattr(os, "rename", for_folders(failing(errno.EXDEV)))
     with pytest.raises(shardwise.StoreError):
         shardwise.create_group(tmp_path, overwrite=True)
-    assert "member" not in shardwise.open_group(tmp_path)
-    assert "member" not in zarr.open_group(tmp_path, mode="r")
+    with pytest.raises(shardwise.NotFoundError, match=r"interrupted.*mode='r\+'"):
+        shardwise.open_group(tmp_path)
+    with pytest.raises(FileNotFoundError):
+        zarr.open_group(tmp_path, mode="r")
+    monkeypatch.undo()
+    assert shardwise.open_group(tmp_path, "r+").keys() == []
+    assert os.listdir(tmp_path) == ["zarr.json"]

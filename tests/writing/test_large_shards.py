@@ -2,17 +2,19 @@
 
 import asyncio
 import os
+from unittest import mock
 
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import shardwise
+from shardwise.engine.writing.spool import Spool
 from shardwise.format.chunk import ChunkCodec
 from shardwise.store.bucket.s3 import S3Store
 from tests.support.faces import as_aio
 from tests.support.memory import peak_so_far, traced
-from tests.writing.helpers import counting, create, files, reopen, with_tensorstore
+from tests.writing.helpers import counting, create, files, reopen, traffic, with_tensorstore
 
 MIB = 1 << 20
 VALUES = counting((24, MIB // 4))
@@ -34,7 +36,7 @@ def test_a_large_shard_goes_up_in_parts(server, bucket, tmp_path, index_location
     server.inject(503, method="PUT", after=1)
     array[...] = VALUES
     assert sorted(request.status for request in parts(server)) == [200] * 5 + [503]
-    assert {request.method for request in server.log} == {"POST", "PUT"}
+    assert {it.method for it in server.log if it.is_for_chunks} == {"POST", "PUT"}
     assert not server.uploads
     (tmp_path / "c/0").mkdir(parents=True)
     for key in "zarr.json", "c/0/0":
@@ -48,14 +50,33 @@ def test_a_large_shard_on_a_real_server(s3):
     assert np.argwhere(array[...] != VALUES).tolist() == [[3, 3]]
 
 
-def test_parts_grow_so_that_a_huge_shard_needs_under_ten_thousand(server, monkeypatch):
-    monkeypatch.setattr("shardwise.engine.writing.edges.LARGEST_QUICK_SWAP", 0)
-    shape = (100_000, MIB // 4)
-    array = create(
-        server.s3(), shape=VALUES.shape, chunks=(1, MIB // 4), shards=shape, compressors=None
-    )
-    array[...] = VALUES
+def test_parts_grow_so_that_a_huge_shard_needs_under_ten_thousand(server):
+    layout = {"chunks": (1, MIB // 4), "shards": (100_000, MIB // 4), "compressors": None}
+    create(server.s3(), shape=VALUES.shape, data=VALUES, **layout)
     assert max(request.received for request in parts(server)) * 10_000 > 100_000 * MIB
+
+
+@pytest.mark.parametrize("index_location", ["end", "start"])
+def test_a_large_edge_shard_is_one_conditional_put_from_a_file(server, bucket, index_location):
+    layout = {"chunks": (1, MIB // 4), "shards": (100, MIB // 4), "compressors": None}
+    layout |= {"index_location": index_location, "max_memory": "16MiB"}
+    array = create(bucket, shape=(96, MIB // 4), **layout)
+    with mock.patch.object(Spool, "whole", autospec=True, side_effect=Spool.whole) as whole:
+        array[...] = np.arange(1, 97)[:, None]
+    assert whole.call_count == 1
+    assert [it.if_absent for it in server.log if it.received > MIB] == [True]
+    assert array[:, 7].tolist() == [*range(1, 97)]
+
+
+def test_an_edge_shard_past_the_largest_put_needs_a_single_writer(server, monkeypatch):
+    monkeypatch.setattr(S3Store, "_largest_put", 20 * MIB)
+    layout = {"chunks": (1, MIB // 4), "shards": (100, MIB // 4), "compressors": None}
+    array = create(server.s3(), shape=VALUES.shape, **layout)
+    with pytest.raises(ValueError, match="single_writer=True"):
+        array[...] = VALUES
+    assert not array[...].any()
+    reopen(server.s3(), single_writer=True)[...] = VALUES
+    assert_array_equal(array[...], VALUES)
 
 
 def test_a_refused_part_aborts_the_upload(server, bucket):
@@ -118,14 +139,14 @@ def test_a_partial_write_past_the_largest_put_is_refused_without_a_download(serv
     server.take_log()
     with pytest.raises(ValueError, match="write whole shards"):
         array[0, 0] = -1
-    assert [request.method for request in server.log] == ["HEAD"]
+    assert traffic(server) == ["HEAD c/0/0"]
 
 
 def test_a_large_shard_of_fill_is_deleted_without_an_upload(server, bucket):
     array = large(bucket)
     server.take_log()
     array[...] = 0
-    assert [request.method for request in server.log] == ["DELETE"]
+    assert traffic(server) == ["DELETE c/0/0"]
 
 
 @pytest.mark.parametrize("index_location", ["end", "start"])
@@ -174,6 +195,7 @@ def test_fsync_syncs_the_file_before_it_is_named_and_the_folder_after(
         synced.clear()
 
     array = create(tmp_path / "a", shards=(8, 8), fsync=True)
+    assert synced.pop() == ((tmp_path / "a").stat().st_ino, True)  # the marker has gone
     check("a/zarr.json", "a")
     array[...] = 1
     check("a/c/0/0", "a/c", "a/c/0")

@@ -27,11 +27,13 @@ def full(server, bucket):
     return array
 
 
-def test_creating_lists_once_and_writes_each_shard_once(server, bucket):
+def test_creating_writes_each_shard_once_and_the_metadata_last(server, bucket):
     create(bucket, data=counting((8, 8)))
-    # The last three look for data in the way and, before and after, for a consolidated parent.
-    expected = ["PUT zarr.json if absent", *ALL_FOUR, "GET", "GET zarr.json", "GET zarr.json"]
-    assert traffic(server) == sorted(expected)
+    written = [request.key for request in server.log if request.method == "PUT"]
+    assert written[0].endswith("unfinished.json") and written[-1] == "data/zarr.json"
+    listings = ["GET", "GET"]  # for data in the way, before and after taking the claim
+    puts = [line for line in traffic(server) if ".zgroup" not in line]
+    assert puts == [*listings, *(f"{line} if absent" for line in ALL_FOUR)]
 
 
 @pytest.mark.parametrize(
@@ -79,12 +81,12 @@ def test_an_empty_selection_sends_nothing(server, full):
     assert traffic(server) == []
 
 
-def test_overhanging_shards_cost_one_look_at_the_shape(server, bucket):
+def test_overhanging_shards_are_written_on_condition(server, bucket):
     array = create(bucket, shape=(7, 7))
     server.take_log()
     array[...] = 1
     edges = [f"{line} if absent" for line in ALL_FOUR[1:]]
-    assert traffic(server) == ["GET zarr.json", "PUT c/0/0", *edges]
+    assert traffic(server) == ["PUT c/0/0", *edges]
     array[4:, 4:] = 2
     assert [line for line in traffic(server) if "c/" in line] == [
         *("HEAD c/1/1", "PUT c/1/1 if absent", "PUT c/1/1 if unchanged")
@@ -204,7 +206,7 @@ def test_every_kind_of_write_survives_a_fault(server, bucket, fault):
 
 
 def test_a_shard_that_cannot_be_read_is_not_taken_for_absent(server, full):
-    server.inject(403, method="GET")
+    server.inject(403, method="GET", key="*/c/*")
     with pytest.raises(PermissionError, match="c/0/0"):
         full[0, 0] = 7
     assert traffic(server) == ["GET c/0/0"]

@@ -1,6 +1,7 @@
 """The asynchronous appender."""
 
 import asyncio
+import weakref
 from typing import Self
 
 from numpy.typing import ArrayLike
@@ -14,6 +15,7 @@ class Appender:
 
     def __init__(self, handle: AppenderHandle) -> None:
         self._handle, self._turn = handle, asyncio.Lock()
+        weakref.finalize(self, handle.close_soon).atexit = False
 
     async def __aenter__(self) -> Self:
         self._handle.check_usable()

@@ -22,7 +22,8 @@ class Group(AsyncNode[GroupHandle]):
 
     async def getitem(self, path: str) -> "Array | Group":
         """The array or group at a path such as "labels/0". Raises a `KeyError`."""
-        return wrap(await self._handle.store.call(self._handle.member(path)))
+        handle = self._handle
+        return wrap(await handle.store.call(handle.member(path), handle.options.writable))
 
     async def delitem(self, path: str) -> None:
         """Delete an array, or a group with all that it holds. Raises a `KeyError`."""

@@ -17,13 +17,15 @@ async def open(
 ) -> Array | Group:
     """The array or group at a URL, whichever it is."""
     store, options = opening.prepare(url, mode, arguments)
-    return wrap(await store.call(opening.load(store, options)))
+    return wrap(await store.call(opening.load(store, options), options.writable))
 
 
 async def open_array(url: StoreLike, mode: Mode = "r", **arguments: Unpack[OpenArguments]) -> Array:
     """Open a Zarr v3 or v2 array; with mode "r+", for writing too."""
     store, options = opening.prepare(url, mode, arguments)
-    if isinstance(handle := await store.call(opening.load(store, options)), GroupHandle):
+    if isinstance(
+        handle := await store.call(opening.load(store, options), options.writable), GroupHandle
+    ):
         raise await call(opening.not_an_array(handle))
     return Array(handle)
 

@@ -1,6 +1,7 @@
 """The blocking appender."""
 
 import threading
+import weakref
 from typing import Self
 
 from numpy.typing import ArrayLike
@@ -14,6 +15,7 @@ class Appender:
 
     def __init__(self, handle: AppenderHandle) -> None:
         self._handle, self._turn = handle, threading.RLock()
+        weakref.finalize(self, handle.close_soon).atexit = False
 
     def __enter__(self) -> Self:
         self._handle.check_usable()

@@ -16,10 +16,11 @@ from shardwise.api.dask_blocks import import_dask_array
 from shardwise.api.node import block
 from shardwise.engine.progress import Advance, Progress, tracking
 from shardwise.errors import StoreError
+from shardwise.format import documents
 from shardwise.format.creation import array_document
 from shardwise.format.layout import Shape
 from shardwise.handles.array import ArrayHandle
-from shardwise.nodes.creating import erase_scratch
+from shardwise.nodes.replacing import erase_scratch
 from shardwise.plan.selection import Selection
 from shardwise.plan.values import broadcast
 from shardwise.store.contract import scratch_name
@@ -156,7 +157,7 @@ def _staged(source: Any, handle: ArrayHandle, lazily: Lazily) -> Iterator[Any]:
     document = array_document(source.shape, dtype, chunks_per_shard=64)
     scratch = ArrayHandle(handle.store.child(scratch_name()), document, handle.options)
     try:
-        block(scratch.store.write("zarr.json", b"{}"))  # which makes the folder
+        block(scratch.store.write("zarr.json", documents.serialize(document)))
         store(source, scratch, scratch.select(...))
         yield lazily(scratch)
     finally:

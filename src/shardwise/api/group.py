@@ -23,7 +23,8 @@ class Group(Node[GroupHandle]):
         return f"<shardwise.Group {self.url}>"
 
     def __getitem__(self, path: str) -> "Array | Group":
-        return wrap(self._handle.store.block(self._handle.member(path)))
+        handle = self._handle
+        return wrap(handle.store.block(handle.member(path), handle.options.writable))
 
     def __delitem__(self, path: str) -> None:
         block(self._handle.delete(path))

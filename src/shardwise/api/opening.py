@@ -15,13 +15,15 @@ from shardwise.traffic.folder import StoreLike
 def open(url: StoreLike, mode: Mode = "r", **arguments: Unpack[OpenArguments]) -> Array | Group:
     """The array or group at a URL, whichever it is."""
     store, options = opening.prepare(url, mode, arguments)
-    return wrap(store.block(opening.load(store, options)))
+    return wrap(store.block(opening.load(store, options), options.writable))
 
 
 def open_array(url: StoreLike, mode: Mode = "r", **arguments: Unpack[OpenArguments]) -> Array:
     """Open a Zarr v3 or v2 array; with mode "r+", for writing too."""
     store, options = opening.prepare(url, mode, arguments)
-    if isinstance(handle := store.block(opening.load(store, options)), GroupHandle):
+    if isinstance(
+        handle := store.block(opening.load(store, options), options.writable), GroupHandle
+    ):
         raise block(opening.not_an_array(handle))
     return Array(handle)
 
@@ -38,7 +40,7 @@ def open_group(
 
 
 def create_array(url: StoreLike, **arguments: Unpack[CreateArguments]) -> Array:
-    """Create a Zarr v3 array from `shape` and `dtype`, or from `data`. It is sharded by default."""
+    """Create an array from `shape` and `dtype`, or from `data`. It is sharded by default."""
     return Array(block(opening.new_array(url, arguments).create()))
 
 
@@ -49,7 +51,7 @@ def create_group(
     overwrite: bool = False,
     **arguments: Unpack[OpenArguments],
 ) -> Group:
-    """Create a Zarr v3 group."""
+    """Create a group: in Zarr v3, unless it lies in a v2 group."""
     return Group(block(opening.create_group(url, attributes, overwrite, arguments)))
 
 

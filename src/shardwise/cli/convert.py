@@ -90,7 +90,7 @@ def convert(
     wishes = Wishes.parse(chunk, shard, compression, write_v2, levels, labels)
     stores = account.source_and_copy(source, destination)
     with logging_at(log_level) as log:
-        conversion = Conversion(*stores, wishes, resume, overwrite, max_memory)
+        conversion = Conversion(*stores, wishes, resume, overwrite, max_memory, dry_run)
         if dry_run:
             _print_table(conversion.describe())
             conversion.forecast()

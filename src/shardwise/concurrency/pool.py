@@ -28,7 +28,11 @@ class Pool:
         self._unfinished.add(task)
         # No more threads than are needed: the allocator keeps freed memory for each of them.
         if len(self._threads) < min(self._size, len(self._unfinished)):
-            self._threads.append(start_thread("shardwise-worker", self._serve))
+            try:
+                self._threads.append(start_thread("shardwise-worker", self._serve))
+            except RuntimeError:  # Python 3.12 starts none at exit
+                if not self._threads:
+                    raise
         self._tasks.put(task)
 
     def _serve(self) -> None:

@@ -38,6 +38,8 @@ class Runtime:
         self.kept_on_fork: dict[Hashable, Any] = {}
         """Plain data that a forked child inherits. Everything else is made anew there."""
         self._closers: list[Callable[[], Awaitable[object]]] = []
+        self.finishers = set[Callable[[], Coroutine[Any, Any, None]]]()
+        """What must run to its end before the process exits."""
         self._exiting = False
 
     @property
@@ -62,6 +64,11 @@ class Runtime:
     def on_close(self, closer: Callable[[], Awaitable[object]]) -> None:
         """Have `closer` awaited on the loop when the runtime ends."""
         self._closers.append(closer)
+
+    async def before_exit(self, finisher: Callable[[], Coroutine[Any, Any, None]]) -> None:
+        """Adds one of the `finishers`."""
+        await self.work(bool)  # it may need a worker, and Python 3.12 starts no thread at exit
+        self.finishers.add(finisher)
 
     def block(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Run a coroutine on the loop and wait."""
@@ -244,5 +251,13 @@ def _start_afresh() -> None:
     _current.kept_on_fork = parent.kept_on_fork
 
 
-atexit.register(lambda: _current.close())
+def _at_exit() -> None:
+    try:
+        for finisher in [*_current.finishers]:
+            _current.block(finisher())
+    finally:
+        _current.close()
+
+
+atexit.register(_at_exit)
 os.register_at_fork(after_in_child=_start_afresh)

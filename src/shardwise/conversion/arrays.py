@@ -1,20 +1,17 @@
 """From an array's document to that of its converted form."""
 
-import base64
 import math
 from typing import Any, NamedTuple
 
 from shardwise.conversion import encoding, grids, masks
 from shardwise.conversion.ome import Warn
 from shardwise.conversion.wishes import Sides, Wishes
-from shardwise.format import creation, dtypes, layout
+from shardwise.format import creation, dtypes, layout, v2
 from shardwise.format.documents import Document, optional
 from shardwise.format.dtypes import Array as Values
 from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
 
-CHUNKS_PER_SHARD = 1000
-LARGEST_AUTO_SHARD = 2 << 30  # decoded; a shard is also the work that a kill can undo
 MOST_GAPS = 10_000  # absent chunks written out to keep a mask; more only if as many are stored
 
 
@@ -73,7 +70,9 @@ def converted(source: ArrayMetadata, wishes: Wishes, setting: Setting, warn: War
         grid = {"shape": list(source.shape), "chunks": list(chunks), "dimension_separator": "/"}
         document = fields | grid | codecs.to_v2(source.dtype)
         return Converted(
-            document | {"fill_value": _v2_fill(fill, codecs, warn)}, repack, fills_gaps
+            document | {"fill_value": v2.spell_fill(fill, codecs.big_endian, warn)},
+            repack,
+            fills_gaps,
         )
     shard = wishes.shard
     if isinstance(shard, dict) and not (source.shards or any(axis_named(n, names) for n in shard)):
@@ -140,8 +139,8 @@ def _shards(source: ArrayMetadata, chunks: Shape, wish: Shape | str, warn: Warn)
         warn(f"has {len(chunks)} axes, so gets automatic shards rather than {wish}")
         wish = "auto"
     if wish == "auto":
-        fitting = LARGEST_AUTO_SHARD // (math.prod(chunks) * source.dtype.itemsize)
-        return layout.auto_shards(source.shape, chunks, max(1, min(fitting, CHUNKS_PER_SHARD)))
+        count = layout.chunks_per_auto_shard(chunks, source.dtype.itemsize)
+        return layout.auto_shards(source.shape, chunks, count)
     counts = grids.counts(source.shape, chunks)
     if isinstance(wish, str):
         grid = counts if wish == "single" else ({"chunk": 1, "superchunk": 2}[wish],) * len(chunks)
@@ -195,17 +194,3 @@ def _masking_fill(
     attributes.update(before)
     warn(f"is too sparse to write out, so xarray will mask its fill value {source.fill} in Zarr v2")
     return source.fill, False
-
-
-def _v2_fill(value: Values | None, codecs: encoding.Encoding, warn: Warn) -> Any:
-    if value is None:
-        return None
-    if value.dtype.names or value.dtype.name == "float4_e2m1fn":  # as tensorstore reads float4
-        stored = value.astype(value.dtype.newbyteorder(">" if codecs.big_endian else "<"))
-        return base64.b64encode(stored.tobytes()).decode()
-    fill = dtypes.fill_to_json(value)
-    parts = fill if isinstance(fill, list) else [fill]
-    if dtypes.kind_of(value.dtype) in "fc" and any(str(part).startswith("0x") for part in parts):
-        warn(f"Zarr v2 cannot spell the fill value {fill}, so it becomes a plain NaN")
-        parts = ["NaN" if str(part).startswith("0x") else part for part in parts]
-    return parts if isinstance(fill, list) else parts[0]

@@ -9,12 +9,12 @@ from typing import Any
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
 from shardwise.conversion.copier import Action, Copier, Outcome
-from shardwise.conversion.marker import MARKER
 from shardwise.conversion.overlap import probe
 from shardwise.conversion.partition import Region
 from shardwise.conversion.route import Route
 from shardwise.conversion.survey import log
 from shardwise.errors import InvalidArgumentError, MissingExtraError, NotFoundError, StoreError
+from shardwise.nodes.claim import MARKER
 from shardwise.traffic.folder import StoreFolder
 
 TASK_BYTES = 64 << 20  # small regions travel together, up to this or to TASK_REGIONS
@@ -64,10 +64,8 @@ def run(
     client: Any,
     work: Iterable[tuple[Route, Iterable[Region]]],
     action: Action,
-    marked: StoreFolder | None,
     advance: Callable[[float], object],
 ) -> Outcome:
-    """Each task first looks for the marker in `marked`, as a worker may have joined late."""
     import distributed
 
     tasks = ((route, some) for route, regions in work for some in _bundles(regions))
@@ -77,7 +75,7 @@ def run(
         while True:
             room = TASKS_PER_THREAD * max(1, sum(client.nthreads().values())) - len(weights)
             for route, regions in itertools.islice(tasks, max(0, room)):
-                task = _Task(route, regions, action, marked)
+                task = _Task(route, regions, action)
                 future = client.submit(_carry_out, task, pure=False)
                 weights[future] = sum(region.weight for region in regions)
                 running.add(future)
@@ -106,16 +104,14 @@ def _bundles(regions: Iterable[Region]) -> Iterator[list[Region]]:
 class _Task:
     """A plain class, since dask searches tuples and dataclasses for futures and rebuilds them."""
 
-    def __init__(
-        self, route: Route, regions: list[Region], action: Action, marked: StoreFolder | None
-    ) -> None:
-        self.route, self.regions, self.marked = route, regions, marked
+    def __init__(self, route: Route, regions: list[Region], action: Action) -> None:
+        self.route, self.regions = route, regions
         self.max_memory = route.source.budget.capacity
         self.action: Action = action
 
 
 def _carry_out(task: _Task) -> Outcome:
-    if task.marked:
-        _check_seen(task.marked, MARKER)
+    if claim := task.route.target.check:  # a worker may have joined late
+        _check_seen(claim.store, MARKER)
     work = [(task.route.within(Budget(task.max_memory)), task.regions)]
     return runtime.current().block(Copier(task.action, lambda _: None).run(work))

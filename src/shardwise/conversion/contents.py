@@ -1,5 +1,6 @@
 """What an array has in its store. A listed object that cannot be read never counts as absent."""
 
+import dataclasses
 import hashlib
 import os
 import re
@@ -22,12 +23,16 @@ from shardwise.format.compressors import Buffer
 from shardwise.format.documents import Document, own_file
 from shardwise.format.dtypes import Array
 from shardwise.format.metadata import ArrayMetadata
+from shardwise.nodes.checks import ArrayCheck
+from shardwise.nodes.claim import MARKER
 from shardwise.nodes.files import naming
 from shardwise.plan.selection import select
+from shardwise.source.check import Check
 from shardwise.traffic.folder import StoreFolder
 
 # The gaps between a block's chunks are wanted by other blocks, which would fetch them again.
 _FRUGAL = Options(max_overfetch=1.1)
+_UNPUBLISHED = dataclasses.replace(_FRUGAL, is_unpublished=True)
 AT_ONCE = 256 << 10  # bytes of small chunks that go through a codec in one call
 
 
@@ -42,18 +47,25 @@ class Contents(NamedTuple):
 
 def array_at(store: StoreFolder, document: Document, budget: Budget) -> StoredArray:
     with naming(store.locate(own_file(document))):
-        return StoredArray(store, ArrayMetadata(document), _FRUGAL, budget)
+        metadata = ArrayMetadata(document)
+    return StoredArray(store, metadata, _FRUGAL, budget, ArrayCheck(store, document))
 
 
-def new_array_at(store: StoreFolder, document: Document, budget: Budget) -> StoredArray:
-    """Spells out a null fill value, or the writer would store the chunks that hold only that."""
-    fill = dtypes.fill_to_json(ArrayMetadata(document).fill)
-    return array_at(store, document | {"fill_value": fill}, budget)
+def new_array_at(
+    store: StoreFolder, document: Document, budget: Budget, claim: Check | None
+) -> StoredArray:
+    """An array that has no metadata in its store, and is written for as long as `claim` passes."""
+    # Spelled out, since with null the writer would store the chunks that hold only the fill value.
+    with naming(store.locate(own_file(document))):
+        fill = dtypes.fill_to_json(ArrayMetadata(document).fill)
+        metadata = ArrayMetadata(document | {"fill_value": fill})
+    return StoredArray(store, metadata, _UNPUBLISHED, budget, claim)
 
 
 async def contents(array: StoredArray) -> Contents:
     store, found = array.store, await array.inventory()
-    metadata, others = found.metadata, [key for key in found.other_keys if not is_leftover(key)]
+    metadata = found.metadata
+    others = [key for key in found.other_keys if key != MARKER and not is_leftover(key)]
     await check_attributes(store, metadata.document, found.attributes_size)
     stale = sorted(key for key in others if LIKE_A_CHUNK.fullmatch(key))
     files, problems = sort_out(store, sorted({*others} - {*stale}))

@@ -86,6 +86,7 @@ def convert(
         resume,
         overwrite,
         max_memory,
+        dry_run,
     )
     if dry_run:
         conversion.forecast()
@@ -97,7 +98,7 @@ def convert(
 
 
 class Conversion:
-    """One run. The constructor reads both stores and plans; only `run` writes."""
+    """One run. The constructor reads both stores and plans; `run` converts."""
 
     def __init__(
         self,
@@ -107,27 +108,28 @@ class Conversion:
         resume: bool,
         overwrite: bool,
         max_memory: int | str,
+        dry_run: bool = False,
     ) -> None:
         if resume and overwrite:
             raise InvalidArgumentError("resume and overwrite exclude each other")
         self._budget = Budget(parse_size(max_memory, "max_memory"))
         if self._budget.capacity < LEAST_MEMORY:
             raise InvalidArgumentError(f"max_memory must be 1MiB or more, not {max_memory} bytes")
-        block, self._wishes, self.url = runtime.current().block, wishes, target.url
+        block, self.url = runtime.current().block, target.url
         overlap.check_names(source, target)
         self._destination = destination = block(Destination.at(target, resume))
         if not destination.is_finished_zip:
             destination.store.check_writable()
         overlap.check_names(source, destination.store)
         survey = block(Survey.of(source))
-        block(destination.inspect(resume, overwrite))
-        self.state = destination.state
+        block(destination.inspect(resume, overwrite, may_write=not dry_run))
+        self.state, self._wishes = destination.state, destination.fit(wishes)
         self._resumes = self.state in ("begun", "complete")
-        if destination.replaces_data:
-            replaced = destination.store if self.state == "to erase" else target
-            overlap.check_places_are_known(source, replaced)
-        overlap.check_links(source, destination.store, erasing=self.state == "to erase")
-        self._plan = plan = block(self._make_plan(survey, destination.store, wishes))
+        self._erases = self.state == "to erase" or destination.commit.staged is not None
+        if self._erases or destination.replaces_data:
+            overlap.check_places_are_known(source, destination.store if self._erases else target)
+        overlap.check_links(source, destination.store, erasing=self._erases)
+        self._plan = plan = block(self._make_plan(survey, destination.commit.target, self._wishes))
         self._stages = Stages(plan, self.state)
         self.total_bytes = sum(planned.weight for planned in self._stages.from_source)
         """The decoded size of the source's stored chunks."""
@@ -143,9 +145,9 @@ class Conversion:
         self, survey: Survey, target: StoreFolder, wishes: Wishes
     ) -> ConversionPlan:
         destination, budget = self._destination, self._budget
-        plan = await ConversionPlan.of(
-            survey, target, wishes, budget, not destination.begun_without_checksum
-        )
+        claim = None if self.state == "complete" else destination.commit.claim.check
+        checksum = not destination.begun_without_checksum
+        plan = await ConversionPlan.of(survey, target, wishes, budget, checksum, claim=claim)
         if self.state == "begun":
             destination.check_resumable(plan)
         if self.state == "complete" and not await destination.has_nodes_of(plan):
@@ -184,42 +186,30 @@ class Conversion:
         if complete or (self.state == "begun" and not destination.is_of_same_objects(plan)):
             log.info("%s: comparing what is there with the source", plan.target.url)
             verify = True
-        with (
-            cluster.connect(scheduler) if scheduler else contextlib.nullcontext() as client,
-            contextlib.closing(destination.claim),
-        ):
-            if self.state == "to erase":
-                block(overlap.check_before_erasing(plan.source, plan.target))
+        self._keep_old_copy()
+        with cluster.connect(scheduler) if scheduler else contextlib.nullcontext() as client:
+            if self._erases:
+                block(overlap.check_before_erasing(plan.source, destination.store))
             if client and not complete:
-                block(cluster.check_shared(client, plan.target))
-            if destination.replaces_data:
-                self._read_through(client)
-            if not complete:
-                block(destination.begin(plan))
-            outcome = self._stages.run(client, self._marked, verify, advance)
-            plan.damage += outcome.damage
-            for key in block(destination.extra_files(plan)) if self._resumes else ():
-                plan.damage.append((key, f"{plan.target.locate(key)}: is not in the source"))
-            block(self._compare_files() if complete else self._finish(outcome, verify))
+                block(cluster.check_shared(client, destination.store))
+            try:
+                if not complete:
+                    block(destination.begin(plan))
+                outcome = self._stages.run(client, verify, destination.replaces_data, advance)
+                plan.damage += outcome.damage
+                for key in block(destination.extra_files(plan)) if self._resumes else ():
+                    plan.damage.append((key, f"{plan.target.locate(key)}: is not in the source"))
+                block(self._compare_files() if complete else self._finish(outcome, verify))
+            except BaseException as error:
+                block(destination.stop(error))
+                raise
+            block(destination.stop(None))
         self.raise_problems()
 
-    @property
-    def _marked(self) -> StoreFolder | None:
-        """Where a cluster's workers must find our marker, once we have written it."""
-        return self._plan.target if self._destination.claim.is_ours else None
-
-    def _read_through(self, client: Any) -> None:
-        """Raises unless all of the source can be read, as the old copy may be the last good one."""
-        plan = self._plan
-
-        async def open_file(key: str) -> None:
-            (await plan.source.read(key)).close()
-
-        if not (plan.damage or plan.unsupported):
-            log.info("%s: reading it through before anything is erased", plan.source.url)
-            runtime.current().block(each(open_file, plan.files))
-            plan.damage += self._stages.read_through(client, self._marked).damage
-        self.raise_problems(f"{self.url} is left as it was, as it cannot be replaced in full")
+    def _keep_old_copy(self) -> None:
+        """Raises if there is one that cannot be replaced in full: it may be the last good one."""
+        if self._destination.replaces_data:
+            self.raise_problems(f"{self.url} is left as it was, as it cannot be replaced in full")
 
     async def _finish(self, outcome: Outcome, verify: bool) -> None:
         plan, channel = self._plan, self._plan.target.channel
@@ -228,12 +218,15 @@ class Conversion:
             log.debug("%s: copied as it is", plan.source.locate(key))
             await copy_object(plan.source, plan.target, key)
 
-        await self._destination.check_still_ours()
+        await self._destination.commit.claim.check.afresh()
         await each(channel.delete, outcome.suspects)  # so that resuming makes them again
         at_once = min(16, self._budget.capacity // (2 * COPY_MEMORY))
         await each(copy_file, plan.files, lambda: at_once)
         if verify:
             await self._compare_files()
+        if plan.damage and self._destination.replaces_data:
+            await self._destination.discard()
+            self._keep_old_copy()
         held_back = {node for path, _ in plan.damage for node in (path, *ancestors(path))}
         ready = {path: plan.metadata_files(path) for path in plan.nodes.keys() - held_back}
         await self._destination.finish(ready, plan.nodes[""])

@@ -16,7 +16,8 @@ from shardwise.conversion.route import Route
 from shardwise.errors import CorruptDataError
 from shardwise.format.shard import Encoded
 
-Action = Literal["read", "copy", "copy and compare"]
+Action = Literal["copy", "check and copy", "copy and compare"]
+"""To check is to decode the chunks that would be copied without it."""
 
 
 @dataclass
@@ -67,9 +68,9 @@ class Copier:
             self._active += 1
             try:
                 portions = partition.portions(region)
-                if self._action == "read":
+                if self._action == "check and copy" and route.repack and len(region.objects):
                     await each(check, portions, lambda: partition.ahead)
-                elif len(region.objects):
+                if len(region.objects):
                     await self._write(route, partition, region, portions, advance)
                 if self._action == "copy and compare":
                     await compare(source, route.target, route.halving, portions, partition.ahead)

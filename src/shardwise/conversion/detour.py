@@ -7,7 +7,7 @@ the blocks that are cheap to write.
 import hashlib
 
 from shardwise.conversion import blocks, grids
-from shardwise.conversion.contents import array_at
+from shardwise.conversion.contents import new_array_at
 from shardwise.conversion.route import Route
 from shardwise.conversion.survey import TEMPORARY
 from shardwise.errors import MetadataError
@@ -40,7 +40,7 @@ def detour(route: Route, destination: StoreFolder) -> tuple[Route, Route] | None
         # Named by its layout, as a run that resumes with other memory must not reuse it.
         digest = hashlib.sha256(documents.serialize(document | {"path": route.path}))
         store = destination.child(f"{TEMPORARY}/{digest.hexdigest()[:16]}")
-        temporary = array_at(store, document, budget)
+        temporary = new_array_at(store, document, budget, route.target.check)
     except MetadataError:  # a type that only Zarr v2 has, or a layout past the limits
         return None
     there = route._replace(target=temporary, repack=False, fills_gaps=False)

@@ -4,10 +4,10 @@ from typing import NamedTuple
 
 from shardwise.conversion.ome import Warn
 from shardwise.conversion.wishes import Wishes
-from shardwise.format import creation, dtypes
+from shardwise.format import creation, dtypes, v2
 from shardwise.format.array_codecs import ARRAY_CODECS
-from shardwise.format.compressors import BLOSC_SHUFFLES, blosc_shuffle
-from shardwise.format.documents import Document, extension
+from shardwise.format.compressors import blosc_shuffle
+from shardwise.format.documents import Document
 from shardwise.format.dtypes import DType
 from shardwise.format.filters import CHECKSUMS
 from shardwise.format.layout import Shape
@@ -49,29 +49,8 @@ class Encoding(NamedTuple):
         return [*[transpose] * (self.axes != _in_order(self.axes)), serializer, *self.compressors]
 
     def to_v2(self, dtype: DType) -> Document:
-        compressor = None
-        for name, options in (extension(codec, "a codec") for codec in self.compressors):
-            compressor = {"id": name} | {
-                key: BLOSC_SHUFFLES.index(value) if key == "shuffle" else value
-                for key, value in options.items()
-                if key != "typesize"
-            }
-        text = dtype.hasobject
-        return {
-            "dtype": "|O"
-            if text
-            else dtypes.to_v2(dtype.newbyteorder(">" if self.big_endian else "<")),
-            "order": "C" if self.axes == _in_order(self.axes) else "F",
-            "filters": [{"id": creation.serializer(dtype)["name"]}] if text else None,
-            "compressor": compressor,
-        }
-
-
-def as_stored(document: Document) -> Document:
-    """Drops a v2 compressor's `checksum`, which decoding does not need and some readers refuse."""
-    if not (compressor := document.get("compressor")):
-        return document
-    return document | {"compressor": {k: v for k, v in compressor.items() if k != "checksum"}}
+        order = "C" if self.axes == _in_order(self.axes) else "F"
+        return v2.encoding_fields(dtype, self.compressors, self.big_endian, order)
 
 
 def _in_order(axes: Shape) -> Shape:

@@ -5,7 +5,7 @@ import posixpath
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from shardwise.conversion import arrays, encoding, grids, masks, ome
+from shardwise.conversion import arrays, grids, masks, ome
 from shardwise.conversion.contents import new_array_at
 from shardwise.conversion.halving import Halving
 from shardwise.conversion.paths import within
@@ -15,7 +15,7 @@ from shardwise.conversion.survey import Survey
 from shardwise.conversion.wishes import Wishes
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import InvalidArgumentError, MetadataError
-from shardwise.format import dtypes
+from shardwise.format import dtypes, v2
 from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
 from shardwise.format.layout import Shape
@@ -118,8 +118,8 @@ class Levels:
         )
         wishes = self._wishes._replace(chunk=chunks, compression=None)
         document = arrays.converted(like, wishes, setting, warn=lambda _: None).document
-        self._nodes[level.path] = encoding.as_stored(document)
-        target = new_array_at(store, document, old.budget)
+        self._nodes[level.path] = v2.as_stored(document)
+        target = new_array_at(store, document, old.budget, old.check)
         box, covered = grids.whole(old.metadata.shape), grids.times(chunks, level.halving.factors)
         reached = grids.overlapping(base.new_chunks, old.metadata.chunks, box, covered)[1]
         route = Route(level.path, old, target, repack=False, certain=False, halving=level.halving)

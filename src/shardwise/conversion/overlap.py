@@ -130,7 +130,7 @@ async def check_before_erasing(source: StoreFolder, target: StoreFolder) -> None
                 if (await target.head(tail)).size == (await container[0].head(container[1])).size:
                     raise _refusal(source, target)
     async with probe(target) as key:
-        await check_unseen(source, target, key)
+        await check_unseen(source, target, key, key.encode())
     for tail in _tails(source.prefix)[:-1]:
         if [entry async for entry in target.list(tail, recursive=False)]:
             async with probe(target.child(tail)) as key:
@@ -138,19 +138,18 @@ async def check_before_erasing(source: StoreFolder, target: StoreFolder) -> None
                     raise _refusal(source, target)
 
 
-async def check_unseen(source: StoreFolder, target: StoreFolder, key: str) -> None:
-    """Raise if a file that was just written to the destination shows up in the source."""
+async def check_unseen(source: StoreFolder, target: StoreFolder, key: str, token: bytes) -> None:
+    """Raise if the destination's file with this token in it shows up in the source."""
     if folder_of(source) and folder_of(target):
         return
-    content = bytes(await (await target.read(key)).read())
     for tail in _tails(target.prefix):
-        if await _shows(source.below(tail), key, content):
+        if await _shows(source.below(tail), key, token):
             raise _refusal(source, target)
 
 
-async def _shows(store: StoreFolder, key: str, content: bytes) -> bool:
+async def _shows(store: StoreFolder, key: str, token: bytes) -> bool:
     with contextlib.suppress(NotFoundError, AccessDeniedError):
-        return await (await store.read(key)).read() == content
+        return token in bytes(await (await store.read(key)).read())
     return False
 
 

@@ -12,7 +12,7 @@ import numpy as np
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.tasks import each
-from shardwise.conversion import arrays, encoding, grids, ome, overlap
+from shardwise.conversion import arrays, grids, ome, overlap
 from shardwise.conversion.contents import array_at, contents, new_array_at, versions_digest
 from shardwise.conversion.levels import Levels, PlainImage
 from shardwise.conversion.paths import within
@@ -22,10 +22,11 @@ from shardwise.conversion.wishes import Wishes
 from shardwise.engine.inventory import Inventory
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import CorruptDataError, InvalidArgumentError, MetadataError
-from shardwise.format import consolidated, documents, dtypes
+from shardwise.format import consolidated, documents, dtypes, v2
 from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
 from shardwise.nodes.files import naming
+from shardwise.source.check import Check
 from shardwise.traffic.folder import StoreFolder
 
 
@@ -44,7 +45,9 @@ class ConversionPlan:
         budget: Budget,
         checksum: bool,
         to_compare: bool,
+        claim: Check | None,
     ) -> None:
+        self._claim = claim
         self.source, self.target, self._survey, self._wishes = survey.store, target, survey, wishes
         self._budget, self._checksum, self._to_compare = budget, checksum, to_compare
         self.nodes: Nodes = {}
@@ -79,8 +82,9 @@ class ConversionPlan:
         budget: Budget,
         checksum: bool,
         to_compare: bool = False,
+        claim: Check | None = None,
     ) -> "ConversionPlan":
-        self = cls(survey, target, wishes, budget, checksum, to_compare)
+        self = cls(survey, target, wishes, budget, checksum, to_compare, claim)
         if wishes.write_v2:
             self._warn_of_v2()
         groups = [path for path, node in self._old.items() if node["node_type"] == "group"]
@@ -237,12 +241,12 @@ class ConversionPlan:
             document, repack, fills_gaps = arrays.converted(
                 source.metadata, wishes, setting, functools.partial(self._warn, path)
             )
-            target = new_array_at(self.target.below(path), document, self._budget)
+            target = new_array_at(self.target.below(path), document, self._budget, self._claim)
         except MetadataError as error:
             raise InvalidArgumentError(
                 f"{source.store.url}: with these options, {error}"
             ) from error
-        self.nodes[path] = encoding.as_stored(document)
+        self.nodes[path] = v2.as_stored(document)
         if chunks is None:
             return
         self._counts[path] = len(chunks)

@@ -30,7 +30,7 @@ class Route(NamedTuple):
     def within(self, budget: Budget) -> "Route":
         """The same route with another budget. A worker needs this, as budgets are not pickled."""
         old, new = (
-            StoredArray(it.store, it.metadata, it.options, budget)
+            StoredArray(it.store, it.metadata, it.options, budget, it.check)
             for it in (self.source, self.target)
         )
         return self._replace(source=old, target=new)

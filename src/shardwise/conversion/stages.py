@@ -22,7 +22,7 @@ from shardwise.conversion.route import PlannedArray, Route
 from shardwise.conversion.survey import TEMPORARY, log
 from shardwise.errors import CorruptDataError
 from shardwise.format.chunk import Ints
-from shardwise.nodes.creating import erase_scratch
+from shardwise.nodes.replacing import erase_scratch
 from shardwise.traffic.folder import StoreFolder
 
 Advance = Callable[[float], object]
@@ -48,18 +48,11 @@ class Stages:
         self.from_source = [*self._direct, *(there for _, there, _ in self._detours)]
         self.detoured = [whole for whole, _, _ in self._detours]
 
-    def read_through(self, client: Any, marked: StoreFolder | None) -> Outcome:
-        def work() -> Iterator[tuple[Route, Iterator[Region]]]:
-            for route, chunks in self.from_source:
-                route = route._replace(target=route.source, fills_gaps=False)
-                yield route, route.partition().regions(chunks, chunks[:0])
+    def run(self, client: Any, verify: bool, replaces: bool, advance: Advance) -> Outcome:
+        """`advance` is told the decoded bytes that were just done, on any thread.
 
-        return _carry_out(client, marked, work(), "read", lambda _: None)
-
-    def run(
-        self, client: Any, marked: StoreFolder | None, verify: bool, advance: Advance
-    ) -> Outcome:
-        """`advance` is told the decoded bytes that were just done, on any thread."""
+        What `replaces` an older copy is checked, since that may be the last good one.
+        """
         block = runtime.current().block
 
         def copy(arrays: list[PlannedArray], verify: bool) -> None:
@@ -69,9 +62,10 @@ class Stages:
                     log.debug("%s: %d chunks, %d objects done", name, len(chunks), len(done))
                     yield route, _waiting(route.partition().regions(chunks, done), verify, advance)
 
-            action: Action = "copy and compare" if verify else "copy"
+            action: Action = "check and copy" if replaces else "copy"
+            action = "copy and compare" if verify else action
             waiting = work(block(gather(self._finished, arrays)))
-            self._outcome.add(_carry_out(client, marked, waiting, action, advance))
+            self._outcome.add(_carry_out(client, waiting, action, advance))
 
         copy(self._direct, verify)
         for whole, there, back in self._detours:
@@ -158,13 +152,12 @@ class Stages:
 
 def _carry_out(
     client: Any,
-    marked: StoreFolder | None,
     work: Iterator[tuple[Route, Iterator[Region]]],
     action: Action,
     advance: Advance,
 ) -> Outcome:
     if client:
-        return cluster.run(client, work, action, marked, advance)
+        return cluster.run(client, work, action, advance)
     return runtime.current().block(Copier(action, advance).run(work))
 
 

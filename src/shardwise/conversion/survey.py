@@ -12,7 +12,6 @@ from typing import Any
 
 from shardwise.concurrency.tasks import each
 from shardwise.conversion import ome
-from shardwise.conversion.marker import MARKER
 from shardwise.conversion.paths import ancestors
 from shardwise.engine.inventory import is_scratch, vanished
 from shardwise.errors import (
@@ -24,6 +23,7 @@ from shardwise.errors import (
 )
 from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import METADATA_NAMES, NODE_NAMES, Document
+from shardwise.nodes.claim import MARKER
 from shardwise.nodes.files import read_file
 from shardwise.nodes.finding import Found, find, node_folder
 from shardwise.store.contract import check_key
@@ -61,7 +61,7 @@ def sort_out(store: StoreFolder, keys: list[str]) -> tuple[list[str], list[str]]
     for key in keys:
         folder, name = posixpath.split(key)
         if name == MARKER:
-            problems.append(f"{store.below(folder).url}: is an unfinished conversion")
+            problems.append(f"{store.below(folder).url}: is unfinished")
             continue
         try:
             if store.features.blocking:  # a broken link may stand for a file or for a whole node
@@ -103,9 +103,13 @@ class Survey:
                 if "" not in self.nodes:
                     raise NotListableError(self.problems[0]) from None
                 log.warning("%s cannot be listed: only what its metadata names is seen", store.url)
+        published = [*self.nodes]
         parents = {parent for path in self.nodes for parent in ancestors(path)}
         await each(self._imply_group, sorted(parents - self.nodes.keys()))
-        self.files, unreadable = sort_out(store, self.files)
+        beside_nodes = {posixpath.join(path, MARKER) for path in published}
+        self.files, unreadable = sort_out(
+            store, [it for it in self.files if it not in beside_nodes]
+        )
         self.problems += unreadable
         self._name_orphans()
         self._name_missing()

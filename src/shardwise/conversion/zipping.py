@@ -14,10 +14,10 @@ from collections.abc import AsyncGenerator
 from isal.isal_zlib import crc32
 
 from shardwise.concurrency.tasks import ahead
-from shardwise.conversion.marker import MARKER
 from shardwise.conversion.survey import is_leftover
 from shardwise.engine.inventory import vanished
 from shardwise.format.documents import METADATA_NAMES
+from shardwise.nodes.claim import MARKER
 from shardwise.store.contract import Buffer, Entry
 from shardwise.traffic.copying import COPY_MEMORY
 from shardwise.traffic.folder import StoreFolder

@@ -25,8 +25,8 @@ class Options(SourceOptions):
     """None for the budget that the whole process shares."""
     order: WriteOrder = "morton"
     write_empty_chunks: bool = False
-    write_empty_objects: bool = False
-    """Store even a shard that is all fill value, so that a rival appender finds it taken."""
+    is_unpublished: bool = False
+    """Whether the array is still being made, so that no object is expected to be there yet."""
     has_many_readers: bool = False
     """For the service: cache every remote chunk that is read, as the next client may want it."""
 

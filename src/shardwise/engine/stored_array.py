@@ -2,8 +2,9 @@
 
 import contextlib
 import functools
+import threading
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import numpy as np
@@ -27,22 +28,32 @@ from shardwise.errors import CorruptDataError
 from shardwise.format.chunk import DamagedChunkError, Ints, Packed
 from shardwise.format.compressors import Buffer
 from shardwise.format.dtypes import Array
+from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.plan.selection import Selection
 from shardwise.plan.tiling import Position, Tiling
 from shardwise.plan.values import Wanted
+from shardwise.source.check import Check
 from shardwise.source.choosing import open_source
 from shardwise.source.demand import Demand
+from shardwise.source.local import LocalSource
 from shardwise.source.remote import RemoteSource
+from shardwise.source.source import Source
 from shardwise.traffic.folder import StoreFolder
 
 _DEFAULTS = Options()
+# Files are missing for a moment while an array on disk is replaced, perhaps by one with the same
+# metadata. So a read that missed some, while that file changed, is made again.
+MOST_READS = 2
+
+_Demands = Callable[[], tuple[Iterable[Demand], int]]
 
 
 class StoredArray:
     """Making one does no I/O. It belongs to one process, and its coroutines to the runtime's loop.
 
-    `look` reads the stored shape. Without it, the caller vouches that nobody appends.
+    `check` raises once the array is no longer this one. `look` reads the stored shape; without it,
+    the caller vouches that nobody appends.
     A *position* is an object's place in the grid of objects, and a *chunk* its place among chunks.
     """
 
@@ -52,8 +63,12 @@ class StoredArray:
         metadata: ArrayMetadata,
         options: Options = _DEFAULTS,
         budget: Budget | None = None,
+        check: Check | None = None,
         look: ShapeReader | None = None,
     ) -> None:
+        self.check = check
+        self._read_check = check if check and check.guards_reads else None
+        self._local_check = self._read_check if store.features.blocking else None
         self.store, self.options, self.runtime, self._look = store, options, runtime.current(), look
         own = options.max_memory
         self.budget = budget or (Budget(own) if own else self.runtime.budget)
@@ -62,11 +77,11 @@ class StoredArray:
         self._use(metadata)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self.store, self.metadata.document, self.options)
+        return _unpickle, (self.store, self.metadata.document, self.options, self.check)
 
     def _use(self, metadata: ArrayMetadata) -> None:
         self.metadata = metadata
-        self._source = open_source(self.store, metadata, self.budget, self.options)
+        self._source = self._open_source(metadata)
         most = 1 if self._own_cache else self._source.objects_per_tile(writing=False)
         self._tiling, self._cache = Tiling(metadata, most), None
         # The size of strings is unknown, so the budget could not account for them.
@@ -83,9 +98,12 @@ class StoredArray:
             )
         vars(self).pop("_writer", None)
 
+    def _open_source(self, metadata: ArrayMetadata) -> Source:
+        return open_source(self.store, metadata, self.budget, self.options, self._read_check)
+
     @functools.cached_property
     def _writer(self) -> Writer:
-        return Writer(self._source, self.budget, self.options, self._look)
+        return Writer(self._source, self.budget, self.options, self.check, self._look)
 
     @property
     def width(self) -> int:
@@ -132,12 +150,14 @@ class StoredArray:
                 if advance or pattern is Pattern.NONE or not await strides.gather(wanted):
                     await source.read(*self._demands(wanted, advance, pattern, missing))
         else:
-            await source.read(*self._demands(wanted, advance, missing=missing))
+            await self._read(lambda: self._demands(wanted, advance, missing=missing))
         if source.objects.metadata.separator_is_assumed and not source.any_found:
-            nested = open_source(self.store, self.metadata.nested(), self.budget, self.options)
+            nested = self._open_source(self.metadata.nested())
             count, parts = self._tiling.parts(wanted)
             context = Context(nested.objects, self._tiling, self.budget)
             await nested.read((Decode(context, part) for part in parts), count)
+            if self._local_check:
+                self._local_check.at_once()
             if nested.any_found:
                 self._use(nested.objects.metadata)
 
@@ -148,7 +168,31 @@ class StoredArray:
         if self._strides or self._may_be_nested:
             self.runtime.block(self.read(wanted, advance))
         else:
-            self._source.read_blocking(*self._demands(wanted, advance))
+            self._read_blocking(lambda: self._demands(wanted, advance))
+
+    async def _read(self, demands: _Demands) -> None:
+        if not self._local_check:
+            return await self._source.read(*demands())
+        stop = threading.Event()
+        await self.runtime.work(self._read_blocking, demands, stop, on_cancel=stop.set)
+
+    def _read_blocking(self, demands: _Demands, stop: threading.Event | None = None) -> None:
+        """On disk and in memory the check comes last, so that it covers all that was read."""
+        source, check = self._source, self._local_check
+        if not (check and isinstance(source, LocalSource)):
+            return source.read_blocking(*demands())
+        if check.version is None:
+            check.at_once()
+        for _ in range(MOST_READS):
+            version, absences = check.version, source.absences
+            try:
+                source.read_blocking(*demands(), stop)
+            except CorruptDataError:  # perhaps it is another array's object
+                check.at_once()
+                raise
+            check.at_once()
+            if check.version == version or source.absences == absences:
+                return
 
     def distrust(self) -> None:
         """After a change: whatever `max_age` says, ask the store before using what is cached."""
@@ -156,9 +200,13 @@ class StoredArray:
 
     async def read_listed(self, wanted: Wanted) -> None:
         """As `read`, of chunks that were seen in the store. One that has gone is an error."""
-        count, parts = self._tiling.parts(wanted)
-        context = Context(self._source.objects, self._tiling, self.budget)
-        await self._source.read((DecodeListed(context, part) for part in parts), count)
+
+        def demands() -> tuple[Iterable[Demand], int]:
+            count, parts = self._tiling.parts(wanted)
+            context = Context(self._source.objects, self._tiling, self.budget)
+            return (DecodeListed(context, part) for part in parts), count
+
+        await self._read(demands)
 
     async def explain(self, selection: Selection) -> Explanation:
         return await explain(self._source, self.budget, selection)
@@ -177,16 +225,26 @@ class StoredArray:
         finally:
             self.distrust()
 
-    async def without_end(self, axis: int) -> "StoredArray":
-        """The same array, as if it were endless along an axis."""
+    async def with_shape(self, shape: Shape, check: Check | None = None) -> "StoredArray":
+        """The same objects under another shape, for the one writer that is changing it."""
         if self._may_be_nested:
             await self._settle_separator()
-        shape = [2**62 if at == axis else length for at, length in enumerate(self.metadata.shape)]
-        endless = ArrayMetadata(self.metadata.document | {"shape": shape})
-        return StoredArray(self.store, endless, self.options, self.budget)
+        metadata = ArrayMetadata(self.metadata.document | {"shape": [*shape]})
+        other = StoredArray(self.store, metadata, self.options, self.budget, check)
+        other._source.any_found = True  # the separator is settled
+        return other
 
-    def shard_row(self, continues: bool) -> ShardRow:
-        return ShardRow(self._source, self._writer.objects, self.budget, continues)
+    def shard_row(self, axis: int, start: int) -> ShardRow:
+        return ShardRow(self._source, self._writer.objects, self.budget, axis, start)
+
+    async def erase_object(self, position: Position) -> None:
+        try:
+            await self._writer.objects.erase(position)
+        finally:
+            self.distrust()
+
+    async def store_empty(self, position: Position) -> None:
+        await self._writer.objects.store_empty(position)
 
     async def _settle_separator(self) -> None:
         nested, entries = self.metadata.nested(), self.store.list()
@@ -210,15 +268,22 @@ class StoredArray:
         tiling = Tiling(self.metadata)
         cache = self._cache if self._cache and self._cache.keeps_all else None
         collect = functools.partial(CachingCollect, cache) if cache else Collect
-        demands = {at: collect(tiling, at, np.array(some)) for at, some in cells.items()}
-        await self._source.read(demands.values(), len(demands))
-        return [demands[position].chunks[entry] for position, entry in places]
+        made = dict[Position, Collect]()
+
+        def demands() -> tuple[Iterable[Demand], int]:
+            made.update({at: collect(tiling, at, np.array(some)) for at, some in cells.items()})
+            return made.values(), len(made)
+
+        await self._read(demands)
+        return [made[position].chunks[entry] for position, entry in places]
 
     def encoded_at_hand(self, chunk: Position) -> bytes | None:
         """If it is in memory, and `max_age` allows using it unchecked."""
         (position, cell), known = self.metadata.find_chunk(chunk), self._source.known
         index = known.get(position) if self.options.max_age else None
-        if self._cache and index and index.label and known.is_trusted(index.asked):
+        if not (self._cache and index and index.label and known.is_trusted(index.asked)):
+            return None
+        if known.is_vouched(index.seen):
             return self._cache.encoded(position, index.label, cell)
         return None
 
@@ -275,5 +340,7 @@ class StoredArray:
         return np.concatenate(found)
 
 
-def _unpickle(store: StoreFolder, document: dict[str, Any], options: Options) -> StoredArray:
-    return StoredArray(store, ArrayMetadata(document), options)
+def _unpickle(
+    store: StoreFolder, document: dict[str, Any], options: Options, check: Check | None
+) -> StoredArray:
+    return StoredArray(store, ArrayMetadata(document), options, check=check)

@@ -6,6 +6,9 @@ from shardwise.format.documents import V2_NAMES, Document, expect, from_v2, stor
 
 Nodes: TypeAlias = dict[str, Document]
 
+FILES = {3: "zarr.json", 2: ".zmetadata"}
+"""Where a group keeps it, by Zarr version."""
+
 
 def from_group(document: Document) -> Nodes | None:
     """The nodes listed in a v3 group's document, if it lists any."""

@@ -33,7 +33,7 @@ def array_document(
     chunks: ShapeLike | Literal["auto"] = "auto",
     shards: ShapeLike | Literal["auto"] | None = "auto",
     chunk_bytes: int = 2**20,
-    chunks_per_shard: int = 1000,
+    chunks_per_shard: int | None = None,
     compressors: Codec | Sequence[Codec] | None = "zstd",
     fill_value: object = None,
     index_location: Literal["start", "end"] = "end",
@@ -43,7 +43,8 @@ def array_document(
     """Raises `MetadataError` for most bad arguments. `ArrayMetadata` finds the rest."""
     shape = as_shape(shape, "shape", 0)
     (chunk_bytes,) = as_shape(chunk_bytes, "chunk_bytes", 1, 1)
-    (chunks_per_shard,) = as_shape(chunks_per_shard, "chunks_per_shard", 1, 1)
+    if chunks_per_shard is not None:
+        (chunks_per_shard,) = as_shape(chunks_per_shard, "chunks_per_shard", 1, 1)
     data_type = dtypes.to_v3(dtype)
     inner, outer = _grids(shape, dtype, chunks, shards, chunk_bytes, chunks_per_shard)
     if index_location not in ("start", "end"):
@@ -68,20 +69,21 @@ def array_document(
 
 
 def _grids(
-    shape: Shape, dtype: DType, chunks: Any, shards: Any, chunk_bytes: int, chunks_per_shard: int
+    shape: Shape, dtype: DType, chunks: Any, shards: Any, chunk_bytes: int, per_shard: int | None
 ) -> tuple[Shape, Shape | None]:
     """The shapes of a chunk and of a shard. -1 is the whole axis."""
     wholes = [max(1, length) for length in shape]
-    outer = None if shards is None or _is_auto(shards) else as_sides(shards, "shards", len(shape))
-    if not _is_auto(chunks):
+    outer = None if shards is None or is_auto(shards) else as_sides(shards, "shards", len(shape))
+    if not is_auto(chunks):
         given = as_sides(chunks, "chunks", len(shape))
         inner = tuple(whole if side == -1 else side for side, whole in zip(given, wholes))
     elif outer is not None:
         inner = layout.chunks_within(outer, dtype.itemsize, chunk_bytes, shape)
     else:
         inner = layout.auto_chunks(shape, dtype.itemsize, chunk_bytes)
-    if _is_auto(shards):
-        return inner, layout.auto_shards(shape, inner, chunks_per_shard)
+    if is_auto(shards):
+        count = per_shard or layout.chunks_per_auto_shard(inner, dtype.itemsize)
+        return inner, layout.auto_shards(shape, inner, count)
     return inner, outer and tuple(
         -(-whole // chunk) * chunk if side == -1 else side
         for side, chunk, whole in zip(outer, inner, wholes)
@@ -110,7 +112,7 @@ def _integers(value: Any, what: str, rank: int | None) -> list[int]:
         raise MetadataError(f"{what} must be whole numbers, not {value!r:.80}") from None
 
 
-def _is_auto(value: object) -> bool:
+def is_auto(value: object) -> bool:
     return isinstance(value, str) and value.strip().lower() == "auto"
 
 
@@ -132,7 +134,7 @@ def sharded(chunks: Sequence[int], codecs: list[Document], index_location: str =
 
 def compressor_list(compressors: Any, dtype: DType) -> list[Document]:
     """The compressors as v3 codecs, with every setting spelled out, as other readers require."""
-    if _is_auto(compressors):
+    if is_auto(compressors):
         compressors = "zstd"
     found = []
     for codec in compressors if isinstance(compressors, list | tuple) else [compressors]:
@@ -177,8 +179,8 @@ def _fill(value: Any, dtype: DType) -> Array:
         value = value.item()
     if isinstance(value, complex) and dtype.kind == "c":
         return np.array(value, dtype)
-    fill = dtypes.parse_fill(list(value) if isinstance(value, tuple) else value, dtype)
+    parsed = dtypes.parse_fill(list(value) if isinstance(value, tuple) else value, dtype)
     is_finite = isinstance(value, int | float) and abs(value) < inf
-    if dtypes.kind_of(dtype) == "f" and is_finite and not np.isfinite(fill):
+    if dtypes.kind_of(dtype) == "f" and is_finite and not np.isfinite(parsed):
         raise MetadataError(f"fill value {value!r:.80} does not fit {dtype}")
-    return fill
+    return parsed

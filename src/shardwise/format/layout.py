@@ -4,6 +4,9 @@ import math
 
 Shape = tuple[int, ...]
 
+CHUNKS_PER_SHARD = 1000
+# Decoded. Rounding aside, one PUT holds that, as a conditional write needs.
+LARGEST_AUTO_SHARD = 2 << 30
 TABLE_ROWS_PER_COLUMN = 64
 TABLE_LEAST_ROWS = 256  # if fewer rows fit in a chunk, the array is tiled like an image
 
@@ -11,6 +14,10 @@ TABLE_LEAST_ROWS = 256  # if fewer rows fit in a chunk, the array is tiled like 
 def auto_chunks(shape: Shape, itemsize: int, chunk_bytes: int) -> Shape:
     values = max(1, chunk_bytes // itemsize)
     return _tile(_room(shape), values, _is_table(shape, values))
+
+
+def chunks_per_auto_shard(chunks: Shape, itemsize: int) -> int:
+    return max(1, min(LARGEST_AUTO_SHARD // (math.prod(chunks) * itemsize), CHUNKS_PER_SHARD))
 
 
 def auto_shards(shape: Shape, chunks: Shape, chunks_per_shard: int) -> Shape:

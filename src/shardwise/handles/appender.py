@@ -20,13 +20,17 @@ from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Lease, Use
 from shardwise.concurrency.waiting import cancel_all
 from shardwise.engine.writing.shard_row import ShardRow
-from shardwise.errors import ConflictError, InvalidArgumentError, StoreError
+from shardwise.errors import ConflictError, InvalidArgumentError, ShardwiseError
+from shardwise.format import limits
 from shardwise.format.documents import own_file
+from shardwise.format.layout import Shape
 from shardwise.handles import resizing
 from shardwise.handles.array import ArrayHandle
 from shardwise.handles.slab import Slab
-from shardwise.nodes.consolidation import check_ancestors, tell_ancestors
-from shardwise.nodes.tail import ClaimLostError, TailClaim
+from shardwise.nodes import growth
+from shardwise.nodes.checks import shape_in
+from shardwise.nodes.claim import ClaimLostError
+from shardwise.nodes.files import read_file
 from shardwise.plan.selection import Selection, select
 from shardwise.plan.values import as_values
 
@@ -44,7 +48,12 @@ class _Row:
     """The index along the axis at which its frames end so far."""
     encoding: list[asyncio.Task[None]] = field(default_factory=list)
     slabs: list[Slab] = field(default_factory=list)
-    stored: bool = False
+    storing: asyncio.Task[None] | None = None
+
+    @property
+    def stored(self) -> bool:
+        task = self.storing
+        return bool(task and task.done() and not task.cancelled() and not task.exception())
 
     def close(self) -> None:
         self.shards.close()
@@ -56,28 +65,34 @@ class AppenderHandle:
     """For one caller at a time. Its coroutines run on the runtime's loop."""
 
     _slab: Slab | None = None
-    _closed = True
 
     def __init__(self, array: ArrayHandle, axis: int) -> None:
         array.check_writable()
         self._axis = np.lib.array_utils.normalize_axis_index(axis, len(array.metadata.shape))
         self._array, self._owner, self._budget = array, runtime.current(), array.stored.budget
-        self._claim = TailClaim(array.store, array.document)
+        self._shape: Shape = ()
+        """The array's, as this appender found it or last set it."""
         self._end = 0
         """The index along the axis at which the next slab starts."""
         self._row: _Row | None = None
         self._rows = collections.deque[_Row]()
         """The rows that take no more frames, and that the shape does not cover yet."""
         self._tasks, self._progress = set[asyncio.Task[None]](), asyncio.Event()
-        self._slabs_waiting, self._growing, self._begun = list[int](), False, False
+        self._slabs_waiting, self._has_turn, self._begun = list[int](), False, False
         self._failure: BaseException | None = None
         self._reported = self._closed = False
 
-    def __del__(self) -> None:
-        if not (self._closed or self._reported) and (self._slab or self._row or self._rows):
-            message = "an appender was never closed, so its last frames are lost; use `with`"
-            failure = f" (it had failed: {self._failure})" if self._failure else ""
-            warnings.warn(f"{self._array.store.url}: {message}{failure}", stacklevel=1)
+    def close_soon(self) -> None:
+        """For one that nobody can close any more. Any thread may call it, at any moment."""
+        if self._begun and not self._closed and self._owner is runtime.current():
+            runtime.Job(self._close_unwatched(), self._owner.loop).start()
+
+    async def _close_unwatched(self) -> None:
+        try:
+            await self.close()
+        except ShardwiseError as error:
+            message = f"an appender was never closed, and its last frames are lost: {error}"
+            warnings.warn(message, stacklevel=1)
 
     # On the caller's thread
 
@@ -88,7 +103,7 @@ class AppenderHandle:
             yield self.begin()
         with self._array.checking_a_write():
             values = as_values(values, self._array.metadata.dtype)
-            resizing.extended(self._claim.shape, values.shape, self._axis)
+            resizing.extended(self._shape, values.shape, self._axis)
         frames = np.moveaxis(values, self._axis, 0) if self._axis else values
         while len(frames):
             if self._slab is None:
@@ -120,12 +135,17 @@ class AppenderHandle:
         if self._begun:
             return
         await self._array.flush()
+        store = self._array.store
         async with self._array.metadata_lock():
-            await self._claim.begin()
-            self._array.use_shape(self._claim.shape)
-        self._shown, self._end = self._claim.shape, self._claim.shape[self._axis]
-        self._stored = await self._array.stored.without_end(self._axis)
-        self._checks, self._begun = self._start(self._check_store()), True
+            self._document = document = self._array.document
+            self._layout = self._array.metadata.layout
+            file = await read_file(store, own_file(document))
+            self._array.use_shape(shape := shape_in(store, document, file.document))
+        self._shape, self._end = shape, shape[self._axis]
+        endless = *shape[: self._axis], limits.LENGTH, *shape[self._axis + 1 :]
+        self._stored = await self._array.stored.with_shape(endless)
+        await self._owner.before_exit(self._close_unwatched)
+        self._checks, self._begun = self._start(growth.check_can_grow(store, document)), True
 
     async def _open_slab(self) -> None:
         metadata, axis, start = self._stored.metadata, self._axis, self._end
@@ -175,13 +195,12 @@ class AppenderHandle:
         if not (slab and slab.filled):
             return slab.close() if slab else None
         axis, metadata, stop = self._axis, self._stored.metadata, slab.start + slab.filled
-        continues = slab.start % metadata.object_shape[axis] > 0
-        row = self._row = self._row or _Row(self._stored.shard_row(continues), stop)
+        row = self._row = self._row or _Row(self._stored.shard_row(axis, slab.start), stop)
         place = select((*[slice(None)] * axis, slice(slab.start, stop)), metadata.shape)
         frames, self._end, row.stop = np.moveaxis(slab.frames, 0, axis), stop, stop
         row.slabs.append(slab)
         if frames.size and (slab.start % metadata.chunks[axis] or slab.room):
-            row.shards.add_partial_chunks(place, frames)
+            row.shards.add_unencoded(place, frames)
         elif frames.size:
             self._slabs_waiting.append(frames.nbytes)
             row.encoding.append(self._start(self._encode(row, place, slab)))
@@ -192,7 +211,10 @@ class AppenderHandle:
         if row := self._row:
             self._row = None
             self._rows.append(row)
-            self._start(self._store(row))
+            self._progress.set()
+            if not self._has_turn:
+                self._has_turn = True
+                self._start(self._take_turns())
 
     async def flush(self) -> None:
         await self._pass_on_slab()
@@ -214,8 +236,7 @@ class AppenderHandle:
                 for held in self._slab, self._row, *self._rows:
                     if held:
                         held.close()
-                if self._begun:
-                    self._show_growth()
+                self._owner.finishers.discard(self._close_unwatched)
 
     # In the background
 
@@ -223,8 +244,7 @@ class AppenderHandle:
         def ended(task: asyncio.Task[None]) -> None:
             self._tasks.discard(task)
             if not task.cancelled() and (error := task.exception()) and not self._failure:
-                lost = isinstance(error, ClaimLostError)
-                self._failure = ConflictError(str(error)) if lost else error
+                self._failure = self._lost() if isinstance(error, ClaimLostError) else error
                 for other in self._tasks:
                     other.cancel()
             self._progress.set()
@@ -233,12 +253,11 @@ class AppenderHandle:
         task.add_done_callback(ended)
         return task
 
-    async def _check_store(self) -> None:
-        """Makes sure that the shape can be changed, before anything is uploaded."""
-        store, document = self._array.store, self._array.document
-        await store.channel.require_swap(store.folder + own_file(document))
-        await check_ancestors(store, document["zarr_format"])
-        await self._claim.announce()
+    def _lost(self) -> ConflictError:
+        return ConflictError(
+            f"{self._array.store.url}: another writer has appended to it or resized it, so this "
+            f"appender has stopped; it has stored its frames up to the shape {self._shape}"
+        )
 
     async def _encode(self, row: _Row, place: Selection, slab: Slab) -> None:
         await row.shards.encode(place, np.moveaxis(slab.frames, 0, self._axis), slab.unload)
@@ -246,42 +265,53 @@ class AppenderHandle:
         row.slabs.remove(slab)
         slab.close()
 
-    async def _store(self, row: _Row) -> None:
+    async def _take_turns(self) -> None:
+        """Holds the turn only while it has rows to store, so that an idle stream stops nobody."""
+        array, axis = self._array, self._axis
+        await asyncio.wait([self._checks])
+        while self._rows:
+            await self._encoded(self._rows[0])
+            task = growth.appending(axis, self._rows[-1].stop - self._shape[axis])
+            async with growth.take_turn(array.store, self._document, task) as turn:
+                if turn.shape != self._shape:
+                    raise ClaimLostError
+                try:
+                    while self._rows:
+                        await self._grow(turn)
+                finally:
+                    await cancel_all([row.storing for row in self._rows if row.storing])
+        self._has_turn = False
+
+    async def _encoded(self, row: _Row) -> None:
         await asyncio.wait([self._checks, *row.encoding])
         for task in self._checks, *row.encoding:
             task.result()
-        if row.shards.continues:  # a cancelled flush may still be storing these same shards
-            await self._until(lambda: self._rows[0] is row)
-        await self._claim.check()
-        self._array.store.check_still_there()
-        try:
-            await row.shards.store(self._claim)
-        except StoreError:  # let the shape grow over the earlier rows first
-            await self._until(lambda: self._rows[0] is row and not self._growing)
-            raise
+
+    async def _grow(self, turn: growth.Turn) -> None:
+        """Starts to store new rows, and grows the shape over the first ones that are stored."""
+        first = self._rows[0]
+        for row in self._rows:
+            if not row.storing and (row is first or not row.shards.continues):
+                row.storing = asyncio.create_task(self._store(turn, row))
+                row.storing.add_done_callback(lambda _: self._progress.set())
+        if not (first.storing and first.storing.done()):
+            self._progress.clear()
+            await self._progress.wait()
+            return
+        first.storing.result()
+        done = [*itertools.takewhile(lambda row: row.stored, self._rows)]
+        shape = *self._shape[: self._axis], done[-1].stop, *self._shape[self._axis + 1 :]
+        await turn.set_shape(shape, self._show)
+        for _ in done:
+            self._rows.popleft()
+        self._progress.set()
+
+    async def _store(self, turn: growth.Turn, row: _Row) -> None:
+        await self._encoded(row)
+        await turn.store(row.shards, self._axis, row.stop)
         row.close()
-        row.stored = True
-        if not self._growing:
-            self._growing = True
-            self._start(self._grow())
 
-    async def _grow(self) -> None:
-        """Grows the shape over the stored rows, with one change for all that are ready."""
-        while done := [*itertools.takewhile(lambda row: row.stored, self._rows)]:
-            shape = [*self._claim.shape]
-            shape[self._axis] = done[-1].stop
-            async with self._array.metadata_lock():
-                await self._claim.grow(tuple(shape))
-                self._show_growth()
-            for _ in done:
-                self._rows.popleft()
-            self._progress.set()
-            await tell_ancestors(self._array.store, self._array.metadata.zarr_format)
-        self._growing = False
-
-    def _show_growth(self) -> None:
-        """Gives the handle each new shape only once, since it may be resized afterwards."""
-        shape, shown = self._claim.shape, self._shown
-        self._shown = shape
-        if shape != shown and shape[self._axis] > self._array.metadata.shape[self._axis]:
+    def _show(self, shape: Shape) -> None:
+        self._shape = shape
+        if self._array.metadata.layout == self._layout:  # unless it was refreshed to another
             self._array.use_shape(shape)

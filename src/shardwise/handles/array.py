@@ -1,7 +1,6 @@
 """An open array."""
 
 import contextlib
-import dataclasses
 import functools
 import itertools
 import threading
@@ -12,7 +11,6 @@ import numpy as np
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
-from shardwise.concurrency.waiting import outlast
 from shardwise.engine.options import Options
 from shardwise.engine.progress import Progress, tracking
 from shardwise.engine.stored_array import StoredArray
@@ -29,9 +27,12 @@ from shardwise.handles.batch_block import BatchBlock
 from shardwise.handles.node import NodeHandle
 from shardwise.handles.read_ahead import read_ahead
 from shardwise.handles.rewrites import Rewrites
-from shardwise.nodes.changes import AppendClaim, change_field, stored_shape
+from shardwise.nodes import growth
+from shardwise.nodes.checks import ArrayCheck, OutdatedError
+from shardwise.nodes.claim import ClaimCheck
 from shardwise.nodes.files import naming
-from shardwise.nodes.finding import find
+from shardwise.nodes.finding import Found
+from shardwise.nodes.recovery import find_or_explain
 from shardwise.plan.selection import Mode, Selection, select
 from shardwise.plan.tiling import Tiling
 from shardwise.plan.values import Wanted, allocate, as_values, broadcast
@@ -62,14 +63,23 @@ class ArrayHandle(NodeHandle):
     itself need the loop. It returns a coroutine that does the rest on the loop.
     """
 
-    def __init__(self, store: StoreFolder, document: Document, options: Options) -> None:
+    def __init__(
+        self,
+        store: StoreFolder,
+        document: Document,
+        options: Options,
+        listed_in: StoreFolder | None = None,
+        claim: ClaimCheck | None = None,
+    ) -> None:
+        """`listed_in` is as for `ArrayCheck`. An array that is still being made has a `claim`."""
         super().__init__(store, document, options)
+        self._listed_in, self._claim = listed_in, claim
         self._use(document)
         self._rewrites = Rewrites()
         self._batch, self._current = self._new_state()
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return ArrayHandle, (self.store, self.document, self.options)
+        return ArrayHandle, (self.store, self.document, self.options, self._listed_in, self._claim)
 
     def _use(self, document: Document) -> None:
         with naming(self.store.locate(documents.own_file(document))):
@@ -90,11 +100,13 @@ class ArrayHandle(NodeHandle):
             if self._current[1].runtime is not here:  # or another thread's batch would be lost
                 self._batch, self._current = state
 
-    def _stored_as(
-        self, metadata: ArrayMetadata, budget: Budget | None, options: Options | None = None
-    ) -> StoredArray:
-        look = functools.partial(stored_shape, self.store, metadata.document)
-        return StoredArray(self.store, metadata, options or self.options, budget, look)
+    def _stored_as(self, metadata: ArrayMetadata, budget: Budget | None) -> StoredArray:
+        store, document = self.store, metadata.document
+        if self._claim:
+            return StoredArray(store, metadata, self.options, budget, self._claim)
+        check = ArrayCheck(store, document, self._listed_in)
+        look = functools.partial(growth.stored_shape, store, document)
+        return StoredArray(store, metadata, self.options, budget, check, look)
 
     @property
     def stored(self) -> StoredArray:
@@ -178,7 +190,8 @@ class ArrayHandle(NodeHandle):
     async def _write(self, wanted: Wanted, progress: Progress) -> None:
         await self.flush(wanted)  # another thread's batch may hold earlier writes to these cells
         with tracking(progress, "write") as advance:
-            self.store.check_still_there()
+            if not self._claim:
+                self.store.check_still_there()
             self._rewrites.note(await self.stored.write(wanted, advance))
 
     def enter_batch(self, block: BatchBlock) -> None:
@@ -214,72 +227,53 @@ class ArrayHandle(NodeHandle):
     async def refresh(self) -> None:
         await self.flush()
         async with self.metadata_lock():
-            found = await find(self.store)
-            if found is None or found.document["node_type"] != "array":
-                raise NotFoundError(f"{self.store.url}: there is no array there any more")
+            before = self.metadata
+            found = await find_or_explain(self.store, self.options.writable)
+            if not isinstance(found, Found) or found.document["node_type"] != "array":
+                why = found if isinstance(found, str) else "there is no array there any more"
+                raise NotFoundError(f"{self.store.url}: {why}")
+            grown = self.metadata
             if repr(found.document) != repr(self.document):  # keep its cache if nothing changed
                 self._use(found.document)
+            if grown is not before and grown.layout == self.metadata.layout:  # by an appender
+                self.use_shape(tuple(map(max, grown.shape, self.metadata.shape)))
             self.stored.distrust()
 
     async def resize(self, wish: ShapeLike) -> None:
         with self.checking_a_write():
             new = resizing.resized(self.metadata.shape, wish)
 
-        def unless_more_is_cut_off(stored: list[int]) -> list[int]:
-            sides = zip(stored, self.metadata.shape, new)
-            return stored if any(now > max(seen, wish) for now, seen, wish in sides) else [*new]
+        async def attempt(patience: float) -> None:
+            async with growth.take_turn(self.store, self.document, {"resizing": None}) as turn:
+                sides = zip(turn.shape, self.metadata.shape, new)
+                if any(stored > max(known, wish) for stored, known, wish in sides):
+                    raise OutdatedError(
+                        f"{self.store.url}: has grown to {turn.shape} after it was opened, so "
+                        f"resizing it to {new} would erase what was added; refresh() it first"
+                    )
+                await turn.resize(self.stored, new, self.use_shape)
 
+        await self.flush()
         async with self.metadata_lock():
-            stored = None
-            while stored != [*new]:  # again, if an append came between
-                self.use_shape((await stored_shape(self.store, self.document)).shape)
-                if any(map(int.__lt__, new, self.metadata.shape)):
-                    await self.flush()
-                    await resizing.erase_outside(self.stored, new)
-                stored = await change_field(
-                    self.store, self.document, "shape", unless_more_is_cut_off
-                )
-            self.use_shape(new)
+            await growth.until_not_lost(self.store, self.document, attempt)
 
     def begin_append(self, values: Any, axis: int) -> Coroutine[Any, Any, Shape]:
         with self.checking_a_write():
             array = as_values(values, self.metadata.dtype)
         axis = np.lib.array_utils.normalize_axis_index(axis, len(self.metadata.shape))
-        if not (block := self.batch.block_here()):
-            self._warn_of_rewrites()
-        return self._append(array, axis, block)
+        self._warn_of_rewrites()
+        return self._append(array, axis)
 
-    async def _append(self, values: Array, axis: int, block: BatchBlock | None) -> Shape:
-        def grow(shape: Shape) -> Shape:
-            with self.checking_a_write():
-                return resizing.extended(shape, values.shape, axis)
+    async def _append(self, values: Array, axis: int) -> Shape:
+        task = growth.appending(axis, values.shape[axis] if axis < values.ndim else 0)
 
-        def place_in(shape: Shape) -> tuple[StoredArray, Selection]:
-            metadata = ArrayMetadata(self.document | {"shape": [*shape]})
-            options = dataclasses.replace(self.options, write_empty_objects=claim.may_meet_appender)
-            grown = self._stored_as(metadata, self.stored.budget, options)
-            start = shape[axis] - values.shape[axis]
-            return grown, select((*[slice(None)] * axis, slice(start, None)), shape)
-
-        async def give_back(shape: Shape) -> None:
-            with contextlib.suppress(ShardwiseError):  # the append's own error is the one to raise
-                if began_writing:  # erase them, so that they do not show when the array next grows
-                    await resizing.erase(*place_in(shape))
-                await claim.give_back()
+        async def attempt(patience: float) -> Shape:
+            async with growth.take_turn(self.store, self.document, task, patience) as turn:
+                with self.checking_a_write():
+                    shape = resizing.extended(turn.shape, values.shape, axis)
+                self._rewrites.note(await turn.append(self.stored, values, axis, shape))
+                await turn.set_shape(shape, self.use_shape)
+                return shape
 
         async with self.metadata_lock():
-            claim, began_writing = AppendClaim(self.store, self.document), False
-            try:
-                grown, place = place_in(shape := await claim.make(grow))
-                block = None if claim.may_meet_appender else block  # a batch stores no empty object
-                if values.size and not (block and self.batch.add(block, place, values)):
-                    began_writing = True
-                    self._rewrites.note(await grown.write([(place, values)]))
-            except BaseException:
-                if claim.shape:
-                    await outlast(give_back(claim.shape))
-                raise
-            self.use_shape(shape)
-        if self.batch.full:
-            await self.flush()
-        return shape
+            return await growth.until_not_lost(self.store, self.document, attempt)

@@ -1,7 +1,8 @@
 """Checking everything about a new node before anything is written."""
 
+import contextlib
 import dataclasses
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
 import numpy as np
@@ -9,17 +10,18 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from shardwise.engine.options import Options
 from shardwise.errors import InvalidArgumentError, MetadataError, MissingExtraError
-from shardwise.format import documents, dtypes
+from shardwise.format import dtypes, v2
 from shardwise.format.creation import Codec, ShapeLike, array_document
 from shardwise.format.documents import Document
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.shard import WriteOrder
 from shardwise.handles.array import ArrayHandle
 from shardwise.handles.node import checked_attributes
-from shardwise.nodes import creating
+from shardwise.nodes.commit import Commit, files_of
+from shardwise.nodes.parents import parents_of
+from shardwise.nodes.replacing import is_published
 from shardwise.plan.text import parse_size
 from shardwise.plan.values import as_values, broadcast
-from shardwise.store.contract import scratch_name
 from shardwise.traffic.folder import StoreFolder
 
 
@@ -39,10 +41,7 @@ class ArrayArguments(TypedDict, total=False):
     subchunk_write_order: WriteOrder
     write_empty_chunks: bool
     overwrite: bool
-
-
-def group_document(attributes: Mapping[str, Any] | None) -> Document:
-    return {"zarr_format": 3, "node_type": "group", "attributes": checked_attributes(attributes)}
+    zarr_format: Literal[2, 3] | None
 
 
 class NewArray:
@@ -54,6 +53,9 @@ class NewArray:
         rest: dict[str, Any] = dict(arguments)
         shape, dtype, data = (rest.pop(name, None) for name in ("shape", "dtype", "data"))
         self._store, self._overwrite = store, rest.pop("overwrite", False)
+        if (wish := rest.pop("zarr_format", None)) not in (None, 2, 3):
+            raise InvalidArgumentError(f"zarr_format must be 2, 3 or None, not {wish!r:.80}")
+        self._zarr_format: int | None = wish and int(wish)
         chosen = Options.checked(
             True,
             subchunk_write_order=rest.pop("subchunk_write_order", options.order),
@@ -67,41 +69,78 @@ class NewArray:
             raise InvalidArgumentError(f"{store.url}: give both shape and dtype, or data")
         if "dimension_names" not in rest and (names := _names_in(data, shape)):
             rest["dimension_names"] = names
-        try:
+        with self._checking():
             if "chunk_bytes" in rest:
                 rest["chunk_bytes"] = parse_size(rest["chunk_bytes"], "chunk_bytes")
+            if (given := rest.get("dimension_names")) is not None:
+                rest["dimension_names"] = [given] if isinstance(given, str) else [*given]
             data = np.asanyarray(data) if dtype is None else data
             dtype = _stored_dtype(data.dtype if dtype is None else dtype)
             self._values = None if data is None else as_values(data, dtype)
             shape = np.shape(self._values) if shape is None else shape  # type: ignore[arg-type]
-            self._document = array_document(shape, dtype, **rest)
-            metadata = ArrayMetadata(self._document)
-            _try_out(metadata)
-            if self._values is not None:
-                broadcast(self._values, metadata.shape)
+        self._layout = shape, dtype, rest
+        self._document = self._document_in(self._zarr_format or 3)
+        self._commit: Commit | None = None
+
+    @contextlib.contextmanager
+    def _checking(self) -> Iterator[None]:
+        try:
+            yield
         except MissingExtraError:
             raise
         except (MetadataError, TypeError, ValueError) as error:
-            raise InvalidArgumentError(f"{store.url}: {error}") from error
+            raise InvalidArgumentError(f"{self._store.url}: {error}") from error
 
-    async def stage(self) -> ArrayHandle | None:
-        """If there is data to replace: the new array in a scratch folder, to be filled first."""
-        if not await creating.what_is_in_the_way(self._store, "array", self._overwrite):
-            return None
-        scratch = self._store.child(scratch_name())
-        await scratch.write("zarr.json", documents.serialize(self._document))
-        return ArrayHandle(scratch, self._document, self._options)
+    def _document_in(self, zarr_format: int) -> Document:
+        shape, dtype, rest = self._layout
+        with self._checking():
+            make: Callable[..., Document] = (
+                array_document if zarr_format == 3 else v2.array_document
+            )
+            metadata = ArrayMetadata(document := make(shape, dtype, **rest))
+            _try_out(metadata)
+            if self._values is not None:
+                broadcast(self._values, metadata.shape)
+        return document
 
-    async def create(self, staged: ArrayHandle | None = None) -> ArrayHandle:
-        name = staged.store.url.rpartition("/")[2] if staged else None
-        await creating.create(self._store, self._document, self._overwrite, name)
+    @property
+    def replaces_first(self) -> bool:
+        """Whether an array that is there would go before the new values are stored."""
+        is_at_risk = self._overwrite and self._store.features.transactional
+        return bool(is_at_risk and self._store.block(is_published(self._store)))
+
+    async def begin(self) -> ArrayHandle:
+        """The array that takes the values. Call `publish` then, or after any failure `abandon`."""
+        parents = await parents_of(self._store)
+        zarr_format = parents.format_for(self._store, self._zarr_format)
+        if zarr_format != self._document["zarr_format"]:
+            self._document = self._document_in(zarr_format)
+        self._files = files_of(self._store, self._document)
+        self._commit = commit = Commit(self._store, parents)
+        await commit.begin(self._document, self._overwrite)
+        options = dataclasses.replace(self._options, is_unpublished=True)
+        return ArrayHandle(commit.target, self._document, options, claim=commit.claim.check)
+
+    async def publish(self) -> ArrayHandle:
+        assert self._commit
+        await self._commit.publish(self._files)
         array = ArrayHandle(self._store, self._document, self._options)
         array.stored.distrust()  # the caches may hold chunks of an array that was replaced
-        if self._values is not None and (
-            rest := array.begin_write(array.select(...), self._values)
-        ):
-            await rest
         return array
+
+    async def abandon(self, error: BaseException) -> None:
+        if self._commit:
+            await self._commit.abandon(error)
+
+    async def create(self) -> ArrayHandle:
+        try:
+            array, values = await self.begin(), self._values
+            if values is not None and (rest := array.begin_write(array.select(...), values)):
+                await rest
+            return await self.publish()
+        except BaseException as error:
+            await self.abandon(error)
+            raise
 
 
 def _names_in(data: Any, shape: ShapeLike | None) -> tuple[str, ...] | None:

@@ -18,11 +18,13 @@ from shardwise.format import documents
 from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
 from shardwise.handles.array import ArrayHandle
-from shardwise.handles.creation import ArrayArguments, NewArray, group_document
-from shardwise.handles.node import NodeHandle
-from shardwise.nodes.creating import create, remove
+from shardwise.handles.creation import ArrayArguments, NewArray
+from shardwise.handles.node import NodeHandle, checked_attributes
+from shardwise.nodes import commit
+from shardwise.nodes.claim import read_task
 from shardwise.nodes.files import naming
-from shardwise.nodes.finding import children, find
+from shardwise.nodes.finding import Found, children, find
+from shardwise.nodes.recovery import find_or_explain
 from shardwise.traffic.folder import StoreFolder
 
 
@@ -30,9 +32,16 @@ class GroupHandle(NodeHandle):
     """`nodes` has the documents of all nodes below it, if its metadata is consolidated."""
 
     def __init__(
-        self, store: StoreFolder, document: Document, options: Options, nodes: Nodes | None = None
+        self,
+        store: StoreFolder,
+        document: Document,
+        options: Options,
+        nodes: Nodes | None = None,
+        listed_in: StoreFolder | None = None,
     ) -> None:
         super().__init__(store, document, options)
+        self._listed_in = listed_in or store
+        """The group whose consolidated metadata `nodes` comes from."""
         # A writer ignores consolidated metadata, since an outdated shape could lose data.
         self.nodes = None if options.writable else nodes
 
@@ -51,22 +60,25 @@ class GroupHandle(NodeHandle):
         store = self.store.child(path)
         with naming(store.url):
             documents.check_node(document)
+        listed_in = self._listed_in if self.nodes and path in self.nodes else None
         if document["node_type"] == "array":
-            return ArrayHandle(store, document, self.options)
-        if self.nodes is not None and path in self.nodes:
+            return ArrayHandle(store, document, self.options, listed_in)
+        if listed_in:
             child, _, inside = f"{path}/".partition("/")
             below = self._nodes_by_child.get(child, {}).items()
             nodes = {p.removeprefix(inside): node for p, node in below if p.startswith(inside)}
-        return GroupHandle(store, document, self.options, nodes)
+        return GroupHandle(store, document, self.options, nodes, listed_in)
 
     async def member(self, path: str) -> "ArrayHandle | GroupHandle":
-        """It awaits nothing but reads, so `StoreFolder.block` may run it off the loop."""
+        """Unless it is writable it awaits nothing but reads, and may run off the loop."""
         if not (path := self._path(path)):
             return self
         if self.nodes and path in self.nodes:
             return self._member(path, self.nodes[path])
-        if (found := await find(self.store.child(path))) is None:
-            raise NoSuchMemberError(f"{self.store.url} has no array or group {path!r}")
+        found = await find_or_explain(self.store.child(path), self.options.writable)
+        if not isinstance(found, Found):
+            why = f": it {found}" if found else ""
+            raise NoSuchMemberError(f"{self.store.url} has no array or group {path!r}{why}")
         return self._member(path, *found)
 
     async def _children(self, unreadable: dict[str, str]) -> Nodes:
@@ -107,9 +119,9 @@ class GroupHandle(NodeHandle):
     async def create_group(
         self, name: str, attributes: Mapping[str, Any] | None = None, overwrite: bool = False
     ) -> "GroupHandle":
-        store, document = self._new_child(name), group_document(attributes)
+        store, checked = self._new_child(name), checked_attributes(attributes)
         await self._make_parents(name)
-        await create(store, document, overwrite)
+        document = await commit.create_group(store, checked, overwrite)
         return GroupHandle(store, document, self.options)
 
     async def require_group(self, name: str) -> "GroupHandle":
@@ -119,7 +131,7 @@ class GroupHandle(NodeHandle):
             store = self._new_child(name)
             await self._make_parents(name)
             with contextlib.suppress(AlreadyExistsError):  # another writer came first
-                await create(store, group_document(None), False)
+                await commit.create_group(store, {}, False)
             found = await self.member(name)
         if not isinstance(found, GroupHandle):
             raise AlreadyExistsError(f"{found.store.url}: is an array, not a group")
@@ -128,9 +140,9 @@ class GroupHandle(NodeHandle):
     async def delete(self, name: str) -> None:
         store = self._child_to_change(name)
         with contextlib.suppress(MetadataError):  # a damaged node can go too
-            if await find(store, consolidated_too=False) is None:
+            if not (await find(store, consolidated_too=False) or await read_task(store)):
                 raise NoSuchMemberError(f"{self.store.url} has no array or group {name!r}")
-        await remove(store)
+        await commit.remove(store)
 
     def _path(self, name: str) -> str:
         if not isinstance(name, str):
@@ -141,8 +153,6 @@ class GroupHandle(NodeHandle):
 
     def _new_child(self, name: str) -> StoreFolder:
         store, url = self._child_to_change(name), self.store.url
-        if self.document["zarr_format"] == 2:
-            raise InvalidArgumentError(f"{url}: a Zarr v2 group cannot hold new v3 nodes")
         if any(part.startswith("__") for part in name.split("/")):
             raise InvalidArgumentError(f"{url}: Zarr allows no node named {name!r}")
         return store

@@ -10,7 +10,7 @@ from shardwise.engine.options import Options
 from shardwise.errors import InvalidArgumentError, MetadataError, ReadOnlyError
 from shardwise.format import documents
 from shardwise.format.documents import Document
-from shardwise.nodes.changes import change_field
+from shardwise.nodes import changes
 from shardwise.traffic.folder import StoreFolder
 
 
@@ -37,9 +37,7 @@ class NodeHandle:
     async def change_attributes(self, change: Callable[[Document], Document]) -> None:
         self.check_writable()
         async with self.metadata_lock():
-            stored = await change_field(
-                self.store, self.document, "attributes", lambda old: change(old or {})
-            )
+            stored = await changes.change_attributes(self.store, self.document, change)
             self.document = self.document | {"attributes": stored}
 
     def metadata_lock(self) -> asyncio.Lock:

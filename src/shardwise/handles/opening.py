@@ -10,11 +10,13 @@ from shardwise.engine.options import Options
 from shardwise.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError, ShardwiseError
 from shardwise.format.shard import WriteOrder
 from shardwise.handles.array import ArrayHandle
-from shardwise.handles.creation import ArrayArguments, NewArray, group_document
+from shardwise.handles.creation import ArrayArguments, NewArray
 from shardwise.handles.group import GroupHandle
+from shardwise.handles.node import checked_attributes
+from shardwise.nodes import commit
 from shardwise.nodes.consolidation import consolidate
-from shardwise.nodes.creating import create
-from shardwise.nodes.finding import Found, find, node_folder
+from shardwise.nodes.finding import Found, node_folder
+from shardwise.nodes.recovery import find_or_explain
 from shardwise.traffic.folder import StoreFolder, StoreLike, resolve
 
 Mode = Literal["r", "r+"]
@@ -62,10 +64,11 @@ def prepare(url: StoreLike, mode: str, arguments: Mapping[str, Any]) -> tuple[St
 async def load(
     store: StoreFolder, options: Options, expect_group: bool = False, use_consolidated: bool = True
 ) -> ArrayHandle | GroupHandle:
-    """It awaits nothing but reads, so `StoreFolder.block` may run it off the loop."""
-    found = await find(store, expect_group and use_consolidated and not options.writable)
-    if found is None:
-        raise NotFoundError(f"{store.url}: no Zarr array or group there (no zarr.json or .zarray)")
+    """Unless it is to be writable it awaits nothing but reads, and may run off the loop."""
+    is_eager = expect_group and use_consolidated and not options.writable
+    if not isinstance(found := await find_or_explain(store, options.writable, is_eager), Found):
+        why = found or "no Zarr array or group there (no zarr.json or .zarray)"
+        raise NotFoundError(f"{store.url}: {why}")
     document, nodes = found if use_consolidated else Found(found.document)
     if document["node_type"] == "array":
         return ArrayHandle(store, document, options)
@@ -114,8 +117,8 @@ async def create_group(
     overwrite: bool,
     arguments: Mapping[str, Any],
 ) -> GroupHandle:
-    (store, options), document = prepare(url, "r+", arguments), group_document(attributes)
-    await create(store, document, overwrite)
+    store, options = prepare(url, "r+", arguments)
+    document = await commit.create_group(store, checked_attributes(attributes), overwrite)
     return GroupHandle(store, document, options)
 
 

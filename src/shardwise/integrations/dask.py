@@ -1,6 +1,5 @@
 """From a dask array to a new stored one."""
 
-import contextlib
 import math
 from typing import Any, Unpack
 
@@ -8,10 +7,8 @@ from shardwise.api import dask_writes
 from shardwise.api.array import Array
 from shardwise.api.dask_blocks import import_dask_array
 from shardwise.api.node import block
-from shardwise.errors import InvalidArgumentError, StoreError
-from shardwise.handles.array import ArrayHandle
+from shardwise.errors import InvalidArgumentError
 from shardwise.handles.opening import CreateArguments, new_array
-from shardwise.nodes.creating import erase_scratch
 from shardwise.traffic.folder import StoreLike
 
 
@@ -28,19 +25,16 @@ def from_dask(source: Any, url: StoreLike, **arguments: Unpack[CreateArguments])
         raise TypeError(f"from_dask() takes the {min(taken)} from the dask array")
     arguments.setdefault("dtype", source.dtype)
     new = new_array(url, arguments | {"shape": source.shape})
-    # The graph may read the old array in ways that we cannot see, so replace that last.
-    if (staged := block(new.stage()) if arguments.get("overwrite") else None) is None:
-        _store(source, created := block(new.create()))
-        return Array(created)
+    if new.replaces_first:
+        raise InvalidArgumentError(
+            "from_dask cannot overwrite in this store, as the old array would be gone before the "
+            "new one is computed; delete it first, or choose another name"
+        )
     try:
-        _store(source, staged)
-    except BaseException:
-        with contextlib.suppress(StoreError):
-            block(erase_scratch(staged.store))
+        array = block(new.begin())
+        if source.size:
+            dask_writes.store(source, array, array.select(...))
+        return Array(block(new.publish()))
+    except BaseException as error:
+        block(new.abandon(error))
         raise
-    return Array(block(new.create(staged)))
-
-
-def _store(source: Any, handle: ArrayHandle) -> None:
-    if source.size:
-        dask_writes.store(source, handle, handle.select(...))

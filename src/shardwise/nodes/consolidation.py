@@ -11,7 +11,6 @@ from shardwise.nodes.finding import descendants, find
 from shardwise.store.contract import ExplainedDenialError, NoConditionsError, as_folder
 from shardwise.traffic.folder import StoreFolder, resolve
 
-_FILES = {3: "zarr.json", 2: ".zmetadata"}
 MOST_ROUNDS = 10  # if nodes still change after these, their writers update the copy themselves
 
 
@@ -48,11 +47,25 @@ async def tell_ancestors(store: StoreFolder, zarr_format: int, replaced: bool = 
         await _update(group, zarr_format, renew)
 
 
+async def withdraw_from_ancestors(store: StoreFolder) -> None:
+    """Take a node that is still there, and all below it, out of every copy above."""
+    for zarr_format in consolidated.FILES:
+        async for group in _consolidated_above(store.parent(), zarr_format, from_itself=True):
+            below = as_folder(store.prefix.removeprefix(group.prefix))
+
+            async def drop(nodes: Nodes | None, below: str = below) -> Nodes | None:
+                return nodes and {p: n for p, n in nodes.items() if not f"{p}/".startswith(below)}
+
+            await _update(group, zarr_format, drop)
+
+
 async def check_ancestors(store: StoreFolder, *zarr_formats: int) -> None:
     """Raise if a copy above cannot be written. Call it before a change that cannot be undone."""
-    for zarr_format in zarr_formats or _FILES:
+    for zarr_format in zarr_formats or consolidated.FILES:
         async for group in _consolidated_above(store.parent(), zarr_format, from_itself=True):
-            await _even_without_conditions(rewrite_unchanged, group, _FILES[zarr_format])
+            await _even_without_conditions(
+                rewrite_unchanged, group, consolidated.FILES[zarr_format]
+            )
 
 
 async def _stored(group: StoreFolder, paths: list[str]) -> Nodes:
@@ -109,7 +122,7 @@ async def _update(
         return new
 
     for _ in range(MOST_ROUNDS):
-        await _even_without_conditions(change_file, group, _FILES[zarr_format], rewrite)
+        await _even_without_conditions(change_file, group, consolidated.FILES[zarr_format], rewrite)
         if not changed:
             return
 

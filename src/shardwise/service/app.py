@@ -10,6 +10,7 @@ from collections.abc import Callable, Coroutine, Mapping
 from aiohttp import web
 
 from shardwise.errors import CorruptDataError, MetadataError, NotFoundError, ShardwiseError
+from shardwise.nodes.checks import GoneError, OutdatedError
 from shardwise.service.datasets.memory import Memory, drop_slowest, overloaded
 from shardwise.service.datasets.mounts import Mount, split_path
 from shardwise.service.datasets.readiness import check_holds_something
@@ -167,6 +168,8 @@ class Service:
         """What the client is told, which names no store; and the cause for the log."""
         if isinstance(error, HTTPError):
             return error, None
+        if isinstance(error, GoneError | OutdatedError):
+            return HTTPError(503, "the array was replaced or deleted, or is unfinished"), None
         if isinstance(error, NotFoundError):
             return HTTPError(404, "not found"), None
         if isinstance(error, TimeoutError):

@@ -2,6 +2,7 @@
 
 from shardwise.concurrency.budget import Budget
 from shardwise.format.metadata import ArrayMetadata
+from shardwise.source.check import Check
 from shardwise.source.disk_cached import DiskCachedSource
 from shardwise.source.local import LocalSource
 from shardwise.source.objects import Objects
@@ -13,12 +14,17 @@ from shardwise.traffic.folder import StoreFolder
 
 
 def open_source(
-    store: StoreFolder, metadata: ArrayMetadata, budget: Budget, options: SourceOptions
+    store: StoreFolder,
+    metadata: ArrayMetadata,
+    budget: Budget,
+    options: SourceOptions,
+    check: Check | None,
 ) -> Source:
+    """A remote source asks `check` beside its own requests."""
     objects = Objects(store, metadata)
     if blocking := store.features.blocking:
         return LocalSource(objects, budget, options, blocking)
     container = store.features.container
     in_local_file = container and features_of(container[0]).blocking
     kind = DiskCachedSource if options.cache_dir and not in_local_file else RemoteSource
-    return kind(objects, budget, options)
+    return kind(objects, budget, options, check)

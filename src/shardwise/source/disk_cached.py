@@ -20,6 +20,7 @@ from shardwise.plan.ranges import merge
 from shardwise.plan.tiling import Position
 from shardwise.source.cache_folder import CacheFolder
 from shardwise.source.changes import now
+from shardwise.source.check import Check
 from shardwise.source.demand import NO_ENTRIES, Demand, Located, deliver
 from shardwise.source.objects import Moment, Objects, ShardIndex
 from shardwise.source.options import SourceOptions
@@ -43,8 +44,10 @@ def cache_folder_of(options: SourceOptions) -> CacheFolder:
 
 
 class DiskCachedSource(RemoteSource):
-    def __init__(self, objects: Objects, budget: Budget, options: SourceOptions) -> None:
-        super().__init__(objects, budget, options)
+    def __init__(
+        self, objects: Objects, budget: Budget, options: SourceOptions, check: Check | None
+    ) -> None:
+        super().__init__(objects, budget, options, check)
         if (address := objects.store.features.address) is None:
             raise InvalidArgumentError(
                 "cache_dir needs a name for the store that holds in every process: open it by its "

@@ -18,6 +18,10 @@ class Place:
 
     has_cached_chunks = False
 
+    def __init__(self) -> None:
+        self.vouched: dict[str, Moment] = {}
+        """By layout: objects that were seen up to then are known to be of an array with it."""
+
 
 class KnownIndexes:
     def __init__(self, objects: Objects, budget: Budget, options: SourceOptions) -> None:
@@ -57,6 +61,14 @@ class KnownIndexes:
         (tick, then), changed = asked, last_change(self._objects.store)
         is_newer = tick > changed.tick or (tick == 0 and then > changed.time)
         return is_newer and 0 <= now().time - then < self._max_age
+
+    def is_vouched(self, seen: Moment) -> bool:
+        """Whether a check of the metadata has covered the objects that were seen by then."""
+        return seen.tick <= self.place.vouched.get(self._objects.layout, Moment(0, 0.0)).tick
+
+    def vouch(self, seen: Moment) -> None:
+        if not self.is_vouched(seen):
+            self.place.vouched[self._objects.layout] = seen
 
     def is_usable(self, index: ShardIndex) -> bool:
         """An index without a version cannot be checked, so only `max_age` allows reusing it."""

@@ -36,6 +36,8 @@ class LocalSource(Source):
         self._keeps_indexes = objects.ranged and index_size >= CACHED_INDEX
         self._opening = 2 * (self._metadata.object_bytes if objects.wrapped else index_size)
         """Bytes that opening an object takes."""
+        self.absences = 0
+        """How often an object was not found."""
 
     @property
     def width(self) -> int:
@@ -77,6 +79,7 @@ class LocalSource(Source):
         """None only if the object was never written."""
         key = self._metadata.key(position)
         if (held := self._store.open(self._folder + key)) is None:
+            self.absences += 1
             self._store.check_absent(self._folder, [key])
         else:
             self.any_found = True
@@ -129,6 +132,7 @@ class LocalSource(Source):
         bodies = self._store.get_many(self._folder, keys, most)
         sizes = np.array([-1 if body is None else len(body) for body in bodies])
         if missing := np.flatnonzero(sizes < 0).tolist():
+            self.absences += 1
             self._store.check_absent(self._folder, map(keys.__getitem__, missing))
             demand.lacks(map(positions.__getitem__, missing))
         data, entries = b"".join(filter(None, bodies)), np.arange(len(cells))

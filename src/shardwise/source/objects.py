@@ -34,6 +34,8 @@ class ShardIndex(NamedTuple):
     """When the request was sent. A call that began later must check it, unless `max_age` allows."""
     label: str | None = None
     """Names these bytes in caches: the version or, where there is none, a random token."""
+    seen: Moment = Moment(0, 0.0)
+    """When the reply came. It is the open array's if the metadata was unchanged at that time."""
 
     @property
     def exists(self) -> bool:

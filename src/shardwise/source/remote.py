@@ -21,6 +21,7 @@ from shardwise.format.chunk import Ints
 from shardwise.plan.ranges import Span, widest_gap
 from shardwise.plan.tiling import Position
 from shardwise.source.changes import note_change, now
+from shardwise.source.check import Check
 from shardwise.source.demand import (
     INLINE_WORK,
     NO_ENTRIES,
@@ -33,6 +34,7 @@ from shardwise.source.demand import (
 from shardwise.source.first_request import FirstRequest
 from shardwise.source.objects import Moment, Objects, ShardIndex
 from shardwise.source.options import SourceOptions
+from shardwise.source.read_check import ReadCheck
 from shardwise.source.source import Source
 from shardwise.store.blocking import BufferHandle, Handle
 from shardwise.store.contract import ObjectInfo
@@ -53,8 +55,8 @@ _NO_ROWS = np.zeros((0, 2), np.int64)
 class _Call:
     """One read, of `count` objects."""
 
-    def __init__(self, count: int, budget: Budget, ahead: bool) -> None:
-        self.as_of = now()
+    def __init__(self, count: int, budget: Budget, ahead: bool, check: ReadCheck) -> None:
+        self.as_of, self.check = now(), check
         """When the oldest cached index that this read used was last checked."""
         self.began, self.count, self.budget, self.ahead = self.as_of.tick, count, budget, ahead
         # A third of the budget in flight. More would crowd out others, and touch fresh memory.
@@ -99,13 +101,15 @@ class RemoteSource(Source):
 
     is_remote = True
 
-    def __init__(self, objects: Objects, budget: Budget, options: SourceOptions) -> None:
+    def __init__(
+        self, objects: Objects, budget: Budget, options: SourceOptions, check: Check | None
+    ) -> None:
         super().__init__(objects, budget, options)
         self._limiter, self._options = self._channel.endpoint.limiter, options
         self._link, self._warmer = self._channel.endpoint.link, self._channel.endpoint.warmer
         self._keeps_all_indexes, self._uncacheable = objects.ranged, False
         self._first_request = FirstRequest(objects, self._channel.endpoint, options.max_overfetch)
-        self._index_fetches = SharedFetches[ShardIndex]()
+        self._index_fetches, self._check = SharedFetches[ShardIndex](), check
 
     @property
     def width(self) -> int:
@@ -115,16 +119,15 @@ class RemoteSource(Source):
         runtime.current().block(self.read(demands, count))
 
     async def read(self, demands: Iterable[Demand], count: int) -> None:
-        await self._read(_Call(count, self._budget, ahead=False), demands)
+        await self._read(demands, count, ahead=False)
 
     async def read_dated(self, demands: Iterable[Demand], count: int) -> Moment:
         """As `read`. Returns a moment at which the store had nothing newer."""
-        await self._read(call := _Call(count, self._budget, ahead=False), demands)
-        return call.as_of
+        return (await self._read(demands, count, ahead=False)).as_of
 
     async def read_ahead(self, demands: Iterable[Demand], count: int) -> None:
         """As `read`, but giving way to other reads, and with no proof that nothing has changed."""
-        await self._read(_Call(count, self._budget, ahead=True), demands)
+        await self._read(demands, count, ahead=True)
 
     @property
     def bridges_chunks(self) -> bool:
@@ -142,11 +145,16 @@ class RemoteSource(Source):
     def distrust(self) -> None:
         note_change(self.objects.store)
 
-    async def _read(self, call: _Call, demands: Iterable[Demand]) -> None:
-        try:
-            await each(functools.partial(self._read_object, call), demands, self._objects_at_once)
-        finally:
-            await cancel_all(call.warming)
+    async def _read(self, demands: Iterable[Demand], count: int, ahead: bool) -> _Call:
+        check = ReadCheck(None if ahead else self._check, self.known, count)
+        call = _Call(count, self._budget, ahead, check)
+        async with check.around():
+            try:
+                read = functools.partial(self._read_object, call)
+                await each(read, demands, self._objects_at_once)
+            finally:
+                await cancel_all(call.warming)
+        return call
 
     def _objects_at_once(self) -> int:
         """More than the request limit, or the last few indexes would need a round trip more."""
@@ -178,7 +186,9 @@ class RemoteSource(Source):
         """Raises `ConflictError` if the object is not the one that its index came from."""
         position, found, counts = demand.tile, None, self._channel.counts
         # An index on disk that has just proved outdated is still there.
-        if index := self.known.get(position) if again else await self._recall_index(position):
+        index = self.known.get(position) if again else await self._recall_index(position)
+        call.check.begins(bool(index and self.known.is_trusted(index.asked)))
+        if index:
             counts.cache_hits += 1
         elif not self.objects.ranged:
             return await self._read_whole(call, demand)
@@ -197,11 +207,13 @@ class RemoteSource(Source):
                 raise
             if len(absent) or demand.at_hand:
                 await self._deliver(demand, NOTHING, absent, None)
-        pinned, label = ObjectInfo(index.size, index.version), index.label
+        pinned, label, seen = ObjectInfo(index.size, index.version), index.label, index.seen
         self.any_found |= index.exists
         del index  # it may be large, and no lease covers it now
         if len(found.entries) and label:
             found = await self._recall_chunks(demand, label, found)
+        if self.objects.ranged or not len(found.entries):
+            call.check.has_seen(seen, more_follows=len(found.entries) > 0)
         asked = None if trusted else now()
         if len(found.entries):
             if not self.objects.ranged:
@@ -309,33 +321,38 @@ class RemoteSource(Source):
     async def _fetch_index(
         self, position: Position, length: int, insist: bool = True
     ) -> tuple[ShardIndex, BufferHandle | None]:
-        sharding, asked = self.objects.sharding, now()
+        sharding, asked, replies = self.objects.sharding, now(), list[Moment]()
         assert sharding
         key = self.objects.key(position)
         start, stop = (0, length) if sharding.at_start else (-length, None)
         try:
-            data, start, info = await self._channel.fetch(key, start, stop, insist=insist)
+            data, start, info = await self._channel.fetch(
+                key, start, stop, check=lambda _: replies.append(now()), insist=insist
+            )
         except NotFoundError:
-            return await self._note_absence(position, asked), None
+            return await self._note_absence(position, asked, now()), None
         at_end = not sharding.at_start and start >= 0
         size = start + len(data) if info.size is None and at_end else info.size
         rows = self.objects.open_up(position, BufferHandle(data))[1].rows
         about = size or int(rows[:, 1].clip(0).sum()) + sharding.index_size
-        index = self._noted(ShardIndex(rows, size, info.version), asked, about)
+        index = self._noted(
+            ShardIndex(rows, size, info.version), asked, max(replies or [now()]), about
+        )
         await self._keep_index(position, index)
         return index, BufferHandle(data, info.version, start) if start >= 0 else None
 
-    def _noted(self, index: ShardIndex, asked: Moment, fetched: int) -> ShardIndex:
+    def _noted(self, index: ShardIndex, asked: Moment, seen: Moment, fetched: int) -> ShardIndex:
         self.any_found = True
         self._first_request.note_size(fetched if self.objects.wrapped else index.size or fetched)
-        index = ShardIndex(index.rows, index.size, index.version, asked, index.version)
+        index = ShardIndex(index.rows, index.size, index.version, asked, index.version, seen)
         if index.version is None and self.known.is_usable(index):
             index = index._replace(label=secrets.token_hex(16))
         self._uncacheable = index.label is None
         return index
 
-    async def _note_absence(self, position: Position, asked: Moment) -> ShardIndex:
-        await self._keep_index(position, index := ShardIndex(_NO_ROWS, None, None, asked))
+    async def _note_absence(self, position: Position, asked: Moment, seen: Moment) -> ShardIndex:
+        index = ShardIndex(_NO_ROWS, None, None, asked, seen=seen)
+        await self._keep_index(position, index)
         return index
 
     async def index(self, position: Position) -> ShardIndex | None:
@@ -383,27 +400,34 @@ class RemoteSource(Source):
         unwrapped = self._metadata.object_bytes * self.objects.wrapped
         while True:
             async with _RequestMemory(call, size + unwrapped) as room:
-                asked = now()
+                asked, replies = now(), list[Moment]()
+
+                def note_reply(replies: list[Moment] = replies) -> None:
+                    replies.append(now())
+                    call.check.has_seen(replies[-1], more_follows=False)
+
                 try:
                     held = await self._fetch_whole(
-                        position, size, room.lease, room.patience, at_once
+                        position, size, room.lease, room.patience, at_once, note_reply
                     )
                 except _LargerThanGuessedError as error:
                     size = max(error.args[0], 2 * size)
                     continue
+                if held is None or not replies:
+                    note_reply()
                 if held is None:
-                    index = await self._note_absence(position, asked)
+                    index = await self._note_absence(position, asked, replies[-1])
                     return await self._deliver(demand, *self._locate(demand, index), None)
                 size, work = held.size, unwrapped
                 held, index = await self._run(work, self.objects.open_up, position, held)
-                index = self._noted(index, asked, size)
+                index = self._noted(index, asked, replies[-1], size)
                 if self._keeps_all_indexes or demand.keeps:
                     await self._keep_index(position, index)
                 await self._deliver_what_came(demand, index, held)
                 return
 
     async def open_whole(self, position: Position, size: int, lease: Lease) -> Handle | None:
-        return await self._fetch_whole(position, size, lease, 0.1, at_once=False, insist=True)
+        return await self._fetch_whole(position, size, lease, 0.1, False, bool, insist=True)
 
     async def _fetch_whole(
         self,
@@ -412,11 +436,13 @@ class RemoteSource(Source):
         lease: Lease,
         patience: float,
         at_once: bool,
+        on_reply: Callable[[], object],
         insist: bool = False,
     ) -> Handle | None:
         """The lease, which allows for `size`, grows to the real size before the body is taken."""
 
         def check(real: int) -> None:
+            on_reply()
             self.objects.check_size(position, real)
             if not lease.grow_to(lease.size - size + real) and not insist:
                 raise _LargerThanGuessedError(real)

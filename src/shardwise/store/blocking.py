@@ -80,8 +80,15 @@ class BlockingStore(ABC):
     def draft(self, key: str) -> Draft: ...
 
     @abstractmethod
-    def remove(self, key: str, version: str | None = None) -> None:
-        """Raises `ConflictError` if the object is not at a given `version`."""
+    def version(self, key: str) -> str | None:
+        """None if there is no such object, or it cannot be looked at."""
+
+    @abstractmethod
+    def remove(self, key: str, version: str | None = None, at_once: bool = False) -> None:
+        """Raises `ConflictError` if the object is not at a given `version`.
+
+        Unless `at_once`, it may wait until no new object could get the version that this one had.
+        """
 
     @abstractmethod
     def scan(self, prefix: str, recursive: bool) -> Iterator[Entry]: ...
@@ -121,10 +128,10 @@ class Disk(BlockingStore):
 
     @abstractmethod
     def move(self, key: str, new_key: str) -> None:
-        """Rename a file or a folder. `new_key` must not be in use."""
+        """Rename a file or a folder. `new_key` must not be a folder with anything in it."""
 
     @abstractmethod
-    def clear(self, prefix: str, keep: str | None, markers: Collection[str]) -> None:
+    def clear(self, prefix: str, keep: Collection[str], markers: Collection[str]) -> None:
         """Remove what is in a folder, but for `keep`. A link is removed, and not followed.
 
         `markers` name the files that make a folder a node. No subfolder is left half removed with

@@ -2,8 +2,9 @@
 
 import weakref
 from abc import abstractmethod
-from collections.abc import Awaitable, Callable, Hashable
+from collections.abc import Awaitable, Callable, Coroutine, Hashable
 from dataclasses import dataclass
+from typing import Any
 
 from shardwise.store.blocking import BlockingStore, Disk
 from shardwise.store.contract import Store
@@ -23,6 +24,9 @@ class Features:
     suffix_ranges: bool = True
     """It takes a negative `start`. Otherwise those who need one go through `suffixes`."""
     deletes: bool = True
+    transactional: bool = False
+    """As icechunk: nobody sees a change before the user commits it. It takes no key but Zarr's own,
+    and no chunk before the metadata that has room for it."""
     adapted: bool = False
     """A store of zarr-python behind the adapter. It does not tell where its objects are, so any
     other store may hold the same ones."""
@@ -36,6 +40,8 @@ class Features:
     """No other process sees the objects."""
     check_conditions: Callable[[str], Awaitable[None]] | None = None
     """Raises `NoConditionsError` unless conditional writes beside a key may be relied on."""
+    copy: Callable[[str, str, int], Coroutine[Any, Any, bool]] | None = None
+    """Copies the object at a key, of that size, to a new key within the store. False if not."""
 
 
 class DeclaringStore(Store):

@@ -47,7 +47,10 @@ class MemoryStore(ThreadedStore):
     def draft(self, key: str) -> Draft:
         return _MemoryDraft(self, key)
 
-    def remove(self, key: str, version: str | None = None) -> None:
+    def version(self, key: str) -> str | None:
+        return self.objects.get(key, (None, None))[1]
+
+    def remove(self, key: str, version: str | None = None, at_once: bool = False) -> None:
         with _LOCK:
             self.check_version(key, False, version)
             self.objects.pop(key, None)

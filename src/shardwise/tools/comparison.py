@@ -20,7 +20,7 @@ from shardwise.conversion.wishes import Wishes
 from shardwise.errors import ConflictError, CorruptDataError, MetadataError
 from shardwise.format.documents import Document
 from shardwise.format.metadata import ArrayMetadata
-from shardwise.tools.verify import is_unfinished
+from shardwise.tools.verify import why_unfinished
 from shardwise.traffic.folder import StoreFolder
 
 ARRAYS_AT_ONCE = 8
@@ -47,8 +47,8 @@ async def _compare(
     copy: StoreFolder, source: StoreFolder, progress: Callable[[float, float], object]
 ) -> Comparison:
     for store in copy, source:
-        if await is_unfinished(store):
-            return Comparison(problems=[f"{store.url}: is an unfinished conversion"])
+        if why := await why_unfinished(store):
+            return Comparison(problems=[why])
     budget = Budget(runtime.DEFAULT_MEMORY)
     new, old = await _Tree.of(copy, budget), await _Tree.of(source, budget)
     folders = [copy]

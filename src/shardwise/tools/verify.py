@@ -1,6 +1,5 @@
 """`shardwise verify`: decode every index and chunk of a hierarchy."""
 
-import contextlib
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -10,19 +9,18 @@ from shardwise.concurrency.budget import Budget, Use
 from shardwise.concurrency.pool import CORES
 from shardwise.concurrency.tasks import each
 from shardwise.conversion.contents import array_at, contents, count_sound
-from shardwise.conversion.marker import MARKER
 from shardwise.conversion.survey import Survey, node_at
 from shardwise.engine.inventory import Inventory
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import (
-    AccessDeniedError,
     ConflictError,
     CorruptDataError,
     MetadataError,
     StoreError,
 )
 from shardwise.format.chunk import Ints
-from shardwise.nodes.files import read_file
+from shardwise.nodes.recovery import describe, task_left
+from shardwise.nodes.replacing import is_published
 from shardwise.traffic.folder import StoreFolder, StoreLike
 
 CHECKED_AT_ONCE = 4 << 20
@@ -47,10 +45,9 @@ def verify(
     return runtime.current().block(_Check(progress).run(node_at(url, storage_options)))
 
 
-async def is_unfinished(store: StoreFolder) -> bool:
-    with contextlib.suppress(AccessDeniedError, MetadataError):  # some hosts hide dot files
-        return bool((await read_file(store, MARKER)).document)
-    return False
+async def why_unfinished(store: StoreFolder) -> str | None:
+    why = describe(await task_left(store))
+    return f"{store.url}: {why}" if why and not await is_published(store) else None
 
 
 class _Check:
@@ -61,8 +58,8 @@ class _Check:
 
     async def run(self, store: StoreFolder) -> Findings:
         found = self._found
-        if await is_unfinished(store):
-            return Findings(problems=[f"{store.url}: is an unfinished conversion"])
+        if why := await why_unfinished(store):
+            return Findings(problems=[why])
         survey = await Survey.of(store)
         found.problems += survey.problems
 

@@ -8,7 +8,13 @@ from typing import NamedTuple, TypeVar
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.waiting import outlast
-from shardwise.errors import ConflictError, NotFoundError, ThrottledError, TransientError
+from shardwise.errors import (
+    ConflictError,
+    NotFoundError,
+    StoreError,
+    ThrottledError,
+    TransientError,
+)
 from shardwise.store.contract import (
     Buffer,
     Entry,
@@ -368,6 +374,22 @@ class Channel:
             await runtime.current().work(self._blocking.remove, key, version)
         else:
             await self._retry(lambda: outlast(self.store.delete(key)), 0.01)
+
+    async def delete_once(self, key: str) -> None:
+        """Without a retry, which could delete what another writer has stored since."""
+        self.counts.requests += 1
+        await outlast(self.store.delete(key))
+
+    async def copy(self, key: str, new_key: str, size: int) -> bool:
+        """Has the store copy an object. False if it cannot, and the bytes must pass through us."""
+        if not (copy := self.features.copy):
+            return False
+        try:
+            return await self._retry(lambda: outlast(copy(key, new_key, size)), 0.01)
+        except NotFoundError:
+            raise
+        except StoreError:
+            return False
 
     @property
     def deletes_on_condition(self) -> bool:

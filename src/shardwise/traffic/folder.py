@@ -82,13 +82,15 @@ class StoreFolder(Store):
         if blocking := self.features.blocking:
             blocking.check_folder(self.folder)
 
-    def block(self, finding: Coroutine[Any, Any, T]) -> T:
-        """Run what only fetches files. On disk and in memory, that needs no loop."""
-        return (runtime.inline if self.features.blocking else runtime.current().block)(finding)
+    def block(self, finding: Coroutine[Any, Any, T], may_write: bool = False) -> T:
+        """Run what fetches files. On disk and in memory that needs no loop, unless it may write."""
+        is_inline = self.features.blocking and not may_write
+        return (runtime.inline if is_inline else runtime.current().block)(finding)
 
-    async def call(self, finding: Coroutine[Any, Any, T]) -> T:
+    async def call(self, finding: Coroutine[Any, Any, T], may_write: bool = False) -> T:
         """As `block`, from any loop."""
-        return await (finding if self.features.blocking else runtime.current().call(finding))
+        is_inline = self.features.blocking and not may_write
+        return await (finding if is_inline else runtime.current().call(finding))
 
     async def read(
         self, key: str, start: int = 0, stop: int | None = None, *, version: str | None = None

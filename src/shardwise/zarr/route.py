@@ -14,7 +14,7 @@ from shardwise.engine.writing.edges import StoredShape
 from shardwise.errors import MetadataError, NotFoundError
 from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
-from shardwise.nodes.changes import stored_shape
+from shardwise.nodes.growth import stored_shape
 from shardwise.plan.values import Wanted
 from shardwise.store.zarr.translation import folder_of, open_zarr_store
 from shardwise.traffic.folder import StoreFolder, resolve
@@ -74,7 +74,7 @@ class Route:
         options = dataclasses.replace(self._options, write_empty_chunks=write_empty_chunks)
         metadata = self._metadata_for(shape_for(self.metadata, wanted, lengths))
         look = None if self.is_adapted else functools.partial(self._look, metadata)
-        stored = StoredArray(self.store, metadata, options, self._budget, look)
+        stored = StoredArray(self.store, metadata, options, self._budget, look=look)
         try:
             await runtime.current().call(stored.write(wanted))
         finally:
@@ -83,16 +83,13 @@ class Route:
                 fs.invalidate_cache()
 
     async def _look(self, ours: ArrayMetadata) -> StoredShape:
-        """The stored shape, which tells whether the array has grown into an edge shard.
-
-        It is never smaller than ours, since zarr also writes to an array that has shrunk or gone.
-        """
+        """The stored shape, which tells whether the array has grown into an edge shard."""
+        if ours.sharding:
+            return StoredShape(ours.shape, keeps_beyond=True)
         try:
-            stored = await stored_shape(self.store, ours.document)
-        except (NotFoundError, MetadataError):
-            stored = StoredShape(ours.shape, False, False)
-        shape = tuple(map(max, stored.shape, ours.shape))
-        return stored._replace(shape=shape, keeps_beyond=ours.sharding is not None)
+            return await stored_shape(self.store, ours.document)
+        except (NotFoundError, MetadataError):  # zarr also writes to an array that has gone
+            return StoredShape(ours.shape, keeps_beyond=False)
 
 
 def _circumstances(store: Any, folder: str) -> object:

@@ -13,12 +13,20 @@ from shardwise.concurrency.pool import CORES
 from shardwise.concurrency.tasks import ahead
 from shardwise.engine.options import Options
 from shardwise.engine.writing.held_chunks import HeldChunks
-from shardwise.engine.writing.shard_stream import Batches, NoChunksError, ShardStream
-from shardwise.errors import InvalidArgumentError, NotFoundError
+from shardwise.engine.writing.shard_stream import Batches, NoChunksError, ShardStream, ending_with
+from shardwise.engine.writing.spool import spooled
+from shardwise.errors import (
+    AccessDeniedError,
+    InvalidArgumentError,
+    NotFoundError,
+    StoreError,
+    TransientError,
+)
 from shardwise.format.shard import Encoded, assemble, cells_in_order
 from shardwise.plan.blocks import Part
 from shardwise.plan.edit import BATCH_BYTES, Edit, OldChunks
 from shardwise.plan.tiling import Position
+from shardwise.source.check import Check
 from shardwise.source.demand import load
 from shardwise.source.source import Source
 from shardwise.store.blocking import Handle
@@ -43,7 +51,10 @@ ANY = Expected()
 
 
 class ObjectWriter:
-    def __init__(self, source: Source, budget: Budget, options: Options) -> None:
+    def __init__(
+        self, source: Source, budget: Budget, options: Options, check: Check | None
+    ) -> None:
+        self._check, self._is_unpublished = check, options.is_unpublished
         self._source, self._budget, self._objects = source, budget, source.objects
         self._metadata = metadata = source.objects.metadata
         self._channel, self._ordered = source.objects.store.channel, options.order != "unordered"
@@ -51,8 +62,6 @@ class ObjectWriter:
         """An object's cells in the order of writing."""
         # Without a fill value, other readers would leave an absent chunk undefined.
         self.keep_empty = options.write_empty_chunks or metadata.document.get("fill_value") is None
-        self.keep_objects = options.write_empty_objects
-        self.keep_empty |= self.keep_objects and not metadata.sharding
         batch = min(max(BATCH_BYTES, metadata.codec.nbytes), metadata.object_bytes)
         self.batches_ahead = max(1, min(AHEAD, budget.capacity // (8 * batch)))
         self.batch_memory = 2 * batch + CELL_BYTES * metadata.cells
@@ -80,8 +89,45 @@ class ObjectWriter:
 
     async def replace(self, position: Position, batches: Batches, among: int = 1) -> None:
         """Store an object made of these chunks, without reading it; with none, delete it."""
-        if not await self.put(position, batches, self._metadata.object_bytes, among):
+        size = self._metadata.object_bytes
+        if self._is_unpublished:
+            await self._create(position, batches, among)
+        elif not await self.put(position, batches, size, among):
             await self._channel.delete(self._objects.key(position))
+
+    async def _create(self, position: Position, batches: Batches, among: int) -> None:
+        """On condition where that is free, so that a run that was superseded replaces nothing."""
+        size, features = self._metadata.object_bytes, self._channel.features
+        if features.streams_conditional_writes or not self._stream_memory(size, among, False):
+            try:
+                await self.put(position, batches, size, among, Expected(absent=True))
+                return
+            except StoreError as error:  # our own earlier attempt, or a store without conditions
+                if isinstance(error, AccessDeniedError | TransientError) or error.errno:
+                    raise
+                if self._check:
+                    await self._check.afresh()
+        await self.put(position, batches, size, among)
+
+    async def erase(self, position: Position) -> None:
+        """Deletes an object. Where the store refuses that, it stores an empty one in its place."""
+        if self._check:
+            await self._check.before_store()
+        try:
+            await self._channel.delete(self._objects.key(position))
+        except TransientError:
+            raise
+        except StoreError:
+            if not (expected := await self.state(position)).absent:
+                await self.store_empty(position, expected)
+
+    async def store_empty(self, position: Position, expected: Expected = ANY) -> None:
+        await self.put(position, self._fill_only, 0, 1, expected, may_be_empty=True)
+
+    async def _fill_only(self) -> AsyncGenerator[Encoded, None]:
+        if not (metadata := self._metadata).sharding:
+            stack = np.broadcast_to(metadata.fill, (1, *metadata.chunks))
+            yield Encoded(np.zeros(1, np.int64), *metadata.codec.encode(stack.copy()))
 
     async def put(
         self,
@@ -105,25 +151,30 @@ class ObjectWriter:
     ) -> None:
         """One attempt to read an object, lay `newer` and the part over it, and swap it in."""
         position, key = part.tile, self._objects.key(part.tile)
-        streaming = self._stream_memory(self._metadata.object_bytes, 1, conditional=True)
+        on_disk = self._channel.features.streams_conditional_writes
+        streaming = self._stream_memory(self._metadata.object_bytes, 1, True) if on_disk else 0
         size = 0 if streaming else await self._size_bound(key)
         new = 0 if streaming else len(np.unique(part.cells)) * self._metadata.codec.nbytes
         new += newer.size if newer and not streaming else 0
+        streaming = streaming or self._stream_memory(new, 1, conditional=True)
         # The store would refuse too, but only once the shard had been downloaded.
         if size - new > (largest := self._channel.features.largest_conditional_write):
             raise InvalidArgumentError(
                 f"{self._objects.name(position)}: part of a shard cannot be written once it is "
                 f"over {largest:,} bytes; write whole shards, or use smaller ones"
             )
-        memory = self._encoding + streaming + size + new
+        memory = self._encoding + size + (streaming or new)
         async with self._budget.lease(Use.WRITE, memory, PATIENCE) as lease:
             file = await self._source.open_whole(position, size, lease)
             with file or contextlib.nullcontext():
                 if file and file.version is None:
                     await self._channel.require_swap(key, unversioned=True)
-                old = await self._old_chunks(position, file, newer)
+                # Before it is decoded, since it may be another array's.
                 if before_swap:
                     await before_swap()
+                elif self._check:
+                    await self._check.before_swap()
+                old = await self._old_chunks(position, file, newer)
                 # Not every store can delete on condition, and there an emptied object is stored.
                 deletes = self._channel.deletes_on_condition or self._channel.single_writer
                 always = old is not None and (newer is not None or not deletes)
@@ -155,9 +206,11 @@ class ObjectWriter:
             return 0
         if self._channel.features.streams_conditional_writes:  # it needs no parts at all
             return BATCH_BYTES
+        if conditional:  # that is one request, from memory or else from a file
+            return 0 if size <= self._budget.capacity // 4 else BATCH_BYTES
         two_parts = 2 * max(MIN_PART, size // MAX_PARTS)
         share = self._budget.capacity // 2 // min(among, UPLOADS)
-        return 0 if conditional else min(size, max(two_parts, share))
+        return min(size, max(two_parts, share))
 
     async def _size_bound(self, key: str) -> int:
         """The most bytes that an object can have. If that is large, asks for its real size."""
@@ -177,17 +230,17 @@ class ObjectWriter:
         may_be_empty: bool,
     ) -> bool:
         key, sharding = self._objects.key(position), self._objects.sharding
-        may_be_empty |= self.keep_objects
+        if self._check:
+            batches = ending_with(batches, self._check.before_store)
         if sharding and streaming:
             body = ShardStream(sharding, batches, may_be_empty, streaming)
             if self._metadata.dtype.hasobject:  # the bound for strings would make huge parts
                 body.size_hint = None
             try:
                 async with contextlib.aclosing(body):
-                    await self._channel.write_stream(key, body, *expected)
+                    await self._send(key, body, expected)
             except NoChunksError:
                 return False
-            self._channel.counts.bytes_written += body.size
             return True
         make = functools.partial(
             assemble, sharding, [it async for it in batches()], 1, may_be_empty
@@ -196,3 +249,12 @@ class ObjectWriter:
         if buffers is not None:
             await self._channel.write(key, buffers, *expected)
         return buffers is not None
+
+    async def _send(self, key: str, body: ShardStream, expected: Expected) -> None:
+        channel = self._channel
+        if expected == ANY or channel.features.streams_conditional_writes:
+            await channel.write_stream(key, body, *expected)
+            channel.counts.bytes_written += body.size
+        else:
+            async with spooled(body) as whole:
+                await channel.write(key, [whole], *expected)

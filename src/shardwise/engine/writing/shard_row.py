@@ -1,8 +1,8 @@
-"""The objects that an appender fills side by side: encoded bit by bit, and stored once.
+"""The objects that an append fills side by side: encoded bit by bit, and stored once.
 
-They lie beyond the array's shape, where a killed appender may have left some, or a rival may be
-writing. So we store only where there is nothing; or else note the object's version, shut out any
-rival, and then swap. An object without chunks is stored too, so that a late rival finds it taken.
+They lie beyond the array's shape, where a killed writer may have left some, and one that only
+stalled may still store some. So each is stored on condition, after a check that we hold the claim.
+An object without chunks is stored too, so that a late writer finds it taken.
 """
 
 import asyncio
@@ -10,17 +10,14 @@ import contextlib
 import functools
 from collections import defaultdict
 from collections.abc import Awaitable, Callable
-from typing import Protocol
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget, Lease, Use
 from shardwise.concurrency.tasks import each
-from shardwise.engine.writing.edges import LARGEST_QUICK_SWAP
 from shardwise.engine.writing.held_chunks import HeldChunks
-from shardwise.engine.writing.object_writer import ANY, Expected, ObjectWriter
-from shardwise.engine.writing.shard_stream import ending_with
+from shardwise.engine.writing.object_writer import Expected, ObjectWriter
 from shardwise.engine.writing.spool import Spool
-from shardwise.errors import ConflictError, ShardwiseError
+from shardwise.errors import ConflictError
 from shardwise.format.dtypes import Array
 from shardwise.format.shard import Encoded
 from shardwise.plan.blocks import Block, Part
@@ -33,23 +30,17 @@ from shardwise.store.blocking import BufferHandle, Handle
 HELD_SHARE = 1 / 8  # of the budget, for one row's chunks; the rest wait in a file
 
 
-class Claim(Protocol):
-    """The right to write beyond the shape. Both methods raise once another writer has it."""
-
-    async def check(self) -> None: ...
-
-    async def renew(self) -> None:
-        """From here on, nobody who began earlier can grow the array."""
-
-
 class ShardRow:
-    """Runs on the runtime's loop. `continues` tells that its objects hold frames already."""
+    """For values from `start` on along an axis. Runs on the runtime's loop."""
 
     def __init__(
-        self, source: Source, writer: ObjectWriter, budget: Budget, continues: bool
+        self, source: Source, writer: ObjectWriter, budget: Budget, axis: int, start: int
     ) -> None:
         self._source, self._writer, self._budget = source, writer, budget
-        self.continues, self._metadata = continues, source.objects.metadata
+        self._axis, self._metadata = axis, source.objects.metadata
+        self._first, within = divmod(start, self._metadata.object_shape[axis])
+        self.continues = within > 0
+        """Whether its first objects hold values already."""
         self._channel, self._tiling = source.objects.store.channel, Tiling(self._metadata)
         self._chunks = defaultdict[Position, HeldChunks](HeldChunks)
         self._unencoded = defaultdict[Position, list[Block]](list)
@@ -57,8 +48,13 @@ class ShardRow:
         self._in_memory = 0
         self.spool: Spool | None = None
 
-    def add_partial_chunks(self, place: Selection, values: Array) -> None:
-        """Frames that begin or end inside a chunk, and so have to be laid over what is stored."""
+    @property
+    def size(self) -> int:
+        """The most bytes that its objects can hold, decoded."""
+        return len({*self._chunks, *self._unencoded}) * self._metadata.object_bytes
+
+    def add_unencoded(self, place: Selection, values: Array) -> None:
+        """Values that are read only when they are stored. They may begin or end inside a chunk."""
         for part in self._tiling.parts([(place, values)])[1]:
             self._unencoded[part.tile] += part.blocks
 
@@ -95,23 +91,38 @@ class ShardRow:
             await runtime.current().work(spool.write_at, start := spool.size, [data])
             return spool, start
 
-    async def store(self, claim: Claim) -> None:
+    async def store(self, check: Callable[[], Awaitable[None]]) -> list[Position]:
+        """`check` raises if the claim has been lost. Returns the objects that had to be read."""
         positions = sorted({*self._chunks, *self._unencoded})
+        continued = {at for at in positions if self.continues and at[self._axis] == self._first}
 
         async def store_one(position: Position) -> None:
             part, chunks = Part(position, self._unencoded[position]), self._chunks[position]
-            attempt: Callable[[], Awaitable[None]]
+            store = self._writer.update if position in continued else self._create
             with self._source.objects.naming(position):
-                if self.continues:
-                    attempt = functools.partial(self._writer.update, part, chunks, claim.renew)
-                else:
-                    attempt = _NewObject(self._source, self._writer, part, chunks, claim).attempt
-                await self._channel.until_no_conflict(attempt)
+                await self._channel.until_no_conflict(lambda: store(part, chunks, check))
 
         try:
+            if len(continued) < len(positions):
+                await check()
             await each(store_one, positions, lambda: self._source.width)
         finally:
             self._source.distrust()
+        return [*continued]
+
+    async def _create(
+        self, part: Part, chunks: HeldChunks, check: Callable[[], Awaitable[None]]
+    ) -> None:
+        metadata, writer = self._metadata, self._writer
+        batches = writer.batches(part, chunks.alone(metadata.cells), keep=not metadata.sharding)
+        size = chunks.size + len(part.cells) * metadata.codec.nbytes
+        put = functools.partial(writer.put, part.tile, batches, size, 1, may_be_empty=True)
+        with contextlib.suppress(ConflictError):
+            await put(Expected(absent=True))
+            return
+        expected = await writer.state(part.tile)
+        await check()
+        await put(expected)
 
     def close(self) -> None:
         self._chunks.clear()
@@ -120,40 +131,3 @@ class ShardRow:
             self._leases.pop().release()
         if self.spool:
             self.spool.close()
-
-
-class _NewObject:
-    def __init__(
-        self, source: Source, writer: ObjectWriter, part: Part, chunks: HeldChunks, claim: Claim
-    ) -> None:
-        self._objects, self._writer, self._part, self._claim = source.objects, writer, part, claim
-        self._channel, metadata = source.objects.store.channel, source.objects.metadata
-        old = chunks.alone(metadata.cells)
-        self._batches = writer.batches(part, old, keep=not metadata.sharding)
-        self._size = chunks.size + len(part.cells) * metadata.codec.nbytes
-        self._put = functools.partial(writer.put, part.tile, may_be_empty=True)
-
-    async def attempt(self) -> None:
-        in_parts = self._objects.ranged and self._size > LARGEST_QUICK_SWAP
-        if in_parts and not self._channel.features.streams_conditional_writes:
-            # An upload in parts takes no condition, so the claim is checked as late as can be.
-            await self._claim.renew()
-            await self._put(ending_with(self._batches, self._claim.check), self._size, 2, ANY)
-            return await self._check_afterwards()
-        with contextlib.suppress(ConflictError):
-            await self._put(self._batches, self._size, 1, Expected(absent=True))
-            return
-        expected = await self._writer.state(self._part.tile)
-        await self._claim.renew()
-        await self._put(self._batches, self._size, 1, expected)
-
-    async def _check_afterwards(self) -> None:
-        try:
-            await self._claim.check()
-        except ShardwiseError as error:
-            name = self._objects.name(self._part.tile)
-            error.args = (
-                f"{error}. {name} was written just then, so values that another writer has "
-                "appended to it may have to be written again",
-            )
-            raise

@@ -1,19 +1,24 @@
 """A temporary file, for what has to wait and does not fit in the budget."""
 
+import asyncio
 import contextlib
 import math
 import mmap
 import os
 import tempfile
 import weakref
-from collections.abc import Iterable, Iterator
+from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 
 import numpy as np
 
+from shardwise.concurrency import runtime
+from shardwise.concurrency.waiting import cancel_all
 from shardwise.errors import StoreError
 from shardwise.format.dtypes import Array, DType
 from shardwise.store.blocking import Handle
 from shardwise.store.contract import Buffer
+
+UNLOAD_EVERY = 0.02  # seconds, in which a fast link takes some 20 MB
 
 
 class Spool(Handle):
@@ -51,6 +56,12 @@ class Spool(Handle):
     def view(self, start: int, shape: tuple[int, ...], dtype: DType) -> Array:
         return np.frombuffer(self._map, dtype, math.prod(shape), start).reshape(shape)
 
+    def whole(self) -> memoryview:
+        """All that has been written. Its memory map lasts for as long as the view does."""
+        with self._naming():
+            self._map = mmap.mmap(self._file.fileno(), self.size, access=mmap.ACCESS_READ)
+        return memoryview(self._map)
+
     def unload(self) -> None:
         """Drops the pages that were read through views, which count as the process's memory."""
         self._map.madvise(mmap.MADV_DONTNEED)
@@ -68,3 +79,27 @@ class Spool(Handle):
 
     def close(self) -> None:
         self._close()
+
+
+@contextlib.asynccontextmanager
+async def spooled(body: AsyncIterable[Buffer]) -> AsyncIterator[memoryview]:
+    """A whole body as one buffer, of which little is in memory at a time while it is sent."""
+
+    async def keep_unloading() -> None:
+        while True:
+            await asyncio.sleep(UNLOAD_EVERY)
+            spool.unload()
+
+    with Spool("a large shard") as spool:
+        waiting, size = list[Buffer](), 0
+        async for buffer in body:
+            waiting.append(buffer)
+            if (size := size + len(buffer)) >= 1 << 20:
+                await runtime.current().work(spool.write_at, spool.size, waiting)
+                waiting, size = [], 0
+        await runtime.current().work(spool.write_at, spool.size, waiting)
+        whole, unloading = spool.whole(), asyncio.create_task(keep_unloading())
+        try:
+            yield whole
+        finally:
+            await cancel_all([unloading])

@@ -1,5 +1,6 @@
 """A write, cut up by object: a covered one is replaced, and any other goes by compare-and-swap."""
 
+import contextlib
 import functools
 from typing import NamedTuple
 
@@ -11,7 +12,7 @@ from shardwise.concurrency.tasks import each
 from shardwise.engine.options import Options
 from shardwise.engine.progress import Advance
 from shardwise.engine.writing.combining import Combiner
-from shardwise.engine.writing.edges import EdgeWriter, ShapeReader, once
+from shardwise.engine.writing.edges import EdgeWriter, ShapeReader
 from shardwise.engine.writing.object_writer import ObjectWriter
 from shardwise.errors import ShardwiseError
 from shardwise.format.documents import own_file
@@ -21,6 +22,7 @@ from shardwise.plan.edit import Edit
 from shardwise.plan.selection import Selection
 from shardwise.plan.tiling import Position, Tiling
 from shardwise.plan.values import Wanted
+from shardwise.source.check import Check
 from shardwise.source.source import Source
 from shardwise.store.contract import NoConditionsError
 
@@ -32,53 +34,60 @@ class _Write(NamedTuple):
     covers: bool
     among: int
     """The number of objects that the call writes."""
-    look: ShapeReader | None
 
 
 class Writer:
     """Runs on the runtime's loop. `look` reads the stored shape, unless nobody can change it."""
 
     def __init__(
-        self, source: Source, budget: Budget, options: Options, look: ShapeReader | None
+        self,
+        source: Source,
+        budget: Budget,
+        options: Options,
+        check: Check | None,
+        look: ShapeReader | None,
     ) -> None:
-        self._source, self._budget, self._look = source, budget, look
+        self._source, self._budget, self._check = source, budget, check
         self._metadata, store = source.objects.metadata, source.objects.store
-        self.objects = ObjectWriter(source, budget, options)
+        self.objects = ObjectWriter(source, budget, options, check)
         self._edges = look and EdgeWriter(source.objects, self.objects, look)
         self._combiner = runtime.current().shared(Combiner, Combiner[_Write])
         # Any two adapted stores may be one place, so all their writes to a key take turns.
         self._place = None if store.features.adapted else store.features.identity, store.prefix
         layout = source.objects.layout, self._metadata.shape
-        empties = self.objects.keep_empty, self.objects.keep_objects
         self._kind = (
             store.features.identity,
             store.channel.single_writer,
             layout,
             options.order,
-            empties,
+            self.objects.keep_empty,
+            type(check).__name__,
         )
 
     async def write(self, wanted: Wanted, advance: Advance, keep_going: bool) -> list[Position]:
         """As `StoredArray.write`."""
-        metadata, look = self._metadata, self._look and once(self._look)
-        most, at_edge = self._source.objects_per_tile(writing=True), False
-        if not all(self._is_aligned(selection) for selection, _ in wanted):
-            most = 1
+        if not (is_aligned := all(self._is_aligned(selection) for selection, _ in wanted)):
             await self._refuse_early(wanted)
-        elif most > 1 and look and (at_edge := any(self._reaches_overhang(s) for s, _ in wanted)):
-            most = most if (await look()).shape == metadata.shape else 1
+        most = self._source.objects_per_tile(writing=True) if is_aligned else 1
+        async with self._check.writing() if self._check else contextlib.nullcontext():
+            return await self._write(wanted, most, advance, keep_going)
+
+    async def _write(
+        self, wanted: Wanted, most: int, advance: Advance, keep_going: bool
+    ) -> list[Position]:
+        metadata = self._metadata
         count, parts = (tiling := Tiling(metadata, most)).parts(wanted)
         spared, failures, rewritten = set[Position](), list[ShardwiseError](), list[Position]()
 
         async def write_object(part: Part) -> None:
-            write = _Write(part, self._covers(part), count, look)
+            write = _Write(part, self._covers(part), count)
             if not write.covers:
                 rewritten.append(part.tile)
             await self._combiner.submit((self._place, part.tile), self._kind, write, self._commit)
 
         async def write_tile(part: Part) -> None:
             async with self._budget.lease(Use.WRITE, 3 * tiling.objects * metadata.object_bytes):
-                spared.update(await runtime.current().work(self._put_tile, tiling, part, at_edge))
+                spared.update(await runtime.current().work(self._put_tile, tiling, part))
 
         async def write_part(part: Part) -> None:
             try:
@@ -119,14 +128,6 @@ class Writer:
             )
         )
 
-    def _reaches_overhang(self, selection: Selection) -> bool:
-        return any(
-            length % side and isinstance(pick, range) and length - 1 in pick
-            for pick, side, length in zip(
-                selection.picks, self._metadata.object_shape, self._metadata.shape
-            )
-        )
-
     def _covers(self, part: Part) -> bool:
         needed = self._metadata.cells_in_bounds(part.tile)
         if len(part.cells) < needed:
@@ -134,7 +135,7 @@ class Writer:
         return int(np.count_nonzero(np.bincount(part.cells[part.covers >= IN_BOUNDS]))) == needed
 
     async def _commit(self, writes: list[_Write]) -> None:
-        part, _, among, look = writes[0]
+        part, _, among = writes[0]
         position = part.tile
         if len(writes) > 1:
             part = Part(position, [block for write in writes for block in write.part.blocks])
@@ -142,12 +143,12 @@ class Writer:
             if not any(write.covers for write in writes):
                 channel = self._source.objects.store.channel
                 await channel.until_no_conflict(functools.partial(self.objects.update, part))
-            elif self._edges and look and self._metadata.overhangs(position):
-                await self._edges.replace(part, among, look)
+            elif self._edges and self._metadata.overhangs(position):
+                await self._edges.replace(part, among)
             else:
                 await self.objects.replace(position, self.objects.batches(part), among)
 
-    def _put_tile(self, tiling: Tiling, part: Part, spare_edges: bool) -> list[Position]:
+    def _put_tile(self, tiling: Tiling, part: Part) -> list[Position]:
         """Stores a tile of small objects in one go. The part covers each one that it touches.
 
         Returns the edge objects that were left for `EdgeWriter`.
@@ -159,7 +160,11 @@ class Writer:
         touched = np.flatnonzero(np.bincount(part.cells // each_has))
         cells = touched.searchsorted(cells // each_has) * each_has + cells % each_has
         chunks = [Encoded(cells, buffers, lengths)]
-        bodies = assemble(metadata.sharding, chunks, len(touched), self.objects.keep_objects)
-        return self._source.put_small(
-            zip(tiling.positions(part.tile, touched), bodies), spare_edges
+        bodies = assemble(metadata.sharding, chunks, len(touched), False)
+        if self._check:
+            self._check.at_once()
+        positions = tiling.positions(part.tile, touched)
+        spare_edges = bool(self._edges) and any(
+            map(int.__mod__, metadata.shape, metadata.object_shape)
         )
+        return self._source.put_small(zip(positions, bodies), spare_edges)

@@ -1,22 +1,24 @@
 """The open arrays of a data set, kept for their shard indexes and checked against the store."""
 
-import asyncio
+import functools
 import re
 import time
 from dataclasses import dataclass
 
+from shardwise.concurrency.sharing import SharedFetches
 from shardwise.engine.options import Options
 from shardwise.engine.stored_array import StoredArray
 from shardwise.format.documents import Document, own_file
 from shardwise.format.metadata import ArrayMetadata
+from shardwise.nodes.checks import ArrayCheck, GoneError
 from shardwise.nodes.files import naming
 from shardwise.nodes.finding import Found, find
+from shardwise.nodes.recovery import describe, task_left
 from shardwise.service.protocol.exchange import HTTPError
 from shardwise.traffic.folder import StoreFolder
 
 MOST_NODES = 128
 MOST_LOOKS = 12  # folders that are tried, to find the array that a key belongs to
-TRUSTED_FOR = 2.0  # seconds
 
 _CHUNK_KEY_PART = re.compile(r"(?:c|[0-9]+)(?:\.[0-9]+)*")
 
@@ -33,9 +35,8 @@ class OpenNodes:
     def __init__(self, store: StoreFolder, options: Options) -> None:
         self._store, self._options = store, options
         self._max_age = 0 if store.features.blocking else options.max_age
-        self._trusted_for = max(TRUSTED_FOR, self._max_age)
         self._known: dict[str, _Known] = {}
-        self._asking: dict[str, asyncio.Task[object]] = {}
+        self._loads = SharedFetches[tuple[Found | None, StoredArray | None]]()
 
     def folder(self, path: str) -> StoreFolder:
         store = self._store.below(path)
@@ -59,11 +60,15 @@ class OpenNodes:
         if found.document["node_type"] == "array":
             array = known.array if known and _same(known.found.document, found.document) else None
             with naming(store.locate(own_file(found.document))):
-                array = array or StoredArray(store, ArrayMetadata(found.document), self._options)
+                array = array or self._open(store, found.document)
         table[path] = _Known(found, array, asked_at)
         if len(table) > MOST_NODES:
             del table[next(iter(table))]
         return found, array
+
+    def _open(self, store: StoreFolder, document: Document) -> StoredArray:
+        check = ArrayCheck(store, document)
+        return StoredArray(store, ArrayMetadata(document), self._options, check=check)
 
     def differs(self, path: str, document: Document) -> bool:
         """Whether an array is open at that path with other metadata than this."""
@@ -74,30 +79,17 @@ class OpenNodes:
         """Forget every node, and those that are being loaded."""
         self._known = {}
 
-    async def _recent(self, path: str) -> StoredArray | None:
-        """Requests share one look at the metadata, which is renewed before they have to wait."""
-        known = self._known.get(path)
-        if self._store.features.blocking and (known is None or known.array is not None):
-            return (await self._load(path))[1]
-        age = time.monotonic() - known.asked_at if known else self._trusted_for
-        if age > self._trusted_for / 2 and path not in self._asking:
-            self._asking[path] = asyncio.create_task(self._load(path))
-            self._asking[path].add_done_callback(lambda task: self._asked(path, task))
-        if age >= self._trusted_for:
-            await asyncio.shield(self._asking[path])
-            known = self._known.get(path)
-        return known.array if known else None
-
-    def _asked(self, path: str, task: "asyncio.Task[object]") -> None:
-        del self._asking[path]
-        if not task.cancelled() and task.exception():
-            self._known.pop(path, None)
+    async def _remembered(self, path: str) -> StoredArray | None:
+        """An array is kept for however long, since each read checks that it is still the same."""
+        if (known := self._known.get(path)) and known.array:
+            return known.array
+        return (await self._loads.get(path, functools.partial(self.load, path)))[1]
 
     def owner_at_hand(self, key: str) -> tuple[StoredArray, str] | None:
-        """As `owner`, for a usual key of an array that is not yet due for another look."""
+        """As `owner`, for a usual key of an array that is open."""
         path, c, rest = f"/{key}".rpartition("/c/")
         known = self._known.get(path[1:]) if c else None
-        if known and known.array and time.monotonic() - known.asked_at < self._max_age / 2:
+        if known and known.array and self._max_age:
             return known.array, f"c/{rest}"
         return None
 
@@ -113,9 +105,11 @@ class OpenNodes:
         for looks, (path, rest) in enumerate(splits if afresh else known or splits):
             if looks == MOST_LOOKS:
                 raise HTTPError(400, f"no array is in the first {looks} folders that could hold it")
-            array = (await self._load(path))[1] if afresh else await self._recent(path)
+            array = (await self._load(path))[1] if afresh else await self._remembered(path)
             if array is not None:
                 return array, rest
+        if afresh and splits and describe(await task_left(self.folder(splits[0][0]))):
+            raise GoneError  # a 404 would read as the fill value
         return None
 
 

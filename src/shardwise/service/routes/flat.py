@@ -11,6 +11,7 @@ from shardwise.format import consolidated, documents
 from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
 from shardwise.format.metadata import ArrayMetadata
+from shardwise.nodes.checks import GoneError, OutdatedError
 from shardwise.nodes.files import naming, read_file
 from shardwise.plan.tiling import Position
 from shardwise.service.datasets.folders import nodes_below
@@ -76,32 +77,44 @@ async def _as_stored(exchange: Exchange, mount: Mount, key: str) -> Response:
 
 async def _chunk(gatherer: Gatherer, exchange: Exchange, mount: Mount, key: str) -> Response:
     # What remembered metadata cannot explain may be an array that has grown or been replaced.
+    was_there = False
     for afresh in (False, True):
         if (owner := await mount.nodes.owner(key, afresh)) is None:
             continue
-        array, rest = owner
-        if not array.metadata.shards:
-            break
-        chunk = array.metadata.position(rest)
-        if chunk is None or any(
-            c * n >= end for c, n, end in zip(chunk, array.metadata.chunks, array.metadata.shape)
-        ):
+        try:
+            if response := await _chunk_of(gatherer, exchange, mount, key, *owner):
+                return response
             if afresh:
                 raise NotFoundError
-            continue
-        async with mount.memory.hold(exchange, array.metadata.codec.nbytes) as lower:
-            try:
-                if (data := await gatherer.read(array, chunk)) is not None:
-                    _check_length(array, chunk, len(data))
-            except CorruptDataError:
-                if afresh:
-                    raise
-                continue
-            if data is None:
-                raise NotFoundError
-            lower(len(data))
-            return await send_bytes(exchange, data, BINARY)
+        except (CorruptDataError, OutdatedError, GoneError):
+            if afresh or exchange.begun is not None:
+                raise
+            was_there = True
+    if was_there:
+        raise GoneError
     return await _as_stored(exchange, mount, key)
+
+
+async def _chunk_of(
+    gatherer: Gatherer, exchange: Exchange, mount: Mount, key: str, array: StoredArray, rest: str
+) -> Response | None:
+    """None if the array has no such chunk."""
+    metadata = array.metadata
+    if not metadata.shards:
+        if check := array.check:  # before, since the object is passed on as it comes
+            await check.within(array.options.max_age)
+        return await _as_stored(exchange, mount, key)
+    chunk = metadata.position(rest)
+    if chunk is None or any(
+        c * n >= end for c, n, end in zip(chunk, metadata.chunks, metadata.shape)
+    ):
+        return None
+    async with mount.memory.hold(exchange, metadata.codec.nbytes) as lower:
+        if (data := await gatherer.read(array, chunk)) is None:
+            raise NotFoundError
+        _check_length(array, chunk, len(data))
+        lower(len(data))
+        return await send_bytes(exchange, data, BINARY)
 
 
 def _check_length(array: StoredArray, chunk: Position, length: int) -> None:

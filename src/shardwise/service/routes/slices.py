@@ -12,6 +12,7 @@ from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import InvalidArgumentError, NotFoundError
 from shardwise.format import dtypes, limits
 from shardwise.format.metadata import ArrayMetadata
+from shardwise.nodes.checks import GoneError, OutdatedError
 from shardwise.plan.selection import Selection, select
 from shardwise.plan.text import parse_selection
 from shardwise.plan.values import allocate
@@ -32,7 +33,17 @@ async def answer(largest: int, exchange: Exchange, mount: Mount, path: str) -> R
     if (name := query.get("format", "npy").strip().lower()) not in formats.MEDIA_TYPES:
         raise HTTPError(400, f"format must be one of {', '.join(formats.MEDIA_TYPES)}")
     contrast = _contrast(query.get("range"), name)
-    array, chosen = await choose(largest, mount, path, query.get("select", ""))
+    try:
+        return await _send(largest, exchange, mount, path, name, contrast)
+    except (OutdatedError, GoneError):
+        mount.nodes.distrust()
+        return await _send(largest, exchange, mount, path, name, contrast)
+
+
+async def _send(
+    largest: int, exchange: Exchange, mount: Mount, path: str, name: str, contrast: formats.Contrast
+) -> Response:
+    array, chosen = await choose(largest, mount, path, exchange.request.query.get("select", ""))
     memory = formats.check(name, chosen.shape, dtype := array.metadata.dtype)
     async with mount.memory.hold(exchange, memory) as lower:
         values = await read(mount, array, chosen)

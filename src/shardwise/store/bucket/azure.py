@@ -48,6 +48,7 @@ class AzureStore(BucketStore):
     _address_option = "endpoint"
     _version_field = "e_tag"
     _largest_put = 5000 << 20
+    _copies_later = True
     _suffix_ranges = False
 
     def _respell(self, options: Mapping[str, Any]) -> dict[str, Any]:

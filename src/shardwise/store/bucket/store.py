@@ -19,6 +19,7 @@ _STREAM_PIECE = 256 << 10
 _SMALL_BODY = 2 * MIN_PART  # up to here, one PUT beats the three round trips of a multipart upload
 _JOINED = 512 << 10  # up to here, joining a body's buffers costs less than sending each
 _SLOWEST_UPLOAD = 32 << 10  # bytes a second
+_SLOWEST_COPY = 4 << 20
 # Equal bytes have equal ETags, so one may come back; but then Last-Modified, in seconds, moves on.
 _STUCK_AFTER = 3.0
 
@@ -31,6 +32,8 @@ class BucketStore(BucketClients):
     _version_field: ClassVar[Literal["e_tag", "version"]]
     _largest_put: ClassVar[int]
     _suffix_ranges: ClassVar[bool] = True
+    _copies_later: ClassVar[bool] = False
+    """It may answer a copy first, and show an empty object until that is done."""
     _attributes: ClassVar[dict[str, str] | None] = None
 
     def _may_lack_conditions(self) -> bool:
@@ -44,6 +47,7 @@ class BucketStore(BucketClients):
             largest_conditional_write=self._largest_put,
             suffix_ranges=self._suffix_ranges,
             check_conditions=self.check_conditions,
+            copy=self.copy,
         )
 
     async def read(
@@ -235,6 +239,29 @@ class BucketStore(BucketClients):
                 raise _VersionRefusedError(*changed(self.locate(key)).args) from None
             raise await self._error(error, client, key, pinned=bool(version)) from None
         return result[self._version_field]
+
+    async def copy(self, key: str, new_key: str, size: int) -> bool:
+        """The bucket's own copy, which takes no more than one PUT does."""
+        if size > self._largest_put:
+            return False
+        client = await self._client("write")
+        try:
+            async with asyncio.timeout(120 + size / _SLOWEST_COPY):
+                await extension.obstore.copy_async(client, key, new_key, overwrite=True)
+                # A look-alike of S3 may take the request for a PUT of nothing.
+                while (await self._head(new_key, None)).size != size:
+                    if not self._copies_later:
+                        return False
+                    await asyncio.sleep(0.5)
+        except TimeoutError:
+            raise StoreError(f"{self.locate(new_key)}: the copy timed out") from None
+        except StoreError:
+            raise
+        except Exception as error:
+            if Failure.of(error).not_implemented:
+                return False
+            raise await self._error(error, client, key) from None
+        return True
 
     async def delete(self, key: str) -> None:
         client = await self._client("write")

@@ -109,7 +109,13 @@ class LocalStore(ThreadedStore, Disk):
     def draft(self, key: str) -> Draft:
         return StagedFile(self._root + key, self.fsync)
 
-    def remove(self, key: str, version: str | None = None) -> None:
+    def version(self, key: str) -> str | None:
+        try:
+            return version_of(os.stat(self._root + key))
+        except OSError:
+            return None
+
+    def remove(self, key: str, version: str | None = None, at_once: bool = False) -> None:
         path = self._root + key
         try:
             if version or os.path.lexists(path):
@@ -117,7 +123,8 @@ class LocalStore(ThreadedStore, Disk):
                     found = status_at(path, version)
                     # A folder is no object, and macOS calls unlinking one a denial.
                     if found and (not stat.S_ISDIR(found.st_mode) or os.path.islink(path)):
-                        outlast_stamp(path)
+                        if not at_once:
+                            outlast_stamp(path)
                         os.unlink(path)
             else:
                 paths.check_links(path)
@@ -127,17 +134,20 @@ class LocalStore(ThreadedStore, Disk):
 
     def move(self, key: str, new_key: str) -> None:
         try:
-            os.rename(self._root + key, self._root + new_key)
+            os.rename(self._root + key, path := self._root + new_key)
+            if self.fsync:
+                with opened(os.path.dirname(path)) as folder:
+                    os.fsync(folder)
         except OSError as error:
             raise translate(self._root + new_key, error) from error
 
-    def clear(self, prefix: str, keep: str | None, markers: Collection[str]) -> None:
+    def clear(self, prefix: str, keep: Collection[str], markers: Collection[str]) -> None:
         def skip_if_gone(_function: object, _path: str, failure: tuple[Any, Any, Any]) -> None:
             if not isinstance(failure[1], FileNotFoundError):
                 raise failure[1]
 
         try:
-            entries = [entry for entry in os.scandir(self._root + prefix) if entry.name != keep]
+            entries = [it for it in os.scandir(self._root + prefix) if it.name not in keep]
             for entry in sorted(entries, key=lambda entry: entry.name in markers):
                 # Another process may delete a file first, and the rest must still be removed.
                 with contextlib.suppress(FileNotFoundError):

@@ -50,6 +50,7 @@ class ZarrAdapter(DeclaringStore):
         return Features(
             identity,
             deletes=self._store.supports_deletes,
+            transactional=type(self._store).__module__.partition(".")[0] == "icechunk",
             adapted=True,
             process_local=True,
             check_conditions=self._refuse_conditions,

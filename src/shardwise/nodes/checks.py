@@ -1,0 +1,100 @@
+"""Telling whether a stored node is still the one that was opened."""
+
+import contextlib
+from typing import Any
+
+from shardwise.errors import AccessDeniedError, MetadataError, NotFoundError, NotListableError
+from shardwise.format import consolidated, documents
+from shardwise.format.documents import Document
+from shardwise.format.layout import Shape
+from shardwise.format.metadata import ArrayMetadata
+from shardwise.nodes.files import naming
+from shardwise.source.check import Check
+from shardwise.traffic.folder import StoreFolder
+
+_WAY_OUT = "refresh() it, or open it again"
+
+
+class OutdatedError(MetadataError):
+    """A node was replaced or shrunk after it was opened."""
+
+
+class GoneError(NotFoundError):
+    """An open node is no longer there."""
+
+
+def check_same_node(store: StoreFolder, known: Document, stored: Document | None) -> Document:
+    """`stored` is the node's own file, just read. Raises if the `known` node has been replaced."""
+    name = store.locate(documents.own_file(known))
+    if stored is None:
+        raise GoneError(f"{name}: no longer exists, or is being replaced; {_WAY_OUT}")
+    with naming(name):
+        same = stored.get("node_type", known["node_type"]) == known["node_type"]
+        now = {"node_type": known["node_type"]} | stored
+        if same and known["node_type"] == "array" and _fixed_part(now) != _fixed_part(known):
+            documents.check_node(now)
+            same = ArrayMetadata(now).layout == ArrayMetadata(known).layout
+        if not same:
+            raise OutdatedError(f"was replaced after it was opened; {_WAY_OUT}")
+    return stored
+
+
+def _fixed_part(document: Document) -> str:
+    return repr({k: v for k, v in sorted(document.items()) if k not in ("shape", "attributes")})
+
+
+def shape_in(store: StoreFolder, known: Document, stored: Document | None) -> Shape:
+    """The stored shape. Raises if the array has gone, or another is in its place."""
+    stored = check_same_node(store, known, stored)
+    with naming(store.locate(documents.own_file(known))):
+        return documents.lengths(stored.get("shape"), "shape", 0, len(known["shape"]))
+
+
+class ArrayCheck(Check):
+    """Passes while the array has only grown, or changed its attributes.
+
+    `listed_in` is the group from whose consolidated metadata it was opened. Some data sets are
+    published with that file alone, which is then checked in place of the array's own.
+    """
+
+    def __init__(
+        self, store: StoreFolder, document: Document, listed_in: StoreFolder | None = None
+    ) -> None:
+        super().__init__(store, documents.own_file(document))
+        self._document, self._listed_in, self._checks_the_copy = document, listed_in, False
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ArrayCheck, (self.store, self._document, self._listed_in)
+
+    def judge(self, data: bytes | None) -> None:
+        with naming(self.store.backend.locate(self._key)):
+            stored = None if data is None else documents.parse(data)
+            if stored and self._listed_in and self._checks_the_copy:
+                is_v3 = self._document["zarr_format"] == 3
+                nodes = (consolidated.from_group if is_v3 else consolidated.from_zmetadata)(stored)
+                stored = (nodes or {}).get(self.store.prefix.removeprefix(self._listed_in.folder))
+        shape = shape_in(self.store, self._document, stored)
+        if any(now < known for now, known in zip(shape, self._document["shape"])):
+            raise OutdatedError(
+                f"{self.store.url}: has shrunk to {shape} after it was opened; {_WAY_OUT}"
+            )
+
+    async def _fetch(self) -> tuple[bytes, str | None] | None:
+        if not (group := self._listed_in) or self._data or self._checks_the_copy:
+            return await super()._fetch()
+        with contextlib.suppress(AccessDeniedError):  # some hosts say 403 for what is absent
+            if found := await super()._fetch():
+                return found
+        if not await self._may_hold_objects():  # another tool deleted it, and left the copy
+            return None
+        self._key = group.folder + consolidated.FILES[self._document["zarr_format"]]
+        self._checks_the_copy = True
+        return await super()._fetch()
+
+    async def _may_hold_objects(self) -> bool:
+        if self._blocking:
+            return any(self._blocking.scan(self.store.prefix, recursive=True))
+        with contextlib.suppress(NotListableError, AccessDeniedError):
+            async with contextlib.aclosing(self.store.list()) as entries:  # type: ignore[type-var]
+                return await anext(entries, None) is not None
+        return True

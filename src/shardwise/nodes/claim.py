@@ -1,0 +1,279 @@
+"""The claim: a writer's turn to create, replace, delete, grow or shrink a node.
+
+It is held by way of a *marker*, a file in the node's folder. The marker says what is under way (its
+*task*) and which *run* does it. The holder renews it, so one that stays as it is has been left.
+Runs on the runtime's loop.
+"""
+
+import asyncio
+import contextlib
+import functools
+import hashlib
+import math
+import os
+import secrets
+from collections.abc import AsyncIterator
+from pathlib import Path
+from typing import Any
+
+from shardwise.concurrency import runtime
+from shardwise.concurrency.waiting import cancel_all, outlast
+from shardwise.errors import ConflictError, MetadataError, StoreError, TransientError
+from shardwise.format import documents
+from shardwise.format.documents import Document
+from shardwise.nodes.files import File, read_bytes, swap_if_possible
+from shardwise.source.changes import now
+from shardwise.source.check import Check
+from shardwise.traffic.folder import StoreFolder
+from shardwise.traffic.retry import Failures
+
+MARKER = ".shardwise-unfinished.json"
+LEASE = 5.0  # seconds for which a marker must stay as it is before another writer takes over
+MOST_REFUSALS = 20
+RENEWALS = 4  # in each lease; GCS takes one write a second to an object
+TURNS = {"appending", "resizing"}
+"""The tasks that others wait for, however long they take."""
+_HOLDER = ("run", "renewal", "process")
+
+_running = set[str]()
+
+
+class ClaimLostError(StoreError):
+    """Another writer has taken over. It is no `ConflictError`, as those are retried."""
+
+
+class BusyError(ConflictError):
+    """Another writer is creating, replacing or deleting the node."""
+
+
+def _parse(data: bytes | None) -> Document:
+    try:
+        return {} if data is None else documents.parse(data)
+    except MetadataError:  # torn by a power cut; like a conversion, it takes an overwrite to clear
+        return {"source": None}
+
+
+def _task_in(marker: Document) -> Document:
+    return {name: value for name, value in marker.items() if name not in _HOLDER}
+
+
+async def read_task(store: StoreFolder) -> Document:
+    """What is under way in a folder, or was left unfinished there. Empty if nothing is."""
+    return _task_in(_parse((await read_bytes(store, MARKER)).data))
+
+
+class ClaimCheck(Check):
+    """Passes while a run holds the claim. Other processes can use it too."""
+
+    guards_reads, slack = False, 0.0
+
+    def __init__(self, store: StoreFolder, run: str) -> None:
+        super().__init__(store, MARKER)
+        self._run = run
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return ClaimCheck, (self.store, self._run)
+
+    def judge(self, data: bytes | None) -> None:
+        if _parse(data).get("run") != self._run:
+            raise ClaimLostError(f"{self.store.url}: another writer has taken over, so this stops")
+
+    @contextlib.asynccontextmanager
+    async def writing(self) -> AsyncIterator[None]:
+        yield  # nothing counts before the commit, which checks again
+
+
+class Claim:
+    """Making one does no I/O. Whoever calls `take` also calls `release`, even if it raises."""
+
+    def __init__(self, store: StoreFolder) -> None:
+        self.store, self.run, self._lock = store, secrets.token_hex(8), asyncio.Lock()
+        self.check = ClaimCheck(store, self.run)
+        self.task: Document = {}
+        self.has_inherited = False
+        """Whether its task is one that another writer left."""
+        self.renews_until = math.inf
+        """On the loop's clock. From then on it seems dead, so that no rival waits for ever."""
+        self._file, self._renewed_at, self._renewals = File(), -math.inf, 0
+        self._renewing: list[asyncio.Task[None]] = []
+        self._may_hold = False
+        self._is_real = True
+        if store.features.transactional or not store.features.deletes:
+            self.go_without()
+
+    async def take(self, task: Document, look_first: bool) -> bool:
+        """Waits for the claim. If another's task was left, it holds that one and returns True.
+
+        It must `look_first` if there may be a marker, and the store may ignore a condition.
+        """
+        clock, policy = asyncio.get_running_loop().time, self.store.channel.endpoint.retry
+        self.task = task
+        if not self._is_real:
+            return False
+        _running.add(self.run)
+        file = await read_bytes(self.store, MARKER) if look_first else File()
+        changed_at = held_since = clock()
+        pause, refusals = 0.002, 0
+        while True:
+            marker = _parse(file.data)
+            is_silent = clock() - changed_at > LEASE
+            if is_silent or self._is_free(marker):
+                left = _task_in(marker)
+                if is_silent and left.keys() & TURNS:
+                    left["may_wake"] = True
+                self.task, self._file, self._may_hold = left or task, file, True
+                self.has_inherited = bool(left)
+                try:
+                    await self._write()
+                except ConflictError:
+                    self._may_hold, refusals = False, refusals + 1
+                    if refusals > MOST_REFUSALS:  # with no rival in sight
+                        raise
+                else:
+                    self._renewing = [asyncio.create_task(self._keep_renewing())]
+                    return bool(left)
+            else:
+                await asyncio.sleep(policy.uniform(pause / 2, pause := min(2 * pause, LEASE / 10)))
+            before, file = file, await read_bytes(self.store, MARKER)
+            if file.data == before.data:
+                continue
+            changed_at, new, refusals = clock(), _parse(file.data), 0
+            if new.get("run") != marker.get("run"):
+                held_since = changed_at
+            elif changed_at - held_since > (policy.conflicts_for if new.keys() & TURNS else LEASE):
+                doing = "changing its shape" if new.keys() & TURNS else "writing or replacing it"
+                raise BusyError(f"{self.store.url}: another writer is {doing}; wait, or stop that")
+
+    def _is_free(self, marker: Document) -> bool:
+        if not marker.get("run"):
+            return True
+        if "renewal" not in marker:  # a conversion of format 2, which never renewed its marker
+            return True
+        # Not in a bucket, where the last requests of a killed writer may still be on their way.
+        return bool(self.store.features.blocking) and _has_ended(marker)
+
+    async def _write(self, holder: bool = True) -> None:
+        self._renewals, sent = self._renewals + 1, now().time
+        process = [_machine(), os.getpid()] if self.store.features.blocking else None
+        ours = dict(zip(_HOLDER, (self.run, self._renewals, process))) if holder else {}
+        data = documents.serialize(self.task | ours)
+        self._renewed_at = -math.inf
+        version = await outlast(swap_if_possible(self.store, MARKER, self._file, data))
+        self._file, self._renewed_at = File(None, version, data), sent
+
+    async def _renew(self, holder: bool = True) -> None:
+        while True:
+            # After a failed write, or without versions, only the file tells whether it is ours.
+            if self._renewed_at == -math.inf or self._file.version is None:
+                self._file = await read_bytes(self.store, MARKER)
+                self.check.judge(self._file.data)
+            with contextlib.suppress(ConflictError):
+                return await self._write(holder)
+
+    async def _keep_renewing(self) -> None:
+        with contextlib.suppress(ClaimLostError):
+            while True:
+                await asyncio.sleep(LEASE / RENEWALS)
+                async with self._lock:
+                    try:
+                        if asyncio.get_running_loop().time() < self.renews_until:
+                            await self._renew()
+                    except ClaimLostError:
+                        raise
+                    except StoreError:  # the holder's own requests will meet it too
+                        pass
+
+    async def go_on_to(self, task: Document) -> None:
+        """Stores another task. Raises if the claim has been lost."""
+        self.task = task
+        if self._is_real and _task_in(_parse(self._file.data)) != task:
+            async with self._lock:
+                await self._renew()
+
+    @property
+    def is_held(self) -> bool:
+        """As far as we know."""
+        return bool(self._renewing) or not self._is_real
+
+    def go_without(self) -> None:
+        """Carries on with no marker, where the store cannot have one."""
+        self._is_real, self.check = False, _NoCheck(self.store, self.run)
+
+    async def release(self, finished: bool) -> None:
+        """Unless it is `finished`, the task stays for the next writer. Raises no store's error."""
+        try:
+            async with self._lock:  # so that no renewal is cut off
+                await cancel_all(self._renewing)
+            with contextlib.suppress(StoreError):
+                if self._may_hold and not (finished and await self._delete()):
+                    self.task = {} if finished else self.task
+                    await self._renew(holder=False)
+        finally:
+            self._may_hold = False
+            _running.discard(self.run)
+            renewing, self._renewing = self._renewing, []
+            await cancel_all(renewing)
+
+    async def _delete(self) -> bool:
+        """A bucket deletes without a condition, so only while nobody can have taken over."""
+        channel, key, failed = self.store.channel, self.store.folder + MARKER, Failures()
+        while True:
+            if now().time - self._renewed_at > LEASE / 2:
+                with contextlib.suppress(ClaimLostError):
+                    await self._renew()
+                if self._renewed_at == -math.inf:
+                    return True
+            try:
+                if blocking := self.store.features.blocking:
+                    remove = functools.partial(blocking.remove, key, at_once=True)
+                    version = self._file.version if await self._has_swaps() else None
+                    await runtime.current().work(remove, version)
+                else:
+                    await channel.delete_once(key)
+                return True
+            except TransientError as error:
+                self._renewed_at = -math.inf
+                await asyncio.sleep(channel.pause_after(error, failed))
+            except StoreError:
+                return False
+
+    async def _has_swaps(self) -> bool:
+        with contextlib.suppress(StoreError):
+            if check := self.store.features.check_conditions:
+                await check(self.store.folder + MARKER)
+            return True
+        return False
+
+
+class _NoCheck(ClaimCheck):
+    def judge(self, data: bytes | None) -> None:
+        pass
+
+
+@functools.cache
+def _machine() -> str | None:
+    """Equal only where process numbers mean the same. None where that cannot be told."""
+    with contextlib.suppress(OSError):
+        boot = Path("/proc/sys/kernel/random/boot_id").read_text()
+        return hashlib.sha256((boot + os.readlink("/proc/self/ns/pid")).encode()).hexdigest()[:16]
+    return None
+
+
+def _has_ended(marker: Document) -> bool:
+    """Whether the holder is known to be gone, which saves waiting out its lease."""
+    match marker.get("process"):
+        case [str(machine), int(number)] if machine == _machine():
+            if number == os.getpid():
+                return str(marker["run"]) not in _running
+            return number > 0 and _is_unused(number)
+    return False
+
+
+def _is_unused(number: int) -> bool:
+    try:
+        os.kill(number, 0)
+    except ProcessLookupError:
+        return True
+    except (OSError, OverflowError):
+        pass
+    return False

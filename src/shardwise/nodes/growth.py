@@ -1,0 +1,198 @@
+"""Changing an array's shape. To grow, the values come first; to shrink, the shape does.
+
+One writer at a time has the turn. Runs on the runtime's loop.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import AsyncIterator, Awaitable, Callable
+from typing import TypeVar
+
+from shardwise.concurrency.waiting import outlast
+from shardwise.engine.stored_array import StoredArray
+from shardwise.engine.writing.edges import StoredShape
+from shardwise.engine.writing.shard_row import ShardRow
+from shardwise.errors import ConflictError, TransientError
+from shardwise.format import documents
+from shardwise.format.documents import Document
+from shardwise.format.dtypes import Array
+from shardwise.format.layout import Shape
+from shardwise.nodes import claim as claims
+from shardwise.nodes import recovery
+from shardwise.nodes.beyond import erase_beyond
+from shardwise.nodes.checks import OutdatedError, shape_in
+from shardwise.nodes.claim import Claim, ClaimLostError, read_task
+from shardwise.nodes.consolidation import check_ancestors, tell_ancestors
+from shardwise.nodes.files import File, read_file, swap_file
+from shardwise.nodes.replacing import let_readers_notice
+from shardwise.plan.selection import select
+from shardwise.plan.tiling import Position
+from shardwise.store.contract import ResentConflictError
+from shardwise.traffic.folder import StoreFolder
+
+T = TypeVar("T")
+
+MOST_TURNS = 8
+SLOWEST_APPEND = 4 << 20  # bytes a second; a slower writer counts as stuck, if a rival is waiting
+
+
+def appending(axis: int, count: int) -> Document:
+    """The task of a turn that stores up to `count` cells beyond the shape."""
+    return {"appending": [axis, count]}
+
+
+async def stored_shape(store: StoreFolder, known: Document) -> StoredShape:
+    """Raises if the array has gone, or another is in its place."""
+    # In this order, an append that has stored anything shows in one of the two.
+    is_growing = "appending" in await read_task(store)
+    file = await read_file(store, documents.own_file(known))
+    return StoredShape(shape_in(store, known, file.document), is_growing)
+
+
+async def check_can_grow(store: StoreFolder, known: Document) -> None:
+    """Raises if the shape could not be changed, in the array's file or in a copy above."""
+    if store.features.blocking:  # or the marker would make a folder that has gone
+        shape_in(store, known, (await read_file(store, documents.own_file(known))).document)
+    await store.channel.require_swap(store.folder + documents.own_file(known))
+    await check_ancestors(store, known["zarr_format"])
+
+
+class Turn:
+    """The right to store beyond an array's shape, and to change that. Get one with `take_turn`."""
+
+    def __init__(self, store: StoreFolder, known: Document, patience: float) -> None:
+        self.claim, self._store, self._known, self._patience = Claim(store), store, known, patience
+        self._name, self._file = documents.own_file(known), File()
+        self.shape: Shape = ()
+        self.has_written = self.has_swapped = self._is_checked = False
+
+    async def read_shape(self) -> None:
+        self._file, self._is_checked = await read_file(self._store, self._name), False
+        self.shape = shape_in(self._store, self._known, self._file.document)
+
+    async def _check(self) -> None:
+        """Whoever takes over after this makes our swap of the metadata, as last read, fail."""
+        file = self._file
+        await self.claim.check.afresh()
+        self._is_checked |= file is self._file
+
+    async def store(self, row: ShardRow, axis: int, stop: int) -> list[Position]:
+        """Stores values that lie beyond the shape, up to `stop` along an axis."""
+        claim, now = self.claim, asyncio.get_running_loop().time()
+        seconds = (2 * claims.LEASE + row.size / SLOWEST_APPEND) * self._patience
+        claim.renews_until = max(now, claim.renews_until if self.has_written else now) + seconds
+        self.has_written = True
+        await claim.go_on_to(
+            appending(axis, max(stop - self.shape[axis], claim.task["appending"][1]))
+        )
+        return await row.store(self._check)
+
+    async def append(
+        self, array: StoredArray, values: Array, axis: int, shape: Shape
+    ) -> list[Position]:
+        """Stores one block, which takes the array to `shape`. Returns the objects that it read."""
+        if not values.size:
+            return []
+        before, grown = self.shape, await array.with_shape(shape)
+        with contextlib.closing(grown.shard_row(axis, before[axis])) as row:
+            place = *[slice(None)] * axis, slice(before[axis], None)
+            row.add_unencoded(select(place, shape), values)
+            if not self._store.features.transactional:
+                return await self.store(row, axis, shape[axis])
+            await self.set_shape(shape, bool)
+            try:
+                return await self.store(row, axis, shape[axis])
+            except BaseException:
+                await self.set_shape(before, bool)
+                raise
+
+    async def set_shape(self, shape: Shape, then: Callable[[Shape], object]) -> None:
+        """Sets it in the array's own file, calls `then`, and sets it in the consolidated copies."""
+        before, is_in_doubt = self.shape, False
+
+        async def attempt() -> None:
+            nonlocal is_in_doubt
+            try:
+                if self._file.document is None:
+                    await self.read_shape()
+                if not self._is_checked:
+                    await self._check()
+            except ClaimLostError:
+                if is_in_doubt:
+                    raise TransientError(
+                        f"{self._store.url}: a reply was lost, and another writer has taken over "
+                        "since, so the shape may or may not have been changed"
+                    ) from None
+                raise
+            if is_in_doubt and self.shape == shape:  # nobody else has had the turn
+                return
+            if self.shape != before:
+                raise OutdatedError(
+                    f"{self._store.url}: another program changed its shape to {self.shape} "
+                    "meanwhile; refresh() it, and try again"
+                )
+            old, self._file, self.has_swapped = self._file, File(), True
+            data = documents.serialize((old.document or {}) | {"shape": [*shape]})
+            try:
+                self._file = await swap_file(self._store, self._name, old, data)
+            except ResentConflictError:
+                is_in_doubt = True
+                raise
+            self.shape = shape
+
+        async def swap_and_tell() -> None:
+            if shape != before:
+                await self._store.channel.until_no_conflict(attempt)
+            then(shape)
+            await tell_ancestors(self._store, self._known["zarr_format"])
+
+        await outlast(swap_and_tell())
+
+    async def resize(
+        self, array: StoredArray, shape: Shape, then: Callable[[Shape], object]
+    ) -> None:
+        """Erases what a larger shape would show, sets it, and erases what it no longer shows."""
+        before, claim = self.shape, self.claim
+        kept = tuple(map(min, before, shape))
+        if kept != shape:  # a killed writer or another tool may have left values there
+            await erase_beyond(await array.with_shape(shape, claim.check), kept, True)
+        if kept != before:
+            await claim.go_on_to({"resizing": [*before]})
+        await self.set_shape(shape, then)
+        if kept != before:
+            await let_readers_notice(self._store)
+            with contextlib.suppress(ClaimLostError):  # whoever took over erases the rest
+                await erase_beyond(await array.with_shape(before, claim.check), kept, False)
+
+
+@contextlib.asynccontextmanager
+async def take_turn(
+    store: StoreFolder, known: Document, task: Document, patience: float = 1
+) -> AsyncIterator[Turn]:
+    """Call `check_can_grow` first. After an error, what was stored beyond the shape is erased.
+
+    `patience` multiplies the time after which a waiting rival may take this writer to be stuck.
+    """
+    turn = Turn(store, known, patience)
+    try:
+        await recovery.take(turn.claim, task, look_first=store.channel.single_writer)
+        await turn.read_shape()
+        yield turn
+    except BaseException:
+        if turn.has_written or turn.has_swapped:
+            await recovery.give_up(turn.claim, turn.has_swapped)
+        else:
+            await outlast(turn.claim.release(finished=not turn.claim.has_inherited))
+        raise
+    await outlast(turn.claim.release(finished=True))
+
+
+async def until_not_lost(
+    store: StoreFolder, known: Document, attempt: Callable[[float], Awaitable[T]]
+) -> T:
+    """Repeats an attempt whose turn a rival took, each time with twice the patience."""
+    await check_can_grow(store, known)
+    for losses in range(MOST_TURNS):
+        with contextlib.suppress(ClaimLostError):
+            return await attempt(2**losses)
+    raise ConflictError(f"{store.url}: other writers took this one's turn {MOST_TURNS} times")

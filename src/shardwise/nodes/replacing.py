@@ -1,0 +1,217 @@
+"""The steps that take a node away, and put a staged one in its place. Runs on the runtime's loop.
+
+Each can be made again after a kill. The order is: withdraw the old metadata, clear the old objects,
+move the new ones up, and publish the new metadata.
+"""
+
+import asyncio
+import contextlib
+import errno
+import itertools
+import os
+import posixpath
+import re
+from collections.abc import Collection
+
+from shardwise.concurrency import runtime
+from shardwise.concurrency.tasks import each, gather
+from shardwise.engine.inventory import is_scratch
+from shardwise.engine.stored_array import StoredArray
+from shardwise.errors import MetadataError, StoreError, TransientError
+from shardwise.format.documents import METADATA_NAMES, NODE_NAMES
+from shardwise.format.metadata import ArrayMetadata
+from shardwise.nodes.claim import MARKER, Claim
+from shardwise.nodes.consolidation import tell_ancestors, withdraw_from_ancestors
+from shardwise.nodes.files import read_bytes
+from shardwise.nodes.finding import find
+from shardwise.source.changes import note_change
+from shardwise.source.check import GRACE
+from shardwise.store.contract import Entry
+from shardwise.traffic.copying import copy_object
+from shardwise.traffic.folder import StoreFolder
+
+CHUNK_KEYS = {3: re.compile(r"c(/[0-9]+)*"), 2: re.compile(r"[0-9]+([./][0-9]+)*")}
+# Of a folder: on overlayfs and FUSE, or because a late write has made one in its place.
+_NO_RENAMING = (errno.EXDEV, errno.ENOTSUP, errno.ENOSYS, errno.ENOTEMPTY)
+STREAMED_AT_ONCE = 8  # objects, where the store cannot copy them itself
+
+
+async def is_published(store: StoreFolder) -> bool:
+    """Whether a folder has the file that makes it a node, sound or not."""
+    files = await gather(lambda name: read_bytes(store, name), NODE_NAMES)
+    return any(file.data is not None for file in files)
+
+
+async def let_readers_notice(store: StoreFolder) -> None:
+    """Between a change of the metadata, and one of the objects that it described."""
+    note_change(store)
+    if not store.features.blocking:
+        await asyncio.sleep(GRACE)
+
+
+async def tell_of_replacement(store: StoreFolder) -> None:
+    note_change(store)
+    for zarr_format in 3, 2:
+        await tell_ancestors(store, zarr_format, replaced=True)
+
+
+async def withdraw(claim: Claim) -> None:
+    """Makes a node cease to be one. Up to the last delete, it is still whole."""
+    store = claim.store
+    if store.features.disk:
+        names = [name for name in NODE_NAMES if os.path.lexists(store.locate(name))]
+    else:  # all is listed, as a listing that fails must do so while there is still an array
+        names = [key async for key, _ in store.list() if key in NODE_NAMES]
+    await withdraw_from_ancestors(store)
+    await claim.check.afresh()
+    for name in sorted(names):  # zarr.json hides the others, so it goes last
+        await store.delete(name)
+
+
+async def clear(claim: Claim, staged: str | None = None) -> None:
+    """Removes what a withdrawn node has left. In a bucket, what will be written over stays."""
+    store = claim.store
+    await claim.check.afresh()
+    if disk := store.features.disk:
+        note_change(store)
+        keep = MARKER, staged or MARKER
+        return await runtime.current().work(disk.clear, store.prefix, keep, METADATA_NAMES)
+
+    async def delete(key: str) -> None:
+        await claim.check.before_store()
+        try:
+            await store.delete(key)
+        except TransientError:
+            raise
+        except StoreError:
+            if not (staged and await _hide(store.child(staged), key)):
+                raise
+
+    keys = {key async for key, _ in store.list()} - {MARKER}
+    new = {key.partition("/")[2] for key in keys if key.partition("/")[0] == staged}
+    old = sorted((key for key in keys if key.partition("/")[0] != staged), key=_rank)
+    for _, metadata in itertools.groupby((key for key in old[::-1] if _rank(key)), _rank):
+        await each(delete, [*metadata])
+    await let_readers_notice(store)
+    await each(delete, [key for key in old if not _rank(key) and key not in new])
+
+
+def _rank(key: str) -> tuple[int, ...]:
+    """The order of publishing: objects, then metadata from the deepest up, own files last."""
+    name = posixpath.basename(key)
+    return (-key.count("/"), name in NODE_NAMES) if name in METADATA_NAMES else ()
+
+
+async def _hide(staged: StoreFolder, key: str) -> bool:
+    """For an old key that cannot be deleted: whether the new node can do without that.
+
+    If it would be one of the new chunks, an empty one is staged to take its place.
+    """
+    if (name := posixpath.basename(key)) in METADATA_NAMES:
+        if name == ".zattrs" and (await read_bytes(staged, key)).data is None:
+            await staged.write(key, b"{}")
+        return name == ".zattrs"
+    parts = key.split("/")
+    for depth in range(len(parts)):
+        folder, found = staged.below("/".join(parts[:depth])), None
+        with contextlib.suppress(MetadataError):
+            found = await find(folder, consolidated_too=False)
+        if found and found.document["node_type"] == "array":
+            metadata = ArrayMetadata(found.document)
+            if (position := metadata.position("/".join(parts[depth:]))) is not None:
+                await StoredArray(folder, metadata).store_empty(position)
+            break
+    return True
+
+
+async def _move_up(claim: Claim, staged: str, roots: bool) -> None:
+    """Moves what is still staged: the file that makes the node if `roots`, or else all others."""
+    store, source = claim.store, claim.store.child(staged)
+    disk, streaming = store.features.disk, asyncio.Semaphore(STREAMED_AT_ONCE)
+
+    async def move(entry: Entry) -> None:
+        await claim.check.before_store()
+        old, new = (it.folder + entry.key.removesuffix("/") for it in (source, store))
+        if disk:
+            os.makedirs(os.path.dirname(store.backend.locate(new)), exist_ok=True)
+            return await runtime.current().work(disk.move, old, new)
+        if not await store.channel.copy(old, new, entry.size):
+            async with streaming:
+                await copy_object(source, store, entry.key)
+        if not roots:  # so that the bucket never holds all of it twice
+            with contextlib.suppress(StoreError):
+                await source.delete(entry.key)
+
+    async def move_all(recursive: bool) -> None:
+        listed = [it async for it in source.list(recursive=recursive) if not is_scratch(it.key)]
+        entries = [it for it in listed if (it.key in NODE_NAMES) == roots]
+        entries.sort(key=lambda entry: _rank(entry.key))
+        for _, together in itertools.groupby(entries, lambda entry: _rank(entry.key)):
+            await each(move, [*together])
+
+    try:
+        await move_all(recursive=not (disk or roots))
+    except StoreError as error:
+        if not disk or error.errno not in _NO_RENAMING:
+            raise
+        await move_all(recursive=True)
+
+
+async def replace(claim: Claim, staged: str) -> None:
+    """From a withdrawn node, and a complete one that is staged, to the new one in its place."""
+
+    async def go_on_to(step: str) -> None:
+        await claim.go_on_to(claim.task | {"step": step})
+
+    await go_on_to(step := claim.task.get("step", "clearing"))
+    if step == "clearing":
+        await clear(claim, staged)
+        await go_on_to(step := "moving")
+    if step == "moving":
+        await _move_up(claim, staged, roots=False)
+        await go_on_to("publishing")
+    await _move_up(claim, staged, roots=True)
+
+
+async def erase_chunks(claim: Claim, zarr_format: int | None) -> None:
+    """Removes what a creation stores first, from a folder that may hold other files too."""
+    store, keys = claim.store, CHUNK_KEYS.get(zarr_format or 0)
+
+    async def delete(key: str) -> None:
+        await claim.check.before_store()
+        await store.delete(key)
+
+    await claim.check.afresh()
+    names = [key async for key, _ in store.list(recursive=False)]
+    ours = [it for it in names if it == ".zattrs" or (keys and keys.fullmatch(it.rstrip("/")))]
+    await each(delete, [name for name in ours if not name.endswith("/")])
+    for name in (name for name in ours if name.endswith("/")):
+        if store.features.disk:
+            await erase_scratch(store.child(name[:-1]))
+        else:
+            await each(delete, [key async for key, _ in store.list(name)])
+    note_change(store)
+
+
+async def erase(store: StoreFolder, keep: Collection[str] = ()) -> None:
+    """Removes what is in a folder that nobody reads, but for the entries named in `keep`."""
+    if disk := store.features.disk:
+        await runtime.current().work(disk.clear, store.prefix, keep, METADATA_NAMES)
+    else:
+        keys = [key async for key, _ in store.list() if key.partition("/")[0] not in keep]
+        # A staged node counts as complete for as long as it has its metadata.
+        await each(store.delete, [key for key in keys if _rank(key)])
+        await each(store.delete, [key for key in keys if not _rank(key)])
+
+
+async def erase_scratch(store: StoreFolder) -> None:
+    if store.features.disk:  # which `clear` would leave until last
+        await each(store.delete, NODE_NAMES)
+    await erase(store)
+    remove_if_empty(store)
+
+
+def remove_if_empty(store: StoreFolder) -> None:
+    if store.features.disk:
+        with contextlib.suppress(OSError):
+            os.rmdir(store.url)
