@@ -106,7 +106,7 @@ PINNED = {
     "create_array(...)": (
         lambda: CreateArguments.__optional_keys__,
         f"""{OPTIONS} attributes chunk_bytes chunks chunks_per_shard compressors data
-        dimension_names dtype fill_value index_location overwrite shape shards""",
+        dimension_names dtype fill_value index_location overwrite shape shards zarr_format""",
     ),
     "convert(...)": (
         lambda: inspect.signature(shardwise.convert).parameters,

@@ -45,7 +45,7 @@ def shards_put(log):
 def test_each_shard_is_written_once_and_the_root_last(src, server, expected):
     to_bucket(src, server)
     puts = [request.key for request in server.take_log() if request.method == "PUT"]
-    assert set(collections.Counter(puts).values()) == {1}
+    assert set(collections.Counter(key for key in puts if MARKER not in key).values()) == {1}
     assert (puts[0], puts[-1]) == (f"out/{MARKER}", "out/zarr.json")
     assert held(server) == expected
 

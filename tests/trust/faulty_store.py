@@ -4,7 +4,7 @@ import asyncio
 import hashlib
 from collections.abc import AsyncIterable
 
-from shardwise import Store
+from shardwise import open_store
 from shardwise.errors import (
     AccessDeniedError,
     ConflictError,
@@ -14,7 +14,8 @@ from shardwise.errors import (
 )
 from shardwise.store.bucket.upload import Upload
 from shardwise.store.contract import Entry, ObjectInfo, Reply
-from tests.trust.medium import Medium
+from shardwise.store.features import DeclaringStore, Features, SameObject
+from tests.trust.medium import Medium, is_hidden, process
 
 
 class Bucket(Medium):
@@ -24,11 +25,17 @@ class Bucket(Medium):
         super().__init__(dice)
         self.swaps, self.pins = without != "swaps", without != "pins"
         self.versions_repeat = dice.random() < 0.3  # as ETags do, for equal bytes
-        self.objects = {}
+        self.copies, self.objects = dice.random() < 0.7, {}
         self.replies = self.uploads = 0
 
     def connect(self):
         return FaultyStore(self)
+
+    def below(self, url, path):
+        return open_store(url).child(path)
+
+    def leftovers(self):
+        return [*filter(is_hidden, self.objects)]
 
     def held(self):
         return {"replies": self.replies, "uploads": self.uploads}
@@ -41,24 +48,39 @@ class Bucket(Medium):
         self.objects[key] = data, version
         return version
 
+    def was_withdrawn_since(self, tick):
+        """A write on condition of absence is blind too, once all that was there has been cleared."""
+        is_late = self.times[self.tick()] - self.times[tick] > 0.2 and not self.delays_blind_changes
+        states = self.history["a/zarr.json"] + self.history["a/.zarray"] if is_late else ()
+        return any(since > tick and data is None for since, data in states)
+
     def holds(self, key, if_absent, version):
         present = self.objects.get(key, (None, None))[1]
         return not self.swaps or (present is None if if_absent else version in (None, present))
 
 
-class FaultyStore(Store):
+class FaultyStore(DeclaringStore):
     def __init__(self, bucket):
         self.url, self._bucket = "faulty://bucket", bucket
         self._latency = bucket.dice.choice([0.001, 0.01, 0.05])
 
-    async def _travel(self):
-        slowness = 30 if self._bucket.strikes("delay") else 1
-        await asyncio.sleep(self._latency * slowness * self._bucket.dice.uniform(0.1, 1))
+    def features(self):
+        return Features(
+            SameObject(self), self.url, copy=self._copy if self._bucket.copies else None
+        )
 
-    async def _request(self, key, perform, if_abandoned=None):
+    async def _travel(self, may_be_held_up=True):
+        slowness = 30 if may_be_held_up and self._bucket.strikes("delay") else 1
+        await asyncio.sleep(self._latency * slowness * self._bucket.dice.uniform(0.1, 1))
+        if may_be_held_up and (seconds := process.get().stalled_for):
+            await asyncio.sleep(seconds)
+
+    async def _request(self, key, perform, if_abandoned=None, is_blind_change=False):
         bucket = self._bucket
+        if process.get().is_killed:
+            raise AccessDeniedError(f"{key}: refused, as the process is dead")
         try:
-            await self._travel()
+            await self._travel(bucket.delays_blind_changes or not is_blind_change)
         except asyncio.CancelledError:
             if if_abandoned and bucket.dice.random() < 0.5:
                 if_abandoned()
@@ -101,7 +123,11 @@ class FaultyStore(Store):
             body = upload.taken
         data = b"".join(body)
 
+        left = bucket.tick()
+
         def perform():
+            if if_absent and not is_hidden(key) and bucket.was_withdrawn_since(left):
+                raise TransientError(f"{key}: reset")
             if not bucket.holds(key, if_absent, version):
                 bucket.seen["lost a swap"] += 1
                 raise ConflictError(f"{key}: changed by another writer")
@@ -116,7 +142,9 @@ class FaultyStore(Store):
             asyncio.get_running_loop().call_later(bucket.dice.uniform(0, 0.2), land)
 
         guarded = version and not bucket.versions_repeat
-        return await self._request(key, perform, land_late if guarded else land)
+        return await self._request(
+            key, perform, land_late if guarded else land, not (if_absent or version)
+        )
 
     async def put_async(self, key, parts, **_):
         """As obstore's: an error aborts the upload, but a cancellation leaves it open."""
@@ -125,8 +153,8 @@ class FaultyStore(Store):
         bucket.seen["multipart"] += 1
         try:
             async for part in parts:
-                data += await self._request(key, lambda part=part: bytes(part))
-            version = await self._request(key, lambda: bucket.put(key, data))
+                data += await self._request(key, lambda part=part: bytes(part), None, True)
+            version = await self._request(key, lambda: bucket.put(key, data), None, True)
         except Exception:
             bucket.uploads -= 1
             raise
@@ -138,7 +166,15 @@ class FaultyStore(Store):
             self._bucket.seen["delete"] += 1
             self._bucket.put(key, None)
 
-        await self._request(key, perform, perform)
+        await self._request(key, perform, perform, True)
+
+    async def _copy(self, key, new_key, _):
+        def perform():
+            self._bucket.seen["copy"] += 1
+            self._bucket.put(new_key, self._look_up(key)[0])
+            return True
+
+        return await self._request(key, perform, None, True)
 
     async def list(self, prefix="", *, recursive=True):
         folder = f"{prefix.strip('/')}/".lstrip("/")

@@ -16,15 +16,21 @@ import time
 from pathlib import Path
 from unittest import mock
 
-from tests.trust.medium import Medium
-from tests.trust.virtual_time import on_worker, pause
+from tests.trust.medium import Medium, is_hidden, process
+from tests.trust.virtual_time import on_worker, pause, unseen
 
 PAUSING = ("access", "lstat", "mkdir", "rmdir", "scandir", "stat")
+CHANGING = ("link", "mkdir", "rename", "replace", "rmdir", "unlink")
 TMPFILE = getattr(os, "O_TMPFILE", None)
 IN_MEMORY = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None  # quicker than a real disk
 EPOCH, STAMP_STEP = 1_000_000_000, 0.01
 
 _has_tmpfile = contextvars.ContextVar("has_tmpfile", default=True)
+
+
+def _stop_if_dead(call):
+    if call.__name__ in CHANGING and (here := process.get(None)) and here.is_killed:
+        raise OSError(errno.EIO, "refused, as the process is dead")
 
 
 class Disk(Medium):
@@ -55,6 +61,8 @@ class Disk(Medium):
 
     def _intercept(self, module, **stand_ins):
         def call(real, stand_in, *args, **options):
+            if not on_worker():
+                _stop_if_dead(real)
             return stand_in(real, *args, **options) if on_worker() else real(*args, **options)
 
         new = {n: functools.partial(call, getattr(module, n), f) for n, f in stand_ins.items()}
@@ -71,30 +79,55 @@ class Disk(Medium):
         os.utime(path, (EPOCH, EPOCH))
         self.record(key, data)
 
+    def below(self, url, path):
+        return f"{url}/{path}"
+
+    def _keys(self):
+        folders = os.walk(self._root)
+        return [
+            f"{top}/{name}"[len(str(self._root)) + 1 :]
+            for top, _, names in folders
+            for name in names
+        ]
+
+    def leftovers(self):
+        return [*filter(is_hidden, self._keys())]
+
+    def _unrecorded(self):
+        found = {key: (self._root / key).read_bytes() for key in self._keys() if not is_hidden(key)}
+        known = {key: states[-1][1] for key, states in self.history.items() if states}
+        return {key: found.get(key) for key in found | known if found.get(key) != known.get(key)}
+
     def held(self):
-        """Staged files that were left, and any change that the history has missed."""
-        paths = [Path(top, name) for top, _, names in os.walk(self._root) for name in names]
-        found = {(str(path.relative_to(self._root)), path.read_bytes()) for path in paths}
-        known = {(key, states[-1][1]) for key, states in self.history.items() if states}
-        return {"files": found ^ {(key, data) for key, data in known if data is not None}}
+        return {"changes that the history has missed": self._unrecorded()}
 
     def _give_way(self):
         self.seen["system calls"] += 1
         pause((0.05 if self.dice.random() < self._stalls else 0.001) * self.dice.random())
+        if seconds := process.get().stalled_for:
+            pause(seconds)
 
     def _changed(self, name, folder):
         path = os.path.join(os.readlink(f"/proc/self/fd/{folder}") if folder else "", name)
-        if not os.path.basename(path).startswith("."):  # else it is staged, and nobody reads it
+        try:
+            data = Path(path).read_bytes()
+        except FileNotFoundError:
             data = None
-            with contextlib.suppress(FileNotFoundError, IsADirectoryError):
-                data = Path(path).read_bytes()
-            self.record(path.removeprefix(f"{self._root}/"), data)
+        except IsADirectoryError:  # all in it has moved at once
+            with unseen():
+                tick, changes = self.tick(), self._unrecorded()
+            for key, data in changes.items():
+                self.history[key].append((tick, data))
+            return
+        if not is_hidden(key := path.removeprefix(f"{self._root}/")):
+            self.record(key, data)
 
     def _now(self, _=None):
         return EPOCH + asyncio.get_running_loop().time()
 
     def _plain(self, real, *args, **options):
         self._give_way()
+        _stop_if_dead(real)
         return real(*args, **options)
 
     def _open(self, real, path, flags, *args, **options):

@@ -11,11 +11,35 @@ from unittest import mock
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.gate import Gate
+from shardwise.nodes.files import read_file
 from shardwise.traffic.channel import Endpoint
 from shardwise.traffic.link import Link
+from tests.trust.medium import Process, process
 from tests.trust.virtual_time import VirtualPool, pause
 
 _runtime = contextvars.ContextVar("runtime")
+
+
+async def _nothing(*_, **__):
+    pass
+
+
+GUARDS = {
+    "checks": {"shardwise.nodes.checks.ArrayCheck.judge": lambda *_: None},
+    "last checks": {"shardwise.traffic.channel.Channel.guarded": lambda channel, _: channel},
+    "claims": {"shardwise.nodes.claim.Claim._is_free": lambda *_: True},
+    "takeovers": {"shardwise.nodes.claim.ClaimCheck.judge": lambda *_: None},
+    "withdrawal": {"shardwise.nodes.replacing.withdraw": _nothing},
+    "withdrawal of copies": {"shardwise.nodes.replacing.withdraw_from_ancestors": _nothing},
+    "grace": {"shardwise.nodes.replacing.GRACE": 0},
+    "recovery": {"shardwise.nodes.recovery.recover": _nothing},
+    "erasing": {
+        "shardwise.nodes.growth.erase_beyond": _nothing,
+        "shardwise.nodes.recovery.erase_beyond": _nothing,
+    },
+    "fence": {"shardwise.nodes.recovery.rewrite_unchanged": lambda *it, **_: read_file(*it)},
+}
+"""How to switch off each of the guards of whole arrays."""
 
 
 class SmallLink(Link):
@@ -51,13 +75,15 @@ class _WorkerLock:
 
 
 class Internals:
-    def __init__(self, dice):
+    def __init__(self, dice, without):
+        self._without = GUARDS.get(without, {})
         self._dice, self._gates, self._spools = dice, [], []
 
     def become_a_process(self):
         """This task, and those that it starts, get a link, budget and turns of their own."""
         _runtime.set(own := runtime.Runtime(asyncio.get_running_loop()))
         own.pool = VirtualPool(self._dice)
+        process.set(Process())
 
     def held(self):
         return {
@@ -107,6 +133,8 @@ class Internals:
             ),
             "shardwise.store.bucket.extension.obstore.put_async": put_async,
             "tempfile.TemporaryFile": spool,
+            "secrets.token_hex": lambda count: self._dice.randbytes(count).hex(),
+            "shardwise.nodes.claim._machine": pick([lambda: None, lambda: "the same for all"]),
             "shardwise.source.changes.time": lambda: 1e9 + asyncio.get_running_loop().time(),
             # Thresholds that let tiny shards take the paths of large ones.
             "shardwise.engine.writing.object_writer.AHEAD": 3,
@@ -119,6 +147,6 @@ class Internals:
             "shardwise.store.bucket.upload._WORTH_A_HOP": 64,
         }
         with contextlib.ExitStack() as stack:
-            for name, value in patches.items():
+            for name, value in (patches | self._without).items():
                 stack.enter_context(mock.patch(name, value))
             yield

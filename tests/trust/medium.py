@@ -1,17 +1,48 @@
 """What the simulated bucket and the simulated disk share."""
 
 import asyncio
+import contextvars
+import dataclasses
 import functools
 import shutil
 import tempfile
 from collections import Counter, defaultdict
 
 
+@dataclasses.dataclass
+class Process:
+    is_killed: bool = False
+    """From then on, nothing that it does reaches the medium."""
+    stalled_until: float = 0.0
+    calls: set = dataclasses.field(default_factory=set)
+
+    def kill(self):
+        self.is_killed = True
+        for call in self.calls:
+            call.cancel()
+
+    def stall(self, seconds):
+        self.stalled_until = asyncio.get_running_loop().time() + seconds
+
+    @property
+    def stalled_for(self):
+        return max(0, self.stalled_until - asyncio.get_running_loop().time())
+
+
+process = contextvars.ContextVar("process")
+
+
+def is_hidden(key):
+    """Markers, and all that is staged. No reader looks at these."""
+    return any(name.startswith(".") and not name.startswith(".z") for name in key.split("/"))
+
+
 class Medium:
     """`history` has every state of every key as `(tick, bytes or None)`. `seen` counts events.
 
-    A subclass has `put(key, data)` to set a key, `connect()` for a process's URL or store, and
-    `held()` for how much of each resource is still in use.
+    A subclass has `put(key, data)` to set a key, `connect()` for a process's URL or store,
+    `below(url, path)`, `held()` for how much of each resource is still in use, and `leftovers()`
+    for the hidden keys.
     """
 
     def __init__(self, dice):
@@ -22,6 +53,8 @@ class Medium:
         """Of each tick."""
 
     is_local = False
+    delays_blind_changes = True
+    """Whether a change without a condition can be held up on its way. No client can recall one."""
 
     def tick(self):
         loop = asyncio._get_running_loop()

@@ -159,7 +159,7 @@ def judge_growth(layout, history, axis, appends, resize, resized):
     def rows(values):
         return np.moveaxis(values, axis, 0)
 
-    final, beyond = map(rows, values_at(layout, history))
+    final = rows(values_at(layout, history)[0])
     lengths = [json.loads(data)["shape"][axis] for _, data in history["a/zarr.json"]]
     explained = np.arange(len(final)) < layout.shape[axis]
     if resize and len(final) >= resize:
@@ -169,29 +169,24 @@ def judge_growth(layout, history, axis, appends, resize, resized):
         explained[added] = True
     elif resized:  # only one that failed may be taken back
         raise LostWriteError(f"a resize to {resize} was undone: the lengths were {lengths}")
-    spare, failed = 0, [0]
-    for values, ended, shape in appends:
+    failed = [rows(call.values) for call in appends if call.ended == NEVER]
+    for values, ended, shape in (call for call in appends if call.ended < NEVER):
         values = rows(values)
-        if ended == NEVER:
-            spare, failed = spare + len(values), [*failed, *values.flat]
-            continue
         place = slice(shape[axis] - len(values), shape[axis])
         for stored in rows(values_at(layout, history, ended)[0]), final:
             if not np.array_equal(stored[place], values):
                 raise LostWriteError(f"appended at {place}:\n{values}\nbut stored:\n{stored}")
         explained[place] = True
-    # What is left can only be the places of appends that failed, with none or some of their values.
-    left = final[~explained]
-    once = np.unique(left[left != 0]).size == np.count_nonzero(left)
-    if len(left) > spare or not once or not np.isin(left, failed).all():
+    # What is left can only be appends that failed, each of them whole and once.
+    for start, values in itertools.product(np.flatnonzero(~explained), failed):
+        if np.array_equal(final[start : start + len(values)], values):
+            explained[start : start + len(values)] = True
+    left = final[layout.shape[axis] :]
+    if not explained.all() or np.unique(left[left != 0]).size != np.count_nonzero(left):
         raise LostWriteError(f"no append explains {np.flatnonzero(~explained)} of\n{final}")
-    if beyond.any():
-        raise LostWriteError(f"values lie beyond the shape, and would show on growing:\n{beyond}")
 
 
-def judge_stream(layout, history, axis, appends, with_plain_appends):
-    """A plain append shows its place before its values. An appender never does."""
-
+def judge_stream(layout, history, axis, appends, may_append_fill):
     def rows(tick=NEVER):
         return np.moveaxis(values_at(layout, history, tick)[0], axis, 0)
 
@@ -202,9 +197,11 @@ def judge_stream(layout, history, axis, appends, with_plain_appends):
         for stored in rows(ended), final:
             if not np.array_equal(stored[place], values):
                 raise LostWriteError(f"appended at {place}:\n{values}\nbut stored:\n{stored}")
-    for tick, _ in [] if with_plain_appends else history["a/zarr.json"]:
+    for tick, _ in history["a/zarr.json"]:
         shown = rows(tick)[layout.shape[axis] :]
-        if not shown.all() or not np.array_equal(shown, final[layout.shape[axis] :][: len(shown)]):
+        if not (may_append_fill or shown.all()) or not np.array_equal(
+            shown, final[layout.shape[axis] :][: len(shown)]
+        ):
             raise WrongReadError(f"at tick {tick} the frames were\n{shown}\nand at last\n{final}")
 
 

@@ -32,7 +32,7 @@ class Scenario:
     """A group with the array "a" in it."""
 
     consolidated_share, calls_each = 0.5, 2
-    on_disk_share = 0.1
+    on_disk_share, stops_processes = 0.1, False
 
     def __init__(self, medium):
         self.medium, self.dice, self.tick = medium, medium.dice, medium.tick
@@ -84,6 +84,10 @@ class Scenario:
     async def set_attribute(self, client, node=None, path="a"):
         await (node or client.array).update_attributes({client.name: (value := self.tick())})
         self.attributes.append(Attribute(path, client.name, value, self.tick()))
+
+    def is_refusal(self, error):
+        """Whether a call may end with this error, since a rival came first."""
+        return False
 
     async def look_back(self, client):
         """Once all is quiet."""
@@ -243,6 +247,9 @@ class Growth(Cells):
     def judge(self, all_succeeded):
         growth = self.axis, self.appends, self.resize_to, self.resized
         model.judge_growth(self.layout, self.medium.history, *growth)
+        beyond = model.values_at(self.layout, self.medium.history)[1]
+        if beyond.any() and not self.medium.leftovers():  # a marker has the next writer erase them
+            raise model.LostWriteError(f"values lie beyond the shape:\n{beyond}")
         super().judge(all_succeeded)
 
     def last_acts(self):

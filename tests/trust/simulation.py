@@ -17,13 +17,15 @@ from shardwise.errors import StoreError
 from tests.trust.faulty_store import Bucket
 from tests.trust.interleaved_disk import Disk
 from tests.trust.internals import Internals
+from tests.trust.lives import Lives
 from tests.trust.loops import Loops, Stream
+from tests.trust.medium import process
 from tests.trust.scenarios import MOST_CLIENTS, Cells, Growth, Nodes, Regions
 from tests.trust.virtual_time import VirtualLoop
 
 KINDS = {
     f"{scenario.__name__}-{medium.__name__}".lower(): (scenario, medium)
-    for scenario in (Cells, Growth, Regions, Nodes, Loops, Stream)
+    for scenario in (Cells, Growth, Regions, Nodes, Loops, Stream, Lives)
     for medium in (Bucket, Disk)
 }
 
@@ -40,11 +42,22 @@ class Simulation:
             delay = dice.choice([0.005, 0.03, 0.2]) * dice.random()
             for again in range(dice.choice([1, 1, 3])):
                 asyncio.get_running_loop().call_later(delay + 0.001 * again, task.cancel)
+        (here := process.get()).calls.add(task)
+        if dice.random() < self.stop_rate:
+            stop = dice.choice([here.kill, here.kill, lambda: here.stall(dice.uniform(4, 12))])
+            timer = asyncio.get_running_loop().call_later(2 ** dice.uniform(-8, 1), stop)
+            task.add_done_callback(lambda _: timer.cancel())
         await asyncio.wait([task])
-        if task.cancelled():
+        here.calls.discard(task)
+        seen["stalled"] += bool(here.stalled_until)
+        if here.is_killed:
+            seen["killed"] += task.cancelled() or bool(task.exception())
+        elif task.cancelled():
             assert doomed, "another caller's cancellation reached this one"
             seen["cancelled"] += 1
-        elif error := task.exception():
+        elif (error := task.exception()) and self.scenario.is_refusal(error):
+            seen[f"refused with {type(error).__name__}"] += 1
+        elif error:
             injected = "refused" in str(error) or "gave up after" in str(error)
             if not (isinstance(error, StoreError) and injected):
                 raise error
@@ -55,7 +68,8 @@ class Simulation:
     async def calls(self, client):
         for _ in range(self.scenario.calls_each):
             await asyncio.sleep(self.dice.choice([0, 0.01, 0.1]) * self.dice.random())
-            await self.call(self.dice.choice(self.scenario.acts()), client)
+            if not process.get().is_killed:
+                await self.call(self.dice.choice(self.scenario.acts()), client)
 
     async def settle(self):
         """What a loop fetches ahead outlives its last read, and must end by itself."""
@@ -81,6 +95,7 @@ class Simulation:
         second_thread = processes[0][0]._replace(name="A2"), processes[0][1]
         medium.fault_rate = fault_rate = dice.choice([0, 0.02, 0.05, 0.1])
         self.cancel_rate = dice.choice([0, 0.15, 0.3])
+        self.stop_rate = dice.choice([0, 0.2, 0.5]) if self.scenario.stops_processes else 0
         clients = [start(self.calls, *one) for one in [*processes, second_thread]]
         await asyncio.wait(clients)  # all of them, so that none runs on into the next seed
         await asyncio.gather(*clients)
@@ -90,9 +105,14 @@ class Simulation:
         assert not any(held.values()), f"leaked: {held}"
         medium.fault_rate = 0
         await asyncio.sleep(1)
-        for process in processes:
-            await start(self.scenario.look_back, *process)
-        all_succeeded = not medium.seen["failed"] and not medium.seen["cancelled"]
+        all_succeeded = not any(
+            medium.seen[it] for it in ("failed", "cancelled", "killed", "stalled")
+        )
+        assert not (all_succeeded and medium.leftovers()), f"left: {medium.leftovers()}"
+        if self.scenario.stops_processes:
+            processes = [await loop.create_task(self.start_process("Z"))]
+        for one in processes:
+            await start(self.scenario.look_back, *one)
         medium.seen["runs without a failure"] += all_succeeded
         self.scenario.judge(all_succeeded)
         medium.fault_rate = fault_rate
@@ -107,9 +127,9 @@ def kind_of(seed):
 
 
 def simulate(seed, without=None):
-    """Returns how often each event happened. `without` names a guard of the medium to drop."""
+    """Returns how often each event happened. `without` names a guard to switch off."""
     dice, (make_scenario, make_medium) = random.Random(seed), KINDS[kind_of(seed)]
-    internals = Internals(dice)
+    internals = Internals(dice, without)
     with (
         make_medium(dice, without) as medium,
         internals.patched(),

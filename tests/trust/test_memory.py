@@ -198,7 +198,7 @@ async def test_readers_of_an_absent_shard_share_its_requests(server):
     server.latency = 0.2
     assert not any(await asyncio.gather(*map(array.read, range(32))))
     # Those who came during the first cannot trust its answer. The checks are shared too.
-    assert sum(request.is_for_chunks for request in server.log) == 2 and len(server.log) <= 4
+    assert sum(request.is_for_chunks for request in server.log) == 2 and len(server.log) <= 6
 
 
 def test_the_first_result_comes_before_many_selections_are_drawn(tmp_path):

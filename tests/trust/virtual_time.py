@@ -1,6 +1,7 @@
 """An event loop and a worker pool on a clock that jumps, so that waiting costs nothing."""
 
 import asyncio
+import contextlib
 import contextvars
 
 import greenlet
@@ -35,9 +36,19 @@ class VirtualLoop(asyncio.BaseEventLoop):
 class _Worker(greenlet.greenlet):
     """Stands in for a thread, but gives way only in `pause`, so that a seed fixes the order."""
 
+    is_seen = True
+
 
 def on_worker():
-    return type(greenlet.getcurrent()) is _Worker
+    return type(current := greenlet.getcurrent()) is _Worker and current.is_seen
+
+
+@contextlib.contextmanager
+def unseen():
+    """On a worker: the simulation's own system calls, which do not pause."""
+    greenlet.getcurrent().is_seen = False
+    yield
+    greenlet.getcurrent().is_seen = True
 
 
 def pause(seconds):

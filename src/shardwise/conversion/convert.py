@@ -212,14 +212,14 @@ class Conversion:
             self.raise_problems(f"{self.url} is left as it was, as it cannot be replaced in full")
 
     async def _finish(self, outcome: Outcome, verify: bool) -> None:
-        plan, channel = self._plan, self._plan.target.channel
+        plan, target = self._plan, self._destination.commit.guarded_target
 
         async def copy_file(key: str) -> None:
             log.debug("%s: copied as it is", plan.source.locate(key))
-            await copy_object(plan.source, plan.target, key)
+            await copy_object(plan.source, target, key)
 
         await self._destination.commit.claim.check.afresh()
-        await each(channel.delete, outcome.suspects)  # so that resuming makes them again
+        await each(target.channel.delete, outcome.suspects)  # so that resuming makes them again
         at_once = min(16, self._budget.capacity // (2 * COPY_MEMORY))
         await each(copy_file, plan.files, lambda: at_once)
         if verify:

@@ -262,6 +262,6 @@ class Destination:
         await self._erase_unpacked()
 
     async def _erase_unpacked(self) -> None:
-        await replacing.erase(self.store, [MARKER])  # so that what a kill leaves is known as ours
+        await replacing.erase(self.commit.claim.guarded, [MARKER])  # what a kill leaves stays ours
         await self.commit.claim.release(finished=True)
         replacing.remove_if_empty(self.store)

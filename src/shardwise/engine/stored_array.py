@@ -1,6 +1,7 @@
 """An array in a store: the one internal API for its values and its chunks."""
 
 import contextlib
+import errno
 import functools
 import threading
 from collections import defaultdict
@@ -24,7 +25,7 @@ from shardwise.engine.writing.edges import ShapeReader
 from shardwise.engine.writing.shard_row import ShardRow
 from shardwise.engine.writing.shard_stream import Batches
 from shardwise.engine.writing.writer import Writer
-from shardwise.errors import CorruptDataError
+from shardwise.errors import CorruptDataError, ShardwiseError
 from shardwise.format.chunk import DamagedChunkError, Ints, Packed
 from shardwise.format.compressors import Buffer
 from shardwise.format.dtypes import Array
@@ -187,8 +188,12 @@ class StoredArray:
             version, absences = check.version, source.absences
             try:
                 source.read_blocking(*demands(), stop)
-            except CorruptDataError:  # perhaps it is another array's object
-                check.at_once()
+            except ShardwiseError as error:
+                if (
+                    isinstance(error, CorruptDataError)
+                    or getattr(error, "errno", 0) == errno.ENOENT
+                ):
+                    check.at_once()  # perhaps the cause is that the array was replaced
                 raise
             check.at_once()
             if check.version == version or source.absences == absences:

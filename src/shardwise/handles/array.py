@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+import operator
 import threading
 from collections.abc import Coroutine, Generator, Iterable, Sequence
 from typing import Any
@@ -75,6 +76,7 @@ class ArrayHandle(NodeHandle):
         super().__init__(store, document, options)
         self._listed_in, self._claim = listed_in, claim
         self._use(document)
+        self._has_only_grown = True
         self._rewrites = Rewrites()
         self._batch, self._current = self._new_state()
 
@@ -87,6 +89,7 @@ class ArrayHandle(NodeHandle):
 
     def use_shape(self, shape: Shape) -> None:
         if shape != self.metadata.shape:
+            self._has_only_grown &= all(map(operator.ge, shape, self.metadata.shape))
             self._use(self.document | {"shape": list(shape)})
 
     def _new_state(self) -> tuple[Batch, tuple[ArrayMetadata, StoredArray]]:
@@ -118,6 +121,15 @@ class ArrayHandle(NodeHandle):
             self._current = metadata, (stored := self._stored_as(metadata, stored.budget))
         return stored
 
+    def _stored_for(self, wanted: Wanted, to_read: bool = False) -> StoredArray:
+        """Raises if the cells were chosen before another task shrank or refreshed this handle."""
+        metadata = (stored := self.stored).metadata
+        for selection, values in () if self._has_only_grown else wanted:
+            is_same_type = np.can_cast(metadata.dtype, values.dtype, "safe" if to_read else "equiv")
+            if not (is_same_type and selection.fits(metadata.shape)):
+                raise OutdatedError(f"{self.store.url}: was shrunk or replaced during this call")
+        return stored
+
     @property
     def batch(self) -> Batch:
         if self._current[1].runtime is not runtime.current():
@@ -137,7 +149,9 @@ class ArrayHandle(NodeHandle):
         results = Results(selections, self.metadata.dtype, outs)
         await self.flush(results.wanted)
         with tracking(progress, "read") as advance:
-            await self.stored.read(results.wanted, advance, foreseen)
+            await self._stored_for(results.wanted, to_read=True).read(
+                results.wanted, advance, foreseen
+            )
         return results.finish()
 
     def read_blocking(
@@ -150,7 +164,7 @@ class ArrayHandle(NodeHandle):
         if self.batch:
             runtime.current().block(self.flush(results.wanted))
         with tracking(progress, "read") as advance:
-            self.stored.read_blocking(results.wanted, advance)
+            self._stored_for(results.wanted, to_read=True).read_blocking(results.wanted, advance)
         return results.finish()
 
     def read_ahead(self, indexes: Iterable[Any]) -> Generator[runtime.Job[list[Any]], None, None]:
@@ -192,7 +206,7 @@ class ArrayHandle(NodeHandle):
         with tracking(progress, "write") as advance:
             if not self._claim:
                 self.store.check_still_there()
-            self._rewrites.note(await self.stored.write(wanted, advance))
+            self._rewrites.note(await self._stored_for(wanted).write(wanted, advance))
 
     def enter_batch(self, block: BatchBlock) -> None:
         self.check_writable()
@@ -219,7 +233,7 @@ class ArrayHandle(NodeHandle):
 
         try:
             self.store.check_still_there()
-            await self.batch.store(self.stored.write)
+            await self.batch.store(lambda held, *rest: self._stored_for(held).write(held, *rest))
         except ShardwiseError:
             if before is None or objects_of(before) & objects_of(self.batch.held):
                 raise
@@ -234,6 +248,7 @@ class ArrayHandle(NodeHandle):
                 raise NotFoundError(f"{self.store.url}: {why}")
             grown = self.metadata
             if repr(found.document) != repr(self.document):  # keep its cache if nothing changed
+                self._has_only_grown = False
                 self._use(found.document)
             if grown is not before and grown.layout == self.metadata.layout:  # by an appender
                 self.use_shape(tuple(map(max, grown.shape, self.metadata.shape)))
@@ -241,14 +256,14 @@ class ArrayHandle(NodeHandle):
 
     async def resize(self, wish: ShapeLike) -> None:
         with self.checking_a_write():
-            new = resizing.resized(self.metadata.shape, wish)
+            new = resizing.resized(seen := self.metadata.shape, wish)
 
         async def attempt(patience: float) -> None:
             async with growth.take_turn(self.store, self.document, {"resizing": None}) as turn:
-                sides = zip(turn.shape, self.metadata.shape, new)
+                sides = zip(turn.shape, seen, new)
                 if any(stored > max(known, wish) for stored, known, wish in sides):
                     raise OutdatedError(
-                        f"{self.store.url}: has grown to {turn.shape} after it was opened, so "
+                        f"{self.store.url}: has grown to {turn.shape} since this handle saw it, so "
                         f"resizing it to {new} would erase what was added; refresh() it first"
                     )
                 await turn.resize(self.stored, new, self.use_shape)

@@ -7,6 +7,7 @@ Runs on the runtime's loop.
 
 import asyncio
 import contextlib
+import errno
 import functools
 import hashlib
 import math
@@ -21,7 +22,7 @@ from shardwise.concurrency.waiting import cancel_all, outlast
 from shardwise.errors import ConflictError, MetadataError, StoreError, TransientError
 from shardwise.format import documents
 from shardwise.format.documents import Document
-from shardwise.nodes.files import File, read_bytes, swap_if_possible
+from shardwise.nodes.files import File, has_swaps, read_bytes, swap_if_possible
 from shardwise.source.changes import now
 from shardwise.source.check import Check
 from shardwise.traffic.folder import StoreFolder
@@ -67,9 +68,12 @@ class ClaimCheck(Check):
 
     guards_reads, slack = False, 0.0
 
-    def __init__(self, store: StoreFolder, run: str) -> None:
+    def __init__(self, store: StoreFolder, run: str | None, is_leased: bool = True) -> None:
         super().__init__(store, MARKER)
-        self._run = run
+        self._run, self._is_leased = run, is_leased
+
+    def recent(self) -> float:
+        return LEASE / 5 if self._is_leased else 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ClaimCheck, (self.store, self._run)
@@ -97,9 +101,9 @@ class Claim:
         self._file, self._renewed_at, self._renewals = File(), -math.inf, 0
         self._renewing: list[asyncio.Task[None]] = []
         self._may_hold = False
-        self._is_real = True
-        if store.features.transactional or not store.features.deletes:
-            self.go_without()
+        self._is_real = store.features.deletes and not store.features.transactional
+        if not self._is_real:
+            self.check = _NoCheck(store, self.run)
 
     async def take(self, task: Document, look_first: bool) -> bool:
         """Waits for the claim. If another's task was left, it holds that one and returns True.
@@ -125,7 +129,10 @@ class Claim:
                 self.has_inherited = bool(left)
                 try:
                     await self._write()
-                except ConflictError:
+                except StoreError as error:
+                    # On disk, a deletion may have taken the folder away at that very moment.
+                    if not isinstance(error, ConflictError) and error.errno != errno.ENOENT:
+                        raise
                     self._may_hold, refusals = False, refusals + 1
                     if refusals > MOST_REFUSALS:  # with no rival in sight
                         raise
@@ -191,13 +198,25 @@ class Claim:
                 await self._renew()
 
     @property
+    def guarded(self) -> StoreFolder:
+        """The node's folder, in which changes are made only while the claim is held."""
+        return self.store if isinstance(self.check, _NoCheck) else self.store.guarded(self.check)
+
+    @property
     def is_held(self) -> bool:
         """As far as we know."""
         return bool(self._renewing) or not self._is_real
 
-    def go_without(self) -> None:
-        """Carries on with no marker, where the store cannot have one."""
-        self._is_real, self.check = False, _NoCheck(self.store, self.run)
+    async def go_without(self) -> bool:
+        """After `take` has failed: if only the marker could not be stored, carries on without it.
+
+        Its check then passes until another writer takes the claim.
+        """
+        if is_free := self._may_hold:
+            left = _parse(self._file.data).get("run")
+            await self.release(finished=False)
+            self._is_real, self.check = False, ClaimCheck(self.store, left, is_leased=False)
+        return is_free
 
     async def release(self, finished: bool) -> None:
         """Unless it is `finished`, the task stays for the next writer. Raises no store's error."""
@@ -226,7 +245,7 @@ class Claim:
             try:
                 if blocking := self.store.features.blocking:
                     remove = functools.partial(blocking.remove, key, at_once=True)
-                    version = self._file.version if await self._has_swaps() else None
+                    version = self._file.version if await has_swaps(self.store, key) else None
                     await runtime.current().work(remove, version)
                 else:
                     await channel.delete_once(key)
@@ -236,13 +255,6 @@ class Claim:
                 await asyncio.sleep(channel.pause_after(error, failed))
             except StoreError:
                 return False
-
-    async def _has_swaps(self) -> bool:
-        with contextlib.suppress(StoreError):
-            if check := self.store.features.check_conditions:
-                await check(self.store.folder + MARKER)
-            return True
-        return False
 
 
 class _NoCheck(ClaimCheck):

@@ -37,6 +37,10 @@ class Commit:
     def target(self) -> StoreFolder:
         return self.store.child(self.staged) if self.staged else self.store
 
+    @property
+    def guarded_target(self) -> StoreFolder:
+        return self.claim.guarded.below(self.staged or "")
+
     async def begin(self, document: Document, overwrite: bool) -> None:
         """Takes the claim for a new node, and decides on the `target`."""
         store, claim = self.store, self.claim
@@ -81,9 +85,8 @@ class Commit:
         """The metadata of nodes by path. The deepest go first, so one that opens is whole."""
 
         async def write(path: str) -> None:
-            await self.claim.check.before_store()
             for name, content in nodes[path].items():
-                await self.target.below(path).write(name, documents.serialize(content))
+                await self.guarded_target.below(path).write(name, documents.serialize(content))
 
         for depth in sorted({path.count("/") for path in nodes}, reverse=True):
             await each(write, [path for path in nodes if path.count("/") == depth])
@@ -101,11 +104,11 @@ class Commit:
         await claim.check.afresh()
         if not (staged := self.staged):
             if not self._is_written:
-                await _write_new(store, files)
+                await _write_new(claim.guarded, files)
             await replacing.tell_of_replacement(store)
         else:
             for name, content in files.items():
-                await self.target.write(name, documents.serialize(content))
+                await self.guarded_target.write(name, documents.serialize(content))
             await replacing.withdraw(claim)
             await replacing.replace(claim, staged)
             await replacing.tell_of_replacement(store)
@@ -250,8 +253,8 @@ async def remove(store: StoreFolder) -> None:
         except (ConflictError, ClaimLostError, TransientError):
             raise
         except StoreError:  # a full disk takes no marker, and deleting is what makes room
-            await claim.release(finished=False)
-            claim.go_without()
+            if not await claim.go_without():
+                raise
         await outlast(take_away())
     except BaseException:
         await recovery.give_up(claim)

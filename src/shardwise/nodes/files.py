@@ -74,12 +74,22 @@ async def swap_if_possible(store: StoreFolder, name: str, old: File, data: bytes
             # A server without conditions may answer with any error, but it does so every time.
             # Dropping the condition after one failure, or on a full disk, could replace a rival.
             is_hopeless = isinstance(error, NoConditionsError) or refusals > MOST_REFUSALS
-            if is_hopeless and not isinstance(error, ConflictError):
+            is_rival = isinstance(error, ConflictError)
+            if is_hopeless and not (is_rival and await has_swaps(store, key)):
                 return await store.channel.write(key, [data])
             if is_hopeless or error.errno is not None:
                 raise
             old = stored
         await asyncio.sleep(0.02 * (refusals - 1))
+
+
+async def has_swaps(store: StoreFolder, key: str) -> bool:
+    """Whether conditional writes beside a key may be relied on."""
+    with contextlib.suppress(NoConditionsError):
+        if check := store.features.check_conditions:
+            await check(key)
+        return True
+    return False
 
 
 async def change_file(

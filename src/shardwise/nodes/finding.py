@@ -30,6 +30,10 @@ def node_folder(store: StoreFolder) -> StoreFolder:
     return (store.parent() if names_file else None) or store
 
 
+def _is_bare_denial(found: object) -> bool:
+    return isinstance(found, AccessDeniedError) and not isinstance(found, ExplainedDenialError)
+
+
 async def find(
     store: StoreFolder, expect_group: bool = False, consolidated_too: bool = True
 ) -> Found | None:
@@ -50,11 +54,11 @@ async def find(
         else:
             await gather(read, missing)
 
-    def take(name: str, denied_is_absent: bool = not store.features.blocking) -> Document | None:
+    def take(name: str, is_strict: bool = False) -> Document | None:
         found = files.get(name)
-        # Some hosts say 403 for what is merely absent.
-        unexplained = not isinstance(found, ExplainedDenialError)
-        if isinstance(found, AccessDeniedError) and unexplained and denied_is_absent:
+        # Some hosts say 403 for what is merely absent, and web hosts may do so for dot files alone.
+        may_hide = files["zarr.json"] is not None or not (store.writable or name == ".zattrs")
+        if may_hide and not (is_strict or store.features.blocking) and _is_bare_denial(found):
             return None
         if isinstance(found, Exception):
             raise found
@@ -83,16 +87,14 @@ async def find(
         await read_all([".zarray", ".zgroup", ".zattrs"])
     for kind, name in documents.V2_NAMES.items():
         if (fields := take(name)) is not None:
-            # If the host said 404 for zarr.json, its 403 here is a real denial.
-            attributes = take(".zattrs", files["zarr.json"] is not None)
-            document = documents.from_v2(kind, fields, attributes)
+            document = documents.from_v2(kind, fields, take(".zattrs"))
             with naming(store.locate(name)):
                 if document.get("zarr_format") != 2:
                     raise MetadataError(
                         f"zarr_format must be 2, not {fields.get('zarr_format')!r:.80}"
                     )
                 return Found(documents.check_node(document), nodes)
-    take("zarr.json", denied_is_absent=False)
+    take("zarr.json", is_strict=True)
     return None
 
 

@@ -85,7 +85,7 @@ class Turn:
         await claim.go_on_to(
             appending(axis, max(stop - self.shape[axis], claim.task["appending"][1]))
         )
-        return await row.store(self._check)
+        return await row.store(claim.check, self._check)
 
     async def append(
         self, array: StoredArray, values: Array, axis: int, shape: Shape
@@ -158,8 +158,10 @@ class Turn:
             await erase_beyond(await array.with_shape(shape, claim.check), kept, True)
         if kept != before:
             await claim.go_on_to({"resizing": [*before]})
+            if self._store.features.transactional:  # it hides, and keeps, what lies beyond a shape
+                await erase_beyond(await array.with_shape(before), kept, False)
         await self.set_shape(shape, then)
-        if kept != before:
+        if kept != before and not self._store.features.transactional:
             await let_readers_notice(self._store)
             with contextlib.suppress(ClaimLostError):  # whoever took over erases the rest
                 await erase_beyond(await array.with_shape(before, claim.check), kept, False)

@@ -29,7 +29,7 @@ class Parents(NamedTuple):
 
 
 async def parents_of(store: StoreFolder) -> Parents:
-    """It asks all folders above at once. One that may not be read counts as no group."""
+    """It asks all folders above at once. Above what the user opened, a denial means no group."""
     folders, folder = list[StoreFolder](), store
     while (parent := folder.parent()) and not is_scratch(folder.prefix):
         folders.append(folder := parent)
@@ -42,7 +42,7 @@ async def parents_of(store: StoreFolder) -> Parents:
                     return str(document.get("node_type"))
                 return None if document is None else "group"
         except AccessDeniedError as error:
-            if isinstance(error, ExplainedDenialError):
+            if isinstance(error, ExplainedDenialError) or len(place[0].prefix) >= len(store.top):
                 raise
         return None
 

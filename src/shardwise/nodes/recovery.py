@@ -108,7 +108,7 @@ async def recover(claim: Claim, overwrite: bool = False, fence: bool = True) -> 
     await replacing.tell_of_replacement(store)
     if staged:
         await claim.check.afresh()
-        await discard(store.child(staged))
+        await discard(claim.guarded.child(staged))
 
 
 async def discard(staged: StoreFolder) -> None:
@@ -152,7 +152,7 @@ async def _undo_growth(claim: Claim, fence: bool) -> None:
         place = select((*[slice(None)] * axis, slice(shape[axis], None)), array.metadata.shape)
         with contextlib.closing(array.shard_row(axis, shape[axis])) as row:
             row.add_unencoded(place, np.broadcast_to(metadata.fill, place.shape))
-            await row.store(claim.check.afresh)
+            await row.store(claim.check, claim.check.afresh)
         return
     if not is_append:
         await replacing.let_readers_notice(store)

@@ -20,7 +20,7 @@ from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import MetadataError, StoreError, TransientError
 from shardwise.format.documents import METADATA_NAMES, NODE_NAMES
 from shardwise.format.metadata import ArrayMetadata
-from shardwise.nodes.claim import MARKER, Claim
+from shardwise.nodes.claim import MARKER, Claim, ClaimLostError
 from shardwise.nodes.consolidation import tell_ancestors, withdraw_from_ancestors
 from shardwise.nodes.files import read_bytes
 from shardwise.nodes.finding import find
@@ -57,12 +57,12 @@ async def tell_of_replacement(store: StoreFolder) -> None:
 
 async def withdraw(claim: Claim) -> None:
     """Makes a node cease to be one. Up to the last delete, it is still whole."""
-    store = claim.store
+    store = claim.guarded
     if store.features.disk:
         names = [name for name in NODE_NAMES if os.path.lexists(store.locate(name))]
     else:  # all is listed, as a listing that fails must do so while there is still an array
         names = [key async for key, _ in store.list() if key in NODE_NAMES]
-    await withdraw_from_ancestors(store)
+    await withdraw_from_ancestors(claim.store)
     await claim.check.afresh()
     for name in sorted(names):  # zarr.json hides the others, so it goes last
         await store.delete(name)
@@ -70,7 +70,7 @@ async def withdraw(claim: Claim) -> None:
 
 async def clear(claim: Claim, staged: str | None = None) -> None:
     """Removes what a withdrawn node has left. In a bucket, what will be written over stays."""
-    store = claim.store
+    store = claim.guarded
     await claim.check.afresh()
     if disk := store.features.disk:
         note_change(store)
@@ -78,22 +78,24 @@ async def clear(claim: Claim, staged: str | None = None) -> None:
         return await runtime.current().work(disk.clear, store.prefix, keep, METADATA_NAMES)
 
     async def delete(key: str) -> None:
-        await claim.check.before_store()
         try:
             await store.delete(key)
-        except TransientError:
+        except (ClaimLostError, TransientError):
             raise
         except StoreError:
             if not (staged and await _hide(store.child(staged), key)):
                 raise
 
-    keys = {key async for key, _ in store.list()} - {MARKER}
-    new = {key.partition("/")[2] for key in keys if key.partition("/")[0] == staged}
-    old = sorted((key for key in keys if key.partition("/")[0] != staged), key=_rank)
-    for _, metadata in itertools.groupby((key for key in old[::-1] if _rank(key)), _rank):
-        await each(delete, [*metadata])
+    def is_old(key: str) -> bool:
+        return key.partition("/")[0] not in (MARKER, staged)
+
+    metadata = [key async for key, _ in store.list() if is_old(key) and _rank(key)]
+    for _, together in itertools.groupby(sorted(metadata, key=_rank, reverse=True), _rank):
+        await each(delete, [*together])
     await let_readers_notice(store)
-    await each(delete, [key for key in old if not _rank(key) and key not in new])
+    keys = [key async for key, _ in store.list()]  # anew, as writes may have landed meanwhile
+    new = {key.partition("/")[2] for key in keys if not is_old(key)}
+    await each(delete, [key for key in keys if is_old(key) and not _rank(key) and key not in new])
 
 
 def _rank(key: str) -> tuple[int, ...]:
@@ -126,11 +128,10 @@ async def _hide(staged: StoreFolder, key: str) -> bool:
 
 async def _move_up(claim: Claim, staged: str, roots: bool) -> None:
     """Moves what is still staged: the file that makes the node if `roots`, or else all others."""
-    store, source = claim.store, claim.store.child(staged)
+    store, source = claim.guarded, claim.guarded.child(staged)
     disk, streaming = store.features.disk, asyncio.Semaphore(STREAMED_AT_ONCE)
 
     async def move(entry: Entry) -> None:
-        await claim.check.before_store()
         old, new = (it.folder + entry.key.removesuffix("/") for it in (source, store))
         if disk:
             os.makedirs(os.path.dirname(store.backend.locate(new)), exist_ok=True)
@@ -175,21 +176,16 @@ async def replace(claim: Claim, staged: str) -> None:
 
 async def erase_chunks(claim: Claim, zarr_format: int | None) -> None:
     """Removes what a creation stores first, from a folder that may hold other files too."""
-    store, keys = claim.store, CHUNK_KEYS.get(zarr_format or 0)
-
-    async def delete(key: str) -> None:
-        await claim.check.before_store()
-        await store.delete(key)
-
+    store, keys = claim.guarded, CHUNK_KEYS.get(zarr_format or 0)
     await claim.check.afresh()
     names = [key async for key, _ in store.list(recursive=False)]
     ours = [it for it in names if it == ".zattrs" or (keys and keys.fullmatch(it.rstrip("/")))]
-    await each(delete, [name for name in ours if not name.endswith("/")])
+    await each(store.delete, [name for name in ours if not name.endswith("/")])
     for name in (name for name in ours if name.endswith("/")):
         if store.features.disk:
             await erase_scratch(store.child(name[:-1]))
         else:
-            await each(delete, [key async for key, _ in store.list(name)])
+            await each(store.delete, [key async for key, _ in store.list(name)])
     note_change(store)
 
 

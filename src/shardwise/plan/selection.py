@@ -44,6 +44,18 @@ class Selection(NamedTuple):
         held = {id(pick): pick.nbytes for pick in self.picks if not isinstance(pick, range)}
         return sum(held.values())
 
+    def fits(self, shape: tuple[int, ...]) -> bool:
+        """Whether all its cells lie in an array of that shape."""
+
+        def reach(axis: int, pick: Pick) -> int:
+            if isinstance(pick, Mask):
+                return int(pick.values.shape[self.joint.index(axis) if self.joint else 0])
+            ends = [*pick[:1], *pick[-1:]] if isinstance(pick, range) else pick
+            return int(np.max(ends, initial=-1)) + 1
+
+        reaches = [reach(axis, pick) for axis, pick in enumerate(self.picks)]
+        return len(reaches) == len(shape) and all(map(operator.le, reaches, shape))
+
     def touched(self, box: tuple[int, ...]) -> int:
         """How many boxes of a grid it reaches into."""
         if 0 in self.shape:

@@ -16,7 +16,6 @@ from shardwise.traffic.folder import StoreFolder
 # Seconds that a writer lets pass between changing remote metadata and touching the objects that
 # it described. An object that was seen within this time of a check is therefore the old array's.
 GRACE = 0.2
-RECENT = 1.0  # seconds for which a check lets a long write go on storing
 LARGEST_FETCHED = 64 << 10  # bytes; of a larger file, only the version is asked for
 
 
@@ -41,6 +40,7 @@ class Check(ABC):
 
     def __init__(self, store: StoreFolder, name: str) -> None:
         self.store, self._key, self._blocking = store, store.folder + name, store.features.blocking
+        self.folder = store.folder
         self.version: str | None = None
         """Of the file that last passed."""
         self._data: bytes | None = None
@@ -57,13 +57,18 @@ class Check(ABC):
         """Seconds after sending a question within which a reply is known to be covered by it."""
         return GRACE + 0.8 * self.store.channel.endpoint.link.latency  # the quickest round trip
 
+    def recent(self) -> float:
+        """Seconds after sending a question within which a change may leave for the store."""
+        return self.slack - GRACE / 2  # the rest is for its way there
+
     def at_once(self) -> None:
         assert self._blocking
         if self.version is None or self._blocking.version(self._key) != self.version:
             runtime.inline(self._read())
 
     async def _fetch(self) -> tuple[bytes, str | None] | None:
-        return await self.store.channel.fetch_file(self._key, documents.check_size)
+        # It takes no slot, since the requests that wait for it may hold them all.
+        return await self.store.channel.fetch_file(self._key, documents.check_size, slots=0)
 
     async def _read(self) -> None:
         data, version = await self._fetch() or (None, None)
@@ -144,4 +149,11 @@ class Check(ABC):
         await self.confirm(self._write_began, now(), self.slack)
 
     async def before_store(self) -> None:
-        await self.confirm(self._write_began, now(), RECENT + self.slack)
+        """A change is about to leave. During a long write, it asks ahead for the next ones."""
+        recent = self.recent()
+        for _ in range(2):  # an answer may be stale when it comes
+            await self.confirm(self._write_began, now(), recent)
+            if self._passed and now().time - self._passed.sent.time < recent:
+                break
+        if self._users:
+            self.ask(self._write_began, now(), recent / 2)

@@ -1,14 +1,13 @@
 """Objects on disk or in memory: plain functions that any thread may run, with no event loop."""
 
 import threading
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 import numpy as np
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget, Lease, Use
 from shardwise.concurrency.pool import CORES
-from shardwise.errors import ConflictError
 from shardwise.format.chunk import Ints, Packed
 from shardwise.format.shard import DamagedShardError
 from shardwise.plan.edit import BATCH_BYTES
@@ -19,7 +18,6 @@ from shardwise.source.objects import Objects, ShardIndex
 from shardwise.source.options import SourceOptions
 from shardwise.source.source import Source
 from shardwise.store.blocking import BlockingStore, BufferHandle, Handle
-from shardwise.store.contract import Buffer, NoConditionsError
 
 SMALL_OBJECT = 32 << 10  # decoded bytes; such objects are read whole, many in one go
 CACHED_INDEX = 1 << 10  # a smaller index is not worth remembering
@@ -167,28 +165,3 @@ class LocalSource(Source):
             sharding.check(rows, sizes[owners])
         rows[:, 0] += np.where(rows[:, 0] >= 0, starts[owners], 0)
         return rows
-
-    def put_small(
-        self, bodies: Iterable[tuple[Position, Sequence[Buffer] | None]], spare_edges: bool
-    ) -> list[Position]:
-        plain, spared = [], []
-        for position, body in bodies:
-            key = self._metadata.key(position)
-            self._counts.requests += 1
-            self._counts.bytes_written += sum(map(len, body or ()))
-            if spare_edges and self._metadata.overhangs(position):
-                if body is None or not self._create(key, body):
-                    spared.append(position)
-            elif body is None:
-                self._store.remove(self._folder + key)
-            else:
-                plain.append((key, body))
-        self._store.put_many(self._folder, plain)
-        return spared
-
-    def _create(self, key: str, body: Sequence[Buffer]) -> bool:
-        try:
-            self._store.put(self._folder + key, body, if_absent=True)
-        except (ConflictError, NoConditionsError):
-            return False
-        return True

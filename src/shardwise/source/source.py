@@ -1,7 +1,7 @@
 """What the engine asks of an array's objects, wherever they are."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 
 from shardwise.concurrency.budget import Budget, Lease
 from shardwise.plan.ranges import Span
@@ -11,7 +11,6 @@ from shardwise.source.known import KnownIndexes
 from shardwise.source.objects import Objects, ShardIndex
 from shardwise.source.options import SourceOptions
 from shardwise.store.blocking import Handle
-from shardwise.store.contract import Buffer
 
 
 class Source(ABC):
@@ -53,15 +52,6 @@ class Source(ABC):
     def objects_per_tile(self, writing: bool) -> int:
         """Above 1 where small objects are so quick to reach that many are best taken as one."""
         return 1
-
-    def put_small(
-        self, bodies: Iterable[tuple[Position, Sequence[Buffer] | None]], spare_edges: bool
-    ) -> list[Position]:
-        """Store or, for None, delete the objects of a tile. Blocks.
-
-        With `spare_edges` it replaces none that overhangs the array, and returns those.
-        """
-        raise NotImplementedError("a tile is one object here")
 
     def distrust(self) -> None:  # noqa: B027
         """Whatever `max_age` says, check what is known so far before it is used."""

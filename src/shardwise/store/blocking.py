@@ -1,12 +1,25 @@
 """The synchronous interface of disk and memory, which lets a thread skip the event loop."""
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Self
+from typing import Protocol, Self
 
 import numpy as np
 
 from shardwise.store.contract import Buffer, Entry
+
+
+class Guard(Protocol):
+    """Stops a change, by raising, once a file in `folder` says that it must not be made."""
+
+    folder: str
+
+    def at_once(self) -> None:
+        """On disk and in memory."""
+
+    async def before_store(self) -> None:
+        """Elsewhere."""
 
 
 class Handle(ABC):
@@ -71,6 +84,14 @@ class Draft(ABC):
 
 class BlockingStore(ABC):
     """Any thread may call these methods. For speed, they do not validate keys."""
+
+    guard: Guard | None = None
+
+    def guarded(self, guard: Guard) -> Self:
+        """The same store. Each change asks the guard, whose file cannot change in between."""
+        other = copy.copy(self)
+        other.guard = guard
+        return other
 
     @abstractmethod
     def open(self, key: str) -> Handle | None:

@@ -42,6 +42,7 @@ class MemoryStore(ThreadedStore):
     def put_many(self, folder: str, bodies: Iterable[tuple[str, Sequence[Buffer]]]) -> None:
         new = {folder + key: (b"".join(body), str(next(_VERSIONS))) for key, body in bodies}
         with _LOCK:
+            self._ask_guard()
             self.objects.update(new)
 
     def draft(self, key: str) -> Draft:
@@ -55,7 +56,12 @@ class MemoryStore(ThreadedStore):
             self.check_version(key, False, version)
             self.objects.pop(key, None)
 
+    def _ask_guard(self) -> None:
+        if self.guard:
+            self.guard.at_once()
+
     def check_version(self, key: str, if_absent: bool, version: str | None) -> None:
+        self._ask_guard()
         _, present = self.objects.get(key, (None, None))
         if (if_absent and present) or version not in (None, present):
             raise ConflictError(f"{self.locate(key)}: changed by another writer")

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import dataclasses
-from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Sequence
-from typing import NamedTuple, TypeVar
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.waiting import outlast
@@ -15,6 +15,7 @@ from shardwise.errors import (
     ThrottledError,
     TransientError,
 )
+from shardwise.store.blocking import Guard
 from shardwise.store.contract import (
     Buffer,
     Entry,
@@ -27,6 +28,7 @@ from shardwise.store.contract import (
 from shardwise.store.features import features_of
 from shardwise.store.remote import HeldReply
 from shardwise.store.suffixes import read_tail
+from shardwise.store.threaded import ThreadedStore
 from shardwise.traffic.hedge import ANSWERS, Hedger
 from shardwise.traffic.limiter import Limiter
 from shardwise.traffic.link import Link
@@ -93,6 +95,27 @@ class Channel:
         self._blocking, self._name = self.features.blocking, ("endpoint", store.endpoint)
         tls = str(store.endpoint).startswith(("https://", "s3://", "gs://"))
         self._new_endpoint = lambda: Endpoint(Link(tls=tls))
+        self.guard: Guard | None = None
+
+    def guarded(self, guard: Guard | None) -> "Channel":
+        """The same channel. Each attempt at a change asks the guard, at the last moment."""
+        store = self.store
+        if guard and isinstance(store, ThreadedStore):
+            store = store.guarded(guard)
+        other = Channel(store, self.single_writer)
+        other.guard, other.counts = guard, self.counts
+        return other
+
+    async def _ask_guard(self) -> None:
+        if self.guard and not self._blocking:
+            await self.guard.before_store()
+
+    async def _change(self, send: Callable[[], Coroutine[Any, Any, T]]) -> T:
+        async def attempt() -> T:
+            await self._ask_guard()
+            return await outlast(send())
+
+        return await self._retry(attempt, 0.01)
 
     @property
     def endpoint(self) -> Endpoint:
@@ -202,6 +225,7 @@ class Channel:
         patience: float = 0.0,
         check: Callable[[int], object] | None = None,
         insist: bool = True,
+        slots: int = 1,
     ) -> Fetched:
         """One request and its body. `check` sees the object's size first, and may raise.
 
@@ -227,15 +251,15 @@ class Channel:
             self.counts.bytes += len(data)
             return Fetched(data, reply.start, reply.info)
 
-        return await self._retry(attempt, patience, insist=insist)
+        return await self._retry(attempt, patience, slots, insist=insist)
 
     async def fetch_file(
-        self, key: str, check: Callable[[int], object]
+        self, key: str, check: Callable[[int], object], slots: int = 1
     ) -> tuple[bytes, str | None] | None:
         """A small object and its version, if it exists. On disk and in memory, it never waits."""
         if not self._blocking:
             with contextlib.suppress(NotFoundError):
-                data, _, info = await self.fetch(key, check=check)
+                data, _, info = await self.fetch(key, check=check, slots=slots)
                 check(len(data))
                 return bytes(data), info.version
         elif file := self._blocking.open(key):
@@ -258,7 +282,7 @@ class Channel:
 
         endpoint = self.endpoint
         try:
-            return (await self._retry(attempt)).info.version
+            return (await self._retry(attempt, slots=0)).info.version
         except NotFoundError:
             return None
 
@@ -319,7 +343,7 @@ class Channel:
         """Each attempt iterates `body` anew. It waits on its producer, so it holds no slot."""
 
         def send(if_absent: bool, version: str | None) -> Awaitable[str | None]:
-            return send_stream(self.store, key, body, if_absent, version)
+            return send_stream(self.store, key, body, if_absent, version, self._ask_guard)
 
         return await self._write(send, if_absent, version, slots=0)
 
@@ -334,6 +358,7 @@ class Channel:
 
         async def attempt() -> str | None:
             nonlocal may_have_landed
+            await self._ask_guard()
             try:
                 try:
                     return await send(if_absent, version)
@@ -373,7 +398,7 @@ class Channel:
         if version and self._blocking:
             await runtime.current().work(self._blocking.remove, key, version)
         else:
-            await self._retry(lambda: outlast(self.store.delete(key)), 0.01)
+            await self._change(lambda: self.store.delete(key))
 
     async def delete_once(self, key: str) -> None:
         """Without a retry, which could delete what another writer has stored since."""
@@ -382,10 +407,10 @@ class Channel:
 
     async def copy(self, key: str, new_key: str, size: int) -> bool:
         """Has the store copy an object. False if it cannot, and the bytes must pass through us."""
-        if not (copy := self.features.copy):
+        if not (send := self.features.copy):
             return False
         try:
-            return await self._retry(lambda: outlast(copy(key, new_key, size)), 0.01)
+            return await self._change(lambda: send(key, new_key, size))
         except NotFoundError:
             raise
         except StoreError:

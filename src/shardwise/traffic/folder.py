@@ -8,6 +8,7 @@ from typing import Any, Protocol, TypeAlias, TypeVar
 
 from shardwise.concurrency import runtime
 from shardwise.errors import ConflictError, InvalidArgumentError, ReadOnlyError, TransientError
+from shardwise.store.blocking import Guard
 from shardwise.store.contract import (
     Body,
     Buffer,
@@ -71,7 +72,18 @@ class StoreFolder(Store):
         return self._at(self.prefix.rpartition("/")[0]) if self.prefix else None
 
     def _at(self, prefix: str) -> "StoreFolder":
-        return StoreFolder(self.backend, prefix, self.channel.single_writer, self.top)
+        return self._copy(prefix, self.channel.guard)
+
+    def guarded(self, guard: Guard) -> "StoreFolder":
+        """The same folder. Changes in it, and below it, are made only while the guard passes."""
+        return self._copy(self.prefix, guard)
+
+    def _copy(self, prefix: str, guard: Guard | None) -> "StoreFolder":
+        other = StoreFolder(self.backend, prefix, self.channel.single_writer, self.top)
+        if guard:
+            other.channel = other.channel.guarded(guard)
+            other.features = other.channel.features
+        return other
 
     def check_writable(self) -> None:
         if not self.writable:

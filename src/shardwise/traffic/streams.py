@@ -1,6 +1,6 @@
 """A streamed write that does not land after its call has ended."""
 
-from collections.abc import AsyncIterable, AsyncIterator
+from collections.abc import AsyncIterable, AsyncIterator, Awaitable, Callable
 
 from shardwise.concurrency.waiting import outlast
 from shardwise.store.contract import Buffer, Store
@@ -19,9 +19,17 @@ class Hinted:
 
 
 async def send_stream(
-    store: Store, key: str, body: AsyncIterable[Buffer], if_absent: bool, version: str | None
+    store: Store,
+    key: str,
+    body: AsyncIterable[Buffer],
+    if_absent: bool,
+    version: str | None,
+    before_end: Callable[[], Awaitable[None]] | None = None,
 ) -> str | None:
-    """Cancelling stops it at once while the body streams. After that, it may be at the server."""
+    """Cancelling stops it at once while the body streams. After that, it may be at the server.
+
+    `before_end` can still abort it, by raising.
+    """
     taken = False
 
     async def pieces() -> AsyncIterator[Buffer]:
@@ -29,6 +37,8 @@ async def send_stream(
         async for piece in body:
             yield piece
             del piece
+        if before_end:
+            await before_end()
         taken = True
 
     hinted = Hinted(pieces(), body)

@@ -31,7 +31,7 @@ ShapeReader = Callable[[], Awaitable[StoredShape]]
 class EdgeWriter:
     def __init__(self, objects: Objects, writer: ObjectWriter, look: ShapeReader) -> None:
         self._objects, self._writer = objects, writer
-        self._metadata, self._channel = objects.metadata, objects.store.channel
+        self._metadata, self._channel = objects.metadata, writer.channel
         self._look = functools.partial(SharedFetches[StoredShape]().get, None, look, fresh=True)
 
     async def replace(self, part: Part, among: int) -> None:

@@ -1,6 +1,7 @@
 """Storing one object within the budget: whole or streamed, anew or over its old chunks."""
 
 import contextlib
+import copy
 import functools
 from collections.abc import AsyncGenerator, Awaitable, Callable
 from typing import NamedTuple
@@ -13,7 +14,7 @@ from shardwise.concurrency.pool import CORES
 from shardwise.concurrency.tasks import ahead
 from shardwise.engine.options import Options
 from shardwise.engine.writing.held_chunks import HeldChunks
-from shardwise.engine.writing.shard_stream import Batches, NoChunksError, ShardStream, ending_with
+from shardwise.engine.writing.shard_stream import Batches, NoChunksError, ShardStream
 from shardwise.engine.writing.spool import spooled
 from shardwise.errors import (
     AccessDeniedError,
@@ -57,7 +58,8 @@ class ObjectWriter:
         self._check, self._is_unpublished = check, options.is_unpublished
         self._source, self._budget, self._objects = source, budget, source.objects
         self._metadata = metadata = source.objects.metadata
-        self._channel, self._ordered = source.objects.store.channel, options.order != "unordered"
+        self.channel = source.objects.store.channel.guarded(check)
+        self._ordered = options.order != "unordered"
         self.order = cells_in_order(metadata.grid, metadata.strides, options.order)
         """An object's cells in the order of writing."""
         # Without a fill value, other readers would leave an absent chunk undefined.
@@ -67,6 +69,11 @@ class ObjectWriter:
         self.batch_memory = 2 * batch + CELL_BYTES * metadata.cells
         self._encoding = 2 * min(self.batches_ahead * batch, metadata.object_bytes)
         self._encoding += CELL_BYTES * metadata.cells
+
+    def guarded(self, check: Check) -> "ObjectWriter":
+        other = copy.copy(self)
+        other.channel = self.channel.guarded(check)
+        return other
 
     def edit(self, part: Part, old: OldChunks | None, keep: bool) -> Edit:
         """The part's values laid over the old chunks. `keep` stores even those that are empty."""
@@ -83,7 +90,7 @@ class ObjectWriter:
     async def state(self, position: Position) -> Expected:
         """Asks the store for the object's present state."""
         try:
-            return Expected(False, (await self._channel.head(self._objects.key(position))).version)
+            return Expected(False, (await self.channel.head(self._objects.key(position))).version)
         except NotFoundError:
             return Expected(absent=True)
 
@@ -93,11 +100,11 @@ class ObjectWriter:
         if self._is_unpublished:
             await self._create(position, batches, among)
         elif not await self.put(position, batches, size, among):
-            await self._channel.delete(self._objects.key(position))
+            await self.channel.delete(self._objects.key(position))
 
     async def _create(self, position: Position, batches: Batches, among: int) -> None:
         """On condition where that is free, so that a run that was superseded replaces nothing."""
-        size, features = self._metadata.object_bytes, self._channel.features
+        size, features = self._metadata.object_bytes, self.channel.features
         if features.streams_conditional_writes or not self._stream_memory(size, among, False):
             try:
                 await self.put(position, batches, size, among, Expected(absent=True))
@@ -111,10 +118,8 @@ class ObjectWriter:
 
     async def erase(self, position: Position) -> None:
         """Deletes an object. Where the store refuses that, it stores an empty one in its place."""
-        if self._check:
-            await self._check.before_store()
         try:
-            await self._channel.delete(self._objects.key(position))
+            await self.channel.delete(self._objects.key(position))
         except TransientError:
             raise
         except StoreError:
@@ -151,14 +156,14 @@ class ObjectWriter:
     ) -> None:
         """One attempt to read an object, lay `newer` and the part over it, and swap it in."""
         position, key = part.tile, self._objects.key(part.tile)
-        on_disk = self._channel.features.streams_conditional_writes
+        on_disk = self.channel.features.streams_conditional_writes
         streaming = self._stream_memory(self._metadata.object_bytes, 1, True) if on_disk else 0
         size = 0 if streaming else await self._size_bound(key)
         new = 0 if streaming else len(np.unique(part.cells)) * self._metadata.codec.nbytes
         new += newer.size if newer and not streaming else 0
         streaming = streaming or self._stream_memory(new, 1, conditional=True)
         # The store would refuse too, but only once the shard had been downloaded.
-        if size - new > (largest := self._channel.features.largest_conditional_write):
+        if size - new > (largest := self.channel.features.largest_conditional_write):
             raise InvalidArgumentError(
                 f"{self._objects.name(position)}: part of a shard cannot be written once it is "
                 f"over {largest:,} bytes; write whole shards, or use smaller ones"
@@ -168,7 +173,7 @@ class ObjectWriter:
             file = await self._source.open_whole(position, size, lease)
             with file or contextlib.nullcontext():
                 if file and file.version is None:
-                    await self._channel.require_swap(key, unversioned=True)
+                    await self.channel.require_swap(key, unversioned=True)
                 # Before it is decoded, since it may be another array's.
                 if before_swap:
                     await before_swap()
@@ -176,7 +181,7 @@ class ObjectWriter:
                     await self._check.before_swap()
                 old = await self._old_chunks(position, file, newer)
                 # Not every store can delete on condition, and there an emptied object is stored.
-                deletes = self._channel.deletes_on_condition or self._channel.single_writer
+                deletes = self.channel.deletes_on_condition or self.channel.single_writer
                 always = old is not None and (newer is not None or not deletes)
                 batches = self.batches(part, old, keep=always and not self._objects.sharding)
                 expected = Expected(False, file.version) if file else Expected(absent=True)
@@ -185,11 +190,11 @@ class ObjectWriter:
 
     async def _delete(self, key: str, version: str | None) -> None:
         try:
-            await self._channel.delete(key, version)
+            await self.channel.delete(key, version)
         except NoConditionsError:
-            if not self._channel.single_writer:
+            if not self.channel.single_writer:
                 raise
-            await self._channel.delete(key)
+            await self.channel.delete(key)
 
     async def _old_chunks(
         self, position: Position, file: Handle | None, newer: HeldChunks | None
@@ -204,7 +209,7 @@ class ObjectWriter:
         """What a streamed shard holds on its way out; 0 if it is to be sent whole."""
         if not self._objects.ranged or size <= BUFFERED:
             return 0
-        if self._channel.features.streams_conditional_writes:  # it needs no parts at all
+        if self.channel.features.streams_conditional_writes:  # it needs no parts at all
             return BATCH_BYTES
         if conditional:  # that is one request, from memory or else from a file
             return 0 if size <= self._budget.capacity // 4 else BATCH_BYTES
@@ -217,7 +222,7 @@ class ObjectWriter:
         if (size := self._metadata.object_bytes) <= min(self._budget.capacity / 8, 1 << 30):
             return size
         try:
-            return (await self._channel.head(key)).size or 0
+            return (await self.channel.head(key)).size or 0
         except NotFoundError:
             return 0
 
@@ -230,8 +235,6 @@ class ObjectWriter:
         may_be_empty: bool,
     ) -> bool:
         key, sharding = self._objects.key(position), self._objects.sharding
-        if self._check:
-            batches = ending_with(batches, self._check.before_store)
         if sharding and streaming:
             body = ShardStream(sharding, batches, may_be_empty, streaming)
             if self._metadata.dtype.hasobject:  # the bound for strings would make huge parts
@@ -247,11 +250,11 @@ class ObjectWriter:
         )
         (buffers,) = await runtime.current().work(make) if self._objects.wrapped else make()
         if buffers is not None:
-            await self._channel.write(key, buffers, *expected)
+            await self.channel.write(key, buffers, *expected)
         return buffers is not None
 
     async def _send(self, key: str, body: ShardStream, expected: Expected) -> None:
-        channel = self._channel
+        channel = self.channel
         if expected == ANY or channel.features.streams_conditional_writes:
             await channel.write_stream(key, body, *expected)
             channel.counts.bytes_written += body.size

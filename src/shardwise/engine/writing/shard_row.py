@@ -24,6 +24,7 @@ from shardwise.plan.blocks import Block, Part
 from shardwise.plan.edit import Edit
 from shardwise.plan.selection import Selection
 from shardwise.plan.tiling import Position, Tiling
+from shardwise.source.check import Check
 from shardwise.source.source import Source
 from shardwise.store.blocking import BufferHandle, Handle
 
@@ -91,8 +92,9 @@ class ShardRow:
             await runtime.current().work(spool.write_at, start := spool.size, [data])
             return spool, start
 
-    async def store(self, check: Callable[[], Awaitable[None]]) -> list[Position]:
-        """`check` raises if the claim has been lost. Returns the objects that had to be read."""
+    async def store(self, claim: Check, check: Callable[[], Awaitable[None]]) -> list[Position]:
+        """`check` asks afresh whether the claim holds. Returns the objects that had to be read."""
+        self._writer = self._writer.guarded(claim)
         positions = sorted({*self._chunks, *self._unencoded})
         continued = {at for at in positions if self.continues and at[self._axis] == self._first}
 

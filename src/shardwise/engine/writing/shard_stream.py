@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import tempfile
-from collections.abc import AsyncGenerator, Awaitable, Callable, Iterator
+from collections.abc import AsyncGenerator, Callable, Iterator
 from typing import IO, TypeAlias
 
 from shardwise.concurrency import runtime
@@ -14,18 +14,6 @@ from shardwise.plan.edit import BATCH_BYTES
 
 Batches: TypeAlias = Callable[[], AsyncGenerator[Encoded, None]]
 """Starts a shard's chunks from the beginning, as a retry needs."""
-
-
-def ending_with(batches: Batches, check: Callable[[], Awaitable[None]]) -> Batches:
-    """The same chunks, with a check after the last one, which can still abort their upload."""
-
-    async def start() -> AsyncGenerator[Encoded, None]:
-        async with contextlib.aclosing(batches()) as encoded:
-            async for batch in encoded:
-                yield batch
-        await check()
-
-    return start
 
 
 class NoChunksError(Exception):

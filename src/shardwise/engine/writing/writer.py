@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +15,7 @@ from shardwise.engine.progress import Advance
 from shardwise.engine.writing.combining import Combiner
 from shardwise.engine.writing.edges import EdgeWriter, ShapeReader
 from shardwise.engine.writing.object_writer import ObjectWriter
-from shardwise.errors import ShardwiseError
+from shardwise.errors import ConflictError, ShardwiseError
 from shardwise.format.documents import own_file
 from shardwise.format.shard import Encoded, assemble
 from shardwise.plan.blocks import IN_BOUNDS, Part
@@ -24,7 +25,7 @@ from shardwise.plan.tiling import Position, Tiling
 from shardwise.plan.values import Wanted
 from shardwise.source.check import Check
 from shardwise.source.source import Source
-from shardwise.store.contract import NoConditionsError
+from shardwise.store.contract import Buffer, NoConditionsError
 
 
 class _Write(NamedTuple):
@@ -161,10 +162,30 @@ class Writer:
         cells = touched.searchsorted(cells // each_has) * each_has + cells % each_has
         chunks = [Encoded(cells, buffers, lengths)]
         bodies = assemble(metadata.sharding, chunks, len(touched), False)
-        if self._check:
-            self._check.at_once()
         positions = tiling.positions(part.tile, touched)
         spare_edges = bool(self._edges) and any(
             map(int.__mod__, metadata.shape, metadata.object_shape)
         )
-        return self._source.put_small(zip(positions, bodies), spare_edges)
+        return self._put_small(zip(positions, bodies), spare_edges)
+
+    def _put_small(
+        self, bodies: Iterable[tuple[Position, Sequence[Buffer] | None]], spare_edges: bool
+    ) -> list[Position]:
+        channel, key_of = self.objects.channel, self._source.objects.key
+        store, plain, spared = channel.features.blocking, [], []
+        assert store
+        for position, body in bodies:
+            channel.counts.requests += 1
+            channel.counts.bytes_written += sum(map(len, body or ()))
+            if spare_edges and self._metadata.overhangs(position):
+                with contextlib.suppress(ConflictError, NoConditionsError):
+                    if body is not None:
+                        store.put(key_of(position), body, if_absent=True)
+                        continue
+                spared.append(position)
+            elif body is None:
+                store.remove(key_of(position))
+            else:
+                plain.append((self._metadata.key(position), body))
+        store.put_many(self._source.objects.store.folder, plain)
+        return spared

@@ -5,7 +5,8 @@ import errno
 import fcntl
 import os
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from shardwise.errors import AccessDeniedError, ConflictError, StoreError
 from shardwise.store.blocking import Draft
@@ -19,11 +20,18 @@ _NO_LINKS = (errno.EPERM, errno.ENOSYS, errno.EOPNOTSUPP, errno.ENOTSUP)  # exFA
 _NO_LOCKS = (*_NO_LINKS, errno.EBADF, errno.EINVAL, errno.ENOLCK)
 
 
+class FolderGuard(NamedTuple):
+    """`check` looks at a file in `folder`. That file changes only under the folder's lock."""
+
+    folder: str
+    check: Callable[[], None]
+
+
 class StagedFile(Draft):
     """A temporary file in the target's folder, which `commit` links or renames into place."""
 
-    def __init__(self, path: str, fsync: bool) -> None:
-        self._path, self._fsync = path, fsync
+    def __init__(self, path: str, fsync: bool, guard: FolderGuard | None) -> None:
+        self._path, self._fsync, self._guard = path, fsync, guard
         self._folder = path.rpartition("/")[0] or "/"
         self._name: str | None = None
         self._can_link = True
@@ -31,8 +39,9 @@ class StagedFile(Draft):
             try:
                 self._descriptor = self._create()
             except FileNotFoundError:
-                _make_folder(self._folder, fsync)
-                self._descriptor = self._create()
+                with guarded(guard):
+                    _make_folder(self._folder, fsync)
+                    self._descriptor = self._create()
         except OSError as error:
             raise translate(path, error) from error
 
@@ -71,7 +80,10 @@ class StagedFile(Draft):
         try:
             if self._fsync:
                 os.fsync(self._descriptor)
-            if version or not self._link_if_absent():
+            if not version:
+                with guarded(self._guard):
+                    is_linked = self._link_if_absent()
+            if version or not is_linked:
                 self._commit_under_lock(if_absent, version)
             return version_of(os.fstat(self._descriptor))
         except OSError as error:
@@ -97,7 +109,7 @@ class StagedFile(Draft):
     def _commit_under_lock(self, if_absent: bool, version: str | None) -> None:
         if if_absent and self._can_link:
             raise _changed(self._path)
-        with locked(self._folder, self._fsync, required=bool(if_absent or version)):
+        with locked(self._folder, self._fsync, bool(if_absent or version), self._guard):
             # Others link without the lock, so a rename must never be what creates the file.
             while not (old := status_at(self._path, version)) and self._can_link:
                 if self._link_if_absent():
@@ -177,14 +189,36 @@ def outlast_stamp(path: str) -> None:
 
 
 @contextlib.contextmanager
-def locked(folder: str, fsync: bool, required: bool) -> Iterator[None]:
+def guarded(guard: FolderGuard | None) -> Iterator[None]:
+    """Raises unless the guard passes, and keeps its file as it is meanwhile."""
+    if not guard:
+        yield
+        return
+    try:
+        descriptor = os.open(guard.folder, os.O_RDONLY)
+    except OSError:
+        guard.check()
+        raise
+    try:
+        with _lock(guard.folder, descriptor, fcntl.LOCK_SH, required=False):
+            guard.check()
+            yield
+    finally:
+        os.close(descriptor)
+
+
+@contextlib.contextmanager
+def locked(folder: str, fsync: bool, required: bool, guard: FolderGuard | None) -> Iterator[None]:
     """Lock a folder while changing its files. A file's own lock would not survive its replacement.
 
     Unless the lock is `required`, go ahead on a file system that has none: no conditional write
     can be under way there.
     """
-    with opened(folder) as descriptor:
+    is_one_lock = guard and guard.folder == folder
+    with guarded(None if is_one_lock else guard), opened(folder) as descriptor:
         with _lock(folder, descriptor, fcntl.LOCK_EX, required):
+            if guard and is_one_lock:
+                guard.check()
             yield
         if fsync:
             os.fsync(descriptor)

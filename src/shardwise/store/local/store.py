@@ -18,9 +18,11 @@ from shardwise.store.features import Features
 from shardwise.store.local import paths
 from shardwise.store.local.staging import (
     NAMELESS,
+    FolderGuard,
     StagedFile,
     check_locks,
     create_quickly,
+    guarded,
     locked,
     opened,
     outlast_stamp,
@@ -48,6 +50,12 @@ class LocalStore(ThreadedStore, Disk):
             disk=self,
             check_conditions=self._check_locks,
         )
+
+    @property
+    def _guard(self) -> FolderGuard | None:
+        if not self.guard:
+            return None
+        return FolderGuard((self._root + self.guard.folder)[:-1] or "/", self.guard.at_once)
 
     async def _check_locks(self, key: str) -> None:
         folder = os.path.dirname(self._root + key)
@@ -89,14 +97,19 @@ class LocalStore(ThreadedStore, Disk):
     def put_many(self, folder: str, bodies: Iterable[tuple[str, Sequence[Buffer]]]) -> None:
         """New files take four system calls each. On any failure, `put` takes over."""
         rest = iter(bodies)
-        if NAMELESS and not self.fsync:
-            with opened(self._root + folder) as inside, opened("/proc/self/fd") as own:
-                for key, buffers in rest:
-                    if not create_quickly(inside, own, key, buffers):
-                        existed = os.path.lexists(self._root + folder + key)
-                        self.put(folder + key, buffers)
-                        if existed:  # the others probably exist too
-                            break
+        while NAMELESS and not self.fsync:
+            with (
+                guarded(self._guard),
+                opened(self._root + folder) as inside,
+                opened("/proc/self/fd") as own,
+            ):
+                failed = next((it for it in rest if not create_quickly(inside, own, *it)), None)
+            if not failed:
+                return
+            existed = os.path.lexists(self._root + folder + failed[0])
+            self.put(folder + failed[0], failed[1])
+            if existed:  # the others probably exist too
+                break
         super().put_many(folder, rest)
 
     def check_absent(self, folder: str, keys: Iterable[str]) -> None:
@@ -107,7 +120,7 @@ class LocalStore(ThreadedStore, Disk):
         paths.check_folder((self._root + folder)[:-1])
 
     def draft(self, key: str) -> Draft:
-        return StagedFile(self._root + key, self.fsync)
+        return StagedFile(self._root + key, self.fsync, self._guard)
 
     def version(self, key: str) -> str | None:
         try:
@@ -119,7 +132,7 @@ class LocalStore(ThreadedStore, Disk):
         path = self._root + key
         try:
             if version or os.path.lexists(path):
-                with locked(os.path.dirname(path), self.fsync, required=bool(version)):
+                with locked(os.path.dirname(path), self.fsync, bool(version), self._guard):
                     found = status_at(path, version)
                     # A folder is no object, and macOS calls unlinking one a denial.
                     if found and (not stat.S_ISDIR(found.st_mode) or os.path.islink(path)):
@@ -134,7 +147,8 @@ class LocalStore(ThreadedStore, Disk):
 
     def move(self, key: str, new_key: str) -> None:
         try:
-            os.rename(self._root + key, path := self._root + new_key)
+            with guarded(self._guard):
+                os.rename(self._root + key, path := self._root + new_key)
             if self.fsync:
                 with opened(os.path.dirname(path)) as folder:
                     os.fsync(folder)
@@ -151,10 +165,12 @@ class LocalStore(ThreadedStore, Disk):
             for entry in sorted(entries, key=lambda entry: entry.name in markers):
                 # Another process may delete a file first, and the rest must still be removed.
                 with contextlib.suppress(FileNotFoundError):
-                    if entry.is_dir(follow_symlinks=False):
-                        shutil.rmtree(_retire(entry.path, markers), onerror=skip_if_gone)
-                    else:
-                        os.unlink(entry.path)
+                    with guarded(self._guard):
+                        if not entry.is_dir(follow_symlinks=False):
+                            os.unlink(entry.path)
+                            continue
+                        retired = _retire(entry.path, markers)
+                    shutil.rmtree(retired, onerror=skip_if_gone)
         except OSError as error:
             if error.errno not in _ABSENT:
                 raise translate(self._root + prefix, error) from error
