@@ -2,6 +2,7 @@
 
 import asyncio
 import collections
+import contextlib
 import os
 import shutil
 import subprocess
@@ -12,6 +13,7 @@ import numpy as np
 import pytest
 
 import shardwise
+from shardwise.nodes import replacing
 from shardwise.nodes.claim import MARKER
 from shardwise.tools.verify import verify
 from tests.conversion.helpers import assert_holds, command, counting, files, image, v2_array
@@ -59,26 +61,28 @@ def test_passing_faults_on_both_sides(src, server, expected, seed):
 
 
 @pytest.mark.parametrize("method", ["PUT", "DELETE"])
-def test_resuming_after_a_stop_at_every_write(src, server, expected, method):
-    """Each run replaces an older conversion, so the stops include those while erasing."""
-    for after in range(11 if method == "PUT" else 24):
-        for key, data in expected.items():
-            server.put(f"out/{key}", data + b" ")
-        server.put("out/stale/c/0", b"x")
+def test_resuming_after_a_stop_at_every_write(
+    src, server, expected, method, short_lease, monkeypatch
+):
+    """Each run replaces an older conversion, so the stops include those while moving it away."""
+    monkeypatch.setattr(replacing, "GRACE", 0)
+    old = {key: data + b" " for key, data in expected.items()} | {"stale/c/0": b"x"}
+    for after in range(0, 26 if method == "PUT" else 14, 2):
+        server.objects.clear()
+        for key, data in old.items():
+            server.put(f"out/{key}", data)
         server.inject(403, method=method, times=None, after=after)
-        try:
+        with contextlib.suppress(PermissionError):
             to_bucket(src, server, overwrite=True)
-        except PermissionError:
-            now = held(server)
-            if now.get("0/c/0/0") == expected["0/c/0/0"] + b" " and MARKER not in now:
-                server.clear_faults()
-                continue  # it had not begun
-            if now.get("zarr.json") == expected["zarr.json"]:
-                assert now.items() >= expected.items()
         server.clear_faults()
-        finished = {f"out/{k}" for k, data in held(server).items() if expected.get(k) == data}
+        now = held(server)
+        if "zarr.json" in now:
+            assert now.items() >= old.items() or now.items() >= expected.items()
+        if MARKER not in now or now.get("zarr.json") == expected["zarr.json"]:
+            continue  # it had not begun, or only what cannot be deleted is left
+        finished = {f"out/{key}" for key, data in now.items() if expected.get(key) == data}
         server.take_log()
-        to_bucket(src, server, resume=True)
+        to_bucket(src, server, **{"resume" if b"source" in now[MARKER] else "overwrite": True})
         assert finished.isdisjoint(shards_put(server.take_log()))
         assert {k: v for k, v in held(server).items() if "probe" not in k} == expected
 

@@ -47,6 +47,13 @@ def test_arrays_with_white_space_in_their_metadata_open_and_grow(data, server, n
         assert_array_equal(zarr.open_array(url, mode="r")[...], expected)
 
 
+def test_the_frames_of_a_killed_appender_do_not_show(data):
+    (array := shardwise.open_array(data / "killed-appender", "r+")).resize(
+        (4 * len(NUMBERS), *NUMBERS.shape[1:])
+    )
+    assert not (array[len(NUMBERS) :] != array.fill_value).any()
+
+
 def test_the_zip_opens_and_verifies(data):
     assert_array_equal(shardwise.open_array(data / "image.zip")[...], IMAGE, strict=True)
     shardwise.convert(data / "source", data / "image.zip", shard="4,4", resume=True)

@@ -32,6 +32,10 @@ class S3Server:
             self._port = probe.getsockname()[1]
         self.options = s3_options(f"http://127.0.0.1:{self._port}")
 
+    def __getstate__(self):
+        """Another process can reach it, but not stop it."""
+        return {"options": self.options}
+
     def _command(self):
         """The arguments, and more environment variables."""
         if binary := minio_binary():

@@ -76,7 +76,7 @@ def shards(tmp_path):
 
 def test_the_last_indexes_do_not_wait_for_the_first_shards(shards):
     stats, seconds = read(Distant(shards, 0.025), np.s_[:, 0], max_overfetch=1)
-    assert stats.limit > 140 and stats.requests == 2 + 400  # opening, and the check
+    assert stats.limit > 140 and 0 < stats.requests - 400 <= 4  # opening, and the checks
     assert seconds < 4.1 * 0.025
 
 

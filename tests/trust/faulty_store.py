@@ -49,7 +49,7 @@ class Bucket(Medium):
         return version
 
     def was_withdrawn_since(self, tick):
-        """A write on condition of absence is blind too, once all that was there has been cleared."""
+        """A write on condition of absence is blind too, once the array has been cleared."""
         is_late = self.times[self.tick()] - self.times[tick] > 0.2 and not self.delays_blind_changes
         states = self.history["a/zarr.json"] + self.history["a/.zarray"] if is_late else ()
         return any(since > tick and data is None for since, data in states)
@@ -124,6 +124,8 @@ class FaultyStore(DeclaringStore):
         data = b"".join(body)
 
         left = bucket.tick()
+        if version and not is_hidden(key) and bucket.dice.random() < bucket.stall_rate:
+            process.get().stall(bucket.dice.uniform(5, 6))  # just as it swaps
 
         def perform():
             if if_absent and not is_hidden(key) and bucket.was_withdrawn_since(left):

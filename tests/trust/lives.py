@@ -28,6 +28,7 @@ class Lives(Scenario):
         self.zarr_format, self.done, self._stamps = self.dice.choice([2, 3]), [], itertools.count(1)
         self.layouts = [self.choose_layout() for _ in range(self.dice.choice([1, 2, 3]))]
         self.layout = self.zarr_format, self.layouts
+        self._acts = self.choose_acts()
         medium.delays_blind_changes = False
         if self.zarr_format == 2:
             medium.put(".zgroup", b'{"zarr_format": 2}')
@@ -57,13 +58,19 @@ class Lives(Scenario):
         return client
 
     def acts(self):
+        return self._acts
+
+    def choose_acts(self):
+        """Half of the runs keep to a few, so that those meet more often."""
         changes = [self.replace] * 3 + [self.delete, self.create, self.stream]
         changes += [self.append, self.resize] * 2
-        return changes + [self.write, self.read] * 2 + [self.write_in_batch, self.reopen]
+        uses = [self.write, self.read] * 2 + [self.write_in_batch, self.reopen]
+        few = self.dice.sample(changes, 1) * 2 + self.dice.sample(uses, 2)
+        return self.dice.choice([changes + uses, few])
 
     def is_refusal(self, error):
-        is_gone = isinstance(error, StoreError) and "gone or empty" in str(error)
-        return is_gone or isinstance(error, REFUSALS)
+        says_why = any(words in str(error) for words in ("gone or empty", "may or may not"))
+        return isinstance(error, REFUSALS) or (isinstance(error, StoreError) and says_why)
 
     def new_values(self, rows):
         """No two cells of a run get the same value, and none gets the fill value."""

@@ -46,7 +46,7 @@ class Medium:
     """
 
     def __init__(self, dice):
-        self.dice, self.fault_rate = dice, 0.0
+        self.dice, self.fault_rate, self.stall_rate = dice, 0.0, 0.0
         self.history, self.seen = defaultdict(list), Counter()
         self._refusals_to_come = 0
         self.times = [0.0]

@@ -96,6 +96,7 @@ class Simulation:
         medium.fault_rate = fault_rate = dice.choice([0, 0.02, 0.05, 0.1])
         self.cancel_rate = dice.choice([0, 0.15, 0.3])
         self.stop_rate = dice.choice([0, 0.2, 0.5]) if self.scenario.stops_processes else 0
+        medium.stall_rate = self.stop_rate / 3
         clients = [start(self.calls, *one) for one in [*processes, second_thread]]
         await asyncio.wait(clients)  # all of them, so that none runs on into the next seed
         await asyncio.gather(*clients)
@@ -103,12 +104,13 @@ class Simulation:
         held = {"tasks": asyncio.all_tasks() - {asyncio.current_task()}}
         held |= medium.held() | self.internals.held()
         assert not any(held.values()), f"leaked: {held}"
-        medium.fault_rate = 0
+        medium.fault_rate = medium.stall_rate = 0
         await asyncio.sleep(1)
         all_succeeded = not any(
             medium.seen[it] for it in ("failed", "cancelled", "killed", "stalled")
         )
-        assert not (all_succeeded and medium.leftovers()), f"left: {medium.leftovers()}"
+        could_clear = all_succeeded and not (medium.seen["refusal"] or medium.seen["disk full"])
+        assert not (could_clear and medium.leftovers()), f"left: {medium.leftovers()}"
         if self.scenario.stops_processes:
             processes = [await loop.create_task(self.start_process("Z"))]
         for one in processes:

@@ -121,13 +121,11 @@ class ArrayHandle(NodeHandle):
             self._current = metadata, (stored := self._stored_as(metadata, stored.budget))
         return stored
 
-    def _stored_for(self, wanted: Wanted, to_read: bool = False) -> StoredArray:
+    def _stored_for(self, wanted: Wanted) -> StoredArray:
         """Raises if the cells were chosen before another task shrank or refreshed this handle."""
-        metadata = (stored := self.stored).metadata
-        for selection, values in () if self._has_only_grown else wanted:
-            is_same_type = np.can_cast(metadata.dtype, values.dtype, "safe" if to_read else "equiv")
-            if not (is_same_type and selection.fits(metadata.shape)):
-                raise OutdatedError(f"{self.store.url}: was shrunk or replaced during this call")
+        shape = (stored := self.stored).metadata.shape
+        if not (self._has_only_grown or all(selection.fits(shape) for selection, _ in wanted)):
+            raise OutdatedError(f"{self.store.url}: was shrunk or replaced during this call")
         return stored
 
     @property
@@ -147,11 +145,10 @@ class ArrayHandle(NodeHandle):
         foreseen: bool = False,
     ) -> list[Any]:
         results = Results(selections, self.metadata.dtype, outs)
+        stored = self._stored_for(results.wanted)
         await self.flush(results.wanted)
         with tracking(progress, "read") as advance:
-            await self._stored_for(results.wanted, to_read=True).read(
-                results.wanted, advance, foreseen
-            )
+            await stored.read(results.wanted, advance, foreseen)
         return results.finish()
 
     def read_blocking(
@@ -164,7 +161,7 @@ class ArrayHandle(NodeHandle):
         if self.batch:
             runtime.current().block(self.flush(results.wanted))
         with tracking(progress, "read") as advance:
-            self._stored_for(results.wanted, to_read=True).read_blocking(results.wanted, advance)
+            self._stored_for(results.wanted).read_blocking(results.wanted, advance)
         return results.finish()
 
     def read_ahead(self, indexes: Iterable[Any]) -> Generator[runtime.Job[list[Any]], None, None]:

@@ -15,7 +15,7 @@ from shardwise.traffic.folder import StoreFolder
 
 # Seconds that a writer lets pass between changing remote metadata and touching the objects that
 # it described. An object that was seen within this time of a check is therefore the old array's.
-GRACE = 0.2
+GRACE = 0.4
 LARGEST_FETCHED = 64 << 10  # bytes; of a larger file, only the version is asked for
 
 
@@ -54,12 +54,12 @@ class Check(ABC):
 
     @property
     def slack(self) -> float:
-        """Seconds after sending a question within which a reply is known to be covered by it."""
-        return GRACE + 0.8 * self.store.channel.endpoint.link.latency  # the quickest round trip
+        """Seconds after sending a question within which a reply is taken to be covered by it."""
+        return GRACE / 2 + 0.8 * self.store.channel.endpoint.link.latency  # the quickest round trip
 
     def recent(self) -> float:
         """Seconds after sending a question within which a change may leave for the store."""
-        return self.slack - GRACE / 2  # the rest is for its way there
+        return self.slack + GRACE / 4  # the rest is for its way there
 
     def at_once(self) -> None:
         assert self._blocking
@@ -134,26 +134,36 @@ class Check(ABC):
 
     @contextlib.asynccontextmanager
     async def writing(self) -> AsyncIterator[None]:
-        """Around a write. It asks while the values are encoded, and again if it took long."""
-        async with self.in_use():
-            self._write_began = began = now()
-            if self._blocking:
-                self.at_once()
-            else:
-                self.ask(began, began, self.slack)
+        """Around a write. It asks ahead, so that no change has to wait for an answer."""
+
+        async def keep_asking() -> None:
+            while True:
+                await asyncio.sleep(GRACE / 2)
+                self.ask(began, now(), GRACE / 4)
+
+        self._write_began = began = now()
+        if self._blocking:
+            self.at_once()
             yield
-            await self.confirm(began, now(), self.slack)
+            return
+        async with self.in_use():
+            self.ask(began, began, self.slack)
+            asking = asyncio.create_task(keep_asking())
+            try:
+                yield
+            finally:
+                await cancel_all([asking])
+            await self.before_store()
 
     async def before_swap(self) -> None:
         """An object has been read, and is about to be changed on condition of its version."""
         await self.confirm(self._write_began, now(), self.slack)
 
     async def before_store(self) -> None:
-        """A change is about to leave. During a long write, it asks ahead for the next ones."""
-        recent = self.recent()
+        """A change is about to leave."""
+        recent, passed = self.recent(), self._passed
         for _ in range(2):  # an answer may be stale when it comes
+            if passed and passed.covers(self._write_began, now(), recent):
+                return
             await self.confirm(self._write_began, now(), recent)
-            if self._passed and now().time - self._passed.sent.time < recent:
-                break
-        if self._users:
-            self.ask(self._write_began, now(), recent / 2)
+            passed = self._passed

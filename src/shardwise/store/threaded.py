@@ -1,5 +1,6 @@
 """The asynchronous contract, built on a store's synchronous methods."""
 
+import contextlib
 from collections.abc import AsyncIterable, AsyncIterator
 from itertools import islice
 
@@ -38,8 +39,8 @@ class ThreadedStore(DeclaringStore, BlockingStore):
         if not isinstance(body, AsyncIterable):
             buffers = [body] if isinstance(body, Buffer) else body
             return await work(self.put, key, buffers, if_absent, version)
-        draft = self.draft(key)
-        try:
+        with contextlib.ExitStack() as stack:
+            draft = await work(lambda: stack.enter_context(contextlib.closing(self.draft(key))))
             waiting, size = [], 0
             async for buffer in body:
                 waiting.append(buffer)
@@ -49,8 +50,6 @@ class ThreadedStore(DeclaringStore, BlockingStore):
                     waiting, size = [], 0
             await work(draft.append, waiting)
             return await work(draft.commit, if_absent, version)
-        finally:
-            draft.close()
 
     async def delete(self, key: str) -> None:
         await runtime.current().work(self.remove, key)

@@ -358,7 +358,8 @@ class Channel:
 
         async def attempt() -> str | None:
             nonlocal may_have_landed
-            await self._ask_guard()
+            if slots:  # a stream asks at its end
+                await self._ask_guard()
             try:
                 try:
                     return await send(if_absent, version)

@@ -26,6 +26,8 @@ _DENIALS = (
 )
 # The last two come when an upload's completion is resent, or another writer's drops our parts.
 _TRANSIENT = ("RequestTimeout", "NoSuchUpload", "InvalidBlockList")
+# Azure's states of a blob that forbid a change. They come as 409 or 412, and no retry ends them.
+_FORBIDDING = re.compile("Lease|Snapshot|Immutable|Rehydrated|InvalidBlobType|Directory.*NotEmpty")
 R2_REGION = "InvalidRegionName"
 _THROTTLE = re.compile("Throttl|SlowDown|TooManyRequests|(Request|Bandwidth|Rate)LimitExceeded")
 _TRANSCODED = re.compile("Content-Length Header missing|non-partial response")
@@ -118,6 +120,8 @@ def translate(
         return TransientError(f"{name}: {detail}")
     if code in _DENIALS:
         return ExplainedDenialError(f"{name}: HTTP {status} {code}{advice}")
+    if _FORBIDDING.search(code):
+        return StoreError(f"{name}: HTTP {status} {detail}")
     if code == "BlobAlreadyExists":
         return changed(name)
     if status == 409 and not pinned:  # another write to the key was under way, and may have failed

@@ -1,0 +1,251 @@
+"""An array is created, replaced, grown and shrunk whole, and open handles notice."""
+
+import asyncio
+import json
+import math
+import threading
+
+import numpy as np
+import pytest
+import xarray as xr
+import zarr
+from numpy.testing import assert_array_equal
+
+import shardwise
+from shardwise import MetadataError, StoreError, aio
+from shardwise.nodes.claim import MARKER
+from tests.support.objects import error
+from tests.writing.helpers import counting, create, files, reopen, traffic
+
+OLD, NEW = counting((8, 8)), -counting((8, 8), "float32")
+KEYS = {"data/zarr.json", *(f"data/c/{y}/{x}" for y in "01" for x in "01")}
+
+
+def replace(place, values=NEW):
+    return create(place, dtype=values.dtype, shape=values.shape, data=values, overwrite=True)
+
+
+@pytest.mark.parametrize("use", ["read", "write a shard", "write a cell", "append", "resize"])
+def test_a_handle_of_a_replaced_array_is_refused_until_it_is_refreshed(writable, use):
+    old = create(writable, data=OLD)
+    old[...]
+    replace(writable)
+    with pytest.raises(MetadataError, match=r"replaced.*refresh\(\)"):
+        {
+            "read": lambda: old[...],
+            "write a shard": lambda: old.write(np.s_[:4, :4], 1),
+            "write a cell": lambda: old.write((0, 0), 1),
+            "append": lambda: old.append(OLD),
+            "resize": lambda: old.resize((2, 2)),
+        }[use]()
+    old.refresh()
+    assert_array_equal(old[...], NEW, strict=True)
+
+
+def test_a_handle_carries_on_after_growth_and_stops_after_a_shrink(writable):
+    array, other = create(writable, data=OLD), reopen(writable)
+    other.append(OLD)
+    other.attrs["a"] = 1
+    assert_array_equal(array[...], OLD)
+    with pytest.raises(MetadataError, match="would erase"):
+        array.resize((10, 8))
+    other.resize((4, 8))
+    with pytest.raises(MetadataError, match="shrunk"):
+        array[...]
+
+
+def test_the_check_goes_out_beside_the_first_request(server):
+    create(server.s3(), data=OLD)
+    array, server.latency, server.most_in_flight = reopen(server.s3()), 0.05, 0
+    server.take_log()
+    array[:4, :4]
+    assert traffic(server, metadata=True) == ["GET c/0/0", "GET zarr.json"]
+    assert server.most_in_flight == 2
+
+
+async def test_concurrent_reads_share_a_check_and_max_age_spares_it(server):
+    url, options = server.s3()
+    create((url, options), data=OLD)
+    array = await aio.open_array(url, storage_options=options, max_age=math.inf)
+    server.latency = 0.05
+    server.take_log()
+    await asyncio.gather(*(array.read((y, x)) for y in (0, 4) for x in (0, 4)))
+    assert traffic(server, metadata=True).count("GET zarr.json") == 1
+    await array.read((0, 0))
+    assert not server.take_log()
+
+
+def test_a_retried_write_does_not_land_in_the_array_that_came_meanwhile(server):
+    old = create(server.s3(), data=OLD)
+    replacing = threading.Thread(target=replace, args=(server.gcs(),))
+
+    def throttle_until_replaced(request):
+        if request.bucket.startswith("s3"):
+            if replacing.ident is None:
+                replacing.start()
+            return 503 if replacing.is_alive() else None
+
+    server.inject(throttle_until_replaced, method="PUT", key="data/c/0/0", times=None)
+    with pytest.raises((MetadataError, FileNotFoundError)):
+        old[:4, :4] = 1
+    replacing.join()
+    assert_array_equal(reopen(server.gcs())[...], NEW)
+
+
+def test_a_data_set_with_only_consolidated_metadata_is_checked_by_that(tmp_path):
+    xr.Dataset({"v": (("y", "x"), OLD)}).to_zarr(tmp_path, zarr_format=2, consolidated=True)
+    (tmp_path / "v/.zarray").unlink()
+    array = shardwise.open_group(tmp_path)["v"]
+    assert_array_equal(array[...], OLD)
+    copy = tmp_path / ".zmetadata"
+    copy.write_text(copy.read_text().replace("<i4", "<f4") + " ")
+    with pytest.raises(MetadataError, match="replaced"):
+        array[...]
+
+
+def test_creating_sends_each_byte_once_and_the_metadata_last(server):
+    create(server.s3(), data=OLD)
+    puts = [r.key for r in server.take_log() if r.method == "PUT" and MARKER not in r.key]
+    assert sorted(puts) == sorted(KEYS) and puts[-1] == "data/zarr.json"
+    assert server.objects.keys() == KEYS
+
+
+def test_replacing_on_disk_renames(tmp_path, monkeypatch):
+    create(tmp_path, data=OLD)
+    staged, withdraw = {}, shardwise.nodes.replacing.withdraw
+
+    def note_inodes(claim):
+        staged.update({it.parts[-2:]: it.stat().st_ino for it in tmp_path.glob(".*/c/*/*")})
+        return withdraw(claim)
+
+    monkeypatch.setattr(shardwise.nodes.replacing, "withdraw", note_inodes)
+    replace(tmp_path)
+    assert len(staged) == 4
+    assert staged == {it.parts[-2:]: it.stat().st_ino for it in tmp_path.glob("c/*/*")}
+
+
+@pytest.mark.parametrize("habit", [{}, {"largest_copy": 10}, {"copies": False}])
+@pytest.mark.parametrize("kind", ["s3", "gcs"])
+def test_replacing_in_a_bucket_copies_there_if_it_can(server, kind, habit):
+    create(place := getattr(server, kind)(), data=OLD)
+    vars(server).update(habit)
+    server.take_log()
+    replace(place)
+    sent_again = {r.key for r in server.take_log() if r.received and r.key in KEYS}
+    assert sent_again == (KEYS if habit else set())
+    assert_array_equal(reopen(place)[...], NEW, strict=True)
+    assert server.objects.keys() == KEYS
+
+
+@pytest.mark.parametrize("after", range(5))
+def test_a_quota_leaves_the_old_array_and_nothing_else(server, after):
+    create(server.s3(), data=OLD)
+    full = error(403, "QuotaExceeded")
+    server.inject(full, method="PUT", key="data/.*partial/*", times=None, after=after)
+    with pytest.raises(StoreError):
+        replace(server.s3())
+    assert_array_equal(reopen(server.s3())[...], OLD)
+    assert server.objects.keys() == KEYS
+
+
+def test_a_replacement_that_fails_halfway_says_how_to_finish(server):
+    create(server.s3(), data=OLD)
+    server.inject(error(403, "QuotaExceeded"), method="PUT", key="data/c/1/*", times=None)
+    with pytest.raises(StoreError) as failure:
+        replace(server.s3())
+    assert "mode='r+'" in failure.value.__notes__[0]
+    server.clear_faults()
+    with pytest.raises(FileNotFoundError, match=r"mode='r\+'"):
+        reopen(server.s3(), "r")
+    assert_array_equal(reopen(server.s3(), "r+")[...], NEW)
+    assert server.objects.keys() == KEYS
+
+
+@pytest.mark.parametrize("key", ["c/1/1", "zarr.json"])
+def test_an_object_that_cannot_be_deleted_leaves_the_old_array_or_the_new(server, key):
+    create(server.s3(), data=OLD)
+    server.inject(error(409, "SnapshotsPresent"), method="DELETE", key=f"data/{key}", times=None)
+    sparse = NEW * (np.arange(8) < 4)[:, None] + 0
+    if key == "zarr.json":
+        with pytest.raises(StoreError):
+            replace(server.s3(), sparse)
+    else:
+        replace(server.s3(), sparse)
+    assert_array_equal(reopen(server.s3(), "r")[...], OLD if key == "zarr.json" else sparse)
+
+
+def test_a_shrink_that_fails_erases_nothing_inside_and_shows_nothing_later(server):
+    array = create(server.s3(), data=OLD)
+    server.inject(403, key="data/c/*", times=None)
+    with pytest.raises(StoreError):
+        array.resize((3, 8))
+    server.clear_faults()
+    assert_array_equal((array := reopen(server.s3()))[...], OLD[:3])
+    array.resize((8, 8))
+    assert_array_equal(array[...], OLD * (np.arange(8) < 3)[:, None])
+
+
+def test_growing_hides_what_another_tool_left_beyond_the_shape(tmp_path):
+    create(tmp_path, data=OLD)
+    document = json.loads((tmp_path / "zarr.json").read_text())
+    (tmp_path / "zarr.json").write_text(json.dumps(document | {"shape": [3, 5]}))
+    reopen(tmp_path).resize((8, 8))
+    assert_array_equal(zarr.open_array(tmp_path)[...], np.pad(OLD[:3, :5], [(0, 5), (0, 3)]))
+
+
+def test_appending_leaves_plain_metadata_and_no_marker(tmp_path):
+    array = create(tmp_path, data=OLD)
+    array.append(OLD)
+    with array.appender() as frames:
+        frames.append(OLD)
+    assert files(tmp_path)["zarr.json"].endswith(b"}") and MARKER not in files(tmp_path)
+
+
+async def test_a_held_write_does_not_land_in_a_shape_that_shrank_meanwhile(tmp_path):
+    array = await aio.create_array(tmp_path, data=OLD, chunks=(8, 8), shards=None)
+    with pytest.raises(MetadataError, match="shrunk"):
+        async with array.batch():
+            shrinking = asyncio.create_task(array.resize((1, 8)))
+            await asyncio.sleep(0)
+            while not shrinking.done() and array.shape == (8, 8):
+                await array.write(5, 7)
+                await asyncio.sleep(0)
+            await shrinking
+    assert_array_equal(zarr.open_array(tmp_path)[...], OLD[:1])
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.filterwarnings("ignore:Consolidated")
+def test_a_new_array_belongs_to_the_group_above(tmp_path, zarr_format):
+    xr.Dataset({"v": ("x", [1, 2])}).to_zarr(tmp_path, zarr_format=zarr_format, consolidated=True)
+    shardwise.create_array(tmp_path / "v", data=[0, 4], dimension_names=["x"], overwrite=True)
+    shardwise.create_array(tmp_path / "a/b/c", data=OLD)
+    assert xr.open_zarr(tmp_path, consolidated=True).v.values.tolist() == [0, 4]
+    for consolidated in True, False:
+        array = zarr.open_group(tmp_path, use_consolidated=consolidated)["a"]["b"]["c"]
+        assert array.metadata.zarr_format == zarr_format
+        assert_array_equal(array[...], OLD)
+    with pytest.raises(ValueError, match="cannot hold"):
+        shardwise.create_array(tmp_path / "other", data=OLD, zarr_format=5 - zarr_format)
+
+
+@pytest.mark.parametrize("compressors", ["zstd", "gzip", "blosc", None])
+@pytest.mark.parametrize("values", [OLD, NEW, OLD > 3, OLD.astype("M8[s]"), OLD.astype("U2")])
+def test_zarr_python_reads_our_v2_arrays(tmp_path, values, compressors):
+    shardwise.create_array(tmp_path, data=values, chunks=3, compressors=compressors, zarr_format=2)
+    assert_array_equal(zarr.open_array(tmp_path, zarr_format=2)[...], values, strict=True)
+
+
+def test_a_denial_of_the_opened_group_is_not_taken_for_its_absence(server):
+    url, options = server.s3()
+    server.put("data/.zgroup", b'{"zarr_format": 2}')
+    group = shardwise.open_group(url, "r+", storage_options=options)
+    server.inject(403, key="data/.zgroup", times=None)
+    with pytest.raises(PermissionError):
+        group.create_array("a", data=OLD)
+    assert [*server.objects] == ["data/.zgroup"]
+
+
+def test_automatic_shards_fit_in_one_conditional_request():
+    array = shardwise.create_array("memory://capped", shape=2**36, dtype="u1", chunks=2**26)
+    assert 2**30 <= array.shards[0] <= 2**31
