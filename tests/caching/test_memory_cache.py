@@ -60,7 +60,7 @@ def test_whole_chunks_are_not_kept_and_zero_keeps_none(bucket):
 
 @pytest.mark.parametrize("scan", [np.s_[8:], np.s_[8:, ::2], np.s_[9::8]])
 def test_a_scan_does_not_flush_it(bucket, scan):
-    array = bucket.open(max_memory=16 * CHUNK)
+    array = bucket.open(max_memory=20 * CHUNK)
     array[0]
     same(array[scan], VALUES[scan])
     bucket.chunks_sent()

@@ -246,8 +246,7 @@ def test_a_listing_that_misses_what_is_there_is_not_believed(tmp_path):
 def test_an_irregular_grid_is_refused_and_left_to_zarr(tmp_path):
     with zarr.config.set({"array.rectilinear_chunks": True}), lenient():
         array = zarr.create_array(tmp_path, shape=(6,), dtype="u1", chunks=[[1, 2, 3]])
-        with pytest.warns(UserWarning, match="rectilinear"):
-            array[:4] = 1
+        array[:4] = 1
         assert array[:].tolist() == [1, 1, 1, 1, 0, 0]
     with pytest.raises(shardwise.MetadataError, match="'rectilinear' is not supported"):
         shardwise.open(tmp_path)

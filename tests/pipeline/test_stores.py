@@ -5,6 +5,7 @@ import pickle
 import shutil
 from concurrent.futures import ThreadPoolExecutor
 
+import gcsfs
 import numpy as np
 import pytest
 import zarr
@@ -58,15 +59,69 @@ def test_google_and_web_hosts_are_reached_at_the_same_address(server, monkeypatc
 @pytest.mark.parametrize(
     "more",
     [
-        {"s3_additional_kwargs": {"ServerSideEncryption": "AES256"}},
+        {"s3_additional_kwargs": {"Tagging": "a=b"}},
         {"config_kwargs": {"signature_version": "s3"}},
-        {"version_aware": True},
+        {"client_kwargs": {"api_version": "2006-03-01"}},
     ],
     ids=str,
 )
-def test_an_option_without_a_translation_keeps_the_store(server, more):
-    assert is_adapted(through_s3fs(server.s3(), **more))
-    assert not is_adapted(through_s3fs(server.s3(), default_block_size=1 << 23))
+def test_an_option_without_a_translation_is_named_when_a_partial_write_is_refused(server, more):
+    helpers.create(server.s3(), data=VALUES)
+    store = through_s3fs(server.s3(), **more)
+    (name,), array = next(iter(more.values())), zarr.open_array(store, zarr_format=3)
+    with pytest.raises(shardwise.StoreError, match=f"{name}.*single_writer"):
+        array[0, 0] = -1
+    assert_array_equal(array[...], VALUES)
+    array[:4, :4] = -1
+    with zarr.config.set({"codec_pipeline.single_writer": True}):
+        array[4, 4] = -1
+    assert (array[...] == -1).sum() == 17
+
+
+@pytest.mark.parametrize(
+    ("more", "header"),
+    [
+        ({"s3_additional_kwargs": {"ACL": "bucket-owner-full-control"}}, "x-amz-acl"),
+        ({"s3_additional_kwargs": {"SSEKMSKeyId": "k"}}, "x-amz-server-side-encryption"),
+        ({"s3_additional_kwargs": {"RequestPayer": "requester"}}, "x-amz-request-payer"),
+        ({"config_kwargs": {"s3": {"addressing_style": "path"}}}, "if-match"),
+        ({"config_kwargs": {"signature_version": "s3v4", "tcp_keepalive": True}}, "if-match"),
+        ({"client_kwargs": {"verify": False}, "default_block_size": 1 << 23}, "if-match"),
+    ],
+    ids=str,
+)
+def test_common_settings_of_s3fs_are_taken_over(server, more, header):
+    helpers.create(server.s3(), data=VALUES)
+    array = zarr.open_array(through_s3fs(server.s3(), **more), zarr_format=3)
+    server.take_log()
+    array[0, 0] = -1
+    (put,) = [request for request in server.log if request.method == "PUT"]
+    assert put.if_version and header in put.headers["authorization"]
+
+
+def test_gcsfs_lends_its_own_login(server):
+    from google.oauth2.credentials import Credentials
+
+    helpers.create(server.gcs(), data=VALUES)
+    fs = gcsfs.GCSFileSystem(
+        token=Credentials("lent"), endpoint_url=server.address, requester_pays="payer"
+    )
+    store = zarr.storage.FsspecStore(fs, path=server.gcs()[0].removeprefix("gs://"))
+    server.take_log()
+    shardwise.open_array(store, "r+")[0, 0] = -1
+    assert {it.headers["authorization"] for it in server.log} == {"Bearer lent"}
+    assert {it.headers["x-goog-user-project"] for it in server.log} == {"payer"}
+
+
+def test_adlfs(azure):
+    url, options = azure
+    helpers.create(azure, data=VALUES)
+    text = "AccountName={account_name};AccountKey={account_key};BlobEndpoint={endpoint}"
+    given = {"connection_string": text.format(**options), "skip_instance_cache": True}
+    store = zarr.storage.FsspecStore.from_url(url, given)
+    assert not is_adapted(store)
+    shardwise.open_array(store, "r+")[0, 0] = -1
+    assert helpers.reopen(azure)[0, :2].tolist() == [-1, 2]
 
 
 def test_a_subclass_keeps_its_own_behaviour(tmp_path):
@@ -97,7 +152,8 @@ def test_zarrs_async_api_on_a_loop_of_the_users(s3):
     async def program():
         store = WrapperStore(through_s3fs(s3, asynchronous=True))
         array = await zarr.api.asynchronous.open_array(store=store, mode="r+")
-        await array.setitem((0, 0), -1)
+        with zarr.config.set({"codec_pipeline.single_writer": True}):
+            await array.setitem((0, 0), -1)
         return await array.getitem((0, slice(2)))
 
     helpers.create(s3, data=VALUES)
@@ -180,7 +236,7 @@ def test_a_store_stays_with_the_endpoint_that_it_took_from_the_environment(
         array = zarr.open_array(url, mode="r+", storage_options={"skip_instance_cache": True})
     monkeypatch.setenv("AWS_ENDPOINT_URL", server.address)
     assert_array_equal(array[...], VALUES)
-    with pytest.warns(UserWarning, match="no exact translation"):
+    with pytest.raises(shardwise.StoreError, match="variables for endpoints or keys changed"):
         array[0, 0] = -1
     assert not server.log
 

@@ -1,7 +1,6 @@
 """The requests of calls through the pipeline, its options, and what is left to zarr."""
 
 import asyncio
-import warnings
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -88,29 +87,39 @@ def test_strict_raises_where_it_would_fall_back(tmp_path):
             attempt()
 
 
-def test_falling_back_is_counted_and_warns_once_if_a_write_could_be_lost(tmp_path):
+@pytest.mark.parametrize("value", [-1, 0])
+def test_a_partial_write_that_is_left_to_zarr_loses_no_rivals_write(server, value):
+    with lenient():
+        array = create(through_obstore(server.s3()), serializer=Mine())
+        array[0, 0] = 5
+        rival = shardwise.open_array(server.gcs()[0], "r+", storage_options=server.gcs()[1])
+        rival[0, 1] = 9
+        with_the_rivals_write = server.get("data/c/0/0")
+        rival[0, 1] = 0
+        server.inject(lambda it: server.put(it.key, with_the_rivals_write) and None, method="PUT")
+        array[0, 0] = value
+        assert array[0, :2].tolist() == [value, 9]
+
+
+def test_falling_back_is_counted(tmp_path):
     with lenient():
         array, before = create(tmp_path, serializer=Mine()), shardwise.zarr.stats()
-        with warnings.catch_warnings(record=True) as caught:
-            warnings.simplefilter("always")
-            warnings.simplefilter("ignore", ResourceWarning)  # from earlier tests' garbage
-            array[...] = 0
-            assert not array[...].any() and not caught
-            with ThreadPoolExecutor(8) as pool:
-                [*pool.map(array.__setitem__, range(8), VALUES)]
-    assert ["lose each other's values" in str(it.message) for it in caught] == [True]
+        array[...] = 0
+        assert not array[...].any()
+        with ThreadPoolExecutor(8) as pool:
+            [*pool.map(array.__setitem__, range(8), VALUES)]
     after = shardwise.zarr.stats()
     assert (after.native - before.native, after.fallback - before.fallback) == (0, 10)
     assert_array_equal(read_by_stock(tmp_path), VALUES)
 
 
-def test_a_bucket_without_conditions_is_written_with_a_warning(server):
+def test_a_bucket_without_conditions_takes_partial_writes_from_a_single_writer_only(server):
     server.conditions = "ignored"
     array = create(through_obstore(server.s3()))
     array[...] = VALUES
-    with pytest.raises(shardwise.ShardwiseError, match=r"strict.*compare-and-swap"):
+    with pytest.raises(shardwise.ShardwiseError, match=r"ignores the condition.*single_writer"):
         array[0, 0] = -1
-    with lenient(), pytest.warns(UserWarning, match="single_writer"):
+    with zarr.config.set({"codec_pipeline.single_writer": True}):
         zarr.open_array(array.store)[0, 0] = -1
     assert array[0, :2].tolist() == [-1, 2]
 

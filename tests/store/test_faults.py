@@ -255,7 +255,7 @@ async def test_a_throttle_is_known_by_its_code(server, kind):
 @pytest.mark.parametrize("recursive", [True, False])
 async def test_a_listing_repeats_only_the_page_that_failed(server, recursive):
     for n in range(2100):
-        server.put(f"data/{n}", b"")
+        server.put(f"data/{n}", b"1")
     server.inject(503, after=2, times=2)
     store, _ = backend(server.s3())
     assert len([entry async for entry in store.list("data", recursive=recursive)]) == 2100

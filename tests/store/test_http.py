@@ -63,7 +63,8 @@ async def test_a_part_other_than_the_one_asked_for(server):
     head = Answer(206, {"Content-Range": "bytes 0-68/1000"}, DATA[:69])
     server.inject(head, times=1)
     assert await fetch(store, key, -68) == DATA[-68:]
-    for answer in (head, Answer(206, {}, DATA[:100])):
+    later = Answer(206, {"Content-Range": "bytes 1-99/1000"}, DATA[1:100])
+    for answer in (later, Answer(206, {}, DATA[:100])):
         server.inject(answer)
         with pytest.raises(errors.StoreError, match="the host sent"):
             await fetch(store, key, 0, 100)

@@ -4,6 +4,7 @@ import itertools
 import time
 import uuid
 from dataclasses import dataclass, field
+from email.utils import formatdate
 from typing import NamedTuple
 from urllib.parse import unquote
 from xml.sax.saxutils import escape
@@ -70,6 +71,7 @@ class Stored(NamedTuple):
     etag: str
     generation: str
     written_at: float
+    second: int | None = None
 
 
 def error(status, code=None, extra="", message=None):
@@ -103,12 +105,16 @@ class Objects:
         self.chunked = False
         """The web host sends no Content-Length at all."""
         self.etags = "strong"
-        """Of the web host: "strong", "weak", "unquoted" or None."""
+        """Of the web host: "strong", "weak", "unquoted", "dated" (as nginx makes them) or None."""
+        self.second = None
+        """If set, the web host's clock: it dates its replies, and the objects put from then on."""
+        self.longest_part = 2**62
+        """The web host sends no more of a range than this."""
         self._generations = itertools.count(time.time_ns() // 1000)
 
     def put(self, key, data):
         etag, generation = f'"{uuid.uuid4().hex}"', str(next(self._generations))
-        self.objects[key] = Stored(bytes(data), etag, generation, time.monotonic())
+        self.objects[key] = Stored(bytes(data), etag, generation, time.monotonic(), self.second)
         return self.objects[key]
 
     def get(self, key):
@@ -148,18 +154,25 @@ class Objects:
         headers = {"ETag": stored.etag, "Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"}
         if bucket == GCS:
             headers["x-goog-generation"] = stored.generation
-        if bucket == WEB and self.etags != "strong":
-            etag = headers.pop("ETag")
-            odd = f"W/{etag}" if self.etags == "weak" else etag.strip('"')
-            headers |= {"ETag": odd} if self.etags else {}
+        if bucket == WEB:
+            del headers["ETag"], headers["Last-Modified"]
+            headers |= {"ETag": etag} if (etag := self._web_etag(stored)) else {}
+            if self.second is not None:
+                dates = {"Date": self.second, "Last-Modified": stored.second or 0}
+                headers |= {name: formatdate(at, usegmt=True) for name, at in dates.items()}
         return headers
+
+    def _web_etag(self, stored):
+        etag, dated = stored.etag, f'"{stored.second}-{len(stored.data)}"'
+        kinds = {"strong": etag, "weak": f"W/{etag}", "unquoted": etag.strip('"'), "dated": dated}
+        return kinds.get(self.etags)
 
     def _read(self, request):
         if (stored := self.objects.get(request.key)) is None:
             return error(404, "NoSuchKey")
-        if request.if_version not in (None, stored.etag):
-            return error(412, "PreconditionFailed")
         headers, size = self._describe(request.bucket, stored), len(stored.data)
+        if request.if_version not in (None, stored.etag, headers.get("ETag")):
+            return error(412, "PreconditionFailed")
         web = request.bucket == WEB
         if request.range is None or (web and self.ignores_range):
             return Answer(200, headers, stored.data)
@@ -170,6 +183,7 @@ class Objects:
         start, stop, _ = slice(*request.range).indices(size)
         if start >= stop:
             return error(416, "InvalidRange")
+        stop = min(stop, start + self.longest_part) if web else stop
         headers["Content-Range"] = f"bytes {start}-{stop - 1}/{size}"
         return Answer(206, headers, stored.data[start:stop])
 
@@ -225,11 +239,11 @@ class Objects:
             f"<Contents><Key>{escape(name)}</Key><Size>{len(self.get(name))}</Size>"
             "<LastModified>2026-01-01T00:00:00.000Z</LastModified></Contents>"
             for name in names[:PAGE]
-            if name in self.objects
+            if name in self.objects and not (name.endswith(delimiter) and name != prefix)
         ] + [
             f"<CommonPrefixes><Prefix>{escape(name)}</Prefix></CommonPrefixes>"
             for name in names[:PAGE]
-            if name not in self.objects
+            if name.endswith(delimiter) and name != prefix
         ]
         if len(names) > PAGE:
             rows.append(f"<NextContinuationToken>{escape(names[PAGE - 1])}</NextContinuationToken>")

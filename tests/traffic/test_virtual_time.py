@@ -101,16 +101,29 @@ def test_a_key_that_is_always_slow_is_sent_three_times_at_most():
     assert seconds == pytest.approx(5 + 19 * 0.03)
 
 
-@pytest.mark.parametrize("answer", [NotFoundError, ConflictError])
-def test_a_hedge_that_finds_the_object_gone_or_changed_ends_the_wait(answer):
+def test_a_hedge_that_finds_nothing_is_not_believed():
     def delay(store):
         if store.keys[-2:] == ["late", "late"]:
-            raise answer("late")
+            raise NotFoundError("late")
         return 5.0 if store.keys[-1] == "late" else 0.03
 
     async def scenario(channel, loop):
         await in_turn(10)(channel, loop)
-        with pytest.raises(answer):
+        await channel.fetch("late")
+
+    stats, seconds = simulate(ModelStore(delay), scenario)
+    assert stats.hedges and seconds > 5
+
+
+def test_a_hedge_that_finds_the_object_changed_ends_the_wait():
+    def delay(store):
+        if store.keys[-2:] == ["late", "late"]:
+            raise ConflictError("late")
+        return 5.0 if store.keys[-1] == "late" else 0.03
+
+    async def scenario(channel, loop):
+        await in_turn(10)(channel, loop)
+        with pytest.raises(ConflictError):
             await channel.fetch("late")
 
     stats, seconds = simulate(store := ModelStore(delay), scenario)

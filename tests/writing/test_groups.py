@@ -350,4 +350,4 @@ def test_no_array_opens_half_deleted(server):
     deleted = [
         request.key.endswith(".json") for request in server.log if request.method == "DELETE"
     ]
-    assert deleted == [True, True, False, False, True]  # the last is the marker
+    assert deleted == [True, True, *[False] * 4, True]  # chunks, folders, and last the marker

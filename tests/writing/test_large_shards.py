@@ -9,8 +9,8 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import shardwise
-from shardwise.engine.writing.spool import Spool
 from shardwise.format.chunk import ChunkCodec
+from shardwise.source.spool import Spool
 from shardwise.store.bucket.s3 import S3Store
 from tests.support.faces import as_aio
 from tests.support.memory import peak_so_far, traced

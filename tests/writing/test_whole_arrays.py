@@ -1,9 +1,11 @@
 """An array is created, replaced, grown and shrunk whole, and open handles notice."""
 
 import asyncio
+import contextlib
 import json
 import math
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -13,6 +15,7 @@ from numpy.testing import assert_array_equal
 
 import shardwise
 from shardwise import MetadataError, StoreError, aio
+from shardwise.nodes import replacing
 from shardwise.nodes.claim import MARKER
 from tests.support.objects import error
 from tests.writing.helpers import counting, create, files, reopen, traffic
@@ -77,18 +80,18 @@ async def test_concurrent_reads_share_a_check_and_max_age_spares_it(server):
 
 def test_a_retried_write_does_not_land_in_the_array_that_came_meanwhile(server):
     old = create(server.s3(), data=OLD)
-    replacing = threading.Thread(target=replace, args=(server.gcs(),))
+    replacer = threading.Thread(target=replace, args=(server.gcs(),))
 
     def throttle_until_replaced(request):
         if request.bucket.startswith("s3"):
-            if replacing.ident is None:
-                replacing.start()
-            return 503 if replacing.is_alive() else None
+            if replacer.ident is None:
+                replacer.start()
+            return 503 if replacer.is_alive() else None
 
     server.inject(throttle_until_replaced, method="PUT", key="data/c/0/0", times=None)
     with pytest.raises((MetadataError, FileNotFoundError)):
         old[:4, :4] = 1
-    replacing.join()
+    replacer.join()
     assert_array_equal(reopen(server.gcs())[...], NEW)
 
 
@@ -112,13 +115,13 @@ def test_creating_sends_each_byte_once_and_the_metadata_last(server):
 
 def test_replacing_on_disk_renames(tmp_path, monkeypatch):
     create(tmp_path, data=OLD)
-    staged, withdraw = {}, shardwise.nodes.replacing.withdraw
+    staged, withdraw = {}, replacing.withdraw
 
     def note_inodes(claim):
         staged.update({it.parts[-2:]: it.stat().st_ino for it in tmp_path.glob(".*/c/*/*")})
         return withdraw(claim)
 
-    monkeypatch.setattr(shardwise.nodes.replacing, "withdraw", note_inodes)
+    monkeypatch.setattr(replacing, "withdraw", note_inodes)
     replace(tmp_path)
     assert len(staged) == 4
     assert staged == {it.parts[-2:]: it.stat().st_ino for it in tmp_path.glob("c/*/*")}
@@ -201,17 +204,81 @@ def test_appending_leaves_plain_metadata_and_no_marker(tmp_path):
     assert files(tmp_path)["zarr.json"].endswith(b"}") and MARKER not in files(tmp_path)
 
 
-async def test_a_held_write_does_not_land_in_a_shape_that_shrank_meanwhile(tmp_path):
-    array = await aio.create_array(tmp_path, data=OLD, chunks=(8, 8), shards=None)
-    with pytest.raises(MetadataError, match="shrunk"):
-        async with array.batch():
-            shrinking = asyncio.create_task(array.resize((1, 8)))
-            await asyncio.sleep(0)
-            while not shrinking.done() and array.shape == (8, 8):
-                await array.write(5, 7)
-                await asyncio.sleep(0)
-            await shrinking
-    assert_array_equal(zarr.open_array(tmp_path)[...], OLD[:1])
+def test_a_held_write_does_not_land_in_a_shape_that_shrank_meanwhile(server):
+    array = create(server.s3(), data=OLD, chunks=(8, 8), shards=None)
+    shrinking = threading.Thread(target=array.resize, args=[(1, 8)])
+    is_swapping, is_held = threading.Event(), threading.Event()
+    server.inject(
+        lambda _: is_swapping.set() or (is_held.wait() and None), method="PUT", key="*/zarr.json"
+    )
+    with pytest.raises(MetadataError, match="shrunk"), array.batch():
+        shrinking.start()
+        is_swapping.wait()
+        array[5] = 7
+        is_held.set()
+        shrinking.join()
+    assert_array_equal(reopen(server.s3())[...], OLD[:1])
+
+
+@pytest.fixture
+def dying(monkeypatch):
+    """Makes a step of a replacement fail, and its cleaning up too, as if the writer were killed."""
+
+    @contextlib.contextmanager
+    def at(step):
+        with monkeypatch.context() as patch, pytest.raises(StoreError):
+            patch.setattr(replacing, step, mock.Mock(side_effect=StoreError("killed")))
+            yield
+
+    return at
+
+
+def test_a_member_of_a_half_replaced_group_says_how_to_finish(tmp_path, dying):
+    shardwise.create_group(tmp_path / "new").create_array("a", data=NEW)
+    shardwise.create_group(group := tmp_path / "root/g").create_array("a", data=OLD)
+    with dying("_move_up"):
+        shardwise.convert(tmp_path / "new", group, overwrite=True)
+    with pytest.raises(FileNotFoundError, match=r"lies in .*to finish it"):
+        shardwise.open_array(group / "a")
+    assert_array_equal(shardwise.open_array(group / "a", "r+")[...], NEW)
+
+
+def test_a_new_member_first_finishes_the_replacement_of_its_group(tmp_path, dying):
+    shardwise.create_group(tmp_path / "new").create_array("a", data=NEW)
+    shardwise.create_group(group := tmp_path / "g").create_array("a", data=OLD)
+    with dying("clear"):
+        shardwise.convert(tmp_path / "new", group, overwrite=True)
+    shardwise.create_array(group / "mask", data=OLD)
+    assert sorted(zarr.open_group(group)) == ["a", "mask"] and MARKER not in files(group)
+
+
+def test_a_withdrawn_v2_group_has_no_consolidated_metadata_left(tmp_path, dying):
+    xr.Dataset({"v": ("x", [1, 2])}).to_zarr(tmp_path, zarr_format=2, consolidated=True)
+    with dying("clear"):
+        shardwise.create_group(tmp_path, overwrite=True)
+    assert files(tmp_path).keys().isdisjoint({".zgroup", ".zmetadata"})
+
+
+def test_a_v2_group_that_cannot_be_withdrawn_stays_consolidated(tmp_path, server):
+    xr.Dataset({"v": ("x", [1, 2])}).to_zarr(tmp_path, zarr_format=2, consolidated=True)
+    server.load(tmp_path, "data")
+    server.inject(403, method="DELETE", key="data/.zgroup", times=None)
+    with pytest.raises(PermissionError):
+        shardwise.create_group(server.s3()[0], overwrite=True, storage_options=server.s3()[1])
+    assert shardwise.open_group(server.http()[0])["v"][...].tolist() == [1, 2]
+
+
+def test_a_group_that_may_not_be_made_above_the_url_stays_missing(server):
+    server.put("lab/zarr.json", b'{"zarr_format": 3, "node_type": "group"}')
+    server.inject(403, method="PUT", key="lab/users/zarr.json", times=None)
+    assert_array_equal(create(server.s3("lab/users/me/a"), data=OLD)[...], OLD)
+
+
+def test_growing_needs_no_right_to_list(server):
+    array = create(server.s3(), data=OLD)
+    server.inject(403, key="", times=None)
+    array.resize((80, 8))
+    assert not array[8:].any()
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])

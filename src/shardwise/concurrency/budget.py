@@ -56,8 +56,10 @@ class Budget:
 
     def make_room(self) -> None:
         """Evict from the caches until they fit beside the leases. Call it after adding to one."""
-        if self.used + self.indexes.used + self.chunks.used > self.capacity:
-            self.chunks.shrink_to(self.capacity - self.used - self.indexes.used)
+        # The client joins a reply's pieces, and so holds it twice for part of the time.
+        room = self.capacity - self.used - self._by_use[Use.FETCH] // 2
+        if self.indexes.used + self.chunks.used > room:
+            self.chunks.shrink_to(room - self.indexes.used)
             self.indexes.shrink_to(self.capacity - self.used)
 
     def grant(self, lease: "Lease", size: int) -> bool:

@@ -41,7 +41,11 @@ _NOT_OPTIONS = ("metadata", "chunks", "versions", "checksum")
 
 
 async def _names(store: StoreFolder) -> set[str]:
-    return {key async for key, _ in store.list(recursive=False) if key and not is_leftover(key)}
+    """Without folders that hold no object, unless they are the user's own on a disk."""
+    names = {key async for key, _ in store.list(recursive=False) if key and not is_leftover(key)}
+    if store.features.disk or not names.isdisjoint(METADATA_NAMES):
+        return names
+    return {name for name in names if not name.endswith("/") or await store.holds_objects(name)}
 
 
 class Destination:
@@ -127,7 +131,7 @@ class Destination:
         else:
             self.state, staged = "to replace", scratch_name()
         if store.writable and not self._zip_file:
-            self._parents = await parents_of(store)
+            self._parents = await parents_of(store, may_write)
         self.commit = Commit(store, self._parents, staged)
 
     async def _look(self) -> None:
@@ -154,6 +158,10 @@ class Destination:
         if is_v2 and not wishes.write_v2:
             log.warning("%s: lies in a Zarr v2 group, so it is Zarr v2 too", self.store.url)
         return wishes._replace(write_v2=wishes.write_v2 or is_v2)
+
+    @property
+    def is_in_group(self) -> bool:
+        return self._parents.group is not None
 
     @property
     def begun_without_checksum(self) -> bool:
@@ -212,6 +220,7 @@ class Destination:
         store, claim, staged = self.store, self.commit.claim, self.commit.staged
         task = plan.marker | ({"staged": staged} if staged else {})
         if not self._zip_file:
+            await self.commit.make_parents()
             await check_ancestors(store)
         if self.state == "to replace":
             await recovery.take(claim, task, look_first=True, overwrite=True)

@@ -46,6 +46,8 @@ class Decode(Demand):
         self.tile, self.cells, self.work = part.tile, part.cells, self._codec.nbytes
         self.tiling, self._trimmed = context.tiling, False
         self._singly = LARGE if part.singles else SINGLY  # a stack saves those no copying
+        if self._metadata.dtype.hasobject:  # of any length
+            self._singly = 0
 
     def _done(self, entries: Ints) -> None:
         if self._context.advance:
@@ -91,7 +93,9 @@ class Decode(Demand):
 
     def _decode_leased(self, found: Located, held: Handle) -> None:
         at_once = 1 if self.work >= self._singly else len(found.entries)
-        with self._context.budget.lease(Use.DECODE, 2 * at_once * self.work):
+        with self._context.budget.lease(
+            Use.DECODE, 2 * at_once * self._context.objects.chunk_bytes
+        ):
             self._decode(found, held)
 
     def _decode(self, found: Located, held: Handle) -> None:
@@ -106,6 +110,7 @@ class Decode(Demand):
                 self._decode_stack(found, held, into)
         elif count <= FEW or self._trimmed or self.work >= self._singly:
             for entry, chunk in self._each_decoded(found, held):
+                self._context.objects.note_decoded(chunk)
                 self._part.store_one(entry, chunk, self._trimmed)
                 if keep:
                     keep(entry, chunk)

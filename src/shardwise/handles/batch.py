@@ -6,12 +6,12 @@ from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
 from shardwise.concurrency.budget import Budget, Lease, Use
-from shardwise.engine.writing.spool import Spool
 from shardwise.format.dtypes import Array
 from shardwise.format.filters import flat_bytes
 from shardwise.handles.batch_block import BatchBlock
 from shardwise.plan.selection import Selection
 from shardwise.plan.values import Wanted, broadcast
+from shardwise.source.spool import Spool
 
 SPOOL_BYTES, ALIGNMENT = 256 << 20, 16
 WRITE_OVERHEAD = 1024  # bytes of Python objects for each held write

@@ -66,7 +66,8 @@ async def load(
 ) -> ArrayHandle | GroupHandle:
     """Unless it is to be writable it awaits nothing but reads, and may run off the loop."""
     is_eager = expect_group and use_consolidated and not options.writable
-    if not isinstance(found := await find_or_explain(store, options.writable, is_eager), Found):
+    found = await find_or_explain(store, options.writable, is_eager, look_above=store.writable)
+    if not isinstance(found, Found):
         why = found or "no Zarr array or group there (no zarr.json or .zarray)"
         raise NotFoundError(f"{store.url}: {why}")
     document, nodes = found if use_consolidated else Found(found.document)

@@ -3,9 +3,9 @@
 import numpy as np
 
 from shardwise.concurrency.budget import Lease
-from shardwise.engine.writing.spool import Spool
 from shardwise.format.dtypes import Array, DType
 from shardwise.format.filters import flat_bytes
+from shardwise.source.spool import Spool
 
 
 class Slab:

@@ -13,8 +13,9 @@ import numpy as np
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Use
 from shardwise.concurrency.tasks import each
+from shardwise.engine.inventory import MOST_PROBES
 from shardwise.engine.stored_array import StoredArray
-from shardwise.errors import CorruptDataError
+from shardwise.errors import AccessDeniedError, CorruptDataError
 from shardwise.format.chunk import Ints
 from shardwise.format.compressors import Buffer
 from shardwise.format.empty import all_fill
@@ -23,7 +24,8 @@ from shardwise.plan.selection import select
 from shardwise.plan.tiling import Position
 from shardwise.plan.values import Wanted
 
-MOST_PROBED = 256  # objects; if there could be more, a listing tells which are stored
+MOST_PROBED = 16  # objects; a listing tells of more, unless it would be the longer way
+LISTED_AT_ONCE = 1000
 LOOKED_AT_ONCE = 4 << 20  # decoded bytes
 
 
@@ -53,9 +55,14 @@ async def _reaching_beyond(array: StoredArray, shape: Shape) -> Iterable[Positio
     metadata, counts = array.metadata, array.metadata.object_counts
     sides = zip(shape, metadata.shape, metadata.object_shape, counts)
     inside = [length // side if length < most else count for length, most, side, count in sides]
-    if math.prod(counts) - math.prod(inside) > MOST_PROBED:
-        positions = (await array.inventory()).positions
-        return map(tuple, positions[(positions >= inside).any(axis=1)].tolist())
+    pages = min(math.prod(inside) // LISTED_AT_ONCE, MOST_PROBED)
+    if (beyond := math.prod(counts) - math.prod(inside)) > MOST_PROBED * (1 + pages):
+        try:
+            positions = (await array.inventory()).positions
+            return map(tuple, positions[(positions >= inside).any(axis=1)].tolist())
+        except AccessDeniedError:
+            if beyond > MOST_PROBES:
+                raise
     boxes = (
         [*map(range, inside[:axis]), range(inside[axis], count), *map(range, counts[axis + 1 :])]
         for axis, count in enumerate(counts)

@@ -73,11 +73,20 @@ class ArrayCheck(Check):
                 is_v3 = self._document["zarr_format"] == 3
                 nodes = (consolidated.from_group if is_v3 else consolidated.from_zmetadata)(stored)
                 stored = (nodes or {}).get(self.store.prefix.removeprefix(self._listed_in.folder))
-        shape = shape_in(self.store, self._document, stored)
-        if any(now < known for now, known in zip(shape, self._document["shape"])):
-            raise OutdatedError(
-                f"{self.store.url}: has shrunk to {shape} after it was opened; {_WAY_OUT}"
-            )
+        try:
+            shape = shape_in(self.store, self._document, stored)
+            if any(now < known for now, known in zip(shape, self._document["shape"])):
+                raise OutdatedError(
+                    f"{self.store.url}: has shrunk to {shape} after it was opened; {_WAY_OUT}"
+                )
+        except (GoneError, OutdatedError) as error:
+            if not self._listed_in:
+                raise
+            raise type(error)(
+                f"{error}. If that does not help, the consolidated metadata of "
+                f"{self._listed_in.url} is out of date: call consolidate_metadata, or open the "
+                "group with use_consolidated=False"
+            ) from None
 
     async def _fetch(self) -> tuple[bytes, str | None] | None:
         if not (group := self._listed_in) or self._data or self._checks_the_copy:
@@ -95,6 +104,5 @@ class ArrayCheck(Check):
         if self._blocking:
             return any(self._blocking.scan(self.store.prefix, recursive=True))
         with contextlib.suppress(NotListableError, AccessDeniedError):
-            async with contextlib.aclosing(self.store.list()) as entries:  # type: ignore[type-var]
-                return await anext(entries, None) is not None
+            return await self.store.holds_objects()
         return True

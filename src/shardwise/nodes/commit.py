@@ -6,7 +6,13 @@ import os
 
 from shardwise.concurrency.tasks import each
 from shardwise.concurrency.waiting import outlast, wait_out
-from shardwise.errors import AlreadyExistsError, ConflictError, StoreError, TransientError
+from shardwise.errors import (
+    AccessDeniedError,
+    AlreadyExistsError,
+    ConflictError,
+    StoreError,
+    TransientError,
+)
 from shardwise.format import documents
 from shardwise.format.documents import METADATA_NAMES, Document
 from shardwise.nodes import recovery, replacing
@@ -32,6 +38,7 @@ class Commit:
     def __init__(self, store: StoreFolder, parents: Parents, staged: str | None = None) -> None:
         self.store, self.claim, self._parents, self.staged = store, Claim(store), parents, staged
         self._is_written = False
+        self._had_folder = bool(store.features.disk) and os.path.isdir(store.url)
 
     @property
     def target(self) -> StoreFolder:
@@ -41,9 +48,14 @@ class Commit:
     def guarded_target(self) -> StoreFolder:
         return self.claim.guarded.below(self.staged or "")
 
+    async def make_parents(self) -> None:
+        """First of all, since finishing what was left in one of them may change what is here."""
+        await make_groups(self._parents)
+
     async def begin(self, document: Document, overwrite: bool) -> None:
         """Takes the claim for a new node, and decides on the `target`."""
         store, claim = self.store, self.claim
+        await self.make_parents()
         names = await _names(store)
         if MARKER not in names or await replacing.is_published(store):
             await _refuse_unless_free(store, names, document, overwrite)
@@ -77,7 +89,6 @@ class Commit:
         if replaces:
             await replacing.withdraw(self.claim)
             await replacing.clear(self.claim)
-        await make_groups(self._parents)
         await _write_new(self.store, files_of(self.store, document))
         self._is_written = True
 
@@ -93,7 +104,6 @@ class Commit:
 
     async def publish(self, files: Files) -> None:
         """Writes the root's metadata, puts the node in its place, and releases the claim."""
-        await make_groups(self._parents)
         if not self.staged:
             return await outlast(self._put_in_place(files))
         await wait_out(placing := asyncio.ensure_future(self._put_in_place(files)))
@@ -121,7 +131,8 @@ class Commit:
             with contextlib.suppress(StoreError):
                 await replacing.withdraw(self.claim)
         await recovery.give_up(self.claim)
-        replacing.remove_if_empty(self.store)
+        if not self._had_folder:
+            replacing.remove_if_empty(self.store)
         if self.staged and "step" in self.claim.task:
             error.add_note(
                 f"If {self.store.url} does not open now, the new values are safe in it; "
@@ -140,7 +151,15 @@ async def _names(store: StoreFolder) -> set[str]:
         is_chunk = any(keys.fullmatch(key.rstrip("/")) for keys in replacing.CHUNK_KEYS.values())
         return is_chunk or key in (MARKER, *METADATA_NAMES)
 
-    return {key async for key, _ in store.list(recursive=False) if matters(key)}
+    names = {key async for key, _ in store.list(recursive=False) if matters(key)}
+    if not names.isdisjoint(METADATA_NAMES):
+        return names
+    return {name for name in names if not name.endswith("/") or await _is_in_the_way(store, name)}
+
+
+async def _is_in_the_way(store: StoreFolder, folder: str) -> bool:
+    is_link = store.features.disk and os.path.islink(store.locate(folder[:-1]))
+    return bool(is_link) or await store.holds_objects(folder)
 
 
 async def _refuse_unless_free(
@@ -199,15 +218,23 @@ def group_document(zarr_format: int, attributes: Document) -> Document:
 
 
 async def make_groups(parents: Parents) -> None:
+    """Above what the user opened, a group that they may not make stays missing."""
     for folder in parents.missing:
-        with contextlib.suppress(AlreadyExistsError):  # another writer came first
-            await _write_new(folder, files_of(folder, group_document(parents.zarr_format, {})))
-        await tell_ancestors(folder, parents.zarr_format)
+        try:
+            await create_group(folder, {}, overwrite=False, parents=parents._replace(missing=()))
+        except AlreadyExistsError:
+            if not await replacing.is_published(folder):  # else another writer came first
+                raise
+        except AccessDeniedError:
+            if len(folder.prefix) >= len(folder.top):
+                raise
 
 
-async def create_group(store: StoreFolder, attributes: Document, overwrite: bool) -> Document:
+async def create_group(
+    store: StoreFolder, attributes: Document, overwrite: bool, parents: Parents | None = None
+) -> Document:
     store.check_writable()
-    parents = await parents_of(store)
+    parents = parents or await parents_of(store)
     files = files_of(store, document := group_document(parents.zarr_format, attributes))
     # With no values to store and none to replace, one conditional write does it.
     if len(files) == 1 and (await _names(store)).isdisjoint((MARKER, *METADATA_NAMES)):

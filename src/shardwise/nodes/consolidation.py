@@ -8,7 +8,12 @@ from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
 from shardwise.nodes.files import change_file, read_file, rewrite_unchanged
 from shardwise.nodes.finding import descendants, find
-from shardwise.store.contract import ExplainedDenialError, NoConditionsError, as_folder
+from shardwise.store.contract import (
+    ExplainedDenialError,
+    NoConditionsError,
+    as_folder,
+    folders_above,
+)
 from shardwise.traffic.folder import StoreFolder, resolve
 
 MOST_ROUNDS = 10  # if nodes still change after these, their writers update the copy themselves
@@ -36,8 +41,7 @@ async def tell_ancestors(store: StoreFolder, zarr_format: int, replaced: bool = 
             if nodes is None:
                 return None
             # Readers need every parent group listed, and its creator may not have added it yet.
-            parents = [path[:at] for at, letter in enumerate(path) if letter == "/"]
-            fresh = await _stored(group, [path, *{*parents} - nodes.keys()])
+            fresh = await _stored(group, [path, *{*folders_above(path)} - nodes.keys()])
             below = as_folder(path)
             if replaced and fresh.get(path, {}).get("node_type") == "group":
                 fresh |= {below + p: node for p, node in (await descendants(store)).items()}

@@ -2,9 +2,10 @@
 
 import asyncio
 import contextlib
-from collections.abc import Awaitable, Callable, Iterator
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
+from typing import Any, NamedTuple, TypeVar
 
+from shardwise.concurrency.tasks import gather
 from shardwise.errors import (
     AccessDeniedError,
     ConflictError,
@@ -16,6 +17,9 @@ from shardwise.format import documents
 from shardwise.format.documents import Document
 from shardwise.store.contract import NoConditionsError, ResentConflictError
 from shardwise.traffic.folder import StoreFolder
+
+T = TypeVar("T")
+R = TypeVar("R")
 
 MOST_REFUSALS = 4  # of a file that stays as it is; by then, a rival's write would have landed
 
@@ -47,6 +51,15 @@ async def read_file(store: StoreFolder, name: str) -> File:
     file = await read_bytes(store, name)
     with naming(store.locate(name)):
         return file if file.data is None else file._replace(document=documents.parse(file.data))
+
+
+async def together(
+    store: StoreFolder, read: Callable[[T], Coroutine[Any, Any, R]], items: Sequence[T]
+) -> list[R]:
+    """Reads at once; but in turn on disk and in memory, where it may run off the loop."""
+    if store.features.blocking or len(items) == 1:
+        return [await read(item) for item in items]
+    return await gather(read, items)
 
 
 async def swap_file(store: StoreFolder, name: str, old: File, data: bytes) -> File:

@@ -8,7 +8,7 @@ from shardwise.errors import AccessDeniedError, CorruptDataError, MetadataError
 from shardwise.format import consolidated, documents
 from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
-from shardwise.nodes.files import naming, read_file
+from shardwise.nodes.files import naming, read_file, together
 from shardwise.store.contract import (
     SCRATCH_SUFFIX,
     Entry,
@@ -47,12 +47,7 @@ async def find(
             files[name] = error  # it counts only if that file turns out to matter
 
     async def read_all(names: Sequence[str]) -> None:
-        missing = [name for name in names if name not in files]
-        if store.features.blocking or len(missing) == 1:
-            for name in missing:
-                await read(name)
-        else:
-            await gather(read, missing)
+        await together(store, read, [name for name in names if name not in files])
 
     def take(name: str, is_strict: bool = False) -> Document | None:
         found = files.get(name)

@@ -3,10 +3,12 @@
 import contextlib
 from typing import NamedTuple
 
-from shardwise.concurrency.tasks import gather
 from shardwise.engine.inventory import is_scratch
 from shardwise.errors import AccessDeniedError, InvalidArgumentError, MetadataError
-from shardwise.nodes.files import read_file
+from shardwise.format.documents import Document
+from shardwise.nodes.claim import MARKER
+from shardwise.nodes.files import read_file, together
+from shardwise.nodes.recovery import finish_what_was_left
 from shardwise.store.contract import ExplainedDenialError
 from shardwise.traffic.folder import StoreFolder
 
@@ -28,31 +30,31 @@ class Parents(NamedTuple):
         return wish or self.zarr_format
 
 
-async def parents_of(store: StoreFolder) -> Parents:
-    """It asks all folders above at once. Above what the user opened, a denial means no group."""
+async def parents_of(store: StoreFolder, may_write: bool = True) -> Parents:
+    """If it `may_write`, it first finishes, or raises for, what is unfinished above the node."""
     folders, folder = list[StoreFolder](), store
     while (parent := folder.parent()) and not is_scratch(folder.prefix):
         folders.append(folder := parent)
-
-    async def kind_of(place: tuple[StoreFolder, str]) -> str | None:
-        try:
-            with contextlib.suppress(MetadataError):
-                document = (await read_file(*place)).document
-                if document is not None and place[1] == "zarr.json":
-                    return str(document.get("node_type"))
-                return None if document is None else "group"
-        except AccessDeniedError as error:
-            if isinstance(error, ExplainedDenialError) or len(place[0].prefix) >= len(store.top):
-                raise
-        return None
-
-    kinds = await gather(
-        kind_of, [(at, name) for at in folders for name in ("zarr.json", ".zgroup")]
-    )
-    for number, kind in enumerate(kinds):
-        if kind == "group":
-            depth = number // 2
-            return Parents(folders[depth], 3 - number % 2, tuple(folders[:depth][::-1]))
-        if kind:
+    names = "zarr.json", ".zgroup", MARKER
+    files = await together(store, _read, [(folder, name) for folder in folders for name in names])
+    for depth, folder in enumerate(folders):
+        v3, v2, marker = files[3 * depth : 3 * depth + 3]
+        if v3 is not None and v3.get("node_type") != "group":
             break
+        if v3 is not None or v2 is not None:
+            return Parents(folder, 2 if v3 is None else 3, tuple(folders[:depth][::-1]))
+        if may_write and marker and marker.keys() & {"erasing", "source", "staged"}:
+            await finish_what_was_left(folder)
+            return await parents_of(store, may_write=False)
     return Parents()
+
+
+async def _read(place: tuple[StoreFolder, str]) -> Document | None:
+    """Above what the user opened, a denial means that there is no such file."""
+    try:
+        with contextlib.suppress(MetadataError):
+            return (await read_file(*place)).document
+    except AccessDeniedError as error:
+        if isinstance(error, ExplainedDenialError) or len(place[0].prefix) >= len(place[0].top):
+            raise
+    return None

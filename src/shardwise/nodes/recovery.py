@@ -10,6 +10,8 @@ A marker's task is one of these:
   been put in place.
 - `erasing`: the node is being deleted.
 - `source`, with or without `staged`: a conversion, which only the converter can finish.
+
+A task also says if the v2 group that it withdraws `was_consolidated`, in case that group stays.
 """
 
 import contextlib
@@ -34,14 +36,15 @@ from shardwise.format.metadata import ArrayMetadata
 from shardwise.nodes import replacing
 from shardwise.nodes.beyond import erase_beyond
 from shardwise.nodes.claim import MARKER, TURNS, Claim, ClaimLostError, read_task
-from shardwise.nodes.consolidation import tell_ancestors
-from shardwise.nodes.files import naming, rewrite_unchanged
+from shardwise.nodes.consolidation import consolidate, tell_ancestors
+from shardwise.nodes.files import naming, rewrite_unchanged, together
 from shardwise.nodes.finding import Found, find
 from shardwise.plan.selection import select
 from shardwise.store.contract import SCRATCH_SUFFIX
 from shardwise.traffic.folder import StoreFolder
 
 HOW_TO_FINISH = "to finish it, open it with mode='r+', or repeat the call"
+MOST_ABOVE = 6  # folders; a plate's labels lie five deep
 _SCRATCH_NAME = re.compile(rf"\.[0-9a-f]+{re.escape(SCRATCH_SUFFIX)}")
 
 
@@ -92,7 +95,8 @@ async def recover(claim: Claim, overwrite: bool = False, fence: bool = True) -> 
     if staged and step in ("clearing", "moving"):  # any node there now came by another program
         await replacing.replace(claim, staged)
     elif await replacing.is_published(store):
-        pass
+        if task.get("was_consolidated") and (found := await find(store)) and not found.nodes:
+            await consolidate(store, found.document)
     elif staged:
         if await replacing.is_published(store.child(staged)):
             await replacing.replace(claim, staged)
@@ -187,17 +191,30 @@ async def finish_what_was_left(store: StoreFolder) -> None:
         await outlast(claim.release(finished=not claim.has_inherited))
 
 
+async def unfinished_above(store: StoreFolder, top: str) -> tuple[StoreFolder, Document]:
+    """For a folder with no node: the nearest one up to `top` with a task that may be why."""
+    folders = [store]
+    while len(folders) < MOST_ABOVE and folders[-1].prefix != top:
+        folders.append(folders[-1].parent() or store)
+    tasks = await together(store, task_left, folders)
+    return next((it for it in zip(folders, tasks) if it[1].keys() - TURNS), (store, {}))
+
+
 async def find_or_explain(
-    store: StoreFolder, may_write: bool, expect_group: bool = False
+    store: StoreFolder, may_write: bool, expect_group: bool = False, look_above: bool = False
 ) -> Found | str | None:
     """As `find`; but where a node is unfinished, says why. One who `may_write` finishes it."""
     if found := await find(store, expect_group):
         return found
-    task = await task_left(store)
-    if may_write and "staged" in task:
-        await finish_what_was_left(store)
-    elif not task.keys() - TURNS:
+    folder, task = await unfinished_above(store, "" if look_above else store.prefix)
+    if not task:
         return None
-    return await find(store, expect_group) or describe(
-        await task_left(store) if may_write else task
+    if may_write and "staged" in task and (folder is store or "step" in task):
+        await finish_what_was_left(folder)
+        task = await task_left(folder)
+    elif folder is not store and await replacing.is_published(folder):
+        task = {}
+    why = describe(task)
+    return await find(store, expect_group) or (
+        why if folder is store else why and f"lies in {folder.url}, which {why}"
     )

@@ -11,10 +11,10 @@ import itertools
 import os
 import posixpath
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 
 from shardwise.concurrency import runtime
-from shardwise.concurrency.tasks import each, gather
+from shardwise.concurrency.tasks import each
 from shardwise.engine.inventory import is_scratch
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import MetadataError, StoreError, TransientError
@@ -22,11 +22,11 @@ from shardwise.format.documents import METADATA_NAMES, NODE_NAMES
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.nodes.claim import MARKER, Claim, ClaimLostError
 from shardwise.nodes.consolidation import tell_ancestors, withdraw_from_ancestors
-from shardwise.nodes.files import read_bytes
+from shardwise.nodes.files import read_bytes, together
 from shardwise.nodes.finding import find
 from shardwise.source.changes import note_change
 from shardwise.source.check import GRACE
-from shardwise.store.contract import Entry
+from shardwise.store.contract import Entry, folders_above
 from shardwise.traffic.copying import copy_object
 from shardwise.traffic.folder import StoreFolder
 
@@ -38,7 +38,7 @@ STREAMED_AT_ONCE = 8  # objects, where the store cannot copy them itself
 
 async def is_published(store: StoreFolder) -> bool:
     """Whether a folder has the file that makes it a node, sound or not."""
-    files = await gather(lambda name: read_bytes(store, name), NODE_NAMES)
+    files = await together(store, lambda name: read_bytes(store, name), NODE_NAMES)
     return any(file.data is not None for file in files)
 
 
@@ -58,13 +58,16 @@ async def tell_of_replacement(store: StoreFolder) -> None:
 async def withdraw(claim: Claim) -> None:
     """Makes a node cease to be one. Up to the last delete, it is still whole."""
     store = claim.guarded
+    own = ".zmetadata", ".zarray", ".zgroup", "zarr.json"  # zarr.json hides the others
     if store.features.disk:
-        names = [name for name in NODE_NAMES if os.path.lexists(store.locate(name))]
+        names = [name for name in own if os.path.lexists(store.locate(name))]
     else:  # all is listed, as a listing that fails must do so while there is still an array
-        names = [key async for key, _ in store.list() if key in NODE_NAMES]
+        names = [key async for key, _ in store.list() if key in own]
+    if ".zmetadata" in names:
+        await claim.go_on_to(claim.task | {"was_consolidated": True})
     await withdraw_from_ancestors(claim.store)
     await claim.check.afresh()
-    for name in sorted(names):  # zarr.json hides the others, so it goes last
+    for name in sorted(names, key=own.index):
         await store.delete(name)
 
 
@@ -90,12 +93,28 @@ async def clear(claim: Claim, staged: str | None = None) -> None:
         return key.partition("/")[0] not in (MARKER, staged)
 
     metadata = [key async for key, _ in store.list() if is_old(key) and _rank(key)]
-    for _, together in itertools.groupby(sorted(metadata, key=_rank, reverse=True), _rank):
-        await each(delete, [*together])
+    for _, of_one_rank in itertools.groupby(sorted(metadata, key=_rank, reverse=True), _rank):
+        await each(delete, [*of_one_rank])
     await let_readers_notice(store)
     keys = [key async for key, _ in store.list()]  # anew, as writes may have landed meanwhile
     new = {key.partition("/")[2] for key in keys if not is_old(key)}
     await each(delete, [key for key in keys if is_old(key) and not _rank(key) and key not in new])
+    await _remove_folders(store, [*metadata, *filter(is_old, keys)], new)
+
+
+async def _remove_folders(
+    store: StoreFolder, gone: Iterable[str], kept: Iterable[str] = ()
+) -> None:
+    """A folder may outlive its files, or be marked by an object. Either can be in a chunk's way."""
+
+    async def remove(folder: str) -> None:
+        with contextlib.suppress(StoreError):
+            await store.delete(folder)
+
+    folders = {it for key in gone for it in folders_above(key)}
+    folders -= {it for key in kept for it in folders_above(key)}
+    for depth in sorted({folder.count("/") for folder in folders}, reverse=True):
+        await each(remove, sorted(it for it in folders if it.count("/") == depth))
 
 
 def _rank(key: str) -> tuple[int, ...]:
@@ -147,8 +166,8 @@ async def _move_up(claim: Claim, staged: str, roots: bool) -> None:
         listed = [it async for it in source.list(recursive=recursive) if not is_scratch(it.key)]
         entries = [it for it in listed if (it.key in NODE_NAMES) == roots]
         entries.sort(key=lambda entry: _rank(entry.key))
-        for _, together in itertools.groupby(entries, lambda entry: _rank(entry.key)):
-            await each(move, [*together])
+        for _, of_one_rank in itertools.groupby(entries, lambda entry: _rank(entry.key)):
+            await each(move, [*of_one_rank])
 
     try:
         await move_all(recursive=not (disk or roots))
@@ -176,16 +195,19 @@ async def replace(claim: Claim, staged: str) -> None:
 
 async def erase_chunks(claim: Claim, zarr_format: int | None) -> None:
     """Removes what a creation stores first, from a folder that may hold other files too."""
-    store, keys = claim.guarded, CHUNK_KEYS.get(zarr_format or 0)
+    store, pattern = claim.guarded, CHUNK_KEYS.get(zarr_format or 0)
     await claim.check.afresh()
     names = [key async for key, _ in store.list(recursive=False)]
-    ours = [it for it in names if it == ".zattrs" or (keys and keys.fullmatch(it.rstrip("/")))]
+    ours = [
+        it for it in names if it == ".zattrs" or (pattern and pattern.fullmatch(it.rstrip("/")))
+    ]
     await each(store.delete, [name for name in ours if not name.endswith("/")])
     for name in (name for name in ours if name.endswith("/")):
         if store.features.disk:
             await erase_scratch(store.child(name[:-1]))
         else:
-            await each(store.delete, [key async for key, _ in store.list(name)])
+            await each(store.delete, keys := [key async for key, _ in store.list(name)])
+            await _remove_folders(store, keys)
     note_change(store)
 
 

@@ -33,13 +33,17 @@ class Edit:
         order: Ints,
         old: OldChunks | None,
         keep_empty: bool,
+        on_decoded: Callable[[Array], object] = len,
     ) -> None:
+        self._on_decoded = on_decoded
         self._codec, self._fill = metadata.codec, metadata.fill
         self._part, self._old, self._keep_empty = part, old, keep_empty
         self._covers = np.full(len(order), -1, np.int8)  # -1 for a cell that is not written to
         self._covers[part.cells] = SOME
         self._covers[part.cells[part.covers == WHOLE]] = WHOLE
-        weights = np.where(self._covers >= 0, self._codec.nbytes, old.index[:, 1] if old else -1)
+        # Strings may be of any length, so each chunk of them is a batch.
+        weight = BATCH_BYTES if metadata.dtype.hasobject else self._codec.nbytes
+        weights = np.where(self._covers >= 0, weight, old.index[:, 1] if old else -1)
         self.cells = order[weights[order] >= 0]
         places = np.empty(len(order), np.int64)
         places[self.cells] = np.arange(len(self.cells))
@@ -59,6 +63,7 @@ class Edit:
         if not touched.any():
             return self._copy(cells)
         stack = self._stack(batch, cells[touched], touched.cumsum() - 1)
+        self._on_decoded(stack)
         stored = np.ones(len(cells), bool)
         if not self._keep_empty and (empty := all_fill(stack, self._fill)).any():
             stored[touched], stack = ~empty, stack[~empty]

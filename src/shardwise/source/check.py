@@ -16,6 +16,7 @@ from shardwise.traffic.folder import StoreFolder
 # Seconds that a writer lets pass between changing remote metadata and touching the objects that
 # it described. An object that was seen within this time of a check is therefore the old array's.
 GRACE = 0.4
+SLOWEST_ANSWER = 2.0  # seconds
 LARGEST_FETCHED = 64 << 10  # bytes; of a larger file, only the version is asked for
 
 
@@ -161,9 +162,9 @@ class Check(ABC):
 
     async def before_store(self) -> None:
         """A change is about to leave."""
-        recent, passed = self.recent(), self._passed
-        for _ in range(2):  # an answer may be stale when it comes
-            if passed and passed.covers(self._write_began, now(), recent):
+        recent = self.recent()
+        # An answer may be stale when it comes. On some links, though, every answer is slow.
+        for allowed in (recent, recent, recent, *[recent + SLOWEST_ANSWER] * 3):
+            if self._passed and self._passed.covers(self._write_began, now(), allowed):
                 return
             await self.confirm(self._write_began, now(), recent)
-            passed = self._passed

@@ -11,6 +11,7 @@ from shardwise.plan.tiling import Position
 from shardwise.source.changes import last_change, now
 from shardwise.source.objects import Moment, Objects, ShardIndex
 from shardwise.source.options import SourceOptions
+from shardwise.store.contract import is_settled
 
 
 class Place:
@@ -71,8 +72,8 @@ class KnownIndexes:
             self.place.vouched[self._objects.layout] = seen
 
     def is_usable(self, index: ShardIndex) -> bool:
-        """An index without a version cannot be checked, so only `max_age` allows reusing it."""
-        if index.version is not None:
+        """One without a settled version cannot be checked, so only `max_age` allows reusing it."""
+        if is_settled(index.version):
             return True
         leads_to_ranges = index.exists and self._objects.ranged
         return self.is_trusted(index.asked) and (self._max_age == math.inf or not leads_to_ranges)

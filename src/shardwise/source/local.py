@@ -43,12 +43,11 @@ class LocalSource(Source):
 
     def objects_per_tile(self, writing: bool) -> int:
         size = self._metadata.object_bytes
-        if self.objects.wrapped:
+        if self.objects.wrapped or self._metadata.dtype.hasobject:
             return 1
         if writing:
             return max(1, min(128, BATCH_BYTES // size))
-        small = size <= SMALL_OBJECT and not self._metadata.dtype.hasobject
-        return min(1024, (4 << 20) // size) if small else 1
+        return min(1024, (4 << 20) // size) if size <= SMALL_OBJECT else 1
 
     async def read(self, demands: Iterable[Demand], count: int) -> None:
         stop = threading.Event()

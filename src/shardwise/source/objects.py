@@ -10,11 +10,14 @@ import numpy as np
 from shardwise.errors import CorruptDataError
 from shardwise.format import limits
 from shardwise.format.chunk import DamagedChunkError, Ints
+from shardwise.format.dtypes import Array
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.shard import DamagedShardError
 from shardwise.plan.tiling import Position
 from shardwise.store.blocking import BufferHandle, Handle
 from shardwise.traffic.folder import StoreFolder
+
+UNSEEN_STRINGS = 16 << 20  # bytes that a chunk of strings is taken to need, until one is seen
 
 
 class Moment(NamedTuple):
@@ -49,6 +52,20 @@ class Objects:
         """Whether a codec around each shard leaves no part of it readable alone."""
         self.ranged = self.sharding is not None and not self.wrapped
         """Whether an index tells where in the stored bytes a chunk is."""
+        self._measured, self._has_strings = 0, metadata.dtype.hasobject
+
+    @property
+    def chunk_bytes(self) -> int:
+        """The memory that a decoded chunk takes. For strings, the most seen so far, or a guess."""
+        if not self._has_strings:
+            return self.metadata.codec.nbytes
+        return self._measured or max(self.metadata.codec.nbytes, UNSEEN_STRINGS)
+
+    def note_decoded(self, chunk: Array) -> None:
+        if self._has_strings:
+            is_text = chunk.dtype.kind == "T"
+            size = np.strings.str_len(chunk).sum() if is_text else sum(map(len, chunk.flat))
+            self._measured = max(self._measured, chunk.nbytes + int(size))
 
     @functools.cached_property
     def layout(self) -> str:

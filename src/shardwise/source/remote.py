@@ -3,9 +3,11 @@
 import asyncio
 import contextlib
 import functools
+import math
 import secrets
 from collections.abc import Callable, Iterable
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import numpy as np
 
@@ -18,7 +20,7 @@ from shardwise.concurrency.tasks import each
 from shardwise.concurrency.waiting import cancel_all
 from shardwise.errors import ConflictError, CorruptDataError, NotFoundError
 from shardwise.format.chunk import Ints
-from shardwise.plan.ranges import Span, widest_gap
+from shardwise.plan.ranges import Span, split, widest_gap
 from shardwise.plan.tiling import Position
 from shardwise.source.changes import note_change, now
 from shardwise.source.check import Check
@@ -36,13 +38,16 @@ from shardwise.source.objects import Moment, Objects, ShardIndex
 from shardwise.source.options import SourceOptions
 from shardwise.source.read_check import ReadCheck
 from shardwise.source.source import Source
+from shardwise.source.spool import Spool
 from shardwise.store.blocking import BufferHandle, Handle
-from shardwise.store.contract import ObjectInfo
+from shardwise.store.contract import ObjectInfo, is_settled
 from shardwise.traffic import batching
 from shardwise.traffic.channel import RefusedError
 
 FREE_INDEX = 64 << 10  # bytes of an index that waits for no memory; the request limit bounds those
 SHORTEST_SPLIT = 64 << 10  # however small the budget
+LEAST_SPOOLED = 4 << 20  # bytes; a smaller shard is held in memory, however small the budget
+SPOOLING_STREAMS = 8
 BUSY = 4  # requests in flight; with fewer, the loop would only wait for the worker
 BUSY_INLINE_WORK = 16 << 10  # bytes that a busy loop decodes as quickly as it hands them over
 MOST_PATIENCE = 1.0  # seconds that a request lets later ones go first
@@ -55,12 +60,13 @@ _NO_ROWS = np.zeros((0, 2), np.int64)
 class _Call:
     """One read, of `count` objects."""
 
-    def __init__(self, count: int, budget: Budget, ahead: bool, check: ReadCheck) -> None:
+    def __init__(
+        self, count: int, budget: Budget, share: Gate, ahead: bool, check: ReadCheck
+    ) -> None:
         self.as_of, self.check = now(), check
         """When the oldest cached index that this read used was last checked."""
         self.began, self.count, self.budget, self.ahead = self.as_of.tick, count, budget, ahead
-        # A third of the budget in flight. More would crowd out others, and touch fresh memory.
-        self.share = Gate(budget.capacity // 3)
+        self.share = share
         self.active = self.requests = 0
         self.trial_bytes = 0.0
         self.foreseen = 0
@@ -96,6 +102,10 @@ class _LargerThanGuessedError(Exception):
     """Its argument is the memory that the object needs at least."""
 
 
+class _TooLargeToHoldError(Exception):
+    pass
+
+
 class RemoteSource(Source):
     """The methods named `_recall_` and `_keep_` are where a cache on disk comes in."""
 
@@ -107,6 +117,7 @@ class RemoteSource(Source):
         super().__init__(objects, budget, options)
         self._limiter, self._options = self._channel.endpoint.limiter, options
         self._link, self._warmer = self._channel.endpoint.link, self._channel.endpoint.warmer
+        self._channel.spends_bytes = math.isinf(options.max_overfetch)
         self._keeps_all_indexes, self._uncacheable = objects.ranged, False
         self._first_request = FirstRequest(objects, self._channel.endpoint, options.max_overfetch)
         self._index_fetches, self._check = SharedFetches[ShardIndex](), check
@@ -147,7 +158,7 @@ class RemoteSource(Source):
 
     async def _read(self, demands: Iterable[Demand], count: int, ahead: bool) -> _Call:
         check = ReadCheck(None if ahead else self._check, self.known, count)
-        call = _Call(count, self._budget, ahead, check)
+        call = _Call(count, self._budget, self._share(), ahead, check)
         async with check.around():
             try:
                 read = functools.partial(self._read_object, call)
@@ -155,6 +166,13 @@ class RemoteSource(Source):
             finally:
                 await cancel_all(call.warming)
         return call
+
+    def _share(self) -> Gate:
+        """A third of the budget, for all replies of one endpoint. More would crowd out others."""
+        shares = runtime.current().shared(self._link, WeakKeyDictionary[Budget, Gate])
+        return shares.get(self._budget) or shares.setdefault(
+            self._budget, Gate(self._budget.capacity // 3)
+        )
 
     def _objects_at_once(self) -> int:
         """More than the request limit, or the last few indexes would need a round trip more."""
@@ -344,8 +362,9 @@ class RemoteSource(Source):
     def _noted(self, index: ShardIndex, asked: Moment, seen: Moment, fetched: int) -> ShardIndex:
         self.any_found = True
         self._first_request.note_size(fetched if self.objects.wrapped else index.size or fetched)
-        index = ShardIndex(index.rows, index.size, index.version, asked, index.version, seen)
-        if index.version is None and self.known.is_usable(index):
+        label = index.version if is_settled(index.version) else None
+        index = ShardIndex(index.rows, index.size, index.version, asked, label, seen)
+        if label is None and self.known.is_usable(index):
             index = index._replace(label=secrets.token_hex(16))
         self._uncacheable = index.label is None
         return index
@@ -399,7 +418,7 @@ class RemoteSource(Source):
         position, size = demand.tile, self._first_request.expected_size
         unwrapped = self._metadata.object_bytes * self.objects.wrapped
         while True:
-            async with _RequestMemory(call, size + unwrapped) as room:
+            async with _RequestMemory(call, self.memory_for(size) + unwrapped) as room:
                 asked, replies = now(), list[Moment]()
 
                 def note_reply(replies: list[Moment] = replies) -> None:
@@ -413,6 +432,9 @@ class RemoteSource(Source):
                 except _LargerThanGuessedError as error:
                     size = max(error.args[0], 2 * size)
                     continue
+                if isinstance(held, Spool):
+                    with held:
+                        return await self._deliver_from_file(demand, held)
                 if held is None or not replies:
                     note_reply()
                 if held is None:
@@ -425,6 +447,44 @@ class RemoteSource(Source):
                     await self._keep_index(position, index)
                 await self._deliver_what_came(demand, index, held)
                 return
+
+    async def _deliver_from_file(self, demand: Demand, file: Spool) -> None:
+        def work() -> None:
+            index = self.objects.open_up(demand.tile, file)[1]
+            deliver(demand, *self._locate(demand, index), file)
+
+        self.any_found = True
+        await runtime.current().work(work)
+
+    def memory_for(self, size: int) -> int:
+        most = max(self._budget.capacity // 4, LEAST_SPOOLED)
+        return min(size, most) if self.objects.ranged else size
+
+    async def _fetch_to_file(
+        self, key: str, at_once: bool, on_reply: Callable[[], object]
+    ) -> Spool:
+        """For a shard that is too large to hold."""
+        store, file = self.objects.store, Spool("a large shard")
+        name = key.removeprefix(store.folder)
+
+        async def fetch(piece: tuple[int, int]) -> None:
+            data = await batching.fetch_exactly(self._channel, key, *piece, info, 0.1)
+            await runtime.current().work(file.write_at, piece[0], [data])
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(file)
+            if at_once:
+                info = (reply := await store.read(name)).info
+                on_reply()
+                await file.take(reply.stream())
+            else:
+                info = await self._channel.head(key)
+                on_reply()
+                length = self.memory_for(2**62) // (2 * SPOOLING_STREAMS)  # the client copies once
+                await each(fetch, split(0, info.size or 0, length), lambda: SPOOLING_STREAMS)
+            file.version = info.version
+            stack.pop_all()
+        return file
 
     async def open_whole(self, position: Position, size: int, lease: Lease) -> Handle | None:
         return await self._fetch_whole(position, size, lease, 0.1, False, bool, insist=True)
@@ -444,17 +504,21 @@ class RemoteSource(Source):
         def check(real: int) -> None:
             on_reply()
             self.objects.check_size(position, real)
-            if not lease.grow_to(lease.size - size + real) and not insist:
+            if self.memory_for(real) < real:
+                raise _TooLargeToHoldError
+            if not lease.grow_to(lease.size - self.memory_for(size) + real) and not insist:
                 raise _LargerThanGuessedError(real)
 
         key, expected = self.objects.key(position), 0 if at_once else size
-        try:
-            data, _, info = await batching.fetch_object(
-                self._channel, key, expected, patience, check
-            )
-        except NotFoundError:
-            return None
-        return BufferHandle(data, info.version)
+        with contextlib.suppress(NotFoundError):
+            with contextlib.suppress(_TooLargeToHoldError):
+                if self.memory_for(size) == size:
+                    data, _, info = await batching.fetch_object(
+                        self._channel, key, expected, patience, check
+                    )
+                    return BufferHandle(data, info.version)
+            return await self._fetch_to_file(key, at_once, on_reply)
+        return None
 
     async def _deliver(
         self, demand: Demand, found: Located, absent: Ints, held: Handle | None

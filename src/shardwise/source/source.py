@@ -42,7 +42,11 @@ class Source(ABC):
 
     @abstractmethod
     async def open_whole(self, position: Position, size: int, lease: Lease) -> Handle | None:
-        """One version of an object, to be rewritten. `lease` includes the expected `size`."""
+        """One version of an object, to be rewritten. `lease` allows for the expected `size`."""
+
+    def memory_for(self, size: int) -> int:
+        """What it takes to have a whole object of that size at hand."""
+        return size
 
     @property
     @abstractmethod

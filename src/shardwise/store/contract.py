@@ -12,6 +12,12 @@ Buffer: TypeAlias = bytes | bytearray | memoryview
 
 Body: TypeAlias = Buffer | Sequence[Buffer] | AsyncIterable[Buffer]
 
+Ranges: TypeAlias = Sequence[tuple[int, int | None]]
+"""Each has a start and a stop, which is None for the object's end."""
+
+UNSETTLED = "~unsettled"
+"""In a version that pins the requests of one read, but is too young to prove anything later."""
+
 SCRATCH_SUFFIX = ".shardwise-partial"
 """Ends the name of every temporary file, folder or object. These are never read as data."""
 
@@ -119,7 +125,7 @@ class Store(ABC):
         Without `recursive`, its own objects and its subfolders.
         """
 
-    async def read_ranges(self, key: str, ranges: Sequence[tuple[int, int]]) -> Sequence[bytes]:
+    async def read_ranges(self, key: str, ranges: Ranges) -> Sequence[bytes]:
         """The bytes of each `(start, stop)`, all from one version of the object."""
         check_ranges(ranges)
         found, version = [], None
@@ -139,9 +145,19 @@ def as_folder(prefix: str) -> str:
     return f"{prefix.strip('/')}/".lstrip("/")
 
 
-def check_ranges(ranges: Sequence[tuple[int, int]]) -> None:
+def folders_above(key: str) -> list[str]:
+    """Of "a/b/c", "a" and "a/b"."""
+    return [key[:at] for at, letter in enumerate(key) if letter == "/"]
+
+
+def is_settled(version: str | None) -> bool:
+    """Whether the object cannot change without getting another version."""
+    return version is not None and UNSETTLED not in version
+
+
+def check_ranges(ranges: Ranges) -> None:
     for start, stop in ranges:
-        if not 0 <= start <= stop:
+        if start < 0 or (stop is not None and stop < start):
             raise InvalidArgumentError(f"a range needs 0 <= start <= stop, not {(start, stop)}")
 
 

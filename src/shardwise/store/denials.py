@@ -1,8 +1,20 @@
-"""Telling a bare 403, which may stand for an absent key, from one that states its cause."""
+"""What the code and the message in a host's error reply say, beyond its status."""
 
 import re
 
+from shardwise.errors import StoreError
+from shardwise.store.contract import ExplainedDenialError
+
 NO_BUCKET = ("NoSuchBucket", "ContainerNotFound")
+# Azure's denials that come as 404 or 409.
+_DENIALS = (
+    "BlobArchived",
+    "BlobImmutableDueToPolicy",
+    "PublicAccessNotPermitted",
+    "ResourceNotFound",
+)
+# Azure's states of a blob that forbid a change. They come as 409 or 412, and no retry ends them.
+_FORBIDDING = re.compile("Lease|Snapshot|Immutable|Rehydrated|InvalidBlobType|Directory.*NotEmpty")
 _BARE_CODES = ("", "accessdenied", "forbidden", "403")
 # The last two are how S3 and GCS word it when the caller may not know whether the key exists.
 _BARE_MESSAGE = re.compile(
@@ -30,3 +42,14 @@ def stated_cause(body: str) -> str:
         # Such a message names a user and a bucket, which may be called anything.
         return known[1] if known and not (code or message) else ""
     return f"{code} ({known[1] if known else 'with a reason'})".lstrip()
+
+
+def error_for_code(name: str, status: int, code: str, advice: str = "") -> StoreError | None:
+    """The error for a code that says more than its status does."""
+    if code in NO_BUCKET:
+        return StoreError(f"{name}: the bucket does not exist")
+    if code in _DENIALS:
+        return ExplainedDenialError(f"{name}: HTTP {status} {code}{advice}")
+    if _FORBIDDING.search(code):
+        return StoreError(f"{name}: HTTP {status} {code}")
+    return None

@@ -5,7 +5,7 @@ import os
 from collections.abc import Collection, Iterator, Mapping
 
 _PREFIXES = ("AWS_", "AZURE_", "GOOGLE_", "GCE_", "CLOUDSDK_", "SSL_CERT_")
-_NAMES = ("HOME", "SERVICE_ACCOUNT")
+_NAMES = ("HOME", "REQUESTS_CA_BUNDLE", "SERVICE_ACCOUNT")
 
 
 def snapshot(without: Collection[str] = ()) -> dict[str, str]:

@@ -22,8 +22,10 @@ Opener: TypeAlias = Callable[[str, Mapping[str, Any], bool], tuple[Store, str]]
 _URL = re.compile(r"\s*([a-z][a-z0-9+.:-]+)://(.*)", re.IGNORECASE | re.DOTALL)
 _SHORT_FILE_URL = re.compile("^file:/(?!/)", re.IGNORECASE)  # as Java writes it
 _WEB = re.compile(r"([^/?#]*)([^?#]*)\??([^#]*)")
-_BUCKET = re.compile(r"(?:[\w.-]*:(?!\d+$))?[\w.-]+", re.ASCII)  # Ceph's tenant:bucket; no port
-_AZURE_HOST = re.compile(r"([\w-]+)@([\w-]+)\.(?:dfs|blob)\.([\w.-]+)")
+_BUCKET = re.compile(
+    r"(?:[\w.-]*:(?!\d+$))?\$?[\w.-]+", re.ASCII
+)  # tenant:bucket and $web; no port
+_AZURE_HOST = re.compile(r"(\$?[\w-]+)@([\w-]+)\.(?:dfs|blob)\.([\w.-]+)")
 _ZIP = re.compile(r"\.(zip|ozx)(?=/|$)", re.IGNORECASE)
 _ALIASES = {"gcs": "gs", "abfs": "az", "abfss": "az", "azure": "az"}
 BUCKET_SCHEMES = ("s3", "gs", "az")

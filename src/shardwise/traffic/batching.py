@@ -1,6 +1,6 @@
 """From byte ranges to requests: near ones are merged and long ones split, as suits the link."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 
 import numpy as np
 
@@ -8,7 +8,7 @@ from shardwise.concurrency.tasks import each
 from shardwise.errors import ConflictError, NotFoundError
 from shardwise.format.chunk import Ints
 from shardwise.plan.ranges import Span, merge, split
-from shardwise.store.contract import Buffer, ObjectInfo
+from shardwise.store.contract import Buffer, ObjectInfo, Ranges
 from shardwise.traffic.channel import Channel, Fetched
 from shardwise.traffic.link import BYTE_PRICE
 
@@ -100,13 +100,13 @@ async def fetch_object(
 
 
 async def fetch_ranges(
-    channel: Channel, key: str, ranges: Sequence[tuple[int, int]], pinned: ObjectInfo | None = None
+    channel: Channel, key: str, ranges: Ranges, pinned: ObjectInfo | None = None
 ) -> list[bytes]:
     """The bytes of each range, all from one version: the `pinned` one, or any.
 
     Without `pinned`, all requests go at once, and that they met one version is checked afterwards.
     """
-    starts, stops = np.array([(min(a, 2**62), min(b, 2**62)) for a, b in ranges]).T
+    starts, stops = np.array([slice(*it).indices(2**62)[:2] for it in ranges]).T
     order = starts.argsort(kind="stable")
     starts, stops = starts[order], stops[order]
     found, seen = [b""] * len(ranges), set[ObjectInfo]()

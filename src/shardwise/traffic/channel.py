@@ -96,6 +96,8 @@ class Channel:
         tls = str(store.endpoint).startswith(("https://", "s3://", "gs://"))
         self._new_endpoint = lambda: Endpoint(Link(tls=tls))
         self.guard: Guard | None = None
+        self.spends_bytes = True
+        """Whether it may fetch bytes twice or in vain, for hedges and to open connections."""
 
     def guarded(self, guard: Guard | None) -> "Channel":
         """The same channel. Each attempt at a change asks the guard, at the last moment."""
@@ -177,6 +179,8 @@ class Channel:
                 return self._first_byte(endpoint, key, start, stop, version)
 
             return read_tail(self.store.locate(key), read_range, -start)
+        if not self.spends_bytes:
+            return self._send_timed(endpoint, read, key, start, stop, version)
         return endpoint.hedger.race(self._send_timed, endpoint, read, key, start, stop, version)
 
     async def _send_timed(
@@ -295,7 +299,8 @@ class Channel:
                 data = await reply.read()
             self.counts.bytes += len(data)
 
-        await self.endpoint.warmer.open(wanted, touch)
+        if self.spends_bytes:
+            await self.endpoint.warmer.open(wanted, touch)
 
     async def require_swap(self, key: str, unversioned: bool = False) -> None:
         """Raise `NoConditionsError` unless the store has compare-and-swap, or a single writer."""

@@ -1,6 +1,7 @@
 """The store that `open_store` gives: a folder of a backend, with the traffic layer on."""
 
 import asyncio
+import contextlib
 import os
 import sys
 from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Mapping, Sequence
@@ -14,6 +15,7 @@ from shardwise.store.contract import (
     Buffer,
     Entry,
     ObjectInfo,
+    Ranges,
     Reply,
     Store,
     as_folder,
@@ -138,7 +140,12 @@ class StoreFolder(Store):
         async for key, size in _pull(runtime.current(), self.channel.list(below, recursive)):
             yield Entry(key.removeprefix(self.folder), size)
 
-    async def read_ranges(self, key: str, ranges: Sequence[tuple[int, int]]) -> Sequence[bytes]:
+    async def holds_objects(self, prefix: str = "") -> bool:
+        """False for a folder with nothing but folders in it, which some stores keep and list."""
+        async with contextlib.aclosing(self.list(prefix)) as entries:  # type: ignore[type-var]
+            return await anext(entries, None) is not None
+
+    async def read_ranges(self, key: str, ranges: Ranges) -> Sequence[bytes]:
         check_ranges(ranges)
         if not len(ranges):
             return []

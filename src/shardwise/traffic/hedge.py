@@ -42,7 +42,8 @@ class _Race:
     def _overtake(self, hedge: "asyncio.Task[Reply]") -> None:
         if self.over or self.winner or hedge.cancelled():
             return
-        if (error := hedge.exception()) is None or isinstance(error, ANSWERS):
+        # "Not found" would read as the fill value, so only the first request may say that.
+        if (error := hedge.exception()) is None or isinstance(error, ConflictError):
             self.winner = hedge
             self.task.cancel()
 

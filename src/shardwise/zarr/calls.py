@@ -16,11 +16,11 @@ from shardwise.format.shard import WriteOrder
 from shardwise.plan.tiling import Position
 from shardwise.plan.values import Wanted
 from shardwise.store.contract import NoConditionsError
-from shardwise.store.zarr.translation import is_bucket, is_in_first_environment
+from shardwise.store.zarr.translation import is_in_first_environment
 from shardwise.zarr.counting import count
 from shardwise.zarr.describing import codecs_of, describe
 from shardwise.zarr.entries import Entries, Entry, shape_for
-from shardwise.zarr.fallback import Fallback
+from shardwise.zarr.fallback import Fallback, cause_of
 from shardwise.zarr.route import Route
 from shardwise.zarr.settings import Settings
 
@@ -122,9 +122,8 @@ class Calls:
         if isinstance(route, str):
             return await self.fallback.write(listed, value, drop_axes, route)
         count("native")
-        is_partial = not all(entry.is_complete for entry in listed)
-        if is_partial and route.is_adapted and is_bucket(listed[0].place.store):
-            self.fallback.warn_of_races(listed[0], "the store's settings have no exact translation")
+        if route.is_adapted:
+            self.fallback.check_adapted(listed)
         values, step = value.as_ndarray_like(), len(listed)
         if not isinstance(values, np.ndarray):
             step = max(1, _LAZY_BYTES // route.metadata.object_bytes)
@@ -141,11 +140,9 @@ class Calls:
         if not wanted:
             return
         keep = listed[0].spec.config.write_empty_chunks
+        write = functools.partial(route.write, wanted, lengths, keep)
         try:
-            await route.write(wanted, lengths, keep)
-        except NoConditionsError:  # zarr itself would write, so the program must go on
-            why = "the store has no compare-and-swap for this write"
-            self.fallback.refuse_if_strict(listed[0], why)
-            self.fallback.warn_of_races(listed[0], why)
-            route.go_without_conditions()
-            await route.write(wanted, lengths, keep)
+            await write(single_writer=route.is_adapted or self._settings.has_one_writer)
+        except NoConditionsError as error:
+            self.fallback.refuse_if_partial(listed, cause_of(error))
+            await write(single_writer=True)  # whole shards, which zarr too would simply store

@@ -1,29 +1,26 @@
-"""What is left to zarr's own pipeline, and what the user is told about it."""
+"""What is left to zarr's own pipeline, and the writes that are refused as unsafe."""
 
 import asyncio
-import warnings
+import dataclasses
+import re
 from typing import Any
 from weakref import WeakValueDictionary
 
 import zarr
 from zarr.core.array import create_codec_pipeline
-from zarr.errors import UnstableSpecificationWarning
-from zarr.storage import StorePath
+from zarr.storage import MemoryStore, StorePath
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.tasks import each
 from shardwise.errors import ShardwiseError
 from shardwise.format.layout import Shape
-from shardwise.store.features import features_of
+from shardwise.store.contract import NoConditionsError
 from shardwise.store.remote import is_on
-from shardwise.store.zarr.translation import folder_of, open_zarr_store
+from shardwise.store.zarr.translation import folder_of, open_zarr_store, why_unprotected
+from shardwise.traffic.folder import StoreFolder
 from shardwise.zarr.counting import count
 from shardwise.zarr.entries import Entry
 from shardwise.zarr.settings import Settings
-
-
-class _IrregularGridWarning(UserWarning, UnstableSpecificationWarning):
-    """Irregular grids have no settled specification, so zarr's filter for those applies too."""
 
 
 class Fallback:
@@ -31,51 +28,90 @@ class Fallback:
 
     def __init__(self, theirs: Any, settings: Settings) -> None:
         self.stock, self._settings = create_codec_pipeline(theirs), settings
-        self._warned = False
-        is_irregular = theirs.zarr_format == 3 and "Rectilinear" in type(theirs.chunk_grid).__name__
-        self._category = _IrregularGridWarning if is_irregular else UserWarning
 
     async def read(self, entries: list[Entry], out: Any, drop_axes: Shape, why: str) -> Any:
-        self.refuse_if_strict(entries[0], why)
+        self._refuse_if_strict(entries[0], why)
         count("fallback")
         return await self.stock.read(entries, out, drop_axes)
 
     async def write(self, entries: list[Entry], value: Any, drop_axes: Shape, why: str) -> None:
-        self.refuse_if_strict(entries[0], why)
+        self._refuse_if_strict(entries[0], why)
         count("fallback")
-        if not all(entry.is_complete for entry in entries) and _has_conditions(entries[0].place):
-            self.warn_of_races(entries[0], f"zarr's own pipeline writes it, as {why}")
+        store = self._store_to_swap_in(entries)
         locks = runtime.current().shared(Fallback, WeakValueDictionary[object, asyncio.Lock])
 
         async def write_one(entry: Entry) -> None:  # it reads, changes and writes, so take turns
             key = asyncio.get_running_loop(), getattr(entry.place, "path", None)
             async with locks.setdefault(key, asyncio.Lock()):
-                await self.stock.write([entry], value, drop_axes)
+                if entry.is_complete or store is None:
+                    await self.stock.write([entry], value, drop_axes)
+                else:
+                    await runtime.current().call(self._swap(store, entry, value, drop_axes))
 
-        await each(write_one, entries, lambda: zarr.config.get("async.concurrency") or 64)
+        try:
+            await each(write_one, entries, lambda: zarr.config.get("async.concurrency") or 64)
+        except NoConditionsError as error:
+            self.refuse_if_partial(entries, cause_of(error))
+            raise
 
-    def refuse_if_strict(self, entry: Entry, why: str) -> None:
+    def _store_to_swap_in(self, entries: list[Entry]) -> StoreFolder | None:
+        """Our own store for the root of zarr's, if these writes need compare-and-swap."""
+        place, is_whole = entries[0].place, all(entry.is_complete for entry in entries)
+        if is_whole or self._settings.has_one_writer or not isinstance(place, StorePath):
+            return None
+        store = StoreFolder(*open_zarr_store(place.store, fsync=self._settings.fsync))
+        if store.features.adapted:
+            self.check_adapted(entries)
+        return store if store.writable and not store.features.adapted else None
+
+    async def _swap(self, store: StoreFolder, entry: Entry, value: Any, drop_axes: Shape) -> None:
+        """Lets zarr change a copy of the object, and stores that on condition. Runs on our loop."""
+        key, channel, spec = store.folder + entry.place.path, store.channel, entry.spec
+        if not channel.deletes_on_condition:
+            config = dataclasses.replace(spec.config, write_empty_chunks=True)
+            spec = dataclasses.replace(spec, config=config)
+
+        async def attempt() -> None:
+            old, version = await channel.fetch_file(key, int) or (None, None)
+            await channel.require_swap(key, unversioned=old is not None and version is None)
+            copy = StorePath(MemoryStore(), "copy")
+            if old is not None:
+                await copy.set(spec.prototype.buffer.from_bytes(old))
+            await self.stock.write([entry._replace(place=copy, spec=spec)], value, drop_axes)
+            if (new := await copy.get(spec.prototype)) is not None:
+                await channel.write(key, [new.to_bytes()], old is None, version)
+            elif old is not None:
+                await channel.delete(key, version)
+
+        await channel.until_no_conflict(attempt)
+        if fs := getattr(entry.place.store, "fs", None):
+            fs.invalidate_cache()
+
+    def _refuse_if_strict(self, entry: Entry, why: str) -> None:
         if self._settings.strict or is_on(zarr.config.get("codec_pipeline.strict", False)):
             raise ShardwiseError(f"{_name(entry)}: codec_pipeline.strict is set, and {why}")
 
-    def warn_of_races(self, entry: Entry, why: str) -> None:
-        if not (self._warned or self._settings.single_writer):
-            self._warned = True
-            warnings.warn(
-                f"{_name(entry)}: processes that write to one shard or chunk of this array at "
-                f"the same time can lose each other's values: {why}. If there is only one, set "
-                "codec_pipeline.single_writer in zarr's config",
-                self._category,
-                stacklevel=1,
-            )
+    def check_adapted(self, entries: list[Entry]) -> None:
+        """For a store behind the adapter, which has no compare-and-swap."""
+        if why := why_unprotected(entries[0].place.store, entries[0].place.path):
+            self.refuse_if_partial(entries, why)
+
+    def refuse_if_partial(self, entries: list[Entry], why: str) -> None:
+        if not (self._settings.has_one_writer or all(entry.is_complete for entry in entries)):
+            raise NoConditionsError(
+                f"{_name(entries[0])}: a write to part of a shard or chunk could undo that of "
+                f"another process, since {why}. If only one process writes, call "
+                "shardwise.zarr.enable(single_writer=True), or set codec_pipeline.single_writer in "
+                "zarr's config"
+            ) from None
+
+
+def cause_of(error: NoConditionsError) -> str:
+    """Its message without the advice, which is for shardwise's own API."""
+    return re.sub(r"[;.] if nobody else.*", "", str(error), flags=re.IGNORECASE)
 
 
 def _name(entry: Entry) -> str:
     """A name for messages. It avoids the store's repr, which may show a secret."""
     store = getattr(entry.place, "store", None)
     return f"{folder_of(store) or f'<{type(store).__name__}>'}/{getattr(entry.place, 'path', '')}"
-
-
-def _has_conditions(place: Any) -> bool:
-    """Whether the engine could have made a write there safe from other processes."""
-    return isinstance(place, StorePath) and not features_of(open_zarr_store(place.store)[0]).adapted

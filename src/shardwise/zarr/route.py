@@ -39,16 +39,12 @@ class Route:
         self.is_adapted = self.store.features.adapted
         if self.is_adapted:  # the setting is for all arrays, but no other process knows this store
             self._options = dataclasses.replace(self._options, cache_dir=None)
-        if settings.single_writer or self.is_adapted:
-            self.go_without_conditions()
+        self._alone = resolve(self.store, single_writer=True)
         self._budget = Budget(own) if (own := self._options.max_memory) else None
         self._reader: Merger | None = None
 
     def leads_to(self, store: Any, folder: str) -> bool:
         return store is self._theirs and self._made_for == _circumstances(store, folder)
-
-    def go_without_conditions(self) -> None:
-        self.store = resolve(self.store, single_writer=True)
 
     def _metadata_for(self, shape: Shape) -> ArrayMetadata:
         if shape == self.metadata.shape:
@@ -64,7 +60,7 @@ class Route:
         return self._reader
 
     async def write(
-        self, wanted: Wanted, lengths: dict[int, int], write_empty_chunks: bool
+        self, wanted: Wanted, lengths: dict[int, int], write_empty_chunks: bool, single_writer: bool
     ) -> None:
         """`lengths` has the array's current length on the axes where it is known."""
         # zarr keeps what a shard holds beyond the array's edge. An adapter has no `_look` to see
@@ -74,7 +70,8 @@ class Route:
         options = dataclasses.replace(self._options, write_empty_chunks=write_empty_chunks)
         metadata = self._metadata_for(shape_for(self.metadata, wanted, lengths))
         look = None if self.is_adapted else functools.partial(self._look, metadata)
-        stored = StoredArray(self.store, metadata, options, self._budget, look=look)
+        store = self._alone if single_writer else self.store
+        stored = StoredArray(store, metadata, options, self._budget, look=look)
         try:
             await runtime.current().call(stored.write(wanted))
         finally:

@@ -15,7 +15,6 @@ from shardwise.concurrency.tasks import ahead
 from shardwise.engine.options import Options
 from shardwise.engine.writing.held_chunks import HeldChunks
 from shardwise.engine.writing.shard_stream import Batches, NoChunksError, ShardStream
-from shardwise.engine.writing.spool import spooled
 from shardwise.errors import (
     AccessDeniedError,
     InvalidArgumentError,
@@ -30,6 +29,7 @@ from shardwise.plan.tiling import Position
 from shardwise.source.check import Check
 from shardwise.source.demand import load
 from shardwise.source.source import Source
+from shardwise.source.spool import spooled
 from shardwise.store.blocking import Handle
 from shardwise.store.bucket.upload import MAX_PARTS, MIN_PART
 from shardwise.store.contract import NoConditionsError
@@ -67,8 +67,13 @@ class ObjectWriter:
         batch = min(max(BATCH_BYTES, metadata.codec.nbytes), metadata.object_bytes)
         self.batches_ahead = max(1, min(AHEAD, budget.capacity // (8 * batch)))
         self.batch_memory = 2 * batch + CELL_BYTES * metadata.cells
-        self._encoding = 2 * min(self.batches_ahead * batch, metadata.object_bytes)
-        self._encoding += CELL_BYTES * metadata.cells
+        self._in_flight = min(self.batches_ahead * batch, metadata.object_bytes)
+
+    @property
+    def _encoding(self) -> int:
+        """The memory that encoding one object takes."""
+        strings = self._objects.chunk_bytes * min(self.batches_ahead, self._metadata.cells)
+        return 2 * max(self._in_flight, strings) + CELL_BYTES * self._metadata.cells
 
     def guarded(self, check: Check) -> "ObjectWriter":
         other = copy.copy(self)
@@ -77,7 +82,14 @@ class ObjectWriter:
 
     def edit(self, part: Part, old: OldChunks | None, keep: bool) -> Edit:
         """The part's values laid over the old chunks. `keep` stores even those that are empty."""
-        return Edit(self._metadata, part, self.order, old, keep or self.keep_empty)
+        return Edit(
+            self._metadata,
+            part,
+            self.order,
+            old,
+            keep or self.keep_empty,
+            self._objects.note_decoded,
+        )
 
     def batches(self, part: Part, old: OldChunks | None = None, keep: bool = False) -> Batches:
         def start() -> AsyncGenerator[Encoded, None]:
@@ -161,14 +173,16 @@ class ObjectWriter:
         size = 0 if streaming else await self._size_bound(key)
         new = 0 if streaming else len(np.unique(part.cells)) * self._metadata.codec.nbytes
         new += newer.size if newer and not streaming else 0
-        streaming = streaming or self._stream_memory(new, 1, conditional=True)
+        held = self._source.memory_for(size)
+        copied = size if held < size else 0  # from a file, the old chunks would pile up in memory
+        streaming = streaming or self._stream_memory(new + copied, 1, conditional=True)
         # The store would refuse too, but only once the shard had been downloaded.
         if size - new > (largest := self.channel.features.largest_conditional_write):
             raise InvalidArgumentError(
                 f"{self._objects.name(position)}: part of a shard cannot be written once it is "
                 f"over {largest:,} bytes; write whole shards, or use smaller ones"
             )
-        memory = self._encoding + size + (streaming or new)
+        memory = self._encoding + held + (streaming or new)
         async with self._budget.lease(Use.WRITE, memory, PATIENCE) as lease:
             file = await self._source.open_whole(position, size, lease)
             with file or contextlib.nullcontext():
@@ -207,6 +221,8 @@ class ObjectWriter:
 
     def _stream_memory(self, size: int, among: int, conditional: bool) -> int:
         """What a streamed shard holds on its way out; 0 if it is to be sent whole."""
+        if self._metadata.dtype.hasobject:
+            size = max(size, self._objects.chunk_bytes * self._metadata.cells)
         if not self._objects.ranged or size <= BUFFERED:
             return 0
         if self.channel.features.streams_conditional_writes:  # it needs no parts at all

@@ -16,7 +16,6 @@ from shardwise.concurrency.budget import Budget, Lease, Use
 from shardwise.concurrency.tasks import each
 from shardwise.engine.writing.held_chunks import HeldChunks
 from shardwise.engine.writing.object_writer import Expected, ObjectWriter
-from shardwise.engine.writing.spool import Spool
 from shardwise.errors import ConflictError
 from shardwise.format.dtypes import Array
 from shardwise.format.shard import Encoded
@@ -26,6 +25,7 @@ from shardwise.plan.selection import Selection
 from shardwise.plan.tiling import Position, Tiling
 from shardwise.source.check import Check
 from shardwise.source.source import Source
+from shardwise.source.spool import Spool
 from shardwise.store.blocking import BufferHandle, Handle
 
 HELD_SHARE = 1 / 8  # of the budget, for one row's chunks; the rest wait in a file

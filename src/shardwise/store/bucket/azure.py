@@ -7,20 +7,23 @@ import os
 import re
 import shutil
 from collections.abc import Mapping
+from datetime import timedelta
 from pathlib import Path
 from typing import Any, ClassVar
+from urllib.parse import quote, urlencode
 
-from shardwise.errors import InvalidArgumentError, StoreError
-from shardwise.store.bucket import forks
+from shardwise.errors import AccessDeniedError, InvalidArgumentError, StoreError
+from shardwise.store import denials
+from shardwise.store.bucket import extension, forks
 from shardwise.store.bucket.clients import METADATA_TIMEOUT, NO_CREDENTIALS, Connection
 from shardwise.store.bucket.store import BucketStore
-from shardwise.store.remote import is_on
+from shardwise.store.remote import is_on, refusal
 
 _FIXED_CREDENTIALS = "account_key sas_key token"  # used as they are, without asking any service
 _CREDENTIALS = f"""{_FIXED_CREDENTIALS} client_secret credential_provider federated_token_file
 msi_endpoint msi_resource_id object_id use_azure_cli use_emulator"""
-_SETTINGS = """account_name authority_host client_id client_options connection_string endpoint
-forbidden_as_missing skip_signature tenant_id use_fabric_endpoint"""
+_SETTINGS = """account_name authority_host client_id client_options connection_string encryption_key
+endpoint forbidden_as_missing skip_signature tenant_id use_fabric_endpoint"""
 _IN_CONNECTION_STRING = {
     "accountkey": "account_key",
     "accountname": "account_name",
@@ -50,6 +53,44 @@ class AzureStore(BucketStore):
     _largest_put = 5000 << 20
     _copies_later = True
     _suffix_ranges = False
+    _needs: ClassVar = dict.fromkeys(
+        ("client_secret", "federated_token_file"), "client_id tenant_id"
+    )
+
+    async def delete(self, key: str) -> None:
+        """obstore deletes in batches, which some accounts lack, and which hide a failure's code."""
+        try:
+            await super().delete(key)
+        except StoreError as error:
+            if isinstance(error, AccessDeniedError) or not (request := await self._signed(key)):
+                raise
+            with forks.no_fork:
+                from shardwise.store.http.web import delete  # aiohttp is slow to import
+
+            status, code = await delete(*request, name := self.locate(key))
+            if ours := denials.error_for_code(name, status, code):
+                raise ours from None
+            if status >= 300 and status != 404:
+                raise refusal(name, status, code, reading=False) from None
+
+    async def _signed(self, key: str) -> tuple[str, dict[str, str]] | None:
+        """The address and the headers of a plain DELETE, if our credentials can make one."""
+        client, settings = await self._client("write"), self._settings()
+        url, headers = (
+            f"{self._address}/{self._bucket}/{quote(key)}",
+            {"x-ms-version": "2023-11-03"},
+        )
+        if signature := settings.get("sas_key"):
+            return f"{url}?{signature.lstrip('?')}", headers
+        if token := settings.get("token"):
+            return url, headers | {"Authorization": f"Bearer {token}"}
+        with contextlib.suppress(extension.obstore.exceptions.BaseError, NotImplementedError):
+            url = await extension.obstore.sign_async(client, "DELETE", key, timedelta(minutes=5))
+            return url, headers
+        return None
+
+    def _setting(self, name: str) -> Any:
+        return self._settings().get(name)
 
     def _respell(self, options: Mapping[str, Any]) -> dict[str, Any]:
         prefix = re.compile("^azure_(storage_)?", re.IGNORECASE)
@@ -63,7 +104,7 @@ class AzureStore(BucketStore):
         if len({it.get("account_name") for it in (found, self._options)} - {None}) > 1:
             # The environment describes another account.
             found = _without(found, "account_key endpoint sas_key use_emulator")
-        if has_credentials(self._options):
+        if _has_credentials(self._options):
             found = _without(found, f"{_CREDENTIALS} skip_signature")
         return found | self._options
 
@@ -99,13 +140,13 @@ class AzureStore(BucketStore):
         config = _without(self._settings(), "forbidden_as_missing")
         config |= {"account_name": self._account, "endpoint": self._address}
         connection.anonymous_because = ""
-        if has_credentials(config):
+        if _has_credentials(config):
             return config
         if identity := os.environ.get("IDENTITY_ENDPOINT"):  # App Service and Container Apps
             return config | {"msi_endpoint": identity}
-        if _is_logged_in():
+        if "client_id" not in self._options and _is_logged_in():
             return config | {"use_azure_cli": True}
-        if identity := await _identity_service():
+        if identity := await _identity_service(config.get("client_id")):
             return config | {"msi_endpoint": identity}
         connection.anonymous_because = NO_CREDENTIALS
         return config | {"skip_signature": True}
@@ -115,7 +156,7 @@ def _without(settings: Mapping[str, Any], names: str) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name not in names.split()}
 
 
-def has_credentials(settings: Mapping[str, Any]) -> bool:
+def _has_credentials(settings: Mapping[str, Any]) -> bool:
     def is_given(name: str) -> bool:
         is_flag = name.startswith(("use_", "skip_"))
         return is_on(settings.get(name)) if is_flag else bool(settings.get(name))
@@ -143,18 +184,17 @@ def _is_logged_in() -> bool:
     return False
 
 
-async def _identity_service() -> str | None:
+async def _identity_service(client_id: str | None) -> str | None:
     """The address of the token service, if this is an Azure machine with a managed identity."""
     with forks.no_fork:
         from shardwise.store.http.web import status_of  # aiohttp is slow to import
 
     host = os.environ.get("AZURE_POD_IDENTITY_AUTHORITY_HOST", "http://169.254.169.254")
     address = host.rstrip("/") + _IDENTITY_PATH
-    query = "?api-version=2018-02-01&resource=https://storage.azure.com"
-    if client := os.environ.get("AZURE_CLIENT_ID"):
-        query += f"&client_id={client}"
+    query = {"api-version": "2018-02-01", "resource": "https://storage.azure.com"}
+    query |= {"client_id": client_id} if client_id else {}
     with contextlib.suppress(TimeoutError, StoreError):
         async with asyncio.timeout(2 * METADATA_TIMEOUT):  # a first token takes it a while
-            if await status_of(address + query, {"Metadata": "true"}) == 200:
+            if await status_of(f"{address}?{urlencode(query)}", {"Metadata": "true"}) == 200:
                 return address
     return None

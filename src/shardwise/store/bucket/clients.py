@@ -2,7 +2,9 @@
 
 import asyncio
 import hashlib
+import math
 import os
+import time
 from abc import abstractmethod
 from collections.abc import Mapping
 from dataclasses import dataclass, field
@@ -25,6 +27,7 @@ METADATA_TIMEOUT = 1
 
 NO_CREDENTIALS = "No credentials were found"
 PAGE_RETRIES = 9
+RENEWAL_PAUSE = 10  # seconds for which a refusal of credentials that were just found is final
 
 _READING = {"timeout": "7d", "read_timeout": f"{SILENCE_TIMEOUT}s"}
 _PAUSES = {"init_backoff": timedelta(seconds=0.05), "max_backoff": timedelta(seconds=4), "base": 3}
@@ -46,6 +49,8 @@ class Connection:
     """obstore's arguments, once the credentials have been found."""
     anonymous_because: str = ""
     """Why requests go unsigned, though the user did not ask for that."""
+    renewed_at: float = -math.inf
+    """When a refusal last made us look for credentials again."""
     met_tls: bool = False
     """An http:// endpoint has redirected to https://, so the root certificates are needed."""
     conditions: Conditions = field(default_factory=Conditions)
@@ -67,6 +72,8 @@ class BucketClients(DeclaringStore):
     _aliases: ClassVar[dict[str, str]]
     _address_variables: ClassVar[tuple[str, ...]]
     _address_option: ClassVar[str]
+    _needs: ClassVar[dict[str, str]] = {}
+    """By option, the others without which obstore would ignore it."""
 
     def __init__(self, bucket: str, options: Mapping[str, Any]) -> None:
         self.url, self._bucket = f"{self.scheme}://{bucket}", bucket
@@ -81,6 +88,13 @@ class BucketClients(DeclaringStore):
                 f"{self.url}: {self._address_option} must start with http:// or https://"
             )
         self._note_environment()
+        for name in sorted(self._needs.keys() & options.keys()):
+            if lacking := [it for it in self._needs[name].split() if not self._setting(it)]:
+                raise InvalidArgumentError(f"{self.url}: {name} needs {' and '.join(lacking)} too")
+
+    def _setting(self, name: str) -> Any:
+        """An option or, failing that, its variable in the environment."""
+        return self._options.get(name) or self._respell(self._environment).get(name)
 
     def _note_environment(self) -> None:
         # obstore takes SERVICE_ACCOUNT, a common name for other things, for the path of a key.
@@ -175,7 +189,7 @@ class BucketClients(DeclaringStore):
         try:
             with forks.no_fork, environment.shown_to_obstore(self._variables_for_obstore()):
                 # A signature covers the path with Ceph's "tenant:bucket" escaped.
-                return make(quote(self._bucket), **arguments)
+                return make(quote(self._bucket, "$"), **arguments)
         except Exception as error:
             cause = str(error).splitlines()[0]
             raise InvalidArgumentError(f"{self.url}: bad storage_options: {cause}") from None
@@ -190,6 +204,8 @@ class BucketClients(DeclaringStore):
             connection.met_tls = True
             connection.clients.clear()
             return TransientError(f"{self.locate(key)}: was led to https://")
+        if failure.bad_credentials and self._may_renew(client):
+            return TransientError(f"{self.locate(key)}: the credentials were refused")
         advice = ""
         if anonymous := connection.anonymous_because:
             advice = f". {anonymous}, so the request was anonymous"
@@ -207,6 +223,21 @@ class BucketClients(DeclaringStore):
         if anonymous and isinstance(ours, AccessDeniedError):
             connection.forget_credentials()
         return ours
+
+    def _may_renew(self, client: Any) -> bool:
+        """Forgets credentials that we found ourselves, as the user may have logged in again.
+
+        True if they were old enough for that to be worth another attempt now.
+        """
+        connection = self._connection()
+        if connection.anonymous_because or not self._fetches_credentials(self._options):
+            return False
+        if client not in connection.clients.values():  # another request has been refused
+            return time.monotonic() - connection.renewed_at < 1
+        connection.forget_credentials()
+        if is_due := time.monotonic() - connection.renewed_at > RENEWAL_PAUSE:
+            connection.renewed_at = time.monotonic()
+        return is_due
 
     def _trusts_nobody(self, client: Any) -> bool:
         name = "disable_system_certificates"

@@ -7,6 +7,7 @@ from collections.abc import Awaitable, Callable
 from typing import Literal, TypeAlias
 
 from shardwise.errors import ConflictError, InvalidArgumentError, StoreError, TransientError
+from shardwise.format.documents import METADATA_NAMES
 from shardwise.store.contract import Buffer, NoConditionsError, scratch_name
 
 Condition: TypeAlias = Literal["If-None-Match", "If-Match"]
@@ -48,7 +49,13 @@ class Conditions:
     def spell(self, version: str | None) -> str | None:
         return version.strip('"') if version and self.unquoted else version
 
-    async def probe(self, key: str, put: Put, delete: Callable[[str], Awaitable[None]]) -> None:
+    async def probe(
+        self,
+        key: str,
+        put: Put,
+        delete: Callable[[str], Awaitable[None]],
+        fetch: Callable[[str], Awaitable[Buffer]],
+    ) -> None:
         """Try the conditions on a scratch object beside `key`, once. Raises only if transient."""
         async with self._lock:
             if self._probed:
@@ -64,9 +71,22 @@ class Conditions:
                     await delete(scratch)
             except TransientError:
                 raise
-            except StoreError:
-                pass  # `put` has noted a 501, and a denial proves nothing
+            except StoreError:  # `put` has noted a 501, and a denial proves nothing
+                if not self.lacking and posixpath.basename(key) in METADATA_NAMES:
+                    await self._try_in_place(key, put, fetch)
             self._probed = True
+
+    async def _try_in_place(
+        self, key: str, put: Put, fetch: Callable[[str], Awaitable[Buffer]]
+    ) -> None:
+        """Offers a file its own bytes, on a condition that a sound store must refuse."""
+        try:
+            await put(key, [await fetch(key)], False, f'"{"0" * 32}"')
+        except TransientError:
+            raise
+        except StoreError:
+            return
+        self.lacking["If-Match"] = "ignores the condition"
 
     async def _try_conditions(self, scratch: str, put: Put) -> None:
         async def lands(body: bytes, if_absent: bool, version: str | None) -> bool:

@@ -17,17 +17,8 @@ _BAD_CREDENTIALS = {
     "RequestTimeTooSkewed",
     "SignatureDoesNotMatch",
 }
-# Azure's denials that come as 404 or 409.
-_DENIALS = (
-    "BlobArchived",
-    "BlobImmutableDueToPolicy",
-    "PublicAccessNotPermitted",
-    "ResourceNotFound",
-)
 # The last two come when an upload's completion is resent, or another writer's drops our parts.
 _TRANSIENT = ("RequestTimeout", "NoSuchUpload", "InvalidBlockList")
-# Azure's states of a blob that forbid a change. They come as 409 or 412, and no retry ends them.
-_FORBIDDING = re.compile("Lease|Snapshot|Immutable|Rehydrated|InvalidBlobType|Directory.*NotEmpty")
 R2_REGION = "InvalidRegionName"
 _THROTTLE = re.compile("Throttl|SlowDown|TooManyRequests|(Request|Bandwidth|Rate)LimitExceeded")
 _TRANSCODED = re.compile("Content-Length Header missing|non-partial response")
@@ -79,6 +70,10 @@ class Failure(NamedTuple):
         return self.status == 301 or (self.status == 400 and self.code in (*codes, R2_REGION))
 
     @property
+    def bad_credentials(self) -> bool:
+        return self.status == 401 or self.code in _BAD_CREDENTIALS
+
+    @property
     def not_implemented(self) -> bool:
         return self.status == 501 or self.code == "NotImplemented"
 
@@ -114,14 +109,10 @@ def translate(
         return StoreError(f"{name}: {detail}")
     if _THROTTLE.search(code):  # whatever the status
         return ThrottledError(f"{name}: HTTP {status} {detail}")
-    if code in denials.NO_BUCKET:
-        return StoreError(f"{name}: the bucket does not exist")
+    if ours := denials.error_for_code(name, status, code, advice):
+        return ours
     if code in _TRANSIENT:
         return TransientError(f"{name}: {detail}")
-    if code in _DENIALS:
-        return ExplainedDenialError(f"{name}: HTTP {status} {code}{advice}")
-    if _FORBIDDING.search(code):
-        return StoreError(f"{name}: HTTP {status} {detail}")
     if code == "BlobAlreadyExists":
         return changed(name)
     if status == 409 and not pinned:  # another write to the key was under way, and may have failed

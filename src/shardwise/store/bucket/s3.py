@@ -4,7 +4,8 @@ import asyncio
 import os
 import re
 from collections.abc import Mapping
-from datetime import UTC, datetime, timedelta
+from datetime import UTC, timedelta
+from pathlib import Path
 from typing import Any, ClassVar
 from urllib.parse import quote
 
@@ -23,12 +24,18 @@ _ROLE_OPTIONS = {
     "container_credentials_relative_uri": "container_credentials_relative_uri",
     "web_identity_token_file": "role_arn",
 }
-_OPTIONS = """access_key_id checksum_algorithm client_options conditional_put
+_OPTIONS = """access_key_id acl checksum_algorithm client_options conditional_put
 container_authorization_token_file credential_provider default_region disable_bulk_delete
 disable_tagging endpoint forbidden_as_missing imdsv1_fallback metadata_endpoint profile region
 request_payer role_arn role_session_name s3_express secret_access_key server_side_encryption
 session_token skip_signature sse_bucket_key_enabled sse_customer_key_base64 sse_kms_key_id
 sts_endpoint unsigned_payload virtual_hosted_style_request"""
+
+_KINDS_OF_ENCRYPTION = {
+    "sse_customer_key_base64": ("sse-c",),
+    "sse_kms_key_id": ("aws:kms", "aws:kms:dsse"),
+    "sse_bucket_key_enabled": ("aws:kms", "aws:kms:dsse"),
+}
 
 
 class S3Store(BucketStore):
@@ -49,6 +56,29 @@ class S3Store(BucketStore):
     _address_option = "endpoint"
     _version_field = "e_tag"
     _largest_put = 5 << 30
+    _needs: ClassVar = {
+        **dict.fromkeys(("secret_access_key", "session_token"), "access_key_id"),
+        **dict.fromkeys(("role_arn", "role_session_name"), "web_identity_token_file"),
+        "access_key_id": "secret_access_key",
+        "container_authorization_token_file": "container_credentials_full_uri",
+        "sts_endpoint": "web_identity_token_file",
+    }
+
+    def __init__(self, bucket: str, options: Mapping[str, Any]) -> None:
+        super().__init__(bucket, options)
+        self._encryption()
+
+    def _encryption(self) -> dict[str, str]:
+        """The kind of encryption that a key implies. Without it, obstore would drop the key."""
+        kind = self._setting("server_side_encryption")
+        for name, kinds in _KINDS_OF_ENCRYPTION.items():
+            value = self._setting(name)
+            is_set = is_on(value) if name.endswith("enabled") else value
+            if is_set and (kind := kind or kinds[0]) not in kinds:
+                raise InvalidArgumentError(
+                    f"{self.url}: {name} does not go with the encryption {kind!r}"
+                )
+        return {"server_side_encryption": kind} if kind else {}
 
     def _find_address(self) -> str | None:
         if given := self._options.get("endpoint"):
@@ -67,12 +97,30 @@ class S3Store(BucketStore):
     def _build(self, config: Mapping[str, Any], role: str) -> Any:
         if "endpoint" in config:  # or the variable of this name would win over the option
             config = {**config, "aws_endpoint_url_s3": config["endpoint"]}
+        config = {**config, **self._encryption()}
+        if (acl := config.pop("acl", None)) and role in ("write", "multipart"):
+            options = config.get("client_options", {})
+            headers = {**options.get("default_headers", {}), "x-amz-acl": acl}
+            config["client_options"] = {**options, "default_headers": headers}
         return super()._build(config, role)
+
+    def _authorities(self, profile: str | None) -> dict[str, bytes]:
+        """The certificate authorities that the AWS CLI is told to trust, as a client option."""
+        path = os.environ.get("AWS_CA_BUNDLE") or profiles.settings(profile).get("ca_bundle")
+        if not (path := path or os.environ.get("REQUESTS_CA_BUNDLE")):
+            return {}
+        try:
+            return {"root_certificate": Path(path).expanduser().read_bytes()}
+        except OSError as error:
+            raise InvalidArgumentError(
+                f"{self.url}: the CA bundle {path}: {error.strerror}"
+            ) from None
 
     async def _configure(self, connection: Connection) -> dict[str, Any]:
         # A plain DELETE is the one that every look-alike has, and its failures have a status.
         config = {"disable_bulk_delete": True, **self._options}
         profile = config.pop("profile", None)
+        config["client_options"] = self._authorities(profile) | config.get("client_options", {})
         if self._address:
             config["endpoint"] = self._address
             # A look-alike need not tell its region when asked, as Amazon does.
@@ -129,13 +177,16 @@ class S3Store(BucketStore):
 
         def provide() -> dict[str, Any]:
             keys = credentials.get_frozen_credentials()
+            expiry = getattr(credentials, "_expiry_time", None)  # it has no public name
             return {
                 "access_key_id": keys.access_key,
                 "secret_access_key": keys.secret_key,
                 "token": keys.token,
-                # boto3 renews keys at least ten minutes before they expire.
-                "expires_at": datetime.now(UTC) + timedelta(minutes=9),
+                "expires_at": expiry and expiry.astimezone(UTC),
             }
+
+        # With more, each request near the end would make boto3 run the login's program again.
+        provide.refresh_threshold = timedelta(minutes=1)  # type: ignore[attr-defined]
 
         try:
             session = boto3.Session(profile_name=profile)
@@ -176,7 +227,9 @@ class S3Store(BucketStore):
             address = config.get("endpoint", "https://s3.amazonaws.com").rstrip("/")
             region, used = "auto", self._region(config) or "us-east-1"
             if failure.code != R2_REGION:
-                region = await header_of(f"{address}/{quote(self._bucket)}", "x-amz-bucket-region")
+                url = f"{address}/{quote(self._bucket)}"
+                authorities = config.get("client_options", {}).get("root_certificate")
+                region = await header_of(url, "x-amz-bucket-region", authorities)
             if region == used or not re.fullmatch(r"[\w-]+", region):
                 return False
             config["region"] = region

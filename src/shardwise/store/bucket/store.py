@@ -4,11 +4,18 @@ import asyncio
 from collections.abc import AsyncIterable, AsyncIterator
 from typing import Any, ClassVar, Literal
 
-from shardwise.errors import ConflictError, StoreError, TransientError
+from shardwise.errors import (
+    AccessDeniedError,
+    ConflictError,
+    NotFoundError,
+    StoreError,
+    TransientError,
+)
 from shardwise.store.bucket import extension
 from shardwise.store.bucket.clients import PAGE_RETRIES, BucketClients
 from shardwise.store.bucket.conditions import WAY_OUT, Condition, TooLargeForConditionsError
 from shardwise.store.bucket.failures import Failure, request_of
+from shardwise.store.bucket.folders import without_markers
 from shardwise.store.bucket.upload import MIN_PART, Streamed, Upload
 from shardwise.store.contract import Body, Buffer, Entry, ObjectInfo, Reply, Store
 from shardwise.store.denials import NO_BUCKET
@@ -111,8 +118,11 @@ class BucketStore(BucketClients):
         if self._may_lack_conditions() and not conditions.lacking:
             await self._client("write")  # finding credentials may switch to another connection
             conditions = self._connection().conditions
-            await conditions.probe(key, self._put, self.delete)
+            await conditions.probe(key, self._put, self.delete, self._fetch)
         conditions.require(self.locate(key), "If-Match", "If-None-Match")
+
+    async def _fetch(self, key: str) -> Buffer:
+        return await (await self.read(key)).read()
 
     async def write(
         self, key: str, body: Body, *, if_absent: bool = False, version: str | None = None
@@ -176,7 +186,7 @@ class BucketStore(BucketClients):
             conditions = self._connection().conditions
             # A writer retries only after finding the key free, so a second refusal is suspect.
             if self._may_lack_conditions() and conditions.refused_before(key, "absent"):
-                await conditions.probe(key, self._put, self.delete)
+                await conditions.probe(key, self._put, self.delete, self._fetch)
                 conditions.require(self.locate(key), "If-None-Match")
             raise
 
@@ -197,7 +207,7 @@ class BucketStore(BucketClients):
                 conditions.note_change(key)
                 return None
             if unproven:
-                await conditions.probe(key, self._put, self.delete)
+                await conditions.probe(key, self._put, self.delete, self._fetch)
         except StoreError:
             return None  # whatever failed here, the write itself did not land
         conditions.require(self.locate(key), "If-Match")
@@ -235,7 +245,7 @@ class BucketStore(BucketClients):
             if mode and (failure.not_implemented or isinstance(error, NotImplementedError)):
                 conditions.lacking[_condition(if_absent)] = "does not implement the condition"
                 raise conditions.refusal(self.locate(key), _condition(if_absent)) from None
-            if version and failure.status == 412:
+            if version and failure.status == 412 and "Lease" not in failure.code:
                 raise _VersionRefusedError(*changed(self.locate(key)).args) from None
             raise await self._error(error, client, key, pinned=bool(version)) from None
         return result[self._version_field]
@@ -274,7 +284,19 @@ class BucketStore(BucketClients):
             if not isinstance(error, FileNotFoundError) or Failure.of(error).code in NO_BUCKET:
                 raise await self._error(error, client, key) from None
 
-    async def list(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[Entry]:
+    def list(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[Entry]:
+        return without_markers(self._list(prefix, recursive), self._exists)
+
+    async def _exists(self, key: str) -> bool:
+        try:
+            await self.head(key)
+        except NotFoundError:
+            return False
+        except AccessDeniedError:  # whoever needs it will be told so
+            pass
+        return True
+
+    async def _list(self, prefix: str, recursive: bool) -> AsyncIterator[Entry]:
         client = await self._client("list")
         itself = prefix.strip("/")  # consoles mark a folder with an object of its name
         try:

@@ -7,8 +7,9 @@ import functools
 import hashlib
 import logging
 import re
+import secrets
 import time
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Mapping
 from typing import Any
 from urllib.parse import quote, unquote
 
@@ -18,7 +19,10 @@ from yarl import URL
 
 from shardwise.concurrency import runtime
 from shardwise.errors import (
+    AccessDeniedError,
+    ConflictError,
     InvalidArgumentError,
+    NotFoundError,
     NotListableError,
     ReadOnlyError,
     StoreError,
@@ -27,15 +31,17 @@ from shardwise.errors import (
 )
 from shardwise.store import denials, environment
 from shardwise.store.contract import (
+    UNSETTLED,
     Body,
     Buffer,
     Entry,
     ExplainedDenialError,
     ObjectInfo,
     Reply,
+    as_folder,
 )
 from shardwise.store.features import DeclaringStore, Features
-from shardwise.store.http import web
+from shardwise.store.http import listing, web
 from shardwise.store.remote import (
     HeldReply,
     changed,
@@ -64,6 +70,8 @@ class _Host:
         self.outdated: set[tuple[str, str | None]] = set()
         """Keys, and versions of them that the host has called out of date."""
         self.has_replicas = False
+        self.suffix_failures = 0
+        """Answers of 500 in a row. Some hosts give that to every suffix range."""
 
 
 class HTTPStore(DeclaringStore):
@@ -78,6 +86,8 @@ class HTTPStore(DeclaringStore):
         check_options(self.url, options, ("client_options", "forbidden_as_missing", "headers"))
         client_options = options.get("client_options", {})
         check_options(self.url, client_options, ("allow_http", "default_headers"))
+        if scheme == "http" and not is_on(client_options.get("allow_http", True)):
+            raise InvalidArgumentError(f"{self.url}: allow_http is off")
         self._forbidden_as_missing = is_on(options.get("forbidden_as_missing"))
         self._query = query and "?" + web.escape(query)
         self._headers: dict[str, str] = {}
@@ -124,22 +134,22 @@ class HTTPStore(DeclaringStore):
             headers["Range"] = f"bytes={span}"
         # An unquoted ETag is not valid in If-Match, so `_check` compares it with the reply's.
         if version and version.startswith('"'):
-            headers["If-Match"] = version
+            headers["If-Match"] = version.partition(UNSETTLED)[0]
         url = URL(f"{self.url}/{quote(key, safe='/:@=,')}{self._query}", encoded=True)
         return await self._visitor.get().request(method, url, headers, self.locate(key))
 
     async def _check(self, response: aiohttp.ClientResponse, key: str, version: str | None) -> None:
         status, name = response.status, self.locate(key)
-        if status in (200, 203, 206) and version in (None, _version(response)):
+        if status in (200, 203, 206) and version in (None, _version(response, version)):
             self._watch_for_replicas(key, _version(response))
             return
         try:
-            cause = await _cause_of_denial(response, name) if status in (401, 403, 404) else ""
+            cause = await _stated_cause(response, name) if status >= 400 else ""
         finally:
             response.release()
-        if status == 404 and cause in denials.NO_BUCKET:
-            raise StoreError(f"{name}: the bucket behind the host does not exist")
-        if cause and status != 404:
+        if ours := denials.error_for_code(name, status, cause):
+            raise ours
+        if cause and status in (401, 403):
             raise ExplainedDenialError(f"{name}: HTTP {status} {cause}")
         if status in (200, 203, 206, 412) and version is not None:
             if len(outdated := self._host().outdated) > 1000:
@@ -148,7 +158,9 @@ class HTTPStore(DeclaringStore):
             raise changed(name)
         if status in (404, 410) or (status == 403 and self._forbidden_as_missing):
             raise missing(name, version is not None)
-        error = refusal(name, status, "", reading=True)
+        error = refusal(name, status, cause, reading=True)
+        if status == 409:  # nothing was being written, so it is no race
+            error = StoreError(*error.args)
         if isinstance(error, ThrottledError):
             error.retry_after = _seconds_to_wait(response.headers.get("Retry-After", ""))
         raise error
@@ -186,22 +198,26 @@ class HTTPStore(DeclaringStore):
             response.release()
             response = await self._request("GET", key, "", version)
         await self._check(response, key, version)
-        reply = _HTTPReply(response, name)
+        reply = self._reply(response, key, version)
         if not reply.narrow(start, stop):
             raise StoreError(f"{name}: the host sent other bytes than those asked for")
         return reply
+
+    def _reply(self, response: aiohttp.ClientResponse, key: str, pin: str | None) -> "_HTTPReply":
+        read = functools.partial(self.read, key)
+        return _HTTPReply(response, self.locate(key), _version(response, pin), read)
 
     async def _read_suffix(self, key: str, length: int, version: str | None) -> Reply:
         host, size = self._host(), None
         if host.takes_suffixes:
             response = await self._request("GET", key, f"-{length}", version)
-            if response.status in _SUFFIX_REFUSALS or (
-                response.status == 206 and _is_encoded(response)
-            ):
+            host.suffix_failures = host.suffix_failures + 1 if response.status == 500 else 0
+            is_refused = response.status in _SUFFIX_REFUSALS or host.suffix_failures >= 3
+            if is_refused or (response.status == 206 and _is_encoded(response)):
                 response.release()
             else:
                 await self._check(response, key, version)
-                sent = _HTTPReply(response, self.locate(key))
+                sent = self._reply(response, key, version)
                 if response.status != 206 and (sent.info.size or 0) > length + WORTH_A_REQUEST:
                     sent.close()  # Azure honours only a range that names both of its ends
                     size, host.takes_open_ends = sent.info.size, False
@@ -226,13 +242,13 @@ class HTTPStore(DeclaringStore):
             await self._check(response, key, version)
             # Hosts that do not know the length may also say 0.
             if response.content_length and not _is_encoded(response):
-                return ObjectInfo(response.content_length, _version(response))
+                return ObjectInfo(response.content_length, _version(response, version))
         response = await self._request("GET", key, "0-0", version)
         if response.status == 416:
             response.release()
             response = await self._request("GET", key, "", version)
         await self._check(response, key, version)
-        reply = _HTTPReply(response, self.locate(key))
+        reply = self._reply(response, key, version)
         reply.close()
         return reply.info
 
@@ -244,15 +260,31 @@ class HTTPStore(DeclaringStore):
     async def delete(self, key: str) -> None:
         raise ReadOnlyError(f"{self.locate(key)}: a web host can only be read")
 
-    def list(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[Entry]:
-        raise NotListableError(f"{self.locate(prefix)}: a web host cannot list its keys")
+    async def list(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[Entry]:
+        """Only one folder of a node, if the host has an index page for it. All sizes are 0."""
+        folder, names = as_folder(prefix), None
+        with contextlib.suppress(AccessDeniedError, NotFoundError):
+            if not recursive:
+                page = await (await self.read(folder, 0, listing.LONGEST_PAGE)).read()
+                is_whole = len(page) < listing.LONGEST_PAGE
+                names = listing.names_in(str(page, errors="replace")) if is_whole else None
+        if names is None:
+            raise NotListableError(f"{self.locate(prefix)}: a web host cannot list its keys")
+        for name in names:
+            yield Entry(folder + name, 0)
 
 
 class _HTTPReply(Reply):
-    """A body that may hold more than was asked for. The rest is dropped as it comes."""
+    """A body that may hold more than was asked for, which is dropped, or less, which is fetched."""
 
-    def __init__(self, response: aiohttp.ClientResponse, name: str) -> None:
-        self._response, self._name = response, name
+    def __init__(
+        self,
+        response: aiohttp.ClientResponse,
+        name: str,
+        version: str | None,
+        read: Callable[..., Awaitable[Reply]],
+    ) -> None:
+        self._response, self._name, self._read = response, name, read
         size = response.content_length
         self._sent_start, self._sent_stop = 0, size
         if response.status == 206:
@@ -263,15 +295,17 @@ class _HTTPReply(Reply):
             size = int(span[3]) if span[3] else None
         if _is_encoded(response):
             size = self._sent_stop = None
-        self.info = ObjectInfo(size, _version(response))
+        self.info = ObjectInfo(size, version)
         self.start, self._stop = self._sent_start, self._sent_stop
 
     def narrow(self, start: int, stop: int | None) -> bool:
-        """Keep just that range. False, and closed, if the body does not hold it."""
+        """Keep just that range. False, and closed, if the body does not hold its start."""
         end = self._sent_stop if self.info.size is None else self.info.size
         if end is not None:
             start, stop = min(start, end), end if stop is None else min(stop, end)
-        if start < self._sent_start or (self._sent_stop and stop and stop > self._sent_stop):
+        if start < self._sent_start or (
+            self._sent_stop and stop and stop > self._sent_stop <= start
+        ):
             self.close()
             return False
         self.start, self._stop = start, stop
@@ -305,7 +339,28 @@ class _HTTPReply(Reply):
         return body
 
     async def stream(self) -> AsyncIterator[Buffer]:
-        at, stop = self._sent_start, self._stop
+        reply = self
+        while True:
+            async with contextlib.aclosing(reply.as_sent()) as pieces:
+                async for piece in pieces:
+                    yield piece
+            if reply.end is None or reply.end == self._stop:
+                return
+            try:
+                rest = await self._read(reply.end, self._stop, version=self.info.version)
+            except (ConflictError, NotFoundError):
+                rest = None
+            if not isinstance(rest, _HTTPReply) or rest.info != self.info:
+                raise TransientError(f"{self._name}: changed while it was being read")
+            reply = rest
+
+    @property
+    def end(self) -> int | None:
+        """Where in the object the part that was sent and is wanted ends, if that is known."""
+        return self._sent_stop and min(self._sent_stop, self._stop or 0)
+
+    async def as_sent(self) -> AsyncGenerator[Buffer, None]:
+        at, stop = self._sent_start, self.end or self._stop
         try:
             while stop is None or at < stop:
                 # Unlike `readany`, this does not copy what has come into one piece.
@@ -326,7 +381,7 @@ class _HTTPReply(Reply):
         self._response.release()  # keeps the connection only if the body has all come
 
 
-async def _cause_of_denial(response: aiohttp.ClientResponse, name: str) -> str:
+async def _stated_cause(response: aiohttp.ClientResponse, name: str) -> str:
     """The cause that an error reply states, or "". A CDN passes on its bucket's error document."""
     body = b""
     try:
@@ -342,15 +397,33 @@ async def _cause_of_denial(response: aiohttp.ClientResponse, name: str) -> str:
 def _seconds_to_wait(retry_after: str) -> float | None:
     if retry_after.isdecimal():
         return float(retry_after)
+    return None if (then := _timestamp(retry_after)) is None else max(0, then - time.time())
+
+
+def _version(response: aiohttp.ClientResponse, pin: str | None = None) -> str | None:
+    """A strong ETag (Azure's lack their quotes), or else the date of the last change.
+
+    Many ETags are made from that date too. So within its very second, a version is unsettled:
+    it is unique, and matches only as the `pin` of another request in that second.
+    """
+    etag, changed_at = response.headers.get("ETag", ""), _date(response, "Last-Modified")
+    if not etag or etag.upper().startswith("W/"):
+        etag = "" if changed_at is None else f"date-{changed_at:.0f}"
+    if changed_at is None or (_date(response, "Date") or time.time()) >= changed_at + 1:
+        return etag or None
+    is_pinned = pin and pin.startswith(etag + UNSETTLED)
+    return pin if is_pinned else etag + UNSETTLED + secrets.token_hex(8)
+
+
+def _date(response: aiohttp.ClientResponse, header: str) -> float | None:
+    return _timestamp(response.headers.get(header, ""))
+
+
+@functools.lru_cache(256)
+def _timestamp(date: str) -> float | None:
     with contextlib.suppress(ValueError, OverflowError):
-        return max(0, email.utils.parsedate_to_datetime(retry_after).timestamp() - time.time())
+        return email.utils.parsedate_to_datetime(date).timestamp()
     return None
-
-
-def _version(response: aiohttp.ClientResponse) -> str | None:
-    """Only a strong ETag promises equal bytes (RFC 9110, 8.8.1). Azure's lack their quotes."""
-    etag = response.headers.get("ETag", "")
-    return etag if etag and not etag.upper().startswith("W/") else None
 
 
 def _is_encoded(response: aiohttp.ClientResponse) -> bool:

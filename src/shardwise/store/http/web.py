@@ -1,5 +1,7 @@
 """One web request, through its proxy and its redirects. Runs on the runtime's loop."""
 
+import os
+import ssl
 import urllib.request
 from collections.abc import Mapping
 from urllib.parse import quote, urljoin
@@ -9,6 +11,7 @@ from yarl import URL
 
 from shardwise.concurrency import runtime
 from shardwise.errors import StoreError, TransientError
+from shardwise.store import denials
 from shardwise.store.remote import CONNECT_TIMEOUT, SILENCE_TIMEOUT
 
 FAILURES = (aiohttp.ClientError, OSError)
@@ -84,12 +87,17 @@ def escape(text: str) -> str:
     return quote(text, safe="%/?:@!$&'()*+,;=[]", errors="surrogateescape")
 
 
-async def header_of(url: str, name: str) -> str:
+async def header_of(url: str, name: str, authorities: str | bytes | None) -> str:
     """A header of the reply to an anonymous HEAD, whatever its status; "" if there is none."""
     origin = URL(url).origin()
     proxy = _find_proxy(origin.scheme, origin.raw_authority)
+    context = ssl.create_default_context()
+    if authorities:
+        context.load_verify_locations(
+            cadata=os.fsdecode(authorities).encode("ascii", "ignore").decode()
+        )
     try:
-        async with _session().head(url, proxy=proxy) as response:
+        async with _session().head(url, proxy=proxy, ssl=context) as response:
             return response.headers.get(name, "")
     except FAILURES as error:
         raise translate(error, str(origin)) from None
@@ -102,6 +110,20 @@ async def status_of(url: str, headers: Mapping[str, str]) -> int:
             return response.status
     except FAILURES as error:
         raise translate(error, url) from None
+
+
+async def delete(url: str, headers: Mapping[str, str], name: str) -> tuple[int, str]:
+    """The status of a DELETE, and the error code that Azure sends with it."""
+    target = URL(url, encoded=True)
+    proxy = _find_proxy(target.scheme, target.raw_authority)
+    try:
+        async with _session().delete(
+            target, headers=headers, proxy=proxy, allow_redirects=False
+        ) as response:
+            code = response.headers.get("x-ms-error-code")
+            return response.status, code or denials.field("Code", await response.text())
+    except FAILURES as error:
+        raise translate(error, name) from None
 
 
 def translate(error: Exception, name: str) -> StoreError:

@@ -11,6 +11,7 @@ from typing import NamedTuple
 from shardwise.errors import AccessDeniedError, ConflictError, StoreError
 from shardwise.store.blocking import Draft
 from shardwise.store.contract import Buffer, NoConditionsError, scratch_name
+from shardwise.store.local import mounts
 
 CLOCK_TICK = 0.011  # seconds; the coarsest step of the stamps that Linux gives files
 MOST_BUFFERS = 1024  # IOV_MAX
@@ -238,6 +239,8 @@ def check_locks(folder: str) -> None:
 def _lock(folder: str, descriptor: int, how: int, required: bool) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         try:
+            if required and (kind := mounts.with_local_locks(os.fstat(descriptor).st_dev)):
+                raise OSError(errno.ENOLCK, f"on {kind}, a lock holds on one machine only")
             fcntl.flock(descriptor, how)
             # Closing would not unlock, if a fork has a copy.
             stack.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)

@@ -6,6 +6,7 @@ import math
 import mmap
 import os
 import tempfile
+import threading
 import weakref
 from collections.abc import AsyncIterable, AsyncIterator, Iterable, Iterator
 
@@ -18,6 +19,7 @@ from shardwise.format.dtypes import Array, DType
 from shardwise.store.blocking import Handle
 from shardwise.store.contract import Buffer
 
+WRITTEN_AT_ONCE = 1 << 20
 UNLOAD_EVERY = 0.02  # seconds, in which a fast link takes some 20 MB
 
 
@@ -29,6 +31,7 @@ class Spool(Handle):
 
     def __init__(self, owner: str, mapped: int = 0) -> None:
         self._owner, self.size, self.version, self.mapped = owner, 0, None, mapped
+        self._writing = threading.Lock()
         with self._naming():
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
             self._close = weakref.finalize(self, self._file.close)
@@ -46,12 +49,21 @@ class Spool(Handle):
             raise StoreError(message) from error
 
     def write_at(self, start: int, buffers: Iterable[Buffer]) -> None:
-        """For one thread at a time."""
-        with self._naming():
+        with self._naming(), self._writing:
             self._file.seek(start)
             self._file.writelines(buffers)
             self._file.flush()
-            self.size = self._file.tell()
+            self.size = max(self.size, self._file.tell())
+
+    async def take(self, body: AsyncIterable[Buffer], start: int = 0) -> None:
+        """Writes a stream from that offset on."""
+        waiting, size = list[Buffer](), 0
+        async for buffer in body:
+            waiting.append(buffer)
+            if (size := size + len(buffer)) >= WRITTEN_AT_ONCE:
+                await runtime.current().work(self.write_at, start, waiting)
+                waiting, start, size = [], start + size, 0
+        await runtime.current().work(self.write_at, start, waiting)
 
     def view(self, start: int, shape: tuple[int, ...], dtype: DType) -> Array:
         return np.frombuffer(self._map, dtype, math.prod(shape), start).reshape(shape)
@@ -91,13 +103,7 @@ async def spooled(body: AsyncIterable[Buffer]) -> AsyncIterator[memoryview]:
             spool.unload()
 
     with Spool("a large shard") as spool:
-        waiting, size = list[Buffer](), 0
-        async for buffer in body:
-            waiting.append(buffer)
-            if (size := size + len(buffer)) >= 1 << 20:
-                await runtime.current().work(spool.write_at, spool.size, waiting)
-                waiting, size = [], 0
-        await runtime.current().work(spool.write_at, spool.size, waiting)
+        await spool.take(body)
         whole, unloading = spool.whole(), asyncio.create_task(keep_unloading())
         try:
             yield whole
