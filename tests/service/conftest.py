@@ -72,6 +72,7 @@ class Place:
 def _shared(tmp_path_factory):
     upstream, root = Server(), tmp_path_factory.mktemp("served")
     mounts = f"disk={root}", f"s3={upstream.s3()[0]}", f"web={upstream.http()[0]}"
+    upstream.put("data/", b"an index of the folder, by which a web host is ready")
     flags = "--cors", "HTTPS://Viewer.example:443/"
     try:
         with Running(

@@ -11,6 +11,7 @@ from openapi_spec_validator import validate
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.service.running import Running, s3_environment, until
+from tests.support.objects import Answer
 
 
 def test_metrics_and_log(place):
@@ -72,6 +73,32 @@ def test_a_mount_that_holds_nothing_is_not_ready(server, tmp_path):
         assert service.get("/readyz").status == 503
         (tmp_path / "o").write_bytes(b"data")
         server.put("data/o", b"data")
+        until(lambda: service.get("/readyz").status == 200)
+
+
+def test_mounts_that_cannot_be_read_are_not_ready(server):
+    server.put("data/zarr.json", b"{}")
+    server.inject(600.0, key="stalled/*", times=None)
+    server.inject(403, key="denied/*", times=None)
+    server.inject(Answer(200, {}, b"<html>"), key="any-path/*", times=None)
+    server.inject(lambda request: request.query.get("prefix") == "unlisted/" and 403, times=None)
+    mounts = {name: server.http(name)[0] for name in ("typo", "stalled", "denied", "any-path")}
+    mounts |= {
+        "unlisted": server.s3("unlisted")[0],
+        "bucket": server.s3("typo")[0],
+        "zip": server.http("typo.zip")[0],
+    }
+    arguments = [f"{name}={url}" for name, url in mounts.items()]
+    with Running(*arguments, "--timeout=1", env=s3_environment(server.address)) as service:
+        until(lambda: {line["mount"] for line in service.log()} == {*mounts}, 10)
+        assert [service.get(path).status for path in ("/readyz", "/healthz")] == [503, 200]
+
+
+def test_a_web_host_is_ready_by_metadata_or_by_its_folder(server):
+    server.put("array/.zarray", b"{}")
+    server.put("indexed/", b"<html>")
+    server.inject(403, key="unindexed/", times=None)
+    with Running(*(server.http(name)[0] for name in ("array", "indexed", "unindexed"))) as service:
         until(lambda: service.get("/readyz").status == 200)
 
 

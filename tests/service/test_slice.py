@@ -3,6 +3,7 @@ import json
 
 import numpy as np
 import pytest
+import xarray as xr
 import zarr
 from PIL import Image
 
@@ -66,6 +67,27 @@ def test_png(place, values, query, pixels):
     got = place.get("slice", "disk", f"?format=png{query}")
     assert got.headers["Content-Type"] == "image/png"
     np.testing.assert_array_equal(Image.open(io.BytesIO(got.body)), pixels)
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize(
+    "encoding",
+    [
+        {"dtype": "i2", "_FillValue": -9999},
+        {"dtype": "f4", "_FillValue": -999.9},
+        {"dtype": "f8", "missing_value": 1e6, "_FillValue": None},
+        {"dtype": "u1", "_FillValue": 255},
+        {"dtype": "i1", "_FillValue": -1, "_Unsigned": "true"},
+    ],
+)
+def test_png_leaves_out_what_xarray_masks(place, encoding, zarr_format):
+    data = xr.Dataset({"v": (("y", "x"), [[np.nan, 100, 120, 200]])})
+    data.to_zarr(place.folder, encoding={"v": encoding}, zarr_format=zarr_format)
+    xr.testing.assert_equal(xr.open_zarr(place.folder), data)
+    for contrast in "auto", "100,200":
+        got = place.get("slice", "disk", f"v?format=png&range={contrast}")
+        assert np.asarray(Image.open(io.BytesIO(got.body))).tolist() == [[0, 0, 51, 255]]
 
 
 def test_bad_or_excessive_requests_are_refused_before_any_chunk_is_read(place):

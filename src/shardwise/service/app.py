@@ -11,12 +11,13 @@ from aiohttp import web
 
 from shardwise.errors import CorruptDataError, MetadataError, NotFoundError, ShardwiseError
 from shardwise.nodes.checks import GoneError, OutdatedError
-from shardwise.service.datasets.memory import Memory, drop_slowest, overloaded
+from shardwise.service.datasets.memory import Memory, overloaded
 from shardwise.service.datasets.mounts import Mount, split_path
 from shardwise.service.datasets.readiness import check_holds_something
+from shardwise.service.datasets.upstream import current_client
 from shardwise.service.monitoring.log import Log
 from shardwise.service.monitoring.metrics import ROUTES, Metrics
-from shardwise.service.protocol import links
+from shardwise.service.protocol import eviction, links
 from shardwise.service.protocol.access import METHODS, Access
 from shardwise.service.protocol.content import JSON, send_bytes
 from shardwise.service.protocol.exchange import Answer, Exchange, HTTPError, Response
@@ -24,7 +25,7 @@ from shardwise.service.protocol.proxies import Proxies
 from shardwise.service.protocol.small_response import SmallResponse
 from shardwise.service.routes import catalog, flat, openapi, page, raw, slices
 from shardwise.service.routes.gathering import Gatherer
-from shardwise.service.settings import Settings
+from shardwise.service.settings import Limits, Settings
 from shardwise.traffic.folder import StoreFolder
 
 HUNG_UP = 499  # as in nginx's logs; never sent
@@ -36,13 +37,22 @@ class Service:
     """One worker's handler."""
 
     def __init__(
-        self, settings: Settings, stores: Mapping[str, StoreFolder], metrics: Metrics, log: Log
+        self,
+        settings: Settings,
+        limits: Limits,
+        stores: Mapping[str, StoreFolder],
+        metrics: Metrics,
+        log: Log,
     ) -> None:
         self._settings, self._metrics, self._log = settings, metrics, log
         self._access, memory = Access(settings), Memory(settings.timeout)
         self._proxies = Proxies(settings.trusted_proxy)
+        self._most_requests = limits.requests
+        remote = sum(not store.features.blocking for store in stores.values())
+        sockets = max(1, limits.upstream // max(1, remote))
         self._mounts = {
-            name: Mount(name, store, memory, settings.reading) for name, store in stores.items()
+            name: Mount(name, store, memory, settings.reading, sockets)
+            for name, store in stores.items()
         }
         self._routes: dict[str, Callable[[Exchange, Mount, str], Answer]] = {
             "raw": raw.answer,
@@ -72,7 +82,7 @@ class Service:
             status = response.status
             return response
         except Exception as error:
-            refusal, cause = self._explain(error)
+            refusal, cause = self._explain(overloaded() if exchange.is_evicted else error)
             if exchange.begun is None:
                 status = refusal.status
                 return exchange.reply_json({"error": f"{path}: {refusal}"}, status, refusal.headers)
@@ -133,16 +143,23 @@ class Service:
     async def _wait_for(
         self, exchange: Exchange, answer: Coroutine[None, None, Response]
     ) -> Response:
-        is_full = len(self._in_flight) >= self._settings.max_requests
-        if is_full and not drop_slowest(self._in_flight, self._settings.timeout):
-            answer.close()
-            raise overloaded()
-        self._in_flight.add(exchange)
+        holders, timeout = self._in_flight, self._settings.timeout
+        if len(holders) >= self._most_requests:
+            victim = eviction.slowest(holders, timeout) or eviction.past_fair_share(
+                holders, exchange
+            )
+            if victim is None:
+                answer.close()
+                raise overloaded()
+            victim.evict()
+            holders.remove(victim)
+        holders.add(exchange)
+        current_client.set(exchange.client)
         try:
-            async with asyncio.timeout(self._settings.timeout) as exchange.deadline:
+            async with asyncio.timeout(timeout) as exchange.deadline:
                 return await answer
         finally:
-            self._in_flight.remove(exchange)
+            holders.discard(exchange)
 
     def _about_itself(self, exchange: Exchange, path: str) -> Answer:
         if path in page.FILES:
@@ -202,9 +219,10 @@ class Service:
         """
         while True:
             try:
-                await check_holds_something(self._mounts[name].store)
+                async with asyncio.timeout(self._settings.timeout):
+                    await check_holds_something(self._mounts[name].store)
                 self._unreached.remove(name)
                 return
-            except ShardwiseError as error:
-                self._log.write(mount=name, error=str(error))
+            except Exception as error:
+                self._log.write(mount=name, error=self._explain(error)[1] or str(error))
             await asyncio.sleep(2)

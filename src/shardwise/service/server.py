@@ -20,7 +20,8 @@ from shardwise.service.app import Service
 from shardwise.service.datasets.memory import READING
 from shardwise.service.monitoring.log import Log
 from shardwise.service.monitoring.metrics import Metrics
-from shardwise.service.settings import Settings
+from shardwise.service.protocol.connections import LimitedServer
+from shardwise.service.settings import Limits, Settings
 from shardwise.traffic.folder import StoreFolder
 
 BACKLOG = 2048
@@ -78,9 +79,11 @@ async def _work(
     silent = logging.Logger("malformed requests", logging.CRITICAL)  # it would quote their headers
     async with runtime.lend_loop(READING + settings.cache_bytes):
         runtime.current().budget.chunks.capacity = settings.cache_bytes
-        service = Service(settings, stores, metrics, log)
-        server = web.Server(
-            service.handle,  # type: ignore[arg-type]  # see SmallResponse
+        limits = Limits.within(resource.getrlimit(resource.RLIMIT_NOFILE)[0], settings.max_requests)
+        service = Service(settings, limits, stores, metrics, log)
+        server = LimitedServer(
+            service.handle,
+            limits.connections,
             handler_cancellation=True,
             access_log=None,
             logger=silent,

@@ -2,30 +2,27 @@
 
 import asyncio
 import contextlib
+import math
 import weakref
-from collections.abc import AsyncIterator, Callable, Hashable, Iterable
+from collections.abc import AsyncIterator, Callable, Hashable
 
+from shardwise.concurrency import runtime
+from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.gate import Gate
-from shardwise.service.protocol.exchange import Exchange, HTTPError
+from shardwise.service.datasets.upstream import MountBudget
+from shardwise.service.protocol import eviction
+from shardwise.service.protocol.exchange import PIECE, Exchange, HTTPError
 
 READING = 256 << 20  # bytes, for requests and decoding
-# Small answers have memory of their own, so that they never wait for large ones.
-SMALL, FOR_SMALL, FOR_LARGE = 8 << 20, 64 << 20, 256 << 20
-CLIENT_SHARE, DATA_SET_SHARE = 1 / 2, 3 / 4  # of each of the two pools
+# Bytes for answers of up to each size. So small answers never wait for large ones, and the
+# smallest, which are sent at once, never wait for a client.
+POOLS = {PIECE: 64 << 20, 8 << 20: 64 << 20, math.inf: 256 << 20}
+CLIENT_SHARE, DATA_SET_SHARE = 1 / 2, 3 / 4  # of each pool
 LOOK_EVERY = 0.5  # seconds
 
 
 def overloaded() -> HTTPError:
     return HTTPError(503, "too many requests at once; try again", {"Retry-After": "1"})
-
-
-def drop_slowest(exchanges: Iterable[Exchange], patience: float) -> bool:
-    """Hang up on the client that is furthest from done, if it needs over `patience` seconds."""
-    slowest = max(exchanges, key=Exchange.seconds_left, default=None)
-    if slowest is None or slowest.seconds_left() <= patience:
-        return False
-    slowest.hang_up()
-    return True
 
 
 class _Pool(Gate):
@@ -36,20 +33,25 @@ class _Pool(Gate):
 
 class Memory:
     def __init__(self, timeout: float) -> None:
-        self._timeout, self._pools = timeout, (_Pool(FOR_SMALL), _Pool(FOR_LARGE))
+        self._timeout, self._budgets = timeout, list[Budget]()
+        self._pools = {largest: _Pool(capacity) for largest, capacity in POOLS.items()}
         self._shares = weakref.WeakValueDictionary[Hashable, _Pool]()
+
+    def new_budget(self) -> Budget:
+        """For the reads of one data set."""
+        return MountBudget(runtime.current().budget, self._budgets)
+
+    def _pool_for(self, size: int) -> _Pool:
+        return next(pool for largest, pool in self._pools.items() if size <= largest)
 
     def has_room(self, size: int) -> bool:
         """For an answer that could be streamed instead. Half is left to those that cannot."""
-        pool = self._pools[size > SMALL]
+        pool = self._pool_for(size)
         return pool.used + size <= pool.capacity / 2
 
     def _pools_for(self, exchange: Exchange, size: int) -> list[_Pool]:
-        """The client's share, the data set's share, and the whole pool.
-
-        Requests that wait for a slow store are never dropped, so the shares leave room for others.
-        """
-        whole = self._pools[size > SMALL]
+        """The client's share, the data set's share, and the whole pool."""
+        whole = self._pool_for(size)
         return [
             self._share(whole, CLIENT_SHARE, exchange.data_set, exchange.client),
             self._share(whole, DATA_SET_SHARE, exchange.data_set),
@@ -77,7 +79,8 @@ class Memory:
             deadline = asyncio.get_running_loop().time() + self._timeout / 3
             for pool in self._pools_for(exchange, size):
                 if not pool.try_acquire(size):
-                    await self._wait_for(pool, size, deadline)
+                    load = held[-1].used if held else size
+                    await self._wait_for(exchange, pool, size, load, deadline)
                 held.append(pool)
                 pool.holders.add(exchange)
             yield lower
@@ -86,19 +89,24 @@ class Memory:
                 pool.holders.discard(exchange)
                 pool.release(size)
 
-    async def _wait_for(self, pool: _Pool, size: int, deadline: float) -> None:
+    async def _wait_for(
+        self, exchange: Exchange, pool: _Pool, size: int, load: int, deadline: float
+    ) -> None:
+        """Those with a lighter `load` go first: a smaller answer, or an owner that holds less."""
         loop = asyncio.get_running_loop()
         timer: asyncio.TimerHandle
 
         def make_room() -> None:
             nonlocal timer
-            dropped = drop_slowest(pool.holders, self._timeout)
-            timer = loop.call_later(LOOK_EVERY / (10 if dropped else 1), make_room)
+            victim = eviction.slowest(pool.holders, self._timeout)
+            if victim := victim or eviction.stalled_elsewhere(pool.holders, exchange):
+                victim.evict()
+            timer = loop.call_later(LOOK_EVERY / (10 if victim else 1), make_room)
 
         timer = loop.call_later(LOOK_EVERY, make_room)
         try:
             async with asyncio.timeout_at(deadline):
-                await pool.acquire(size)
+                await pool.acquire(size, self._timeout * min(load / pool.capacity, 1))
         except TimeoutError:
             raise overloaded() from None
         finally:

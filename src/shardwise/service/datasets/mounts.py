@@ -19,6 +19,7 @@ from shardwise.service.datasets.confined import ConfinedStore
 from shardwise.service.datasets.memory import Memory
 from shardwise.service.datasets.nodes import OpenNodes
 from shardwise.service.datasets.objects import CachedObjects
+from shardwise.service.datasets.upstream import MountChannel
 from shardwise.service.protocol.exchange import HTTPError
 from shardwise.traffic.folder import StoreFolder, resolve
 
@@ -77,10 +78,14 @@ def open_stores(
 class Mount:
     """A data set as one worker serves it."""
 
-    def __init__(self, name: str, store: StoreFolder, memory: Memory, options: Options) -> None:
+    def __init__(
+        self, name: str, store: StoreFolder, memory: Memory, options: Options, sockets: int
+    ) -> None:
+        store.channel, budget = MountChannel(store.backend, name, sockets), memory.new_budget()
         self.name, self.store, self.memory = name, store, memory
         self.blocking, self.counts = store.features.blocking, store.channel.counts
-        self.nodes, self.objects = OpenNodes(store, options), CachedObjects(store, options)
+        self.nodes = OpenNodes(store, options, budget)
+        self.objects = CachedObjects(store, options, budget)
         self.under_way = SharedFetches[Any]()
         """Work that a second client may wait for, rather than repeat."""
 

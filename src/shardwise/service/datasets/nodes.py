@@ -1,11 +1,16 @@
 """The open arrays of a data set, kept for their shard indexes and checked against the store."""
 
 import functools
+import itertools
+import posixpath
 import re
 import time
 from dataclasses import dataclass
 
+from shardwise.concurrency.budget import Budget
+from shardwise.concurrency.cache import Cache
 from shardwise.concurrency.sharing import SharedFetches
+from shardwise.concurrency.tasks import gather
 from shardwise.engine.options import Options
 from shardwise.engine.stored_array import StoredArray
 from shardwise.format.documents import Document, own_file
@@ -18,6 +23,7 @@ from shardwise.service.protocol.exchange import HTTPError
 from shardwise.traffic.folder import StoreFolder
 
 MOST_NODES = 128
+REMEMBERED_PATHS = 4 << 20  # bytes, for those of about 9,000 arrays
 MOST_LOOKS = 12  # folders that are tried, to find the array that a key belongs to
 
 _CHUNK_KEY_PART = re.compile(r"(?:c|[0-9]+)(?:\.[0-9]+)*")
@@ -32,15 +38,18 @@ class _Known:
 
 
 class OpenNodes:
-    def __init__(self, store: StoreFolder, options: Options) -> None:
-        self._store, self._options = store, options
+    def __init__(self, store: StoreFolder, options: Options, budget: Budget | None = None) -> None:
+        self._store, self._options, self._budget = store, options, budget
         self._max_age = 0 if store.features.blocking else options.max_age
         self._known: dict[str, _Known] = {}
+        self._was_array = Cache[bool](REMEMBERED_PATHS)
         self._loads = SharedFetches[tuple[Found | None, StoredArray | None]]()
 
     def folder(self, path: str) -> StoreFolder:
         store = self._store.below(path)
-        store.channel = self._store.channel  # one set of counts for the whole data set
+        store.channel = (
+            self._store.channel
+        )  # one limit and one set of counts for the whole data set
         return store
 
     async def load(self, path: str) -> tuple[Found | None, StoredArray | None]:
@@ -61,14 +70,25 @@ class OpenNodes:
             array = known.array if known and _same(known.found.document, found.document) else None
             with naming(store.locate(own_file(found.document))):
                 array = array or self._open(store, found.document)
+        self._was_array.put(path, array is not None, len(path))
         table[path] = _Known(found, array, asked_at)
         if len(table) > MOST_NODES:
             del table[next(iter(table))]
         return found, array
 
+    async def check_not_unfinished(self, path: str) -> None:
+        """For a path with no node. Raises if it, or a group above, is being made or replaced."""
+
+        async def check(above: str) -> None:
+            if describe(await task_left(folder := self.folder(above))) and not await find(folder):
+                raise GoneError
+
+        paths = ["", *itertools.accumulate(filter(None, path.split("/")), posixpath.join)]
+        await gather(check, paths[-MOST_LOOKS:])
+
     def _open(self, store: StoreFolder, document: Document) -> StoredArray:
         check = ArrayCheck(store, document)
-        return StoredArray(store, ArrayMetadata(document), self._options, check=check)
+        return StoredArray(store, ArrayMetadata(document), self._options, self._budget, check)
 
     def differs(self, path: str, document: Document) -> bool:
         """Whether an array is open at that path with other metadata than this."""
@@ -108,8 +128,11 @@ class OpenNodes:
             array = (await self._load(path))[1] if afresh else await self._remembered(path)
             if array is not None:
                 return array, rest
-        if afresh and splits and describe(await task_left(self.folder(splits[0][0]))):
-            raise GoneError  # a 404 would read as the fill value
+        # A 404 would read as the fill value, and a shard that is left as a chunk.
+        if any(self._was_array.get(path) for path, _ in splits):
+            raise GoneError
+        if splits:
+            await self.check_not_unfinished(posixpath.dirname(key))
         return None
 
 

@@ -14,7 +14,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from shardwise.concurrency import runtime
-from shardwise.concurrency.budget import Use
+from shardwise.concurrency.budget import Budget, Use
 from shardwise.concurrency.sharing import SharedFetches
 from shardwise.engine.options import Options
 from shardwise.errors import NotFoundError
@@ -57,14 +57,14 @@ class Kept(NamedTuple):
 class CachedObjects:
     """Runs on the runtime's loop."""
 
-    def __init__(self, store: StoreFolder, options: Options) -> None:
+    def __init__(self, store: StoreFolder, options: Options, budget: Budget) -> None:
         self._store, self._counts, self._max_age = store, store.channel.counts, options.max_age
-        self._budget = runtime.current().budget
+        self._budget = budget
         has_folder = options.cache_dir and store.features.address
         self._files = cache_folder_of(options) if has_folder else None
         self._largest = LARGEST if self._files else min(LARGEST, self._budget.chunks.capacity // 8)
         self._fetches = SharedFetches[Kept | None]()
-        self._checks: dict[str, asyncio.Task[_Seen]] = {}
+        self._checks, self._windows = SharedFetches[_Seen](), dict[str, object]()
         self._distrusted_at = -math.inf
 
     def _seen(self, key: str, since: float) -> _Seen | None:
@@ -104,17 +104,17 @@ class CachedObjects:
 
     async def head(self, key: str, since: float | None = None) -> ObjectInfo:
         if (seen := self._seen(key, since or time.monotonic())) is None:
-            if key not in self._checks:
-                self._checks[key] = task = asyncio.create_task(self._check(key))
-                task.add_done_callback(lambda done: done.cancelled() or done.exception())
-            seen = await asyncio.shield(self._checks[key])
+            window = self._windows.setdefault(key, object())
+            seen = await self._checks.get(window, lambda: self._check(key))
         if seen.info is None:
             raise NotFoundError
         return seen.info
 
     async def _check(self, key: str) -> _Seen:
-        await asyncio.sleep(WINDOW)
-        del self._checks[key]  # a request that comes from now on needs a later answer
+        try:
+            await asyncio.sleep(WINDOW)
+        finally:
+            self._windows.pop(key, None)  # a request that comes from now on needs a later answer
         asked, info = time.monotonic(), None
         with contextlib.suppress(NotFoundError):
             info = await self._store.head(key)

@@ -1,9 +1,8 @@
 """Whether a data set is worth sending clients to."""
 
-import contextlib
-
-from shardwise.errors import AccessDeniedError, NotFoundError, NotListableError
+from shardwise.errors import AccessDeniedError, MetadataError, NotFoundError, NotListableError
 from shardwise.format.documents import NODE_NAMES
+from shardwise.nodes.files import read_file
 from shardwise.service.datasets.folders import names_in
 from shardwise.service.protocol.exchange import HTTPError
 from shardwise.store.contract import ExplainedDenialError
@@ -11,21 +10,34 @@ from shardwise.traffic.folder import StoreFolder
 
 
 async def check_holds_something(store: StoreFolder) -> None:
-    """Raises if the store is empty or fails. One that answers but cannot be listed passes."""
-    denial = None
+    """Raises unless the store shows metadata at its top, or a folder with something in it."""
+    doubt: Exception | None = None
     for name in *NODE_NAMES, ".zmetadata":
         try:
-            with contextlib.suppress(NotFoundError, HTTPError):
-                return (await store.read(name, 0, 1)).close()
+            if (await read_file(store, name)).data is not None:
+                return
         except ExplainedDenialError:
             raise
-        except AccessDeniedError as error:  # a role that may not list gets this for an absent key
-            denial = error
+        # For an absent key, a role that may not list gets a denial, and some web hosts send a page.
+        except (AccessDeniedError, MetadataError, HTTPError) as error:
+            doubt = doubt or error
+    empty = NotFoundError(f"{store.url}: holds nothing that can be found; is its name mistyped?")
     try:
-        names = await names_in(store, 0)
-    except (AccessDeniedError, NotListableError):
-        if denial:
-            raise denial from None
-        return
-    if not names:
-        raise NotFoundError(f"{store.url}: holds nothing; is its name mistyped?")
+        if not await names_in(store, 0):
+            raise empty
+    except AccessDeniedError as denial:
+        raise doubt or denial from None
+    except NotListableError:
+        if doubt or not await _is_web_folder(store):
+            raise doubt or empty from None
+
+
+async def _is_web_folder(store: StoreFolder) -> bool:
+    """A web host that says 404 for what is absent shows a folder's index, or forbids it."""
+    try:
+        await store.channel.head(store.folder)
+    except NotFoundError:
+        return False
+    except AccessDeniedError:
+        pass
+    return True

@@ -6,7 +6,7 @@ import json
 import math
 import re
 import time
-from collections.abc import AsyncGenerator, Coroutine
+from collections.abc import AsyncGenerator, Awaitable, Callable, Coroutine
 from typing import TypeAlias
 
 from aiohttp import web
@@ -17,7 +17,7 @@ from shardwise.store.contract import Buffer
 
 PIECE = 256 << 10
 CLIENT_SILENCE = 120  # seconds that a client may take nothing
-STALLED = 2.0  # seconds after which such a client gives way to others
+STALLED = 2.0  # seconds after which such a client, or a silent store, gives way to others
 _GZIP = re.compile(r"(?:^|,)\s*gzip\s*(?:,|$|;(?!\s*q=0(?:\.0*)?\s*(?:,|$)))", re.IGNORECASE)
 
 Pieces: TypeAlias = AsyncGenerator[Buffer, None]
@@ -40,14 +40,16 @@ class Exchange:
     """Set once it is too late for an error status."""
     data_set = ""
     sent = 0
-    waits_for_client = False
+    waits_for_client = is_evicted = False
+    before_streaming: Callable[[], Awaitable[None]] | None = None
+    """Awaited once the first bytes are at hand. It can still refuse the answer, by raising."""
     _began_at = _taken_at = 0.0
 
     def __init__(
         self, request: web.BaseRequest, client: str | None, headers: dict[str, str], timeout: float
     ) -> None:
         self.request, self.client, self.headers, self._timeout = request, client, headers, timeout
-        self.head = request.method == "HEAD"
+        self.head, self.arrived_at = request.method == "HEAD", time.monotonic()
         self._range = None if self.head else request.headers.get("Range")  # defined for GET alone
 
     def ignore_range(self) -> None:
@@ -75,6 +77,14 @@ class Exchange:
     def hang_up(self) -> None:
         if self.request.transport:
             self.request.transport.abort()
+
+    def evict(self) -> None:
+        """Ends a request that waits: with a 503, or by hanging up if its answer has begun."""
+        self.is_evicted = True
+        if self.begun is not None:
+            self.hang_up()
+        elif not self.deadline.expired():
+            self.deadline.reschedule(0)
 
     def asked(self) -> Asked:
         headers = self.request.headers
@@ -112,9 +122,11 @@ class Exchange:
             else:
                 self._check_length(len(first), length)
                 return self.reply(status, headers, bytes(first))  # a view may hold much more
+            if self.before_streaming:
+                await self.before_streaming()
             response = web.StreamResponse(status=status, headers=self.headers | headers)
             response.content_length = length
-            self.begun, self._began_at = response, time.monotonic()
+            self.begun, self._began_at, self.sent = response, time.monotonic(), 0
             await response.prepare(self.request)
             await self._write(response, first)
             del first

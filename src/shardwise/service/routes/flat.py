@@ -21,6 +21,8 @@ from shardwise.service.protocol.exchange import PIECE, Answer, Exchange, Respons
 from shardwise.service.protocol.small_response import SmallResponse
 from shardwise.service.routes import raw
 from shardwise.service.routes.gathering import Gatherer
+from shardwise.source.changes import now
+from shardwise.source.objects import Moment
 from shardwise.store.blocking import BufferHandle
 
 CONSOLIDATING_SECONDS = 2.0  # how long a group's metadata may wait for that of its members
@@ -77,7 +79,6 @@ async def _as_stored(exchange: Exchange, mount: Mount, key: str) -> Response:
 
 async def _chunk(gatherer: Gatherer, exchange: Exchange, mount: Mount, key: str) -> Response:
     # What remembered metadata cannot explain may be an array that has grown or been replaced.
-    was_there = False
     for afresh in (False, True):
         if (owner := await mount.nodes.owner(key, afresh)) is None:
             continue
@@ -89,9 +90,6 @@ async def _chunk(gatherer: Gatherer, exchange: Exchange, mount: Mount, key: str)
         except (CorruptDataError, OutdatedError, GoneError):
             if afresh or exchange.begun is not None:
                 raise
-            was_there = True
-    if was_there:
-        raise GoneError
     return await _as_stored(exchange, mount, key)
 
 
@@ -101,9 +99,7 @@ async def _chunk_of(
     """None if the array has no such chunk."""
     metadata = array.metadata
     if not metadata.shards:
-        if check := array.check:  # before, since the object is passed on as it comes
-            await check.within(array.options.max_age)
-        return await _as_stored(exchange, mount, key)
+        return await _unsharded_chunk(exchange, mount, key, array)
     chunk = metadata.position(rest)
     if chunk is None or any(
         c * n >= end for c, n, end in zip(chunk, metadata.chunks, metadata.shape)
@@ -117,6 +113,33 @@ async def _chunk_of(
         return await send_bytes(exchange, data, BINARY)
 
 
+async def _unsharded_chunk(
+    exchange: Exchange, mount: Mount, key: str, array: StoredArray
+) -> Response:
+    """The object is passed on as it comes, once a check of the metadata has covered its reply."""
+    check, max_age = array.check, array.options.max_age
+    assert check
+    began, slack = Moment(0, 0.0) if max_age else now(), max(max_age, check.slack)
+
+    async def confirm() -> None:
+        await check.confirm(began, now(), slack)
+
+    async with check.in_use():
+        if not mount.blocking:
+            check.ask(began, now(), slack)  # beside the request, so it costs no round trip
+        exchange.before_streaming = confirm
+        try:
+            response = await _as_stored(exchange, mount, key)
+        except NotFoundError:
+            await confirm()
+            raise
+        finally:
+            exchange.before_streaming = None
+        if exchange.begun is None:
+            await confirm()
+        return response
+
+
 def _check_length(array: StoredArray, chunk: Position, length: int) -> None:
     """The one check that needs no decoding. A lenient client would show such bytes as values."""
     chain = array.metadata.codec.chain
@@ -127,6 +150,7 @@ def _check_length(array: StoredArray, chunk: Position, length: int) -> None:
 async def _metadata(exchange: Exchange, mount: Mount, path: str) -> Response:
     folder = mount.nodes.folder(path)
     if (document := (await read_file(folder, "zarr.json")).document) is None:
+        await mount.nodes.check_not_unfinished(path)
         raise NotFoundError
     with naming(folder.locate("zarr.json")):
         document = documents.check_node(document)

@@ -13,6 +13,7 @@ import numpy as np
 from shardwise.format.dtypes import Array, DType, is_low_precision, kind_of, widened
 from shardwise.service.protocol.content import BINARY, JSON
 from shardwise.service.protocol.exchange import HTTPError
+from shardwise.service.routes.meaning import Meaning
 from shardwise.store.contract import Buffer
 
 MEDIA_TYPES = {"npy": BINARY, "raw": BINARY, "json": JSON, "png": "image/png"}
@@ -39,7 +40,8 @@ def check(name: str, shape: tuple[int, ...], dtype: DType) -> int:
     return copies * math.prod(shape) * dtype.itemsize + count * _SCRATCH.get(name, 0)
 
 
-def encode(name: str, values: Array, contrast: Contrast) -> Buffer:
+def encode(name: str, values: Array, contrast: Contrast, meaning: Meaning | None = None) -> Buffer:
+    """Only a picture needs the `meaning`. The other formats give the values as they are stored."""
     if name == "raw":
         return values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes()
     values = widened(values)  # .npy has no word for low precision either
@@ -52,7 +54,9 @@ def encode(name: str, values: Array, contrast: Contrast) -> Buffer:
         )
         listed = (values.astype(str) if values.dtype.kind in "mM" else values).tolist()
         return json.dumps(listed if finite else _strict(listed), separators=(",", ":")).encode()
-    return _png(_to_bytes(values.reshape(_picture_shape(values.shape)), contrast))
+    assert meaning
+    pixels = _to_bytes(*meaning.flat_with_gaps(values), contrast)
+    return _png(pixels.reshape(_picture_shape(values.shape)))
 
 
 def _strict(value: Any) -> Any:
@@ -77,10 +81,11 @@ def _picture_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
     return tuple(kept) if fits and 0 not in kept else ()
 
 
-def _to_bytes(values: Array, contrast: Contrast) -> Array:
+def _to_bytes(values: Array, gaps: Array, contrast: Contrast) -> Array:
     if contrast is None and values.dtype == np.uint8:
         return values
     scaled = values.astype(np.float64)
+    scaled[gaps] = np.nan
     if isinstance(contrast, tuple):
         low, high = contrast
     elif values.dtype == bool:

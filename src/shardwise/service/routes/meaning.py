@@ -13,6 +13,7 @@ from shardwise.format.metadata import ArrayMetadata
 from shardwise.service.routes.calendars import Calendar
 
 LONGEST_TEXT = 500
+MOST_GAPS = 256  # in a list; each costs a pass over the values
 HUGE_FILL = 1e19  # a fill value this large, such as 1e20, marks a gap
 
 
@@ -53,14 +54,18 @@ class Meaning:
                     gaps |= values == gap  # in the values' own precision
         return gaps
 
-    def _flat_with_gaps(self, values: Array) -> tuple[Array, Array]:
+    def flat_with_gaps(self, values: Array) -> tuple[Array, Array]:
+        """The unscaled numbers in C order, and which of them stand for no value."""
         values = dtypes.widened(values).ravel()
-        gaps = self._is_gap(values)  # they are given in the stored type, so before the cast
-        return values.astype(f"u{values.itemsize}") if self._is_unsigned else values, gaps
+        gaps = self._is_gap(values)
+        if self._is_unsigned:  # a gap may be given with either sign
+            values = values.view(values.dtype.str.replace("i", "u"))
+            gaps |= self._is_gap(values)
+        return values, gaps
 
     def numbers(self, values: Array) -> Array:
         """In C order and a browser's type, with NaN for a gap and a magnitude for a complex one."""
-        values, gaps = self._flat_with_gaps(values)
+        values, gaps = self.flat_with_gaps(values)
         with np.errstate(all="ignore"):
             if self._kind in "bc":
                 values = np.abs(values) if self._kind == "c" else values.view(np.uint8)
@@ -75,7 +80,7 @@ class Meaning:
 
     def texts(self, values: Array) -> list[str | None]:
         """In C order, with None for a gap."""
-        flat, gaps = self._flat_with_gaps(values)
+        flat, gaps = self.flat_with_gaps(values)
         values = self.numbers(values) if self._kind in "iuf" and self._is_scaled else flat
         if self._kind in "fMm":
             gaps |= np.isnan(values)
@@ -93,7 +98,7 @@ class Meaning:
 def _numbers(value: object) -> list[int | float]:
     """The numbers in an attribute. xarray spells a v3 float as its eight bytes in base64."""
     if isinstance(value, list):
-        return [number for item in value[:8] for number in _numbers(item)]
+        return [number for item in value[:MOST_GAPS] for number in _numbers(item)]
     if isinstance(value, str):
         with contextlib.suppress(ValueError, struct.error):
             packed = len(value) == 12 and value.endswith("=")

@@ -20,10 +20,12 @@ from shardwise.service.datasets.mounts import Mount
 from shardwise.service.protocol.content import send_bytes
 from shardwise.service.protocol.exchange import Exchange, HTTPError, Response
 from shardwise.service.routes import formats
+from shardwise.service.routes.meaning import Meaning
 
 MOST_CHUNKS = 1 << 16
 MOST_OBJECTS = 1 << 12
 LEAST_WORK_LIMIT = 1 << 30  # decoded bytes; or 16 slices of the largest size, if that is more
+WORK_AS_MEMORY = 16  # bytes to decode that count as one of an answer
 
 
 async def answer(largest: int, exchange: Exchange, mount: Mount, path: str) -> Response:
@@ -45,9 +47,10 @@ async def _send(
 ) -> Response:
     array, chosen = await choose(largest, mount, path, exchange.request.query.get("select", ""))
     memory = formats.check(name, chosen.shape, dtype := array.metadata.dtype)
-    async with mount.memory.hold(exchange, memory) as lower:
+    async with mount.memory.hold(exchange, weight(array.metadata, chosen, memory)) as lower:
         values = await read(mount, array, chosen)
-        data = await runtime.current().work(formats.encode, name, values, contrast)
+        meaning = Meaning(array.metadata) if name == "png" else None
+        data = await runtime.current().work(formats.encode, name, values, contrast, meaning)
         del values
         lower(len(data))
         headers = {"X-Shape": ",".join(map(str, chosen.shape)), "X-Dtype": _spelled(dtype)}
@@ -61,6 +64,9 @@ async def choose(largest: int, mount: Mount, path: str, text: str) -> tuple[Stor
     except InvalidArgumentError as error:
         raise HTTPError(400, str(error)) from None
     found, array = await mount.nodes.load(path)
+    if found is None:
+        await mount.nodes.check_not_unfinished(path)
+        found, array = await mount.nodes.load(path)  # a replacement may just have ended
     if found is None:
         raise NotFoundError
     if array is None:
@@ -114,17 +120,26 @@ def _contrast(text: str | None, name: str) -> formats.Contrast:
     return low, high
 
 
+def weight(metadata: ArrayMetadata, chosen: Selection, memory: int) -> int:
+    """The memory to hold. Decoding counts too, or small answers could keep all threads busy."""
+    return max(memory, _work(metadata, chosen) // WORK_AS_MEMORY)
+
+
+def _work(metadata: ArrayMetadata, chosen: Selection) -> int:
+    """The bytes to decode. A codec around the whole shard leaves no chunk readable alone."""
+    if metadata.sharding and metadata.sharding.wrappers:
+        return chosen.touched(metadata.object_shape) * metadata.object_bytes
+    return chosen.touched(metadata.chunks) * metadata.codec.nbytes
+
+
 def _check_limits(metadata: ArrayMetadata, chosen: Selection, largest: int) -> None:
     chunks, objects = chosen.touched(metadata.chunks), chosen.touched(metadata.object_shape)
-    # A codec around the whole shard leaves no chunk readable alone.
-    whole = metadata.sharding and metadata.sharding.wrappers
-    work = objects * metadata.object_bytes if whole else chunks * metadata.codec.nbytes
     for amount, limit, what in (
         (len(chosen.shape), limits.RANK, "axes"),
         (math.prod(chosen.shape) * metadata.dtype.itemsize, largest, "bytes"),
         (chunks, MOST_CHUNKS, "chunks"),
         (objects, MOST_OBJECTS, "stored objects"),
-        (work, max(LEAST_WORK_LIMIT, 16 * largest), "bytes of decoding"),
+        (_work(metadata, chosen), max(LEAST_WORK_LIMIT, 16 * largest), "bytes of decoding"),
     ):
         if amount > limit:
             raise HTTPError(400, f"the selection takes {amount:,} {what}; the limit is {limit:,}")
