@@ -73,7 +73,7 @@ PINNED = {
         from_dask open_store""",
     ),
     "aio": (lambda: aio.__all__, f"{OPENING} Array Group"),
-    "zarr": (lambda: shardwise.zarr.__all__, "CodecPipeline stats"),
+    "zarr": (lambda: shardwise.zarr.__all__, "CodecPipeline enable stats"),
     "zarr.stats": (lambda: fields(shardwise.zarr.stats()), "fallback native"),
     "errors": (
         lambda: public(errors),

@@ -65,9 +65,9 @@ def test_google_and_web_hosts_are_reached_at_the_same_address(server, monkeypatc
     ],
     ids=str,
 )
-def test_an_option_without_a_translation_is_named_when_a_partial_write_is_refused(server, more):
-    helpers.create(server.s3(), data=VALUES)
-    store = through_s3fs(server.s3(), **more)
+def test_an_option_without_a_translation_is_named_when_a_partial_write_is_refused(s3, more):
+    helpers.create(s3, data=VALUES)
+    store = through_s3fs(s3, **more)
     (name,), array = next(iter(more.values())), zarr.open_array(store, zarr_format=3)
     with pytest.raises(shardwise.StoreError, match=f"{name}.*single_writer"):
         array[0, 0] = -1

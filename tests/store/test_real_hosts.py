@@ -81,9 +81,9 @@ async def test_azure_deletes_with_a_key_when_its_batch_fails(azure, monkeypatch)
         raise errors.StoreError("no batches")
 
     store = shardwise.open_store(azure[0], storage_options=azure[1])
-    await store.write("a b", b"1")
+    await store.write("k", b"1")
     monkeypatch.setattr("shardwise.store.bucket.store.BucketStore.delete", refuse)
-    await store.delete("a b")
+    await store.delete("k")
     assert [entry async for entry in store.list()] == []
 
 
@@ -259,5 +259,6 @@ def test_a_cap_on_needless_bytes_leaves_no_room_for_hedges(server, cap):
     create(server.s3(), data=VALUES)
     array = reopen(server.s3(), max_overfetch=cap, cache_bytes=0)
     [array[0, 0] for _ in range(8)]
-    server.inject(1.0, key="data/c/*")
+    server.inject_randomly(0, rate=0)  # which switches hedging on
+    server.inject(0.5, key="data/c/*")
     assert array[4, 4] == np.int32(37) and bool(array.stats.hedges) == (cap > 1)

@@ -112,7 +112,7 @@ class Server(Objects):
         body = await reader.readexactly(request.received)
         if request.key.endswith(".shardwise-partial"):
             self.probes.append(request)
-            fault = self.probe_fault(request)
+            fault = self.probe_fault(request) or None
         else:
             fault = await self._admit(request)
         if fault != "reset":

@@ -142,6 +142,8 @@ class Internals:
             "shardwise.plan.edit.BATCH_BYTES": pick([40, 1 << 20]),
             "shardwise.engine.writing.shard_stream.BATCH_BYTES": 64,
             "shardwise.source.remote.CORES": 1,
+            "shardwise.source.remote.LEAST_SPOOLED": pick([160, 1 << 20]),
+            "shardwise.source.remote.SPOOLING_STREAMS": 2,
             "shardwise.engine.decoding.CORES": 1,
             "shardwise.source.remote.INLINE_WORK": pick([0, 1 << 20]),
             "shardwise.store.bucket.upload._WORTH_A_HOP": 64,

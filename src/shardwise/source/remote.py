@@ -170,9 +170,9 @@ class RemoteSource(Source):
     def _share(self) -> Gate:
         """A third of the budget, for all replies of one endpoint. More would crowd out others."""
         shares = runtime.current().shared(self._link, WeakKeyDictionary[Budget, Gate])
-        return shares.get(self._budget) or shares.setdefault(
-            self._budget, Gate(self._budget.capacity // 3)
-        )
+        share = shares.get(self._budget) or shares.setdefault(self._budget, Gate(0))
+        share.capacity = self._budget.capacity // 3
+        return share
 
     def _objects_at_once(self) -> int:
         """More than the request limit, or the last few indexes would need a round trip more."""

@@ -13,6 +13,7 @@ from shardwise.traffic.channel import Channel, Fetched
 from shardwise.traffic.link import BYTE_PRICE
 
 PINNED_ATTEMPTS = 3  # before a reader stops racing a writer, and takes one request's version
+LONGEST_UNSEEN = 1 << 30  # a longer range may be far past the end, so is cut to the size first
 STREAMS = 32  # for one long range; at 80 MB/s each, they fill a link of 20 Gbit/s
 
 
@@ -123,7 +124,12 @@ async def fetch_ranges(
 
     for _ in range(PINNED_ATTEMPTS):
         seen.clear()
-        await each(fetch, spans(channel, starts, stops))
+        size = 2**62
+        if len(ranges) > 1 and (stops - starts).max() > LONGEST_UNSEEN:
+            seen.add(info := pinned or await channel.head(key))
+            if (size := info.size or 0) == 0:
+                break
+        await each(fetch, spans(channel, starts.clip(max=size), stops.clip(max=size)))
         if len(seen) <= 1:
             return found
     await fetch(Span(int(starts[0]), int(stops.max()), slice(0, len(ranges))))

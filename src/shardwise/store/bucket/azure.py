@@ -70,6 +70,8 @@ class AzureStore(BucketStore):
             status, code = await delete(*request, name := self.locate(key))
             if ours := denials.error_for_code(name, status, code):
                 raise ours from None
+            if status in (401, 403):  # of a signature that we made, so it tells nothing
+                raise
             if status >= 300 and status != 404:
                 raise refusal(name, status, code, reading=False) from None
 
