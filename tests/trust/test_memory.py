@@ -93,6 +93,32 @@ def test_an_iterator_over_long_strings(tmp_path, check):
     check(lambda: [time.sleep(0.002) for _ in array])
 
 
+def test_a_few_cells_of_many_chunks_of_long_strings(tmp_path):
+    array = shardwise.create_array(tmp_path, shape=256, dtype=str, chunks=4, max_memory=BUDGET)
+    array[...] = "x" * (MIB // 8)
+    with traced():
+        array[::4] = "y"
+        assert (array[::4] == "y").all()
+        assert peak_so_far() < BUDGET
+
+
+@pytest.mark.parametrize("work", ["write", "read beside a writer"])
+def test_a_large_shard_in_a_bucket_passes_through_a_file(s3, work, monkeypatch):
+    values, (url, options) = noise(96, MIB // 4), s3
+    layout = {"chunks": (1, MIB // 4), "shards": values.shape, "compressors": None}
+    shardwise.create_array(url, data=values, **layout, storage_options=options)
+    array = shardwise.open_array(url, "r+", storage_options=options, max_memory=BUDGET)
+    if work != "write":
+        monkeypatch.setattr("shardwise.traffic.batching.PINNED_ATTEMPTS", 0)
+    with traced():
+        if work == "write":
+            array[50, 0] = values[50, 0] = 0
+        assert (array[50] == values[50]).all()
+        assert peak_so_far() < 1.5 * BUDGET
+    monkeypatch.undo()
+    assert (array[...] == values).all() and array.stats.bytes >= 2 * values.size
+
+
 def test_a_small_chunk_of_strings_is_decoded_in_little_memory(tmp_path):
     """What decoding needs comes once for each thread, beside the budget."""
     array = shardwise.create_array(tmp_path, shape=2, dtype=str, chunks=1, shards=None)
