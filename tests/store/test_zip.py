@@ -1,7 +1,9 @@
 """Zip files as people make them, read in place."""
 
+import contextlib
 import io
 import pickle
+import re
 import struct
 import zipfile
 
@@ -15,6 +17,7 @@ from shardwise.errors import CorruptDataError, ReadOnlyError, StoreError
 from shardwise.store.zip import inflating
 from shardwise.tools.verify import verify
 from tests.service.running import Running, until
+from tests.trust.samples import in_memory
 from tests.writing.helpers import counting, create, files, reopen
 
 pytestmark = pytest.mark.filterwarnings("ignore:Duplicate name")
@@ -219,3 +222,99 @@ def test_a_read_only_folder_with_such_a_name_stays_so_in_a_pickle(server):
     )
     store = shardwise.open_store(theirs)
     assert not store.writable and not pickle.loads(pickle.dumps(store)).writable
+
+
+def flips(data, places):
+    for at in places:
+        for bit in range(8):
+            yield data[:at] + bytes([data[at] ^ 1 << bit]) + data[at + 1 :]
+
+
+@pytest.mark.parametrize("make", ["streamed", "windows"])
+def test_no_flipped_bit_gives_other_values_or_passes_for_sound(tmp_path, make):
+    """Nothing but the zip can show the damage, as the chunks have no checksum."""
+    layout = {"shape": 12, "dtype": "u1", "chunks": 4, "compressors": None}
+    zarr.create_array(tmp_path, **layout)[:8] = range(1, 9)
+    members = files(tmp_path)
+    sound = MAKERS[make]({name: members[name] for name in sorted(members, reverse=True)})
+    store = in_memory({})
+    name = [*re.finditer(rb"c[/\\]1", sound)][-1].start()
+    some = [*flips(sound, range(sound.index(b"PK\3\4", 1), len(sound)))][::23]
+    for number, data in enumerate([*some, *flips(sound, range(name - 2, name + 3))]):
+        store.put(f"{number}.zip", [data])
+        url, is_readable = f"{store.url}/{number}.zip", True
+        for at, expected in (4, [5, 6]), (0, [1, 2]), (8, [0, 0]):
+            try:
+                assert shardwise.open(url)[at : at + 2].tolist() == expected, number
+            except shardwise.ShardwiseError:
+                is_readable = False
+        with contextlib.suppress(shardwise.ShardwiseError):
+            assert is_readable or verify(url).problems, number
+
+
+def test_a_damaged_name_is_not_absence_on_a_host(server, tmp_path):
+    zarr.create_array(tmp_path, data=VALUES, chunks=(32, 64))
+    data = bytearray(zipped(files(tmp_path)))
+    data[data.rindex(b"c/1/0") + 4] ^= 8
+    server.put("data/x.zip", data)
+    array = reopen(server.http("data/x.zip"), "r")
+    assert array[0, 0] == 1
+    for call in (lambda: array[32], array.stored_chunks):
+        with pytest.raises(CorruptDataError, match=r"c/1/8.*list of members"):
+            call()
+
+
+def test_a_damaged_name_does_not_bring_back_an_earlier_entry(tmp_path):
+    with zarr.storage.ZipStore(file := tmp_path / "x.zip", mode="w") as store:
+        zarr.create_array(store, data=np.arange(1, 3))[0] = 3
+    data = bytearray(file.read_bytes())
+    data[data.rindex(b"c/0")] ^= 1
+    file.write_bytes(data)
+    with pytest.raises(CorruptDataError, match="list of members"):
+        shardwise.open(file)[0]
+
+
+async def test_the_checksum_of_a_large_member_is_checked_over_many_ranges(tmp_path):
+    body = np.random.default_rng(0).bytes(300_000)
+    sound = zipped({"k": body})
+    ranges = [(250_000, 300_000), (10, 20), (100_000, 260_000), (0, 15), (20, 100_000)]
+    for name, data in {"sound": sound, "damaged": next(flips(sound, [200_000]))}.items():
+        (tmp_path / f"{name}.zip").write_bytes(data)
+    store = shardwise.open_store(tmp_path / "sound.zip")
+    for start, stop in ranges * 2:
+        assert await store.read_ranges("k", [(start, stop)]) == [body[start:stop]]
+    store = shardwise.open_store(tmp_path / "damaged.zip")
+    with pytest.raises(CorruptDataError, match="wrong checksum"):
+        for span in ranges:
+            await store.read_ranges("k", [span])
+    with pytest.raises(CorruptDataError, match="wrong checksum"):
+        await store.read_ranges("k", ranges[:1])
+
+
+@pytest.mark.parametrize("method", [zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED])
+def test_a_zip_without_a_version_is_never_read_by_an_old_list(server, tmp_path, method):
+    values = np.random.default_rng(0).integers(0, 256, (2, 1 << 18), "u1")
+    zarr.create_array(
+        tmp_path, data=values, chunks=(1, 1 << 10), shards=(1, 1 << 18), compressors=None
+    )
+    members, describe = files(tmp_path), server._describe
+    server._describe = lambda *_: {}
+    server.put("data/x.zip", zipped(members, method))
+    array = reopen(server.http("data/x.zip"), "r", max_overfetch=1)
+    assert_array_equal(array[:, :4], values[:, :4])
+    server.put("data/x.zip", zipped(dict(reversed(members.items())), method))
+    assert_array_equal(array[:, 2048:2052], values[:, 2048:2052])
+    server.put("data/x.zip", zipped(members | {"c/0/0": members["c/1/0"]}, method))
+    assert_array_equal(array[0, :4], values[1, :4])
+    server._describe = describe
+    assert_array_equal(array[0, 4096:4100], values[1, 4096:4100])
+
+
+def test_deflate64_is_named_with_a_way_out(tree, tmp_path):
+    data = bytearray(zipped(tree, zipfile.ZIP_DEFLATED))
+    for mark, offset in (b"PK\3\4", 8), (b"PK\1\2", 10):
+        for match in re.finditer(mark, bytes(data)):
+            data[match.start() + offset] = 9
+    (tmp_path / "x.zip").write_bytes(data)
+    with pytest.raises(StoreError, match=r"Deflate64.*unpack the zip file"):
+        shardwise.open(tmp_path / "x.zip")

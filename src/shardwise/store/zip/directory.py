@@ -1,32 +1,23 @@
 """A zip file's central directory, which lists its members."""
 
 import contextlib
+import hashlib
 import io
 import posixpath
+import re
+import struct
 import zipfile
 from collections import defaultdict
 from collections.abc import Iterator
-from dataclasses import dataclass
 
 from shardwise.format.documents import METADATA_NAMES
-from shardwise.store.contract import Entry, ObjectInfo
+from shardwise.store.contract import Buffer, Entry, ObjectInfo
+from shardwise.store.zip.member import Member
 
-HEADER = 30  # bytes of a member's own header, before its name and its extra field
-_UTF8_FLAG = 0x800
-
-
-@dataclass(slots=True)
-class Member:
-    header: int
-    """The offset of its local header."""
-    packed: int
-    """Its compressed size."""
-    size: int
-    method: int
-    crc: int
-    is_encrypted: bool
-    start: int | None = None
-    """The offset of its data, once known. The directory does not give the local header's length."""
+_RECORD = struct.Struct(
+    "<28x3H12x"
+)  # of a member: the lengths of its name, extra field and comment
+_LEAD = re.compile(rb"^(?:\.?[/\\])?")
 
 
 class EarlierBytesError(Exception):
@@ -63,22 +54,26 @@ class _Tail(io.BytesIO):
 class Directory:
     """Making one raises `zipfile.BadZipFile` or `EarlierBytesError`, and may take seconds."""
 
-    def __init__(self, tail: bytes, info: ObjectInfo) -> None:
-        self.info, members = info, dict[str, Member]()
+    def __init__(self, zip_name: str, tail: bytes, info: ObjectInfo) -> None:
         with zipfile.ZipFile(_Tail(tail, info.size or 0)) as archive:
-            listed, end = archive.infolist(), archive.start_dir
+            listed, start = archive.infolist(), archive.start_dir
+        self.info, self.length = info, (info.size or 0) - start
+        _check_count(own_bytes := memoryview(tail)[-self.length :], len(listed))
+        self.version = info.version.strip('"') if info.version else digest(own_bytes)
+        """The zip file's version or, if its store gives none, a digest of this directory."""
         headers = sorted(it.header_offset for it in listed)
-        ends = dict(zip(headers, [*headers[1:], end]))
-        for it in listed:  # of two with one name, the later counts
-            encoding = "utf-8" if it.flag_bits & _UTF8_FLAG else "cp437"
-            spelled = it.orig_filename.encode(encoding)
-            fields = it.compress_size, it.file_size, it.compress_type, it.CRC
-            member = Member(it.header_offset, *fields, bool(it.flag_bits & 1))
-            start = member.header + HEADER + len(spelled)
-            if start + member.packed == ends[member.header]:  # no room for an extra field
-                member.start = start
+        ends = dict(zip(headers, [*headers[1:], start]))
+        self.unchecked = [Member(zip_name, it, ends[it.header_offset]) for it in listed]
+        """All members, until all their headers have been checked."""
+        members, self._by_bits = dict[str, Member](), dict[int, list[Member]]()
+        self._styles = set[tuple[bytes, bytes]]()  # what names begin with, and their separator
+        for member in self.unchecked:  # of two with one name, the later counts
+            bits = int.from_bytes(spelled := member.spelled)
+            self._by_bits.setdefault(bits, []).append(member)
+            self._styles.add((_LEAD.findall(spelled)[0], b"\\" if b"\\" in spelled else b"/"))
             if name := _key(spelled):
                 members[name] = member
+        self.has_repeats = len(self._by_bits) < len(listed)
         self._top = _top_folder(members)
         self._members = {
             name.removeprefix(self._top): member
@@ -100,6 +95,14 @@ class Directory:
     def member(self, path: str) -> Member | None:
         return self._members.get(self._inner(path))
 
+    def lookalikes(self, path: str) -> Iterator[Member]:
+        """The members that would be at this path, but for one flipped bit in their listed name."""
+        name = (self._top + self._inner(path)).encode(errors="replace")
+        for lead, separator in self._styles:
+            bits = int.from_bytes(spelled := lead + name.replace(b"/", separator))
+            for bit in range(8 * len(spelled)):
+                yield from self._by_bits.get(bits ^ 1 << bit, ())
+
     def entries(self, path: str, recursive: bool) -> Iterator[Entry]:
         """List a folder. The keys begin with `path`, whether or not it names the top folder."""
         for key in self._folders.get(self._inner(path), ()):
@@ -108,6 +111,27 @@ class Directory:
                 yield Entry(spelled, member.size)
             if key in self._folders:
                 yield from self.entries(spelled, True) if recursive else [Entry(f"{spelled}/", 0)]
+
+
+def digest(directory: Buffer) -> str:
+    return hashlib.sha256(directory).hexdigest()[:32]
+
+
+def _check_count(directory: memoryview, count: int) -> None:
+    """Raises unless the end record follows that many records, and gives that count.
+
+    `zipfile` checks neither, so a damaged length could hide members.
+    """
+    at = 0
+    for _ in range(count):
+        at += _RECORD.size + sum(_RECORD.unpack_from(directory, at))
+    if directory[at : at + 4] == b"PK\6\6":
+        agrees = struct.unpack_from("<Q", directory, at + 32)[0] == count
+    else:  # without ZIP64, a large count wraps or stops at the highest
+        mark, stated = struct.unpack_from("<4s6xH", directory, at)
+        agrees = mark == b"PK\5\6" and stated in (count & 0xFFFF, min(count, 0xFFFF))
+    if not agrees:
+        raise zipfile.BadZipFile("its list of members does not match its end record")
 
 
 def _key(spelled: bytes) -> str | None:

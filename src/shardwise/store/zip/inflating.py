@@ -6,17 +6,16 @@ import weakref
 import zlib
 
 from shardwise.concurrency import runtime
-from shardwise.errors import CorruptDataError
 from shardwise.store.contract import Buffer, Reply
-from shardwise.store.zip.directory import Member
+from shardwise.store.zip.member import Member
 
 IN_MEMORY = 1 << 20  # bytes of a member; a larger one goes to a temporary file
 _AT_ONCE = 1 << 20
 
 
 class Inflated:
-    def __init__(self, name: str, member: Member) -> None:
-        self._name, self._member, self._lock = name, member, threading.Lock()
+    def __init__(self, member: Member) -> None:
+        self._member, self._lock = member, threading.Lock()
         self._file = tempfile.SpooledTemporaryFile(IN_MEMORY)  # noqa: SIM115
         weakref.finalize(self, self._file.close)
         self._stream, self._crc = zlib.decompressobj(-zlib.MAX_WBITS), 0
@@ -31,7 +30,7 @@ class Inflated:
             if (self._file.tell(), self._crc) != (self._member.size, self._member.crc):
                 raise zlib.error("its size or its checksum is not the one that is listed")
         except zlib.error as error:
-            raise CorruptDataError(f"{self._name}: damaged member of a zip: {error}") from None
+            raise self._member.damaged(error) from None
         return self
 
     def _add(self, piece: Buffer) -> None:

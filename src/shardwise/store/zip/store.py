@@ -5,14 +5,15 @@ import dataclasses
 import functools
 import struct
 import zipfile
-from collections.abc import AsyncIterator, Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from typing import Any
 
-from isal.isal_zlib import crc32
+import numpy as np
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.cache import Cache
 from shardwise.concurrency.sharing import SharedFetches
+from shardwise.concurrency.tasks import each
 from shardwise.errors import (
     AccessDeniedError,
     ConflictError,
@@ -23,6 +24,7 @@ from shardwise.errors import (
     TransientError,
 )
 from shardwise.format.documents import NODE_NAMES
+from shardwise.plan.ranges import Span, merge
 from shardwise.store import suffixes
 from shardwise.store.contract import (
     Body,
@@ -37,13 +39,17 @@ from shardwise.store.contract import (
 from shardwise.store.features import DeclaringStore, Features, features_of
 from shardwise.store.remote import changed, empty_reply, missing
 from shardwise.store.sharing import Claim
-from shardwise.store.zip.directory import HEADER, Directory, EarlierBytesError, Member
+from shardwise.store.zip.directory import Directory, EarlierBytesError, digest
 from shardwise.store.zip.inflating import IN_MEMORY, Inflated
+from shardwise.store.zip.member import Member
 
 TAIL = 128 << 10  # holds the end record behind the longest comment, and a small list too
 LARGEST_DIRECTORY = 512 << 20  # bytes; about five million members
+CHECKED_WHOLE = 128 << 10  # bytes; up to here, a member's first read fetches all of it
+_HEADER_GAP = 16 << 10  # bytes between two headers that cost less than a request
 _KEPT_MEMBERS = 32
 _PIECE = 256 << 10
+_OTHER_METHODS = {9: "Deflate64", 12: "bzip2", 14: "LZMA", 93: "Zstandard", 95: "XZ", 98: "PPMd"}
 
 
 class _Archive:
@@ -61,6 +67,7 @@ class ZipStore(DeclaringStore):
     def __init__(self, inner: Store, key: str, is_zip: bool | None = None) -> None:
         self._inner, self._key, self._is_zip, self._name = inner, key, is_zip, inner.locate(key)
         self.url, self.writable = inner.url, inner.writable and not is_zip
+        self._is_local = features_of(inner).blocking is not None
         self._claim = Claim(_Archive, (features_of(inner).identity, key))
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -97,7 +104,7 @@ class ZipStore(DeclaringStore):
     async def _look(self) -> None:
         archive = self._claim.get()
         try:
-            if not archive.directory or archive.directory.info != await self._inner.head(self._key):
+            if not (archive.directory and await self._is_current(archive.directory)):
                 archive.directory = await self._load()
         except (TransientError, ExplainedDenialError):
             raise
@@ -114,19 +121,28 @@ class ZipStore(DeclaringStore):
                 return bool(await self._inner.head(f"{self._key}/{name}"))
         return False
 
-    async def _load(self) -> Directory:
+    async def _is_current(self, directory: Directory) -> bool:
+        if directory.info.version:
+            return directory.info == await self._inner.head(self._key)
+        tail, info = await self._tail(directory.length)
+        return (info, digest(tail)) == (directory.info, directory.version)
+
+    async def _tail(self, length: int) -> tuple[bytes, ObjectInfo]:
         read = functools.partial(self._inner.read, self._key)
         if features_of(self._inner).suffix_ranges:
-            reply = await read(-TAIL)
+            reply = await read(-length)
         else:
-            reply = await suffixes.read_tail(self._name, read, TAIL)
-        tail, info = bytes(await reply.read()), reply.info
-        if (size := info.size) is None:
-            info = info._replace(size=(size := reply.start + len(tail)))
+            reply = await suffixes.read_tail(self._name, read, length)
+        tail, (size, version) = bytes(await reply.read()), reply.info
+        return tail, ObjectInfo(reply.start + len(tail) if size is None else size, version)
+
+    async def _load(self) -> Directory:
+        tail, info = await self._tail(TAIL)
+        size = info.size or 0
         while True:
             try:
-                return await runtime.current().work(Directory, tail, info)
-            except (zipfile.BadZipFile, NotImplementedError, ValueError) as error:
+                return await runtime.current().work(Directory, self._name, tail, info)
+            except (zipfile.BadZipFile, NotImplementedError, ValueError, struct.error) as error:
                 raise CorruptDataError(
                     f"{self._name}: is no zip file, or one that is unfinished or damaged: {error}"
                 ) from None
@@ -137,10 +153,15 @@ class ZipStore(DeclaringStore):
                     f"{self._name}: its list of members is past the limit of "
                     f"{LARGEST_DIRECTORY >> 20} MiB"
                 )
-            try:
+            with self._retried_if_changed():
                 tail = bytes(await (await self._range(info, start, size - len(tail))).read()) + tail
-            except ConflictError:
-                raise TransientError(f"{self._name}: changed while it was being read") from None
+
+    @contextlib.contextmanager
+    def _retried_if_changed(self) -> Iterator[None]:
+        try:
+            yield
+        except ConflictError:
+            raise TransientError(f"{self._name}: changed while it was being read") from None
 
     async def _range(self, info: ObjectInfo, start: int, stop: int) -> Reply:
         """A range of the zip file. Raises `ConflictError` if it no longer matches `info`."""
@@ -152,10 +173,50 @@ class ZipStore(DeclaringStore):
             raise changed(self._name)
         return reply
 
+    async def _listed_range(self, directory: Directory, start: int, stop: int) -> Reply:
+        """As `_range`. Without a version, only the directory can show that the file is the same."""
+        with contextlib.ExitStack() as unless_proven:
+            reply = await self._range(directory.info, start, stop)
+            unless_proven.callback(reply.close)
+            if not directory.info.version:
+                await self._confirm(directory)
+            unless_proven.pop_all()
+        return reply
+
+    async def _confirm(self, directory: Directory) -> None:
+        if await self._directory(self._key, afresh=True) is not directory:
+            raise changed(self._name)
+
+    async def _check_headers(self, directory: Directory, members: Iterable[Member]) -> None:
+        """Raises unless the members' own headers agree with the directory. Each is read once."""
+        new = sorted((it for it in members if it.start is None), key=lambda it: it.header)
+        if not new:
+            return
+        if new[0].header < 0 or new[-1].name_end > (directory.info.size or 0):
+            raise CorruptDataError(f"{self._name}: lists a member that lies outside it")
+
+        async def check(span: Span) -> None:
+            reply = await self._listed_range(directory, span.start, span.stop)
+            data = memoryview(await reply.read())
+            for member in new[span.ranges]:
+                member.check_header(data[member.header - span.start :])
+
+        starts, stops = np.array([(it.header, it.name_end) for it in new]).T
+        await each(check, merge(starts, stops, _HEADER_GAP, _PIECE))
+
+    async def _missing(self, key: str, directory: Directory, pinned: bool) -> StoreError:
+        """The error for an absent member. Raises if its name in the directory is damaged."""
+        with self._retried_if_changed():
+            await self._check_headers(directory, directory.lookalikes(self._path(key)))
+        return missing(self.locate(key), pinned)
+
+    def _path(self, key: str) -> str:
+        return key[len(self._key) + 1 :]
+
     async def read(
         self, key: str, start: int = 0, stop: int | None = None, *, version: str | None = None
     ) -> Reply:
-        kept, path = self._claim.get().directory, key[len(self._key) + 1 :]
+        kept, path = self._claim.get().directory, self._path(key)
         if (directory := await self._directory(key)) is None or not path:
             return await self._inner.read(key, start, stop, version=version)
         # A cached directory may be stale, so a miss or a conflict gets a second attempt.
@@ -168,44 +229,31 @@ class ZipStore(DeclaringStore):
                 directory = await self._directory(key, afresh=True) or directory
         if member and version is None:
             raise TransientError(f"{self._name}: changed while it was being read")
-        raise missing(self.locate(key), version is not None)
+        raise await self._missing(key, directory, version is not None)
 
     async def _read_member(
         self, key: str, directory: Directory, member: Member, start: int, stop: int | None
     ) -> Reply:
         name, info, archive = self.locate(key), _info(directory, member), self._claim.get()
-        if member.is_encrypted or member.method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
-            how = "encrypted" if member.is_encrypted else f"packed by method {member.method}"
-            raise UnreadableObjectError(
-                f"{name}: is {how}, and only stored and deflated members are read"
-            )
+        _check_readable(name, member)
+        if self._is_local or directory.has_repeats:  # a damaged name may hide a later entry
+            await self._check_headers(directory, directory.lookalikes(self._path(key)))
         start, stop, _ = slice(start, stop).indices(member.size)
-        place = directory.info, member.header
+        place = directory.version, member.header
         kept = archive.inflated.get(place)
         if kept or stop <= start:  # no range is fetched that would show a replaced zip file
-            if await self._directory(key, afresh=True) is not directory:
-                raise changed(name)
+            await self._confirm(directory)
+            await self._check_headers(directory, [member])
             if stop <= start:
                 return empty_reply(name, info, start, None)
-        if member.start is None:
-            reply = await self._range(directory.info, member.header, member.header + HEADER)
-            header = await reply.read()
-            if header[:4] != b"PK\3\4":
-                raise CorruptDataError(f"{name}: damaged member of a zip: it has no header")
-            member.start = member.header + HEADER + sum(struct.unpack_from("<HH", header, 26))
-        at = member.start
         if member.method == zipfile.ZIP_STORED:
-            if member.packed != member.size:
-                raise CorruptDataError(f"{name}: damaged member of a zip: it has two sizes")
-            reply = await self._range(directory.info, at + start, at + stop)
-            whole = (name, member.crc) if stop - start == member.size else None
-            return _StoredReply(reply, info, start, whole)
-        packed = None if kept else await self._range(directory.info, at, at + member.packed)
+            return await self._read_packed(directory, member, start, stop)
+        packed = None if kept else await self._read_packed(directory, member, 0, member.packed)
 
         async def inflate() -> Inflated:
             if not (found := kept or archive.inflated.get(place)):
                 assert packed
-                found = await Inflated(name, member).fill(packed)
+                found = await Inflated(member).fill(packed)
                 if stop - start < member.size:  # others will want the rest
                     archive.inflated.put(place, found, IN_MEMORY)
             return found
@@ -213,11 +261,26 @@ class ZipStore(DeclaringStore):
         shared = functools.partial(archive.fetches.get, place, inflate)
         return _InflatedReply(packed, shared, info, start, stop)
 
+    async def _read_packed(
+        self, directory: Directory, member: Member, start: int, stop: int
+    ) -> Reply:
+        """A range of a member's bytes as they lie in the zip file."""
+        is_cheap_to_check = member.packed <= CHECKED_WHOLE and not member.is_sound
+        first, last = (0, member.packed) if is_cheap_to_check else (start, stop)
+        if first:
+            await self._check_headers(directory, [member])
+        if member.start is None:  # its header comes in the same request
+            first, last = member.header, member.latest_start + last
+        else:
+            first, last = member.start + first, member.start + last
+        reply = await self._listed_range(directory, first, last)
+        return _PackedReply(reply, first, member, _info(directory, member), start, stop)
+
     async def head(self, key: str) -> ObjectInfo:
         if (directory := await self._directory(key, afresh=True)) is None or key == self._key:
             return await self._inner.head(key)
-        if (member := directory.member(key[len(self._key) + 1 :])) is None:
-            raise missing(self.locate(key), False)
+        if (member := directory.member(self._path(key))) is None:
+            raise await self._missing(key, directory, False)
         return _info(directory, member)
 
     async def list(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[Entry]:
@@ -226,12 +289,21 @@ class ZipStore(DeclaringStore):
                 async for entry in listed:
                     yield entry
             return
-        for path, size in directory.entries(prefix[len(self._key) :].strip("/"), recursive):
+        if recursive:  # callers take what is not listed for absent, and never ask for it
+            with self._retried_if_changed():
+                await self._claim.get().fetches.get(directory, lambda: self._check_all(directory))
+        for path, size in directory.entries(self._path(prefix).strip("/"), recursive):
             yield Entry(f"{self._key}/{path}", size)
+
+    async def _check_all(self, directory: Directory) -> None:
+        await self._check_headers(directory, directory.unchecked)
+        directory.unchecked = []
 
     async def _check_outside(self, key: str) -> None:
         if await self._directory(key):
-            raise ReadOnlyError(f"{self._name}: a zip file can only be read")
+            raise ReadOnlyError(
+                f"{self._name}: a zip file can only be read; `convert` unpacks one, and makes one"
+            )
 
     async def write(
         self, key: str, body: Body, *, if_absent: bool = False, version: str | None = None
@@ -244,36 +316,57 @@ class ZipStore(DeclaringStore):
         await self._inner.delete(key)
 
 
+def _check_readable(name: str, member: Member) -> None:
+    if member.is_encrypted:
+        how = "encrypted"
+    elif member.method not in (zipfile.ZIP_STORED, zipfile.ZIP_DEFLATED):
+        how = f"packed with {_OTHER_METHODS.get(member.method, 'a codec')} (method {member.method})"
+    else:
+        return
+    raise UnreadableObjectError(
+        f"{name}: is {how}, and only stored and deflated members are read; unpack the zip file, "
+        "as with 7-Zip, and open the folder"
+    )
+
+
 def _info(directory: Directory, member: Member) -> ObjectInfo:
     """A member's size and version. The version has no quotes, so it can go into an ETag."""
-    version = directory.info.version
-    return ObjectInfo(member.size, version and "-".join((version.strip('"'), str(member.header))))
+    return ObjectInfo(member.size, f"{directory.version}-{member.header}")
 
 
-class _StoredReply(Reply):
-    """`whole` is the name and the checksum of a member that is read from end to end."""
+class _PackedReply(Reply):
+    """A member's bytes `start:stop`, out of a reply that begins at `at` in the zip file.
+
+    The member's header and its other bytes are checked on the way, as far as the reply has them.
+    """
 
     def __init__(
-        self, reply: Reply, info: ObjectInfo, start: int, whole: tuple[str, int] | None
+        self, reply: Reply, at: int, member: Member, info: ObjectInfo, start: int, stop: int
     ) -> None:
-        self._reply, self.info, self.start, self._whole = reply, info, start, whole
+        self._reply, self._at, self._member, self._held = reply, at, member, b""
+        self.info, self.start, self._stop = info, start, stop
 
     async def stream(self) -> AsyncIterator[Buffer]:
-        crc = 0
         with contextlib.closing(self):
             async for piece in self._reply.stream():
-                crc = crc32(piece, crc) if self._whole else 0
-                yield piece
-        self._check(crc)
+                if wanted := self._take(piece):
+                    yield wanted
 
     async def read(self) -> Buffer:
-        data = await self._reply.read()
-        self._check(crc32(data) if self._whole else 0)
-        return data
+        return self._take(await self._reply.read())
 
-    def _check(self, crc: int) -> None:
-        if self._whole and crc != self._whole[1]:
-            raise CorruptDataError(f"{self._whole[0]}: damaged member of a zip: wrong checksum")
+    def _take(self, piece: Buffer) -> Buffer:
+        member, view = self._member, memoryview(self._held + piece if self._held else piece)
+        if self._at == member.header:
+            self._held = bytes(view) if len(view) < member.name_end - member.header else b""
+            if self._held or not view:
+                return b""
+            member.check_header(view)
+        assert member.start is not None
+        at, self._at = self._at - member.start, self._at + len(view)
+        if member.method == zipfile.ZIP_STORED:
+            member.note(max(at, 0), view[max(-at, 0) : max(member.size - at, 0)])
+        return view[max(self.start - at, 0) : max(self._stop - at, 0)]
 
     def close(self) -> None:
         self._reply.close()
