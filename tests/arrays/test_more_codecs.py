@@ -1,22 +1,28 @@
 """Codecs that change values or take them whole, against zarr-python and their own libraries."""
 
+import base64
+import io
 import itertools
 import json
 import sys
 
+import h5py
 import imagecodecs
 import imagecodecs.numcodecs
 import numcodecs
 import numpy as np
 import pytest
+import tifffile
 import zarr
 from cast_value_rs import cast_array
+from kerchunk.utils import refs_as_store
 from numpy.testing import assert_allclose, assert_array_equal
 
 import shardwise
 from shardwise.errors import CorruptDataError, MetadataError, MissingExtraError
 from shardwise.format.requantizing import CastValue
 from tests.pipeline.helpers import OURS
+from tests.trust.samples import in_memory, metadata_file, v2
 from tests.writing.helpers import counting, create, reopen
 
 pytestmark = pytest.mark.filterwarnings("ignore::UserWarning", "ignore::FutureWarning")
@@ -29,6 +35,9 @@ CODECS = {
     "imagecodecs_jpeg": (PICTURE, {"level": 95}, 12),
     "imagecodecs_jpeg2k": (PICTURE.astype("u2") * 9, {"reversible": True}, 0),
     "imagecodecs_jpegxl": (PICTURE, {"lossless": True}, 0),
+    "imagecodecs_lerc": (REALS, {}, 0),
+    "imagecodecs_png": (PICTURE, {}, 0),
+    "imagecodecs_webp": (PICTURE, {"lossless": True}, 0),
 }
 
 
@@ -67,7 +76,7 @@ def test_a_chunk_of_another_size_or_cut_short_is_damaged(tmp_path, name):
     theirs, values = written_by_zarr(tmp_path, name), CODECS[name][0]
     chunk, codec = tmp_path / ".".join("0" * values.ndim), theirs.compressors[0]
     bodies = [codec.encode(values), codec.encode(values[:2]), b"", b"no such stream"]
-    for body in [*bodies, chunk.read_bytes()[: 40 if name == "zfpy" else -12]]:
+    for body in [*bodies, chunk.read_bytes()[:-20]]:
         chunk.write_bytes(body)
         with pytest.raises(CorruptDataError, match=chunk.name):
             reopen(tmp_path)[0]
@@ -151,3 +160,93 @@ def test_casts_are_those_of_zarrs_library(rounding, beyond):
         else:
             found = np.frombuffer(codec.encode(value.tobytes()), target)
             assert_array_equal(found, expected, f"{value!r} to {target}")
+
+
+def holding(chunk, values, **fields):
+    """A Zarr v2 array of one chunk."""
+    layout = {"shape": [*values.shape], "chunks": [*values.shape], "dtype": values.dtype.str}
+    chunks = {".".join("0" * values.ndim): chunk}
+    return shardwise.open(in_memory(metadata_file(v2(**layout | fields)) | chunks).url)
+
+
+def check_cuts(stream, values, compressor, cuts):
+    """A cut may go unnoticed only where it takes nothing but padding."""
+    assert_array_equal(holding(stream, values, compressor=compressor)[...], values)
+    for cut in cuts:
+        try:
+            found = holding(stream[:cut], values, compressor=compressor)[...]
+        except CorruptDataError:
+            continue
+        assert_array_equal(found, values, f"cut at {cut}")
+
+
+@pytest.mark.parametrize("mode", [{}, {"mode": 4, "tolerance": 0.01}, {"mode": 2, "rate": 8}])
+def test_zfp_cut_in_its_header_or_its_last_block(mode):
+    codec = numcodecs.get_codec({"id": "zfpy"} | mode)
+    stream = codec.encode(np.random.default_rng(0).normal(100, 10, (8, 8)))
+    check_cuts(stream, codec.decode(stream), codec.get_config(), range(-24, 24))
+
+
+def test_a_jpeg_tile_that_shares_its_header_and_has_no_end_mark():
+    whole = imagecodecs.jpeg_encode(PICTURE)
+    body = whole.index(b"\xff\xda") + 14
+    compressor = {"id": "imagecodecs_jpeg", "header": base64.b64encode(whole[:body]).decode()}
+    check_cuts(whole[body:-2], imagecodecs.jpeg_decode(whole), compressor, range(-16, 4))
+
+
+@pytest.mark.parametrize("name", ["lzw", "packbits"])
+def test_the_compressors_of_tiff_cut_short_or_too_long(name):
+    compressor = {"id": f"imagecodecs_{name}"}
+    encode = getattr(imagecodecs, f"{name}_encode")
+    check_cuts(encode(PICTURE.tobytes()), PICTURE, compressor, range(-8, 4))
+    with pytest.raises(CorruptDataError):
+        holding(encode(PICTURE.tobytes() * 2), PICTURE, compressor=compressor)[...]
+
+
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize(
+    ("compression", "predictor", "values", "byteorder"),
+    [
+        ("lzw", False, PICTURE, "<"),
+        ("lzw", True, PICTURE.astype("u2") * 200, ">"),
+        ("lzw", True, REALS, ">"),
+        ("zlib", True, REALS, "<"),
+        ("zstd", True, counting((16, 16), "i2"), "<"),
+        ("lzma", False, REALS, "<"),
+        ("packbits", False, PICTURE, "<"),
+    ],
+    ids=range(7),
+)
+def test_references_to_a_compressed_tiff(
+    tmp_path, compression, predictor, values, byteorder, version
+):
+    options = {"compression": compression, "predictor": predictor, "byteorder": byteorder}
+    tifffile.imwrite(tmp_path / "a.tif", values, rowsperstrip=8, **options)
+    with tifffile.imread(tmp_path / "a.tif", aszarr=True) as tiff:
+        tiff.write_fsspec(text := io.StringIO(), str(tmp_path), zarr_format=version)
+    store = refs_as_store(json.loads(text.getvalue()), remote_protocol="file")
+    assert_array_equal(shardwise.open(store)[...], values, strict=True)
+
+
+@pytest.mark.parametrize("predictor", ["delta", "floatpred"])
+def test_a_predictor_is_written_as_its_library_reads_it(tmp_path, predictor):
+    settings = {"id": f"imagecodecs_{predictor}", "shape": (8, 16), "dtype": "<f4"}
+    codecs = {"filters": [numcodecs.get_codec(settings)], "zarr_format": 2}
+    codecs["compressors"] = imagecodecs.numcodecs.Lzw()
+    theirs = zarr.create_array(tmp_path, shape=(16, 16), dtype="f4", chunks=(8, 16), **codecs)
+    reopen(tmp_path)[...] = REALS
+    assert_array_equal(theirs[...], REALS)
+
+
+@pytest.mark.parametrize("size", [0, 8])
+def test_a_checksum_before_the_shuffle_as_netcdf_orders_them(size):
+    values, filters = counting((5,), "f8") / 7, h5py.h5p.create(h5py.h5p.DATASET_CREATE)
+    filters.set_chunk((5,))
+    filters.set_fletcher32()
+    filters.set_shuffle()
+    with h5py.File(io.BytesIO(), "w") as file:
+        stored = file.create_dataset("v", data=values, dcpl=filters)
+        _, chunk = stored.id.read_direct_chunk((0,))
+    assert len(chunk) == 44
+    listed = [{"id": "fletcher32"}, {"id": "shuffle", "elementsize": size}]
+    assert_array_equal(holding(chunk, values, filters=listed)[...], values)

@@ -15,6 +15,8 @@ from shardwise.format.extras import library
 from shardwise.format.filters import flat_bytes
 from shardwise.format.layout import Shape
 
+_ZFP_PADDINGS, _JPEG_PADDINGS = (b"\0", b"\xff"), (b"\0", b"\xaa")
+
 
 class ArrayCodec(CodecStep):
     """Compresses a chunk as an array of that `shape` and `dtype`."""
@@ -76,25 +78,26 @@ class Zfp(ArrayCodec):
         return library("numcodecs.zfpy", "codecs", "codec zfpy").ZFPY
 
     def _decode(self, data: Buffer, limit: int) -> Array:
-        header = self._library.header(bytes(data[:32]).ljust(32, b"\0"))
+        header, other = (self._library.header(bytes(data[:32]) + pad * 32) for pad in _ZFP_PADDINGS)
         sides = [header[axis] for axis in ("nx", "ny", "nz", "nw") if header[axis]]
         check_inflated(math.prod(sides) * np.dtype(header["type"]).itemsize, limit)
         blocks = math.prod(-(-side // 4) for side in sides)
-        if blocks * header["config"]["expert"]["minbits"] > 8 * len(data):
+        if header != other or blocks * header["config"]["expert"]["minbits"] > 8 * len(data):
             raise ValueError("the zfp stream is cut short")
 
-        def decoded(padding: int) -> Array:
+        def decoded(padding: bytes) -> Array:
             """The library reads on past the end of a stream that is cut short, so give it room."""
-            padded = np.full(len(data) + 17 * blocks * 4 ** len(sides) + 1024, padding, np.uint8)
-            padded[: len(data)] = np.frombuffer(data, np.uint8)
+            padded = bytes(data) + padding * (17 * blocks * 4 ** len(sides) + 1024)
             return self._library.decompress_numpy(padded)  # type: ignore[no-any-return]
 
-        # A stream has no end mark. If it is cut short, its last values come from the padding: so
-        # if the last one is zero, see whether other padding changes the result.
-        values = decoded(0)
-        if not values.flat[-1] and values.tobytes() != decoded(0xFF).tobytes():
-            raise ValueError("the zfp stream is cut short")
-        return values
+        return _same_with_any_padding("zfp", *map(decoded, _ZFP_PADDINGS))
+
+
+def _same_with_any_padding(name: str, values: Array, others: Array) -> Array:
+    """For streams without an end mark. One that is cut short takes its last bits from padding."""
+    if not np.array_equal(np.frombuffer(values, np.uint8), np.frombuffer(others, np.uint8)):
+        raise ValueError(f"the {name} stream is cut short")
+    return values
 
 
 class Image(ArrayCodec):
@@ -104,10 +107,13 @@ class Image(ArrayCodec):
 
     def _decode(self, data: Buffer, limit: int) -> Array:
         data = bytes(data)
-        # libjpeg makes up the pixels of a stream that is cut short.
-        is_whole_jpeg = self._name == "imagecodecs_jpeg" and not self._options.get("header")
-        if is_whole_jpeg and not data.rstrip(b"\0").endswith(b"\xff\xd9"):
-            raise ValueError("the JPEG stream is cut short")
+        if self._name == "imagecodecs_jpeg":  # libjpeg makes up the pixels that a stream lacks
+            if self._options.get("header"):  # then the end mark is not stored either
+                padded = (data + padding * 64 for padding in _JPEG_PADDINGS)
+                both = (self._codec.decode(it, bytearray(limit)) for it in padded)
+                return _same_with_any_padding("JPEG", *both)
+            if not data.rstrip(b"\0").endswith(b"\xff\xd9"):
+                raise ValueError("the JPEG stream is cut short")
         # OpenJPEG checks the size of the output only after decoding, so read the SIZ marker first.
         if self._name == "imagecodecs_jpeg2k" and (at := data.find(b"\xff\x4f\xff\x51")) >= 0:
             right, bottom, left, top, *_, bands = struct.unpack_from(">8IH", data, at + 8)
@@ -118,5 +124,7 @@ class Image(ArrayCodec):
 ARRAY_CODECS: dict[str, type[ArrayCodec]] = {
     "pcodec": Pcodec,
     "zfpy": Zfp,
-    **{f"imagecodecs_{name}": Image for name in ("jpeg", "jpeg2k", "jpegxl")},
+    **{
+        f"imagecodecs_{name}": Image for name in ("jpeg", "jpeg2k", "jpegxl", "lerc", "png", "webp")
+    },
 }

@@ -9,6 +9,8 @@ from shardwise.format.documents import Document, expect, extension, lengths
 
 Axes = tuple[int, ...]
 
+_ALIASES = {f"imagecodecs_{name}": name for name in ("lzma", "zlib", "zstd")}
+
 
 class Codec(NamedTuple):
     label: str
@@ -22,7 +24,8 @@ class Codec(NamedTuple):
 
     @property
     def name(self) -> str:
-        return self.label.removeprefix("numcodecs.")
+        name = self.label.removeprefix("numcodecs.")
+        return _ALIASES.get(name, name)
 
 
 class ShardCodec(NamedTuple):

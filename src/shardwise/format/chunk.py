@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from shardwise.errors import MetadataError
 from shardwise.format import limits
+from shardwise.format.bits import ClearSpareBits
 from shardwise.format.compressors import Buffer, CodecStep, Zstd
 from shardwise.format.dtypes import Array, DType
 from shardwise.format.filters import flat_bytes
@@ -87,6 +88,8 @@ class ChunkCodec:
             raise MetadataError(
                 f"a chunk of {shape} is past the limit of {limits.CHUNK_BYTES >> 30} GiB"
             )
+        if ClearSpareBits.is_needed(stored):
+            steps = [ClearSpareBits(stored), *steps]
         self.chain = CodecSteps(steps, limits.TEXT_CHUNK_BYTES if stored.hasobject else self.nbytes)
         self._stored_shape = [shape[axis] for axis in axes]
         self._to_stored = (0, *(axis + 1 for axis in axes))

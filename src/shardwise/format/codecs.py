@@ -7,20 +7,29 @@ import numpy as np
 from shardwise.errors import MetadataError
 from shardwise.format import compressors, dtypes, limits
 from shardwise.format.array_codecs import ARRAY_CODECS
+from shardwise.format.bits import BitRound, PackBits
 from shardwise.format.chain import Codec, CodecChain, ShardCodec
 from shardwise.format.chunk import ChunkCodec, CodecSteps, TextCodec
 from shardwise.format.compressors import CodecStep
 from shardwise.format.documents import Document, optional
 from shardwise.format.dtypes import Array, DType
-from shardwise.format.filters import CHECKSUMS, VALUE_FILTERS, BitRound, Numcodec, Rearrange
+from shardwise.format.filters import CHECKSUMS, VALUE_FILTERS, Numcodec, Rearrange, Shuffle
 from shardwise.format.layout import Shape
 from shardwise.format.nested import NestedShard
 from shardwise.format.requantizing import REQUANTIZERS, Requantize
 from shardwise.format.shard import Sharding
+from shardwise.format.tiff import (
+    DELTA,
+    FLOATPRED,
+    PREDICTORS,
+    TIFF_COMPRESSORS,
+    Predictor,
+    TiffCompressor,
+)
 
 _BYTE = np.dtype(np.uint8)
 _TEXT_SERIALIZERS = {"vlen-utf8": dtypes.TEXT, "vlen-bytes": dtypes.BYTES}
-_SERIALIZERS = ("bytes", "endian", "sharding_indexed", *_TEXT_SERIALIZERS, *ARRAY_CODECS)
+_SERIALIZERS = ("bytes", "endian", "sharding_indexed", FLOATPRED, *_TEXT_SERIALIZERS, *ARRAY_CODECS)
 _COMPRESSORS: dict[str, Callable[[Document], CodecStep]] = {
     "bz2": compressors.Bz2,
     "gzip": lambda options: compressors.Deflate(options, window=31),
@@ -30,7 +39,8 @@ _COMPRESSORS: dict[str, Callable[[Document], CodecStep]] = {
     "zstd": compressors.Zstd,
 }
 _FILTERS = (*VALUE_FILTERS, *REQUANTIZERS)
-_KNOWN = {*_SERIALIZERS, *_COMPRESSORS, *_FILTERS, *CHECKSUMS, "blosc", "shuffle", "transpose"}
+_FOR_VALUES = {*_SERIALIZERS, *_FILTERS, DELTA, "transpose"}
+_KNOWN = {*_FOR_VALUES, *_COMPRESSORS, *TIFF_COMPRESSORS, *CHECKSUMS, "blosc", "shuffle"}
 
 
 def from_v3(chain: CodecChain, shape: Shape, fill: Array) -> tuple[ChunkCodec, Sharding | None]:
@@ -45,8 +55,10 @@ def _build(
     listed = [codec for codec in chain.codecs if codec.name in _KNOWN or not optional(codec.stored)]
     names = [codec.name for codec in listed]
     places = [at for at, name in enumerate(names) if name in _SERIALIZERS]
+    # The packbits of numcodecs is a filter. The registered one takes the place of bytes.
+    places = places or [at for at, codec in enumerate(listed) if codec.label == "packbits"]
     if unknown := [name for name in names if name not in _KNOWN]:
-        raise MetadataError(f"codec {unknown[0]!r:.80} is not supported")
+        raise _unsupported(unknown[0])
     if len(places) != 1:
         raise MetadataError(
             f"codecs {names} must hold exactly one that turns values into bytes, such as bytes"
@@ -68,6 +80,8 @@ def _build(
         if (order := codec.order) is not None:
             steps.append(Rearrange(stored_shape, order, fill.dtype, fill.dtype))
             stored_shape = tuple(stored_shape[axis] for axis in order)
+        elif codec.name == DELTA:
+            steps.append(Predictor(DELTA, codec.settings, stored_shape, fill.dtype))
         elif codec.name in _FILTERS:
             step, encoded = _value_step(codec, fill.dtype)
             steps.append(step)
@@ -80,6 +94,10 @@ def _build(
         steps.append(NestedShard(sharding, inner, fill))
     elif name in ARRAY_CODECS:
         steps.append(ARRAY_CODECS[name](name, serializer.settings, stored_shape, fill.dtype))
+    elif name == FLOATPRED:
+        steps.append(Predictor(name, serializer.settings, stored_shape, fill.dtype))
+    elif name == "packbits":
+        steps.append(PackBits(serializer.settings, fill.dtype))
     elif (endian := serializer.settings.get("endian") or "little") not in ("little", "big"):
         raise MetadataError(f"endian must be 'little' or 'big', not {endian!r:.80}")
     elif not steps:
@@ -136,30 +154,43 @@ def _bytes_step(codec: Codec, dtype: DType) -> CodecStep:
         return compressors.Blosc(options, 1 if dtype.hasobject else dtype.itemsize)
     if name == "crc32c" and options.get("location") != "start":
         return compressors.Crc32c()
-    if name == "shuffle" and options.get("elementsize") == 0:  # netCDF: the type's own size
-        options = options | {"elementsize": dtype.itemsize}
-    if name in (*CHECKSUMS, "shuffle"):
+    if name == "shuffle":
+        return Shuffle(options, dtype.itemsize)
+    if name in CHECKSUMS:
         return Numcodec(name, options, _BYTE)
-    raise MetadataError(f"codec {name!r:.80} is not supported")
+    if name in TIFF_COMPRESSORS:
+        return TiffCompressor(name)
+    if name in _FOR_VALUES:
+        raise MetadataError(f"codec {name!r} works on values, so it cannot serve as a compressor")
+    raise _unsupported(name)
+
+
+def _unsupported(name: str | None, where: str = "") -> MetadataError:
+    return MetadataError(
+        f"codec {name!r:.80} is not supported{where}; copy the array to other codecs with a "
+        "library that has it, such as zarr-python"
+    )
 
 
 def from_v2(chain: CodecChain, chunks: Shape, data_type: object) -> ChunkCodec:
     if data_type == "|O":
         name = chain.codecs[0].name if chain.codecs else None
         if name not in _TEXT_SERIALIZERS:
-            raise MetadataError(f"codec {name!r:.80} is not supported for objects")
+            raise _unsupported(name, " for objects")
         tail = [_bytes_step(codec, _BYTE) for codec in chain.codecs[1:]]
         return TextCodec(chunks, chain.first_axes, _TEXT_SERIALIZERS[name], tail)
-    stored = dtype = dtypes.from_v2(data_type)
-    steps = []
+    stored = dtype = values = dtypes.from_v2(data_type)
+    steps, shape = [], tuple(chunks[axis] for axis in chain.first_axes)
     for codec in chain.codecs:
         if codec.name in VALUE_FILTERS:
             step, dtype = _value_step(codec, dtype)
+            values = dtype
+        elif codec.name in PREDICTORS:
+            step = Predictor(codec.name, codec.settings, shape, dtype)
         elif make := ARRAY_CODECS.get(codec.name):
-            shape = tuple(chunks[axis] for axis in chain.first_axes)
             step, dtype = make(codec.name, codec.settings, shape, dtype), _BYTE
         else:
-            step, dtype = _bytes_step(codec, dtype), _BYTE
+            step, dtype = _bytes_step(codec, values if codec.name == "shuffle" else dtype), _BYTE
         steps.append(step)
     _check_growth(steps)
     return ChunkCodec(chunks, chain.first_axes, stored, steps)

@@ -2,6 +2,7 @@
 
 import datetime
 import operator
+import re
 from collections.abc import Iterable, Mapping, Sequence
 from math import inf
 from typing import Any, Literal, TypeAlias
@@ -10,6 +11,7 @@ import numpy as np
 
 from shardwise.errors import MetadataError
 from shardwise.format import dtypes, layout
+from shardwise.format.compressors import blosc_shuffle
 from shardwise.format.documents import Document, extension, lengths
 from shardwise.format.dtypes import Array, DType
 from shardwise.format.layout import Shape
@@ -58,7 +60,7 @@ def array_document(
         "data_type": data_type,
         "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": list(outer or inner)}},
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "/"}},
-        "fill_value": dtypes.fill_to_json(_fill(fill_value, dtype)),
+        "fill_value": dtypes.fill_to_json(as_fill(fill_value, dtype)),
         "codecs": codecs if outer is None else [sharded(inner, codecs, index_location)],
         "attributes": dict(attributes or {}),
     }
@@ -138,13 +140,10 @@ def compressor_list(compressors: Any, dtype: DType) -> list[Document]:
         compressors = "zstd"
     found = []
     for codec in compressors if isinstance(compressors, list | tuple) else [compressors]:
-        if hasattr(codec, "to_dict"):  # a codec object of zarr-python
-            codec = codec.to_dict()
-        elif isinstance(codec, str):
-            codec = codec.strip().lower()
+        codec = codec.strip().lower() if isinstance(codec, str) else codec
         if codec in (None, "none"):
             continue
-        name, options = extension(dict(codec) if isinstance(codec, Mapping) else codec, "a codec")
+        name, options = extension(_as_in_v3(codec, dtype), "a codec")
         if name in _DEFAULTS:
             typesize = 1 if dtype.hasobject else min(dtype.itemsize, 255)
             defaults = _DEFAULTS[name] | ({"typesize": typesize} if name == "blosc" else {})
@@ -160,7 +159,29 @@ def compressor_list(compressors: Any, dtype: DType) -> list[Document]:
     return found
 
 
-def _fill(value: Any, dtype: DType) -> Array:
+def _as_in_v3(codec: Any, dtype: DType) -> object:
+    """A codec of zarr-python or numcodecs, its dict in either version, or text like "zstd:9"."""
+    if isinstance(codec, str) and (match := re.fullmatch(r"(\w+) *: *(-?[0-9]{1,9})", codec)):
+        level = {"clevel" if match[1] == "blosc" else "level": int(match[2])}
+        return {"name": match[1], "configuration": level}
+    if hasattr(codec, "to_dict"):
+        codec = codec.to_dict()
+    elif hasattr(codec, "get_config"):
+        codec = codec.get_config()
+    if not isinstance(codec, Mapping):
+        return codec
+    if "id" not in codec:
+        return dict(codec)
+    options = {key: value for key, value in codec.items() if value is not None}
+    if (name := str(options.pop("id"))) == "blosc":
+        options["shuffle"] = blosc_shuffle(options.get("shuffle", 1), dtype.itemsize)
+    is_in_v3 = name in _DEFAULTS and options.get("location") != "start"
+    if is_in_v3:
+        options.pop("location", None)
+    return {"name": name if is_in_v3 else f"numcodecs.{name}", "configuration": options}
+
+
+def as_fill(value: Any, dtype: DType) -> Array:
     if dtype.kind in "Mm" and value is None:
         return np.array("NaT", dtype)
     if dtype.kind in "Mm" and isinstance(value, str | datetime.date | datetime.timedelta):

@@ -74,8 +74,6 @@ class Numcodec(CodecStep):
             self._dtype, self.encoded = self._codec.decode_dtype, self._codec.encode_dtype
         elif hasattr(self._codec, "astype"):
             self._dtype, self.encoded = self._codec.dtype, self._codec.astype
-        elif name not in CHECKSUMS:
-            self._codec.elementsize = expect(self._codec.elementsize, int, "elementsize")
 
     @property
     def identity(self) -> object:
@@ -98,24 +96,20 @@ class Numcodec(CodecStep):
         return flat_bytes(ensure_ndarray(self._codec.decode(np.frombuffer(data, self.encoded))))
 
 
-class BitRound(CodecStep):
-    """Rounds when writing, so there is nothing to undo."""
+class Shuffle(Numcodec):
+    """HDF5 leaves bytes that fill no whole element, such as a checksum, unshuffled at the end.
 
-    exact = True
+    Such chunks are read but never written, as other readers of Zarr refuse them.
+    """
 
-    def __init__(self, options: Document, dtype: DType) -> None:
-        self._keep, self._dtype = expect(options.get("keepbits"), int, "keepbits"), dtype
-
-    def encoded_size(self, size: int) -> int:
-        return size
-
-    def encode(self, data: Buffer) -> Buffer:
-        if self._dtype.kind != "f":
-            raise MetadataError(f"bitround cannot write {self._dtype}, only floats")
-        values = np.frombuffer(data, self._dtype).astype(self._dtype.newbyteorder("="))
-        with unsuited("bitround"):
-            rounded = numcodecs.BitRound(self._keep).encode(values).view(values.dtype)
-        return flat_bytes(rounded.astype(self._dtype, copy=False))
+    def __init__(self, options: Document, itemsize: int) -> None:
+        size = expect(options.get("elementsize", 4), int, "elementsize")
+        size = size or itemsize  # netCDF means the type's own size by 0
+        super().__init__("shuffle", options | {"elementsize": size}, np.dtype(np.uint8))
+        self._size = max(size, 1)
 
     def decode(self, data: Buffer, limit: int) -> Buffer:
-        return data
+        view = memoryview(data)
+        if not (rest := len(view) % self._size):
+            return super().decode(data, limit)
+        return b"".join((super().decode(view[:-rest], limit), view[-rest:]))
