@@ -1,11 +1,16 @@
 """icechunk and kerchunk, whose stores go through the adapter."""
 
 import asyncio
+import multiprocessing
+import traceback
 from unittest.mock import Mock
 
 import h5py
 import icechunk
+import numpy as np
+import pandas as pd
 import pytest
+import tifffile
 import xarray as xr
 import zarr
 from fsspec.implementations.dirfs import DirFileSystem
@@ -13,7 +18,8 @@ from kerchunk.df import refs_to_dataframe
 from kerchunk.hdf import SingleHdf5ToZarr
 from kerchunk.utils import refs_as_store
 from numpy.testing import assert_array_equal
-from zarr.storage import FsspecStore, LocalStore, StorePath, WrapperStore
+from zarr.core.buffer.cpu import buffer_prototype
+from zarr.storage import FsspecStore, LocalStore, StorePath, WrapperStore, ZipStore
 
 import shardwise
 from shardwise.store.zarr.adapter import ZarrAdapter
@@ -250,3 +256,121 @@ def test_an_irregular_grid_is_refused_and_left_to_zarr(tmp_path):
         assert array[:].tolist() == [1, 1, 1, 1, 0, 0]
     with pytest.raises(shardwise.MetadataError, match="'rectilinear' is not supported"):
         shardwise.open(tmp_path)
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_behind_another", [False, True])
+@pytest.mark.parametrize(
+    "damage",
+    [
+        lambda table: table.rename(columns={"path": "qath"}),
+        lambda table: table.assign(path=table.path.where(table.index != 1)),
+        lambda table: table[:1],
+        None,
+    ],
+    ids=["column", "null", "rows", "cut"],
+)
+def test_damaged_references_are_neither_read_as_fill_nor_listed(
+    tmp_path, damage, is_behind_another
+):
+    refs_to_dataframe(references_to(tmp_path, "g/v"), str(tmp_path / "a.parquet"), record_size=8)
+    record = tmp_path / "a.parquet/g/v/refs.0.parq"
+    if damage:
+        damage(pd.read_parquet(record, "fastparquet")).to_parquet(record, engine="fastparquet")
+    else:
+        record.write_bytes(record.read_bytes()[:100])
+    store = refs_as_store(str(tmp_path / "a.parquet"), remote_protocol="file")
+    if is_behind_another:
+        fs = DirFileSystem("g", store.fs, asynchronous=True)
+        store = FsspecStore(fs, path="", read_only=True)
+    array = shardwise.open(StorePath(store, "v" if is_behind_another else "g/v"))
+    for call in (lambda: array[0, 4], array.stored_chunks):
+        with pytest.raises(shardwise.CorruptDataError, match="Parquet file"):
+            call()
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_references_with_files_for_only_some_chunks_are_listed(tmp_path):
+    with h5py.File(tmp_path / "a.h5", "w") as file:
+        file.create_dataset("v", shape=(8,), dtype="i4", chunks=(1,))[5] = 7
+    references = SingleHdf5ToZarr(str(tmp_path / "a.h5"), inline_threshold=0).translate()
+    refs_to_dataframe(references, str(tmp_path / "a.parquet"), record_size=2)
+    store = refs_as_store(str(tmp_path / "a.parquet"), remote_protocol="file")
+    assert shardwise.open(StorePath(store, "v")).stored_chunks() == [(5,)]
+
+
+@pytest.mark.parametrize("lists_arrays", [False, True])
+def test_a_store_that_lists_only_folder_by_folder_and_refuses_foreign_keys(tmp_path, lists_arrays):
+    class Virtual(WrapperStore):
+        """With the habits of VirtualiZarr's store."""
+
+        async def get(self, key, *args, **options):
+            if "shardwise" in key or key.startswith("v/c."):
+                raise ValueError(f"Key '{key}' with separator '/' did not match the pattern")
+            return await super().get(key, *args, **options)
+
+        async def getsize(self, key):
+            if (found := await self.get(key, buffer_prototype)) is None:
+                raise FileNotFoundError(key)
+            return len(found)
+
+        def list_dir(self, prefix):
+            if prefix == "v" and not lists_arrays:
+                raise NotImplementedError
+            return super().list_dir(prefix)
+
+        def exists(self, *_):
+            raise NotImplementedError
+
+        list = list_prefix = exists
+
+    root = zarr.create_group(tmp_path / "g")
+    root.create_array("v", shape=(8, 8), dtype="i4", chunks=(4, 16))[4:] = VALUES[4:]
+    store = Virtual(LocalStore(tmp_path / "g", read_only=True))
+    assert shardwise.open(store).keys() == ["v"]
+    assert not lists_arrays or shardwise.open(store)["v"].stored_chunks() == [(1, 0)]
+    shardwise.convert(store, tmp_path / "copy", verify=True)
+    assert_array_equal(read_by_stock(tmp_path / "copy/v"), root["v"][...])
+
+
+async def test_a_store_that_takes_no_ranges(tmp_path):
+    tifffile.imwrite(tmp_path / "a.tif", VALUES)
+    with tifffile.imread(tmp_path / "a.tif", aszarr=True) as tiff:
+        store, whole = shardwise.open_store(tiff), VALUES.tobytes()
+        assert await store.read_ranges("c/0/0", [(4, 12)]) == [whole[4:12]]
+        assert bytes(await (await store.read("c/0/0", -8)).read()) == whole[-8:]
+
+
+def test_an_error_of_the_store_shows_no_secret_of_a_url():
+    class Failing(WrapperStore):
+        async def get(self, key, *args, **options):
+            raise RuntimeError(f"403, url='https://me:{secret}@host/a/{key}?sig={secret}'")
+
+    secret = "hunter2"
+    with pytest.raises(shardwise.StoreError, match=r"403, url='https://host/a/zarr\.json'") as seen:
+        shardwise.open(Failing(zarr.storage.MemoryStore()))
+    assert secret not in "".join(traceback.format_exception(seen.value))
+
+
+@pytest.mark.filterwarnings("ignore:.*fork")
+def test_forked_workers_share_a_zip_store_of_zarr(tmp_path):
+    values = np.random.default_rng(0).integers(0, 99, (64, 4096), "i4")
+    with ZipStore(tmp_path / "a.zip", mode="w") as store:
+        zarr.create_array(store, data=values, chunks=(1, 4096), compressors=None)
+    array = zarr.open_array(store := ZipStore(tmp_path / "a.zip"), mode="r")
+    context = multiprocessing.get_context("fork")
+    together = context.Barrier(3)
+
+    def read():
+        together.wait(60)
+        for _ in range(5):
+            assert_array_equal(array[...], values)
+
+    workers = [context.Process(target=read) for _ in range(3)]
+    for worker in workers:
+        worker.start()
+    for worker in workers:
+        worker.join()
+    assert [worker.exitcode for worker in workers] == [0] * 3
+    assert_array_equal(array[...], values)
+    store.close()

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import re
 from collections.abc import AsyncIterable, AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
@@ -12,7 +13,7 @@ from zarr.core.sync import _get_loop
 
 from shardwise.concurrency.runtime import Job
 from shardwise.concurrency.tasks import gather
-from shardwise.errors import NotFoundError, NotListableError
+from shardwise.errors import NotFoundError, NotListableError, StoreError
 from shardwise.format.documents import NODE_NAMES
 from shardwise.store.contract import (
     Body,
@@ -25,11 +26,12 @@ from shardwise.store.contract import (
 )
 from shardwise.store.features import DeclaringStore, Features, SameObject
 from shardwise.store.remote import HeldReply, empty_reply, missing
-from shardwise.store.zarr.listing import keys_below, members
+from shardwise.store.zarr.listing import has_members, keys_below, members
 from shardwise.store.zarr.reading import get, get_size
 
 T = TypeVar("T")
 
+_SECRET = re.compile(r"(://)(?:[^\s/]*@)?([^\s'\"?]*)(?:\?[^\s'\"]*)?")  # a URL's login and query
 _IS_BEFORE_3_4 = tuple(map(int, zarr.__version__.split(".")[:2])) < (3, 4)
 
 
@@ -72,7 +74,14 @@ class ZarrAdapter(DeclaringStore):
                 coroutine.close()
                 raise
             self._is_open = True
-        return await Job(coroutine, loop).finish()
+        try:
+            return await Job(coroutine, loop).finish()
+        except Exception as error:  # fsspec's errors show the URL as it was given
+            text = "; ".join(f"{type(it).__name__}: {it}" for it in (error, error.__cause__) if it)
+            if (safe := _SECRET.sub(r"\1\2", text)) == text:
+                raise
+            kind = NotFoundError if isinstance(error, FileNotFoundError) else StoreError
+        raise kind(f"{self.url}: {safe}")
 
     async def read(
         self, key: str, start: int = 0, stop: int | None = None, *, version: str | None = None
@@ -91,6 +100,10 @@ class ZarrAdapter(DeclaringStore):
         except Exception as error:  # some, as icechunk, refuse a range that leaves the object
             if span is None:
                 raise
+            if isinstance(error, NotImplementedError):  # and tifffile refuses any
+                whole = memoryview(await (await self.read(key)).read())
+                first = slice(start, stop).indices(len(whole))[0]
+                return HeldReply(ObjectInfo(len(whole), None), first, whole[start:stop])
             try:
                 length = (await self.head(key)).size or 0
             except NotFoundError:  # only a read that succeeds may say that a chunk is absent
@@ -130,21 +143,29 @@ class ZarrAdapter(DeclaringStore):
         await self._run(self._store.delete(key))
 
     async def list(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[Entry]:
-        if not self._store.supports_listing:
-            raise NotListableError(f"{self.locate(prefix)}: this store cannot list its keys")
-        for entry in await self._run(self._entries(as_folder(prefix), recursive)):
+        try:
+            if not self._store.supports_listing:
+                raise NotImplementedError
+            entries = await self._run(self._entries(as_folder(prefix), recursive))
+        except NotImplementedError as error:
+            where = self.locate(prefix)
+            raise NotListableError(f"{where}: this store cannot list its keys") from error
+        for entry in entries:
             yield entry
 
     async def _entries(self, folder: str, recursive: bool) -> tuple[Entry, ...]:
         """zarr's listings give only names, so each entry's size and kind take further calls."""
         store = self._store
 
+        async def may_exist(key: str) -> bool:
+            with contextlib.suppress(NotImplementedError):
+                return await store.exists(key)
+            return True
+
         async def describe(key: str) -> Entry:
             if recursive:
                 return Entry(key, await store.getsize(key))
-            itself = f"{key}/{key.rpartition('/')[2]}"  # some list a file as its own member
-            inside = {*await members(store, f"{key}/")} - {key, itself}
-            if not inside and await store.exists(key):
+            if not await has_members(store, key) and await may_exist(key):
                 with contextlib.suppress(FileNotFoundError):  # a folder may "exist" too
                     if (size := await store.getsize(key)) or await get(store, key) is not None:
                         return Entry(key, size)

@@ -6,6 +6,8 @@ from typing import Any, TypeGuard
 from zarr.abc.store import Store
 from zarr.storage import FsspecStore
 
+from shardwise.store.zarr.references import referenced_keys
+
 
 async def members(store: Store, folder: str) -> list[str]:
     """The keys of the files and folders that are directly in `folder`."""
@@ -20,12 +22,26 @@ async def members(store: Store, folder: str) -> list[str]:
     return [folder + member for member in names]
 
 
+async def has_members(store: Store, key: str) -> bool:
+    itself = f"{key}/{key.rpartition('/')[2]}"  # some list a file as its own member
+    try:
+        return bool({*await members(store, f"{key}/")} - {key, itself})
+    except NotImplementedError:  # VirtualiZarr, for an array
+        return True
+
+
 async def keys_below(store: Store, folder: str) -> list[str]:
     """The keys of all files in `folder`, at any depth."""
+    if (referenced := referenced_keys(store, folder)) is not None:
+        return referenced
     if _is_top_of_references(store):
         return [*await store.fs._find(folder.removesuffix("/"), detail=False)]  # noqa: SLF001
     try:
         keys = [key async for key in store.list_prefix(folder)]
+    except NotImplementedError:  # VirtualiZarr lists only folder by folder
+        keys = []
+        for key in await members(store, folder):
+            keys += await keys_below(store, f"{key}/") if await has_members(store, key) else [key]
     except Exception as error:
         if "bad key prefix" in str(error):  # icechunk, where there is no node
             return []

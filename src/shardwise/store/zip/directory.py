@@ -125,7 +125,7 @@ def _check_count(directory: memoryview, count: int) -> None:
     at = 0
     for _ in range(count):
         at += _RECORD.size + sum(_RECORD.unpack_from(directory, at))
-    if directory[at : at + 4] == b"PK\6\6":
+    if bytes(directory[at : at + 4]) == b"PK\6\6":
         agrees = struct.unpack_from("<Q", directory, at + 32)[0] == count
     else:  # without ZIP64, a large count wraps or stops at the highest
         mark, stated = struct.unpack_from("<4s6xH", directory, at)
