@@ -4,8 +4,12 @@ import json
 import warnings
 import zlib
 
+import dask.array as da
+import numcodecs
 import numpy as np
+import pandas as pd
 import pytest
+import xarray as xr
 import zarr
 from numpy.testing import assert_array_equal
 
@@ -127,3 +131,125 @@ def test_a_bucket_that_has_gone_from_behind_a_web_host_is_not_fill(server):
     server.inject(error(404, "NoSuchBucket"), key="data/c/*")
     with pytest.raises(shardwise.StoreError, match="does not exist"):
         shardwise.open_array(server.http()[0])[0]
+
+
+def ways_to_store(folder, values, dtype):
+    """Every call that takes values. Each gives the array that it stored them in."""
+
+    def existing(name, length):
+        return shardwise.create_array(folder / name, shape=length, dtype=dtype)
+
+    def assign():
+        (array := existing("assigned", 2))[:] = values
+        return array
+
+    def append():
+        (array := existing("appended", 0)).append(values)
+        return array
+
+    def stream():
+        with (array := existing("streamed", 0)).appender() as appender:
+            appender.append(values)
+        return array
+
+    return [
+        *(assign, append, stream),
+        lambda: shardwise.create_array(folder / "typed", data=values, dtype=dtype),
+        lambda: shardwise.create_group(folder / "group").create_array("a", data=values),
+    ]
+
+
+@pytest.mark.parametrize("dtype", [str, "U4"])
+@pytest.mark.parametrize(
+    "values",
+    [
+        ["a", None],
+        ["a", np.nan],
+        np.array(["a", None], np.dtypes.StringDType(na_object=None)),
+        np.array(["a", np.nan], np.dtypes.StringDType(na_object=np.nan)),
+        pd.Series(["a", None]),
+        pd.Series(["a", None], dtype="string"),
+        xr.DataArray(np.array(["a", np.nan], object)),
+    ],
+    ids=range(7),
+)
+def test_a_missing_string_is_never_spelled_out(tmp_path, values, dtype):
+    for store in ways_to_store(tmp_path, values, dtype):
+        with pytest.raises(ValueError, match="one is missing"):
+            store()
+
+
+@pytest.mark.parametrize(
+    ("values", "dtype"),
+    [
+        (pd.Series(["a", "nan"]), str),
+        (pd.Categorical(["a", "None"]), str),
+        (np.array(["a", "b"], np.dtypes.StringDType(na_object=None)), str),
+        (np.array([b"a", b"bc\0"], object), bytes),
+        (pd.array([1, 2], "Int64"), "i8"),
+        (np.ma.masked_equal([1, -9], -9), "i8"),
+        (da.arange(2), "i8"),
+    ],
+    ids=range(7),
+)
+def test_what_one_call_takes_all_take(tmp_path, values, dtype):
+    for store in ways_to_store(tmp_path, values, dtype):
+        assert store()[...].tolist() == np.asarray(values).tolist()
+
+
+@pytest.mark.parametrize("library", [zarr, shardwise])
+def test_a_stored_array_as_data_gives_its_description(tmp_path, library):
+    about = {"fill_value": -1, "attributes": {"units": "K"}, "dimension_names": ("y", "x")}
+    layout = {"chunks": (2, 2), "shards": (2, 4)}
+    source = library.create_array(tmp_path / "a", shape=(4, 4), dtype="i2", **about, **layout)
+
+    def copy(name, **arguments):
+        shardwise.create_array(tmp_path / name, data=source, **arguments)
+        made = zarr.open_array(tmp_path / name)
+        names = getattr(made.metadata, "dimension_names", None)
+        return made.fill_value, made.attrs.asdict(), names, made.chunks, made.shards
+
+    assert copy("same") == (*about.values(), *layout.values())
+    given = {"fill_value": 7, "attributes": {}, "dimension_names": None, "chunks": 4}
+    assert copy("given", **given) == (7, {}, None, (4, 4), (4, 4))
+    assert copy("unsigned", dtype=zarr.dtype.UInt8())[0] == 0
+    in_v2 = {"units": "K", "_ARRAY_DIMENSIONS": ["y", "x"]}
+    assert copy("v2", zarr_format=2) == (-1, in_v2, None, (2, 2), None)
+
+
+@pytest.mark.parametrize("library", [zarr, shardwise])
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_copy_in_v2_does_not_make_zero_a_mask(tmp_path, library, version):
+    data = xr.Dataset({"v": ("x", [0, 1])})
+    data.to_zarr(tmp_path / "a", zarr_format=version, consolidated=False)
+    zarr.create_group(tmp_path / "b", zarr_format=2)
+    shardwise.create_array(tmp_path / "b/v", data=library.open_array(tmp_path / "a/v"))
+    assert xr.open_zarr(tmp_path / "b", consolidated=False).identical(data)
+
+
+@pytest.mark.filterwarnings("ignore:Numcodecs codecs")
+@pytest.mark.parametrize("version", [2, 3])
+@pytest.mark.parametrize(
+    ("given", "name", "setting"),
+    [
+        (numcodecs.Zstd(7), "zstd", ("level", 7)),
+        (numcodecs.GZip(7), "gzip", ("level", 7)),
+        (numcodecs.Blosc("lz4", 7, numcodecs.Blosc.BITSHUFFLE), "blosc", ("clevel", 7)),
+        (numcodecs.LZMA(preset=1), "lzma", ("preset", 1)),
+        ({"id": "zlib", "level": 7}, "zlib", ("level", 7)),
+        ("zstd:7", "zstd", ("level", 7)),
+    ],
+)
+def test_compressors_as_numcodecs_and_convert_spell_them(tmp_path, given, name, setting, version):
+    shardwise.create_array(
+        tmp_path, data=[1, 2], compressors=given, zarr_format=version, shards=None
+    )
+    (codec,) = (theirs := zarr.open_array(tmp_path)).compressors
+    found = codec.get_config() if version == 2 else codec.to_dict()["configuration"]
+    assert name in type(codec).__name__.lower() and setting in found.items()
+    assert theirs[...].tolist() == [1, 2]
+
+
+def test_a_filter_given_as_a_compressor_is_named_as_one(tmp_path):
+    with pytest.raises(ValueError, match="'delta' works on values"):
+        shardwise.create_array(tmp_path, data=[1], compressors=numcodecs.Delta("i8"))

@@ -17,6 +17,11 @@ from shardwise.api import dask_writes
 from tests.writing.helpers import counting, create
 
 VALUES = np.arange(100).reshape(10, 10)
+OPENED = {}
+
+
+def block_of_a_global(_, block_id):
+    return OPENED["a"].to_dask(2).blocks[block_id].compute()
 
 
 @pytest.fixture(params=["threads", "processes", "distributed"])
@@ -206,13 +211,15 @@ def test_assigning_under_each_scheduler(scheduler, in_blocks, tmp_path):
     np.testing.assert_array_equal(array[1:11], VALUES)
 
 
-@pytest.mark.parametrize("how", ["to_dask", "from_zarr", "wrapped", "by name"])
-def test_what_is_assigned_may_read_the_array_itself(tmp_path, in_blocks, how):
+@pytest.mark.parametrize("how", ["to_dask", "from_zarr", "wrapped", "by name", "by a global"])
+def test_what_is_assigned_may_read_the_array_itself(tmp_path, in_blocks, monkeypatch, how):
     folder = tmp_path / "a"
     array = shardwise.create_array(folder, data=VALUES, chunks=2, shards=2)
+    monkeypatch.setitem(OPENED, "a", array)
     source = {
         "to_dask": array.to_dask(2),
         "from_zarr": da.from_zarr(zarr.open_array(folder)),
+        "by a global": da.zeros((10, 10), chunks=2).map_blocks(block_of_a_global, dtype="i8"),
         "wrapped": da.from_zarr(zarr.open_array(WrapperStore(LocalStore(folder)))),
         "by name": da.zeros((10, 10), chunks=2).map_blocks(
             lambda _, block_id: shardwise.open(folder).to_dask(2).blocks[block_id].compute(),
@@ -260,3 +267,11 @@ def test_assigning_in_a_batch_keeps_the_order_of_writes(scheduler, in_blocks, tm
         array[5] = expected[5] = -1
     expected[0] = 7
     np.testing.assert_array_equal(zarr.open_array(tmp_path)[...], expected)
+
+
+def test_from_dask_takes_a_data_array_as_assignment_does(tmp_path):
+    source = xarray.DataArray(VALUES, dims=("y", "x")).chunk(3)
+    shardwise.from_dask(source, tmp_path, dtype=None)
+    theirs = zarr.open_array(tmp_path)
+    assert theirs.metadata.dimension_names == ("y", "x")
+    np.testing.assert_array_equal(theirs[...], VALUES, strict=True)

@@ -242,3 +242,18 @@ def test_create_array_keeps_the_dimension_names_of_a_data_array(tmp_path):
     assert not shardwise.create_array(
         tmp_path / "c", data=heat[0], shape=heat.shape
     ).dimension_names
+
+
+@pytest.mark.parametrize("chunks", [None, {}])
+def test_the_secrets_of_a_url_are_shown_nowhere(server, tmp_path, chunks):
+    root = shardwise.create_group(tmp_path)
+    root.create_array("g/v", data=[1, 2], dimension_names=["x"])
+    shardwise.consolidate_metadata(tmp_path)
+    server.load(tmp_path, "data")
+    plain = server.http()[0]
+    url = plain.replace("://", "://me:hunter2@") + "?token=hunter2"
+    options = {"engine": "shardwise", "chunks": chunks}
+    dataset, tree = xr.open_dataset(url, group="g", **options), xr.open_datatree(url, **options)
+    assert dataset.encoding["source"] == tree.encoding["source"] == plain
+    graph = dict(dataset.__dask_graph__() or {})
+    assert "hunter2" not in repr([dataset, tree, tree["g"].encoding, dataset.v.encoding, graph])

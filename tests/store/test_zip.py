@@ -7,6 +7,7 @@ import re
 import struct
 import zipfile
 
+import dask.array as da
 import numpy as np
 import pytest
 import zarr
@@ -133,8 +134,19 @@ def test_a_zip_that_is_replaced_or_removed_is_noticed(server, tmp_path, method):
         pickle.loads(pickle.dumps(ours))[...]
 
 
+def test_no_folder_is_made_where_a_zip_file_is_named(writable):
+    url, options = writable
+    for name in "x.zip", "x.OZX/a":
+        with pytest.raises(ValueError, match=r"cannot be written in place.*`convert`"):
+            create((f"{url}/{name}", options))
+    with pytest.raises(ValueError, match="cannot be written in place"):
+        shardwise.from_dask(da.ones(2), f"{url}/x.zip", storage_options=options)
+    assert shardwise.create_group(url, storage_options=options).keys() == []
+
+
 def test_a_folder_with_such_a_name_is_a_folder(writable):
     url, options = writable
+    shardwise.create_group(url, storage_options=options).create_group("x.zip")
     place = f"{url}/x.zip/a", options
     create(place, data=1)[0, 0] = 2
     assert reopen(place)[0, :2].tolist() == [2, 1]
@@ -142,7 +154,8 @@ def test_a_folder_with_such_a_name_is_a_folder(writable):
 
 
 def test_a_web_host_that_answers_for_the_folder_itself(server):
-    create(server.s3("data/x.zip"), data=1)
+    url, options = server.s3()
+    shardwise.create_group(url, storage_options=options).create_array("x.zip", data=[[1]])
     server.put("data/x.zip", b"<html>Index of x.zip</html>")
     assert reopen(server.http("data/x.zip"), "r")[0, 0] == 1
 

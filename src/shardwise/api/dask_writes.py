@@ -8,6 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
+from types import FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -32,12 +33,18 @@ Lazily = Callable[[ArrayHandle], Any]
 """Gives an array as a dask array."""
 
 
+def unwrapped(values: Any) -> Any:
+    """The dask array in an xarray object that holds one, and any other values as they are."""
+    is_xarrays = type(values).__module__.startswith("xarray.")
+    is_lazy = is_xarrays and isinstance(getattr(values, "chunks", None), tuple)
+    return values.data if is_lazy else values
+
+
 def large_dask_array(handle: ArrayHandle, selection: Selection, values: Any) -> Any:
     """The dask array in `values`, if it is to be stored block by block."""
     if (dask_array := sys.modules.get("dask.array")) is None:
         return None
-    if type(values).__module__.startswith("xarray."):
-        values = getattr(values, "chunks", None) and values.data
+    values = unwrapped(values)
     most = min(_COMPUTED_AT_ONCE, handle.stored.budget.capacity // 8)
     is_large = isinstance(values, dask_array.Array) and values.nbytes > most  # not if unknown
     return values if is_large and all(type(pick) is range for pick in selection.picks) else None
@@ -120,17 +127,20 @@ class _Target:
 
 
 def _mentions(source: Any, store: StoreFolder) -> bool:
-    """Whether a graph holds an open array at that place, or text that ends in its name."""
+    """Whether a graph holds an open array at that place, or text that ends in its name.
+
+    The user's own functions and classes count as part of it, with the globals that they use.
+    """
     import cloudpickle
 
     def place(folder: StoreFolder) -> str:
         return os.path.realpath(folder.url) if folder.features.disk else folder.url
 
-    ours, found = place(store), False
+    ours, found, searched = place(store), False, dict[int, object]()
     names = {url.rstrip("/").rpartition("/")[2] for url in (ours, store.url)}
 
     class Search(cloudpickle.Pickler):  # type: ignore[misc]
-        def persistent_id(self, thing: object) -> bool | None:
+        def persistent_id(self, thing: object) -> object:
             nonlocal found
             if isinstance(thing, str):
                 found |= thing.rstrip("/").rpartition("/")[2] in names
@@ -138,6 +148,10 @@ def _mentions(source: Any, store: StoreFolder) -> bool:
                 other = resolve(thing)  # type: ignore[arg-type]
                 is_unknown = store.features.adapted or other.features.adapted
                 found |= is_unknown or f"{ours}/".startswith(f"{place(other)}/")
+            elif _is_users_code(thing) and id(thing) not in searched:
+                contents = _contents(thing)
+                searched.update({id(thing): thing, id(contents): contents})
+                return contents  # which is searched in its place
             elif not (isinstance(thing, np.ndarray) and thing.dtype.kind != "O"):
                 return None
             return True
@@ -147,6 +161,25 @@ def _mentions(source: Any, store: StoreFolder) -> bool:
     except Exception:  # a lock, say, cannot be pickled, so assume the worst of the rest
         return True
     return found
+
+
+def _is_users_code(thing: object) -> bool:
+    """Whether it is a function, a class or a module from a file that is not installed."""
+    if not isinstance(thing, FunctionType | type | ModuleType):
+        return False
+    name = thing.__name__ if isinstance(thing, ModuleType) else str(thing.__module__)
+    file = getattr(sys.modules.get(name), "__file__", None) or ""
+    is_known = name.partition(".")[0] in ("shardwise", *sys.stdlib_module_names)
+    return bool(file) and not (is_known or "site-packages" in file or "dist-packages" in file)
+
+
+def _contents(code: Any) -> object:
+    """What it holds, where a pickle would give only its name."""
+    if not isinstance(code, FunctionType):
+        return [it for name, it in vars(code).items() if callable(it) or not name.startswith("__")]
+    copy = FunctionType(code.__code__, code.__globals__, None, code.__defaults__, code.__closure__)
+    copy.__kwdefaults__ = code.__kwdefaults__
+    return copy
 
 
 @contextlib.contextmanager

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
@@ -11,17 +12,20 @@ from numpy.typing import ArrayLike, DTypeLike
 from shardwise.engine.options import Options
 from shardwise.errors import InvalidArgumentError, MetadataError, MissingExtraError
 from shardwise.format import dtypes, v2
-from shardwise.format.creation import Codec, ShapeLike, array_document
+from shardwise.format.creation import Codec, ShapeLike, array_document, as_fill, as_shape
 from shardwise.format.documents import Document
+from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.shard import WriteOrder
 from shardwise.handles.array import ArrayHandle
 from shardwise.handles.node import checked_attributes
+from shardwise.handles.properties import NodeProperties, handle_of
 from shardwise.nodes.commit import Commit, files_of
 from shardwise.nodes.parents import parents_of
 from shardwise.nodes.replacing import is_published
 from shardwise.plan.text import parse_size
-from shardwise.plan.values import as_values, broadcast
+from shardwise.plan.values import as_values, broadcast, is_missing
+from shardwise.store.registry import holder_of_zip
 from shardwise.traffic.folder import StoreFolder
 
 
@@ -64,20 +68,20 @@ class NewArray:
         self._options = dataclasses.replace(
             options, writable=True, order=chosen.order, write_empty_chunks=chosen.write_empty_chunks
         )
-        rest["attributes"] = checked_attributes(rest.get("attributes"))
         if data is None and (shape is None or dtype is None):
             raise InvalidArgumentError(f"{store.url}: give both shape and dtype, or data")
-        if "dimension_names" not in rest and (names := _names_in(data, shape)):
-            rest["dimension_names"] = names
         with self._checking():
             if "chunk_bytes" in rest:
                 rest["chunk_bytes"] = parse_size(rest["chunk_bytes"], "chunk_bytes")
             if (given := rest.get("dimension_names")) is not None:
                 rest["dimension_names"] = [given] if isinstance(given, str) else [*given]
-            data = np.asanyarray(data) if dtype is None else data
-            dtype = _stored_dtype(data.dtype if dtype is None else dtype)
-            self._values = None if data is None else as_values(data, dtype)
+            values, dtype = _typed(data) if dtype is None else (data, _stored_dtype(dtype))
+            self._values = None if data is None else as_values(values, dtype)
             shape = np.shape(self._values) if shape is None else shape  # type: ignore[arg-type]
+            inherited = _inherited(data, as_shape(shape, "shape", 0), dtype, rest)
+        self._inherited_shards = inherited.pop("shards", "auto")
+        rest = inherited | rest
+        rest["attributes"] = checked_attributes(rest.get("attributes"))
         self._layout = shape, dtype, rest
         self._document = self._document_in(self._zarr_format or 3)
         self._commit: Commit | None = None
@@ -93,6 +97,8 @@ class NewArray:
 
     def _document_in(self, zarr_format: int) -> Document:
         shape, dtype, rest = self._layout
+        if zarr_format == 3:
+            rest = {"shards": self._inherited_shards} | rest
         with self._checking():
             make: Callable[..., Document] = (
                 array_document if zarr_format == 3 else v2.array_document
@@ -111,6 +117,7 @@ class NewArray:
 
     async def begin(self) -> ArrayHandle:
         """The array that takes the values. Call `publish` then, or after any failure `abandon`."""
+        await refuse_new_zip(self._store)
         parents = await parents_of(self._store)
         zarr_format = parents.format_for(self._store, self._zarr_format)
         if zarr_format != self._document["zarr_format"]:
@@ -143,12 +150,71 @@ class NewArray:
             raise
 
 
-def _names_in(data: Any, shape: ShapeLike | None) -> tuple[str, ...] | None:
-    """The dimension names of an xarray object, unless it is broadcast to more axes."""
-    names = getattr(data, "dims", None)
-    if not (isinstance(names, tuple) and all(isinstance(name, str) for name in names)):
+async def refuse_new_zip(store: StoreFolder) -> None:
+    """Raises if the URL that the user gave names a zip file, where a folder would be made."""
+    folder: StoreFolder | None = store
+    while folder and not store.features.adapted:
+        is_in_url = len(folder.prefix) <= len(store.top)
+        if is_in_url and holder_of_zip(store.backend, folder.prefix) and not await _exists(folder):
+            raise InvalidArgumentError(
+                f"{folder.url}: a zip file cannot be written in place; create the data in a "
+                "folder, and `convert` that to this name"
+            )
+        folder = folder.parent()
+
+
+async def _exists(folder: StoreFolder) -> bool:
+    if folder.features.disk:
+        return os.path.exists(folder.url)
+    return bool([entry async for entry in folder.list(recursive=False)])
+
+
+def _typed(data: Any) -> tuple[Any, dtypes.DType]:
+    """The values, and the type that stores them."""
+    values = np.asanyarray(data)
+    if values.dtype.kind == "O":  # as pandas and h5py hold strings
+        kinds = {type(item) for item in values.flat if not is_missing(item)}
+        for kind, dtype in (str, dtypes.TEXT), (bytes, dtypes.BYTES):
+            if kinds and all(issubclass(it, kind) for it in kinds):
+                return values, dtype
+    is_text_list = values.dtype.kind in "SU" and isinstance(data, list | tuple)
+    return data if is_text_list else values, _stored_dtype(values.dtype)  # it may hold a NaN
+
+
+def _inherited(data: Any, shape: Shape, dtype: dtypes.DType, given: Document) -> Document:
+    """The arguments that an xarray object, or a stored array, gives along with its values."""
+    found: Document = {}
+    names = names_of(data)
+    if hasattr(data, "shards") and hasattr(data, "fill_value"):  # ours, or zarr-python's
+        found = {"attributes": dict(data.attrs), "fill_value": _stated_fill(data, dtype)}
+        names = getattr(getattr(data, "metadata", data), "dimension_names", None)
+        names = names or found["attributes"].get("_ARRAY_DIMENSIONS")
+        if shape == data.shape and given.keys().isdisjoint(("chunks", "shards", "chunk_bytes")):
+            found["chunks"] = tuple(max(side, 1) for side in data.chunks)
+            if data.shards and "chunks_per_shard" not in given:
+                found["shards"] = data.shards
+    if names and len(names) == len(shape):  # unless it is broadcast to more axes
+        found["dimension_names"] = names
+    return found
+
+
+def _stated_fill(array: Any, dtype: dtypes.DType) -> Any:
+    """None for a mere default, which xarray would take for a mask in Zarr v2, or a misfit."""
+    fill, is_v2 = array.fill_value, getattr(array, "metadata", array).zarr_format == 2
+    if isinstance(array, NodeProperties) and handle_of(array).document.get("fill_value") is None:
         return None
-    return names if shape is None or np.size(shape) == len(names) else None
+    try:
+        own, default = (dtypes.fill_to_json(as_fill(it, dtype)) for it in (fill, None))
+    except MetadataError:
+        return None
+    return fill if is_v2 or repr(own) != repr(default) else None
+
+
+def names_of(data: Any) -> tuple[str, ...] | None:
+    """The dimension names of an xarray object."""
+    names = getattr(data, "dims", None)
+    is_named = isinstance(names, tuple) and all(isinstance(name, str) for name in names)
+    return names if is_named else None
 
 
 def _try_out(metadata: ArrayMetadata) -> None:
@@ -160,6 +226,8 @@ def _try_out(metadata: ArrayMetadata) -> None:
 
 
 def _stored_dtype(given: Any) -> dtypes.DType:
+    if hasattr(given, "to_native_dtype"):  # a data type of zarr-python
+        given = given.to_native_dtype()
     if isinstance(given, str):
         given = dtypes.TEXT if given == "string" else dtypes.named(given) or given
     if (dtype := np.dtype(given)).hasobject and dtype.kind != "T":

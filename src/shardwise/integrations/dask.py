@@ -8,6 +8,7 @@ from shardwise.api.array import Array
 from shardwise.api.dask_blocks import import_dask_array
 from shardwise.api.node import block
 from shardwise.errors import InvalidArgumentError
+from shardwise.handles.creation import names_of
 from shardwise.handles.opening import CreateArguments, new_array
 from shardwise.traffic.folder import StoreLike
 
@@ -15,6 +16,7 @@ from shardwise.traffic.folder import StoreLike
 def from_dask(source: Any, url: StoreLike, **arguments: Unpack[CreateArguments]) -> Array:
     """Compute a dask array into a new array, writing each shard once. As `create_array`."""
     dask_array = import_dask_array()
+    names, source = names_of(source), dask_writes.unwrapped(source)
     if not isinstance(source, dask_array.Array):
         raise InvalidArgumentError(
             f"from_dask takes a dask array, not {type(source).__name__}; try create_array(data=...)"
@@ -23,7 +25,10 @@ def from_dask(source: Any, url: StoreLike, **arguments: Unpack[CreateArguments])
         raise InvalidArgumentError("the shape is unknown; call compute_chunk_sizes() first")
     if taken := {"shape", "data"} & arguments.keys():
         raise TypeError(f"from_dask() takes the {min(taken)} from the dask array")
-    arguments.setdefault("dtype", source.dtype)
+    if arguments.get("dtype") is None:
+        arguments["dtype"] = source.dtype
+    if names:
+        arguments.setdefault("dimension_names", names)
     new = new_array(url, arguments | {"shape": source.shape})
     if new.replaces_first:
         raise InvalidArgumentError(

@@ -33,6 +33,11 @@ class _Contents(AbstractDataStore):
     def get_attrs(self) -> dict[str, Any]:
         return visible(self._group.attributes)
 
+    def get_encoding(self) -> dict[str, Any]:
+        store = self._group.store
+        source = store.backend.locate(store.top) if store.top else store.backend.url
+        return {"source": source}  # or xarray puts in the URL as given, with its secrets
+
     def needed_at_once(self, decode_times: bool) -> list[tuple[LazyValues, bool]]:
         """What xarray would read, one by one, while opening: all of an array, or its two ends."""
         times = {name for name, member in self.members.items() if member.is_time}

@@ -54,6 +54,8 @@ def as_values(values: Any, dtype: DType) -> Array:
     try:
         if values is None:
             raise TypeError("None is no value")
+        if dtype.kind in "SUT":
+            values = _without_missing_text(values, dtype)
         if isinstance(values, np.ndarray) and values.size > SLAB and _can_wait(values.dtype, dtype):
             return _tried_out(np.asarray(values), dtype)
         if isinstance(values, np.generic) or values is np.ma.masked:
@@ -71,6 +73,28 @@ def as_values(values: Any, dtype: DType) -> Array:
     except (TypeError, ValueError, OverflowError, np.ma.MAError) as error:
         raise InvalidArgumentError(f"the values cannot be stored as {dtype}: {error}") from error
     return array
+
+
+def _without_missing_text(values: Any, stored: DType) -> Any:
+    """Raises where a cast would spell out a missing string, as "None", "nan" or "<NA>"."""
+    if np.isscalar(values) and stored.kind != "T":
+        return values
+    if hasattr(values, "__array__") and not np.isscalar(values):
+        items = values = np.asanyarray(values)  # so that a lazy array is computed once
+    else:
+        items = np.asarray(values, object)
+    has_mark = not isinstance(getattr(items.dtype, "na_object", ""), str)
+    if (has_mark or items.dtype.kind == "O") and any(map(is_missing, items.flat)):
+        raise ValueError('one is missing, and Zarr has no mark for that; replace it, as by ""')
+    return values
+
+
+def is_missing(item: object) -> bool:
+    """Whether it is None, NaN or a mark of pandas for a missing value."""
+    if isinstance(item, str):
+        return False
+    is_nan = isinstance(item, float | np.floating) and item != item
+    return item is None or bool(is_nan) or type(item).__name__ in ("NAType", "NaTType")
 
 
 def _can_wait(given: DType, stored: DType) -> bool:
