@@ -253,3 +253,9 @@ def test_compressors_as_numcodecs_and_convert_spell_them(tmp_path, given, name, 
 def test_a_filter_given_as_a_compressor_is_named_as_one(tmp_path):
     with pytest.raises(ValueError, match="'delta' works on values"):
         shardwise.create_array(tmp_path, data=[1], compressors=numcodecs.Delta("i8"))
+
+
+def test_an_empty_metadata_file_is_called_empty(tmp_path):
+    (tmp_path / "zarr.json").touch()
+    with pytest.raises(shardwise.MetadataError, match=r"zarr\.json: .*the file is empty"):
+        shardwise.open(tmp_path)

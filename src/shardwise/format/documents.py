@@ -22,6 +22,8 @@ _JSON_KINDS = {dict: "an object", list: "a list", str: "a string", int: "an inte
 
 
 def parse(data: bytes) -> Document:
+    if not data:
+        raise MetadataError("not valid JSON: the file is empty, as after a copy that was cut short")
     try:
         value = json.loads(data)
     except RecursionError:
