@@ -226,6 +226,11 @@ def test_references_to_a_compressed_tiff(
         tiff.write_fsspec(text := io.StringIO(), str(tmp_path), zarr_format=version)
     store = refs_as_store(json.loads(text.getvalue()), remote_protocol="file")
     assert_array_equal(shardwise.open(store)[...], values, strict=True)
+    if compression == "lzw":
+        shardwise.convert(store, tmp_path / "copy")
+        copy = zarr.open_array(tmp_path / "copy")
+        assert copy.compressors
+        assert_array_equal(copy[...], values)
 
 
 @pytest.mark.parametrize("predictor", ["delta", "floatpred"])

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import shardwise
+from shardwise.plan import shuffling
 from tests.writing.helpers import create, reopen
 
 ROWS = 1003
@@ -143,3 +144,17 @@ def test_a_poor_shuffle_is_warned_of_with_the_memory_that_would_do(tmp_path):
     with warnings.catch_warnings(action="error"):
         shardwise.batches(reopen(tmp_path), 16, shuffle=False)
         shardwise.batches(reopen(tmp_path, max_memory="641MiB"), 16)
+
+
+@pytest.mark.parametrize("shuffle", [False, True])
+def test_more_rows_than_memory_could_number(tmp_path, shuffle):
+    array = create(tmp_path, shape=2**40, dtype="u1", chunks=64, shards=None, fill_value=7)
+    options = {"shuffle": shuffle, "rank": 1, "world_size": 2, "start": 2**37 - 1}
+    assert [batch.tolist() for batch in shardwise.batches(array, 4, **options)] == [[7] * 4]
+
+
+def test_an_order_that_is_computed_has_each_row_once_and_mixes(arrays, monkeypatch):
+    monkeypatch.setattr(shuffling, "LONGEST_TABLE", 0)
+    rows = order(arrays)
+    assert sorted(rows) == [*range(ROWS)] and order(arrays, start=9) == rows[9 * 32 :]
+    assert abs(np.corrcoef(rows, LABELS)[0, 1]) < 0.3 and order(arrays, epoch=1) != rows

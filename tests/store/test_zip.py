@@ -141,6 +141,8 @@ def test_no_folder_is_made_where_a_zip_file_is_named(writable):
             create((f"{url}/{name}", options))
     with pytest.raises(ValueError, match="cannot be written in place"):
         shardwise.from_dask(da.ones(2), f"{url}/x.zip", storage_options=options)
+    with pytest.raises(ValueError, match="cannot be written in place"):
+        shardwise.open_group(f"{url}/x.zip", "a", storage_options=options)
     assert shardwise.create_group(url, storage_options=options).keys() == []
 
 
@@ -331,3 +333,9 @@ def test_deflate64_is_named_with_a_way_out(tree, tmp_path):
     (tmp_path / "x.zip").write_bytes(data)
     with pytest.raises(StoreError, match=r"Deflate64.*unpack the zip file"):
         shardwise.open(tmp_path / "x.zip")
+
+
+def test_verify_checks_the_members_that_no_array_reads(tree, tmp_path):
+    data = zipped(tree | {"notes.txt": b"calibrated"}).replace(b"calibrated", b"calibrates")
+    (tmp_path / "x.zip").write_bytes(data)
+    assert "notes.txt: damaged member" in verify(tmp_path / "x.zip").problems[0]

@@ -12,6 +12,7 @@ from shardwise.format.dtypes import DType
 from shardwise.format.filters import CHECKSUMS
 from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
+from shardwise.format.tiff import TIFF_COMPRESSORS
 
 _SETTINGS = {
     "gzip": ("level",),
@@ -20,7 +21,7 @@ _SETTINGS = {
     "crc32c": (),
 }
 _PLAIN_ZSTD = {"name": "zstd", "configuration": {"checksum": False}}
-_NUMCODECS_ONLY = ("bz2", "lz4", "lzma", "zlib", *ARRAY_CODECS)
+_NUMCODECS_ONLY = ("bz2", "lz4", "lzma", "zlib", *TIFF_COMPRESSORS, *ARRAY_CODECS)
 _LAYOUT_CODECS = ("transpose", "bytes", "endian", "vlen-utf8", "vlen-bytes")
 
 

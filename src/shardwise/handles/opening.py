@@ -10,7 +10,7 @@ from shardwise.engine.options import Options
 from shardwise.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError, ShardwiseError
 from shardwise.format.shard import WriteOrder
 from shardwise.handles.array import ArrayHandle
-from shardwise.handles.creation import ArrayArguments, NewArray
+from shardwise.handles.creation import ArrayArguments, NewArray, refuse_new_zip
 from shardwise.handles.group import GroupHandle
 from shardwise.handles.node import checked_attributes
 from shardwise.nodes import commit
@@ -119,6 +119,7 @@ async def create_group(
     arguments: Mapping[str, Any],
 ) -> GroupHandle:
     store, options = prepare(url, "r+", arguments)
+    await refuse_new_zip(store)
     document = await commit.create_group(store, checked_attributes(attributes), overwrite)
     return GroupHandle(store, document, options)
 

@@ -4,9 +4,11 @@ A *block* is a run of rows that share their chunks. The blocks are shuffled, and
 for each rank. A share is cut into *windows* that fit in memory, whose rows are shuffled.
 """
 
+import bisect
+import functools
 import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -19,6 +21,7 @@ TEXT_BYTES = 256  # a guess at the size of a string, which the metadata does not
 MOST_BLOCKS = 1024  # in a window: enough to mix well, and few enough to be fetched soon
 FEWEST_BLOCKS = 16  # in a window, unless a single chunk has more rows than that allows
 FEWEST_TO_MIX = 4  # chunks of rows in a window; with fewer, a batch is mostly neighbours
+LONGEST_TABLE = 1 << 24  # blocks whose shuffled order is held in memory
 TOLERATED = 1.1  # smaller blocks may cost this many times the fewest bytes possible
 
 
@@ -75,26 +78,54 @@ class Epoch:
         """Where the rows do not divide evenly, neighbouring ranks have one in common."""
         if not self._rows:
             return
-        starts, stops = self._share(rank * self._rows // world_size, self.rows_each(world_size))
-        count = -(-len(starts) // self._window_blocks)
-        for number in range(count):
-            mine = slice(len(starts) * number // count, len(starts) * (number + 1) // count)
-            if (size := int((stops[mine] - starts[mine]).sum())) > skipped:
-                runs = sorted(zip(starts[mine].tolist(), stops[mine].tolist()))
-                order = self._permutation(size, 1, rank, number)[skipped:]
-                yield Window([*itertools.starmap(range, runs)], order)
-            skipped = max(0, skipped - size)
+        block_at, row_at = self._shuffled_blocks()
+        first = rank * self._rows // world_size
+        last = first + self.rows_each(world_size)
+        places = range(-(-self._rows // self._block))
+        head = bisect.bisect_right(places, first, key=row_at) - 1
+        places = places[head : bisect.bisect_left(places, last, key=row_at)]
+        count = -(-len(places) // self._window_blocks)
 
-    def _share(self, first: int, count: int) -> tuple[Ints, Ints]:
-        """The starts and stops of the runs at that stretch of the shuffled blocks."""
-        starts = self._permutation(-(-self._rows // self._block), 0) * self._block
-        ends = np.minimum(self._block, self._rows - starts).cumsum()
-        head, tail = ends.searchsorted([first, first + count - 1], "right")
-        starts = starts[head : tail + 1].copy()
-        stops = np.minimum(starts + self._block, self._rows)
-        starts[0] = stops[0] - (ends[head] - first)
-        stops[-1] -= ends[tail] - (first + count)
-        return starts, stops
+        def places_of(number: int) -> range:
+            return places[len(places) * number // count : len(places) * (number + 1) // count]
+
+        def end_of(number: int) -> int:
+            return min(row_at(places_of(number).stop), last)
+
+        def run_at(place: int) -> range:
+            start, row = block_at(place) * self._block, row_at(place)
+            return range(start + max(first - row, 0), start + min(row_at(place + 1), last) - row)
+
+        for number in range(bisect.bisect_right(range(count), first + skipped, key=end_of), count):
+            runs = sorted(map(run_at, places_of(number)), key=lambda run: run.start)
+            order = self._permutation(size := sum(map(len, runs)), 1, rank, number)
+            yield Window(runs, order[max(first + skipped - (end_of(number) - size), 0) :])
+
+    def _shuffled_blocks(self) -> tuple[Callable[[int], int], Callable[[int], int]]:
+        """For a place in the order of blocks: which block is there, and the rows before it."""
+        count = -(-self._rows // self._block)
+        lacking, short_at = count * self._block - self._rows, count - 1
+        block_at: Callable[[int], int] = int
+        if self._seed and count <= LONGEST_TABLE:
+            table = self._permutation(count, 0)
+            block_at, short_at = table.item, int(table.argmax())
+        elif self._seed:  # the last block, which may be short, stays last
+            keys = np.random.SeedSequence(self._seed, spawn_key=(0,)).generate_state(4, np.uint64)
+            block_at = functools.partial(_scrambled, count - 1, keys.tolist())
+        return block_at, lambda place: place * self._block - lacking * (place > short_at)
+
+
+def _scrambled(count: int, keys: list[int], number: int) -> int:
+    """A permutation of `range(count)` that needs no table. It leaves larger numbers alone."""
+    if number >= count:
+        return number
+    bits = count.bit_length()
+    while True:  # each round permutes the numbers of that many bits
+        for key in keys:
+            number = (number * (key | 1) + (key >> 1)) % 2**bits
+            number ^= number >> (bits + 1) // 2
+        if number < count:
+            return number
 
 
 def _block_rows(arrays: Sequence[ArrayMetadata], fitting: int) -> int:

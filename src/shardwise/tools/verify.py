@@ -21,6 +21,7 @@ from shardwise.errors import (
 from shardwise.format.chunk import Ints
 from shardwise.nodes.recovery import describe, task_left
 from shardwise.nodes.replacing import is_published
+from shardwise.store.contract import UnreadableObjectError
 from shardwise.traffic.folder import StoreFolder, StoreLike
 
 CHECKED_AT_ONCE = 4 << 20
@@ -80,8 +81,19 @@ class _Check:
         if self._listed:
             last, _ = self._listed[-1]  # they share one store
             await each(lambda task: self._check(*task, total), self._objects(), lambda: last.width)
+        if store.features.container and not found.problems:
+            keys = [key async for key, _ in store.list()]
+            await each(lambda key: self._read_through(store, key), keys, lambda: 4 * CORES)
         found.problems.sort()
         return found
+
+    async def _read_through(self, store: StoreFolder, key: str) -> None:
+        """A zip's checksum also covers the files, and the gaps in shards, that no array reads."""
+        try:
+            async for _ in (await store.read(key)).stream():
+                pass
+        except (CorruptDataError, UnreadableObjectError) as error:
+            self._found.problems.append(str(error))
 
     def _objects(self) -> Iterator[tuple[StoredArray, Ints, bool]]:
         for array, held in self._listed:

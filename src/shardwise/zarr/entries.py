@@ -125,6 +125,8 @@ class Entries:
             if np.isnan(values).any():
                 raise InvalidArgumentError("a missing string that is like NaN cannot be stored")
             values = values.astype(np.dtypes.StringDType(na_object=""))
+        if dtype.kind in "SUT" and values.dtype.hasobject:  # `as_values` would refuse a None
+            values = values.astype(dtype, copy=False)
         return as_values(values, dtype)
 
     def lengths_shown(self) -> dict[int, int]:
