@@ -7,6 +7,7 @@ import pytest
 
 import shardwise
 from shardwise.plan import shuffling
+from tests.support.memory import peak_so_far, traced
 from tests.writing.helpers import create, reopen
 
 ROWS = 1003
@@ -158,3 +159,11 @@ def test_an_order_that_is_computed_has_each_row_once_and_mixes(arrays, monkeypat
     rows = order(arrays)
     assert sorted(rows) == [*range(ROWS)] and order(arrays, start=9) == rows[9 * 32 :]
     assert abs(np.corrcoef(rows, LABELS)[0, 1]) < 0.3 and order(arrays, epoch=1) != rows
+
+
+def test_a_window_of_long_strings_fits_in_the_budget(tmp_path):
+    array = shardwise.create_array(tmp_path, shape=256, dtype=str, chunks=8, max_memory="8MiB")
+    array[...] = "x" * (1 << 17)
+    with traced():
+        assert sum(map(len, shardwise.batches(array, 1, shuffle=False))) == 256
+        assert peak_so_far() < 12 << 20

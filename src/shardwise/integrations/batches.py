@@ -51,6 +51,7 @@ def batches(
         [handle.metadata for handle in handles],
         int(budget.capacity * WINDOW_SHARE),
         (int(seed), int(epoch)) if shuffle else None,
+        max(map(_mean_length, handles)),
     )
     if wanted := plan.memory_to_mix():
         warnings.warn(
@@ -64,6 +65,14 @@ def batches(
     windows = plan.windows(int(rank), int(world_size), skipped)
     loaded = _load_ahead(handles, windows, budget, plan.row_bytes)
     return _into_batches(loaded, int(batch_size), plan.rows_each(int(world_size)) - skipped, alone)
+
+
+def _mean_length(handle: ArrayHandle) -> int:
+    """Of the strings in an array's first chunk, which is the same on every rank. 0 for numbers."""
+    if not handle.metadata.dtype.hasobject:
+        return 0
+    (sample,) = handle.read_blocking([handle.select(tuple(map(slice, handle.metadata.chunks)))])
+    return sum(map(len, sample.flat)) // max(sample.size, 1)
 
 
 def _checked_arrays(arrays: Any) -> list[ArrayHandle]:

@@ -39,8 +39,8 @@ class Window(NamedTuple):
         return itertools.compress(zip(self.runs, places), np.logical_or.reduceat(used, places[:-1]))
 
 
-def row_bytes(array: ArrayMetadata) -> int:
-    each = array.dtype.itemsize + TEXT_BYTES * array.dtype.hasobject
+def row_bytes(array: ArrayMetadata, text_bytes: int = TEXT_BYTES) -> int:
+    each = array.dtype.itemsize + text_bytes * array.dtype.hasobject
     return math.prod(array.shape[1:]) * each
 
 
@@ -48,14 +48,20 @@ class Epoch:
     """The order depends only on the arguments. A `seed` of None leaves the rows in order."""
 
     def __init__(
-        self, arrays: Sequence[ArrayMetadata], memory: int, seed: tuple[int, ...] | None
+        self,
+        arrays: Sequence[ArrayMetadata],
+        memory: int,
+        seed: tuple[int, ...] | None,
+        longest_text: int = 0,
     ) -> None:
+        """`longest_text` is the greatest mean length of strings that a sample has shown."""
         self._rows, self._seed = arrays[0].shape[0], seed
-        self.row_bytes = sum(map(row_bytes, arrays)) + ROW_OVERHEAD
+        text_bytes = max(TEXT_BYTES, longest_text)
+        self.row_bytes = sum(row_bytes(array, text_bytes) for array in arrays) + ROW_OVERHEAD
         self._fitting = fitting = max(1, memory // self.row_bytes)
         self._deepest = max(arrays, key=row_bytes).chunks[0]
         self._block = _block_rows(arrays, fitting)
-        # Strings may be far longer than the guess, and the order cannot depend on them.
+        # Other strings may be far longer than those of the sample.
         most = FEWEST_BLOCKS if any(array.dtype.hasobject for array in arrays) else MOST_BLOCKS
         self._window_blocks = min(fitting // self._block, most)
 

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import copy
 import math
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterator
@@ -47,6 +48,7 @@ class Check(ABC):
         self._data: bytes | None = None
         self._asking, self._users = list[_Question](), 0
         self._passed: _Question | None = None
+        self._failure: tuple[Moment, Exception] | None = None
         self._write_began = Moment(0, 0.0)
 
     @abstractmethod
@@ -76,8 +78,8 @@ class Check(ABC):
         if data is None or data != self._data:
             try:
                 self.judge(data)
-            except Exception:
-                self._passed = None
+            except Exception as error:
+                self._passed, self._failure = None, (now(), copy.copy(error))
                 note_change(self.store)  # the caches may hold another array's objects by now
                 raise
         self._data, self.version = data, version
@@ -113,6 +115,11 @@ class Check(ABC):
             if not (task := self.ask(began, seen, slack).task).done():
                 await asyncio.wait([task])  # which, if cancelled, leaves it to the other calls
             task.result()
+
+    def check_passed_since(self, began: Moment) -> None:
+        """Raises if any answer has failed, even if the array has been made again since."""
+        if self._failure and self._failure[0].tick > began.tick:
+            raise copy.copy(self._failure[1])
 
     async def afresh(self) -> None:
         """Waits for the answer to a question that is sent from now on."""

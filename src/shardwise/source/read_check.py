@@ -50,6 +50,7 @@ class ReadCheck:
         if not (check := self._check):
             yield
             return
+        began = self._began
         async with check.in_use():
             try:
                 yield
@@ -60,4 +61,5 @@ class ReadCheck:
                 await check.confirm(self._began, max(self._began, self._seen), check.slack)
             elif not self._known.is_vouched(self._seen):
                 await check.confirm(_EVER, self._seen, check.slack)
+            check.check_passed_since(began)
             self._known.vouch(self._seen)

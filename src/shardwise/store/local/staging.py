@@ -88,6 +88,8 @@ class StagedFile(Draft):
                 self._commit_under_lock(if_absent, version)
             return version_of(os.fstat(self._descriptor))
         except OSError as error:
+            if self._guard and type(error) is FileNotFoundError:
+                raise ConflictError(f"{self._path}: its array was replaced meanwhile") from error
             raise translate(self._path, error) from error
 
     def _link_if_absent(self) -> bool:
