@@ -32,7 +32,8 @@ if TYPE_CHECKING:
     "--compression",
     metavar="NAMES",
     multiple=True,
-    help="none, gzip, zstd, blosc, crc32; repeated or with commas. [default: the source's]",
+    help="none, gzip, zstd, blosc, crc32, or with a level as in zstd:9; repeated or with commas. "
+    "[default: the source's]",
 )
 @click.option(
     "--levels",
@@ -46,7 +47,7 @@ if TYPE_CHECKING:
 )
 @click.option("--write-v2", is_flag=True, help="Write Zarr v2 and OME-Zarr 0.4.")
 @click.option("--resume", is_flag=True, help="Finish a conversion that was cut short.")
-@click.option("--overwrite", is_flag=True, help="Erase the Zarr at DESTINATION first.")
+@click.option("--overwrite", is_flag=True, help="Replace the Zarr at DESTINATION.")
 @click.option("--verify", is_flag=True, help="Compare the decoded values with the source's.")
 @click.option("--dry-run", is_flag=True, help="Print each array's layout, and write nothing.")
 @click.option("--max-memory", metavar="SIZE", default="512MiB", show_default=True)
@@ -98,10 +99,11 @@ def convert(
         with byte_bar(log.isEnabledFor(LOG_LEVELS["INFO"])) as advance:
             conversion.run(verify, scheduler, lambda done: advance(done, conversion.total_work))
         log.info(
-            "%s %s%s: %s MB of values in %.1f s",
+            "%s %s%s%s: %s MB of values in %.1f s",
             stores[1].url,
             "was complete already" if conversion.state == "complete" else "is complete",
             ", and equal to the source" * verify,
+            ", as far as the source's metadata names its members" * (not conversion.is_listed),
             f"{conversion.total_bytes / 1e6:,.1f}",
             time.monotonic() - began,
         )

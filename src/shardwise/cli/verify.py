@@ -35,6 +35,8 @@ def _compare(url: str, against: str, account: Account) -> None:
             f"problems found: {len(found.problems):,}; arrays with equal values: {found.arrays:,}"
         )
     click.echo(f"Equal: the members, their attributes, and every value of {found.arrays:,} arrays.")
+    for what in found.left_out:
+        click.echo(f"Not compared: {printable(what)}.")
 
 
 def _check(url: str, account: Account) -> None:
@@ -47,4 +49,12 @@ def _check(url: str, account: Account) -> None:
     sound = f"{found.chunks:,} chunks in {found.objects:,} objects of {found.arrays:,} arrays"
     if found.problems:
         raise click.ClickException(f"problems found: {len(found.problems):,}; decoded {sound}")
-    click.echo(f"No damage: decoded {sound}.")
+    if found.unchecked:
+        click.echo(
+            f"Decoded {sound}. The metadata of {found.unchecked:,} of them names no checksum, so "
+            "a changed byte may not show; --against compares them with another copy."
+        )
+    else:
+        click.echo(f"No damage: decoded {sound}.")
+    if not found.is_listed:
+        click.echo("Not checked: members that no metadata names, since the host lists nothing.")

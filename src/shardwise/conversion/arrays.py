@@ -12,6 +12,7 @@ from shardwise.format.dtypes import Array as Values
 from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
 
+AUTO_CHUNK_BYTES = 1 << 20  # as `create_array` has it
 MOST_GAPS = 10_000  # absent chunks written out to keep a mask; more only if as many are stored
 
 
@@ -29,8 +30,8 @@ class Setting(NamedTuple):
     """Whether chunks that are encoded to zstd get a checksum."""
     is_computed: bool = False
     """Whether its values are new, so that no chunk can be copied."""
-    keeps_mask: bool = False
-    """Whether to keep xarray's mask although the array becomes a level of an image."""
+    is_plain: bool = False
+    """Whether it was no level of an image, and becomes one."""
 
 
 class Converted(NamedTuple):
@@ -44,7 +45,10 @@ class Converted(NamedTuple):
 def converted(source: ArrayMetadata, wishes: Wishes, setting: Setting, warn: Warn) -> Converted:
     rank, attributes = len(source.shape), dict(source.document.get("attributes") or {})
     names = _dimension_names(source, attributes, setting.axes, warn)
-    chunks = _by_place(wishes.chunk or source.chunks, names, source.chunks, source.shape)
+    if isinstance(wishes.chunk, str):
+        chunks = layout.auto_chunks(source.shape, source.dtype.itemsize, AUTO_CHUNK_BYTES)
+    else:
+        chunks = _by_place(wishes.chunk or source.chunks, names, source.chunks, source.shape)
     if len(chunks) != rank:
         warn(f"has {rank} axes, so keeps its chunks {source.chunks} rather than take {chunks}")
         chunks = source.chunks
@@ -52,7 +56,7 @@ def converted(source: ArrayMetadata, wishes: Wishes, setting: Setting, warn: War
     codecs, repack = encoding.choose(source, wishes, copies, warn)
     if names is None and not rank and setting.in_dataset and source.zarr_format == 3:
         names = []  # which v3 need not spell out
-    for_xarray = (setting.axes is None or setting.keeps_mask) and names is not None
+    for_xarray = names is not None if setting.axes is None else _has_mask(source, setting.is_plain)
     is_variable = setting.in_group or masks.MASK in attributes
     is_null = source.zarr_format == 2 and source.document.get("fill_value") is None
     fill, fills_gaps = None if is_null else source.fill, False
@@ -60,8 +64,10 @@ def converted(source: ArrayMetadata, wishes: Wishes, setting: Setting, warn: War
         masks.to_v3(source, attributes, warn)
     elif for_xarray and source.zarr_format == 3 and wishes.write_v2 and is_variable:
         fill, fills_gaps = _masking_fill(source, attributes, setting.stored_chunks, warn)
+    if for_xarray and wishes.write_v2 and names == setting.axes and masks.MASK not in attributes:
+        masks.name_in_attribute(fill, attributes)
     repack &= not fills_gaps
-    if setting.checksum and not repack:
+    if setting.checksum and not repack and "zstd" not in encoding.given_in_full(wishes):
         codecs = codecs.with_checksum()
     if wishes.write_v2:
         if names is not None and names != setting.axes:
@@ -92,6 +98,16 @@ def converted(source: ArrayMetadata, wishes: Wishes, setting: Setting, warn: War
     document["codecs"] = inner if shards is None else [creation.sharded(chunks, inner)]
     document["fill_value"] = dtypes.fill_to_json(source.fill)
     return Converted(extensions(source.document) | document, repack, False)
+
+
+def _has_mask(source: ArrayMetadata, is_plain: bool) -> bool:
+    """Whether a level of an image keeps what xarray masks in it.
+
+    Writers of OME-Zarr name their axes for xarray too, but mean nothing by a fill value of zero.
+    """
+    if source.zarr_format == 3:
+        return is_plain and masks.MASK in (source.document.get("attributes") or {})
+    return names_of(source) is not None and (is_plain or any(source.fill.tobytes()))
 
 
 def extensions(document: Document) -> Document:
@@ -127,6 +143,8 @@ def _by_place(wish: Sides, names: list[Any] | None, kept: Shape, shape: Shape) -
     if isinstance(wish, dict):
         given = {axis: side for name, side in wish.items() for axis in axis_named(name, names)}
         wish = tuple(given.get(axis, side) for axis, side in enumerate(kept))
+    elif isinstance(wish, int):
+        wish = (wish,) * len(shape)
     if len(wish) != len(shape):
         return wish
     return tuple(max(1, length) if side == -1 else side for side, length in zip(wish, shape))
@@ -157,10 +175,13 @@ def _dimension_names(
     def fit(names: object) -> bool:
         return isinstance(names, list) and [*map(type, names)] == [str] * len(source.shape)
 
+    def fit_in_part(names: object) -> bool:
+        return isinstance(names, list) and fit(["" if name is None else name for name in names])
+
     names = None if source.dimension_names is None else list(source.dimension_names)
     netcdf = source.document.get("_NCZARR_ARRAY")
     if source.zarr_format == 2 and "_ARRAY_DIMENSIONS" in attributes:
-        if fit(attributes["_ARRAY_DIMENSIONS"]):
+        if fit_in_part(attributes["_ARRAY_DIMENSIONS"]):
             names = attributes.pop("_ARRAY_DIMENSIONS")
         else:
             warn("_ARRAY_DIMENSIONS does not name each axis; kept as an attribute")

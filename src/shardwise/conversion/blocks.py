@@ -26,10 +26,10 @@ class Stored(NamedTuple):
     """Given only for a remote store, where each run of chunks costs a request."""
 
     @classmethod
-    def of(cls, metadata: ArrayMetadata, remote: bool) -> "Stored":
+    def of(cls, metadata: ArrayMetadata, remote: bool, itemsize: int) -> "Stored":
         shape = tuple(max(1, length) for length in metadata.shape)
         shards = metadata.shards if remote else None
-        return cls(shape, metadata.dtype.itemsize, metadata.chunks, shards)
+        return cls(shape, itemsize or metadata.dtype.itemsize, metadata.chunks, shards)
 
 
 class Blocks(NamedTuple):

@@ -8,17 +8,23 @@ import numpy as np
 from shardwise.concurrency import runtime
 from shardwise.concurrency.tasks import gather
 from shardwise.conversion import grids
-from shardwise.conversion.contents import decoded, fetch, read_boxes
+from shardwise.conversion.contents import decoded, fetch, read_boxes, read_stored
 from shardwise.conversion.partition import Partition, Portion
 from shardwise.engine.stored_array import StoredArray
 from shardwise.format.chunk import Ints
 from shardwise.format.compressors import Blosc, Buffer
+from shardwise.format.dtypes import Array
+from shardwise.format.empty import all_fill
 from shardwise.format.layout import Shape
 from shardwise.format.shard import Encoded
+from shardwise.plan.blocks import Part
 from shardwise.plan.edit import Edit
 from shardwise.plan.selection import select
 from shardwise.plan.tiling import Tiling
 from shardwise.plan.values import Wanted
+
+SPARSE = 8  # a box of which stored chunks fill less than one part in this many
+LEAST_NARROWED = 1 << 20  # values; fewer are sooner encoded than read twice
 
 
 class ChunkMaker:
@@ -59,26 +65,44 @@ class ChunkMaker:
         ]
 
     async def _cut(self, portion: Portion) -> list[Encoded]:
-        target = self._target
+        portion, target = await self.narrowed(portion), self._target
+        if not len(portion.chunks):
+            return []
         (part,) = Tiling(target).parts(await self.read(portion, portion.chunks, target.chunks))[1]
-        edit = Edit(target, part, self._partition.order, None, keep_empty=False)
+        return await self.encode(part)
+
+    async def encode(self, part: Part) -> list[Encoded]:
+        edit = Edit(self._target, part, self._partition.order, None, keep_empty=False)
         return await gather(functools.partial(runtime.current().work, edit.encode), edit.batches)
+
+    async def narrowed(self, portion: Portion) -> Portion:
+        """If stored chunks fill little of the portion, drops the new chunks that get no value."""
+        if self._partition.halving:
+            return portion
+        target, whole = self._target, grids.whole(self._target.shape)
+        size = sum(box.size for box in whole.covered_by(portion.chunks, target.chunks))
+        outer = whole.around(portion.chunks, target.chunks)
+        stored = outer.covered_by(portion.sources, self._source.metadata.chunks)
+        if size < max(LEAST_NARROWED, SPARSE * sum(box.size for box in stored)):
+            return portion
+        values = await read_stored(self._source, stored, portion.sources, self._certain)
+        found = await runtime.current().work(lambda: [*map(self._with_values, stored, values)])
+        return portion._replace(chunks=grids.distinct(np.concatenate(found)))
+
+    def _with_values(self, box: grids.Box, values: Array) -> Ints:
+        """The new chunks in which these values are not all the fill value."""
+        held = ~all_fill(values.ravel(), self._target.fill).reshape(values.shape)
+        for axis, (start, stop, side) in enumerate(zip(*box, self._target.chunks)):
+            edges = np.arange(start // side * side, stop, side).clip(start) - start
+            held = np.logical_or.reduceat(held, edges, axis)
+        found: Ints = np.argwhere(held) + np.array(box.start) // self._target.chunks
+        return found
 
     async def read(self, portion: Portion, positions: Ints, piece: Shape) -> Wanted:
         """The values of these new chunks or objects. Only stored chunks are asked for."""
-        source, old = self._source, self._source.metadata
+        boxes = grids.whole(shape := self._target.shape).covered_by(positions, piece)
         if halving := self._partition.halving:
-            boxes = grids.whole(shape := self._target.shape).covered_by(positions, piece)
-            found = await read_boxes(source, boxes, halving)
-            return [(select(box.slices, shape), values) for box, values in zip(boxes, found)]
-        box = grids.whole(old.shape).around(positions, piece)
-        values = np.empty(box.shape, old.dtype)
-
-        def wanted(boxes: list[grids.Box]) -> Wanted:
-            return [(select(it.slices, old.shape), values[it.slices_in(box)]) for it in boxes]
-
-        stored = wanted(box.covered_by(portion.sources, old.chunks))
-        if sum(some.size for _, some in stored) < values.size:
-            await runtime.current().work(np.copyto, values, old.fill)
-        await (source.read_listed if self._certain else source.read)(stored)
-        return wanted(box.covered_by(positions, piece))
+            found = await read_boxes(self._source, boxes, halving)
+        else:
+            found = await read_stored(self._source, boxes, portion.sources, self._certain)
+        return [(select(box.slices, shape), values) for box, values in zip(boxes, found)]

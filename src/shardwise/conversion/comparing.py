@@ -9,7 +9,7 @@ import numpy as np
 from shardwise.concurrency import runtime
 from shardwise.concurrency.tasks import each
 from shardwise.conversion import grids
-from shardwise.conversion.contents import read_boxes
+from shardwise.conversion.contents import read_boxes, read_stored
 from shardwise.conversion.halving import Halving
 from shardwise.conversion.partition import Portion
 from shardwise.engine.stored_array import StoredArray
@@ -52,7 +52,10 @@ async def compare(
         boxes = grids.whole(metadata.shape).covered_by(portion.chunks, metadata.chunks)
         with blaming_the_target():
             new = [] if blank else await read_boxes(target, boxes)
-        old = await read_boxes(source, boxes, halving)
+        if halving or source.metadata.chunks == metadata.chunks:
+            old = await read_boxes(source, boxes, halving)
+        else:
+            old = await read_stored(source, boxes, portion.sources)
         new = new or [np.full(box.shape, metadata.fill) for box in boxes]
         differences = await runtime.current().work(lambda: [*map(first_unequal, old, new)])
         for box, at in zip(boxes, differences):

@@ -1,27 +1,35 @@
 """What an array has in its store. A listed object that cannot be read never counts as absent."""
 
+import contextlib
 import dataclasses
 import hashlib
+import itertools
+import math
 import os
 import re
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 import numpy as np
 
 from shardwise.concurrency import runtime
-from shardwise.concurrency.budget import Budget
+from shardwise.concurrency.budget import Budget, Use
+from shardwise.concurrency.pool import CORES
+from shardwise.concurrency.tasks import each
 from shardwise.conversion import grids
 from shardwise.conversion.halving import Halving
 from shardwise.conversion.survey import LIKE_A_CHUNK, check_attributes, is_leftover, sort_out
 from shardwise.engine.inventory import Inventory, vanished
 from shardwise.engine.options import Options
 from shardwise.engine.stored_array import StoredArray
+from shardwise.errors import CorruptDataError
 from shardwise.format import dtypes
+from shardwise.format.chain import Codec
 from shardwise.format.chunk import Ints
 from shardwise.format.compressors import Buffer
 from shardwise.format.documents import Document, own_file
 from shardwise.format.dtypes import Array
+from shardwise.format.filters import CHECKSUMS
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.nodes.checks import ArrayCheck
 from shardwise.nodes.claim import MARKER
@@ -34,6 +42,9 @@ from shardwise.traffic.folder import StoreFolder
 _FRUGAL = Options(max_overfetch=1.1)
 _UNPUBLISHED = dataclasses.replace(_FRUGAL, is_unpublished=True)
 AT_ONCE = 256 << 10  # bytes of small chunks that go through a codec in one call
+SCANNED_AT_ONCE, MOST_SCANNED = 4 << 20, 4096  # bytes, and chunks
+STRING_OVERHEAD = 64  # bytes
+_CHECKING = (*CHECKSUMS, "gzip", "zlib", "bz2")
 
 
 class Contents(NamedTuple):
@@ -118,25 +129,147 @@ async def read_boxes(
     array: StoredArray, boxes: list[grids.Box], halving: Halving | None = None
 ) -> list[Array]:
     """With `halving`, the boxes and their values are those of the next level."""
-    shape, dtype = array.metadata.shape, array.metadata.dtype
-    large = [box.scaled(halving.factors, shape) for box in boxes] if halving else boxes
-    found = [np.empty(box.shape, dtype) for box in large]
-    await array.read([(select(box.slices, shape), values) for box, values in zip(large, found)])
-    if not halving:
-        return found
-    small = [np.empty(box.shape, dtype) for box in boxes]
-    await runtime.current().work(list, map(halving.apply, found, small))
-    return small
+    shape = array.metadata.shape
+    found = [np.empty(box.shape, array.metadata.dtype) for box in boxes]
+    if halving:
+        await _read_level(array, boxes, found, halving)
+    else:
+        await array.read([(select(box.slices, shape), it) for box, it in zip(boxes, found)])
+    return found
+
+
+def level_piece(array: StoredArray) -> int:
+    """The most bytes of a level that are read at once to make the next, beyond one chunk."""
+    return array.budget.capacity // 16
+
+
+async def _read_level(
+    array: StoredArray, boxes: list[grids.Box], outputs: list[Array], halving: Halving
+) -> None:
+    old = array.metadata
+    large = [halving.source_of(box, old.shape) for box in boxes]
+    if sum(box.size for box in large) * old.dtype.itemsize > level_piece(array):
+        if len(boxes) > 1:
+            for box, output in zip(boxes, outputs):
+                await _read_level(array, [box], [output], halving)
+            return
+        spans = [
+            n * (side > 1)
+            for n, side in zip(grids.counts(large[0].shape, old.chunks), boxes[0].shape)
+        ]
+        if max(spans) > 1:
+            for half in boxes[0].halves(int(np.argmax(spans))):
+                await _read_level(array, [half], [outputs[0][half.slices_in(boxes[0])]], halving)
+            return
+    found, starts = await read_boxes(array, large), [box.start for box in boxes]
+    await runtime.current().work(list, map(halving.apply, found, outputs, starts))
+
+
+async def read_stored(
+    array: StoredArray, boxes: list[grids.Box], chunks: Ints, listed: bool = False
+) -> list[Array]:
+    """As `read_boxes`, but asks only for these chunks, which reach into the boxes.
+
+    All else is the fill value. A `listed` chunk must be there.
+    """
+    metadata, outer = array.metadata, grids.bounding(boxes)
+    values = np.empty(outer.shape, metadata.dtype)  # what is never touched takes no memory
+    found = [values[box.slices_in(outer)] for box in boxes]
+    stored = outer.covered_by(chunks, metadata.chunks) if len(chunks) else []
+    if sum(box.size for box in stored) < values.size:
+        await runtime.current().work(list, map(np.copyto, found, itertools.repeat(metadata.fill)))
+    if wanted := [
+        (select(it.slices, metadata.shape), values[it.slices_in(outer)]) for it in stored
+    ]:
+        await (array.read_listed if listed else array.read)(wanted)
+    return found
 
 
 def decoded(array: StoredArray, chunks: Ints, pieces: list[Buffer]) -> Iterator[tuple[Ints, Array]]:
     """Decodes a few chunks at a time, and yields their positions and their stacked values."""
-    step = max(1, AT_ONCE // array.metadata.codec.nbytes)
+    metadata = array.metadata
+    step = 1 if metadata.dtype.hasobject else max(1, AT_ONCE // metadata.codec.nbytes)
     for at in range(0, len(chunks), step):
         yield chunks[at : at + step], array.decode(chunks[at : at + step], pieces[at : at + step])
 
 
-async def count_sound(array: StoredArray, chunks: Ints, listed: bool) -> int:
-    """How many of the chunks are there. Raises unless they all decode."""
-    stacks = decoded(array, *await fetch(array, chunks, listed))
-    return await runtime.current().work(sum, (len(some) for some, _ in stacks))
+def count_sound(array: StoredArray, chunks: Ints, pieces: list[Buffer]) -> int:
+    """How many chunks there are. Raises unless they all decode."""
+    return sum(len(some) for some, _ in decoded(array, chunks, pieces))
+
+
+async def scan(
+    array: StoredArray,
+    found: Inventory,
+    row: int,
+    function: Callable[[StoredArray, Ints, list[Buffer]], int],
+) -> list[int]:
+    """A function's results for one object's encoded chunks, a few at a time, within the budget."""
+    metadata, results = array.metadata, []
+    chunks = await array.stored_chunks(found.positions[row : row + 1], found.certain)
+    size = metadata.codec.nbytes
+    if metadata.dtype.hasobject:  # only the object's size says how long its strings are
+        size = 1 + int(found.sizes[row]) // max(1, len(chunks)) if found.certain else 1 << 20
+    step = max(1, min(SCANNED_AT_ONCE // size, MOST_SCANNED))
+
+    async def visit(some: Ints) -> None:
+        async with array.budget.lease(Use.KEEP, 2 * len(some) * size):
+            some, pieces = await fetch(array, some, found.certain or bool(metadata.sharding))
+            results.append(await runtime.current().work(function, array, some, pieces))
+
+    await each(
+        visit, [chunks[at : at + step] for at in range(0, len(chunks), step)], lambda: 2 * CORES
+    )
+    return results
+
+
+async def item_size(array: StoredArray, found: Inventory) -> int:
+    """The memory that a value takes. Strings are measured, and count as in the largest chunk."""
+    if not array.metadata.dtype.hasobject:
+        return array.metadata.dtype.itemsize
+    largest = 0
+
+    async def measure(row: int) -> None:
+        nonlocal largest
+        sizes = await scan(array, found, row, _largest_decoded)
+        largest = max([largest, *sizes])
+
+    await each(measure, range(len(found.positions)), lambda: array.width)
+    count = math.prod(map(min, array.metadata.chunks, array.metadata.shape))
+    return STRING_OVERHEAD + 2 * largest // max(1, count)  # NumPy's copy, and Python's
+
+
+def _largest_decoded(array: StoredArray, _: Ints, pieces: list[Buffer]) -> int:
+    largest = 0
+    for piece in pieces:
+        with contextlib.suppress(
+            Exception
+        ):  # damage is named when the chunk is read for its values
+            largest = max(largest, len(array.metadata.codec.chain.decode(piece)))
+    return largest
+
+
+def has_checksum(metadata: ArrayMetadata) -> bool:
+    """Whether the metadata promises that a changed byte of an object is noticed."""
+
+    def checks(codecs: list[Codec]) -> bool:
+        return any(it.name in _CHECKING or it.settings.get("checksum") for it in codecs)
+
+    shards = [codec.shard for codec in metadata.codec_chain.codecs if codec.shard]
+    return checks(metadata.codec_chain.leaves()) and all(checks(it.indexes.codecs) for it in shards)
+
+
+async def damaged_members(store: StoreFolder) -> list[str]:
+    """In a zip file, reads each member below the folder whole: its checksum covers no less."""
+    problems = []
+
+    async def read(key: str) -> None:
+        try:
+            async for _ in (await store.read(key)).stream():
+                pass
+        except CorruptDataError as error:
+            problems.append(str(error))
+
+    if store.features.container:
+        await each(read, [key async for key, size in store.list() if size], lambda: 8)
+    return problems

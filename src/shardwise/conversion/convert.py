@@ -3,7 +3,7 @@
 import collections
 import contextlib
 import os
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any, NamedTuple
 
 from shardwise.concurrency import runtime
@@ -11,13 +11,14 @@ from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.tasks import each
 from shardwise.conversion import cluster, forecast, overlap
 from shardwise.conversion.comparing import differing_files
+from shardwise.conversion.contents import damaged_members, has_checksum
 from shardwise.conversion.copier import Outcome
 from shardwise.conversion.destination import Destination
 from shardwise.conversion.paths import ancestors
 from shardwise.conversion.plan import ConversionPlan
 from shardwise.conversion.stages import Stages
 from shardwise.conversion.survey import Survey, log, node_at
-from shardwise.conversion.wishes import ShapeText, Wishes
+from shardwise.conversion.wishes import Compression, ShapeText, Wishes
 from shardwise.engine.progress import Progress, tracking
 from shardwise.errors import (
     AlreadyExistsError,
@@ -28,6 +29,7 @@ from shardwise.errors import (
 from shardwise.format.layout import Shape
 from shardwise.plan.text import parse_size
 from shardwise.store.registry import BUCKET_SCHEMES, scheme_of
+from shardwise.store.zip.store import ZipStore
 from shardwise.traffic.copying import COPY_MEMORY, copy_object
 from shardwise.traffic.folder import StoreFolder, StoreLike
 
@@ -56,7 +58,7 @@ def convert(
     *,
     chunk: ShapeText | None = None,
     shard: ShapeText | None = "auto",
-    compression: str | Sequence[str] | None = None,
+    compression: Compression = None,
     write_v2: bool = False,
     levels: int | str | None = None,
     labels: bool = False,
@@ -115,13 +117,15 @@ class Conversion:
         self._budget = Budget(parse_size(max_memory, "max_memory"))
         if self._budget.capacity < LEAST_MEMORY:
             raise InvalidArgumentError(f"max_memory must be 1MiB or more, not {max_memory} bytes")
-        block, self.url = runtime.current().block, target.url
+        block, self.url, self._prefix = runtime.current().block, target.url, target.prefix
         overlap.check_names(source, target)
         self._destination = destination = block(Destination.at(target, resume))
         if not destination.is_finished_zip:
             destination.store.check_writable()
         overlap.check_names(source, destination.store)
         survey = block(Survey.of(source))
+        self.is_listed = survey.is_listed
+        """False if the source shows only what its metadata names."""
         block(destination.inspect(resume, overwrite, may_write=not dry_run))
         self.state, self._wishes = destination.state, destination.fit(wishes)
         self._resumes = self.state in ("begun", "complete")
@@ -186,6 +190,7 @@ class Conversion:
         if complete or (self.state == "begun" and not destination.is_of_same_objects(plan)):
             log.info("%s: comparing what is there with the source", plan.target.url)
             verify = True
+        block(self._check_zipped_shards())
         self._keep_old_copy()
         with cluster.connect(scheduler) if scheduler else contextlib.nullcontext() as client:
             if self._erases:
@@ -204,7 +209,18 @@ class Conversion:
                 block(destination.stop(error))
                 raise
             block(destination.stop(None))
+        if verify and destination.store.prefix != self._prefix and not plan.damage:
+            backend, key = destination.store.backend, self._prefix
+            packed = StoreFolder(ZipStore(backend, key, is_zip=True), key)
+            plan.damage += [("", problem) for problem in block(damaged_members(packed))]
         self.raise_problems()
+
+    async def _check_zipped_shards(self) -> None:
+        """Chunks are read from a shard in ranges, which the zip file's checksum does not cover."""
+        for route, _ in self._stages.from_source:
+            if route.source.metadata.sharding and not has_checksum(route.source.metadata):
+                found = await damaged_members(route.source.store)
+                self._plan.damage += [(route.path, problem) for problem in found]
 
     def _keep_old_copy(self) -> None:
         """Raises if there is one that cannot be replaced in full: it may be the last good one."""

@@ -1,20 +1,24 @@
 """Carrying out regions, in this process or on a cluster's worker. Runs on the runtime's loop."""
 
 import contextlib
+import functools
 from collections.abc import AsyncGenerator, Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Literal
 
+from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Use
 from shardwise.concurrency.tasks import ahead, each
-from shardwise.conversion.chunk_maker import ChunkMaker
+from shardwise.conversion.chunk_maker import SPARSE, ChunkMaker
 from shardwise.conversion.comparing import MismatchError, compare
-from shardwise.conversion.contents import count_sound
+from shardwise.conversion.contents import count_sound, fetch
 from shardwise.conversion.overlap import folder_of
 from shardwise.conversion.partition import Partition, Portion, Region
 from shardwise.conversion.route import Route
 from shardwise.errors import CorruptDataError
 from shardwise.format.shard import Encoded
+from shardwise.plan.blocks import Part
+from shardwise.plan.tiling import Tiling
 
 Action = Literal["copy", "check and copy", "copy and compare"]
 """To check is to decode the chunks that would be copied without it."""
@@ -61,7 +65,8 @@ class Copier:
             self._advance(step)
 
         async def check(portion: Portion) -> None:
-            await count_sound(source, portion.sources, route.certain)
+            chunks, pieces = await fetch(source, portion.sources, route.certain)
+            await runtime.current().work(count_sound, source, chunks, pieces)
 
         # KEEP is the only kind of lease whose holder may then wait for both read and write memory.
         async with source.budget.lease(Use.KEEP, partition.held):
@@ -105,11 +110,29 @@ class Copier:
                     advance(1 / len(portions))
 
         if partition.groups_objects:
-            if folder := folder_of(target.store):  # a write fails if the array has no folder
-                folder.mkdir(parents=True, exist_ok=True)
-            (portion,) = portions
-            await target.write(
-                await maker.read(portion, region.objects, target.metadata.object_shape)
-            )
+            await _write_several(route, maker, region, await maker.narrowed(portions[0]))
         else:
             await target.write_encoded(tuple(region.objects[0].tolist()), streamed, route.width)
+
+
+async def _write_several(route: Route, maker: ChunkMaker, region: Region, portion: Portion) -> None:
+    """Writes the objects of a region that is one portion: whole, or if it is sparse, by chunks."""
+    target, metadata = route.target, route.target.metadata
+    if folder := folder_of(target.store):  # a write fails if the array has no folder
+        folder.mkdir(parents=True, exist_ok=True)
+
+    async def batches(part: Part) -> AsyncGenerator[Encoded, None]:
+        for batch in await maker.encode(part):
+            yield batch
+
+    async def write(part: Part) -> None:
+        await target.write_encoded(part.tile, functools.partial(batches, part), route.width)
+
+    if SPARSE * len(portion.chunks) >= len(region.objects) * metadata.cells:
+        await target.write(await maker.read(portion, region.objects, metadata.object_shape))
+    elif len(portion.chunks):
+        waiting = {*map(tuple, region.objects.tolist())}
+        parts = Tiling(metadata).parts(await maker.read(portion, portion.chunks, metadata.chunks))[
+            1
+        ]
+        await each(write, (part for part in parts if part.tile in waiting), lambda: route.width)

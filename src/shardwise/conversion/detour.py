@@ -24,7 +24,7 @@ def detour(route: Route, destination: StoreFolder) -> tuple[Route, Route] | None
     if direct.passes <= 2 + WRITING:
         return None
     written, room = direct.block, budget.capacity // 8
-    stored = blocks.Stored.of(old, remote=False)
+    stored = blocks.Stored.of(old, False, route.itemsize)
     read = blocks.cheapest(stored._replace(chunks=written), old.chunks, room).shape
     # A shard that ends inside the array must end where a source chunk does.
     chunks = tuple(

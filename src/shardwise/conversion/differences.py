@@ -4,7 +4,7 @@ import collections
 import hashlib
 import itertools
 import math
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -14,13 +14,15 @@ from shardwise.concurrency.budget import Use
 from shardwise.concurrency.tasks import each, gather
 from shardwise.conversion import blocks, grids
 from shardwise.conversion.comparing import first_unequal
-from shardwise.conversion.contents import read_boxes
+from shardwise.conversion.contents import read_boxes, read_stored
+from shardwise.conversion.halving import Halving
 from shardwise.engine.stored_array import StoredArray
 from shardwise.format.chunk import Ints
 from shardwise.format.dtypes import Array
 from shardwise.format.empty import all_fill
 from shardwise.format.filters import flat_bytes
 from shardwise.format.layout import Shape
+from shardwise.format.metadata import ArrayMetadata
 
 MOST_PASSES = 3  # if comparing block by block would read an array more often, digests are used
 AT_ONCE = 4  # blocks
@@ -30,15 +32,29 @@ class Side(NamedTuple):
     array: StoredArray
     chunks: Ints
     """The positions of all its stored chunks, and perhaps of absent ones too."""
+    itemsize: int = 0
+    """The memory that a value takes, where its type does not tell."""
+    level: tuple[ArrayMetadata, Halving] | None = None
+    """If given, the side and its `chunks` are this level, as it follows from the array."""
+
+    @property
+    def metadata(self) -> ArrayMetadata:
+        return self.level[0] if self.level else self.array.metadata
 
     @property
     def stored(self) -> blocks.Stored:
-        return blocks.Stored.of(self.array.metadata, not self.array.store.features.blocking)
+        remote = not self.array.store.features.blocking
+        return blocks.Stored.of(self.metadata, remote, self.itemsize)
 
-    async def read(self, box: grids.Box) -> Array:
-        if not len(self.chunks):  # on a disk it may have no folder
-            return np.full(box.shape, self.array.metadata.fill)
-        return (await read_boxes(self.array, [box]))[0]
+    async def read(self, box: grids.Box, chunks: Ints) -> Array:
+        """`chunks` are those of its own that reach into the box."""
+        if not self.level:
+            return (await read_stored(self.array, [box], chunks))[0]
+        values = np.full(box.shape, self.array.metadata.fill)
+        if parts := box.covered_by(chunks, self.metadata.chunks) if len(chunks) else []:
+            for part, some in zip(parts, await read_boxes(self.array, parts, self.level[1])):
+                values[part.slices_in(box)] = some
+        return values
 
 
 class Difference(NamedTuple):
@@ -66,56 +82,65 @@ async def find_difference(
 class _Search:
     def __init__(self, one: Side, other: Side, advance: Callable[[float], object]) -> None:
         self._sides, self._advance, self._budget = (one, other), advance, one.array.budget
-        self._whole, self._fill = grids.whole(one.array.metadata.shape), one.array.metadata.fill
+        self._whole, self._fill = grids.whole(one.metadata.shape), one.array.metadata.fill
         self._same_fill = first_unequal(self._fill, other.array.metadata.fill) is None
+        self._itemsize = max(side.stored.itemsize for side in self._sides)
 
     async def run(self) -> None:
         if not all(self._whole.shape):
             return
         one, other = (side.stored for side in self._sides)
-        room = self._budget.capacity // 16
+        room, cell = self._budget.capacity // 16, (1,) * len(one.shape)
         # Blocks of one side's whole chunks, in the shape in which the other is cheapest to read.
         mine, theirs = (
             blocks.cheapest(other, one.chunks, room),
             blocks.cheapest(one, other.chunks, room),
         )
         if (best := min(mine, theirs)).passes <= MOST_PASSES:
-            await self._visit(self._compare, best.shape, self._sides, 1)
+            await self._visit(self._compare, best.shape, cell, self._sides, 1)
             return
         sums = [await self._digests(0, mine.shape, theirs.shape, mine.shape)]
         sums.append(await self._digests(1, theirs.shape, mine.shape, mine.shape))
-        for place in sorted(sums[0].keys() | sums[1].keys()):
-            if sums[0].get(place) != sums[1].get(place):
-                await self._compare(self._whole.part(np.array(place), mine.shape))
+        places = sums[0].keys() | sums[1].keys()
+        if differing := sorted(at for at in places if sums[0].get(at) != sums[1].get(at)):
+            await self._visit(self._compare, mine.shape, cell, self._sides, 0, differing)
 
     async def _visit(
         self,
-        function: Callable[[grids.Box], Awaitable[None]],
+        function: Callable[[grids.Box, list[Array]], Awaitable[None]],
         block: Shape,
-        sides: Iterable[Side],
+        grid: Shape,
+        sides: Sequence[Side],
         share: float,
+        places: Iterable[Shape] | None = None,
     ) -> None:
-        """Calls `function` on each block, but skips unstored ones if the fill values are equal."""
-        grid = grids.counts(self._whole.shape, block)
-        places: Iterable[Ints] = (np.array(at, np.int64) for at in np.ndindex(grid))
-        count = math.prod(grid)
-        if self._same_fill:
-            held = [
-                grids.overlapping(it.chunks, it.array.metadata.chunks, self._whole, block)[1]
-                for it in sides
-            ]
-            count = len(places := grids.distinct(np.concatenate(held)))
+        """Calls `function` with each block, or those at `places`, and the sides' values in it.
 
-        async def visit(place: Ints) -> None:
-            box = self._whole.part(place, block)
-            async with self._budget.lease(Use.KEEP, 3 * math.prod(box.shape) * self._fill.itemsize):
-                await function(box)
+        If the fill values are equal, a block shrinks to the cells of `grid` with stored chunks.
+        """
+        reach = [_reaching(side, self._whole, block) for side in sides]
+        count = math.prod(counts := grids.counts(self._whole.shape, block))
+        if places is None and self._same_fill:
+            count = len(places := sorted({place for found in reach for place in found}))
+
+        async def visit(place: Shape) -> None:
+            box = self._whole.part(np.array(place, np.int64), block)
+            held = [
+                (it, it.chunks[found.get(place, [])].astype(np.int64))
+                for it, found in zip(sides, reach)
+            ]
+            boxes = [box.around(some, side.metadata.chunks) for side, some in held if len(some)]
+            if self._same_fill:
+                start, stop = np.array(grids.bounding(boxes), np.int64)
+                box = box.around(np.stack([start, stop - 1]) // np.array(grid, np.int64), grid)
+            async with self._budget.lease(Use.KEEP, 3 * box.size * self._itemsize):
+                await function(box, await gather(lambda it: it[0].read(box, it[1]), held))
             self._advance(share / count)
 
-        await each(visit, places, lambda: AT_ONCE)
+        await each(visit, np.ndindex(counts) if places is None else places, lambda: AT_ONCE)
 
-    async def _compare(self, box: grids.Box) -> None:
-        one, other = await gather(lambda side: side.read(box), self._sides)
+    async def _compare(self, box: grids.Box, values: list[Array]) -> None:
+        one, other = values
         if (at := await runtime.current().work(first_unequal, one, other)) is not None:
             place = tuple(map(int.__add__, box.start, at))
             raise _FoundError(Difference(place, (one.item(*at), other.item(*at))))
@@ -128,12 +153,12 @@ class _Search:
         """
         side, sums = self._sides[number], collections.defaultdict[Shape, int](int)
 
-        async def add(box: grids.Box) -> None:
-            values = await side.read(box)
+        async def add(box: grids.Box, found: list[Array]) -> None:
+            (values,) = found
             for start, digest in await runtime.current().work(self._pieces, box, values, other):
                 sums[tuple(map(int.__floordiv__, start, by))] += digest
 
-        await self._visit(add, own, [side], 1 / 2)
+        await self._visit(add, own, other, [side], 1 / 2)
         return sums
 
     def _pieces(self, box: grids.Box, values: Array, grid: Shape) -> list[tuple[Shape, int]]:
@@ -151,3 +176,9 @@ class _Search:
                 digest.update(repr(some.tolist()).encode() if text else flat_bytes(some))
                 found.append((piece.start, int.from_bytes(digest.digest())))
         return found
+
+
+def _reaching(side: Side, whole: grids.Box, block: Shape) -> dict[Shape, Ints]:
+    """For the place of each block, the rows of the side's chunks that reach into it."""
+    rows, places = grids.overlapping(side.chunks, side.metadata.chunks, whole, block)
+    return {tuple(place.tolist()): rows[members] for place, members in grids.grouped(places)}

@@ -58,6 +58,12 @@ def _in_order(axes: Shape) -> Shape:
     return tuple(range(len(axes)))
 
 
+def given_in_full(wishes: Wishes) -> set[str]:
+    """The names of the codecs whose settings the user chose."""
+    chosen = [it for it in wishes.spelled()["compression"] or () if not isinstance(it, str)]
+    return {codec["name"] for codec in chosen}
+
+
 def choose(
     source: ArrayMetadata, wishes: Wishes, same_chunks: bool, warn: Warn
 ) -> tuple[Encoding, bool]:
@@ -68,7 +74,7 @@ def choose(
     own = [codec for codec in kept if codec]
     if wishes.compression is not None:
         settings = {codec["name"]: codec for codec in own}
-        wanted = [settings.get(name, name) for name in wishes.compression]
+        wanted = [settings.get(it, it) if isinstance(it, str) else it for it in wishes.compression]
     else:
         wanted = [*own]
         lost = [old.name for old, new in zip(listed, kept) if not new]

@@ -22,6 +22,12 @@ class Box(NamedTuple):
         start = tuple(a + p * n for a, p, n in zip(self.start, position.tolist(), shape))
         return Box(start, tuple(min(a + n, b) for a, n, b in zip(start, shape, self.stop)))
 
+    def halves(self, axis: int) -> tuple["Box", "Box"]:
+        def cut(corner: Shape) -> Shape:
+            return (*corner[:axis], (self.start[axis] + self.stop[axis]) // 2, *corner[axis + 1 :])
+
+        return Box(self.start, cut(self.stop)), Box(cut(self.start), self.stop)
+
     def around(self, positions: Ints, piece: Shape) -> "Box":
         """The bounding box of these pieces of an array, clipped to this box."""
         start, stop = positions.min(axis=0) * piece, (positions.max(axis=0) + 1) * piece
@@ -41,12 +47,13 @@ class Box(NamedTuple):
         sides = np.stack([starts, stops], axis=1)[(starts < stops).all(axis=1)]
         return [Box(tuple(start), tuple(stop)) for start, stop in sides.tolist()]
 
-    def scaled(self, factors: Shape, within: Shape) -> "Box":
-        return Box(times(self.start, factors), tuple(map(min, times(self.stop, factors), within)))
-
     @property
     def shape(self) -> Shape:
         return tuple(map(operator.sub, self.stop, self.start))
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
 
     @property
     def slices(self) -> tuple[slice, ...]:
@@ -59,6 +66,11 @@ class Box(NamedTuple):
 
 def whole(shape: Shape) -> Box:
     return Box((0,) * len(shape), shape)
+
+
+def bounding(boxes: list[Box]) -> Box:
+    starts, stops = zip(*boxes)
+    return Box(tuple(map(min, zip(*starts))), tuple(map(max, zip(*stops))))
 
 
 def counts(shape: Shape, piece: Shape) -> Shape:

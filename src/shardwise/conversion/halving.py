@@ -2,45 +2,80 @@
 
 import itertools
 import math
-from typing import NamedTuple
+from fractions import Fraction
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
+from shardwise.conversion import grids
+from shardwise.conversion.nodata import NoData
 from shardwise.format import dtypes
+from shardwise.format.chunk import Ints
 from shardwise.format.dtypes import Array
 from shardwise.format.layout import Shape
+from shardwise.format.metadata import ArrayMetadata
 
 AT_ONCE = 1 << 20  # bytes, so that the sums stay in the processor's cache
 
+Factors: TypeAlias = tuple[int | Fraction, ...]
+"""For each axis, how many values become one. Of a `Fraction`, the middle one is taken."""
+
 
 class Halving(NamedTuple):
-    factors: Shape
-    """2 for an axis that is halved, and 1 for the others."""
+    factors: Factors
+    """1 or 2, except for labels that follow the levels of their image."""
     labels: bool
     """Whether it takes the most frequent value, rather than the mean."""
-    gap: float | None = None
-    """The number that stands for no value. In a mean it spreads, as NaN does."""
+    nodata: NoData = NoData()
+    """In a mean it spreads, as NaN does."""
 
-    def apply(self, old: Array, new: Array) -> None:
-        """Fills `new`. Where a length is odd, the last value is made from fewer old ones."""
-        factors = tuple(map(min, self.factors, old.shape))
+    def source_of(self, box: grids.Box, shape: Shape) -> grids.Box:
+        """The part of the level before, which has that shape, from which a box is made."""
+        start = tuple(math.floor(at * factor) for at, factor in zip(box.start, self.factors))
+        stop = (math.ceil(at * factor) for at, factor in zip(box.stop, self.factors))
+        return grids.Box(start, tuple(map(min, stop, shape)))
+
+    def reached(self, chunks: Ints, old: ArrayMetadata, new: ArrayMetadata) -> Ints:
+        """The new level's chunks into which these chunks of the level before reach."""
+        finer = tuple(factor.denominator for factor in self.factors)
+        covered = grids.times(new.chunks, tuple(factor.numerator for factor in self.factors))
+        box = grids.whole(grids.times(old.shape, finer))
+        found = grids.overlapping(chunks, grids.times(old.chunks, finer), box, covered)[1]
+        return grids.distinct(found[(found < grids.counts(new.shape, new.chunks)).all(axis=1)])
+
+    def apply(self, old: Array, new: Array, start: Shape = ()) -> None:
+        """Fills `new`, which begins at `start` in its level, from `source_of` its box."""
+        for axis, (factor, first) in enumerate(zip(self.factors, start)):
+            if isinstance(factor, Fraction):
+                middles = 2 * np.arange(first, first + new.shape[axis]) + 1
+                places = middles * factor.numerator // (2 * factor.denominator)
+                old = old.take(places - math.floor(first * factor), axis)
+        if meant := self.nodata.meant:
+            old, new = old.view(meant), new.view(meant)
+        self._reduce(old, new, tuple(n if isinstance(n, int) else 1 for n in self.factors))
+
+    def _reduce(self, old: Array, new: Array, factors: Shape) -> None:
+        """Where a length is odd, the last value is made from fewer old ones."""
+        factors = tuple(map(min, factors, old.shape))
         for axis, (length, factor) in enumerate(zip(new.shape, factors)):
             is_odd = old.shape[axis] % factor
             if length > 1 and (is_odd or old.nbytes > AT_ONCE):
                 cut = length // 2 if old.nbytes > AT_ONCE else length - 1
-                for halves in zip(np.split(old, [cut * factor], axis), np.split(new, [cut], axis)):
-                    self.apply(*halves)
+                for some, part in zip(
+                    np.split(old, [cut * factor], axis), np.split(new, [cut], axis)
+                ):
+                    self._reduce(some, part, factors)
                 return
         old = dtypes.widened(old)
         if self.labels or old.dtype.kind == "b":
             new[...] = _most_frequent(_corners(old, factors))
-        elif old.dtype.kind in "iu":
+            return
+        if old.dtype.kind in "iu":
             new[...] = _rounded_mean(old, factors)
         else:
             with np.errstate(all="ignore"):
                 new[...] = _mean(_corners(old, factors))
-        for corner in () if self.gap is None or self.labels else _corners(old, factors):
-            new[corner == self.gap] = self.gap
+        self.nodata.spread(_corners(old, factors), new)
 
 
 def _corners(values: Array, factors: Shape) -> list[Array]:

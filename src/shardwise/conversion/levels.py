@@ -5,10 +5,10 @@ import posixpath
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from shardwise.conversion import arrays, grids, masks, ome
+from shardwise.conversion import arrays, masks, nodata, ome
 from shardwise.conversion.contents import new_array_at
 from shardwise.conversion.halving import Halving
-from shardwise.conversion.paths import within
+from shardwise.conversion.nodata import NoData
 from shardwise.conversion.pyramid import Pyramid, image_around
 from shardwise.conversion.route import PlannedArray, Route
 from shardwise.conversion.survey import Survey
@@ -22,7 +22,9 @@ from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.traffic.folder import StoreFolder
 
-_INHERITED = {masks.MASK, *masks.PACKING, "units"}  # attributes that hold for every level
+_FLAGS = {"flag_values", "flag_masks", "flag_meanings"}  # CF's classes, which have no mean
+INHERITED = {*nodata.ATTRIBUTES, *masks.PACKING, *_FLAGS, "units"}
+"""The attributes that hold for every level."""
 
 
 class PlainImage(NamedTuple):
@@ -31,8 +33,6 @@ class PlainImage(NamedTuple):
     group: Document
     spatial: list[int]
     """The axes that levels halve."""
-    gap: float | None
-    """The number that stands for no value, if the array has one."""
 
     @classmethod
     def around(cls, array: StoredArray, wishes: Wishes) -> "PlainImage":
@@ -45,7 +45,7 @@ class PlainImage(NamedTuple):
         if wishes.labels:
             fields["image-label"] = {}
         group = {"zarr_format": 3, "node_type": "group", "attributes": {"ome": fields}}
-        return cls(group, spatial, masks.gap_of(metadata))
+        return cls(group, spatial)
 
 
 class NewLevel(NamedTuple):
@@ -60,15 +60,14 @@ class Levels:
     """Adds levels to `nodes`, the new documents. Images must be given before their labels."""
 
     def __init__(
-        self, nodes: Nodes, survey: Survey, wishes: Wishes, plain: PlainImage | None
+        self, nodes: Nodes, old: Nodes, survey: Survey, wishes: Wishes, plain: PlainImage | None
     ) -> None:
-        self._nodes, self._wishes, self._missing = nodes, wishes, survey.missing
+        self._nodes, self._old, self._wishes, self._missing = nodes, old, wishes, survey.missing
         self._spatial = plain.spatial if plain else None
-        self._gap = plain.gap if plain else None
         # The source may itself be one of an image's labels, or one level of those.
         folders = survey.store.prefix.split("/")[-3 if plain else -2 :]
         self._all_are_labels = wishes.labels or "labels" in folders
-        self._counts: dict[str, int] = {}
+        self._pyramids: dict[str, Pyramid] = {}
 
     def add_to(self, group: str, warn: ome.Warn) -> tuple[list[NewLevel], list[str]]:
         """Names new levels in the group's document, which stays as it was if this raises.
@@ -81,15 +80,14 @@ class Levels:
         named = {*ome.members(fields)}
         parent, in_labels, _ = f"/{group}".rpartition("/labels/")
         labels = bool(self._all_are_labels or "image-label" in fields or in_labels)
+        guide = self._pyramids.get(parent[1:]) if in_labels else None
         count = None if isinstance(self._wishes.levels, str) else self._wishes.levels
-        if in_labels:  # the specification asks for as many levels as the image has
-            count = self._counts.get(parent[1:], count)
+        if guide:  # the specification asks for as many levels as the image has
+            count = len(guide.shapes)
         for image in ome.objects(fields.get("multiscales")):
-            taken = {*within(self._nodes, group), *(posixpath.basename(it.path) for it in added)}
-            added += self._grow(group, image, count, labels, taken)
+            added += self._grow(group, image, count, labels, guide, {it.path for it in added})
             if count and len(image["datasets"]) < count:
                 warn(f"is one pixel wide at {len(image['datasets'])} levels, so gets no more")
-            self._counts.setdefault(group, len(image["datasets"]))
         self._nodes[group] = document
         dropped = {posixpath.join(group, name) for name in named - {*ome.members(fields)}}
         mended = (dropped | {level.path for level in added}) & self._missing.keys()
@@ -106,7 +104,7 @@ class Levels:
         """Gives a level a document like that of its base, and finds the chunks it will have."""
         old, before = base.route.target, self._nodes[level.base]
         chunks = tuple(map(min, old.metadata.chunks, (max(1, n) for n in level.shape)))
-        kept = {name: value for name, value in before["attributes"].items() if name in _INHERITED}
+        kept = {name: value for name, value in before["attributes"].items() if name in INHERITED}
         like = ArrayMetadata(before | {"shape": [*level.shape], "attributes": kept})
         setting = arrays.Setting(
             axes,
@@ -116,34 +114,50 @@ class Levels:
             checksum=checksum,
             is_computed=True,
         )
-        wishes = self._wishes._replace(chunk=chunks, compression=None)
+        wishes = self._wishes._replace(chunk=chunks)
         document = arrays.converted(like, wishes, setting, warn=lambda _: None).document
         self._nodes[level.path] = v2.as_stored(document)
         target = new_array_at(store, document, old.budget, old.check)
-        box, covered = grids.whole(old.metadata.shape), grids.times(chunks, level.halving.factors)
-        reached = grids.overlapping(base.new_chunks, old.metadata.chunks, box, covered)[1]
         route = Route(level.path, old, target, repack=False, certain=False, halving=level.halving)
-        return PlannedArray(route, grids.distinct(reached))
+        return PlannedArray(
+            route, level.halving.reached(base.new_chunks, old.metadata, target.metadata)
+        )
 
     def _grow(
-        self, group: str, image: Document, count: int | None, labels: bool, taken: set[str]
+        self,
+        group: str,
+        image: Document,
+        count: int | None,
+        labels: bool,
+        guide: Pyramid | None,
+        added: set[str],
     ) -> Iterator[NewLevel]:
+        def is_taken(name: str) -> bool:
+            return (path := posixpath.join(group, name)) in self._nodes or path in added
+
         image["datasets"] = datasets = ome.objects(image.get("datasets"))
-
-        def last() -> str:
-            return posixpath.join(group, ome.path_of(datasets[-1])) if datasets else ""
-
-        while len(datasets) > 1 and last() in self._missing:  # named, but never written
-            datasets.pop()
-        if self._nodes.get(base := last(), {}).get("node_type") != "array":
+        paths = [posixpath.join(group, ome.path_of(dataset)) for dataset in datasets]
+        while len(paths) > 1 and paths[-1] in self._missing:  # named, but never written
+            del datasets[-1], paths[-1]
+        if not paths or self._nodes.get(base := paths[-1], {}).get("node_type") != "array":
             raise MetadataError("its last level is no array that can be read")
         metadata = ArrayMetadata(self._nodes[base])
+        labels = labels or holds_classes(image, metadata)
         if dtypes.kind_of(metadata.dtype) not in ("biuf" if labels else "biufc"):
             raise MetadataError(f"values of type {metadata.dtype} cannot be averaged")
-        pyramid = Pyramid(image, metadata.shape, self._spatial)
+        shapes = [tuple(self._nodes.get(path, {}).get("shape", ())) for path in paths]
+        pyramid = Pyramid(image, shapes, self._spatial)
+        gaps = NoData.of(metadata, self._old.get(base, {}), pyramid.names)
         if len(datasets) == 1:
             image.setdefault("type", "mode" if labels else "mean")
-        for name, shape, factors in pyramid.grow(count, metadata.chunks, taken):
+        for name, shape, factors in pyramid.grow(count, metadata.chunks, is_taken, guide):
             path = posixpath.join(group, name)
-            yield NewLevel(path, base, shape, Halving(factors, labels, self._gap))
+            yield NewLevel(path, base, shape, Halving(factors, labels, gaps))
             base = path
+        self._pyramids.setdefault(group, pyramid)
+
+
+def holds_classes(image: Document, level: ArrayMetadata) -> bool:
+    """Whether an image's method or a level's attributes say that its values have no mean."""
+    attributes = level.document.get("attributes") or {}
+    return image.get("type") == "mode" or not _FLAGS.isdisjoint(attributes)

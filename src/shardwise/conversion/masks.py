@@ -23,7 +23,7 @@ def to_v3(source: ArrayMetadata, attributes: Document, warn: Warn) -> None:
         attributes.pop(MASK, None)
         mask: Values | None = source.fill
     else:
-        mask = _parsed(attributes.get(MASK), source.dtype)
+        mask = parsed(attributes.get(MASK), source.dtype)
     if mask is None or (_is_idle(mask, attributes) and MASK not in attributes):
         return
     if (text := _spelled(mask)) is None:
@@ -34,7 +34,7 @@ def to_v3(source: ArrayMetadata, attributes: Document, warn: Warn) -> None:
 
 def to_v2(source: ArrayMetadata, attributes: Document) -> Values | None:
     """The fill value that masks the same; None for null. It takes the attribute's place."""
-    mask = _parsed(attributes.get(MASK), source.dtype)
+    mask = parsed(attributes.get(MASK), source.dtype)
     if mask is None and attributes.get(MASK) is not None:
         return None  # no value of this type, so it stays an attribute
     attributes.pop(MASK, None)
@@ -46,22 +46,15 @@ def to_v2(source: ArrayMetadata, attributes: Document) -> Values | None:
     return np.array("NaT", source.dtype) if source.dtype.kind in "Mm" else None
 
 
-def gap_of(array: ArrayMetadata) -> float | None:
-    """The number that stands for no value. A v2 fill value of zero is only a default."""
-    attributes = array.document.get("attributes") or {}
-    mask = _parsed(attributes.get(MASK), array.dtype)
-    is_variable = array.zarr_format == 2 and "_ARRAY_DIMENSIONS" in attributes
-    if is_variable and array.document.get("fill_value") is not None:
-        mask = array.fill if array.fill or attributes.keys() & PACKING else None
-    if mask is None or mask.dtype.kind not in "iuf" or np.isnan(mask):
-        return None
-    number: float = mask.item()
-    return number
+def name_in_attribute(fill: Values | None, attributes: Document) -> None:
+    """Says what a v2 level masks. Without dimension names, its fill value does not tell."""
+    if fill is not None and fill.dtype.kind in "iuf" and not _is_idle(fill, attributes):
+        attributes[MASK] = fill.item() if np.isfinite(fill) else _spelled(fill)
 
 
 def normalize(attributes: Document, dtype: DType) -> None:
     """Gives the attribute of a v3 array one spelling, and drops it if it masks nothing."""
-    if (mask := _parsed(attributes.get(MASK), dtype)) is None:
+    if (mask := parsed(attributes.get(MASK), dtype)) is None:
         return
     if _is_idle(mask, attributes):
         del attributes[MASK]
@@ -87,8 +80,8 @@ def _spelled(mask: Values) -> Any:
     return mask.item() if kind in "biuUT" else None
 
 
-def _parsed(value: Any, dtype: DType) -> Values | None:
-    """The reverse of `_spelled`, which also takes plain numbers."""
+def parsed(value: Any, dtype: DType) -> Values | None:
+    """An attribute as a value of that type, from a plain number or from xarray's spelling."""
 
     def number(part: Any) -> Any:
         packed = isinstance(part, str) and len(part) == 12 and part.endswith("=")

@@ -13,6 +13,7 @@ import numpy as np
 
 from shardwise.concurrency.pool import CORES
 from shardwise.conversion import blocks, grids
+from shardwise.conversion.contents import level_piece
 from shardwise.conversion.halving import Halving
 from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.writing.object_writer import BUFFERED, CELL_BYTES
@@ -46,33 +47,40 @@ class Partition:
     """For a new level, the *sources* are its own chunks: those that stored values reach into."""
 
     def __init__(
-        self, old: StoredArray, new: StoredArray, fills_gaps: bool, halving: Halving | None
+        self,
+        old: StoredArray,
+        new: StoredArray,
+        fills_gaps: bool,
+        halving: Halving | None,
+        itemsize: int,
     ) -> None:
         target, remote = new.metadata, not old.store.features.blocking
         source = target if halving else old.metadata
         self._source, self.target, self._box = source, target, grids.whole(source.shape)
         self.rechunks, self.halving = source.chunks != target.chunks or fills_gaps, halving
-        chunk_bytes, room = target.codec.nbytes, old.budget.capacity // 4
-        copies = 2 + (math.prod(halving.factors) if halving else 0)
-        usual = min(REMOTE_PORTION if remote else LOCAL_PORTION, room // (4 * copies))
+        stored, room = blocks.Stored.of(source, remote, itemsize), old.budget.capacity // 4
+        chunk_bytes = math.prod(target.chunks) * stored.itemsize
+        window = math.ceil(math.prod(halving.factors)) if halving else 0
+        usual = min(REMOTE_PORTION if remote else LOCAL_PORTION, room // (4 * (2 + window)))
         self._per_portion = max(1, min(usual // chunk_bytes, MOST_CHUNKS_IN_PORTION, target.cells))
         self._region = self.block = target.object_shape
         """In rechunking, the shape of a portion."""
         self.passes = 1.0
         """How often each source chunk is read."""
         if self.rechunks:
-            self._choose_block(blocks.Stored.of(source, remote), room)
+            self._choose_block(stored, room)
             self._per_portion = math.prod(grids.counts(self.block, target.chunks))
         self.groups_objects = self._region != target.object_shape
         """Whether a region is one portion of several objects."""
-        portion = copies * self._per_portion * chunk_bytes
+        portion = self._per_portion * chunk_bytes
+        portion = 2 * portion + min(window * portion, max(chunk_bytes, level_piece(old)))
         portions = -(-target.cells // self._per_portion)
         self.ahead = max(1, min(portions, 2 * CORES + 4 * remote, 2 * room // portion))
         """How many portions of one region are made at once."""
         self.held = self.ahead * portion
         """The bytes of those portions."""
-        reading = 2 * source.codec.nbytes * self.rechunks
-        writing = min(target.object_bytes, BUFFERED) + CELL_BYTES * target.cells
+        reading = 2 * math.prod(source.chunks) * stored.itemsize * self.rechunks
+        writing = min(target.cells * chunk_bytes, BUFFERED) + CELL_BYTES * target.cells
         self.memory = self.held + reading + writing
         """About the least that one region needs, with what its reads and writes borrow."""
 
@@ -80,7 +88,7 @@ class Partition:
         """A shard is written as one stream, so a block lies in one, or is made of whole ones."""
         target = self.target
         best = blocks.cheapest(stored, target.chunks, room, target.object_shape)
-        if 2 * target.object_bytes <= room:
+        if 2 * math.prod(target.object_shape) * stored.itemsize <= room:
             several = blocks.cheapest(stored, target.object_shape, room)
             if several.cost < best.cost:
                 best, self._region = several, several.shape

@@ -13,8 +13,15 @@ from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.tasks import each
 from shardwise.conversion import arrays, grids, ome, overlap
-from shardwise.conversion.contents import array_at, contents, new_array_at, versions_digest
+from shardwise.conversion.contents import (
+    array_at,
+    contents,
+    item_size,
+    new_array_at,
+    versions_digest,
+)
 from shardwise.conversion.levels import Levels, PlainImage
+from shardwise.conversion.nodata import NoData
 from shardwise.conversion.paths import within
 from shardwise.conversion.route import PlannedArray, Route
 from shardwise.conversion.survey import Survey, log
@@ -161,7 +168,7 @@ class ConversionPlan:
                 f"{self.source.url}: holds no OME-Zarr image to add levels to; for a plain array, "
                 "give its own URL"
             )
-        levels = Levels(self.nodes, self._survey, self._wishes, self._plain)
+        levels = Levels(self.nodes, self._old, self._survey, self._wishes, self._plain)
         planned = {it.route.path: it for it in self.arrays}
         for group in images:
             try:
@@ -180,6 +187,8 @@ class ConversionPlan:
                     self._axes[path], self.bases[path] = axes, level.base
                     store = self.target.below(path)
                     planned[path] = levels.plan(level, base, axes, store, self._checksum)
+                    if level.halving.nodata != NoData():  # the level's values depend on it too
+                        self._versions[path] = repr(level.halving.nodata)
         self.arrays = [*planned.values()]
 
     def _check_strict_json(self, path: str) -> None:
@@ -232,7 +241,7 @@ class ConversionPlan:
             in_dataset=bool(path) and posixpath.dirname(path) not in self._not_datasets,
             stored_chunks=len(chunks) if certain and chunks is not None else None,
             checksum=self._checksum,
-            keeps_mask=self._plain is not None and self._plain.gap is not None,
+            is_plain=self._plain is not None,
         )
         wishes = self._wishes
         if self._to_compare and source.metadata.dtype.names:
@@ -253,7 +262,15 @@ class ConversionPlan:
         if fills_gaps:
             grid = grids.counts(source.metadata.shape, source.metadata.chunks)
             chunks, certain = np.indices(grid).reshape(len(grid), math.prod(grid)).T, False
-        route = Route(path, source, target, repack, certain, fills_gaps)
+        route = Route(
+            path,
+            source,
+            target,
+            repack,
+            certain,
+            fills_gaps,
+            itemsize=await item_size(source, found),
+        )
         self.arrays.append(PlannedArray(route, chunks))
 
     async def _list(self, path: str) -> Inventory:
@@ -290,7 +307,7 @@ class ConversionPlan:
         versions = hashlib.sha256(repr(sorted(self._versions.items())).encode()).hexdigest()
         return {
             "source": str(overlap.folder_of(self.source) or self.source.url),
-            **self._wishes._asdict(),
+            **self._wishes.spelled(),
             "metadata": digest.hexdigest(),
             "chunks": dict(sorted(self._counts.items())),
             "versions": versions if overlap.folder_of(self.source) else None,

@@ -23,9 +23,11 @@ class Route(NamedTuple):
     """Whether absent chunks are written out, because the new array has another fill value."""
     halving: Halving | None = None
     """Given for a new level, whose source is the level before it."""
+    itemsize: int = 0
+    """The memory that a value takes, where its type does not tell."""
 
     def partition(self) -> Partition:
-        return Partition(self.source, self.target, self.fills_gaps, self.halving)
+        return Partition(self.source, self.target, self.fills_gaps, self.halving, self.itemsize)
 
     def within(self, budget: Budget) -> "Route":
         """The same route with another budget. A worker needs this, as budgets are not pickled."""

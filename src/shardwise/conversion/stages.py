@@ -8,6 +8,8 @@ import itertools
 from collections.abc import Callable, Iterator
 from typing import Any
 
+import numpy as np
+
 from shardwise.concurrency import runtime
 from shardwise.concurrency.tasks import each, gather
 from shardwise.conversion import cluster, overlap
@@ -20,6 +22,7 @@ from shardwise.conversion.partition import Region
 from shardwise.conversion.plan import ConversionPlan
 from shardwise.conversion.route import PlannedArray, Route
 from shardwise.conversion.survey import TEMPORARY, log
+from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import CorruptDataError
 from shardwise.format.chunk import Ints
 from shardwise.nodes.replacing import erase_scratch
@@ -72,9 +75,13 @@ class Stages:
             if len(block(self._finished(whole))) < len(whole.objects):
                 copy([there], False)
                 if whole.route.path not in self._damaged():
-                    rest = block(_if_begun(back))
-                    # An empty temporary array cannot be read, but gaps must still be written.
-                    copy([whole if back.route.fills_gaps and rest is not back else rest], False)
+                    chunks = block(_stored(back.route.source))
+                    if back.route.fills_gaps:  # an empty temporary array cannot be read
+                        copy([back if len(chunks) else whole], False)
+                    else:
+                        rest = PlannedArray(back.route._replace(certain=True), chunks)
+                        advance(max(0, back.weight - rest.weight))
+                        copy([rest], False)
                 block(erase_scratch(there.route.target.store))
             else:
                 advance(there.weight + back.weight)
@@ -118,9 +125,9 @@ class Stages:
     async def _compare(self, planned: PlannedArray) -> None:
         """Compares with the source itself, since the temporary array may be an earlier run's."""
         route, chunks = planned
-        made = planned.new_chunks if await _has_begun(route.target.store) else chunks[:0]
         try:
-            if found := await find_difference(Side(route.source, chunks), Side(route.target, made)):
+            made = Side(route.target, await _stored(route.target), route.itemsize)
+            if found := await find_difference(Side(route.source, chunks, route.itemsize), made):
                 self._doubt(planned)  # only the first difference is known
                 raise differs_at(route.target, found.at)
         except CorruptDataError as error:
@@ -173,6 +180,13 @@ async def _has_begun(store: StoreFolder) -> bool:
     """On a disk, an array's folder comes with its first object."""
     folder = overlap.folder_of(store)
     return folder is None or (folder.is_dir() and any(folder.iterdir()))
+
+
+async def _stored(array: StoredArray) -> Ints:
+    """The chunks that an array of ours holds."""
+    if not await _has_begun(array.store):
+        return np.zeros((0, len(array.metadata.shape)), np.int64)
+    return await array.stored_chunks((await array.inventory()).positions, listed=True)
 
 
 async def _if_begun(planned: PlannedArray) -> PlannedArray:

@@ -6,7 +6,7 @@ import itertools
 import logging
 import posixpath
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -84,12 +84,15 @@ class Survey:
     """What is there or should be, but is left out."""
     missing: dict[str, str] = field(default_factory=dict)
     """For each node that the metadata names but that is not there, its entry in `problems`."""
+    is_listed: bool = True
+    """False on a host that shows only what is asked for by name."""
     _named: set[str] = field(default_factory=set)
     """Paths at which the metadata promises a node."""
     _reported: set[str] = field(default_factory=set)
 
     @classmethod
-    async def of(cls, store: StoreFolder) -> "Survey":
+    async def of(cls, store: StoreFolder, likely: Iterable[str] = ()) -> "Survey":
+        """If the store cannot be listed, it also asks for nodes at the `likely` paths."""
         self = cls(store)
         if (root := await find(store)) is None:
             raise NotFoundError(
@@ -99,9 +102,11 @@ class Survey:
             try:
                 await self._list("")
             except NotListableError:
+                self.is_listed = False
                 await self._follow("", root)
                 if "" not in self.nodes:
                     raise NotListableError(self.problems[0]) from None
+                await each(lambda path: self._ask("", path), {*likely} - self._reported)
                 log.warning("%s cannot be listed: only what its metadata names is seen", store.url)
         published = [*self.nodes]
         parents = {parent for path in self.nodes for parent in ancestors(path)}

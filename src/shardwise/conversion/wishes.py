@@ -2,28 +2,34 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
+
+import numpy as np
 
 from shardwise.errors import InvalidArgumentError, MetadataError
-from shardwise.format.creation import as_sides
+from shardwise.format.creation import Codec, as_sides, compressor_list
+from shardwise.format.documents import Document
 from shardwise.format.layout import Shape
 
-ShapeText: TypeAlias = str | Sequence[int] | Mapping[str, int]
-Sides: TypeAlias = Shape | dict[str, int]
-"""By place or by the name of an axis. -1 is the whole axis."""
+ShapeText: TypeAlias = str | int | Sequence[int] | Mapping[str, int]
+Sides: TypeAlias = Shape | dict[str, int] | int
+"""By place, by the name of an axis, or one for all. -1 is the whole axis."""
+Compression: TypeAlias = Codec | Sequence[Codec] | None
 
 SHARD_WORDS = ("auto", "none", "single", "chunk", "superchunk")
 MOST_LEVELS = 64
 _SIDE = "-1|[0-9]{1,18}"
-_CODECS = {"gzip": "gzip", "zstd": "zstd", "blosc": "blosc", "crc32": "crc32c", "crc32c": "crc32c"}
+_ALIASES = {"crc32": "crc32c", "auto": "zstd"}
+_LEVELS = {"gzip": "level", "zstd": "level", "blosc": "clevel"}
 
 
 class Wishes(NamedTuple):
     """The options that decide what is stored. None keeps what the source has."""
 
-    chunk: Sides | None
+    chunk: Sides | str | None
     shard: Sides | str
-    compression: tuple[str, ...] | None
+    compression: tuple[Any, ...] | None
+    """A bare name keeps the source's settings of that codec."""
     write_v2: bool
     levels: int | str | None = None
     labels: bool | None = None
@@ -34,35 +40,40 @@ class Wishes(NamedTuple):
         cls,
         chunk: ShapeText | None,
         shard: ShapeText | None,
-        compression: str | Sequence[str] | None,
+        compression: Compression,
         write_v2: bool,
         levels: int | str | None = None,
         labels: bool = False,
     ) -> "Wishes":
         if labels and levels is None:
             raise InvalidArgumentError("labels says how to make levels, so it needs levels too")
-        word = "none" if shard is None else _tidy(shard) or "auto"
         return cls(
-            None if chunk is None or not _tidy(chunk) else _sides(chunk, "chunk", ()),
-            str(word) if word in SHARD_WORDS else _sides(shard or (), "shard", SHARD_WORDS),
-            _codecs([compression] if isinstance(compression, str) else compression or []),
+            None if chunk is None else _sides(chunk, "chunk", ("auto",)) or None,
+            "none" if shard is None else _sides(shard, "shard", SHARD_WORDS) or "auto",
+            _codecs(compression),
             bool(write_v2),
             None if levels is None else _levels(levels),
             bool(labels) or None,
         )
 
+    def spelled(self) -> Document:
+        """As JSON can hold them."""
+        codecs = self.compression and [
+            codec if isinstance(codec, str) else _in_full(codec) for codec in self.compression
+        ]
+        return self._asdict() | {"compression": codecs}
 
-def _tidy(value: ShapeText) -> ShapeText:
-    return value.strip().lower() if isinstance(value, str) else value
 
-
-def _sides(value: ShapeText, what: str, words: Sequence[str]) -> Sides:
+def _sides(value: ShapeText, what: str, words: Sequence[str]) -> Sides | str:
     if isinstance(value, str):
+        if (word := value.strip().lower()) in ("", *words):
+            return word
         value = _parsed(value, what, words)
     try:
         if isinstance(value, Mapping):
             return dict(zip(map(str, value), as_sides([*value.values()], what)))
-        return as_sides(value, what)
+        sides = as_sides(value, what)
+        return sides if np.iterable(value) else sides[0]
     except MetadataError as error:
         raise InvalidArgumentError(str(error)) from error
 
@@ -94,14 +105,35 @@ def _levels(value: int | str) -> int | str:
     return text if text == "auto" else int(text)
 
 
-def _codecs(texts: Sequence[str]) -> tuple[str, ...] | None:
-    names = " ".join(map(str, texts)).lower().replace(",", " ").split()
-    if not names:
-        return None
-    if set(names) == {"none"}:
+def _codecs(compression: Compression) -> tuple[Any, ...] | None:
+    """Takes what `create_array` takes, and text such as "zstd:9,crc32"."""
+    given = compression if isinstance(compression, list | tuple) else [compression]
+    codecs: list[Any] = []
+    for codec in given:
+        if isinstance(codec, str):
+            codecs += map(_named, re.findall(r"[^\s,:]+(?:\s*:\s*[^\s,]*)?|:", codec.lower()))
+        elif codec is not None:
+            codecs.append(codec)
+    codecs = [codec for at, codec in enumerate(codecs) if codec not in codecs[:at]]
+    if codecs == ["none"]:
         return ()
-    if not _CODECS.keys() >= set(names):
-        raise InvalidArgumentError(
-            f"compression takes gzip, zstd, blosc and crc32, or none alone; not {names!r:.80}"
-        )
-    return tuple(dict.fromkeys(_CODECS[name] for name in names))
+    for codec in codecs:
+        _in_full(codec)
+    return tuple(codecs) or None
+
+
+def _named(text: str) -> Codec:
+    name, _, level = map(str.strip, text.partition(":"))
+    if name in _LEVELS and re.fullmatch("-?[0-9]{1,6}", level):
+        return {"name": name, "configuration": {_LEVELS[name]: int(level)}}
+    return _ALIASES.get(text, text)
+
+
+def _in_full(codec: Codec) -> Document:
+    try:
+        found = compressor_list(codec, np.dtype(np.uint8))
+    except MetadataError as error:
+        raise InvalidArgumentError(f"compression: {error}") from error
+    if not found:
+        raise InvalidArgumentError("compression takes none only alone")
+    return found[0]

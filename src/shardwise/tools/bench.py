@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import itertools
 import math
+import posixpath
 import random
 import time
 from collections.abc import Callable, Coroutine, Mapping
@@ -35,6 +36,7 @@ FIRST_BYTE_SAMPLES = 200
 RANGE_SIZES = (1 << 12, 1 << 16, 1 << 18, 1 << 20, 1 << 22, 1 << 24)
 CONCURRENCIES = (1, 4, 16, 64)
 CANDIDATES = 64  # objects looked at, of which the larger ones are read
+GROUPS_AT_ONCE = 6
 
 
 class Target(NamedTuple):
@@ -87,7 +89,7 @@ class Measurement(NamedTuple):
 def measure(
     url: str, storage_options: Mapping[str, Any] | None, max_bytes: int, seconds: float
 ) -> Measurement:
-    """Below a group, the first array that has data is read."""
+    """Below a group, the largest array that has data is read."""
     if max_bytes < FEWEST_BYTES or not 0 < seconds < math.inf:
         raise InvalidArgumentError("a measurement needs at least 1MiB, and a time above 0 seconds")
     return runtime.current().block(_measure(url, storage_options, max_bytes, seconds))
@@ -139,15 +141,39 @@ async def _measure(
 
 
 async def _find_targets(node: ArrayHandle | GroupHandle) -> list[Target]:
-    if isinstance(node, GroupHandle):
-        for _, member in await node.members():
-            if targets := await _find_targets(member):
-                return targets
-        return []
+    """Of a hierarchy, a few groups are opened at a time, so that a plate is not walked through."""
+    if isinstance(node, ArrayHandle):
+        return await _larger_objects(node)
+    groups, arrays, opened = [node], list[ArrayHandle](), 0
+    while groups:
+        members, opened = [member for _, member in await groups.pop().members()], opened + 1
+        arrays += [it for it in members if isinstance(it, ArrayHandle)]
+        groups += [it for it in reversed(members) if isinstance(it, GroupHandle)]
+        if not groups or not opened % GROUPS_AT_ONCE:
+            for array in _data_first(arrays):
+                if targets := await _larger_objects(array):
+                    return targets
+            arrays.clear()
+    return []
+
+
+def _data_first(arrays: list[ArrayHandle]) -> list[ArrayHandle]:
+    """The largest first, but last those that others name as their coordinates."""
+    attributes = [array.metadata.document.get("attributes") or {} for array in arrays]
+    coordinates = {name for it in attributes for name in str(it.get("coordinates", "")).split()}
+
+    def rank(array: ArrayHandle) -> tuple[bool, int]:
+        size = math.prod(array.metadata.shape) * array.metadata.dtype.itemsize
+        return posixpath.basename(array.store.prefix) in coordinates, -size
+
+    return sorted(arrays, key=rank)
+
+
+async def _larger_objects(array: ArrayHandle) -> list[Target]:
     try:
-        found = await _listed(node)
+        found = await _listed(array)
     except (NotListableError, AccessDeniedError):
-        found = await _guessed(node)
+        found = await _guessed(array)
     largest = max((target.size for target in found), default=0)
     return [target for target in found if target.size > largest // 2]
 

@@ -1,10 +1,7 @@
 """`shardwise verify --against`: the members, attributes and values of two hierarchies."""
 
-import contextlib
-import json
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
@@ -13,18 +10,17 @@ from shardwise.conversion import masks, ome
 from shardwise.conversion.arrays import names_of
 from shardwise.conversion.comparing import differing_files
 from shardwise.conversion.differences import Side, find_difference
-from shardwise.conversion.paths import ancestors, within
-from shardwise.conversion.plan import ConversionPlan
-from shardwise.conversion.survey import Survey, log
-from shardwise.conversion.wishes import Wishes
-from shardwise.errors import ConflictError, CorruptDataError, MetadataError
-from shardwise.format.documents import Document
+from shardwise.conversion.paths import ancestors
+from shardwise.conversion.survey import Survey
+from shardwise.errors import ConflictError, CorruptDataError
 from shardwise.format.metadata import ArrayMetadata
+from shardwise.tools.added_levels import AddedLevel, take_added_levels
+from shardwise.tools.outdated import as_text, outdated_entries
+from shardwise.tools.tree import NAMES, Tree, differing_facts, excerpts
 from shardwise.tools.verify import why_unfinished
 from shardwise.traffic.folder import StoreFolder
 
 ARRAYS_AT_ONCE = 8
-NAMES = "list of dimension names"
 
 
 @dataclass
@@ -32,6 +28,14 @@ class Comparison:
     arrays: int = 0
     """Those whose values were compared, and found equal."""
     problems: list[str] = field(default_factory=list)
+    left_out: list[str] = field(default_factory=list)
+    """What could not be compared."""
+
+    def count(self, problem: str | None) -> None:
+        if problem:
+            self.problems.append(problem)
+        else:
+            self.arrays += 1
 
 
 def compare(
@@ -50,15 +54,30 @@ async def _compare(
         if why := await why_unfinished(store):
             return Comparison(problems=[why])
     budget = Budget(runtime.DEFAULT_MEMORY)
-    new, old = await _Tree.of(copy, budget), await _Tree.of(source, budget)
-    folders = [copy]
-    if "" in old.sides and "0" in ome.level_axes(ome.fields_of(new.documents[""], "")):
-        log.warning("%s: is an image, so its level 0 is compared with the array", copy.url)
-        image, new = new, await _Tree.of(copy := copy.child("0"), budget)
+    old = await Tree.of(await Survey.of(source), budget)
+    new = await Tree.of(await Survey.of(copy, old.documents), budget)
+    if not old.survey.is_listed and new.documents.keys() - old.documents.keys():
+        old = await Tree.of(await Survey.of(source, new.documents), budget)
+    found, folders = Comparison(), [copy]
+    # A copy that has the source's very metadata is true, however outdated that is.
+    if len({as_text([it.survey.nodes, it.survey.consolidated]) for it in (new, old)}) > 1:
+        found.problems += outdated_entries(new.survey)
+    is_image = "" in old.sides and "0" in ome.level_axes(ome.fields_of(new.documents[""], ""))
+    levels = take_added_levels(new, old, is_image)
+    if is_image:
+        if {*ome.members(ome.fields_of(new.documents[""], ""))} != {"0"}:
+            found.left_out.append("the levels after the first, which --levels did not make")
+        found.problems += new.problems
+        image, new = new, await Tree.of(await Survey.of(copy := copy.child("0")), budget)
         folders.append(copy)
         # A conversion puts the array's other files beside the levels.
+        await image.ask_for(old.files)
         new.files = {key: at for key, at in image.files.items() if key in old.files} | new.files
-    found = Comparison(problems=[*new.problems, *old.problems, *new.outdated_entries()])
+    for one, other in (old, new), (new, old):
+        await one.ask_for(other.files)
+        found.problems += one.problems
+        if not one.survey.is_listed:
+            found.left_out.append(f"what no metadata names in {one.survey.store.url}")
     for one, other, fault in (old, new, "is missing"), (new, old, "is not in the source"):
         lacking = one.members - other.members
         found.problems += [
@@ -72,101 +91,50 @@ async def _compare(
     async def compare_node(path: str) -> None:
         name, mine, theirs = copy.below(path).url, new.facts(path), old.facts(path)
         if path in new.sides and path in old.sides:
-            _excuse(
-                mine, theirs, new.sides[path].array.metadata, old.sides[path].array.metadata, path
-            )
-        differing = [key for key in {**theirs, **mine} if mine.get(key) != theirs.get(key)]
-        found.problems += [
-            f"{name}: {key} is {mine.get(key, 'missing'):.80}, "
-            f"but {theirs.get(key, 'missing'):.80} in the source"
-            for key in differing
-        ]
+            _excuse(mine, theirs, new.sides[path].metadata, old.sides[path].metadata, path)
+        differing = differing_facts(name, mine, theirs, "in the source")
+        found.problems += differing.values()
         if {"shape", "data type"} & {*differing} or not (path in new.sides and path in old.sides):
             return
         side = old.sides[path]
-        weight = len(side.chunks) * side.array.metadata.codec.nbytes
-        try:
-            difference = await find_difference(
-                new.sides[path], side, lambda share: progress(share * weight, total)
-            )
-        except (ConflictError, CorruptDataError) as error:
-            found.problems.append(str(error))
-            return
-        found.arrays += not difference
-        if difference:
-            ours, wanted = map(repr, difference.values)
-            found.problems.append(
-                f"{name}: values differ, such as at {[*difference.at]}: {ours:.80}, "
-                f"but {wanted:.80} in the source"
-            )
+        weight = len(side.chunks) * side.metadata.codec.nbytes
+        problem = await _unequal(
+            new.sides[path], side, "in the source", lambda share: progress(share * weight, total)
+        )
+        found.count(problem)
+
+    async def compare_level(level: AddedLevel) -> None:
+        found.problems += level.problems
+        problems = []
+        for expected in level.candidates:
+            problems.append(await _unequal(level.side, expected, "by the level before"))
+            if not problems[-1]:
+                break
+        if problems:
+            found.count(problems[-1] and problems[0])
 
     await each(compare_node, shared, lambda: ARRAYS_AT_ONCE)
+    await each(compare_level, levels, lambda: ARRAYS_AT_ONCE)
     for folder in folders:
         keys = [key for key in old.files if new.files.get(key) is folder]
         found.problems += [problem for _, problem in await differing_files(source, folder, keys)]
-    found.problems.sort()
+    found.problems = sorted({*found.problems})
     return found
 
 
-class _Tree:
-    """A hierarchy as converting it would spell it, so that Zarr v2 and v3 can be equal."""
-
-    def __init__(self, survey: Survey, plan: ConversionPlan) -> None:
-        self.plan, self.documents, self._survey = plan, plan.nodes, survey
-        self.files = dict.fromkeys(plan.files, survey.store)
-        """The files that are not Zarr's own, each with the folder that its key is relative to."""
-        self.problems = [*plan.unsupported, *(problem for _, problem in plan.damage)]
-        self.sides = {route.path: Side(route.source, chunks) for route, chunks in plan.arrays}
-
-    @classmethod
-    async def of(cls, store: StoreFolder, budget: Budget) -> "_Tree":
-        survey, wishes = await Survey.of(store), Wishes(None, "none", (), write_v2=False)
-        return cls(
-            survey, await ConversionPlan.of(survey, store, wishes, budget, False, to_compare=True)
-        )
-
-    @property
-    def members(self) -> set[str]:
-        return {*self._survey.nodes, *self.files}
-
-    def facts(self, path: str) -> dict[str, str]:
-        """What must be equal in both, as text."""
-        document = self.documents[path]
-        facts: dict[str, Any] = {"kind": document["node_type"]}
-        attributes: Document = dict(document["attributes"])
-        if document["node_type"] == "array":
-            metadata = ArrayMetadata(document)
-            facts |= {"shape": metadata.shape, "data type": str(metadata.dtype)}
-            if names := names_of(metadata):
-                facts[NAMES] = names
-            masks.normalize(attributes, metadata.dtype)
-        if isinstance(fields := attributes.get("ome"), dict):
-            del attributes["ome"]
-            attributes |= {f"ome.{name}": _unversioned(value) for name, value in fields.items()}
-        facts |= {f"attribute {name!r:.80}": value for name, value in attributes.items()}
-        return {key: _text(value) for key, value in facts.items()}
-
-    def outdated_entries(self) -> list[str]:
-        """Readers believe consolidated metadata, and never see the nodes' own."""
-        problems = []
-        for group, listed in self._survey.consolidated.items():
-            whose = f"{self._survey.store.below(group).url}: its consolidated metadata"
-            for name, own in within(self._survey.nodes, group).items():
-                if name in listed and _essence(listed[name]) != _essence(own):
-                    problems.append(f"{whose} for {name!r} is not that member's own")
-                elif name not in listed and "zarr_format" in own:  # an implied group has none
-                    problems.append(f"{whose} leaves out {name!r}")
-        return problems
-
-
-def _essence(document: Document) -> object:
-    """What a document means, however its writer spelled it."""
-    attributes = _text(document.get("attributes") or {})
-    with contextlib.suppress(MetadataError):
-        if document.get("node_type") == "array":
-            array = ArrayMetadata(document)
-            return attributes, array.shape, array.dtype, array.dimension_names, array.layout
-    return attributes
+async def _unequal(
+    copy: Side, source: Side, where: str, advance: Callable[[float], object] = lambda _: None
+) -> str | None:
+    """What keeps the values from being equal, if anything does."""
+    try:
+        difference = await find_difference(copy, source, advance)
+    except (ConflictError, CorruptDataError) as error:
+        return str(error)
+    if not difference:
+        return None
+    ours, wanted = excerpts(*map(repr, difference.values))
+    place = f"such as at {[*difference.at]}"
+    return f"{copy.array.store.url}: values differ, {place}: {ours}, but {wanted} {where}"
 
 
 def _excuse(
@@ -176,31 +144,13 @@ def _excuse(
 
     The copy's own dimension names count, and not the mended ones that its facts hold.
     """
-    if (names := names_of(new)) and names != names_of(old):
-        mine[NAMES] = _text(names)
+    if any(names := names_of(new) or []) and names != names_of(old):
+        mine[NAMES] = as_text(names)
     if NAMES not in theirs:
         mine.pop(NAMES, None)
+    elif names and all(names) and not all(names_of(old) or ()) and not path:
+        del mine[NAMES], theirs[NAMES]  # an image names all its axes anew
     mask = f"attribute {masks.MASK!r}"
     # In Zarr v2, a lone array keeps its fill value, which xarray would take for a mask.
     if not path and (new.zarr_format, old.zarr_format) == (2, 3) and mask not in theirs:
         mine.pop(mask, None)
-
-
-def _unversioned(field: Any) -> Any:
-    """Before OME-Zarr 0.5 each part had a version, and some writers still give one."""
-    if isinstance(field, list):
-        return [*map(_unversioned, field)]
-    return {k: v for k, v in field.items() if k != "version"} if isinstance(field, dict) else field
-
-
-def _text(value: Any) -> str:
-    return json.dumps(_plain(value), sort_keys=True)
-
-
-def _plain(value: Any) -> Any:
-    """JSON has one kind of number, and some writers spell 1.0 as 1."""
-    if isinstance(value, dict):
-        return {key: _plain(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [*map(_plain, value)]
-    return int(value) if isinstance(value, float) and value.is_integer() else value

@@ -5,10 +5,16 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from shardwise.concurrency import runtime
-from shardwise.concurrency.budget import Budget, Use
-from shardwise.concurrency.pool import CORES
+from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.tasks import each
-from shardwise.conversion.contents import array_at, contents, count_sound
+from shardwise.conversion.contents import (
+    array_at,
+    contents,
+    count_sound,
+    damaged_members,
+    has_checksum,
+    scan,
+)
 from shardwise.conversion.survey import Survey, node_at
 from shardwise.engine.inventory import Inventory
 from shardwise.engine.stored_array import StoredArray
@@ -18,14 +24,10 @@ from shardwise.errors import (
     MetadataError,
     StoreError,
 )
-from shardwise.format.chunk import Ints
 from shardwise.nodes.recovery import describe, task_left
 from shardwise.nodes.replacing import is_published
-from shardwise.store.contract import UnreadableObjectError
+from shardwise.tools.outdated import outdated_entries
 from shardwise.traffic.folder import StoreFolder, StoreLike
-
-CHECKED_AT_ONCE = 4 << 20
-BATCH_CHUNKS = 4096
 
 
 @dataclass
@@ -33,6 +35,10 @@ class Findings:
     arrays: int = 0
     objects: int = 0
     chunks: int = 0
+    unchecked: int = 0
+    """The chunks among those whose metadata names no checksum."""
+    is_listed: bool = True
+    """False if only the members that the metadata names were seen."""
     problems: list[str] = field(default_factory=list)
     """One for each object that is damaged, and each node that cannot be read."""
 
@@ -62,7 +68,8 @@ class _Check:
         if why := await why_unfinished(store):
             return Findings(problems=[why])
         survey = await Survey.of(store)
-        found.problems += survey.problems
+        found.is_listed = survey.is_listed
+        found.problems += [*survey.problems, *outdated_entries(survey, layouts_only=True)]
 
         async def add(path: str) -> None:
             try:
@@ -81,40 +88,25 @@ class _Check:
         if self._listed:
             last, _ = self._listed[-1]  # they share one store
             await each(lambda task: self._check(*task, total), self._objects(), lambda: last.width)
-        if store.features.container and not found.problems:
-            keys = [key async for key, _ in store.list()]
-            await each(lambda key: self._read_through(store, key), keys, lambda: 4 * CORES)
+        named = {problem.partition(": ")[0] for problem in found.problems}
+        members = await damaged_members(store)
+        found.problems += [
+            problem for problem in members if problem.partition(": ")[0] not in named
+        ]
         found.problems.sort()
         return found
 
-    async def _read_through(self, store: StoreFolder, key: str) -> None:
-        """A zip's checksum also covers the files, and the gaps in shards, that no array reads."""
-        try:
-            async for _ in (await store.read(key)).stream():
-                pass
-        except (CorruptDataError, UnreadableObjectError) as error:
-            self._found.problems.append(str(error))
-
-    def _objects(self) -> Iterator[tuple[StoredArray, Ints, bool]]:
+    def _objects(self) -> Iterator[tuple[StoredArray, Inventory, int]]:
         for array, held in self._listed:
-            yield from ((array, position, held.certain) for position in held.positions)
+            yield from ((array, held, row) for row in range(len(held.positions)))
 
-    async def _check(self, array: StoredArray, position: Ints, certain: bool, total: int) -> None:
-        metadata, count = array.metadata, 0
-        step = max(1, min(CHECKED_AT_ONCE // metadata.codec.nbytes, BATCH_CHUNKS))
-
-        async def decode(chunks: Ints) -> None:
-            nonlocal count
-            async with self._budget.lease(Use.KEEP, 2 * len(chunks) * metadata.codec.nbytes):
-                sound = await count_sound(array, chunks, certain or bool(metadata.sharding))
-            count += sound
-
+    async def _check(self, array: StoredArray, held: Inventory, row: int, total: int) -> None:
         try:
-            chunks = await array.stored_chunks(position[None], certain)
-            batches = [chunks[at : at + step] for at in range(0, len(chunks), step)]
-            await each(decode, batches, lambda: 2 * CORES)
+            count = sum(await scan(array, held, row, count_sound))
+            self._found.objects += count > 0
+            self._found.chunks += count
+            if not (has_checksum(array.metadata) or array.store.features.container):
+                self._found.unchecked += count
         except (ConflictError, CorruptDataError) as error:
             self._found.problems.append(str(error))
-        self._found.objects += count > 0
-        self._found.chunks += count
-        self._progress(metadata.object_bytes, total)
+        self._progress(array.metadata.object_bytes, total)
