@@ -87,3 +87,13 @@ def test_the_command_prints_and_plots(stocked, tmp_path):
     for words in ("p99", "By range size", "By concurrency", "merge ranges"):
         assert words in done.stdout
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_a_data_sets_data_is_read_and_not_its_coordinates(server, tmp_path):
+    group = zarr.create_group(tmp_path / "source")
+    group.create_array("height", data=np.ones(()))
+    group.create_array("inner/lat", data=np.ones((64, 64)))
+    group.create_array("inner/tas", data=np.ones((64, 64), "f4"), attributes={"coordinates": "lat"})
+    server.load(tmp_path / "source", "data")
+    measure(*server.s3("data"), MIB, 120)
+    assert {it.key for it in server.take_log() if "/c" in it.key} == {"data/inner/tas/c/0/0"}

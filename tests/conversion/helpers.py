@@ -9,6 +9,9 @@ import numcodecs
 import numpy as np
 import tensorstore
 import zarr
+from click.testing import CliRunner
+
+from shardwise.cli import commands
 
 
 def counting(shape, dtype="uint16"):
@@ -82,3 +85,14 @@ def command(*words):
 
 def run(*words):
     return subprocess.run(command(*words), capture_output=True, text=True)
+
+
+def against(copy, source):
+    result = CliRunner().invoke(commands, ["verify", str(copy), "--against", str(source)])
+    assert result.exit_code == (0 if result.stdout.startswith("Equal") else 1), result.output
+    assert isinstance(result.exception, SystemExit | None), result.exception
+    return result.stdout.replace(str(copy), "COPY").splitlines()
+
+
+def is_equal(copy, source):
+    return against(copy, source)[0].startswith("Equal")

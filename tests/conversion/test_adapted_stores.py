@@ -71,3 +71,15 @@ def test_the_refusal_names_what_an_interrupted_conversion_to_a_zip_left(tmp_path
     shardwise.convert(wrapped(source), target, overwrite=True)
     with ZipStore(target, mode="r") as store:
         assert zarr.open_array(store, mode="r")[...].tolist() == VALUES.tolist()
+
+
+def test_a_store_that_raises_for_keys_that_it_cannot_hold(src, dst):
+    class Tiles(WrapperStore):
+        async def get(self, key, prototype, byte_range=None):
+            if "shardwise" in key:
+                raise KeyError(key)
+            return await super().get(key, prototype, byte_range)
+
+    zarr.create_array(src, data=VALUES, chunks=(4,))
+    shardwise.convert(Tiles(LocalStore(src, read_only=True)), dst, verify=True)
+    assert zarr.open_array(dst)[...].tolist() == VALUES.tolist()

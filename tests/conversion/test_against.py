@@ -5,22 +5,9 @@ import numpy as np
 import pytest
 import xarray
 import zarr
-from click.testing import CliRunner
 
 import shardwise
-from shardwise.cli import commands
-from tests.conversion.helpers import counting, image, v2_array
-
-
-def against(copy, source):
-    result = CliRunner().invoke(commands, ["verify", str(copy), "--against", str(source)])
-    assert result.exit_code == (0 if result.stdout.startswith("Equal") else 1), result.output
-    assert isinstance(result.exception, SystemExit | None), result.exception
-    return result.stdout.replace(str(copy), "COPY").splitlines()
-
-
-def is_equal(copy, source):
-    return against(copy, source)[0].startswith("Equal")
+from tests.conversion.helpers import against, counting, image, is_equal, v2_array
 
 
 @pytest.mark.parametrize("zarr_format", [2, 3])
@@ -159,3 +146,46 @@ def test_a_member_that_consolidated_metadata_hides(src, dst, write_v2):
     shardwise.convert(src / "late", aside := dst.with_name("aside"), write_v2=write_v2)
     aside.rename(dst / "late")
     assert against(dst, src) == ["COPY: its consolidated metadata leaves out 'late'"]
+
+
+def test_long_attributes_are_shown_where_they_differ(src, dst):
+    for path, word in (src, "old"), (dst, "new"):
+        long = {"n" * 90 + "1": word, "n" * 90 + "2": 0, "log": "a" * 500 + word + "b" * 500}
+        zarr.create_group(path, attributes=long)
+    log, name = against(dst, src)
+    assert "aanewbb" in log and "aaoldbb" in log and len(log) < 300
+    assert name.endswith("""n1' is "new", but "old" in the source""")
+
+
+@pytest.mark.parametrize("options", [{"write_v2": True}, {"levels": 2}])
+@pytest.mark.parametrize("names", [["y", None], [None, None]])
+def test_axes_without_names(src, dst, names, options):
+    zarr.create_array(src, data=counting((4, 4)), dimension_names=names)
+    shardwise.convert(src, dst, **options)
+    assert is_equal(dst, src)
+
+
+def test_plain_copies_are_equal(src, dst, server):
+    image(src, "yx", [(8, 8)], (4, 4))
+    zarr.create_group(src / "labels", zarr_format=2, attributes={"labels": []})
+    zarr.consolidate_metadata(src)
+    v2_array(src / "unnamed", counting((8,)), (4,))
+    (src / "table.csv").write_text("1")
+    assert is_equal(shutil.copytree(src / "labels", dst / "other name"), src / "labels")
+    server.load(src, "data")
+    for pair in (src, server.http()[0]), (server.http()[0], src):
+        verdict, limit = against(*pair)
+        assert verdict.startswith("Equal") and limit.startswith("Not compared: what no metadata")
+
+
+def test_added_levels_are_checked_and_those_of_other_tools_are_named(src, dst, tmp_path):
+    image(src, "yx", [(40, 40)], (8, 8))
+    shardwise.convert(src, dst, levels=3)
+    assert against(dst, src) == [
+        "Equal: the members, their attributes, and every value of 3 arrays."
+    ]
+    (dst / "2/c/0/0").unlink()
+    assert against(dst, src)[0].startswith("COPY/2: values differ")
+    image(foreign := tmp_path / "foreign", "yx", [(40, 40), (20, 20)], (8, 8))
+    assert "Not compared: the levels after the first" in against(foreign, src / "0")[1]
+    assert against(foreign, src)[0].startswith("COPY/1: ")

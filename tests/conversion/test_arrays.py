@@ -1,5 +1,7 @@
 """Layout, codecs and types."""
 
+import tracemalloc
+
 import numcodecs
 import numpy as np
 import pytest
@@ -265,3 +267,45 @@ def test_loose_files_bare_folders_and_undeclared_nesting(src, dst, caplog):
     np.testing.assert_array_equal(zarr.open_group(dst)["a b"]["é"][...], values)
     assert files(dst).items() >= loose.items()
     assert all(text in caplog.text for text in ("no group metadata", "in folders", "9/9"))
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "codec",
+    [
+        {"name": "zstd", "configuration": {"level": 9, "checksum": False}},
+        zarr.codecs.GzipCodec(level=9),
+        [{"name": "blosc", "configuration": {"cname": "lz4"}}, "crc32c"],
+        {"name": "numcodecs.zlib", "configuration": {"level": 3}},
+    ],
+)
+def test_codecs_and_sides_are_taken_as_create_array_takes_them(src, dst, tmp_path, codec):
+    values = v2_array(src, counting((9, 9)), (3, 3))
+    options = {"data": values, "chunks": 4, "shards": np.array([8, 8]), "compressors": codec}
+    shardwise.create_array(tmp_path / "like", **options)
+    shardwise.convert(src, dst, chunk=4, shard=np.array([8, 8]), compression=codec)
+    assert document(dst) == document(tmp_path / "like")
+    np.testing.assert_array_equal(zarr.open_array(dst)[...], values)
+
+
+def test_a_level_after_a_codecs_name(src, dst):
+    v2_array(src, counting((9, 9)), (3, 3))
+    (made,) = shardwise.convert(src, dst, chunk="auto", compression="Zstd: 9,crc32")
+    assert inner_codecs(dst)[1]["configuration"] == {"level": 9, "checksum": True}
+    assert made.chunks == (9, 9)
+    for wrong in "zstd:99", "zstd:", "crc32:1", {"name": "zstd", "configuration": {"levle": 1}}, 5:
+        with pytest.raises(shardwise.errors.InvalidArgumentError):
+            shardwise.convert(src, dst, compression=wrong, overwrite=True)
+
+
+@pytest.mark.parametrize("options", [{"chunk": "4"}, {"compression": "zstd,crc32"}])
+def test_long_strings_are_taken_a_few_at_a_time(src, dst, options):
+    texts = np.array(["short"] * 100 + ["x" * 40_000] * 700, "T")
+    zarr.create_array(src, data=texts, chunks=(10,))
+    tracemalloc.start()
+    try:
+        shardwise.convert(src, dst, max_memory="8MiB", verify=True, **options)
+        assert tracemalloc.get_traced_memory()[1] < 16 << 20
+    finally:
+        tracemalloc.stop()
+    assert (zarr.open_array(dst)[...] == texts).all()

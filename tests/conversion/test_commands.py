@@ -4,6 +4,7 @@ import subprocess
 import sys
 
 import pytest
+import zarr
 from click.testing import CliRunner
 
 import shardwise
@@ -82,3 +83,29 @@ def test_verify_names_each_damaged_shard(dst, server):
     for url, options in (server.http(), server.s3()):
         named = [line.partition(": ")[0] for line in verify(url, options).problems]
         assert named == [f"{url}/{key}" for key in damage]
+
+
+def test_no_damage_is_said_only_with_checksums(src, dst):
+    zarr.create_array(src, data=counting((8,)), compressors=None)
+    verdict = invoke("verify", src).stdout
+    assert "No damage" not in verdict and "no checksum" in verdict
+    shardwise.convert(src, dst, compression="zstd")
+    assert invoke("verify", dst).stdout.startswith("No damage")
+
+
+def test_verify_names_consolidated_metadata_that_would_misread(src):
+    shardwise.create_group(src).create_array("a", data=counting((8,)))
+    shardwise.consolidate_metadata(src)
+    zarr.open_array(src / "a").resize((4,))
+    assert "consolidated metadata for 'a'" in verify(src).problems[0]
+
+
+@pytest.mark.parametrize("spoiled", [b"a loose file", bytes(range(20, 30))])
+def test_a_flipped_bit_that_only_the_zips_checksum_shows(src, dst, tmp_path, spoiled):
+    shardwise.create_array(src, data=counting((200,), "u1"), chunks=100, compressors=None)
+    (src / "notes.txt").write_bytes(b"a loose file")
+    shardwise.convert(src, file := tmp_path / "a.zip", verify=True)
+    file.write_bytes(file.read_bytes().replace(spoiled, spoiled[:-1] + b"\0"))
+    assert len(verify(file).problems) == 1
+    with pytest.raises(shardwise.CorruptDataError, match="checksum"):
+        shardwise.convert(file, dst)

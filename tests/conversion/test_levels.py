@@ -21,6 +21,7 @@ from tests.conversion.helpers import (
     document,
     files,
     image,
+    is_equal,
     multiscales,
     v2_array,
     v2_group,
@@ -261,3 +262,52 @@ def test_labels_are_known_by_their_place(src, dst, given):
         values = v2_array(src / "labels" / name / "0", noise((8, 8), most=2) * 100, (2, 2))
     shardwise.convert(src / given, dst, levels="auto")
     assert_pyramid(dst if given else dst / "labels/old/cells", values, [(2, 2)] * 2, "mode")
+
+
+def pyramid_of(path, shapes, scales, **attributes):
+    fields = multiscales("yx", len(shapes))
+    for level, scale in zip(fields["multiscales"][0]["datasets"], scales):
+        level["coordinateTransformations"][0]["scale"] = [scale, scale]
+    v2_group(path, fields | attributes)
+    return [v2_array(path / str(n), noise(it, most=3) * 50, (8, 8)) for n, it in enumerate(shapes)]
+
+
+@pytest.mark.parametrize(
+    ("sides", "scales"),
+    [((50, 13), (1, 4)), ((49, 24, 8), (1, 2, 6)), ((48, 32), (1, 1.5)), ((60, 2), (1, 30))],
+)
+def test_labels_take_the_steps_of_their_image(src, dst, sides, scales):
+    pyramid_of(src, [(side, side) for side in sides], scales)
+    v2_group(src / "labels", {"labels": ["cells"]})
+    (cells,) = pyramid_of(src / "labels/cells", [(sides[0],) * 2], scales)
+    shardwise.convert(src, dst, levels=len(sides) + 1, verify=True, max_memory="1MiB")
+    for number, side in enumerate([*sides[1:], -(-sides[-1] // 2)], 1):
+        step = scales[number] / scales[number - 1] if number < len(scales) else 2
+        if step in (2, 3, 4):
+            cells = downsampled(cells, (int(step),) * 2, "mode")[:side, :side]
+        else:
+            middles = ((np.arange(side) + 0.5) * step).astype(int)
+            cells = cells[np.ix_(middles, middles)]
+        assert_holds(dst / f"labels/cells/{number}", cells)
+    steps = [it["coordinateTransformations"][0] for it in datasets(dst)]
+    assert [it["coordinateTransformations"][0] for it in datasets(dst / "labels/cells")] == steps
+    assert is_equal(dst, src)
+
+
+@pytest.mark.parametrize("labels", [False, True])
+def test_later_levels_are_made_like_the_first(src, dst, tmp_path, labels):
+    if labels:
+        (values,) = pyramid_of(src, [(8, 8)], [1])
+    else:
+        values = v2_array(src, noise((4, 8, 8)), (4, 4, 4))
+    shardwise.convert(src, tmp_path / "first", levels=2, labels=labels)
+    shardwise.convert(tmp_path / "first", dst, levels=3)
+    assert_pyramid(dst, values, [(1, 2, 2)[labels:]] * 2, "mode" if labels else "mean")
+
+
+def test_chunks_whose_sources_pass_the_budget_are_made_in_parts(src, dst):
+    values = noise((65, 66, 67))
+    zarr.create_array(src, data=values, chunks=(32, 32, 32), dimension_names=[*"zyx"])
+    (_, level) = shardwise.convert(src, dst, levels=2, max_memory="1MiB", shard="none")
+    assert level.memory < 512 << 10
+    assert_pyramid(dst, values, [(2, 2, 2)])

@@ -6,6 +6,7 @@ import xarray
 import zarr
 
 import shardwise
+from shardwise.format.empty import all_fill
 from tests.conversion.helpers import assert_holds, files, v2_array
 
 SERIES = {"chunk": "-1,4,4", "shard": "-1,16,16", "max_memory": "1MiB"}
@@ -159,3 +160,42 @@ def test_absent_chunks_are_written_out_by_way_of_an_empty_temporary_array(src, d
     assert "temporary array" in caplog.text
     shardwise.convert(src, dst, **options)
     assert_holds(dst, np.full(layout["shape"], 5))
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "shard"),
+    [
+        ((1, 1 << 16), (1 << 16, 1), "auto"),
+        ((64, 64), (1, 1 << 16), "none"),
+        ((64, 64), (99, 99), "auto"),
+    ],
+)
+def test_a_vast_sparse_array_costs_what_it_holds(src, dst, old, new, shard, monkeypatch):
+    array = zarr.create_array(src, shape=(2**30, 2**30), chunks=old, dtype="u1", fill_value=3)
+    places = [(5, 7), (70, 7000), (2**29, 2**28), (2**30 - 1, 2**30 - 1)]
+    for at in places:
+        array[at] = 0
+    looked_at = []
+
+    def counted(stack, fill):
+        looked_at.append(stack.size)
+        assert sum(looked_at) < 4 << 20
+        return all_fill(stack, fill)
+
+    monkeypatch.setattr("shardwise.plan.edit.all_fill", counted)
+    shardwise.convert(src, dst, chunk=new, shard=shard)
+    made = shardwise.open_array(dst)
+    assert [made[at] for at in places] == [0] * 4 and len(made.stored_chunks()) == 4
+
+
+@pytest.mark.parametrize("seed", range(6))
+def test_sparse_values_in_any_layout(src, dst, seed, monkeypatch):
+    monkeypatch.setattr("shardwise.conversion.chunk_maker.LEAST_NARROWED", 1, raising=False)
+    dice = np.random.default_rng(seed)
+    old, new = (tuple(dice.choice([2, 5, 60, 200], 2).tolist()) for _ in range(2))
+    values = np.full((301, 203), np.nan)
+    values[dice.integers(301, size=6), dice.integers(203, size=6)] = dice.integers(3, size=6)
+    shardwise.create_array(src, data=values, chunks=old, fill_value=np.nan)
+    shard = ["auto", "none", "superchunk"][seed % 3]
+    shardwise.convert(src, dst, chunk=new, shard=shard, max_memory="1MiB", verify=True)
+    np.testing.assert_array_equal(shardwise.open_array(dst)[...], values)

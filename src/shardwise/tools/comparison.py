@@ -70,6 +70,12 @@ async def _compare(
         found.problems += new.problems
         image, new = new, await Tree.of(await Survey.of(copy := copy.child("0")), budget)
         folders.append(copy)
+        # In Zarr v2 only the image names the axes. It names them all anew if the array has not.
+        new.documents[""].setdefault(
+            "dimension_names", image.documents.get("0", {}).get("dimension_names")
+        )
+        if None in (old.documents[""].get("dimension_names") or ()):
+            del old.documents[""]["dimension_names"]
         # A conversion puts the array's other files beside the levels.
         await image.ask_for(old.files)
         new.files = {key: at for key, at in image.files.items() if key in old.files} | new.files
@@ -148,8 +154,6 @@ def _excuse(
         mine[NAMES] = as_text(names)
     if NAMES not in theirs:
         mine.pop(NAMES, None)
-    elif names and all(names) and not all(names_of(old) or ()) and not path:
-        del mine[NAMES], theirs[NAMES]  # an image names all its axes anew
     mask = f"attribute {masks.MASK!r}"
     # In Zarr v2, a lone array keeps its fill value, which xarray would take for a mask.
     if not path and (new.zarr_format, old.zarr_format) == (2, 3) and mask not in theirs:
