@@ -296,6 +296,15 @@ def test_a_new_array_belongs_to_the_group_above(tmp_path, zarr_format):
         shardwise.create_array(tmp_path / "other", data=OLD, zarr_format=5 - zarr_format)
 
 
+@pytest.mark.filterwarnings("ignore:Consolidated")
+def test_converting_one_variable_into_a_v2_data_set_keeps_its_zeros(tmp_path):
+    for name, values in ("v2", [9, 9, 9]), ("v3", [0, 1, 0]):
+        xr.Dataset({"n": ("x", values)}).to_zarr(tmp_path / name, zarr_format=int(name[1]))
+    for way in "overwrite", "resume":
+        shardwise.convert(tmp_path / "v3/n", tmp_path / "v2/n", **{way: True})
+        assert xr.open_zarr(tmp_path / "v2").n.values.tolist() == [0, 1, 0]
+
+
 @pytest.mark.parametrize("compressors", ["zstd", "gzip", "blosc", None])
 @pytest.mark.parametrize("values", [OLD, NEW, OLD > 3, OLD.astype("M8[s]"), OLD.astype("U2")])
 def test_zarr_python_reads_our_v2_arrays(tmp_path, values, compressors):

@@ -36,6 +36,7 @@ from shardwise.nodes.claim import MARKER
 from shardwise.nodes.files import naming
 from shardwise.plan.selection import select
 from shardwise.source.check import Check
+from shardwise.store.contract import UnreadableObjectError
 from shardwise.traffic.folder import StoreFolder
 
 # The gaps between a block's chunks are wanted by other blocks, which would fetch them again.
@@ -267,7 +268,7 @@ async def damaged_members(store: StoreFolder) -> list[str]:
         try:
             async for _ in (await store.read(key)).stream():
                 pass
-        except CorruptDataError as error:
+        except (CorruptDataError, UnreadableObjectError) as error:
             problems.append(str(error))
 
     if store.features.container:

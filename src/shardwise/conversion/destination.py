@@ -157,11 +157,9 @@ class Destination:
             self._parents.format_for(self.store, 2 if wishes.write_v2 else 3)
         if is_v2 and not wishes.write_v2:
             log.warning("%s: lies in a Zarr v2 group, so it is Zarr v2 too", self.store.url)
-        return wishes._replace(write_v2=wishes.write_v2 or is_v2)
-
-    @property
-    def is_in_group(self) -> bool:
-        return self._parents.group is not None
+        is_as_before = self.state == "begun" and not self._task.get("in_v2_group")
+        in_v2_group = (is_v2 and not is_as_before) or None
+        return wishes._replace(write_v2=wishes.write_v2 or is_v2, in_v2_group=in_v2_group)
 
     @property
     def begun_without_checksum(self) -> bool:

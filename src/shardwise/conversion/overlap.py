@@ -148,9 +148,7 @@ async def check_unseen(source: StoreFolder, target: StoreFolder, key: str, token
 
 
 async def _shows(store: StoreFolder, key: str, token: bytes) -> bool:
-    # An adapted store, such as that of a TIFF, may raise anything for a key that it cannot hold.
-    refusal = Exception if store.features.adapted else AccessDeniedError
-    with contextlib.suppress(NotFoundError, refusal):
+    with contextlib.suppress(NotFoundError, AccessDeniedError):
         return token in bytes(await (await store.read(key)).read())
     return False
 

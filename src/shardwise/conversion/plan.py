@@ -237,8 +237,9 @@ class ConversionPlan:
         certain = found.certain or source.metadata.shards is not None
         setting = arrays.Setting(
             self._axes.get(path),
-            in_group=bool(path),
-            in_dataset=bool(path) and posixpath.dirname(path) not in self._not_datasets,
+            in_group=bool(path or self._wishes.in_v2_group),
+            in_dataset=bool(path or self._wishes.in_v2_group)
+            and posixpath.dirname(path) not in self._not_datasets,
             stored_chunks=len(chunks) if certain and chunks is not None else None,
             checksum=self._checksum,
             is_plain=self._plain is not None,

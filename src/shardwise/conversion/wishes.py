@@ -34,6 +34,8 @@ class Wishes(NamedTuple):
     levels: int | str | None = None
     labels: bool | None = None
     """True or None, never False, so that it matches an older marker that lacks the field."""
+    in_v2_group: bool | None = None
+    """Whether the destination lies in one, where xarray takes a fill value for a mask. As above."""
 
     @classmethod
     def parse(
