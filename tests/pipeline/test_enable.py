@@ -14,7 +14,8 @@ import shardwise.zarr
 def chosen():
     import zarr
     array = zarr.create_array({}, shape=1, dtype="u1")
-    return type(array.async_array.codec_pipeline).__module__, zarr.config.get("codec_pipeline.max_age", 0)
+    pipeline = type(array.async_array.codec_pipeline)
+    return pipeline.__module__, zarr.config.get("codec_pipeline.max_age", 0)
 
 def remote_worker(cluster):
     '''As on another machine, it inherits none of our variables.'''
