@@ -38,15 +38,17 @@ def on_a_cluster(enable_first):
             worker.kill()
 
 if __name__ == "__main__":
-    if sys.argv[1] == "child":
+    if sys.argv[1] in ("spawn", "forkserver"):
+        context = multiprocessing.get_context(sys.argv[1])
+        context.Pool(1).apply(int)
         shardwise.zarr.enable(max_age=7)
-        print(multiprocessing.get_context("spawn").Pool(1).apply(chosen))
+        print(context.Pool(1).apply(chosen))
     else:
         print(on_a_cluster(sys.argv[1] == "later client"))
 """
 
 
-@pytest.mark.parametrize("where", ["child", "open client", "later client"])
+@pytest.mark.parametrize("where", ["spawn", "forkserver", "open client", "later client"])
 def test_it_reaches_other_processes(tmp_path, where):
     (tmp_path / "program.py").write_text(PROGRAM)
     command = [sys.executable, tmp_path / "program.py", where]

@@ -81,7 +81,6 @@ def test_an_option_without_a_translation_is_named_when_a_partial_write_is_refuse
 @pytest.mark.parametrize(
     ("more", "header"),
     [
-        ({"s3_additional_kwargs": {"ACL": "bucket-owner-full-control"}}, "x-amz-acl"),
         ({"s3_additional_kwargs": {"SSEKMSKeyId": "k"}}, "x-amz-server-side-encryption"),
         ({"s3_additional_kwargs": {"RequestPayer": "requester"}}, "x-amz-request-payer"),
         ({"config_kwargs": {"s3": {"addressing_style": "path"}}}, "if-match"),

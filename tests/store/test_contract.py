@@ -213,5 +213,5 @@ async def test_a_web_host_is_only_read(server):
     with pytest.raises(ReadOnlyError):
         await store.delete(key)
     with pytest.raises(NotListableError):
-        await anext(store.list())
+        store.list()
     assert server.log == []

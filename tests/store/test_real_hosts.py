@@ -152,8 +152,9 @@ def test_the_date_is_the_version_where_there_is_no_etag(server):
 def test_a_groups_members_come_from_an_index_page_and_no_other(server, is_index):
     url, options = server.s3()
     shardwise.create_group(url, storage_options=options).create_array("a b", data=[1])
-    links = ["../", "a%20b/", f"/{WEB}/elsewhere/", "?C=N", *["zarr.json"] * is_index]
-    server.put("data/", "".join(f'<a href="{link}">x</a>' for link in links).encode())
+    links = ["../", "a%20b/", f"/{WEB}/elsewhere/", "?C=N", "zarr.json"]
+    title = "<title>Index of /data/</title>" if is_index else "<title>Our data</title>"
+    server.put("data/", "".join([title, *(f'<a href="{it}">x</a>' for it in links)]).encode())
     group = shardwise.open_group(server.http()[0])
     if is_index:
         assert group.keys() == ["a b"]
@@ -262,3 +263,24 @@ def test_a_cap_on_needless_bytes_leaves_no_room_for_hedges(server, cap):
     server.inject_randomly(0, rate=0)  # which switches hedging on
     server.inject(0.5, key="data/c/*")
     assert array[4, 4] == np.int32(37) and bool(array.stats.hedges) == (cap > 1)
+
+
+def test_a_new_size_under_the_same_date_is_a_new_version(server):
+    server.etags, server.second = None, 100
+    array = create(server.s3(), data=VALUES * 0 + 1)
+    server.second = 200
+    assert reopen(server.http(), "r")[0, 1] == 1
+    server.second = 100
+    array[...] = VALUES * 77777
+    server.second = 200
+    assert reopen(server.http(), "r")[0, 1] == 2 * 77777
+
+
+@pytest.mark.parametrize("second", [None, 100])
+def test_a_shard_whose_chunks_move_during_a_read_without_a_settled_version(server, second):
+    server.etags, server.second = None, second
+    create(server.s3(), data=VALUES, compressors=None, subchunk_write_order="colexicographic")
+    moved = server.get("data/c/0/0")
+    create(server.s3(), data=VALUES, compressors=None, overwrite=True)
+    server.inject(lambda it: server.put(it.key, moved) and None, key="data/c/0/0", after=1)
+    assert reopen(server.http(), "r", max_overfetch=1)[0, 2] == 3

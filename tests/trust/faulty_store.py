@@ -144,9 +144,9 @@ class FaultyStore(DeclaringStore):
             asyncio.get_running_loop().call_later(bucket.dice.uniform(0, 0.2), land)
 
         guarded = version and not bucket.versions_repeat
-        return await self._request(
-            key, perform, land_late if guarded else land, not (if_absent or version)
-        )
+        # Where equal bytes have one version, a condition may hold again later.
+        is_blind = not (if_absent or version) or (bucket.versions_repeat and key[-1].isdigit())
+        return await self._request(key, perform, land_late if guarded else land, is_blind)
 
     async def put_async(self, key, parts, **_):
         """As obstore's: an error aborts the upload, but a cancellation leaves it open."""

@@ -100,6 +100,7 @@ class Simulation:
         clients = [start(self.calls, *one) for one in [*processes, second_thread]]
         await asyncio.wait(clients)  # all of them, so that none runs on into the next seed
         await asyncio.gather(*clients)
+        await asyncio.sleep(15 * bool(self.stop_rate))  # until stalled processes have woken
         await self.settle()
         held = {"tasks": asyncio.all_tasks() - {asyncio.current_task()}}
         held |= medium.held() | self.internals.held()

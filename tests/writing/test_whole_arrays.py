@@ -325,3 +325,15 @@ def test_a_denial_of_the_opened_group_is_not_taken_for_its_absence(server):
 def test_automatic_shards_fit_in_one_conditional_request():
     array = shardwise.create_array("memory://capped", shape=2**36, dtype="u1", chunks=2**26)
     assert 2**30 <= array.shards[0] <= 2**31
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("dtype", ["int16", "float32"])
+@pytest.mark.filterwarnings("ignore:Consolidated")
+def test_a_stored_array_keeps_its_gaps_in_the_other_format(tmp_path, zarr_format, dtype):
+    data = xr.Dataset({"v": ("x", [0, np.nan, 2])})
+    encoding = {"v": {"dtype": dtype, "_FillValue": -9999, "scale_factor": 0.5}}
+    data.to_zarr(tmp_path / "from", zarr_format=5 - zarr_format, encoding=encoding)
+    xr.Dataset().to_zarr(tmp_path / "to", zarr_format=zarr_format)
+    shardwise.create_array(tmp_path / "to/v", data=shardwise.open_array(tmp_path / "from/v"))
+    assert_array_equal(xr.open_zarr(tmp_path / "to").v, data.v)

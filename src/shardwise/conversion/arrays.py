@@ -3,10 +3,10 @@
 import math
 from typing import Any, NamedTuple
 
-from shardwise.conversion import encoding, grids, masks
+from shardwise.conversion import encoding, grids
 from shardwise.conversion.ome import Warn
 from shardwise.conversion.wishes import Sides, Wishes
-from shardwise.format import creation, dtypes, layout, v2
+from shardwise.format import creation, dtypes, layout, masks, v2
 from shardwise.format.documents import Document, optional
 from shardwise.format.dtypes import Array as Values
 from shardwise.format.layout import Shape

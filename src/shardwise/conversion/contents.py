@@ -232,8 +232,9 @@ async def item_size(array: StoredArray, found: Inventory) -> int:
 
     async def measure(row: int) -> None:
         nonlocal largest
-        sizes = await scan(array, found, row, _largest_decoded)
-        largest = max([largest, *sizes])
+        with contextlib.suppress(CorruptDataError):  # it is named when it is read for its values
+            sizes = await scan(array, found, row, _largest_decoded)
+            largest = max([largest, *sizes])
 
     await each(measure, range(len(found.positions)), lambda: array.width)
     count = math.prod(map(min, array.metadata.chunks, array.metadata.shape))

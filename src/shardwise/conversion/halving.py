@@ -8,12 +8,12 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from shardwise.conversion import grids
-from shardwise.conversion.nodata import NoData
 from shardwise.format import dtypes
 from shardwise.format.chunk import Ints
 from shardwise.format.dtypes import Array
 from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
+from shardwise.format.nodata import NoData
 
 AT_ONCE = 1 << 20  # bytes, so that the sums stay in the processor's cache
 

@@ -5,21 +5,21 @@ import posixpath
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from shardwise.conversion import arrays, masks, nodata, ome
+from shardwise.conversion import arrays, ome
 from shardwise.conversion.contents import new_array_at
 from shardwise.conversion.halving import Halving
-from shardwise.conversion.nodata import NoData
 from shardwise.conversion.pyramid import Pyramid, image_around
 from shardwise.conversion.route import PlannedArray, Route
 from shardwise.conversion.survey import Survey
 from shardwise.conversion.wishes import Wishes
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import InvalidArgumentError, MetadataError
-from shardwise.format import dtypes, v2
+from shardwise.format import dtypes, masks, nodata, v2
 from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
 from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
+from shardwise.format.nodata import NoData
 from shardwise.traffic.folder import StoreFolder
 
 _FLAGS = {"flag_values", "flag_masks", "flag_meanings"}  # CF's classes, which have no mean

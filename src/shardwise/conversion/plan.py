@@ -21,7 +21,6 @@ from shardwise.conversion.contents import (
     versions_digest,
 )
 from shardwise.conversion.levels import Levels, PlainImage
-from shardwise.conversion.nodata import NoData
 from shardwise.conversion.paths import within
 from shardwise.conversion.route import PlannedArray, Route
 from shardwise.conversion.survey import Survey, log
@@ -32,6 +31,7 @@ from shardwise.errors import CorruptDataError, InvalidArgumentError, MetadataErr
 from shardwise.format import consolidated, documents, dtypes, v2
 from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
+from shardwise.format.nodata import NoData
 from shardwise.nodes.files import naming
 from shardwise.source.check import Check
 from shardwise.traffic.folder import StoreFolder

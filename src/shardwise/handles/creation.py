@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import os
+import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
@@ -11,7 +12,7 @@ from numpy.typing import ArrayLike, DTypeLike
 
 from shardwise.engine.options import Options
 from shardwise.errors import InvalidArgumentError, MetadataError, MissingExtraError
-from shardwise.format import dtypes, v2
+from shardwise.format import dtypes, masks, v2
 from shardwise.format.creation import Codec, ShapeLike, array_document, as_fill, as_shape
 from shardwise.format.documents import Document
 from shardwise.format.layout import Shape
@@ -80,6 +81,10 @@ class NewArray:
             shape = np.shape(self._values) if shape is None else shape  # type: ignore[arg-type]
             inherited = _inherited(data, as_shape(shape, "shape", 0), dtype, rest)
         self._inherited_shards = inherited.pop("shards", "auto")
+        is_inherited = "attributes" in inherited and rest.keys().isdisjoint(
+            ("attributes", "fill_value")
+        )
+        self._source_format = getattr(data, "metadata", data).zarr_format if is_inherited else None
         rest = inherited | rest
         rest["attributes"] = checked_attributes(rest.get("attributes"))
         self._layout = shape, dtype, rest
@@ -100,6 +105,8 @@ class NewArray:
         if zarr_format == 3:
             rest = {"shards": self._inherited_shards} | rest
         with self._checking():
+            if self._source_format not in (None, zarr_format) and rest.get("dimension_names"):
+                rest = rest | _same_mask(shape, dtype, rest, zarr_format)
             make: Callable[..., Document] = (
                 array_document if zarr_format == 3 else v2.array_document
             )
@@ -196,6 +203,18 @@ def _inherited(data: Any, shape: Shape, dtype: dtypes.DType, given: Document) ->
     if names and len(names) == len(shape):  # unless it is broadcast to more axes
         found["dimension_names"] = names
     return found
+
+
+def _same_mask(shape: Any, dtype: dtypes.DType, given: Document, zarr_format: int) -> Document:
+    """The arguments under which xarray masks, in this format, what it masked in the other."""
+    make: Callable[..., Document] = v2.array_document if zarr_format == 3 else array_document
+    described = {name: given[name] for name in ("fill_value", "dimension_names")}
+    source, attributes = ArrayMetadata(make(shape, dtype, **described)), {**given["attributes"]}
+    if zarr_format == 2:
+        return {"fill_value": masks.to_v2(source, attributes), "attributes": attributes}
+    masks.to_v3(source, attributes, warnings.warn)
+    attributes.pop("_ARRAY_DIMENSIONS", None)
+    return {"attributes": attributes}
 
 
 def _stated_fill(array: Any, dtype: dtypes.DType) -> Any:

@@ -52,7 +52,7 @@ async def tell_ancestors(store: StoreFolder, zarr_format: int, replaced: bool = 
 
 
 async def withdraw_from_ancestors(store: StoreFolder) -> None:
-    """Take a node that is still there, and all below it, out of every copy above."""
+    """Take a node, and all below it, out of every copy above."""
     for zarr_format in consolidated.FILES:
         async for group in _consolidated_above(store.parent(), zarr_format, from_itself=True):
             below = as_folder(store.prefix.removeprefix(group.prefix))

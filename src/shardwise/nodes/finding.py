@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from shardwise.concurrency.tasks import gather
-from shardwise.errors import AccessDeniedError, CorruptDataError, MetadataError
+from shardwise.errors import AccessDeniedError, CorruptDataError, MetadataError, NotListableError
 from shardwise.format import consolidated, documents
 from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
 from shardwise.nodes.files import naming, read_file, together
+from shardwise.nodes.index_pages import folders_on_index_page
 from shardwise.store.contract import (
     SCRATCH_SUFFIX,
     Entry,
@@ -111,7 +112,12 @@ async def children(store: StoreFolder, unreadable: dict[str, str] | None = None)
         # A broken link is listed as an empty file. Looking into it raises.
         return bool(store.features.blocking) and not entry.size and not entry.key.startswith(".")
 
-    listed = [entry async for entry in store.list(recursive=False)]
+    try:
+        listed = [entry async for entry in store.list(recursive=False)]
+    except NotListableError:
+        if store.features.adapted or (folders := await folders_on_index_page(store)) is None:
+            raise
+        listed = [Entry(folder, 0) for folder in folders]
     if not listed:
         store.check_still_there()
     names = sorted(entry.key.removesuffix("/") for entry in listed if may_be_member(entry))

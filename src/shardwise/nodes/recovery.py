@@ -109,9 +109,9 @@ async def recover(claim: Claim, overwrite: bool = False, fence: bool = True) -> 
         await replacing.clear(claim)
     else:
         raise AlreadyExistsError(f"{store.url}: {describe(task)}")
+    await claim.check.afresh()
     await replacing.tell_of_replacement(store)
     if staged:
-        await claim.check.afresh()
         await discard(claim.guarded.child(staged))
 
 

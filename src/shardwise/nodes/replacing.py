@@ -76,6 +76,7 @@ async def clear(claim: Claim, staged: str | None = None) -> None:
     store = claim.guarded
     await claim.check.afresh()
     if disk := store.features.disk:
+        await withdraw_from_ancestors(claim.store)  # another writer may have listed it again
         note_change(store)
         keep = MARKER, staged or MARKER
         return await runtime.current().work(disk.clear, store.prefix, keep, METADATA_NAMES)
@@ -96,6 +97,7 @@ async def clear(claim: Claim, staged: str | None = None) -> None:
     for _, of_one_rank in itertools.groupby(sorted(metadata, key=_rank, reverse=True), _rank):
         await each(delete, [*of_one_rank])
     await let_readers_notice(store)
+    await withdraw_from_ancestors(claim.store)
     keys = [key async for key, _ in store.list()]  # anew, as writes may have landed meanwhile
     new = {key.partition("/")[2] for key in keys if not is_old(key)}
     await each(delete, [key for key in keys if is_old(key) and not _rank(key) and key not in new])

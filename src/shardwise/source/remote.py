@@ -227,6 +227,7 @@ class RemoteSource(Source):
                 await self._deliver(demand, NOTHING, absent, None)
         pinned, label, seen = ObjectInfo(index.size, index.version), index.label, index.seen
         self.any_found |= index.exists
+        unproven = None if label or not self.objects.ranged else hash(index.rows.tobytes())
         del index  # it may be large, and no lease covers it now
         if len(found.entries) and label:
             found = await self._recall_chunks(demand, label, found)
@@ -237,6 +238,8 @@ class RemoteSource(Source):
             if not self.objects.ranged:
                 return await self._read_whole(call, demand)
             await self._read_chunks(call, demand, pinned, label, found)
+            if unproven is not None:  # no version would have shown that the chunks have moved
+                await self._check_index_again(position, unproven)
         elif trusted:
             counts.checks_saved += not (fresh or call.ahead)
         else:  # no request for data has confirmed the version, so ask
@@ -245,6 +248,10 @@ class RemoteSource(Source):
                 raise ConflictError
         if asked and self._options.max_age:
             await self._renew(position, label, asked)
+
+    async def _check_index_again(self, position: Position, digest: int) -> None:
+        if not (index := await self.index(position)) or hash(index.rows.tobytes()) != digest:
+            raise ConflictError
 
     async def _renew(self, position: Position, label: str | None, asked: Moment) -> None:
         if (index := self.known.get(position)) and index.label == label:

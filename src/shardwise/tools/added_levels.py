@@ -11,12 +11,12 @@ from shardwise.conversion import grids, ome
 from shardwise.conversion.differences import Side
 from shardwise.conversion.halving import Halving
 from shardwise.conversion.levels import INHERITED, holds_classes
-from shardwise.conversion.nodata import NoData
 from shardwise.conversion.pyramid import METHODS, Level
 from shardwise.errors import MetadataError
 from shardwise.format import dtypes
 from shardwise.format.documents import Document
 from shardwise.format.metadata import ArrayMetadata
+from shardwise.format.nodata import NoData
 from shardwise.tools.tree import NAMES, Tree, differing_facts
 
 _SHARED_FACTS = {"data type", NAMES, *(f"attribute {name!r}" for name in INHERITED)}

@@ -6,13 +6,14 @@ from dataclasses import dataclass, field
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.tasks import each
-from shardwise.conversion import masks, ome
+from shardwise.conversion import ome
 from shardwise.conversion.arrays import names_of
 from shardwise.conversion.comparing import differing_files
 from shardwise.conversion.differences import Side, find_difference
 from shardwise.conversion.paths import ancestors
 from shardwise.conversion.survey import Survey
 from shardwise.errors import ConflictError, CorruptDataError
+from shardwise.format import masks
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.tools.added_levels import AddedLevel, take_added_levels
 from shardwise.tools.outdated import as_text, outdated_entries

@@ -8,13 +8,14 @@ from typing import Any
 
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.tasks import each
-from shardwise.conversion import masks, ome
+from shardwise.conversion import ome
 from shardwise.conversion.arrays import names_of
 from shardwise.conversion.differences import Side
 from shardwise.conversion.plan import ConversionPlan
 from shardwise.conversion.survey import Survey
 from shardwise.conversion.wishes import Wishes
 from shardwise.errors import NotFoundError
+from shardwise.format import masks
 from shardwise.format.documents import Document
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.tools.outdated import as_text

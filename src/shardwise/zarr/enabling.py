@@ -2,6 +2,7 @@
 
 import datetime
 import importlib.util
+import multiprocessing
 import os
 import sys
 from typing import Any
@@ -24,6 +25,7 @@ def enable(**settings: Any) -> None:
     with zarr.config.set({f"codec_pipeline.{name}": value for name, value in settings.items()}):
         Settings.now()  # raises for a bad value, before anything has changed
     apply(current_settings() | {name: _plain(value) for name, value in settings.items()})
+    _reach_forkserver()
     if importlib.util.find_spec("distributed"):
         _reach_dask_workers()
 
@@ -44,6 +46,19 @@ def apply(settings: dict[str, Any]) -> None:
     for name, value in (settings | {"path": "shardwise.zarr.CodecPipeline"}).items():
         zarr.config.set({f"codec_pipeline.{name}": value})
         os.environ[f"ZARR_CODEC_PIPELINE__{name.upper()}"] = str(value)
+
+
+class _AppliedWhenUnpickled:
+    def __reduce__(self) -> tuple[Any, ...]:
+        return apply, (current_settings(),)
+
+
+def _reach_forkserver() -> None:
+    """One that runs already keeps its old environment, but hands each child this config."""
+    server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
+    if getattr(server, "_forkserver_pid", None):
+        config = multiprocessing.current_process()._config  # type: ignore[attr-defined]  # noqa: SLF001
+        config["shardwise.zarr"] = _AppliedWhenUnpickled()
 
 
 def _reach_dask_workers() -> None:

@@ -43,7 +43,7 @@ async def answer(exchange: Exchange, mount: Mount, path: str) -> Response:
     if len(names) > MOST_NAMES:
         raise HTTPError(400, f"the folder holds more than the {MOST_NAMES:,} names that are listed")
     own = exchange.request.rel_url.raw_path.rpartition("/")[2]
-    lines = ["<!doctype html>"]
+    lines = ["<!doctype html>", "<title>Index of this folder</title>"]
     if own:  # asked for without its slash, so links would lead to the folder above
         lines.append(f'<base href="./{html.escape(own)}/">')
     lines += [f'<a href="{_link(name)}">{html.escape(name)}</a><br>' for name in sorted(names)]

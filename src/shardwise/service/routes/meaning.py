@@ -1,20 +1,18 @@
 """What an array's values stand for, by the CF conventions that xarray reads: gaps, scale, dates."""
 
-import base64
 import contextlib
-import struct
 from typing import Any
 
 import numpy as np
 
 from shardwise.format import dtypes
 from shardwise.format.dtypes import Array
+from shardwise.format.masks import MASK, parsed
 from shardwise.format.metadata import ArrayMetadata
+from shardwise.format.nodata import NoData
 from shardwise.service.routes.calendars import Calendar
 
 LONGEST_TEXT = 500
-MOST_GAPS = 256  # in a list; each costs a pass over the values
-HUGE_FILL = 1e19  # a fill value this large, such as 1e20, marks a gap
 
 
 class Meaning:
@@ -24,19 +22,16 @@ class Meaning:
         names = metadata.dimension_names or attributes.get("_ARRAY_DIMENSIONS")
         fits = isinstance(names, list | tuple) and len(names) == len(metadata.shape)
         self.names = [name and str(name) for name in names or ()] if fits else None
-        self._gaps = _numbers(attributes.get("_FillValue")) + _numbers(
-            attributes.get("missing_value")
-        )
-        self._scale = [*_numbers(attributes.get("scale_factor")), 1][0]
-        self._offset = [*_numbers(attributes.get("add_offset")), 0][0]
+        self._scale = _number(attributes.get("scale_factor"), 1)
+        self._offset = _number(attributes.get("add_offset"), 0)
         self._is_scaled = (self._scale, self._offset) != (1, 0)
-        self._is_unsigned = kind == "i" and str(attributes.get("_Unsigned")).lower() == "true"
-        if kind in "iuf" and metadata.document.get("fill_value") is not None:
-            fill = dtypes.widened(metadata.fill).item()
+        self._no_data = NoData()
+        if kind in "iuf":
+            fill = metadata.document.get("fill_value")
             # In Zarr v2, xarray keeps its mask in the fill value. But 0 is every writer's default.
             is_mask = metadata.zarr_format == 2 and self.names and (fill or self._is_scaled)
-            if is_mask or (kind == "f" and abs(fill) >= HUGE_FILL):
-                self._gaps.append(fill)
+            source = {"attributes": {MASK: fill} if is_mask else {}}
+            self._no_data = NoData.of(metadata, source, self.names or [])
         units = attributes.get("units", attributes.get("unit"))
         self.units = units if isinstance(units, str) else None
         self._calendar = None
@@ -46,22 +41,11 @@ class Meaning:
         is_wide = kind in "iu" and dtype.itemsize == 8
         self.numbers_are_exact = not (is_wide or kind == "c" or self._calendar)
 
-    def _is_gap(self, values: Array) -> Array:
-        gaps = np.zeros(values.shape, bool)
-        with np.errstate(all="ignore"):
-            for gap in self._gaps if self._kind in "iuf" else ():
-                with contextlib.suppress(OverflowError):
-                    gaps |= values == gap  # in the values' own precision
-        return gaps
-
     def flat_with_gaps(self, values: Array) -> tuple[Array, Array]:
         """The unscaled numbers in C order, and which of them stand for no value."""
         values = dtypes.widened(values).ravel()
-        gaps = self._is_gap(values)
-        if self._is_unsigned:  # a gap may be given with either sign
-            values = values.view(values.dtype.str.replace("i", "u"))
-            gaps |= self._is_gap(values)
-        return values, gaps
+        values = values.view(self._no_data.meant or values.dtype)
+        return values, self._no_data.among(values)
 
     def numbers(self, values: Array) -> Array:
         """In C order and a browser's type, with NaN for a gap and a magnitude for a complex one."""
@@ -95,12 +79,11 @@ class Meaning:
         return text if len(text) <= LONGEST_TEXT else text[:LONGEST_TEXT] + "…"
 
 
-def _numbers(value: object) -> list[int | float]:
-    """The numbers in an attribute. xarray spells a v3 float as its eight bytes in base64."""
-    if isinstance(value, list):
-        return [number for item in value[:MOST_GAPS] for number in _numbers(item)]
-    if isinstance(value, str):
-        with contextlib.suppress(ValueError, struct.error):
-            packed = len(value) == 12 and value.endswith("=")
-            return [struct.unpack("<d", base64.b64decode(value))[0] if packed else float(value)]
-    return [value] if isinstance(value, int | float) and abs(value) < 1.8e308 else []
+def _number(value: object, default: int) -> int | float:
+    """An attribute's number, which may stand alone in a list, or be text."""
+    first = value[0] if isinstance(value, list) and value else value
+    if isinstance(first, str) and (found := parsed(first, np.dtype(float))) is not None:
+        return float(found)
+    with contextlib.suppress(TypeError, ValueError, OverflowError):
+        return float(first)  # type: ignore[arg-type]
+    return default

@@ -24,7 +24,7 @@ _ROLE_OPTIONS = {
     "container_credentials_relative_uri": "container_credentials_relative_uri",
     "web_identity_token_file": "role_arn",
 }
-_OPTIONS = """access_key_id acl checksum_algorithm client_options conditional_put
+_OPTIONS = """access_key_id checksum_algorithm client_options conditional_put
 container_authorization_token_file credential_provider default_region disable_bulk_delete
 disable_tagging endpoint forbidden_as_missing imdsv1_fallback metadata_endpoint profile region
 request_payer role_arn role_session_name s3_express secret_access_key server_side_encryption
@@ -98,16 +98,13 @@ class S3Store(BucketStore):
         if "endpoint" in config:  # or the variable of this name would win over the option
             config = {**config, "aws_endpoint_url_s3": config["endpoint"]}
         config = {**config, **self._encryption()}
-        if (acl := config.pop("acl", None)) and role in ("write", "multipart"):
-            options = config.get("client_options", {})
-            headers = {**options.get("default_headers", {}), "x-amz-acl": acl}
-            config["client_options"] = {**options, "default_headers": headers}
         return super()._build(config, role)
 
     def _authorities(self, profile: str | None) -> dict[str, bytes]:
         """The certificate authorities that the AWS CLI is told to trust, as a client option."""
         path = os.environ.get("AWS_CA_BUNDLE") or profiles.settings(profile).get("ca_bundle")
-        if not (path := path or os.environ.get("REQUESTS_CA_BUNDLE")):
+        for_requests = os.environ.get("REQUESTS_CA_BUNDLE", "")  # which may also name a folder
+        if not (path := path or (for_requests if os.path.isfile(for_requests) else None)):
             return {}
         try:
             return {"root_certificate": Path(path).expanduser().read_bytes()}

@@ -19,7 +19,6 @@ from yarl import URL
 
 from shardwise.concurrency import runtime
 from shardwise.errors import (
-    AccessDeniedError,
     ConflictError,
     InvalidArgumentError,
     NotFoundError,
@@ -38,10 +37,9 @@ from shardwise.store.contract import (
     ExplainedDenialError,
     ObjectInfo,
     Reply,
-    as_folder,
 )
 from shardwise.store.features import DeclaringStore, Features
-from shardwise.store.http import listing, web
+from shardwise.store.http import web
 from shardwise.store.remote import (
     HeldReply,
     changed,
@@ -260,18 +258,8 @@ class HTTPStore(DeclaringStore):
     async def delete(self, key: str) -> None:
         raise ReadOnlyError(f"{self.locate(key)}: a web host can only be read")
 
-    async def list(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[Entry]:
-        """Only one folder of a node, if the host has an index page for it. All sizes are 0."""
-        folder, names = as_folder(prefix), None
-        with contextlib.suppress(AccessDeniedError, NotFoundError):
-            if not recursive:
-                page = await (await self.read(folder, 0, listing.LONGEST_PAGE)).read()
-                is_whole = len(page) < listing.LONGEST_PAGE
-                names = listing.names_in(str(page, errors="replace")) if is_whole else None
-        if names is None:
-            raise NotListableError(f"{self.locate(prefix)}: a web host cannot list its keys")
-        for name in names:
-            yield Entry(folder + name, 0)
+    def list(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[Entry]:
+        raise NotListableError(f"{self.locate(prefix)}: a web host cannot list its keys")
 
 
 class _HTTPReply(Reply):
@@ -401,18 +389,27 @@ def _seconds_to_wait(retry_after: str) -> float | None:
 
 
 def _version(response: aiohttp.ClientResponse, pin: str | None = None) -> str | None:
-    """A strong ETag (Azure's lack their quotes), or else the date of the last change.
+    """A strong ETag (Azure's lack their quotes), or else a digest of the date, size and weak one.
 
     Many ETags are made from that date too. So within its very second, a version is unsettled:
     it is unique, and matches only as the `pin` of another request in that second.
     """
     etag, changed_at = response.headers.get("ETag", ""), _date(response, "Last-Modified")
     if not etag or etag.upper().startswith("W/"):
-        etag = "" if changed_at is None else f"date-{changed_at:.0f}"
-    if changed_at is None or (_date(response, "Date") or time.time()) >= changed_at + 1:
+        parts = changed_at, _whole_size(response), etag
+        digest = hashlib.blake2s(repr(parts).encode(), digest_size=12).hexdigest()
+        etag = "" if None in parts else digest
+    if not etag or changed_at is None or (_date(response, "Date") or time.time()) >= changed_at + 1:
         return etag or None
     is_pinned = pin and pin.startswith(etag + UNSETTLED)
     return pin if is_pinned else etag + UNSETTLED + secrets.token_hex(8)
+
+
+def _whole_size(response: aiohttp.ClientResponse) -> int | None:
+    if response.status != 206:
+        return None if _is_encoded(response) else response.content_length
+    span = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
+    return int(span[3]) if span and span[3] else None
 
 
 def _date(response: aiohttp.ClientResponse, header: str) -> float | None:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
-from shardwise.errors import AccessDeniedError, ConflictError, StoreError
+from shardwise.errors import AccessDeniedError, ConflictError, NotFoundError, StoreError
 from shardwise.store.blocking import Draft
 from shardwise.store.contract import Buffer, NoConditionsError, scratch_name
 from shardwise.store.local import mounts
@@ -88,7 +88,7 @@ class StagedFile(Draft):
                 self._commit_under_lock(if_absent, version)
             return version_of(os.fstat(self._descriptor))
         except OSError as error:
-            if self._guard and type(error) is FileNotFoundError:
+            if self._guard and error.errno == errno.ENOENT and not isinstance(error, NotFoundError):
                 raise ConflictError(f"{self._path}: its array was replaced meanwhile") from error
             raise translate(self._path, error) from error
 

@@ -48,7 +48,6 @@ _S3FS = {
         "region_name": "region",
         "username": "key",
         "password": "secret",
-        "ACL": "acl",
         "BucketKeyEnabled": "sse_bucket_key_enabled",
         "RequestPayer": "requester_pays",
         "ServerSideEncryption": "server_side_encryption",

@@ -5,8 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwise.conversion import masks
-from shardwise.format import dtypes
+from shardwise.format import dtypes, masks
 from shardwise.format.documents import Document
 from shardwise.format.dtypes import Array, DType
 from shardwise.format.metadata import ArrayMetadata
@@ -17,7 +16,8 @@ _GEOREFERENCE = {"_CRS", "grid_mapping", "proj:code", "proj:epsg", "proj:wkt2"}
 _LATITUDES = {"lat", "latitude"}
 ATTRIBUTES = {*_MARKS, *_GEOREFERENCE, "valid_range", "valid_min", "valid_max", "_Unsigned"}
 """Those that decide it, and so must be on every level."""
-SENTINEL = 1e20  # a fill value from this size on is no measurement; netCDF's is 9.97e36
+SENTINEL = 1e19  # a fill value from this size on, such as 1e20, is no measurement
+MOST_MARKS = 256  # in a list; each costs a pass over the values
 
 
 class NoData(NamedTuple):
@@ -38,7 +38,9 @@ class NoData(NamedTuple):
 
         def numbers(value: Any) -> list[Any]:
             is_list = isinstance(value, list) and dtype.kind != "c"
-            return [_number(it, dtype, meant) for it in (value if is_list else [value])]
+            return [
+                _number(it, dtype, meant) for it in (value[:MOST_MARKS] if is_list else [value])
+            ]
 
         # In Zarr v2 the fill value overrules the source's attribute, which the level then lacks.
         given = [*map(attributes.get, _MARKS), (source.get("attributes") or {}).get(masks.MASK)]
@@ -52,15 +54,25 @@ class NoData(NamedTuple):
         low, high = (None, None) if dtype.kind == "c" else bounds
         return cls(tuple(sorted(marks, key=str)), low, high, meant)
 
+    def _tests(self) -> list[tuple[np.ufunc, Any]]:
+        tests: list[tuple[np.ufunc, Any]] = [(np.less, self.low), (np.greater, self.high)]
+        tests += [(np.equal, mark) for mark in self.marks]
+        return [(test, number) for test, number in tests if number is not None]
+
+    def among(self, values: Array) -> Array:
+        """Which of these values, of the type that is meant, stand for no value."""
+        gaps = np.zeros(values.shape, bool)
+        for test, number in self._tests():
+            gaps |= test(values, number)
+        return gaps
+
     def spread(self, corners: list[Array], means: Array) -> None:
         """Makes a mean "no value" if one of its corners is, and only then."""
         for _ in self.marks:  # as when 0 is the mark, and -1 meets 1
             if (chance := np.isin(means, np.array(self.marks, means.dtype))).any():
                 means[chance] = _next_value(means[chance], corners[0][chance].astype(means.dtype))
-        tests: list[tuple[np.ufunc, Any]] = [(np.less, self.low), (np.greater, self.high)]
-        tests += [(np.equal, mark) for mark in self.marks]
-        for test, number in tests:
-            for corner in corners if number is not None else ():
+        for test, number in self._tests():
+            for corner in corners:
                 np.copyto(means, corner, "unsafe", where=test(corner, number))
 
 

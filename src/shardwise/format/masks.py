@@ -2,11 +2,11 @@
 
 import base64
 import struct
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 
-from shardwise.conversion.ome import Warn
 from shardwise.errors import MetadataError
 from shardwise.format import dtypes
 from shardwise.format.documents import Document
@@ -17,7 +17,7 @@ from shardwise.format.metadata import ArrayMetadata
 MASK, PACKING = "_FillValue", {"scale_factor", "add_offset"}
 
 
-def to_v3(source: ArrayMetadata, attributes: Document, warn: Warn) -> None:
+def to_v3(source: ArrayMetadata, attributes: Document, warn: Callable[[str], object]) -> None:
     """Sets `_FillValue` to what xarray masks in v2: the fill value, or else that attribute."""
     if source.document.get("fill_value") is not None:
         attributes.pop(MASK, None)
