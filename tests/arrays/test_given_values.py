@@ -214,7 +214,7 @@ def test_a_stored_array_as_data_gives_its_description(tmp_path, library):
     assert copy("given", **given) == (7, {}, None, (4, 4), (4, 4))
     assert copy("unsigned", dtype=zarr.dtype.UInt8())[0] == 0
     in_v2 = {"units": "K", "_ARRAY_DIMENSIONS": ["y", "x"]}
-    assert copy("v2", zarr_format=2) == (-1, in_v2, None, (2, 2), None)
+    assert copy("v2", zarr_format=2) == (None, in_v2, None, (2, 2), None)  # -1 would mask
 
 
 @pytest.mark.parametrize("library", [zarr, shardwise])

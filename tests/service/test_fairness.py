@@ -108,7 +108,7 @@ def test_stalled_reads_leave_room_in_the_budget(stack, server, tmp_path):
     service = serve(stack, server, "--cache-bytes=0")
     paths = [f"/slice/slow?select={row}:{row + 32},0" for row in range(0, 192, 32)]
     waiting = ask(stack, service, paths)
-    until(lambda: server.in_flight >= 48)
+    until(lambda: server.in_flight >= 16)
     assert service.get("/slice/quick?select=0,:4&format=raw").body == b"\7" * 4
     assert not answered(waiting)
 

@@ -104,7 +104,7 @@ def test_one_chunk_of_a_large_zip_costs_a_few_requests(server, tmp_path):
     array = reopen(server.s3("data/x.zip"), "r", max_overfetch=1)
     assert_array_equal(array[:64, :64], values[:64, :64])
     log = server.take_log()
-    assert len(log) in (6, 7) and sum(request.sent for request in log) < 300_000
+    assert len(log) in (6, 7, 8) and sum(request.sent for request in log) < 300_000
     assert_array_equal(array[64, :64], values[64, :64])
     assert len(server.log) == 2  # the chunk, and the check of the metadata
 

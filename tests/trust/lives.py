@@ -159,7 +159,10 @@ class Lives(Scenario):
             client.array[:] = [await aio.open_array(url, "r+")]
         except NotFoundError:
             self.done.append(Act("found none", now := self.tick(), now))
-            await self.create(client)
+            try:
+                await self.create(client)
+            except AlreadyExistsError:
+                raise WrongArrayError("chunks of no array are in the way") from None
         await self.dice.choice([self.append, self.resize])(client)
         with self.noting("resize", length=client.array[0].shape[0] + 12) as act:
             act.extra = client.array[0].shape[0]

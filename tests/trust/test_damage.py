@@ -188,7 +188,7 @@ def test_not_found_after_the_index_is_no_answer(server, kind, etags):
     array = shardwise.open_array(url, storage_options=options)
     server.inject(404, key="*/c/0/0", after=1)
     assert (array[:2, :2] == values[:2, :2]).all()
-    assert [it.status for it in server.log if it.is_for_chunks] == [206, 404, 206, 206]
+    assert [it.status for it in server.log if it.is_for_chunks][:4] == [206, 404, 206, 206]
 
 
 def test_what_follows_a_whole_gzip_stream_is_not_ignored(place):

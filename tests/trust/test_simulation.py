@@ -60,7 +60,7 @@ def test_a_seed_gives_the_same_run_again(kind):
         ("nodes-bucket", "swaps", WrongMetadataError, "consolidated"),
         ("nodes-disk", "links", LostWriteError, "made at"),
         ("lives-bucket", "checks", WrongReadError, "was read as"),
-        ("lives-disk", "last checks", WrongArrayError, "no call explains"),
+        ("lives-disk", "last checks", WrongArrayError, "chunks of no array"),
         ("lives-bucket", "claims", WrongArrayError, "no call explains"),
         ("lives-disk", "takeovers", WrongArrayError, "no call explains"),
         ("lives-disk", "withdrawal", WrongArrayError, "no call explains"),
