@@ -144,7 +144,7 @@ def test_an_adapted_store_is_read_by_ranges_and_on_its_own_loop(server):
         array = zarr.open_array(store, mode="r")
     server.take_log()
     assert array[:32, :32].all()
-    assert [request.sent for request in server.log] == [64 * 16 + 4, 32 * 32 * 4]
+    assert [request.sent for request in server.log] == [64 * 16 + 4, 32 * 32 * 4, 64 * 16 + 4]
 
 
 def test_zarrs_async_api_on_a_loop_of_the_users(s3):

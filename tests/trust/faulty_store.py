@@ -52,7 +52,8 @@ class Bucket(Medium):
         """A write on condition of absence is blind too, once the array has been cleared."""
         is_late = self.times[self.tick()] - self.times[tick] > 0.2 and not self.delays_blind_changes
         states = self.history["a/zarr.json"] + self.history["a/.zarray"] if is_late else ()
-        return any(since > tick and data is None for since, data in states)
+        earliest = self.times[tick] - 3  # the check that let it leave may be that old
+        return any(self.times[since] > earliest and data is None for since, data in states)
 
     def holds(self, key, if_absent, version):
         present = self.objects.get(key, (None, None))[1]

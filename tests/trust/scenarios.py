@@ -12,6 +12,7 @@ import numpy as np
 from shardwise import aio
 from shardwise.errors import AlreadyExistsError, MetadataError
 from tests.trust import model
+from tests.trust.medium import is_hidden
 from tests.trust.model import NEVER, Append, Attribute, Call, Layout
 
 MOST_CLIENTS = 4
@@ -271,7 +272,10 @@ class Growth(Cells):
         await client.root.create_array("a", shape=self.layout.shape, dtype="f4", overwrite=True)
 
         def stored():  # a consolidated copy may be written again as it is, to see that it can be
-            return {key: model.stored_at(self.medium.history, key) for key in self.medium.history}
+            keys = [key for key in self.medium.history if not is_hidden(key)]
+            return {
+                key: data for key in keys if (data := model.stored_at(self.medium.history, key))
+            }
 
         before = stored()
         with contextlib.suppress(MetadataError):
