@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
@@ -88,9 +89,10 @@ async def swap_if_possible(store: StoreFolder, name: str, old: File, data: bytes
             # Dropping the condition after one failure, or on a full disk, could replace a rival.
             is_hopeless = isinstance(error, NoConditionsError) or refusals > MOST_REFUSALS
             is_rival = isinstance(error, ConflictError)
-            if is_hopeless and not (is_rival and await has_swaps(store, key)):
+            if is_hopeless and not error.errno and not (is_rival and await has_swaps(store, key)):
                 return await store.channel.write(key, [data])
-            if is_hopeless or error.errno is not None:
+            # On disk, another writer may have taken the empty folder away at that very moment.
+            if is_hopeless or error.errno not in (None, errno.ENOENT):
                 raise
             old = stored
         await asyncio.sleep(0.02 * (refusals - 1))

@@ -5,6 +5,7 @@ import contextlib
 from collections.abc import AsyncIterable, AsyncIterator, Sequence
 from typing import Any
 
+from shardwise.concurrency.waiting import wait_out
 from shardwise.errors import InvalidArgumentError
 from shardwise.store.bucket import extension
 from shardwise.store.contract import Buffer
@@ -70,9 +71,7 @@ class Upload:
             raise
         finally:
             push.cancel()
-            ended = asyncio.gather(put, push, return_exceptions=True)
-            await asyncio.wait([push])
-            await asyncio.wait([ended], timeout=_ABORT_WAIT)
+            await wait_out(asyncio.create_task(_until_ended(put, push)))
         return put
 
     async def _push(self, name: str) -> None:
@@ -108,6 +107,12 @@ class Upload:
         if self._given_up:
             raise InterruptedError("the upload was given up")
         self._handed_over = True
+
+
+async def _until_ended(put: "asyncio.Future[Any]", push: "asyncio.Future[None]") -> None:
+    ended = asyncio.gather(put, push, return_exceptions=True)
+    await asyncio.wait([push])
+    await asyncio.wait([ended], timeout=_ABORT_WAIT)
 
 
 class Streamed:
