@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.waiting import cancel_all
+from shardwise.errors import TransientError
 from shardwise.format import documents
 from shardwise.source.changes import note_change, now
 from shardwise.source.objects import Moment
@@ -171,7 +172,8 @@ class Check(ABC):
         """A change is about to leave."""
         recent = self.recent()
         # An answer may be stale when it comes. On some links, though, every answer is slow.
-        for allowed in (recent, recent, recent, *[recent + SLOWEST_ANSWER] * 3):
+        for allowed in (recent, recent, recent, *[recent + SLOWEST_ANSWER] * 8):
             if self._passed and self._passed.covers(self._write_began, now(), allowed):
                 return
             await self.confirm(self._write_began, now(), recent)
+        raise TransientError(f"{self.store.url}: answers too slowly for a change to be safe")
