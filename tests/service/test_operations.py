@@ -17,7 +17,12 @@ from tests.support.objects import Answer
 def test_metrics_and_log(place):
     def samples():
         families = text_string_to_metric_families(place.service.get("/metrics").body.decode())
-        return {(s.name[10:], *s.labels.values()): s.value for f in families for s in f.samples}
+        labels = "route", "mount", "status", "le"
+        return {
+            (sample.name[10:], *filter(None, map(sample.labels.get, labels))): sample.value
+            for family in families
+            for sample in family.samples
+        }
 
     place.array()
     before = samples()

@@ -3,10 +3,13 @@
 import bisect
 import itertools
 import mmap
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
+from prometheus_client import Metric, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
+from prometheus_client.registry import Collector
 
 from shardwise.traffic.channel import Stats
 
@@ -29,15 +32,19 @@ _STARTS = {route: at * _ROUTE_CELLS for at, route in enumerate(ROUTES)}
 _IN_FLIGHT = len(ROUTES) * _ROUTE_CELLS
 
 
-class Metrics:
-    """Made before forking. Each worker writes its own row alone, so there is no lock."""
+class Metrics(Collector):
+    """A table of metrics with a row for each worker, and the collector that adds the rows up.
+
+    It is made before forking. Each worker writes its own row alone, so there is no lock.
+    """
 
     def __init__(self, workers: int, mounts: Sequence[str]) -> None:
-        self._mounts, width = mounts, _IN_FLIGHT + 1 + len(mounts) * len(_UPSTREAM)
+        self._mounts = mounts
+        width = _IN_FLIGHT + 1 + len(mounts) * len(_UPSTREAM)
         self._table = np.frombuffer(mmap.mmap(-1, 8 * workers * width)).reshape(workers, width)
 
     def claim(self, worker: int) -> None:
-        """A worker that replaces another counts on from where that one stopped."""
+        """Take a worker's row. One that replaces another counts on from where that one stopped."""
         self._row: Any = self._table[worker].data
         self._before = self._table[worker].tolist()
 
@@ -56,30 +63,42 @@ class Metrics:
             self._row[at] = earlier + getattr(stats[mount], field)
 
     def render(self) -> str:
-        totals, lines = self._table.sum(axis=0), list[str]()
-        routes = {f'route="{route}"': totals[at:][:_ROUTE_CELLS] for route, at in _STARTS.items()}
+        """The metrics in Prometheus's text format, with a count as 1 and not as 1.0."""
+        return generate_latest(self).decode().replace(".0\n", "\n")
 
-        def family(name: str, text: str, samples: Mapping[str, float], kind: str = "") -> None:
-            kind = kind or ("counter" if name.endswith("_total") else "gauge")
-            lines.append(f"# HELP shardwise_{name} {text}\n# TYPE shardwise_{name} {kind}\n")
-            lines.extend(f"shardwise_{name}{tail} {n:.15g}\n" for tail, n in samples.items())
-
-        answered, durations = {}, {}
-        for route, cells in routes.items():
-            for status in np.flatnonzero(cells[:_BYTES]):
-                answered[f'{{{route},status="{status}"}}'] = cells[status]
-            below = cells[_FIRST_BUCKET:].cumsum()
-            for edge, count in zip((*BUCKETS, "+Inf"), below):
-                durations[f'_bucket{{{route},le="{edge}"}}'] = count
-            durations |= {f"_sum{{{route}}}": cells[_SECONDS], f"_count{{{route}}}": below[-1]}
-        sent = {f"{{{route}}}": cells[_BYTES] for route, cells in routes.items()}
-        family("requests_total", "Requests answered; 499 if the client hung up.", answered)
-        family("request_duration_seconds", "Time to answer.", durations, "histogram")
-        family("sent_bytes_total", "Bytes of bodies sent.", sent)
-        family("requests_in_flight", "Requests that are waiting.", {"": totals[_IN_FLIGHT]})
-        escapes = str.maketrans({"\\": r"\\", '"': r"\"", "\n": r"\n"})
-        labels = [f'{{mount="{mount.translate(escapes)}"}}' for mount in self._mounts]
+    def collect(self) -> Iterator[Metric]:
+        totals = self._table.sum(axis=0)
+        yield from _route_metrics(totals)
+        yield GaugeMetricFamily(
+            "shardwise_requests_in_flight", "Requests that are waiting.", totals[_IN_FLIGHT]
+        )
         rows = totals[_IN_FLIGHT + 1 :].reshape(len(_UPSTREAM), -1)
         for (name, text), row in zip(_UPSTREAM.values(), rows):
-            family(name, text, dict(zip(labels, row)))
-        return "".join(lines)
+            kind = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            family = kind(f"shardwise_{name}", text, labels=["mount"])
+            for mount, value in zip(self._mounts, row):
+                family.add_metric([mount], value)
+            yield family
+
+
+def _route_metrics(totals: np.ndarray) -> list[Metric]:
+    requests = CounterMetricFamily(
+        "shardwise_requests_total",
+        "Requests answered; 499 if the client hung up.",
+        labels=["route", "status"],
+    )
+    durations = HistogramMetricFamily(
+        "shardwise_request_duration_seconds", "Time to answer.", labels=["route"]
+    )
+    sent = CounterMetricFamily(
+        "shardwise_sent_bytes_total", "Bytes of bodies sent.", labels=["route"]
+    )
+    bounds = [*map(str, BUCKETS), "+Inf"]
+    for route, start in _STARTS.items():
+        cells = totals[start : start + _ROUTE_CELLS]
+        for status in np.flatnonzero(cells[:_BYTES]):
+            requests.add_metric([route, str(status)], cells[status])
+        buckets = list(zip(bounds, cells[_FIRST_BUCKET:].cumsum()))
+        durations.add_metric([route], buckets, cells[_SECONDS])
+        sent.add_metric([route], cells[_BYTES])
+    return [requests, durations, sent]
