@@ -49,7 +49,7 @@ class Bucket(Medium):
         return version
 
     def was_withdrawn_since(self, tick):
-        """A write on condition of absence is blind too, once the array has been cleared."""
+        """Whether a write that left then is so late that the array has been cleared meanwhile."""
         is_late = self.times[self.tick()] - self.times[tick] > 0.2 and not self.delays_blind_changes
         states = self.history["a/zarr.json"] + self.history["a/.zarray"] if is_late else ()
         earliest = self.times[tick] - 3  # the check that let it leave may be that old
@@ -154,10 +154,17 @@ class FaultyStore(DeclaringStore):
         bucket, data = self._bucket, b""
         bucket.uploads += 1
         bucket.seen["multipart"] += 1
+        left = bucket.tick()
+
+        def complete():
+            if not is_hidden(key) and bucket.was_withdrawn_since(left):
+                raise TransientError(f"{key}: reset")
+            return bucket.put(key, data)
+
         try:
             async for part in parts:
                 data += await self._request(key, lambda part=part: bytes(part), None, True)
-            version = await self._request(key, lambda: bucket.put(key, data), None, True)
+            version = await self._request(key, complete, None, True)
         except Exception:
             bucket.uploads -= 1
             raise
