@@ -9,6 +9,7 @@ import xarray
 import zarr
 
 import shardwise
+from shardwise.nodes.claim import MARKER
 from tests.conversion.helpers import (
     assert_holds,
     by_zarr,
@@ -296,6 +297,17 @@ def test_a_level_after_a_codecs_name(src, dst):
     for wrong in "zstd:99", "zstd:", "crc32:1", {"name": "zstd", "configuration": {"levle": 1}}, 5:
         with pytest.raises(shardwise.errors.InvalidArgumentError):
             shardwise.convert(src, dst, compression=wrong, overwrite=True)
+
+
+def test_a_level_is_stored_in_full_in_the_marker_and_fits_the_type(src, dst):
+    v2_array(src, counting((9, 9), "uint32"), (3, 3))
+    with pytest.raises(ZeroDivisionError):
+        shardwise.convert(src, dst, compression="blosc : 9,crc32", progress=lambda _: 1 / 0)
+    settings = {"cname": "zstd", "clevel": 9, "shuffle": "shuffle", "blocksize": 0}
+    recorded = {"name": "blosc", "configuration": settings | {"typesize": 1}}
+    assert document(dst, MARKER)["compression"] == [recorded, "crc32c"]
+    shardwise.convert(src, dst, compression=["blosc:9", "crc32c"], resume=True)
+    assert inner_codecs(dst)[1]["configuration"] == settings | {"typesize": 4}
 
 
 @pytest.mark.parametrize("options", [{"chunk": "4"}, {"compression": "zstd,crc32"}])

@@ -1,5 +1,6 @@
 """A conversion is called complete, and a hierarchy undamaged, only when that is true."""
 
+import asyncio
 import json
 import shutil
 
@@ -11,8 +12,9 @@ import zarr
 
 import shardwise
 from shardwise.conversion.convert import Conversion
+from shardwise.conversion.options import ConvertOptions
+from shardwise.conversion.steps import Flags
 from shardwise.conversion.survey import node_at
-from shardwise.conversion.wishes import Wishes
 from shardwise.nodes.claim import MARKER
 from shardwise.tools.verify import verify
 from tests.conversion.helpers import (
@@ -38,14 +40,13 @@ def interrupted(source, target, **options):
     conversion = Conversion(
         node_at(source, None),
         node_at(target, None),
-        Wishes.parse(None, options.get("shard", "auto"), options.get("compression"), False),
-        False,
-        False,
+        ConvertOptions.parse(None, options.get("shard", "auto"), options.get("compression"), False),
+        Flags(),
         "64MiB",
     )
-    conversion._finish = lambda *_: stop(1)
+    conversion._copy_files = lambda *_: stop(1)
     with pytest.raises(ZeroDivisionError):
-        conversion.run(False, None, bool)
+        conversion.run(None, bool)
 
 
 @pytest.fixture
@@ -298,8 +299,7 @@ def test_nothing_is_erased_for_a_source_that_cannot_be_read(src, dst, pair, faul
 def test_of_two_that_found_the_destination_empty_one_loses(src, server, pair, conditions, finished):
     server.conditions = conditions
     url, options = server.s3("out")
-    wishes = Wishes.parse(None, "auto", None, False)
-    late = Conversion(node_at(src / "b", None), node_at(url, options), wishes, False, False, "8MiB")
+    late = planned(src / "b", url, options)
     if not finished:
         server.inject(403, method="PUT", key="out/zarr.json")
         with pytest.raises(PermissionError):
@@ -308,21 +308,25 @@ def test_of_two_that_found_the_destination_empty_one_loses(src, server, pair, co
         shardwise.convert(src, url, storage_options=options)
     before = {key: server.get(key) for key in server.objects}
     with pytest.raises(shardwise.ConflictError, match="another writer"):
-        late.run(False, None, bool)
+        late.run(None, bool)
     assert {key: server.get(key) for key in server.objects} == before
 
 
-def planned(source, url, options=None, **flags):
+def planned(source, url, options=None):
     stores = node_at(source, None), node_at(url, options)
-    flags = {"resume": False, "overwrite": False} | flags
-    return Conversion(*stores, Wishes.parse(None, "2", None, False), **flags, max_memory="8MiB")
+    return Conversion(*stores, ConvertOptions.parse(None, "2", None, False), Flags(), "8MiB")
 
 
 def midway(conversion, other):
     """Calls `other` once the conversion has its destination, before it writes an object."""
-    work = conversion._stages.run
-    conversion._stages.run = lambda *arguments: (other(), work(*arguments))[1]
-    conversion.run(False, None, bool)
+    begin = conversion._destination.begin
+
+    async def begin_and_wait(plan):
+        await begin(plan)
+        await asyncio.to_thread(other)
+
+    conversion._destination.begin = begin_and_wait
+    conversion.run(None, bool)
 
 
 @pytest.mark.parametrize("flag", ["resume", "overwrite"])

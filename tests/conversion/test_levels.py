@@ -13,7 +13,7 @@ from ome_zarr.reader import Reader
 from ome_zarr_models import open_ome_zarr
 
 import shardwise
-from shardwise.conversion import halving
+from shardwise.conversion import downsampling
 from tests.conversion.helpers import (
     assert_holds,
     by_zarr,
@@ -52,7 +52,7 @@ def assert_pyramid(path, values, steps, method="mean"):
     "dtype", ["?", "i1", "u1", "i2", "u2", "i4", "u4", "i8", "u8", "f2", "f4", "f8", "c8"]
 )
 def test_halving_is_tensorstores_bit_for_bit(dtype, monkeypatch):
-    monkeypatch.setattr(halving, "AT_ONCE", 200)
+    monkeypatch.setattr(downsampling, "AT_ONCE", 200)
     dice, dtype = np.random.default_rng(1), np.dtype(dtype)
     for shape, factors in itertools.product(
         [(5, 7, 9), (4, 6, 8), (1, 2, 1)], [(1, 2, 2), (2, 2, 2), (1, 1, 2)]
@@ -64,7 +64,8 @@ def test_halving_is_tensorstores_bit_for_bit(dtype, monkeypatch):
         few = dice.choice(values.ravel()[:3], shape)
         for old, method in [(values, "mean"), (few, "mode")][: 1 if dtype.kind == "c" else 2]:
             expected = downsampled(old, factors, method)
-            halving.Halving(factors, method == "mode").apply(old, new := np.empty_like(expected))
+            new = np.empty_like(expected)
+            downsampling.Downsampling(factors, method == "mode").apply(old, new)
             np.testing.assert_array_equal(new, expected)
 
 

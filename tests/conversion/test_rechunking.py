@@ -100,7 +100,7 @@ def test_maps_become_series_in_one_pass_within_little_memory(src, dst, server, m
 
 @pytest.mark.parametrize("share", [0.2, 0.8])
 @pytest.mark.parametrize("memory", ["1MiB", "1.5MiB", "512MiB"])
-def test_a_detour_resumes_with_any_memory(src, dst, maps, share, memory):
+def test_two_passes_resume_with_any_memory(src, dst, maps, share, memory):
     with pytest.raises(ZeroDivisionError):
         shardwise.convert(src, dst, progress=lambda done: 1 / (done < share), **SERIES)
     assert (dst / ".shardwise-temporary").exists()
@@ -122,7 +122,19 @@ def test_a_stale_temporary_array_never_passes_for_the_source(src, dst, maps):
     assert_holds(dst, maps)
 
 
-def test_damage_on_a_detour_is_not_filled_in(src, dst, maps):
+@pytest.mark.parametrize("spoil", [lambda data: data[:-1], lambda data: bytes(16) + data[16:]])
+def test_a_damaged_result_of_two_passes_is_made_again(src, dst, maps, spoil):
+    with pytest.raises(ZeroDivisionError):
+        shardwise.convert(src, dst, progress=lambda done: 1 / (done < 0.8), **SERIES)
+    shard = next(dst.glob("c/0/*/[0-9]"))
+    shard.write_bytes(spoil(shard.read_bytes()))
+    with pytest.raises(shardwise.CorruptDataError, match="damaged"):
+        shardwise.convert(src, dst, resume=True, verify=True, **SERIES)
+    shardwise.convert(src, dst, resume=True, **SERIES)
+    assert_holds(dst, maps)
+
+
+def test_damage_in_the_first_of_two_passes_is_not_filled_in(src, dst, maps):
     sound = (src / "7.0.0").read_bytes()
     (src / "7.0.0").write_bytes(sound[:99])
     with pytest.raises(shardwise.CorruptDataError, match=r"7\.0\.0"):
@@ -190,7 +202,7 @@ def test_a_vast_sparse_array_costs_what_it_holds(src, dst, old, new, shard, monk
 
 @pytest.mark.parametrize("seed", range(6))
 def test_sparse_values_in_any_layout(src, dst, seed, monkeypatch):
-    monkeypatch.setattr("shardwise.conversion.chunk_maker.LEAST_NARROWED", 1, raising=False)
+    monkeypatch.setattr("shardwise.conversion.copier.LEAST_NARROWED", 1)
     dice = np.random.default_rng(seed)
     old, new = (tuple(dice.choice([2, 5, 60, 200], 2).tolist()) for _ in range(2))
     values = np.full((301, 203), np.nan)

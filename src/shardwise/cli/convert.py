@@ -85,23 +85,25 @@ def convert(
     A DESTINATION that ends in .zip or .ozx becomes one file.
     """
     from shardwise.conversion.convert import Conversion
-    from shardwise.conversion.wishes import Wishes
+    from shardwise.conversion.options import ConvertOptions
+    from shardwise.conversion.steps import Flags, Step
 
     began = time.monotonic()
-    wishes = Wishes.parse(chunk, shard, compression, write_v2, levels, labels)
+    options = ConvertOptions.parse(chunk, shard, compression, write_v2, levels, labels)
     stores = account.source_and_copy(source, destination)
     with logging_at(log_level) as log:
-        conversion = Conversion(*stores, wishes, resume, overwrite, max_memory, dry_run)
+        flags = Flags(resume, overwrite, verify, dry_run)
+        conversion = Conversion(*stores, options, flags, max_memory)
         if dry_run:
             _print_table(conversion.describe())
-            conversion.forecast()
+            conversion.dry_run()
             return
         with byte_bar(log.isEnabledFor(LOG_LEVELS["INFO"])) as advance:
-            conversion.run(verify, scheduler, lambda done: advance(done, conversion.total_work))
+            conversion.run(scheduler, lambda done: advance(done, conversion.total_work))
         log.info(
             "%s %s%s%s: %s MB of values in %.1f s",
             stores[1].url,
-            "was complete already" if conversion.state == "complete" else "is complete",
+            "is complete" if Step.WRITE in conversion.steps else "was complete already",
             ", and equal to the source" * verify,
             ", as far as the source's metadata names its members" * (not conversion.is_listed),
             f"{conversion.total_bytes / 1e6:,.1f}",

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 from shardwise.conversion import encoding, grids
 from shardwise.conversion.ome import Warn
-from shardwise.conversion.wishes import Sides, Wishes
+from shardwise.conversion.options import ConvertOptions, Sides
 from shardwise.format import creation, dtypes, layout, masks, v2
 from shardwise.format.documents import Document, optional
 from shardwise.format.dtypes import Array as Values
@@ -16,18 +16,16 @@ AUTO_CHUNK_BYTES = 1 << 20  # as `create_array` has it
 MOST_GAPS = 10_000  # absent chunks written out to keep a mask; more only if as many are stored
 
 
-class Setting(NamedTuple):
+class Context(NamedTuple):
     """What an array's new form depends on, besides its own document."""
 
     axes: list[Any] | None
     """The names of the image's axes, if the array is a level of an OME-Zarr image."""
     in_group: bool
-    in_dataset: bool
+    in_dataset: bool = False
     """Whether its group is one that xarray opens."""
-    stored_chunks: int | None
+    stored_chunks: int | None = None
     """How many chunks the source has stored, or None if that is not known."""
-    checksum: bool
-    """Whether chunks that are encoded to zstd get a checksum."""
     is_computed: bool = False
     """Whether its values are new, so that no chunk can be copied."""
     is_plain: bool = False
@@ -42,45 +40,47 @@ class Converted(NamedTuple):
     """Whether absent chunks are written out, because the fill value changes."""
 
 
-def converted(source: ArrayMetadata, wishes: Wishes, setting: Setting, warn: Warn) -> Converted:
-    rank, attributes = len(source.shape), dict(source.document.get("attributes") or {})
-    names = _dimension_names(source, attributes, setting.axes, warn)
-    if isinstance(wishes.chunk, str):
+def converted(
+    source: ArrayMetadata, options: ConvertOptions, context: Context, warn: Warn
+) -> Converted:
+    """Works out an array's new document, and how its chunks get there."""
+    rank = len(source.shape)
+    attributes = dict(source.document.get("attributes") or {})
+    names = _dimension_names(source, attributes, context.axes, warn)
+    if isinstance(options.chunk, str):
         chunks = layout.auto_chunks(source.shape, source.dtype.itemsize, AUTO_CHUNK_BYTES)
     else:
-        chunks = _by_place(wishes.chunk or source.chunks, names, source.chunks, source.shape)
+        chunks = _by_place(options.chunk or source.chunks, names, source.chunks, source.shape)
     if len(chunks) != rank:
         warn(f"has {rank} axes, so keeps its chunks {source.chunks} rather than take {chunks}")
         chunks = source.chunks
-    copies = chunks == source.chunks and not setting.is_computed
-    codecs, repack = encoding.choose(source, wishes, copies, warn)
-    if names is None and not rank and setting.in_dataset and source.zarr_format == 3:
+    copies = chunks == source.chunks and not context.is_computed
+    codecs, repack = encoding.choose(source, options, copies, warn)
+    if names is None and not rank and context.in_dataset and source.zarr_format == 3:
         names = []  # which v3 need not spell out
-    for_xarray = names is not None if setting.axes is None else _has_mask(source, setting.is_plain)
-    is_variable = setting.in_group or masks.MASK in attributes
+    for_xarray = names is not None if context.axes is None else _has_mask(source, context.is_plain)
+    is_variable = context.in_group or masks.MASK in attributes
     is_null = source.zarr_format == 2 and source.document.get("fill_value") is None
-    fill, fills_gaps = None if is_null else source.fill, False
-    if for_xarray and source.zarr_format == 2 and not wishes.write_v2:
+    fill = None if is_null else source.fill
+    fills_gaps = False
+    if for_xarray and source.zarr_format == 2 and not options.write_v2:
         masks.to_v3(source, attributes, warn)
-    elif for_xarray and source.zarr_format == 3 and wishes.write_v2 and is_variable:
-        fill, fills_gaps = _masking_fill(source, attributes, setting.stored_chunks, warn)
-    if for_xarray and wishes.write_v2 and names == setting.axes and masks.MASK not in attributes:
+    elif for_xarray and source.zarr_format == 3 and options.write_v2 and is_variable:
+        fill, fills_gaps = _masking_fill(source, attributes, context.stored_chunks, warn)
+    if for_xarray and options.write_v2 and names == context.axes and masks.MASK not in attributes:
         masks.name_in_attribute(fill, attributes)
     repack &= not fills_gaps
-    if setting.checksum and not repack and "zstd" not in encoding.given_in_full(wishes):
+    if options.checksum and not repack and not options.configures("zstd"):
         codecs = codecs.with_checksum()
-    if wishes.write_v2:
-        if names is not None and names != setting.axes:
+    if options.write_v2:
+        if names is not None and names != context.axes:
             attributes["_ARRAY_DIMENSIONS"] = names
         fields = {"zarr_format": 2, "node_type": "array", "attributes": attributes}
         grid = {"shape": list(source.shape), "chunks": list(chunks), "dimension_separator": "/"}
         document = fields | grid | codecs.to_v2(source.dtype)
-        return Converted(
-            document | {"fill_value": v2.spell_fill(fill, codecs.big_endian, warn)},
-            repack,
-            fills_gaps,
-        )
-    shard = wishes.shard
+        document["fill_value"] = v2.spell_fill(fill, codecs.big_endian, warn)
+        return Converted(document, repack, fills_gaps)
+    shard = options.shard
     if isinstance(shard, dict) and not (source.shards or any(axis_named(n, names) for n in shard)):
         shard = "auto"
     if not isinstance(shard, str):
@@ -138,39 +138,41 @@ def axis_named(name: str, names: list[Any] | None) -> list[int]:
     return exact or [at for at, it in enumerate(names or ()) if it and it.lower() == name.lower()]
 
 
-def _by_place(wish: Sides, names: list[Any] | None, kept: Shape, shape: Shape) -> Shape:
-    """A side for each axis. Axes that are not named take theirs from `kept`."""
-    if isinstance(wish, dict):
-        given = {axis: side for name, side in wish.items() for axis in axis_named(name, names)}
-        wish = tuple(given.get(axis, side) for axis, side in enumerate(kept))
-    elif isinstance(wish, int):
-        wish = (wish,) * len(shape)
-    if len(wish) != len(shape):
-        return wish
-    return tuple(max(1, length) if side == -1 else side for side, length in zip(wish, shape))
+def _by_place(given: Sides, names: list[Any] | None, kept: Shape, shape: Shape) -> Shape:
+    """Returns a side for each axis. Axes that are not named take theirs from `kept`."""
+    if isinstance(given, dict):
+        named = {axis: side for name, side in given.items() for axis in axis_named(name, names)}
+        given = tuple(named.get(axis, side) for axis, side in enumerate(kept))
+    elif isinstance(given, int):
+        given = (given,) * len(shape)
+    if len(given) != len(shape):
+        return given
+    return tuple(max(1, length) if side == -1 else side for side, length in zip(given, shape))
 
 
-def _shards(source: ArrayMetadata, chunks: Shape, wish: Shape | str, warn: Warn) -> Shape | None:
-    if wish == "none":
+def _shards(source: ArrayMetadata, chunks: Shape, given: Shape | str, warn: Warn) -> Shape | None:
+    if given == "none":
         return None
-    if not isinstance(wish, str) and len(wish) != len(chunks):
-        warn(f"has {len(chunks)} axes, so gets automatic shards rather than {wish}")
-        wish = "auto"
-    if wish == "auto":
+    if not isinstance(given, str) and len(given) != len(chunks):
+        warn(f"has {len(chunks)} axes, so gets automatic shards rather than {given}")
+        given = "auto"
+    if given == "auto":
         count = layout.chunks_per_auto_shard(chunks, source.dtype.itemsize)
         return layout.auto_shards(source.shape, chunks, count)
     counts = grids.counts(source.shape, chunks)
-    if isinstance(wish, str):
-        grid = counts if wish == "single" else ({"chunk": 1, "superchunk": 2}[wish],) * len(chunks)
+    if given == "single":
+        grid = counts
+    elif isinstance(given, str):
+        grid = ({"chunk": 1, "superchunk": 2}[given],) * len(chunks)
     else:
-        grid = grids.counts(wish, chunks)
+        grid = grids.counts(given, chunks)
     return grids.times(tuple(max(1, min(pair)) for pair in zip(grid, counts)), chunks)
 
 
 def _dimension_names(
     source: ArrayMetadata, attributes: Document, axes: list[Any] | None, warn: Warn
 ) -> list[Any] | None:
-    """Takes xarray's attribute out of `attributes`, where the names replace it."""
+    """Finds the axes' names. Where they replace xarray's attribute, it leaves `attributes`."""
 
     def fit(names: object) -> bool:
         return isinstance(names, list) and [*map(type, names)] == [str] * len(source.shape)
@@ -200,7 +202,7 @@ def _dimension_names(
 def _masking_fill(
     source: ArrayMetadata, attributes: Document, stored: int | None, warn: Warn
 ) -> tuple[Values | None, bool]:
-    """The v2 fill value of an xarray variable, and whether absent chunks must be written out."""
+    """Returns an xarray variable's v2 fill value, and whether absent chunks are written out."""
     before = dict(attributes)
     fill = masks.to_v2(source, attributes)
     absent = dtypes.parse_fill(None, source.dtype) if fill is None else fill

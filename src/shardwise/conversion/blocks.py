@@ -16,7 +16,7 @@ LEAST_GAIN = 0.05  # a block grows only if each doubling cuts log2 of the cost b
 SAMPLE = 1024  # blocks examined along an axis; the rest are taken to be like them
 
 
-class Stored(NamedTuple):
+class Layout(NamedTuple):
     """The layout of the array that is read."""
 
     shape: Shape
@@ -26,13 +26,13 @@ class Stored(NamedTuple):
     """Given only for a remote store, where each run of chunks costs a request."""
 
     @classmethod
-    def of(cls, metadata: ArrayMetadata, remote: bool, itemsize: int) -> "Stored":
+    def of(cls, metadata: ArrayMetadata, remote: bool, itemsize: int) -> "Layout":
         shape = tuple(max(1, length) for length in metadata.shape)
         shards = metadata.shards if remote else None
         return cls(shape, itemsize or metadata.dtype.itemsize, metadata.chunks, shards)
 
 
-class Blocks(NamedTuple):
+class Block(NamedTuple):
     cost: float
     shape: Shape
     passes: float
@@ -40,22 +40,22 @@ class Blocks(NamedTuple):
 
 
 @functools.lru_cache(256)
-def cheapest(stored: Stored, unit: Shape, room: int, within: Shape | None = None) -> Blocks:
-    """The cheapest block to read that is a multiple of `unit`, found by growing an axis at a time.
+def cheapest(layout: Layout, unit: Shape, max_bytes: int, within: Shape | None = None) -> Block:
+    """Finds the cheapest block to read that is a multiple of `unit`, growing an axis at a time.
 
-    It takes at most `room` bytes, unless one unit is larger. With `within`, no block crosses the
+    It takes at most `max_bytes`, unless one unit is larger. With `within`, no block crosses the
     edge of a grid of that shape.
     """
-    bounds = within or grids.times(grids.counts(stored.shape, unit), unit)
-    sides = [_sides(stored, axis, step, end) for axis, (step, end) in enumerate(zip(unit, bounds))]
-    best = _costed(stored, unit, bounds)
+    bounds = within or grids.times(grids.counts(layout.shape, unit), unit)
+    sides = [_sides(layout, axis, step, end) for axis, (step, end) in enumerate(zip(unit, bounds))]
+    best = _block(layout, unit, bounds)
     while True:
         offers = []
         for axis, now in enumerate(best.shape):
             for side in sides[axis]:
                 shape = (*best.shape[:axis], side, *best.shape[axis + 1 :])
-                if side > now and math.prod(shape) * stored.itemsize <= room:
-                    offer = _costed(stored, shape, bounds)
+                if side > now and math.prod(shape) * layout.itemsize <= max_bytes:
+                    offer = _block(layout, shape, bounds)
                     offers.append(
                         (math.log2(best.cost / offer.cost) / math.log2(side / now), offer)
                     )
@@ -64,10 +64,10 @@ def cheapest(stored: Stored, unit: Shape, room: int, within: Shape | None = None
         best = max(offers)[1]
 
 
-def _sides(stored: Stored, axis: int, unit: int, bound: int) -> list[int]:
+def _sides(layout: Layout, axis: int, unit: int, bound: int) -> list[int]:
     """Block sides worth trying: doublings, even splits, and multiples of chunks or shards."""
-    most = -(-min(bound, stored.shape[axis]) // unit)
-    pieces = [shape[axis] for shape in (stored.chunks, stored.shards) if shape]
+    most = -(-min(bound, layout.shape[axis]) // unit)
+    pieces = [shape[axis] for shape in (layout.chunks, layout.shards) if shape]
     firsts = {1, 3, *(-(-n // unit) for n in pieces), *(math.lcm(n, unit) // unit for n in pieces)}
     doublings = range(most.bit_length() + 1)
     counts = {first << n for first in firsts for n in doublings}
@@ -75,19 +75,19 @@ def _sides(stored: Stored, axis: int, unit: int, bound: int) -> list[int]:
     return [count * unit for count in sorted(counts) if count <= most]
 
 
-def _costed(stored: Stored, shape: Shape, bounds: Shape) -> Blocks:
+def _block(layout: Layout, shape: Shape, bounds: Shape) -> Block:
     def overlaps(pieces: Shape) -> float:
-        return math.prod(map(_overlaps, stored.shape, shape, bounds, pieces))
+        return math.prod(map(_overlaps, layout.shape, shape, bounds, pieces))
 
-    chunks = overlaps(stored.chunks)
-    cost = chunks * math.prod(stored.chunks) * stored.itemsize + BLOCK_COST * overlaps(stored.shape)
-    if stored.shards:
+    chunks = overlaps(layout.chunks)
+    cost = chunks * math.prod(layout.chunks) * layout.itemsize + BLOCK_COST * overlaps(layout.shape)
+    if layout.shards:
         # Shards are mostly in Morton order, so a block's thin sides cut it into runs.
-        grid = grids.counts(tuple(map(min, stored.shards, stored.shape)), stored.chunks)
-        cuts = [n for n, whole in zip(grids.counts(shape, stored.chunks), grid) if n < whole]
+        grid = grids.counts(tuple(map(min, layout.shards, layout.shape)), layout.chunks)
+        cuts = [n for n, whole in zip(grids.counts(shape, layout.chunks), grid) if n < whole]
         runs = sum(chunks / math.prod(min(n, whole) for whole in grid) for n in cuts)
-        cost += REQUEST_COST * (overlaps(stored.shards) + runs)
-    return Blocks(cost, shape, chunks / math.prod(grids.counts(stored.shape, stored.chunks)))
+        cost += REQUEST_COST * (overlaps(layout.shards) + runs)
+    return Block(cost, shape, chunks / math.prod(grids.counts(layout.shape, layout.chunks)))
 
 
 @functools.lru_cache(4096)

@@ -2,18 +2,21 @@
 
 import concurrent.futures
 import contextlib
+import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
-from shardwise.conversion.copier import Action, Copier, Outcome
+from shardwise.conversion.contents import Damage
+from shardwise.conversion.copier import Advance, Copier, Work
 from shardwise.conversion.overlap import probe
-from shardwise.conversion.partition import Region
-from shardwise.conversion.route import Route
-from shardwise.conversion.survey import log
-from shardwise.errors import InvalidArgumentError, MissingExtraError, NotFoundError, StoreError
+from shardwise.conversion.partition import Region, Transfer
+from shardwise.conversion.steps import Step
+from shardwise.conversion.survey import exists, log
+from shardwise.engine.stored_array import StoredArray
+from shardwise.errors import InvalidArgumentError, MissingExtraError, StoreError
 from shardwise.nodes.claim import MARKER
 from shardwise.traffic.folder import StoreFolder
 
@@ -51,38 +54,35 @@ async def check_shared(client: Any, target: StoreFolder) -> None:
 
 
 def _check_seen(target: StoreFolder, key: str) -> None:
-    try:
-        runtime.current().block(target.head(key))
-    except NotFoundError:
+    if not runtime.current().block(exists(target, key)):
         raise InvalidArgumentError(
             f"{target.url}: a worker of the cluster does not see this destination; "
             "choose a bucket or a shared disk"
-        ) from None
+        )
 
 
-def run(
-    client: Any,
-    work: Iterable[tuple[Route, Iterable[Region]]],
-    action: Action,
-    advance: Callable[[float], object],
-) -> Outcome:
+def run(client: Any, work: Work, steps: Step, advance: Advance) -> list[Damage]:
+    """Does on the cluster what a `Copier` does here."""
     import distributed
 
-    tasks = ((route, some) for route, regions in work for some in _bundles(regions))
+    tasks = ((transfer, some) for transfer, regions in work for some in _bundles(regions))
     running: Any = distributed.as_completed(loop=client.loop)  # type: ignore[no-untyped-call]
-    weights, outcome = dict[Any, float](), Outcome()
+    weights: dict[Any, float] = {}
+    damage: list[Damage] = []
     try:
         while True:
             room = TASKS_PER_THREAD * max(1, sum(client.nthreads().values())) - len(weights)
-            for route, regions in itertools.islice(tasks, max(0, room)):
-                task = _Task(route, regions, action)
-                future = client.submit(_carry_out, task, pure=False)
+            for transfer, regions in itertools.islice(tasks, max(0, room)):
+                # Not as arguments, since dask searches tuples for futures and rebuilds them.
+                memory = transfer.source.budget.capacity
+                task = functools.partial(_run_task, transfer, regions, steps, memory)
+                future = client.submit(task, pure=False)
                 weights[future] = sum(region.weight for region in regions)
                 running.add(future)
             if not weights:
-                return outcome
+                return damage
             for future in running.next_batch():
-                outcome.add(future.result())
+                damage += future.result()
                 advance(weights.pop(future))
     except (distributed.KilledWorker, concurrent.futures.CancelledError) as error:
         raise StoreError(f"the cluster gave up on a shard: {error}") from error
@@ -101,17 +101,14 @@ def _bundles(regions: Iterable[Region]) -> Iterator[list[Region]]:
         yield bundle
 
 
-class _Task:
-    """A plain class, since dask searches tuples and dataclasses for futures and rebuilds them."""
-
-    def __init__(self, route: Route, regions: list[Region], action: Action) -> None:
-        self.route, self.regions = route, regions
-        self.max_memory = route.source.budget.capacity
-        self.action: Action = action
-
-
-def _carry_out(task: _Task) -> Outcome:
-    if claim := task.route.target.check:  # a worker may have joined late
+def _run_task(transfer: Transfer, regions: list[Region], steps: Step, memory: int) -> list[Damage]:
+    """Copies regions on a worker, with a budget of their own, as budgets are not pickled."""
+    if claim := transfer.target.check:  # a worker may have joined late
         _check_seen(claim.store, MARKER)
-    work = [(task.route.within(Budget(task.max_memory)), task.regions)]
-    return runtime.current().block(Copier(task.action, lambda _: None).run(work))
+    budget = Budget(memory)
+    source, target = (
+        StoredArray(it.store, it.metadata, it.options, budget, it.check)
+        for it in (transfer.source, transfer.target)
+    )
+    work = [(transfer._replace(source=source, target=target), regions)]
+    return runtime.current().block(Copier(steps, lambda _: None).run(work))

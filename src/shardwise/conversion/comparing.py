@@ -1,90 +1,202 @@
-"""Comparing a region with its source, both as any reader would decode them."""
+"""Comparing a copy with its source, bit for bit, as any reader would decode the two.
 
+`compare_boxes` compares values. The copier gives it the boxes that it has just written, and
+`compare_arrays` those in which two whole arrays are cheapest to read, whatever their layouts.
+"""
+
+import collections
 import contextlib
 import hashlib
-from collections.abc import Iterable, Iterator
+import itertools
+import math
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Mapping
 
 import numpy as np
 
 from shardwise.concurrency import runtime
-from shardwise.concurrency.tasks import each
-from shardwise.conversion import grids
-from shardwise.conversion.contents import read_boxes, read_stored
-from shardwise.conversion.halving import Halving
-from shardwise.conversion.partition import Portion
+from shardwise.concurrency.budget import Use
+from shardwise.concurrency.tasks import ahead, each
+from shardwise.conversion import blocks, grids
+from shardwise.conversion.contents import ArrayView, Damage
+from shardwise.conversion.survey import exists
 from shardwise.engine.stored_array import StoredArray
-from shardwise.errors import CorruptDataError, NotFoundError
+from shardwise.errors import CorruptDataError
+from shardwise.format.chunk import Ints
 from shardwise.format.dtypes import Array
+from shardwise.format.empty import all_fill
 from shardwise.format.filters import flat_bytes
+from shardwise.format.layout import Shape
 from shardwise.traffic.folder import StoreFolder
 
-
-class MismatchError(Exception):
-    """The new objects under `keys` are damaged, or differ from the source."""
-
-    def __init__(self, cause: CorruptDataError, keys: list[str]) -> None:
-        super().__init__(str(cause))
-        self.keys = keys
+MOST_PASSES = 3  # if comparing block by block would read an array more often, digests are used
+BLOCKS_AT_ONCE = 4
 
 
-async def compare(
-    source: StoredArray,
-    target: StoredArray,
-    halving: Halving | None,
-    portions: list[Portion],
-    at_once: int,
+class BadCopyError(CorruptDataError):
+    """The fault is in the copy and not in its source, so writing it again mends it."""
+
+
+class DifferenceError(BadCopyError):
+    """The copy has another value `at` a place. `values` are its own and the source's."""
+
+    def __init__(self, copy: StoredArray, at: Shape, values: tuple[object, object]) -> None:
+        metadata = copy.metadata
+        chunk = tuple(map(int.__floordiv__, at, metadata.chunks))
+        name = copy.store.locate(metadata.key(metadata.find_chunk(chunk)[0]))
+        super().__init__(f"{name}: chunk {chunk} differs from the source")
+        self.at = at
+        self.values = values
+
+
+@contextlib.contextmanager
+def blaming_the_copy() -> Iterator[None]:
+    """Raises damage as a `BadCopyError`."""
+    try:
+        yield
+    except CorruptDataError as error:
+        raise BadCopyError(str(error)) from error
+
+
+async def compare_boxes(copy: ArrayView, source: ArrayView, boxes: list[grids.Box]) -> None:
+    """Raises unless the two have the same values in these boxes."""
+
+    async def read(view: ArrayView) -> list[Array]:
+        with blaming_the_copy() if view is copy else contextlib.nullcontext():
+            return await view.read(boxes)
+
+    # Errors come in order, so a damaged copy is named even if its source is damaged too.
+    new, old = [values async for values in ahead(read, [copy, source], lambda: 2)]
+    places = await runtime.current().work(lambda: [*map(_first_unequal, new, old)])
+    for box, ours, theirs, at in zip(boxes, new, old, places):
+        if at is not None:
+            place = tuple(map(int.__add__, box.start, at))
+            raise DifferenceError(copy.array, place, (ours.item(*at), theirs.item(*at)))
+
+
+def _first_unequal(one: Array, other: Array) -> list[int] | None:
+    """Finds the first place where they differ. Bit for bit, so that a NaN equals itself."""
+    if one.dtype.hasobject:
+        differs = np.ravel(one != other)
+    else:
+        differs = np.asarray(flat_bytes(one)) != np.asarray(flat_bytes(other))
+    if not differs.any():
+        return None
+    return [*map(int, np.unravel_index(differs.argmax() // (differs.size // one.size), one.shape))]
+
+
+async def compare_arrays(
+    copy: ArrayView, source: ArrayView, advance: Callable[[float], object] = lambda _: None
 ) -> None:
-    metadata, store = target.metadata, target.store
-    chunks = np.concatenate([portion.chunks for portion in portions])
-    objects = [*grids.grouped(chunks // np.array(metadata.grid, np.int64))]
-    keys = [metadata.key(tuple(position.tolist())) for position, _ in objects]
-    # On a disk, an array with no object yet has no folder either, and cannot be read.
-    blank = bool(store.features.blocking) and not await _has_any(store, keys)
+    """Raises unless two arrays of one shape, type and budget have the same values.
 
-    @contextlib.contextmanager
-    def blaming_the_target() -> Iterator[None]:
-        try:
-            yield
-        except CorruptDataError as error:
-            raise MismatchError(error, [store.folder + key for key in keys]) from error
+    `advance` is told the share that was just done.
+    """
+    whole = grids.whole(copy.metadata.shape)
+    if not whole.size:
+        return
+    budget = copy.array.budget
+    fill = copy.array.metadata.fill
+    same_fill = _first_unequal(fill, source.array.metadata.fill) is None
+    itemsize = max(copy.layout.itemsize, source.layout.itemsize)
+    one_value = (1,) * len(whole.shape)
 
-    async def compare_portion(portion: Portion) -> None:
-        boxes = grids.whole(metadata.shape).covered_by(portion.chunks, metadata.chunks)
-        with blaming_the_target():
-            new = [] if blank else await read_boxes(target, boxes)
-        if halving or source.metadata.chunks == metadata.chunks:
-            old = await read_boxes(source, boxes, halving)
-        else:
-            old = await read_stored(source, boxes, portion.sources)
-        new = new or [np.full(box.shape, metadata.fill) for box in boxes]
-        differences = await runtime.current().work(lambda: [*map(first_unequal, old, new)])
-        for box, at in zip(boxes, differences):
-            if at is not None:
-                with blaming_the_target():
-                    raise differs_at(target, map(int.__add__, box.start, at))
+    async def walk(
+        visit: Callable[[grids.Box, list[ArrayView]], Awaitable[None]],
+        views: list[ArrayView],
+        block: Shape,
+        share: float,
+        grid: Shape = one_value,
+        places: Iterable[Shape] | None = None,
+    ) -> None:
+        """Visits each block, or those at `places`, with the views cut down to their chunks in it.
 
-    with blaming_the_target():
-        for key, (position, rows) in zip(keys, objects if metadata.sharding and not blank else ()):
-            held = np.concatenate([chunks[rows], await target.chunks_in(tuple(position.tolist()))])
-            if len(grids.distinct(held)) > len(rows):
-                raise CorruptDataError(
-                    f"{store.locate(key)}: holds chunks that the source does not"
-                )
-    await each(compare_portion, portions, lambda: at_once)
+        If the fill values are equal, a block shrinks to the cells of `grid` with stored chunks.
+        """
+        rows = [_rows_by_block(view, block) for view in views]
+        counts = grids.counts(whole.shape, block)
+        count = math.prod(counts)
+        if places is None and same_fill:
+            places = sorted({place for found in rows for place in found})
+            count = len(places)
+
+        async def visit_block(place: Shape) -> None:
+            box = whole.part(np.array(place, np.int64), block)
+            parts = [
+                view._replace(chunks=view.chunks[found.get(place, [])].astype(np.int64))
+                for view, found in zip(views, rows)
+            ]
+            if same_fill:
+                stored = [box.around(p.chunks, p.metadata.chunks) for p in parts if len(p.chunks)]
+                start, stop = np.array(grids.bounding(stored), np.int64)
+                box = box.around(np.stack([start, stop - 1]) // np.array(grid, np.int64), grid)
+            async with budget.lease(Use.KEEP, 3 * box.size * itemsize):
+                await visit(box, parts)
+            advance(share / count)
+
+        places = np.ndindex(counts) if places is None else places
+        await each(visit_block, places, lambda: BLOCKS_AT_ONCE)
+
+    async def compare(box: grids.Box, views: list[ArrayView]) -> None:
+        await compare_boxes(views[0], views[1], [box])
+
+    # Blocks of one array's whole chunks, in the shape in which the other is cheapest to read.
+    ours = blocks.cheapest(source.layout, copy.metadata.chunks, budget.capacity // 16)
+    theirs = blocks.cheapest(copy.layout, source.metadata.chunks, budget.capacity // 16)
+    best = min(ours, theirs)
+    if best.passes <= MOST_PASSES:
+        return await walk(compare, [copy, source], best.shape, share=1)
+
+    async def digests(view: ArrayView, own: Shape, other: Shape) -> dict[Shape, int]:
+        """Sums the digests of a view's pieces, for each of the copy's blocks.
+
+        A piece is where a block of shape `own` overlaps one of shape `other`. Both views get the
+        same pieces, although each is read only once, in the blocks that suit it.
+        """
+        sums = collections.defaultdict[Shape, int](int)
+
+        async def add(box: grids.Box, views: list[ArrayView]) -> None:
+            (values,) = await views[0].read([box])
+            for start, digest in await runtime.current().work(_pieces, box, values, other, fill):
+                sums[tuple(map(int.__floordiv__, start, ours.shape))] += digest
+
+        await walk(add, [view], own, share=1 / 2, grid=other)
+        return sums
+
+    with blaming_the_copy():
+        new = await digests(copy, ours.shape, theirs.shape)
+    old = await digests(source, theirs.shape, ours.shape)
+    if differing := sorted(at for at in new.keys() | old.keys() if new.get(at) != old.get(at)):
+        await walk(compare, [copy, source], ours.shape, share=0, places=differing)
 
 
-async def _has_any(store: StoreFolder, keys: list[str]) -> bool:
-    for key in keys:
-        with contextlib.suppress(NotFoundError):
-            await store.head(key)
-            return True
-    return False
+def _rows_by_block(view: ArrayView, block: Shape) -> dict[Shape, Ints]:
+    """Maps the place of each block to the rows of the view's chunks that reach into it."""
+    whole = grids.whole(view.metadata.shape)
+    rows, places = grids.overlapping(view.chunks, view.metadata.chunks, whole, block)
+    return {tuple(place.tolist()): rows[members] for place, members in grids.grouped(places)}
 
 
-async def differing_files(
-    source: StoreFolder, target: StoreFolder, keys: Iterable[str]
-) -> list[tuple[str, str]]:
-    """The key of each file that the target lacks or holds other bytes for, with a message."""
+def _pieces(box: grids.Box, values: Array, grid: Shape, fill: Array) -> list[tuple[Shape, int]]:
+    """Returns the start and the digest of each piece of the box that is not all fill value."""
+    edges = [
+        itertools.pairwise([start, *range(start // side * side + side, stop, side), stop])
+        for start, stop, side in zip(box.start, box.stop, grid)
+    ]
+    found = []
+    for sides in itertools.product(*edges):
+        piece = grids.Box(*zip(*sides))
+        some = values[piece.slices_in(box)]
+        if not all_fill(some[None], fill)[0]:
+            digest = hashlib.sha256(repr(piece.start).encode())
+            digest.update(
+                repr(some.tolist()).encode() if some.dtype.hasobject else flat_bytes(some)
+            )
+            found.append((piece.start, int.from_bytes(digest.digest())))
+    return found
+
+
+async def differing_files(source: StoreFolder, copies: Mapping[str, StoreFolder]) -> list[Damage]:
+    """Names each file that its folder in `copies` lacks, or holds other bytes for."""
     found = []
 
     async def digest(store: StoreFolder, key: str) -> bytes:
@@ -93,30 +205,10 @@ async def differing_files(
             total.update(piece)
         return total.digest()
 
-    async def compare_file(key: str) -> None:
-        if not await _has_any(target, [key]) or await digest(source, key) != await digest(
-            target, key
-        ):
-            found.append((key, f"{target.locate(key)}: differs from the source"))
+    async def compare(key: str) -> None:
+        copy = copies[key]
+        if not await exists(copy, key) or await digest(source, key) != await digest(copy, key):
+            found.append(Damage(key, f"{copy.locate(key)}: differs from the source"))
 
-    await each(compare_file, keys, lambda: 16)
+    await each(compare, copies, lambda: 16)
     return found
-
-
-def differs_at(target: StoredArray, place: Iterable[int]) -> CorruptDataError:
-    """The error that names the chunk and the object which hold a wrong value."""
-    metadata = target.metadata
-    chunk = tuple(at // side for at, side in zip(place, metadata.chunks))
-    name = target.store.locate(metadata.key(metadata.find_chunk(chunk)[0]))
-    return CorruptDataError(f"{name}: chunk {chunk} differs from the source")
-
-
-def first_unequal(old: Array, new: Array) -> list[int] | None:
-    """The first place where they differ. Bit for bit, so that a NaN equals itself."""
-    if old.dtype.hasobject:
-        differs = np.ravel(old != new)
-    else:
-        differs = np.asarray(flat_bytes(old)) != np.asarray(flat_bytes(new))
-    if not differs.any():
-        return None
-    return [*map(int, np.unravel_index(differs.argmax() // (differs.size // old.size), old.shape))]

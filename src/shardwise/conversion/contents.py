@@ -7,7 +7,7 @@ import itertools
 import math
 import os
 import re
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -16,9 +16,9 @@ from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget, Use
 from shardwise.concurrency.pool import CORES
 from shardwise.concurrency.tasks import each
-from shardwise.conversion import grids
-from shardwise.conversion.halving import Halving
-from shardwise.conversion.survey import LIKE_A_CHUNK, check_attributes, is_leftover, sort_out
+from shardwise.conversion import blocks, grids
+from shardwise.conversion.downsampling import Downsampling
+from shardwise.conversion.survey import LIKE_A_CHUNK, check_attributes, is_leftover, split_copyable
 from shardwise.engine.inventory import Inventory, vanished
 from shardwise.engine.options import Options
 from shardwise.engine.stored_array import StoredArray
@@ -40,8 +40,8 @@ from shardwise.store.contract import UnreadableObjectError
 from shardwise.traffic.folder import StoreFolder
 
 # The gaps between a block's chunks are wanted by other blocks, which would fetch them again.
-_FRUGAL = Options(max_overfetch=1.1)
-_UNPUBLISHED = dataclasses.replace(_FRUGAL, is_unpublished=True)
+_EXACT_READS = Options(max_overfetch=1.1)
+_UNPUBLISHED = dataclasses.replace(_EXACT_READS, is_unpublished=True)
 AT_ONCE = 256 << 10  # bytes of small chunks that go through a codec in one call
 SCANNED_AT_ONCE, MOST_SCANNED = 4 << 20, 4096  # bytes, and chunks
 STRING_OVERHEAD = 64  # bytes
@@ -57,16 +57,25 @@ class Contents(NamedTuple):
     problems: list[str]
 
 
+class Damage(NamedTuple):
+    """What is wrong at a path. Neither it nor the groups above it get metadata."""
+
+    path: str
+    problem: str
+    to_rewrite: Sequence[str] = ()
+    """The whole keys of new objects to delete, so that resuming writes them again."""
+
+
 def array_at(store: StoreFolder, document: Document, budget: Budget) -> StoredArray:
     with naming(store.locate(own_file(document))):
         metadata = ArrayMetadata(document)
-    return StoredArray(store, metadata, _FRUGAL, budget, ArrayCheck(store, document))
+    return StoredArray(store, metadata, _EXACT_READS, budget, ArrayCheck(store, document))
 
 
 def new_array_at(
     store: StoreFolder, document: Document, budget: Budget, claim: Check | None
 ) -> StoredArray:
-    """An array that has no metadata in its store, and is written for as long as `claim` passes."""
+    """Opens an array whose metadata is not stored yet. It takes writes while `claim` passes."""
     # Spelled out, since with null the writer would store the chunks that hold only the fill value.
     with naming(store.locate(own_file(document))):
         fill = dtypes.fill_to_json(ArrayMetadata(document).fill)
@@ -74,14 +83,19 @@ def new_array_at(
     return StoredArray(store, metadata, _UNPUBLISHED, budget, claim)
 
 
-async def contents(array: StoredArray) -> Contents:
-    store, found = array.store, await array.inventory()
+def keys_of(array: StoredArray, positions: Iterable[Ints]) -> list[str]:
+    return [array.metadata.key(tuple(position.tolist())) for position in positions]
+
+
+async def list_contents(array: StoredArray) -> Contents:
+    store = array.store
+    found = await array.inventory()
     metadata = found.metadata
     others = [key for key in found.other_keys if key != MARKER and not is_leftover(key)]
     await check_attributes(store, metadata.document, found.attributes_size)
     stale = sorted(key for key in others if LIKE_A_CHUNK.fullmatch(key))
-    files, problems = sort_out(store, sorted({*others} - {*stale}))
-    problems += sort_out(store, stale)[1]
+    files, problems = split_copyable(store, sorted({*others} - {*stale}))
+    problems += split_copyable(store, stale)[1]
     if key := _misnamed_chunk(found, [key for key in stale if metadata.position(key) is None]):
         problems.append(
             f"{store.url}: holds chunks such as {key}, but its keys are like "
@@ -91,8 +105,9 @@ async def contents(array: StoredArray) -> Contents:
 
 
 def _misnamed_chunk(found: Inventory, keys: list[str]) -> str | None:
-    """A wrongly spelled chunk key whose values would be lost, as no proper key replaces it."""
-    metadata, grid = found.metadata, found.metadata.object_counts
+    """Finds a misspelled chunk key whose values would be lost, as no proper key replaces it."""
+    metadata = found.metadata
+    grid = metadata.object_counts
     guessed = metadata.zarr_format == 2 and not metadata.document.get("dimension_separator")
     if not keys or guessed or not (found.certain and len(found.positions)):
         return min(keys, default=None)
@@ -106,7 +121,7 @@ def _misnamed_chunk(found: Inventory, keys: list[str]) -> str | None:
 
 
 def versions_digest(folder: str, found: Inventory) -> str:
-    """A digest that changes when any object does. Only a disk tells that at little cost."""
+    """Makes a digest that changes when any object does. Only a disk tells that at little cost."""
     total = 0
     for position in found.positions:
         key = found.metadata.key(tuple(position.tolist()))
@@ -117,7 +132,7 @@ def versions_digest(folder: str, found: Inventory) -> str:
 
 
 async def fetch(array: StoredArray, chunks: Ints, listed: bool) -> tuple[Ints, list[Buffer]]:
-    """Those of the chunks that are there, and their bytes."""
+    """Returns those of the chunks that are there, and their bytes. A `listed` one must be."""
     found = await array.read_encoded(map(tuple, chunks.tolist()))
     present = np.array([piece is not None for piece in found], bool)
     if listed and not present.all():
@@ -126,17 +141,45 @@ async def fetch(array: StoredArray, chunks: Ints, listed: bool) -> tuple[Ints, l
     return chunks[present], [piece for piece in found if piece is not None]
 
 
-async def read_boxes(
-    array: StoredArray, boxes: list[grids.Box], halving: Halving | None = None
-) -> list[Array]:
-    """With `halving`, the boxes and their values are those of the next level."""
-    shape = array.metadata.shape
-    found = [np.empty(box.shape, array.metadata.dtype) for box in boxes]
-    if halving:
-        await _read_level(array, boxes, found, halving)
-    else:
-        await array.read([(select(box.slices, shape), it) for box, it in zip(boxes, found)])
-    return found
+class ArrayView(NamedTuple):
+    """An array's values, of which only some chunks are read. All else is the fill value."""
+
+    array: StoredArray
+    chunks: Ints
+    """The positions of those chunks, which may include absent ones."""
+    itemsize: int = 0
+    """The memory that a value takes, where its type does not tell."""
+    level: tuple[ArrayMetadata, Downsampling] | None = None
+    """If given, the view and its `chunks` are of this level, as it follows from the array."""
+
+    @property
+    def metadata(self) -> ArrayMetadata:
+        return self.level[0] if self.level else self.array.metadata
+
+    @property
+    def layout(self) -> blocks.Layout:
+        is_remote = not self.array.store.features.blocking
+        return blocks.Layout.of(self.metadata, is_remote, self.itemsize)
+
+    async def read(self, boxes: list[grids.Box], listed: bool = False) -> list[Array]:
+        """Reads boxes into which all of `chunks` reach. A `listed` chunk must be there."""
+        own = self.array.metadata
+        outer = grids.bounding(boxes)
+        stored = outer.covered_by(self.chunks, self.metadata.chunks)
+        if stored == boxes or not stored:
+            found = outputs = [np.empty(box.shape, own.dtype) for box in boxes]
+        else:  # in one array, so that a chunk that several boxes share is read once
+            values = np.empty(outer.shape, own.dtype)  # what is never touched takes no memory
+            found = [values[box.slices_in(outer)] for box in boxes]
+            outputs = [values[box.slices_in(outer)] for box in stored]
+        if stored != boxes and sum(box.size for box in stored) < outer.size:
+            await runtime.current().work(list, map(np.copyto, found, itertools.repeat(own.fill)))
+        if stored and self.level:
+            await _read_level(self.array, stored, outputs, self.level[1])
+        elif stored:
+            read = self.array.read_listed if listed else self.array.read
+            await read([(select(box.slices, own.shape), it) for box, it in zip(stored, outputs)])
+        return found
 
 
 def level_piece(array: StoredArray) -> int:
@@ -145,14 +188,15 @@ def level_piece(array: StoredArray) -> int:
 
 
 async def _read_level(
-    array: StoredArray, boxes: list[grids.Box], outputs: list[Array], halving: Halving
+    array: StoredArray, boxes: list[grids.Box], outputs: list[Array], downsampling: Downsampling
 ) -> None:
+    """Fills the outputs with these boxes of the array's next level, a piece at a time."""
     old = array.metadata
-    large = [halving.source_of(box, old.shape) for box in boxes]
+    large = [downsampling.source_of(box, old.shape) for box in boxes]
     if sum(box.size for box in large) * old.dtype.itemsize > level_piece(array):
         if len(boxes) > 1:
             for box, output in zip(boxes, outputs):
-                await _read_level(array, [box], [output], halving)
+                await _read_level(array, [box], [output], downsampling)
             return
         spans = [
             n * (side > 1)
@@ -160,30 +204,14 @@ async def _read_level(
         ]
         if max(spans) > 1:
             for half in boxes[0].halves(int(np.argmax(spans))):
-                await _read_level(array, [half], [outputs[0][half.slices_in(boxes[0])]], halving)
+                await _read_level(
+                    array, [half], [outputs[0][half.slices_in(boxes[0])]], downsampling
+                )
             return
-    found, starts = await read_boxes(array, large), [box.start for box in boxes]
-    await runtime.current().work(list, map(halving.apply, found, outputs, starts))
-
-
-async def read_stored(
-    array: StoredArray, boxes: list[grids.Box], chunks: Ints, listed: bool = False
-) -> list[Array]:
-    """As `read_boxes`, but asks only for these chunks, which reach into the boxes.
-
-    All else is the fill value. A `listed` chunk must be there.
-    """
-    metadata, outer = array.metadata, grids.bounding(boxes)
-    values = np.empty(outer.shape, metadata.dtype)  # what is never touched takes no memory
-    found = [values[box.slices_in(outer)] for box in boxes]
-    stored = outer.covered_by(chunks, metadata.chunks) if len(chunks) else []
-    if sum(box.size for box in stored) < values.size:
-        await runtime.current().work(list, map(np.copyto, found, itertools.repeat(metadata.fill)))
-    if wanted := [
-        (select(it.slices, metadata.shape), values[it.slices_in(outer)]) for it in stored
-    ]:
-        await (array.read_listed if listed else array.read)(wanted)
-    return found
+    found = [np.empty(box.shape, old.dtype) for box in large]
+    await array.read([(select(box.slices, old.shape), it) for box, it in zip(large, found)])
+    starts = [box.start for box in boxes]
+    await runtime.current().work(list, map(downsampling.apply, found, outputs, starts))
 
 
 def decoded(array: StoredArray, chunks: Ints, pieces: list[Buffer]) -> Iterator[tuple[Ints, Array]]:
@@ -194,8 +222,8 @@ def decoded(array: StoredArray, chunks: Ints, pieces: list[Buffer]) -> Iterator[
         yield chunks[at : at + step], array.decode(chunks[at : at + step], pieces[at : at + step])
 
 
-def count_sound(array: StoredArray, chunks: Ints, pieces: list[Buffer]) -> int:
-    """How many chunks there are. Raises unless they all decode."""
+def count_decodable(array: StoredArray, chunks: Ints, pieces: list[Buffer]) -> int:
+    """Counts the chunks. Raises unless they all decode."""
     return sum(len(some) for some, _ in decoded(array, chunks, pieces))
 
 
@@ -205,8 +233,9 @@ async def scan(
     row: int,
     function: Callable[[StoredArray, Ints, list[Buffer]], int],
 ) -> list[int]:
-    """A function's results for one object's encoded chunks, a few at a time, within the budget."""
-    metadata, results = array.metadata, []
+    """Calls a function with one object's encoded chunks, a few at a time, within the budget."""
+    metadata = array.metadata
+    results = []
     chunks = await array.stored_chunks(found.positions[row : row + 1], found.certain)
     size = metadata.codec.nbytes
     if metadata.dtype.hasobject:  # only the object's size says how long its strings are
@@ -225,7 +254,7 @@ async def scan(
 
 
 async def item_size(array: StoredArray, found: Inventory) -> int:
-    """The memory that a value takes. Strings are measured, and count as in the largest chunk."""
+    """Returns the memory that a value takes. Strings count as those of the largest chunk."""
     if not array.metadata.dtype.hasobject:
         return array.metadata.dtype.itemsize
     largest = 0
@@ -244,9 +273,7 @@ async def item_size(array: StoredArray, found: Inventory) -> int:
 def _largest_decoded(array: StoredArray, _: Ints, pieces: list[Buffer]) -> int:
     largest = 0
     for piece in pieces:
-        with contextlib.suppress(
-            Exception
-        ):  # damage is named when the chunk is read for its values
+        with contextlib.suppress(Exception):  # damage is named when it is read for its values
             largest = max(largest, len(array.metadata.codec.chain.decode(piece)))
     return largest
 
@@ -262,7 +289,7 @@ def has_checksum(metadata: ArrayMetadata) -> bool:
 
 
 async def damaged_members(store: StoreFolder) -> list[str]:
-    """In a zip file, reads each member below the folder whole: its checksum covers no less."""
+    """Names the damaged members of a zip. Each is read whole, as its checksum covers no less."""
     problems = []
 
     async def read(key: str) -> None:

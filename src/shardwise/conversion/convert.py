@@ -2,23 +2,28 @@
 
 import collections
 import contextlib
+import math
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.tasks import each
-from shardwise.conversion import cluster, forecast, overlap
+from shardwise.conversion import cluster, overlap
+from shardwise.conversion.arrays import names_of
 from shardwise.conversion.comparing import differing_files
-from shardwise.conversion.contents import damaged_members, has_checksum
-from shardwise.conversion.copier import Outcome
-from shardwise.conversion.destination import Destination
+from shardwise.conversion.contents import Damage, damaged_members, has_checksum
+from shardwise.conversion.copier import Advance
+from shardwise.conversion.destination import Destination, Location
+from shardwise.conversion.jobs import Schedule
+from shardwise.conversion.options import Compression, ConvertOptions, ShapeText
+from shardwise.conversion.partition import Partition
 from shardwise.conversion.paths import ancestors
 from shardwise.conversion.plan import ConversionPlan
-from shardwise.conversion.stages import Stages
+from shardwise.conversion.runner import Runner
+from shardwise.conversion.steps import Flags, Step
 from shardwise.conversion.survey import Survey, log, node_at
-from shardwise.conversion.wishes import Compression, ShapeText, Wishes
 from shardwise.engine.progress import Progress, tracking
 from shardwise.errors import (
     AlreadyExistsError,
@@ -27,6 +32,8 @@ from shardwise.errors import (
     MetadataError,
 )
 from shardwise.format.layout import Shape
+from shardwise.format.metadata import ArrayMetadata
+from shardwise.format.summary import size_text
 from shardwise.plan.text import parse_size
 from shardwise.store.registry import BUCKET_SCHEMES, scheme_of
 from shardwise.store.zip.store import ZipStore
@@ -35,6 +42,7 @@ from shardwise.traffic.folder import StoreFolder, StoreLike
 
 LEAST_MEMORY = 1 << 20
 MOST_NAMED = 5  # problems in an error's message; all of them are logged
+MANY_STEPS = 32  # time steps in one object, from which updating one step gets a warning
 
 
 class ConvertedArray(NamedTuple):
@@ -84,18 +92,16 @@ def convert(
     conversion = Conversion(
         node_at(source, storage_options if buckets[0] or not buckets[1] else None),
         node_at(destination, storage_options if buckets[1] else None),
-        Wishes.parse(chunk, shard, compression, write_v2, levels, labels),
-        resume,
-        overwrite,
+        ConvertOptions.parse(chunk, shard, compression, write_v2, levels, labels),
+        Flags(resume, overwrite, verify, dry_run),
         max_memory,
-        dry_run,
     )
     if dry_run:
-        conversion.forecast()
+        conversion.dry_run()
     else:
         with tracking(progress, "convert") as advance:
             total = conversion.total_work or 1
-            conversion.run(verify, scheduler, lambda size: advance and advance(size / total))
+            conversion.run(scheduler, lambda size: advance and advance(size / total))
     return conversion.describe()
 
 
@@ -106,154 +112,180 @@ class Conversion:
         self,
         source: StoreFolder,
         target: StoreFolder,
-        wishes: Wishes,
-        resume: bool,
-        overwrite: bool,
+        options: ConvertOptions,
+        flags: Flags,
         max_memory: int | str,
-        dry_run: bool = False,
     ) -> None:
-        if resume and overwrite:
-            raise InvalidArgumentError("resume and overwrite exclude each other")
         self._budget = Budget(parse_size(max_memory, "max_memory"))
         if self._budget.capacity < LEAST_MEMORY:
             raise InvalidArgumentError(f"max_memory must be 1MiB or more, not {max_memory} bytes")
-        block, self.url, self._prefix = runtime.current().block, target.url, target.prefix
+        self._url = target.url
+        block = runtime.current().block
         overlap.check_names(source, target)
-        self._destination = destination = block(Destination.at(target, resume))
-        if not destination.is_finished_zip:
-            destination.store.check_writable()
-        overlap.check_names(source, destination.store)
+        location = block(Location.of(target, flags.resume))
+        overlap.check_names(source, location.store)
         survey = block(Survey.of(source))
         self.is_listed = survey.is_listed
         """False if the source shows only what its metadata names."""
-        block(destination.inspect(resume, overwrite, may_write=not dry_run))
-        self.state, self._wishes = destination.state, destination.fit(wishes)
-        self._resumes = self.state in ("begun", "complete")
-        self._erases = self.state == "to erase" or destination.commit.staged is not None
-        if self._erases or destination.replaces_data:
-            overlap.check_places_are_known(source, destination.store if self._erases else target)
-        overlap.check_links(source, destination.store, erasing=self._erases)
-        self._plan = plan = block(self._make_plan(survey, destination.commit.target, self._wishes))
-        self._stages = Stages(plan, self.state)
-        self.total_bytes = sum(planned.weight for planned in self._stages.from_source)
+        self._destination = block(Destination.inspect(location, flags))
+        self.steps = self._destination.steps
+        self._options = self._destination.adapt(options)
+        if Step.CHECK_OVERLAP in self.steps:
+            overlap.check_places_are_known(source, location.store)
+        elif location.old_zip:
+            overlap.check_places_are_known(source, location.old_zip)
+        overlap.check_links(source, location.store, erasing=Step.CHECK_OVERLAP in self.steps)
+        self._plan = block(self._make_plan(survey))
+        self._schedule = Schedule(self._plan.jobs, self._plan.target)
+        self.total_bytes = sum(job.weight for job in self._schedule.from_source)
         """The decoded size of the source's stored chunks."""
-        self.total_work = sum(planned.weight for planned in self._stages.legs)
+        self.total_work = sum(job.weight for job in self._schedule.jobs)
         """The sum of what `run` reports to `advance`, with temporary arrays and new levels."""
-        for route, _ in self._stages.legs:
-            if (needed := route.partition().memory) > self._budget.capacity:
-                log.warning(
-                    "%s: needs %d MiB, more than max_memory", route.source.store.url, needed >> 20
-                )
+        self._memory = collections.defaultdict[str, int](int)
+        for transfer, _ in self._schedule.jobs:
+            needed = Partition(transfer).memory
+            self._memory[transfer.path] = max(self._memory[transfer.path], needed)
+            if needed > self._budget.capacity:
+                name = transfer.source.store.url
+                log.warning("%s: needs %d MiB, more than max_memory", name, needed >> 20)
 
-    async def _make_plan(
-        self, survey: Survey, target: StoreFolder, wishes: Wishes
-    ) -> ConversionPlan:
-        destination, budget = self._destination, self._budget
-        claim = None if self.state == "complete" else destination.commit.claim.check
-        checksum = not destination.begun_without_checksum
-        plan = await ConversionPlan.of(survey, target, wishes, budget, checksum, claim=claim)
-        if self.state == "begun":
-            destination.check_resumable(plan)
-        if self.state == "complete" and not await destination.has_nodes_of(plan):
-            # An earlier release wrote zstd without a checksum.
-            plan = await ConversionPlan.of(survey, target, wishes, budget, checksum=False)
-            if not await destination.has_nodes_of(plan):
-                raise AlreadyExistsError(
-                    f"{target.url}: is not what this source and these options give, so there is "
-                    "nothing to resume; --overwrite replaces it"
-                )
-        return plan
+    async def _make_plan(self, survey: Survey) -> ConversionPlan:
+        commit = self._destination.commit
+        if Step.WRITE in self.steps:
+            plan = await ConversionPlan(
+                survey, commit.target, self._options, self._budget, commit.claim.check
+            ).make()
+            if Step.RESUME in self.steps:
+                self._destination.check_resumable(plan)
+            return plan
+        for checksum in True, False:  # an earlier release wrote zstd without one
+            options = self._options._replace(checksum=checksum)
+            plan = await ConversionPlan(survey, commit.target, options, self._budget).make()
+            if await self._destination.has_nodes_of(plan):
+                return plan
+        raise AlreadyExistsError(
+            f"{commit.target.url}: is not what this source and these options give, so there is "
+            "nothing to resume; --overwrite replaces it"
+        )
 
     def describe(self) -> list[ConvertedArray]:
-        found, memory = [], collections.defaultdict[str, int](int)
-        for route, _ in self._stages.legs:
-            memory[route.path] = max(memory[route.path], route.partition().memory)
-        for planned in self._plan.arrays:
-            route, new = planned.route, planned.route.target.metadata
-            layout = new.shape, new.chunks, new.shards, len(planned.objects)
-            found.append(ConvertedArray(route.path, *layout, route.repack, memory[route.path]))
+        found = []
+        for job in self._plan.jobs:
+            new = job.transfer.target.metadata
+            layout = new.shape, new.chunks, new.shards, len(job.objects)
+            memory = self._memory[job.path]
+            found.append(ConvertedArray(job.path, *layout, job.transfer.repack, memory))
         return found
 
-    def forecast(self) -> None:
-        """Logs what a run would read, and raises for what it would leave out."""
-        was_laid_out = bool(self._wishes.chunk) or self._wishes.shard != "auto"
-        forecast.tell(self._plan, self._stages, was_laid_out)
-        self.raise_problems()
+    def dry_run(self) -> None:
+        """Logs what a run would read and cost, and raises for what it would leave out."""
+        jobs = self._schedule.from_source
+        sizes = [self._plan.stored_bytes.get(job.path, job.weight) for job in jobs]
+        read = sum(size * Partition(job.transfer).passes for job, size in zip(jobs, sizes))
+        known = all(job.path in self._plan.stored_bytes for job in jobs)
+        log.info(
+            "reads %s %s of the source, which %s %s",
+            "about" if known else "at most about",
+            size_text(round(read)),
+            "stores" if known else "cannot be listed and decodes to",
+            size_text(sum(sizes)),
+        )
+        for whole, _, _ in self._schedule.two_pass:
+            log.info(
+                "%s: goes through a temporary array of up to %s in the destination; more memory "
+                "may spare that",
+                whole.transfer.source.store.url,
+                size_text(whole.weight),
+            )
+        is_chosen = bool(self._options.chunk) or self._options.shard != "auto"
+        for transfer, _ in jobs:
+            old, new = transfer.source.metadata, ArrayMetadata(self._plan.nodes[transfer.path])
+            _warn_of_costly_updates(transfer.source.store.url, old, new, is_chosen)
+        self._raise_problems()
 
-    def run(self, verify: bool, scheduler: str | None, advance: Callable[[float], object]) -> None:
-        """`advance` is told the decoded bytes that were just done, on any thread."""
-        plan, block = self._plan, runtime.current().block
+    def run(self, scheduler: str | None, advance: Advance) -> None:
+        plan = self._plan
+        destination = self._destination
+        block = runtime.current().block
         if scheduler and (plan.source.features.process_local or plan.target.features.process_local):
             raise InvalidArgumentError("a cluster's workers cannot reach memory://")
-        destination, complete = self._destination, self.state == "complete"
+        steps = self.steps
         # What is there already counts only if it is known to come from this very source.
-        if complete or (self.state == "begun" and not destination.is_of_same_objects(plan)):
+        is_known = Step.RESUME in steps and destination.is_of_same_objects(plan)
+        if Step.LIST in steps and not is_known:
             log.info("%s: comparing what is there with the source", plan.target.url)
-            verify = True
+            steps |= Step.COMPARE
         block(self._check_zipped_shards())
-        self._keep_old_copy()
+        if Step.KEEP_OLD in steps:
+            self._keep_old_copy()
         with cluster.connect(scheduler) if scheduler else contextlib.nullcontext() as client:
-            if self._erases:
+            if Step.CHECK_OVERLAP in steps:
                 block(overlap.check_before_erasing(plan.source, destination.store))
-            if client and not complete:
+            if client and Step.WRITE in steps:
                 block(cluster.check_shared(client, destination.store))
             try:
-                if not complete:
+                if Step.WRITE in steps:
                     block(destination.begin(plan))
-                outcome = self._stages.run(client, verify, destination.replaces_data, advance)
-                plan.damage += outcome.damage
-                for key in block(destination.extra_files(plan)) if self._resumes else ():
-                    plan.damage.append((key, f"{plan.target.locate(key)}: is not in the source"))
-                block(self._compare_files() if complete else self._finish(outcome, verify))
+                Runner(plan, steps, client, advance).run(self._schedule)
+                if Step.LIST in steps:
+                    plan.damage += block(destination.extra_files(plan))
+                if Step.WRITE in steps:
+                    block(self._copy_files())
+                if Step.COMPARE in steps:
+                    copies = dict.fromkeys(plan.files, plan.target)
+                    plan.damage += block(differing_files(plan.source, copies))
+                if Step.WRITE in steps:
+                    block(self._finish())
             except BaseException as error:
                 block(destination.stop(error))
                 raise
             block(destination.stop(None))
-        if verify and destination.store.prefix != self._prefix and not plan.damage:
-            backend, key = destination.store.backend, self._prefix
-            packed = StoreFolder(ZipStore(backend, key, is_zip=True), key)
-            plan.damage += [("", problem) for problem in block(damaged_members(packed))]
-        self.raise_problems()
+        file = destination.zip_file
+        if Step.COMPARE in steps and file and not plan.damage:
+            packed = StoreFolder(ZipStore(file.backend, file.prefix, is_zip=True), file.prefix)
+            plan.damage += [Damage("", problem) for problem in block(damaged_members(packed))]
+        self._raise_problems()
 
     async def _check_zipped_shards(self) -> None:
-        """Chunks are read from a shard in ranges, which the zip file's checksum does not cover."""
-        for route, _ in self._stages.from_source:
-            if route.source.metadata.sharding and not has_checksum(route.source.metadata):
-                found = await damaged_members(route.source.store)
-                self._plan.damage += [(route.path, problem) for problem in found]
+        """Reads shards in a zip whole, since its checksums do not cover the ranges of chunks."""
+        for transfer, _ in self._schedule.from_source:
+            if transfer.source.metadata.sharding and not has_checksum(transfer.source.metadata):
+                found = await damaged_members(transfer.source.store)
+                self._plan.damage += [Damage(transfer.path, problem) for problem in found]
 
-    def _keep_old_copy(self) -> None:
-        """Raises if there is one that cannot be replaced in full: it may be the last good one."""
-        if self._destination.replaces_data:
-            self.raise_problems(f"{self.url} is left as it was, as it cannot be replaced in full")
-
-    async def _finish(self, outcome: Outcome, verify: bool) -> None:
-        plan, target = self._plan, self._destination.commit.guarded_target
+    async def _copy_files(self) -> None:
+        """Deletes the objects that resuming must write again, and copies the other files."""
+        source, target = self._plan.source, self._destination.commit.guarded_target
 
         async def copy_file(key: str) -> None:
-            log.debug("%s: copied as it is", plan.source.locate(key))
-            await copy_object(plan.source, target, key)
+            log.debug("%s: copied as it is", source.locate(key))
+            await copy_object(source, target, key)
 
         await self._destination.commit.claim.check.afresh()
-        await each(target.channel.delete, outcome.suspects)  # so that resuming makes them again
+        await each(
+            target.channel.delete, [key for it in self._plan.damage for key in it.to_rewrite]
+        )
         at_once = min(16, self._budget.capacity // (2 * COPY_MEMORY))
-        await each(copy_file, plan.files, lambda: at_once)
-        if verify:
-            await self._compare_files()
-        if plan.damage and self._destination.replaces_data:
+        await each(copy_file, self._plan.files, lambda: at_once)
+
+    async def _finish(self) -> None:
+        """Writes the metadata of each node that has no damage in it or below it."""
+        plan = self._plan
+        if plan.damage and Step.KEEP_OLD in self.steps:
             await self._destination.discard()
             self._keep_old_copy()
-        held_back = {node for path, _ in plan.damage for node in (path, *ancestors(path))}
+        held_back = {node for it in plan.damage for node in (it.path, *ancestors(it.path))}
         ready = {path: plan.metadata_files(path) for path in plan.nodes.keys() - held_back}
         await self._destination.finish(ready, plan.nodes[""])
 
-    async def _compare_files(self) -> None:
-        plan = self._plan
-        plan.damage += await differing_files(plan.source, plan.target, plan.files)
+    def _keep_old_copy(self) -> None:
+        self._raise_problems(f"{self._url} is left as it was, as it cannot be replaced in full")
 
-    def raise_problems(self, result: str | None = None) -> None:
+    def _raise_problems(self, result: str | None = None) -> None:
+        """Raises if anything is damaged or left out. `result` begins the message."""
         plan = self._plan
-        if not (problems := [*sorted({text for _, text in plan.damage}), *plan.unsupported]):
+        problems = [*sorted({it.problem for it in plan.damage}), *plan.unsupported]
+        if not problems:
             return
         named = "; ".join(problems[:MOST_NAMED])
         if len(problems) > MOST_NAMED:
@@ -262,6 +294,27 @@ class Conversion:
                 log.error("%s", problem)
         if not plan.damage:
             raise MetadataError(f"{result or 'cannot be converted, and is left out'}: {named}")
-        if self.state == "complete":
+        if Step.WRITE not in self.steps:
             named += "; --overwrite replaces it"
-        raise CorruptDataError(f"{result or f'{self.url} is not complete'}: {named}")
+        raise CorruptDataError(f"{result or f'{self._url} is not complete'}: {named}")
+
+
+def _warn_of_costly_updates(
+    name: str, old: ArrayMetadata, new: ArrayMetadata, is_chosen: bool
+) -> None:
+    """Warns if an object holds many time steps. `is_chosen` says that the user gave the layout."""
+    names = [str(name).lower() for name in names_of(new) or ()]
+    times = [axis for axis, name in enumerate(names) if name == "t" or "time" in name]
+    if len(new.shape) < 2 or not (times or (is_chosen and not names)):
+        return
+    axis = times[0] if times else 0
+    before, steps = (min(it.object_shape[axis], it.shape[axis]) for it in (old, new))
+    if steps >= MANY_STEPS and steps > before:
+        size = math.prod(new.shape) // new.shape[axis] * new.dtype.itemsize
+        log.warning(
+            "%s: updating or appending one step along %s will rewrite %d steps, %s of values",
+            name,
+            names[axis] if times else "the first axis",
+            steps,
+            size_text(size * steps),
+        )

@@ -3,7 +3,7 @@
 from typing import NamedTuple
 
 from shardwise.conversion.ome import Warn
-from shardwise.conversion.wishes import Wishes
+from shardwise.conversion.options import ConvertOptions
 from shardwise.format import creation, dtypes, v2
 from shardwise.format.array_codecs import ARRAY_CODECS
 from shardwise.format.compressors import blosc_shuffle
@@ -58,23 +58,18 @@ def _in_order(axes: Shape) -> Shape:
     return tuple(range(len(axes)))
 
 
-def given_in_full(wishes: Wishes) -> set[str]:
-    """The names of the codecs whose settings the user chose."""
-    chosen = [it for it in wishes.spelled()["compression"] or () if not isinstance(it, str)]
-    return {codec["name"] for codec in chosen}
-
-
 def choose(
-    source: ArrayMetadata, wishes: Wishes, same_chunks: bool, warn: Warn
+    source: ArrayMetadata, options: ConvertOptions, same_chunks: bool, warn: Warn
 ) -> tuple[Encoding, bool]:
-    """The new encoding, and whether the source's chunks are in it already."""
-    chain, sharding, axes = source.codec_chain, source.sharding, source.codec_chain.axes
+    """Returns the new encoding, and whether the source's chunks are in it already."""
+    chain = source.codec_chain
+    axes = chain.axes
     listed = [codec for codec in chain.leaves() if codec.name not in _LAYOUT_CODECS]
     kept = [_portable(codec.name, codec.settings, source.dtype) for codec in listed]
     own = [codec for codec in kept if codec]
-    if wishes.compression is not None:
+    if options.compression is not None:
         settings = {codec["name"]: codec for codec in own}
-        wanted = [settings.get(it, it) if isinstance(it, str) else it for it in wishes.compression]
+        wanted = [settings.get(it, it) if isinstance(it, str) else it for it in options.compression]
     else:
         wanted = [*own]
         lost = [old.name for old, new in zip(listed, kept) if not new]
@@ -86,16 +81,17 @@ def choose(
             wanted.append("crc32c")
     wanted = [_PLAIN_ZSTD if codec == "zstd" else codec for codec in wanted]
     compressors = creation.compressor_list(wanted, source.dtype)
-    if wishes.write_v2:
+    if options.write_v2:
         one = [codec for codec in compressors if codec["name"] != "crc32c"][:1]
         if left_out := [codec["name"] for codec in compressors if codec not in one]:
             warn(f"Zarr v2 has one compressor and no checksum, so {left_out[0]} is left out")
         compressors = one
     plain = _in_order(axes)
-    expressible = not wishes.write_v2 or axes in (plain, plain[::-1])
+    expressible = not options.write_v2 or axes in (plain, plain[::-1])
     # Readers differ on the order in which strings are serialized.
     expressible &= axes == plain or not source.dtype.hasobject
     # Whether a chunk is itself a shard, or lies in a codec around its shard.
+    sharding = source.sharding
     nested = chain.shard_depth > bool(sharding) or bool(sharding and sharding.wrappers)
     stored = source.codec.stored
     big_endian = not stored.hasobject and stored != stored.newbyteorder("<")
@@ -107,7 +103,7 @@ def choose(
 
 
 def _portable(name: str, options: Document, dtype: DType) -> Document | None:
-    """None unless the Zarr v3 specification has the codec."""
+    """Spells a codec as Zarr v3 does. Returns None unless its specification has that codec."""
     if name not in _SETTINGS or options.get("location") == "start":
         return None
     settings = {key: options[key] for key in _SETTINGS[name] if options.get(key) is not None}

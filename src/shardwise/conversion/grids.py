@@ -37,6 +37,8 @@ class Box(NamedTuple):
 
     def covered_by(self, positions: Ints, piece: Shape) -> list["Box"]:
         """The part of this box that the pieces cover: one box, or one for each run of them."""
+        if not len(positions):
+            return []
         if len(positions) == math.prod((np.ptp(positions, axis=0) + 1).tolist()):
             return [self.around(positions, piece)]
         positions = distinct(positions)
@@ -84,12 +86,14 @@ def times(grid: Shape, piece: Shape) -> Shape:
 
 def overlapping(pieces: Ints, piece: Shape, box: Box, part: Shape) -> tuple[Ints, Ints]:
     """For each overlap of a piece with a part of the box: the piece's row, the part's position."""
-    rows, found = np.arange(len(pieces)), pieces.astype(np.int64)
+    rows = np.arange(len(pieces))
+    found = pieces.astype(np.int64)
     for axis, (side, start, stop, step) in enumerate(zip(piece, box.start, box.stop, part)):
         edges = found[:, axis] * side
         last = (np.minimum(edges + side, stop) - 1 - start) // step
         found[:, axis] = (np.maximum(edges, start) - start) // step
-        if ((repeats := last - found[:, axis] + 1) > 1).any():
+        repeats = last - found[:, axis] + 1
+        if (repeats > 1).any():
             rows, found = rows.repeat(repeats), found.repeat(repeats, axis=0)
             found[:, axis] += np.arange(len(rows)) - (repeats.cumsum() - repeats).repeat(repeats)
     return rows, found

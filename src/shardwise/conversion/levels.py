@@ -7,11 +7,12 @@ from typing import Any, NamedTuple
 
 from shardwise.conversion import arrays, ome
 from shardwise.conversion.contents import new_array_at
-from shardwise.conversion.halving import Halving
+from shardwise.conversion.downsampling import Downsampling
+from shardwise.conversion.jobs import CopyJob
+from shardwise.conversion.options import ConvertOptions
+from shardwise.conversion.partition import Transfer
 from shardwise.conversion.pyramid import Pyramid, image_around
-from shardwise.conversion.route import PlannedArray, Route
 from shardwise.conversion.survey import Survey
-from shardwise.conversion.wishes import Wishes
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import InvalidArgumentError, MetadataError
 from shardwise.format import dtypes, masks, nodata, v2
@@ -35,14 +36,14 @@ class PlainImage(NamedTuple):
     """The axes that levels halve."""
 
     @classmethod
-    def around(cls, array: StoredArray, wishes: Wishes) -> "PlainImage":
+    def around(cls, array: StoredArray, options: ConvertOptions) -> "PlainImage":
         metadata = array.metadata
         try:
             image, spatial = image_around(metadata.shape, arrays.names_of(metadata))
         except MetadataError as error:
             raise InvalidArgumentError(f"{array.store.url}: cannot get levels: {error}") from None
         fields: Document = {"version": "0.5", "multiscales": [image]}
-        if wishes.labels:
+        if options.labels:
             fields["image-label"] = {}
         group = {"zarr_format": 3, "node_type": "group", "attributes": {"ome": fields}}
         return cls(group, spatial)
@@ -53,20 +54,28 @@ class NewLevel(NamedTuple):
     base: str
     """The path of the level that it is made from."""
     shape: Shape
-    halving: Halving
+    downsampling: Downsampling
 
 
 class Levels:
     """Adds levels to `nodes`, the new documents. Images must be given before their labels."""
 
     def __init__(
-        self, nodes: Nodes, old: Nodes, survey: Survey, wishes: Wishes, plain: PlainImage | None
+        self,
+        nodes: Nodes,
+        old: Nodes,
+        survey: Survey,
+        options: ConvertOptions,
+        plain: PlainImage | None,
     ) -> None:
-        self._nodes, self._old, self._wishes, self._missing = nodes, old, wishes, survey.missing
+        self._nodes = nodes
+        self._old = old
+        self._options = options
+        self._missing = survey.missing
         self._spatial = plain.spatial if plain else None
         # The source may itself be one of an image's labels, or one level of those.
         folders = survey.store.prefix.split("/")[-3 if plain else -2 :]
-        self._all_are_labels = wishes.labels or "labels" in folders
+        self._all_are_labels = options.labels or "labels" in folders
         self._pyramids: dict[str, Pyramid] = {}
 
     def add_to(self, group: str, warn: ome.Warn) -> tuple[list[NewLevel], list[str]]:
@@ -76,12 +85,13 @@ class Levels:
         never written.
         """
         document = copy.deepcopy(self._nodes[group])
-        fields, added = ome.fields_of(document, ""), list[NewLevel]()
+        fields = ome.fields_of(document, "")
+        added: list[NewLevel] = []
         named = {*ome.members(fields)}
         parent, in_labels, _ = f"/{group}".rpartition("/labels/")
         labels = bool(self._all_are_labels or "image-label" in fields or in_labels)
         guide = self._pyramids.get(parent[1:]) if in_labels else None
-        count = None if isinstance(self._wishes.levels, str) else self._wishes.levels
+        count = None if isinstance(self._options.levels, str) else self._options.levels
         if guide:  # the specification asks for as many levels as the image has
             count = len(guide.shapes)
         for image in ome.objects(fields.get("multiscales")):
@@ -93,35 +103,22 @@ class Levels:
         mended = (dropped | {level.path for level in added}) & self._missing.keys()
         return added, [self._missing[path] for path in mended]
 
-    def plan(
-        self,
-        level: NewLevel,
-        base: PlannedArray,
-        axes: list[Any],
-        store: StoreFolder,
-        checksum: bool,
-    ) -> PlannedArray:
+    def job_for(
+        self, level: NewLevel, base: CopyJob, axes: list[Any], store: StoreFolder
+    ) -> CopyJob:
         """Gives a level a document like that of its base, and finds the chunks it will have."""
-        old, before = base.route.target, self._nodes[level.base]
+        old = base.transfer.target
+        before = self._nodes[level.base]
         chunks = tuple(map(min, old.metadata.chunks, (max(1, n) for n in level.shape)))
         kept = {name: value for name, value in before["attributes"].items() if name in INHERITED}
         like = ArrayMetadata(before | {"shape": [*level.shape], "attributes": kept})
-        setting = arrays.Setting(
-            axes,
-            in_group=True,
-            in_dataset=False,
-            stored_chunks=None,
-            checksum=checksum,
-            is_computed=True,
-        )
-        wishes = self._wishes._replace(chunk=chunks)
-        document = arrays.converted(like, wishes, setting, warn=lambda _: None).document
+        context = arrays.Context(axes, in_group=True, is_computed=True)
+        options = self._options._replace(chunk=chunks)
+        document = arrays.converted(like, options, context, warn=lambda _: None).document
         self._nodes[level.path] = v2.as_stored(document)
         target = new_array_at(store, document, old.budget, old.check)
-        route = Route(level.path, old, target, repack=False, certain=False, halving=level.halving)
-        return PlannedArray(
-            route, level.halving.reached(base.new_chunks, old.metadata, target.metadata)
-        )
+        reached = level.downsampling.reached(base.new_chunks, old.metadata, target.metadata)
+        return CopyJob(Transfer(level.path, old, target, downsampling=level.downsampling), reached)
 
     def _grow(
         self,
@@ -132,15 +129,19 @@ class Levels:
         guide: Pyramid | None,
         added: set[str],
     ) -> Iterator[NewLevel]:
+        """Adds levels to one entry of `multiscales`, and yields them."""
+
         def is_taken(name: str) -> bool:
-            return (path := posixpath.join(group, name)) in self._nodes or path in added
+            path = posixpath.join(group, name)
+            return path in self._nodes or path in added
 
         image["datasets"] = datasets = ome.objects(image.get("datasets"))
         paths = [posixpath.join(group, ome.path_of(dataset)) for dataset in datasets]
         while len(paths) > 1 and paths[-1] in self._missing:  # named, but never written
             del datasets[-1], paths[-1]
-        if not paths or self._nodes.get(base := paths[-1], {}).get("node_type") != "array":
+        if not paths or self._nodes.get(paths[-1], {}).get("node_type") != "array":
             raise MetadataError("its last level is no array that can be read")
+        base = paths[-1]
         metadata = ArrayMetadata(self._nodes[base])
         labels = labels or holds_classes(image, metadata)
         if dtypes.kind_of(metadata.dtype) not in ("biuf" if labels else "biufc"):
@@ -152,7 +153,7 @@ class Levels:
             image.setdefault("type", "mode" if labels else "mean")
         for name, shape, factors in pyramid.grow(count, metadata.chunks, is_taken, guide):
             path = posixpath.join(group, name)
-            yield NewLevel(path, base, shape, Halving(factors, labels, gaps))
+            yield NewLevel(path, base, shape, Downsampling(factors, labels, gaps))
             base = path
         self._pyramids.setdefault(group, pyramid)
 

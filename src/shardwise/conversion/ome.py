@@ -77,7 +77,7 @@ def _is_lookalike(fields: Document, is_group: Callable[[str], bool]) -> bool:
 
 
 def is_only_ome(nodes: Nodes, path: str, name: str) -> bool:
-    """False for a group that another format lays claim to. `name` is that of its folder."""
+    """Whether no other format lays claim to a group. `name` is that of its folder."""
 
     def is_group(member: str) -> bool:
         return nodes.get(posixpath.join(path, member), {}).get("node_type") == "group"
@@ -139,7 +139,9 @@ def upgrade(attributes: Document, name: str, shape_at: ShapeAt, warn: Warn) -> D
 
 
 def downgrade(attributes: Document, warn: Warn) -> Document:
-    if not isinstance(fields := copy.deepcopy(attributes.get("ome")), dict):
+    """Moves 0.5 fields out from under "ome", as 0.4."""
+    fields = copy.deepcopy(attributes.get("ome"))
+    if not isinstance(fields, dict):
         return attributes
     rest = {field: value for field, value in attributes.items() if field != "ome"}
     if (version := fields.pop("version", "0.5")) != "0.5":

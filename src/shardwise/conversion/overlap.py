@@ -34,7 +34,9 @@ def _refusal(source: StoreFolder, target: StoreFolder, link: object = "") -> Inv
 
 
 def check_names(source: StoreFolder, target: StoreFolder) -> None:
-    if (one := _place_of(source)) and (other := _place_of(target)):
+    """Raises if their addresses show that one lies in the other."""
+    one, other = _place_of(source), _place_of(target)
+    if one and other:
         overlap = _lies_in(one, other) or _lies_in(other, one)
     else:
         places = {
@@ -48,7 +50,7 @@ def check_names(source: StoreFolder, target: StoreFolder) -> None:
 
 
 def check_places_are_known(source: StoreFolder, target: StoreFolder) -> None:
-    """Before anything is replaced. An adapted store may keep data where no probe file shows."""
+    """Refuses to replace data if a store is adapted: it may keep some where no probe shows."""
     if source.features.adapted or target.features.adapted:
         hidden = "the source" if source.features.adapted else "this store"
         raise InvalidArgumentError(
@@ -59,8 +61,9 @@ def check_places_are_known(source: StoreFolder, target: StoreFolder) -> None:
 
 
 def check_links(source: StoreFolder, target: StoreFolder, erasing: bool) -> None:
-    """Erasing removes the destination's own links without following them, so they do no harm."""
-    if not ((one := _place_of(source)) and (other := folder_of(target))):
+    """Raises if a link joins the two. `erasing` removes the destination's own, unfollowed."""
+    one, other = _place_of(source), folder_of(target)
+    if not (one and other):
         return
     written = [other] if erasing else [other, *(_resolved(link) for link in _links(other))]
     for link in (Path(source.url).absolute(), *_links(one)):
@@ -76,14 +79,16 @@ def _resolved(path: Path) -> Path:
 
 def _links(top: Path) -> Iterator[Path]:
     """The symbolic links that a listing follows, at any depth."""
-    waiting, seen = [top] * top.is_dir(), {top}
+    waiting = [top] if top.is_dir() else []
+    seen = {top}
     while waiting:
         with os.scandir(waiting.pop()) as entries:
             for entry in entries:
                 if entry.is_dir(follow_symlinks=False):
                     waiting.append(Path(entry))
                 elif entry.is_symlink() and is_worth_listing(entry.path):
-                    yield (link := Path(entry))
+                    link = Path(entry)
+                    yield link
                     if os.path.isdir(link) and (end := _resolved(link)) not in seen:
                         seen.add(end)
                         waiting.append(link)
@@ -97,12 +102,13 @@ def _hops(path: Path) -> Iterator[Path]:
             return
         step = waiting.pop()
         for link in filter(os.path.islink, (step, *step.parents)):
-            yield (hop := _resolved(link.parent) / link.name)
+            hop = _resolved(link.parent) / link.name
+            yield hop
             waiting.append(hop.parent / os.readlink(hop))
 
 
 def _lies_in(path: Path, folder: Path) -> bool:
-    """Also by identity, as a disk may ignore letter case or be mounted twice."""
+    """Compares by name and by identity, as a disk may ignore letter case or be mounted twice."""
     if path.is_relative_to(folder):
         return True
     exists = os.path.exists
@@ -111,7 +117,7 @@ def _lies_in(path: Path, folder: Path) -> bool:
 
 @contextlib.asynccontextmanager
 async def probe(store: StoreFolder) -> AsyncIterator[str]:
-    """The key of a file that is in the store for the time being, and nowhere else."""
+    """Stores a file that exists nowhere else for the time being, and yields its key."""
     key = PROBE + secrets.token_hex(8)
     await store.write(key, key.encode())
     try:
@@ -121,7 +127,7 @@ async def probe(store: StoreFolder) -> AsyncIterator[str]:
 
 
 async def check_before_erasing(source: StoreFolder, target: StoreFolder) -> None:
-    """Raise if source and destination overlap under two addresses, as probe files show."""
+    """Raises if source and destination overlap under two addresses, as probe files show."""
     if _place_of(source) and folder_of(target):
         return
     if container := source.features.container:  # no file of ours can show up inside a zip
@@ -139,7 +145,7 @@ async def check_before_erasing(source: StoreFolder, target: StoreFolder) -> None
 
 
 async def check_unseen(source: StoreFolder, target: StoreFolder, key: str, token: bytes) -> None:
-    """Raise if the destination's file with this token in it shows up in the source."""
+    """Raises if the destination's file with this token in it shows up in the source."""
     if folder_of(source) and folder_of(target):
         return
     for tail in _tails(target.prefix):

@@ -1,4 +1,4 @@
-"""How an array's conversion is cut up.
+"""How one array is made from another, and how that work is cut up.
 
 A *region* is one task: a new object, or several that share source chunks. It is made a *portion*
 of new chunks at a time.
@@ -13,8 +13,8 @@ import numpy as np
 
 from shardwise.concurrency.pool import CORES
 from shardwise.conversion import blocks, grids
-from shardwise.conversion.contents import level_piece
-from shardwise.conversion.halving import Halving
+from shardwise.conversion.contents import ArrayView, level_piece
+from shardwise.conversion.downsampling import Downsampling
 from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.writing.object_writer import BUFFERED, CELL_BYTES
 from shardwise.format.chunk import Ints
@@ -24,6 +24,34 @@ from shardwise.format.shard import cells_in_order
 LOCAL_PORTION = 2 << 20  # stays in cache between reading, decoding and writing
 REMOTE_PORTION = 8 << 20
 MOST_CHUNKS_IN_PORTION = 4096  # each is a few Python objects, however small it is
+
+
+class Transfer(NamedTuple):
+    """From one array to its new form, whose metadata is not stored yet. The two share a budget."""
+
+    path: str
+    source: StoredArray
+    target: StoredArray
+    repack: bool = False
+    """Whether chunks are copied without being decoded."""
+    listed: bool = False
+    """Whether the source's chunks were seen in the store, so that a missing one is an error."""
+    fills_gaps: bool = False
+    """Whether absent chunks are written out, because the new array has another fill value."""
+    itemsize: int = 0
+    """The memory that a value takes, where its type does not tell."""
+    downsampling: Downsampling | None = None
+    """Given for a new level, whose source is the level before it."""
+
+    def source_view(self, chunks: Ints) -> ArrayView:
+        """Returns the values that the target is to hold, as far as these chunks give them."""
+        level = (self.target.metadata, self.downsampling) if self.downsampling else None
+        return ArrayView(self.source, chunks, self.itemsize, level)
+
+    @property
+    def width(self) -> int:
+        """How many requests to have under way at once."""
+        return max(self.source.width, self.target.width)
 
 
 class Portion(NamedTuple):
@@ -44,23 +72,22 @@ class Region(NamedTuple):
 
 
 class Partition:
-    """For a new level, the *sources* are its own chunks: those that stored values reach into."""
+    """Cuts a transfer into regions and portions.
 
-    def __init__(
-        self,
-        old: StoredArray,
-        new: StoredArray,
-        fills_gaps: bool,
-        halving: Halving | None,
-        itemsize: int,
-    ) -> None:
-        target, remote = new.metadata, not old.store.features.blocking
-        source = target if halving else old.metadata
-        self._source, self.target, self._box = source, target, grids.whole(source.shape)
-        self.rechunks, self.halving = source.chunks != target.chunks or fills_gaps, halving
-        stored, room = blocks.Stored.of(source, remote, itemsize), old.budget.capacity // 4
+    For a new level, the *sources* are its own chunks: those that stored values reach into.
+    """
+
+    def __init__(self, transfer: Transfer) -> None:
+        self.transfer = transfer
+        self.target = target = transfer.target.metadata
+        self._source = source = target if transfer.downsampling else transfer.source.metadata
+        self._box = grids.whole(source.shape)
+        self.rechunks = source.chunks != target.chunks or transfer.fills_gaps
+        remote = not transfer.source.store.features.blocking
+        stored = blocks.Layout.of(source, remote, transfer.itemsize)
+        room = transfer.source.budget.capacity // 4
         chunk_bytes = math.prod(target.chunks) * stored.itemsize
-        window = math.ceil(math.prod(halving.factors)) if halving else 0
+        window = math.ceil(math.prod(transfer.downsampling.factors)) if transfer.downsampling else 0
         usual = min(REMOTE_PORTION if remote else LOCAL_PORTION, room // (4 * (2 + window)))
         self._per_portion = max(1, min(usual // chunk_bytes, MOST_CHUNKS_IN_PORTION, target.cells))
         self._region = self.block = target.object_shape
@@ -73,7 +100,9 @@ class Partition:
         self.groups_objects = self._region != target.object_shape
         """Whether a region is one portion of several objects."""
         portion = self._per_portion * chunk_bytes
-        portion = 2 * portion + min(window * portion, max(chunk_bytes, level_piece(old)))
+        portion = 2 * portion + min(
+            window * portion, max(chunk_bytes, level_piece(transfer.source))
+        )
         portions = -(-target.cells // self._per_portion)
         self.ahead = max(1, min(portions, 2 * CORES + 4 * remote, 2 * room // portion))
         """How many portions of one region are made at once."""
@@ -84,8 +113,8 @@ class Partition:
         self.memory = self.held + reading + writing
         """About the least that one region needs, with what its reads and writes borrow."""
 
-    def _choose_block(self, stored: blocks.Stored, room: int) -> None:
-        """A shard is written as one stream, so a block lies in one, or is made of whole ones."""
+    def _choose_block(self, stored: blocks.Layout, room: int) -> None:
+        """Chooses a block that lies in one shard or holds whole ones, as each is one stream."""
         target = self.target
         best = blocks.cheapest(stored, target.chunks, room, target.object_shape)
         if 2 * math.prod(target.object_shape) * stored.itemsize <= room:
@@ -97,36 +126,37 @@ class Partition:
     def weight(self, sources: Ints) -> int:
         return len(sources) * self._source.codec.nbytes
 
-    def reached(self, sources: Ints, shape: Shape) -> Ints:
-        """The pieces of that shape that these source chunks reach into."""
-        return grids.distinct(grids.overlapping(sources, self._source.chunks, self._box, shape)[1])
+    def reached(self, sources: Ints, shape: Shape, box: grids.Box | None = None) -> Ints:
+        """Finds the pieces of that shape that source chunks reach into, in a box or anywhere."""
+        box = box or self._box
+        found = grids.overlapping(sources, self._source.chunks, box, shape)[1]
+        return grids.distinct(found) + np.array(grids.counts(box.start, shape), np.int64)
 
     def regions(self, sources: Ints, finished: Ints) -> Iterator[Region]:
         rows, places = grids.overlapping(sources, self._source.chunks, self._box, self._region)
         weight = self.weight(sources) / max(1, len(rows))
-        done, shape = {row.tobytes() for row in finished}, self.target.object_shape
+        done = {row.tobytes() for row in finished}
         for position, members in grids.grouped(places):
-            some, objects = sources[rows[members]].astype(np.int64), position[None]
+            some = sources[rows[members]].astype(np.int64)
+            objects = position[None]
             if self.groups_objects:
-                objects = self._parts(some, self._box.part(position, self._region), shape)
+                box = self._box.part(position, self._region)
+                objects = self.reached(some, self.target.object_shape, box)
             waiting = [row.tobytes() not in done for row in objects]
             yield Region(position, some, objects[waiting], weight * len(some))
 
-    def _parts(self, sources: Ints, box: grids.Box, shape: Shape) -> Ints:
-        """The pieces of that shape in the box that the source chunks reach into."""
-        found = grids.overlapping(sources, self._source.chunks, box, shape)[1]
-        return grids.distinct(found) + np.array(grids.counts(box.start, shape), np.int64)
-
     def portions(self, region: Region) -> list[Portion]:
         if not self.rechunks:
-            chunks, step = self._in_order(region.sources), self._per_portion
+            chunks = self._in_order(region.sources)
+            step = self._per_portion
             runs = (chunks[at : at + step] for at in range(0, len(chunks), step))
             return [Portion(run, run) for run in runs]
-        box, found = self._box.part(region.position, self._region), []
+        box = self._box.part(region.position, self._region)
+        found = []
         rows, places = grids.overlapping(region.sources, self._source.chunks, box, self.block)
         for place, members in grids.grouped(places):
             sources = region.sources[rows[members]]
-            chunks = self._parts(sources, box.part(place, self.block), self.target.chunks)
+            chunks = self.reached(sources, self.target.chunks, box.part(place, self.block))
             found.append(Portion(self._in_order(chunks), sources))
         return found
 

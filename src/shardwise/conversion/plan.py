@@ -14,17 +14,19 @@ from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.tasks import each
 from shardwise.conversion import arrays, grids, ome, overlap
 from shardwise.conversion.contents import (
+    Damage,
     array_at,
-    contents,
     item_size,
+    list_contents,
     new_array_at,
     versions_digest,
 )
+from shardwise.conversion.jobs import CopyJob
 from shardwise.conversion.levels import Levels, PlainImage
+from shardwise.conversion.options import ConvertOptions
+from shardwise.conversion.partition import Transfer
 from shardwise.conversion.paths import within
-from shardwise.conversion.route import PlannedArray, Route
 from shardwise.conversion.survey import Survey, log
-from shardwise.conversion.wishes import Wishes
 from shardwise.engine.inventory import Inventory
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import CorruptDataError, InvalidArgumentError, MetadataError
@@ -38,32 +40,34 @@ from shardwise.traffic.folder import StoreFolder
 
 
 class ConversionPlan:
-    """The new documents, arrays and files. Make one with `of`.
+    """The new documents, the jobs that copy the arrays, and the other files. Call `make` first.
 
-    `checksum` says whether chunks that are encoded to zstd get one. A plan that is made only
-    `to_compare` is never carried out, so it gives no warnings and allows types that v3 lacks.
+    The new arrays take writes while the `claim` passes. A plan that is made only `to_compare` is
+    never carried out, so it gives no warnings and allows types that v3 lacks.
     """
 
     def __init__(
         self,
         survey: Survey,
         target: StoreFolder,
-        wishes: Wishes,
+        options: ConvertOptions,
         budget: Budget,
-        checksum: bool,
-        to_compare: bool,
-        claim: Check | None,
+        claim: Check | None = None,
+        to_compare: bool = False,
     ) -> None:
+        self.source = survey.store
+        self.target = target
+        self._survey = survey
+        self._options = options
+        self._budget = budget
         self._claim = claim
-        self.source, self.target, self._survey, self._wishes = survey.store, target, survey, wishes
-        self._budget, self._checksum, self._to_compare = budget, checksum, to_compare
+        self._to_compare = to_compare
         self.nodes: Nodes = {}
-        self.arrays: list[PlannedArray] = []
+        self.jobs: list[CopyJob] = []
         self.files = [*survey.files]
         self.unsupported = [*survey.problems]
         """What is left out, and why. It does not keep the rest from being finished."""
-        self.damage: list[tuple[str, str]] = []
-        """A path and what is wrong there. Neither it nor the groups above it get metadata."""
+        self.damage: list[Damage] = []
         self.stored_bytes: dict[str, int] = {}
         """The size of each source array that can be listed."""
         self.bases: dict[str, str] = {}
@@ -76,23 +80,14 @@ class ConversionPlan:
         self._old: Nodes = survey.nodes
         """The source's documents, by the paths that they will have."""
         self._plain: PlainImage | None = None
-        if wishes.levels and (root := survey.nodes[""])["node_type"] == "array":
-            self._plain = PlainImage.around(array_at(self.source, root, budget), wishes)
+        root = survey.nodes[""]
+        if options.levels and root["node_type"] == "array":
+            self._plain = PlainImage.around(array_at(self.source, root, budget), options)
             self._old = {"": self._plain.group, "0": root}
 
-    @classmethod
-    async def of(
-        cls,
-        survey: Survey,
-        target: StoreFolder,
-        wishes: Wishes,
-        budget: Budget,
-        checksum: bool,
-        to_compare: bool = False,
-        claim: Check | None = None,
-    ) -> "ConversionPlan":
-        self = cls(survey, target, wishes, budget, checksum, to_compare, claim)
-        if wishes.write_v2:
+    async def make(self) -> "ConversionPlan":
+        """Lists the source's arrays, and works out what becomes of each node."""
+        if self._options.write_v2:
             self._warn_of_v2()
         groups = [path for path, node in self._old.items() if node["node_type"] == "group"]
         for path in sorted(self._old.keys() - groups):
@@ -101,13 +96,13 @@ class ConversionPlan:
             self._add_group(path)
         await each(self._add_array, self._sources, lambda: 16)
         self._check_axis_names()
-        if wishes.levels:
+        if self._options.levels:
             self._add_levels(groups)
-        self.arrays.sort(key=lambda planned: planned.route.path)
-        if not wishes.write_v2:
+        self.jobs.sort(key=lambda job: job.path)
+        if not self._options.write_v2:
             for path in sorted(self.nodes):
                 self._check_strict_json(path)
-            for path in sorted(survey.consolidated, reverse=True):
+            for path in sorted(self._survey.consolidated, reverse=True):
                 members = within(self.nodes, path)
                 self.nodes[path] = consolidated.into_group(self.nodes[path], members)
         for path in self.nodes:  # so that none turns out too large when the rest is written
@@ -116,7 +111,7 @@ class ConversionPlan:
         return self
 
     def _warn_of_v2(self) -> None:
-        if self._wishes.shard not in ("auto", "none"):
+        if self._options.shard not in ("auto", "none"):
             log.warning("Zarr v2 has no shards, so the shard option has no effect")
         for path, node in self._old.items():
             for name in arrays.extensions(node):
@@ -125,7 +120,7 @@ class ConversionPlan:
     def _open_source(self, path: str) -> None:
         try:
             array = array_at(self._store_of(path), self._old[path], self._budget)
-            if not (self._wishes.write_v2 or self._to_compare):
+            if not (self._options.write_v2 or self._to_compare):
                 with naming(array.store.url):
                     dtypes.to_v3(array.metadata.dtype)
         except MetadataError as error:
@@ -141,15 +136,15 @@ class ConversionPlan:
         return self.source if self._plain else self.source.below(path)
 
     def _check_axis_names(self) -> None:
-        """A name that no array has is probably a typo, which would waste a whole conversion."""
-        wishes = [it for it in (self._wishes.chunk, self._wishes.shard) if isinstance(it, dict)]
+        """Refuses a name that no array has: a typo would waste a whole conversion."""
+        by_name = [it for it in (self._options.chunk, self._options.shard) if isinstance(it, dict)]
         known = {
             name
-            for path, array in (self._sources.items() if wishes else ())
+            for path, array in (self._sources.items() if by_name else ())
             for name in self._axes.get(path) or arrays.names_of(array.metadata) or ()
             if isinstance(name, str)
         }
-        for name in (name for wish in wishes for name in wish):
+        for name in (name for sides in by_name for name in sides):
             if not arrays.axis_named(name, [*known]):
                 raise InvalidArgumentError(
                     f"{self.source.url}: no array has an axis named {name!r:.80}; "
@@ -168,8 +163,8 @@ class ConversionPlan:
                 f"{self.source.url}: holds no OME-Zarr image to add levels to; for a plain array, "
                 "give its own URL"
             )
-        levels = Levels(self.nodes, self._old, self._survey, self._wishes, self._plain)
-        planned = {it.route.path: it for it in self.arrays}
+        levels = Levels(self.nodes, self._old, self._survey, self._options, self._plain)
+        jobs = {job.path: job for job in self.jobs}
         for group in images:
             try:
                 added, mended = levels.add_to(group, functools.partial(self._warn, group))
@@ -182,14 +177,15 @@ class ConversionPlan:
             for problem in mended:
                 self.unsupported.remove(problem)
             for level in added:
-                if base := planned.get(level.base):  # a damaged level is not planned
-                    path, axes = level.path, self._axes[level.base]
-                    self._axes[path], self.bases[path] = axes, level.base
+                if level.base in jobs:  # a damaged level has none
+                    path = level.path
+                    self.bases[path] = level.base
+                    self._axes[path] = axes = self._axes[level.base]
                     store = self.target.below(path)
-                    planned[path] = levels.plan(level, base, axes, store, self._checksum)
-                    if level.halving.nodata != NoData():  # the level's values depend on it too
-                        self._versions[path] = repr(level.halving.nodata)
-        self.arrays = [*planned.values()]
+                    jobs[path] = levels.job_for(level, jobs[level.base], axes, store)
+                    if level.downsampling.nodata != NoData():  # the level's values depend on it too
+                        self._versions[path] = repr(level.downsampling.nodata)
+        self.jobs = [*jobs.values()]
 
     def _check_strict_json(self, path: str) -> None:
         for name, value in self.nodes[path]["attributes"].items():
@@ -214,10 +210,12 @@ class ConversionPlan:
             array = self._sources.get(posixpath.join(path, member))
             return None if array is None else array.metadata.shape
 
-        old, warn = self._old[path], functools.partial(self._warn, path)
-        attributes, name = old.get("attributes") or {}, self._name(path)
+        old = self._old[path]
+        attributes = old.get("attributes") or {}
+        name = self._name(path)
+        warn = functools.partial(self._warn, path)
         is_ome = ome.is_only_ome(self._old, path, name)
-        if self._wishes.write_v2:
+        if self._options.write_v2:
             attributes = ome.downgrade(attributes, warn) if is_ome else attributes
             new = {"zarr_format": 2, "attributes": attributes}
         else:
@@ -228,28 +226,28 @@ class ConversionPlan:
             self._axes.setdefault(posixpath.join(path, level), axes if is_ome else [])
 
     async def _add_array(self, path: str) -> None:
-        source, found = self._sources[path], await self._list(path)
+        source = self._sources[path]
+        found = await self._list(path)
         try:
             chunks = await source.stored_chunks(found.positions, found.certain)
         except CorruptDataError as error:
-            self.damage.append((path, str(error)))
+            self.damage.append(Damage(path, str(error)))
             chunks = None
-        certain = found.certain or source.metadata.shards is not None
-        setting = arrays.Setting(
+        listed = found.certain or source.metadata.shards is not None
+        in_group = bool(path or self._options.in_v2_group)
+        context = arrays.Context(
             self._axes.get(path),
-            in_group=bool(path or self._wishes.in_v2_group),
-            in_dataset=bool(path or self._wishes.in_v2_group)
-            and posixpath.dirname(path) not in self._not_datasets,
-            stored_chunks=len(chunks) if certain and chunks is not None else None,
-            checksum=self._checksum,
+            in_group,
+            in_dataset=in_group and posixpath.dirname(path) not in self._not_datasets,
+            stored_chunks=len(chunks) if listed and chunks is not None else None,
             is_plain=self._plain is not None,
         )
-        wishes = self._wishes
+        options = self._options
         if self._to_compare and source.metadata.dtype.names:
-            wishes = wishes._replace(write_v2=True)
+            options = options._replace(write_v2=True)
         try:
             document, repack, fills_gaps = arrays.converted(
-                source.metadata, wishes, setting, functools.partial(self._warn, path)
+                source.metadata, options, context, functools.partial(self._warn, path)
             )
             target = new_array_at(self.target.below(path), document, self._budget, self._claim)
         except MetadataError as error:
@@ -262,22 +260,16 @@ class ConversionPlan:
         self._counts[path] = len(chunks)
         if fills_gaps:
             grid = grids.counts(source.metadata.shape, source.metadata.chunks)
-            chunks, certain = np.indices(grid).reshape(len(grid), math.prod(grid)).T, False
-        route = Route(
-            path,
-            source,
-            target,
-            repack,
-            certain,
-            fills_gaps,
-            itemsize=await item_size(source, found),
-        )
-        self.arrays.append(PlannedArray(route, chunks))
+            chunks = np.indices(grid).reshape(len(grid), math.prod(grid)).T
+            listed = False
+        itemsize = await item_size(source, found)
+        transfer = Transfer(path, source, target, repack, listed, fills_gaps, itemsize)
+        self.jobs.append(CopyJob(transfer, chunks))
 
     async def _list(self, path: str) -> Inventory:
         source = self._sources[path]
         declared = source.metadata
-        found, files, stale, problems = await contents(source)
+        found, files, stale, problems = await list_contents(source)
         if found.metadata is not declared:
             self._warn(path, "its chunks are in folders, though .zarray does not say so")
         if stale:
@@ -293,7 +285,7 @@ class ConversionPlan:
     def metadata_files(self, path: str) -> dict[str, Document]:
         """A node's metadata files by name, in the order of writing."""
         files = documents.stored_files(self.nodes[path])
-        if self._wishes.write_v2 and path in self._survey.consolidated:
+        if self._options.write_v2 and path in self._survey.consolidated:
             listed = consolidated.to_zmetadata(within(self.nodes, path) | {"": self.nodes[path]})
             files |= {".zmetadata": listed}
         return {name: content for name, content in files.items() if content}
@@ -308,9 +300,8 @@ class ConversionPlan:
         versions = hashlib.sha256(repr(sorted(self._versions.items())).encode()).hexdigest()
         return {
             "source": str(overlap.folder_of(self.source) or self.source.url),
-            **self._wishes.spelled(),
+            **self._options.to_json(),
             "metadata": digest.hexdigest(),
             "chunks": dict(sorted(self._counts.items())),
             "versions": versions if overlap.folder_of(self.source) else None,
-            "checksum": self._checksum,
         }

@@ -8,7 +8,7 @@ from fractions import Fraction
 from typing import Any, NamedTuple
 
 from shardwise.conversion import ome
-from shardwise.conversion.halving import Factors
+from shardwise.conversion.downsampling import Factors
 from shardwise.errors import MetadataError
 from shardwise.format.documents import Document
 from shardwise.format.layout import Shape
@@ -64,7 +64,8 @@ def image_around(shape: Shape, names: list[Any] | None) -> tuple[Document, list[
     rank = len(shape)
     if not 2 <= rank <= len(_USUAL_AXES):
         raise MetadataError(f"an OME-Zarr image has 2 to 5 axes, and this array has {rank}")
-    usual, kinds = _USUAL_AXES[-rank:], list[str | None]([None] * rank)
+    usual = _USUAL_AXES[-rank:]
+    kinds: list[str | None] = [None] * rank
     if not names or not all(names):
         if rank == 3 and shape[2] in (3, 4) and min(shape[:2]) > 4:
             raise MetadataError("its last axis looks like colors, which OME-Zarr puts first")
@@ -95,7 +96,9 @@ class Pyramid:
     """One entry of `multiscales`, which `grow` changes. A level that is lost has the shape ()."""
 
     def __init__(self, image: Document, shapes: list[Shape], spatial: list[int] | None) -> None:
-        self._datasets, self.shapes, rank = image["datasets"], shapes, len(shapes[-1])
+        self._datasets = image["datasets"]
+        self.shapes = shapes
+        rank = len(shapes[-1])
         axes = ome.objects(image.get("axes"))
         if len(axes) != rank or rank < 2:
             raise MetadataError("its multiscales does not name the axes of its levels")
@@ -137,7 +140,8 @@ class Pyramid:
         """
         while len(self.shapes) < (count or math.inf):
             last = self.level(-1)
-            if not (level := guide and self._following(guide)):
+            level = self._following(guide) if guide else None
+            if level is None:
                 if all(last.shape[axis] <= (1 if count else chunks[axis]) for axis in self._plane):
                     return
                 level = self._halved(last)
@@ -151,7 +155,7 @@ class Pyramid:
             yield path, level.shape, last.factors_to(level)
 
     def _halved(self, level: Level) -> Level:
-        """Depth is halved if that leaves voxels nearer to cubes than not halving it."""
+        """Halves the plane, and the depth too if that leaves voxels nearer to cubes."""
         sizes = [abs(size * stretch) for size, stretch in zip(level.scale, self._stretch)]
         finest = min((sizes[axis] for axis in self._plane if level.shape[axis] > 1), default=0)
         halved = [*self._plane]
@@ -163,7 +167,8 @@ class Pyramid:
 
     def _following(self, guide: "Pyramid") -> Level | None:
         """The next level as the guide has it, counted from its level that is like our first."""
-        rank, first = len(guide.names), self.shapes[0]
+        rank = len(guide.names)
+        first = self.shapes[0]
         if len(first) != len(self.names) or {*map(len, guide.shapes)} != {rank}:
             return None
         places = range(rank - len(first), rank)
@@ -201,7 +206,7 @@ def _vector(owner: Document, kind: str, default: list[float]) -> list[float]:
 
 
 def _next_path(last: str, is_taken: Callable[[str], bool]) -> str:
-    """After "s0" comes "s1"."""
+    """Finds the next free path. After "s0" comes "s1"."""
     match = re.fullmatch("([^/]*?)([0-9]{1,9})", last)
     stem, first = (match[1], int(match[2]) + 1) if match else ("", 1)
-    return next(path for n in itertools.count(first) if not is_taken(path := f"{stem}{n}"))
+    return next(itertools.filterfalse(is_taken, (f"{stem}{n}" for n in itertools.count(first))))

@@ -38,8 +38,17 @@ log = logging.getLogger("shardwise")
 
 
 def node_at(url: StoreLike, storage_options: Mapping[str, Any] | None) -> StoreFolder:
-    """The folder that opening the URL would look in."""
+    """Finds the folder that opening the URL would look in."""
     return node_folder(resolve(url, storage_options))
+
+
+async def exists(store: StoreFolder, *keys: str) -> bool:
+    """Whether any of these files is there."""
+    for key in keys:
+        with contextlib.suppress(NotFoundError):
+            await store.head(key)
+            return True
+    return False
 
 
 def is_leftover(key: str) -> bool:
@@ -55,7 +64,7 @@ async def check_attributes(store: StoreFolder, node: Document, listed_size: int)
         raise vanished(store.locate(".zattrs"))
 
 
-def sort_out(store: StoreFolder, keys: list[str]) -> tuple[list[str], list[str]]:
+def split_copyable(store: StoreFolder, keys: list[str]) -> tuple[list[str], list[str]]:
     """Returns the listed files that can be copied, and what is wrong with the others."""
     files, problems = [], []
     for key in keys:
@@ -92,7 +101,7 @@ class Survey:
 
     @classmethod
     async def of(cls, store: StoreFolder, likely: Iterable[str] = ()) -> "Survey":
-        """If the store cannot be listed, it also asks for nodes at the `likely` paths."""
+        """Surveys a store. One that cannot be listed is also asked for the `likely` nodes."""
         self = cls(store)
         if (root := await find(store)) is None:
             raise NotFoundError(
@@ -112,7 +121,7 @@ class Survey:
         parents = {parent for path in self.nodes for parent in ancestors(path)}
         await each(self._imply_group, sorted(parents - self.nodes.keys()))
         beside_nodes = {posixpath.join(path, MARKER) for path in published}
-        self.files, unreadable = sort_out(
+        self.files, unreadable = split_copyable(
             store, [it for it in self.files if it not in beside_nodes]
         )
         self.problems += unreadable
@@ -126,7 +135,8 @@ class Survey:
         self.nodes[path] = found.document
         if found.nodes:
             self.consolidated[path] = found.nodes
-        if is_group := bool(found.document["node_type"] == "group"):
+        is_group: bool = found.document["node_type"] == "group"
+        if is_group:
             self._named |= {posixpath.join(path, name) for name in self._members(path, found)}
         return is_group
 
@@ -169,7 +179,9 @@ class Survey:
                 check_key(child)
                 if not name.endswith("/"):
                     self.files.append(child)
-                elif not (found := await find(self.store.child(child))) or self._add(child, found):
+                    return
+                found = await find(self.store.child(child))
+                if not found or self._add(child, found):
                     await self._list(child)
             except (MetadataError, InvalidArgumentError) as error:
                 self._report(child, error)
@@ -185,7 +197,7 @@ class Survey:
             self.files.remove(f"{path}/.zattrs")
 
     def _name_orphans(self) -> None:
-        """A folder with nothing but chunks is an array that has lost its metadata."""
+        """Reports each folder with nothing but chunks: an array that has lost its metadata."""
         folders = collections.defaultdict[str, list[str]](list)
         for key in self.files:
             folders[next((p for p in ancestors(key) if p not in self.nodes), "")].append(key)
@@ -199,7 +211,9 @@ class Survey:
                 self.files += keys
 
     async def _follow(self, path: str, group: Found) -> None:
-        attributes, named = self._fields(path, group.document), self._members(path, group)
+        """Asks for the members that a group's metadata names, and for the usual ones."""
+        attributes = self._fields(path, group.document)
+        named = self._members(path, group)
         told = named or attributes.keys() & {"bioformats2raw.layout", "labels"}
         if not (told or self._is_described(path)):
             del self.nodes[path]
@@ -215,8 +229,8 @@ class Survey:
             usual |= {"labels", "tables"}
         if "bioformats2raw.layout" in attributes:
             usual.add("OME")
-            with contextlib.suppress(NotFoundError):
-                await self.store.head(xml := posixpath.join(path, OME_XML))
+            xml = posixpath.join(path, OME_XML)
+            if await exists(self.store, xml):
                 self.files.append(xml)
         await each(lambda name: self._ask(path, name), sorted(named | usual))
         if "bioformats2raw.layout" in attributes and "plate" not in attributes:
@@ -236,7 +250,9 @@ class Survey:
         )
 
     async def _ask(self, parent: str, name: str) -> bool:
-        if (path := posixpath.join(parent, name)) in self.nodes:
+        """Looks for a node by name, and returns whether it is there."""
+        path = posixpath.join(parent, name)
+        if path in self.nodes:
             return True
         try:
             found = await find(self.store.child(path))

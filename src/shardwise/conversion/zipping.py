@@ -30,7 +30,7 @@ _VERSION, _UNIX, _UTF8, _READABLE_FILE = 45, 3 << 8, 0x800, 0o100644 << 16
 
 
 async def pack(folder: StoreFolder, file: StoreFolder, ome_version: object) -> None:
-    """`file` is the zip's own place. It appears whole, or not at all."""
+    """Stores a folder as the zip `file`, which appears whole or not at all."""
 
     def rank(entry: Entry) -> tuple[bool, int, str]:
         is_metadata = posixpath.basename(entry.key) in METADATA_NAMES
@@ -49,16 +49,19 @@ class _Zip:
     memory = 2 * COPY_MEMORY
 
     def __init__(self, folder: StoreFolder, entries: list[Entry], comment: bytes) -> None:
-        self._folder, self._entries, self._comment = folder, entries, comment
+        self._folder = folder
+        self._entries = entries
+        self._comment = comment
         self.size_hint = sum(size + 2 * len(key.encode()) + 128 for key, size in entries)
         year, month, day, hour, minute, second, *_ = time.localtime()
         self._time = hour << 11 | minute << 5 | second // 2
         self._date = max(year - 1980, 0) << 9 | month << 5 | day
 
     async def __aiter__(self) -> AsyncGenerator[Buffer, None]:
-        at, directory = 0, bytearray()
-        async with contextlib.aclosing(ahead(self._look, self._entries, lambda: AHEAD)) as looked:
-            async for entry, crc, held in looked:
+        at = 0
+        directory = bytearray()
+        async with contextlib.aclosing(ahead(self._read, self._entries, lambda: AHEAD)) as members:
+            async for entry, crc, held in members:
                 header, record = self._headers(entry, crc, at)
                 at += len(header) + entry.size
                 directory += record
@@ -68,19 +71,23 @@ class _Zip:
                         yield piece
         yield directory + self._end(at, len(directory))
 
-    async def _look(self, entry: Entry) -> tuple[Entry, int, list[Buffer]]:
+    async def _read(self, entry: Entry) -> tuple[Entry, int, list[Buffer]]:
         """A member's checksum, and if it is small, its bytes."""
-        crc, size, held = 0, 0, []
+        crc = size = 0
+        held = []
         async for piece in (await self._folder.read(entry.key)).stream():
-            crc, size = crc32(piece, crc), size + len(piece)
-            held += [piece] * (entry.size <= HELD)
+            crc = crc32(piece, crc)
+            size += len(piece)
+            if entry.size <= HELD:
+                held.append(piece)
         if size != entry.size:
             raise vanished(self._folder.locate(entry.key))
         return entry, crc, held
 
     def _headers(self, entry: Entry, crc: int, at: int) -> tuple[bytes, bytes]:
         """A member's local header, and its record in the central directory."""
-        name, sizes = entry.key.encode(), [entry.size] * 2
+        name = entry.key.encode()
+        sizes = [entry.size] * 2
 
         def fields(numbers: list[int]) -> tuple[bytes, bytes]:
             wide = [number for number in numbers if number >= WIDE]

@@ -98,8 +98,9 @@ def measure(
 async def _measure(
     url: str, storage_options: Mapping[str, Any] | None, max_bytes: int, seconds: float
 ) -> Measurement:
-    deadline, store = time.perf_counter() + seconds, resolve(url, storage_options)
-    name, channel = store.url, store.channel
+    deadline = time.perf_counter() + seconds
+    store = resolve(url, storage_options)
+    name = store.url
     if store.features.blocking:
         raise InvalidArgumentError(f"{name}: is local, so there is no link to measure")
     try:
@@ -109,7 +110,8 @@ async def _measure(
         raise StoreError(f"{name}: found nothing to read within {seconds:g} s") from None
     if not targets:
         raise NotFoundError(f"{name}: found no stored chunks to read")
-    prober, left = _Prober(channel, targets), deadline - time.perf_counter()
+    prober = _Prober(store.channel, targets)
+    left = deadline - time.perf_counter()
     largest = min(target.size for target in targets)
 
     # The four parts end at 25%, 50%, 85% and all of the time; what one leaves, the next may use.
@@ -118,9 +120,10 @@ async def _measure(
         raise StoreError(f"{name}: no read was answered in time; allow more than {seconds:g} s")
 
     # Of the bytes, 30% go to the sizes, 50% to the concurrencies and 15% to the planner.
-    share, by_size, end = int(max_bytes * 0.3 / len(RANGE_SIZES)), [], deadline - left * 0.5
+    share = int(max_bytes * 0.3 / len(RANGE_SIZES))
+    by_size = []
     for size in sorted({min(size, largest, share) for size in RANGE_SIZES}):
-        step = await prober.step(size, 1, min(share // size, 8), left * 0.03, end)
+        step = await prober.step(size, 1, min(share // size, 8), left * 0.03, deadline - left * 0.5)
         if not step.finished:
             break
         by_size.append(step)
@@ -129,10 +132,12 @@ async def _measure(
     fitting = max((s.rate for s in by_size), default=0) * max(latency.first_byte(50), 0.03)
     largest = min(largest, max(int(fitting), RANGE_SIZES[0]))
     size = min(largest, max_bytes // 2 // (2 * sum(CONCURRENCIES)))
-    by_concurrency, end = [], deadline - left * 0.15
+    end = deadline - left * 0.15
+    by_concurrency = []
     for width in CONCURRENCIES:
         await prober.step(1, width, width, left, end)  # opens the connections, off the clock
-        if not (step := await prober.step(size, width, 2 * width, left * 0.05, end)).finished:
+        step = await prober.step(size, width, 2 * width, left * 0.05, end)
+        if not step.finished:
             break
         by_concurrency.append(step)
 
@@ -144,9 +149,12 @@ async def _find_targets(node: ArrayHandle | GroupHandle) -> list[Target]:
     """Of a hierarchy, a few groups are opened at a time, so that a plate is not walked through."""
     if isinstance(node, ArrayHandle):
         return await _larger_objects(node)
-    groups, arrays, opened = [node], list[ArrayHandle](), 0
+    groups = [node]
+    arrays: list[ArrayHandle] = []
+    opened = 0
     while groups:
-        members, opened = [member for _, member in await groups.pop().members()], opened + 1
+        members = [member for _, member in await groups.pop().members()]
+        opened += 1
         arrays += [it for it in members if isinstance(it, ArrayHandle)]
         groups += [it for it in reversed(members) if isinstance(it, GroupHandle)]
         if not groups or not opened % GROUPS_AT_ONCE:
@@ -190,8 +198,10 @@ async def _listed(array: ArrayHandle) -> list[Target]:
 
 async def _guessed(array: ArrayHandle) -> list[Target]:
     """Ask for the first object, the middle one, and others from all over the grid."""
-    metadata, store, found = array.metadata, array.store, []
-    counts, dice = metadata.object_counts, random.Random(0)
+    metadata, store = array.metadata, array.store
+    counts = metadata.object_counts
+    dice = random.Random(0)
+    found = []
     if 0 in counts:
         return []
     positions = {tuple(map(dice.randrange, counts)) for _ in range(CANDIDATES - 2)}
@@ -200,7 +210,8 @@ async def _guessed(array: ArrayHandle) -> list[Target]:
     async def ask(position: tuple[int, ...]) -> None:
         # A bucket that may not be listed answers "denied" for what it does not have.
         with contextlib.suppress(NotFoundError, AccessDeniedError):
-            size = (await store.head(key := metadata.key(position))).size
+            key = metadata.key(position)
+            size = (await store.head(key)).size
             found.append(Target(store.folder + key, size or metadata.object_bytes))
 
     await each(ask, sorted(positions), lambda: 16)
@@ -211,7 +222,8 @@ class _Prober:
     """Ranges begin at 0, so that a host which ignores `Range` need not send more than asked."""
 
     def __init__(self, channel: Channel, targets: list[Target]) -> None:
-        self._channel, self._keys = channel, itertools.cycle([target.key for target in targets])
+        self._channel = channel
+        self._keys = itertools.cycle([target.key for target in targets])
 
     async def step(
         self, size: int, concurrency: int, count: int, seconds: float, end: float
@@ -220,7 +232,8 @@ class _Prober:
 
         Straight to the backend: a retry, a hedge or our own limit would hide the link.
         """
-        step, began = Trial(size, concurrency), time.perf_counter()
+        step = Trial(size, concurrency)
+        began = time.perf_counter()
 
         async def read(number: int) -> None:
             if (sent := time.perf_counter()) > began + seconds and number >= concurrency:

@@ -102,14 +102,15 @@ async def _stored(array: StoredArray) -> Report:
 
 async def _object_sizes(array: StoredArray) -> dict[Position, int]:
     found = await array.inventory(MOST_PROBES)
-    metadata, positions = found.metadata, [*map(tuple, found.positions.tolist())]
+    positions = [*map(tuple, found.positions.tolist())]
     if found.certain:
         return dict(zip(positions, found.sizes.tolist()))
     sizes = {}
 
     async def probe(position: Position) -> None:
         with contextlib.suppress(NotFoundError):
-            if (size := (await array.store.head(metadata.key(position))).size) is None:
+            size = (await array.store.head(found.metadata.key(position))).size
+            if size is None:
                 raise NotListableError(f"{array.store.url}: the host tells no sizes")
             sizes[position] = size
 

@@ -1,33 +1,35 @@
 """`shardwise verify`: decode every index and chunk of a hierarchy."""
 
-from collections.abc import Callable, Iterator, Mapping
+import contextlib
+import json
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeAlias
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.tasks import each
 from shardwise.conversion.contents import (
     array_at,
-    contents,
-    count_sound,
+    count_decodable,
     damaged_members,
     has_checksum,
+    list_contents,
     scan,
 )
+from shardwise.conversion.paths import within
 from shardwise.conversion.survey import Survey, node_at
 from shardwise.engine.inventory import Inventory
 from shardwise.engine.stored_array import StoredArray
-from shardwise.errors import (
-    ConflictError,
-    CorruptDataError,
-    MetadataError,
-    StoreError,
-)
+from shardwise.errors import ConflictError, CorruptDataError, MetadataError, StoreError
+from shardwise.format.documents import Document
+from shardwise.format.metadata import ArrayMetadata
 from shardwise.nodes.recovery import describe, task_left
 from shardwise.nodes.replacing import is_published
-from shardwise.tools.outdated import outdated_entries
 from shardwise.traffic.folder import StoreFolder, StoreLike
+
+ByteProgress: TypeAlias = Callable[[float, float], object]
+"""Is told the decoded bytes that were just done, and the total."""
 
 
 @dataclass
@@ -46,10 +48,51 @@ class Findings:
 def verify(
     url: StoreLike,
     storage_options: Mapping[str, Any] | None = None,
-    progress: Callable[[float, float], object] = lambda *_: None,
+    progress: ByteProgress = lambda *_: None,
 ) -> Findings:
-    """`progress` is told the decoded bytes that were just done, and the total."""
-    return runtime.current().block(_Check(progress).run(node_at(url, storage_options)))
+    return runtime.current().block(_verify(node_at(url, storage_options), progress))
+
+
+async def _verify(store: StoreFolder, progress: ByteProgress) -> Findings:
+    if why := await why_unfinished(store):
+        return Findings(problems=[why])
+    survey = await Survey.of(store)
+    found = Findings(is_listed=survey.is_listed)
+    found.problems += [*survey.problems, *outdated_entries(survey, layouts_only=True)]
+    budget = Budget(runtime.DEFAULT_MEMORY)
+    listed: list[tuple[StoredArray, Inventory]] = []
+
+    async def list_array(path: str) -> None:
+        try:
+            array = array_at(store.below(path), survey.nodes[path], budget)
+            contents = await list_contents(array)
+            listed.append((array, contents.inventory))
+            found.problems += contents.problems
+        except (MetadataError, StoreError) as error:
+            found.problems.append(str(error))
+
+    async def check_object(array: StoredArray, held: Inventory, row: int) -> None:
+        try:
+            count = sum(await scan(array, held, row, count_decodable))
+            found.objects += count > 0
+            found.chunks += count
+            if not (has_checksum(array.metadata) or array.store.features.container):
+                found.unchecked += count
+        except (ConflictError, CorruptDataError) as error:
+            found.problems.append(str(error))
+        progress(array.metadata.object_bytes, total)
+
+    await each(list_array, [p for p, node in survey.nodes.items() if node["node_type"] == "array"])
+    found.arrays = len(listed)
+    total = sum(len(held.positions) * held.metadata.object_bytes for _, held in listed)
+    if listed:
+        last, _ = listed[-1]  # they share one store
+        rows = ((array, held, row) for array, held in listed for row in range(len(held.positions)))
+        await each(lambda task: check_object(*task), rows, lambda: last.width)
+    named = {problem.partition(": ")[0] for problem in found.problems}
+    found.problems += [p for p in await damaged_members(store) if p.partition(": ")[0] not in named]
+    found.problems.sort()
+    return found
 
 
 async def why_unfinished(store: StoreFolder) -> str | None:
@@ -57,56 +100,43 @@ async def why_unfinished(store: StoreFolder) -> str | None:
     return f"{store.url}: {why}" if why and not await is_published(store) else None
 
 
-class _Check:
-    def __init__(self, progress: Callable[[float, float], object]) -> None:
-        self._found, self._progress = Findings(), progress
-        self._budget = Budget(runtime.DEFAULT_MEMORY)
-        self._listed: list[tuple[StoredArray, Inventory]] = []
+def outdated_entries(survey: Survey, layouts_only: bool = False) -> list[str]:
+    """Names consolidated metadata that is not the members' own, since readers believe it.
 
-    async def run(self, store: StoreFolder) -> Findings:
-        found = self._found
-        if why := await why_unfinished(store):
-            return Findings(problems=[why])
-        survey = await Survey.of(store)
-        found.is_listed = survey.is_listed
-        found.problems += [*survey.problems, *outdated_entries(survey, layouts_only=True)]
+    With `layouts_only`, it names only entries by which readers get other values.
+    """
+    problems = []
+    for group, listed in survey.consolidated.items():
+        whose = f"{survey.store.below(group).url}: its consolidated metadata"
+        for name, own in within(survey.nodes, group).items():
+            if name not in listed:
+                if "zarr_format" in own and not layouts_only:  # an implied group has no format
+                    problems.append(f"{whose} leaves out {name!r}")
+            elif _meaning(listed[name], layouts_only) != _meaning(own, layouts_only):
+                problems.append(f"{whose} for {name!r} is not that member's own")
+    return problems
 
-        async def add(path: str) -> None:
-            try:
-                array = array_at(store.below(path), survey.nodes[path], self._budget)
-                held = await contents(array)
-                self._listed.append((array, held.inventory))
-                found.problems += held.problems
-            except (MetadataError, StoreError) as error:
-                found.problems.append(str(error))
 
-        await each(
-            add, [path for path, node in survey.nodes.items() if node["node_type"] == "array"]
-        )
-        found.arrays = len(self._listed)
-        total = sum(len(held.positions) * held.metadata.object_bytes for _, held in self._listed)
-        if self._listed:
-            last, _ = self._listed[-1]  # they share one store
-            await each(lambda task: self._check(*task, total), self._objects(), lambda: last.width)
-        named = {problem.partition(": ")[0] for problem in found.problems}
-        members = await damaged_members(store)
-        found.problems += [
-            problem for problem in members if problem.partition(": ")[0] not in named
-        ]
-        found.problems.sort()
-        return found
+def _meaning(document: Document, layout_only: bool) -> tuple[object, ...]:
+    """What a document means, however its writer spelled it."""
+    layout = names = None
+    with contextlib.suppress(MetadataError):
+        if document.get("node_type") == "array":
+            array = ArrayMetadata(document)
+            layout = array.shape, array.dtype, array.layout
+            names = array.dimension_names
+    return (layout,) if layout_only else (layout, names, as_text(document.get("attributes") or {}))
 
-    def _objects(self) -> Iterator[tuple[StoredArray, Inventory, int]]:
-        for array, held in self._listed:
-            yield from ((array, held, row) for row in range(len(held.positions)))
 
-    async def _check(self, array: StoredArray, held: Inventory, row: int, total: int) -> None:
-        try:
-            count = sum(await scan(array, held, row, count_sound))
-            self._found.objects += count > 0
-            self._found.chunks += count
-            if not (has_checksum(array.metadata) or array.store.features.container):
-                self._found.unchecked += count
-        except (ConflictError, CorruptDataError) as error:
-            self._found.problems.append(str(error))
-        self._progress(array.metadata.object_bytes, total)
+def as_text(value: Any) -> str:
+    """JSON that is equal for equal values, NaN included."""
+    return json.dumps(_plain(value), sort_keys=True, ensure_ascii=False)
+
+
+def _plain(value: Any) -> Any:
+    """Turns 1.0 into 1, since JSON has one kind of number and writers spell it either way."""
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [*map(_plain, value)]
+    return int(value) if isinstance(value, float) and value.is_integer() else value

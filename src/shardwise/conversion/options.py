@@ -20,11 +20,13 @@ SHARD_WORDS = ("auto", "none", "single", "chunk", "superchunk")
 MOST_LEVELS = 64
 _SIDE = "-1|[0-9]{1,18}"
 _ALIASES = {"crc32": "crc32c", "auto": "zstd"}
-_LEVELS = {"gzip": "level", "zstd": "level", "blosc": "clevel"}
 
 
-class Wishes(NamedTuple):
-    """The options that decide what is stored. None keeps what the source has."""
+class ConvertOptions(NamedTuple):
+    """The options that decide what is stored. None keeps what the source has.
+
+    The marker records them under these names, so a new name would keep old runs from resuming.
+    """
 
     chunk: Sides | str | None
     shard: Sides | str
@@ -36,6 +38,8 @@ class Wishes(NamedTuple):
     """True or None, never False, so that it matches an older marker that lacks the field."""
     in_v2_group: bool | None = None
     """Whether the destination lies in one, where xarray takes a fill value for a mask. As above."""
+    checksum: bool = True
+    """Whether chunks that are encoded to zstd get one. An earlier release gave them none."""
 
     @classmethod
     def parse(
@@ -46,7 +50,7 @@ class Wishes(NamedTuple):
         write_v2: bool,
         levels: int | str | None = None,
         labels: bool = False,
-    ) -> "Wishes":
+    ) -> "ConvertOptions":
         if labels and levels is None:
             raise InvalidArgumentError("labels says how to make levels, so it needs levels too")
         return cls(
@@ -58,17 +62,22 @@ class Wishes(NamedTuple):
             bool(labels) or None,
         )
 
-    def spelled(self) -> Document:
-        """As JSON can hold them."""
+    def to_json(self) -> Document:
         codecs = self.compression and [
-            codec if isinstance(codec, str) else _in_full(codec) for codec in self.compression
+            codec if _is_bare_name(codec) else _in_full(codec) for codec in self.compression
         ]
         return self._asdict() | {"compression": codecs}
+
+    def configures(self, name: str) -> bool:
+        """Whether the user chose the settings of that codec."""
+        chosen = (codec for codec in self.compression or () if not _is_bare_name(codec))
+        return any(_in_full(codec)["name"] == name for codec in chosen)
 
 
 def _sides(value: ShapeText, what: str, words: Sequence[str]) -> Sides | str:
     if isinstance(value, str):
-        if (word := value.strip().lower()) in ("", *words):
+        word = value.strip().lower()
+        if word in ("", *words):
             return word
         value = _parsed(value, what, words)
     try:
@@ -88,7 +97,8 @@ def _parsed(text: str, what: str, words: Sequence[str]) -> list[int] | dict[str,
     pair = rf"""["']?([^=:,"'\s][^=:,"']*?)["']?\s*[=:]\s*({_SIDE})(?:\s*,\s*|\s+|$)"""
     pairs = re.findall(pair, bare)
     if pairs and not re.sub(pair, "", bare):
-        if len(named := {name: int(side) for name, side in pairs}) < len(pairs):
+        named = {name: int(side) for name, side in pairs}
+        if len(named) < len(pairs):
             raise InvalidArgumentError(f"{what} names an axis twice: {text!r:.80}")
         return named
     choices = f", or one of {', '.join(words)}" if words else ""
@@ -113,7 +123,8 @@ def _codecs(compression: Compression) -> tuple[Any, ...] | None:
     codecs: list[Any] = []
     for codec in given:
         if isinstance(codec, str):
-            codecs += map(_named, re.findall(r"[^\s,:]+(?:\s*:\s*[^\s,]*)?|:", codec.lower()))
+            words = re.findall(r"[^\s,]+", re.sub(r"\s*:\s*", ":", codec.lower()))
+            codecs += [_ALIASES.get(word, word) for word in words]
         elif codec is not None:
             codecs.append(codec)
     codecs = [codec for at, codec in enumerate(codecs) if codec not in codecs[:at]]
@@ -124,11 +135,8 @@ def _codecs(compression: Compression) -> tuple[Any, ...] | None:
     return tuple(codecs) or None
 
 
-def _named(text: str) -> Codec:
-    name, _, level = map(str.strip, text.partition(":"))
-    if name in _LEVELS and re.fullmatch("-?[0-9]{1,6}", level):
-        return {"name": name, "configuration": {_LEVELS[name]: int(level)}}
-    return _ALIASES.get(text, text)
+def _is_bare_name(codec: Codec) -> bool:
+    return isinstance(codec, str) and ":" not in codec
 
 
 def _in_full(codec: Codec) -> Document:

@@ -21,7 +21,7 @@ Factors: TypeAlias = tuple[int | Fraction, ...]
 """For each axis, how many values become one. Of a `Fraction`, the middle one is taken."""
 
 
-class Halving(NamedTuple):
+class Downsampling(NamedTuple):
     factors: Factors
     """1 or 2, except for labels that follow the levels of their image."""
     labels: bool
@@ -55,7 +55,7 @@ class Halving(NamedTuple):
         self._reduce(old, new, tuple(n if isinstance(n, int) else 1 for n in self.factors))
 
     def _reduce(self, old: Array, new: Array, factors: Shape) -> None:
-        """Where a length is odd, the last value is made from fewer old ones."""
+        """Fills `new` from `old`. Where a length is odd, the last value is made from fewer."""
         factors = tuple(map(min, factors, old.shape))
         for axis, (length, factor) in enumerate(zip(new.shape, factors)):
             is_odd = old.shape[axis] % factor
@@ -93,8 +93,9 @@ def _mean(corners: list[Array]) -> Array:
 
 
 def _rounded_mean(values: Array, factors: Shape) -> Array:
-    """Ties go to the even number."""
-    if not (bits := math.prod(factors).bit_length() - 1):
+    """Averages integers. Ties go to the even number."""
+    bits = math.prod(factors).bit_length() - 1
+    if not bits:
         return values
     if values.itemsize < 8:
         total = _sums(values, factors, f"{values.dtype.kind}{2 * values.itemsize}")
@@ -111,7 +112,7 @@ def _rounded_mean(values: Array, factors: Shape) -> Array:
 
 
 def _sums(values: Array, factors: Shape, dtype: str | dtypes.DType) -> Array:
-    """An axis at a time, since NumPy adds whole rows much faster than every other value."""
+    """Sums pairs an axis at a time, as NumPy adds whole rows faster than every other value."""
     for axis in np.flatnonzero(np.array(factors) > 1):
         before = (slice(None),) * axis
         even, odd = values[*before, 0::2], values[*before, 1::2]
@@ -120,12 +121,14 @@ def _sums(values: Array, factors: Shape, dtype: str | dtypes.DType) -> Array:
 
 
 def _most_frequent(corners: list[Array]) -> Array:
-    """Ties go to the smallest."""
+    """Finds the mode of each window. Ties go to the smallest."""
     corners = [*map(np.ascontiguousarray, corners)]
     # A value's first corner counts all of its equals, so the later ones need not.
-    best, most = corners[-1], np.zeros(corners[0].shape, np.uint8)
+    best = corners[-1]
+    most = np.zeros(best.shape, np.uint8)
     for at in reversed(range(len(corners) - 1)):
-        corner, count = corners[at], np.zeros_like(most)
+        corner = corners[at]
+        count = np.zeros_like(most)
         for later in corners[at + 1 :]:
             count += corner == later
         better = (count > most) | ((count == most) & (corner < best))
