@@ -57,15 +57,17 @@ def blaming_the_copy() -> Iterator[None]:
         raise BadCopyError(str(error)) from error
 
 
-async def compare_boxes(copy: ArrayView, source: ArrayView, boxes: list[grids.Box]) -> None:
-    """Raises unless the two have the same values in these boxes."""
+async def compare_boxes(
+    copy: ArrayView, source: ArrayView, boxes: list[grids.Box], at_once: int
+) -> None:
+    """Raises unless the two have the same values in these boxes. It reads 1 or 2 `at_once`."""
 
     async def read(view: ArrayView) -> list[Array]:
         with blaming_the_copy() if view is copy else contextlib.nullcontext():
             return await view.read(boxes)
 
     # Errors come in order, so a damaged copy is named even if its source is damaged too.
-    new, old = [values async for values in ahead(read, [copy, source], lambda: 2)]
+    new, old = [values async for values in ahead(read, [copy, source], lambda: at_once)]
     places = await runtime.current().work(lambda: [*map(_first_unequal, new, old)])
     for box, ours, theirs, at in zip(boxes, new, old, places):
         if at is not None:
@@ -137,7 +139,7 @@ async def compare_arrays(
         await each(visit_block, places, lambda: BLOCKS_AT_ONCE)
 
     async def compare(box: grids.Box, views: list[ArrayView]) -> None:
-        await compare_boxes(views[0], views[1], [box])
+        await compare_boxes(views[0], views[1], [box], at_once=2)
 
     # Blocks of one array's whole chunks, in the shape in which the other is cheapest to read.
     ours = blocks.cheapest(source.layout, copy.metadata.chunks, budget.capacity // 16)

@@ -137,7 +137,8 @@ class Copier:
         async def compare(portion: Portion) -> None:
             boxes = grids.whole(metadata.shape).covered_by(portion.chunks, metadata.chunks)
             copy = ArrayView(target, chunks[:0] if is_blank else portion.chunks)
-            await compare_boxes(copy, partition.transfer.source_view(portion.sources), boxes)
+            source = partition.transfer.source_view(portion.sources)
+            await compare_boxes(copy, source, boxes, at_once=1)  # portions run side by side
 
         try:
             if metadata.sharding and not is_blank:
