@@ -337,8 +337,9 @@ async def test_a_store_that_takes_no_ranges(tmp_path):
     tifffile.imwrite(tmp_path / "a.tif", VALUES)
     with tifffile.imread(tmp_path / "a.tif", aszarr=True) as tiff:
         store, whole = shardwise.open_store(tiff), VALUES.tobytes()
-        assert await store.read_ranges("c/0/0", [(4, 12)]) == [whole[4:12]]
-        assert bytes(await (await store.read("c/0/0", -8)).read()) == whole[-8:]
+        key = "c/0/0" if shardwise.open(tiff).zarr_format == 3 else "0.0"  # by tifffile's version
+        assert await store.read_ranges(key, [(4, 12)]) == [whole[4:12]]
+        assert bytes(await (await store.read(key, -8)).read()) == whole[-8:]
 
 
 def test_an_error_of_the_store_shows_no_secret_of_a_url():
