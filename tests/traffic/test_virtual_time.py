@@ -101,32 +101,33 @@ def test_a_key_that_is_always_slow_is_sent_three_times_at_most():
     assert seconds == pytest.approx(5 + 19 * 0.03)
 
 
-def test_a_hedge_that_finds_nothing_is_not_believed():
+def hedge_meets(error):
+    """A store in which the key "late" is slow, and a second request for it raises."""
+
     def delay(store):
         if store.keys[-2:] == ["late", "late"]:
-            raise NotFoundError("late")
+            raise error("late")
         return 5.0 if store.keys[-1] == "late" else 0.03
 
+    return ModelStore(delay)
+
+
+def test_a_hedge_that_finds_nothing_is_not_believed():
     async def scenario(channel, loop):
         await in_turn(10)(channel, loop)
         await channel.fetch("late")
 
-    stats, seconds = simulate(ModelStore(delay), scenario)
+    stats, seconds = simulate(hedge_meets(NotFoundError), scenario)
     assert stats.hedges and seconds > 5
 
 
 def test_a_hedge_that_finds_the_object_changed_ends_the_wait():
-    def delay(store):
-        if store.keys[-2:] == ["late", "late"]:
-            raise ConflictError("late")
-        return 5.0 if store.keys[-1] == "late" else 0.03
-
     async def scenario(channel, loop):
         await in_turn(10)(channel, loop)
         with pytest.raises(ConflictError):
             await channel.fetch("late")
 
-    stats, seconds = simulate(store := ModelStore(delay), scenario)
+    stats, seconds = simulate(store := hedge_meets(ConflictError), scenario)
     assert (stats.hedges, store.in_flight) == (1, 0)
     assert seconds < 13 * 0.03
 

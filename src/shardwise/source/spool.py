@@ -55,9 +55,9 @@ class Spool(Handle):
             self._file.flush()
             self.size = max(self.size, self._file.tell())
 
-    async def take(self, body: AsyncIterable[Buffer], start: int = 0) -> None:
-        """Writes a stream from that offset on."""
-        waiting, size = list[Buffer](), 0
+    async def take(self, body: AsyncIterable[Buffer]) -> None:
+        """Writes a stream, from the start of the file."""
+        waiting, start, size = list[Buffer](), 0, 0
         async for buffer in body:
             waiting.append(buffer)
             if (size := size + len(buffer)) >= WRITTEN_AT_ONCE:
