@@ -17,7 +17,7 @@ import shardwise
 from tests.support.objects import error
 
 VALUES = [
-    *(70000, -1, 2**70, 1.5, np.nan, np.inf, 1j, "x", b"x", None, np.ma.masked, [np.int64(70000)]),
+    *(70000, -1, 2**70, 1.5, np.nan, np.inf, 1j, "x", b"x", None, [np.int64(70000)]),
     *(np.int64(70000), np.uint64(2**63), np.float64("nan"), np.float32("inf"), np.float64(1e30)),
     *(np.datetime64("2020"), np.timedelta64(3, "s"), np.array(70000), np.array(["a"])),
 ]
@@ -152,8 +152,13 @@ def ways_to_store(folder, values, dtype):
             appender.append(values)
         return array
 
+    def batch():
+        with (array := existing("batched", 2)).batch():
+            array[:] = values
+        return array
+
     return [
-        *(assign, append, stream),
+        *(assign, append, stream, batch),
         lambda: shardwise.create_array(folder / "typed", data=values, dtype=dtype),
         lambda: shardwise.create_group(folder / "group").create_array("a", data=values),
     ]
@@ -187,7 +192,7 @@ def test_a_missing_string_is_never_spelled_out(tmp_path, values, dtype):
         (np.array(["a", "b"], np.dtypes.StringDType(na_object=None)), str),
         (np.array([b"a", b"bc\0"], object), bytes),
         (pd.array([1, 2], "Int64"), "i8"),
-        (np.ma.masked_equal([1, -9], -9), "i8"),
+        (np.ma.masked_equal([1, 2], -9), "i8"),
         (da.arange(2), "i8"),
     ],
     ids=range(7),
@@ -195,6 +200,47 @@ def test_a_missing_string_is_never_spelled_out(tmp_path, values, dtype):
 def test_what_one_call_takes_all_take(tmp_path, values, dtype):
     for store in ways_to_store(tmp_path, values, dtype):
         assert store()[...].tolist() == np.asarray(values).tolist()
+
+
+@pytest.mark.filterwarnings("ignore:.*converting a masked element")
+@pytest.mark.parametrize(
+    "wrap", [lambda it: it, list, da.from_array], ids=["array", "list", "dask"]
+)
+@pytest.mark.parametrize("dtype", ["f4", "c8", "m8[s]", "i2", "?", "U2", "i2,f4"])
+def test_a_masked_cell_is_no_value_or_is_refused(tmp_path, wrap, dtype):
+    values = np.ma.array(np.array([1, 7]).astype(dtype), mask=[False, True])
+    ways = ways_to_store(tmp_path, wrap(values), dtype)
+    if wrap is list:
+        ways.pop()  # NumPy takes np.ma.masked for a float
+    elif wrap is da.from_array:
+        ways.append(lambda: shardwise.from_dask(wrap(values, 1), tmp_path / "computed"))
+    for store in ways:
+        if dtype in ("f4", "c8", "m8[s]"):
+            found = store()[...]
+            assert found[0] == values[0] and np.isnan(found[1])
+        else:
+            with pytest.raises(ValueError, match=r"masked.*\.filled\(value\)"):
+                store()
+
+
+def test_masked_rows_in_a_list_and_a_filter_without_nan(tmp_path):
+    rows = [np.ma.masked_equal([1.0, 7.0], 7), np.ma.array([2.0, 3.0])]
+    assert_array_equal(shardwise.create_array(tmp_path / "a", data=rows), [[1, np.nan], [2, 3]])
+    packed = {"id": "fixedscaleoffset", "offset": 0, "scale": 1, "dtype": "<f4", "astype": "u1"}
+    write_v2(tmp_path / "b", filters=[packed])
+    with pytest.raises(ValueError, match="masked"):
+        shardwise.open_array(tmp_path / "b", "r+")[:2, :2] = rows
+
+
+def test_a_large_masked_dask_array_is_stored_whole_or_not_at_all(tmp_path):
+    values = da.ma.masked_equal(da.arange(40_000, chunks=10_000), 39_999)
+    layout = {"shape": (2, 40_000), "chunks": (2, 10_000), "shards": None, "max_memory": "1MiB"}
+    floats, whole = (shardwise.create_array(tmp_path / it, dtype=it, **layout) for it in "fi")
+    floats[:] = values
+    assert_array_equal(floats[:, -2:], [[39_998, np.nan]] * 2)
+    with pytest.raises(ValueError, match="masked"):
+        whole[:] = values
+    assert not whole.stored_chunks()
 
 
 @pytest.mark.parametrize("library", [zarr, shardwise])

@@ -81,7 +81,7 @@ def test_a_bad_value_is_refused_before_anything_is_written(tmp_path, values):
         counting((8, 8), "i8") << 28,
         counting((16, 16))[::-2, ::2].T,
         counting((8, 8)).astype(object),
-        np.ma.masked_equal(counting((8, 8)), 3),
+        np.ma.masked_equal(counting((8, 8)), -3),
     ],
     ids=range(12),
 )

@@ -17,13 +17,13 @@ from shardwise.api.dask_blocks import import_dask_array
 from shardwise.api.node import block
 from shardwise.engine.progress import Advance, Progress, tracking
 from shardwise.errors import StoreError
-from shardwise.format import documents
+from shardwise.format import documents, dtypes
 from shardwise.format.creation import array_document
 from shardwise.format.layout import Shape
 from shardwise.handles.array import ArrayHandle
 from shardwise.nodes.replacing import erase_scratch
 from shardwise.plan.selection import Selection
-from shardwise.plan.values import broadcast
+from shardwise.plan.values import as_values, broadcast, unwrapped
 from shardwise.store.contract import scratch_name
 from shardwise.traffic.folder import StoreFolder, is_zarrs, resolve
 
@@ -31,13 +31,6 @@ _COMPUTED_AT_ONCE = 32 << 20  # bytes; a smaller array is computed whole, which 
 
 Lazily = Callable[[ArrayHandle], Any]
 """Gives an array as a dask array."""
-
-
-def unwrapped(values: Any) -> Any:
-    """The dask array in an xarray object that holds one, and any other values as they are."""
-    is_xarrays = type(values).__module__.startswith("xarray.")
-    is_lazy = is_xarrays and isinstance(getattr(values, "chunks", None), tuple)
-    return values.data if is_lazy else values
 
 
 def large_dask_array(handle: ArrayHandle, selection: Selection, values: Any) -> Any:
@@ -59,10 +52,20 @@ def assign(
     if 0 in selection.shape:
         return
     block(handle.flush())
+    dtype, keeps_nan, may_be_refused = handle.metadata.dtype, handle.metadata.keeps_nan, False
+    if isinstance(source._meta, np.ma.MaskedArray):  # noqa: SLF001
+        # Before it is broadcast, which drops a mask.
+        meta = np.empty((0,) * source.ndim, dtype)
+        source = source.map_blocks(_unmasked, dtype, keeps_nan, meta=meta)
+        may_be_refused = not keeps_nan or dtypes.no_value(dtype) is None
     with contextlib.ExitStack() as stack:
-        if _mentions(source, handle.store):
+        if may_be_refused or _mentions(source, handle.store):
             source = stack.enter_context(_staged(source, handle, lazily))
         store(source, handle, selection, stack.enter_context(tracking(progress, "write")))
+
+
+def _unmasked(block: Any, dtype: dtypes.DType, keeps_nan: bool) -> dtypes.Array:
+    return np.asarray(as_values(block, dtype, keeps_nan), dtype)
 
 
 def store(source: Any, handle: ArrayHandle, selection: Selection, advance: Advance = None) -> None:

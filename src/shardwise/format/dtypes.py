@@ -58,6 +58,14 @@ def widened(values: Array) -> Array:
     return values.astype(np.float32 if kind_of(values.dtype) == "f" else np.int8)
 
 
+def no_value(dtype: DType) -> Array | None:
+    """NaN or NaT, if the type has one."""
+    if kind_of(dtype) not in "fcMm":
+        return None
+    found = np.array("NaT" if dtype.kind in "Mm" else np.nan).astype(dtype)
+    return found if np.isnan(found) else None  # the narrowest floats have none
+
+
 def named(name: str) -> DType | None:
     """The numeric type of that name, or None if there is none."""
     if name in _LOW_PRECISION:

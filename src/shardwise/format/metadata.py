@@ -1,12 +1,17 @@
 """What an array's document means. Both Zarr versions give the same model."""
 
+import functools
 import math
 import operator
+
+import numpy as np
 
 from shardwise.errors import MetadataError
 from shardwise.format import chain, codecs, dtypes
 from shardwise.format.documents import Document, expect, extension, lengths, optional
 from shardwise.format.shard import Sharding
+
+_WITHOUT_NAN = {"astype", "delta", "fixedscaleoffset", "imagecodecs_lerc", "zfpy"}
 
 
 class ArrayMetadata:
@@ -94,6 +99,14 @@ class ArrayMetadata:
         fill = self.fill.item() if self.dtype.hasobject else self.fill.tobytes()
         sharding = self.sharding and self.sharding.identity
         return self.object_shape, self._key_format, fill, self.codec.identity, sharding
+
+    @functools.cached_property
+    def keeps_nan(self) -> bool:
+        """Whether a NaN passes its codecs, and leaves the values beside it as they are."""
+        names = {codec.name for codec in self.codec_chain.leaves()}
+        if "cast_value" in names and not (self.dtype.kind == "f" and np.isnan(self.fill)):
+            return False  # it must map the fill value, but need not map any other NaN
+        return names.isdisjoint(_WITHOUT_NAN)
 
     def key(self, position: tuple[int, ...]) -> str:
         """The key of the object at a position in the grid of objects."""

@@ -102,7 +102,8 @@ class AppenderHandle:
         if not self._begun:
             yield self.begin()
         with self._array.checking_a_write():
-            values = as_values(values, self._array.metadata.dtype)
+            metadata = self._array.metadata
+            values = as_values(values, metadata.dtype, metadata.keeps_nan)
             resizing.extended(self._shape, values.shape, self._axis)
         frames = np.moveaxis(values, self._axis, 0) if self._axis else values
         while len(frames):

@@ -177,7 +177,7 @@ class ArrayHandle(NodeHandle):
         self, selection: Selection, values: Any, progress: Progress = False
     ) -> Coroutine[Any, Any, None] | None:
         with self.checking_a_write():
-            values = as_values(values, self.metadata.dtype)
+            values = as_values(values, self.metadata.dtype, self.metadata.keeps_nan)
             stretched = broadcast(values, selection.shape)
         if not stretched.size:
             return None
@@ -271,7 +271,7 @@ class ArrayHandle(NodeHandle):
 
     def begin_append(self, values: Any, axis: int) -> Coroutine[Any, Any, Shape]:
         with self.checking_a_write():
-            array = as_values(values, self.metadata.dtype)
+            array = as_values(values, self.metadata.dtype, self.metadata.keeps_nan)
         axis = np.lib.array_utils.normalize_axis_index(axis, len(self.metadata.shape))
         self._warn_of_rewrites()
         return self._append(array, axis)

@@ -25,7 +25,7 @@ from shardwise.nodes.commit import Commit, files_of
 from shardwise.nodes.parents import parents_of
 from shardwise.nodes.replacing import is_published
 from shardwise.plan.text import parse_size
-from shardwise.plan.values import as_values, broadcast, is_missing
+from shardwise.plan.values import as_values, broadcast, computed, has_masked, is_missing
 from shardwise.store.registry import holder_of_zip
 from shardwise.traffic.folder import StoreFolder
 
@@ -178,14 +178,15 @@ async def _exists(folder: StoreFolder) -> bool:
 
 def _typed(data: Any) -> tuple[Any, dtypes.DType]:
     """The values, and the type that stores them."""
-    values = np.asanyarray(data)
+    values = np.asanyarray(computed(data))
     if values.dtype.kind == "O":  # as pandas and h5py hold strings
         kinds = {type(item) for item in values.flat if not is_missing(item)}
         for kind, dtype in (str, dtypes.TEXT), (bytes, dtypes.BYTES):
             if kinds and all(issubclass(it, kind) for it in kinds):
                 return values, dtype
-    is_text_list = values.dtype.kind in "SU" and isinstance(data, list | tuple)
-    return data if is_text_list else values, _stored_dtype(values.dtype)  # it may hold a NaN
+    # Making an array of a list spells out a NaN among its strings, and drops its items' masks.
+    is_kept = isinstance(data, list | tuple) and (values.dtype.kind in "SU" or has_masked(data))
+    return data if is_kept else values, _stored_dtype(values.dtype)
 
 
 def _inherited(data: Any, shape: Shape, dtype: dtypes.DType, given: Document) -> Document:

@@ -10,13 +10,14 @@ from shardwise.api.node import block
 from shardwise.errors import InvalidArgumentError
 from shardwise.handles.creation import names_of
 from shardwise.handles.opening import CreateArguments, new_array
+from shardwise.plan.values import unwrapped
 from shardwise.traffic.folder import StoreLike
 
 
 def from_dask(source: Any, url: StoreLike, **arguments: Unpack[CreateArguments]) -> Array:
     """Compute a dask array into a new array, writing each shard once. As `create_array`."""
     dask_array = import_dask_array()
-    names, source = names_of(source), dask_writes.unwrapped(source)
+    names, source = names_of(source), unwrapped(source)
     if not isinstance(source, dask_array.Array):
         raise InvalidArgumentError(
             f"from_dask takes a dask array, not {type(source).__name__}; try create_array(data=...)"

@@ -1,5 +1,6 @@
 """Pairing selections with the arrays that they are read into or written from."""
 
+import sys
 from typing import Any
 
 import numpy as np
@@ -46,19 +47,22 @@ def rows_of(stack: Array, selections: list[Selection], dtype: DType) -> list[Arr
     return [stack[row, ...] for row in range(len(stack))]
 
 
-def as_values(values: Any, dtype: DType) -> Array:
-    """An array that converts to `dtype` without fail. A large one is converted later, in parts."""
-    numbers = isinstance(values, np.ndarray) and values.dtype.kind in "biuf"
-    if numbers and dtype.kind in "biufc" and values is not np.ma.masked:
-        return np.asarray(values)
+def as_values(values: Any, dtype: DType, keeps_nan: bool = True) -> Array:
+    """An array that converts to `dtype` without fail. A large one is converted later, in parts.
+
+    Masked cells become NaN or NaT. `keeps_nan` is false for codecs that would garble those.
+    """
     try:
         if values is None:
             raise TypeError("None is no value")
+        values = _without_masks(computed(values), dtype, keeps_nan)
+        if isinstance(values, np.ndarray) and values.dtype.kind in "biuf" and dtype.kind in "biufc":
+            return np.asarray(values)
         if dtype.kind in "SUT":
             values = _without_missing_text(values, dtype)
         if isinstance(values, np.ndarray) and values.size > SLAB and _can_wait(values.dtype, dtype):
             return _tried_out(np.asarray(values), dtype)
-        if isinstance(values, np.generic) or values is np.ma.masked:
+        if isinstance(values, np.generic):
             array = np.empty((), dtype)
             array[()] = values  # this refuses what does not fit, where `asarray` would wrap it
         else:
@@ -70,9 +74,51 @@ def as_values(values: Any, dtype: DType) -> Array:
                 raise OverflowError("one is out of bounds")
         if dtype.kind == "O" and not all(isinstance(item, bytes) for item in array.flat):
             raise TypeError("each value must be bytes")
-    except (TypeError, ValueError, OverflowError, np.ma.MAError) as error:
+    except (TypeError, ValueError, OverflowError, RecursionError) as error:
         raise InvalidArgumentError(f"the values cannot be stored as {dtype}: {error}") from error
     return array
+
+
+def unwrapped(values: Any) -> Any:
+    """The dask array in an xarray object that holds one, and any other values as they are."""
+    is_xarrays = type(values).__module__.startswith("xarray.")
+    is_lazy = is_xarrays and isinstance(getattr(values, "chunks", None), tuple)
+    return values.data if is_lazy else values
+
+
+def computed(values: Any) -> Any:
+    """Lazy values as an array, with the mask that `np.asarray` would drop."""
+    if isinstance(values, np.ndarray | np.generic):
+        return values
+    if isinstance(lazy := unwrapped(values), getattr(sys.modules.get("dask.array"), "Array", ())):
+        return lazy.compute()
+    # A variable of netCDF4 gives a masked array.
+    return np.asanyarray(values) if type(values).__module__.startswith("netCDF4") else values
+
+
+def has_masked(values: Any) -> bool:
+    """Whether a cell is masked, in an array or in nested lists of them."""
+    if isinstance(values, np.ma.MaskedArray):
+        return bool(np.ravel(np.ma.getmask(values), "K").view(bool).any())  # a record has several
+    kinds = {*map(type, values)} if isinstance(values, list | tuple) else ()
+    is_nested = any(issubclass(kind, list | tuple | np.ma.MaskedArray) for kind in kinds)
+    return is_nested and any(map(has_masked, values))
+
+
+def _without_masks(values: Any, dtype: DType, keeps_nan: bool) -> Any:
+    """Puts NaN or NaT in masked cells. Raises if there are any, and the array holds neither."""
+    if not has_masked(values):
+        return values.data if isinstance(values, np.ma.MaskedArray) else values
+    if not keeps_nan or (gap := dtypes.no_value(dtype)) is None:
+        raise InvalidArgumentError(
+            "some are masked, and this array has no NaN to mark them; choose what stands for "
+            "them with .filled(value)"
+        )
+    if isinstance(values, list | tuple):
+        return [_without_masks(item, dtype, keeps_nan) for item in values]
+    filled = np.full(values.shape, gap)
+    np.copyto(filled, values.data, "unsafe", where=~values.mask)
+    return filled
 
 
 def _without_missing_text(values: Any, stored: DType) -> Any:

@@ -12,7 +12,7 @@ from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.plan.selection import Selection, select
 from shardwise.plan.tiling import Position
-from shardwise.plan.values import Wanted, as_values, broadcast
+from shardwise.plan.values import Wanted, as_values, broadcast, computed
 
 _ENDLESS = 2**62  # a length that holds any selection, as zarr has checked the bounds already
 
@@ -105,7 +105,7 @@ class Entries:
         for entry in self._entries:
             selection = self._selection(entry)
             piece = values[entry.target] if values.shape else values
-            piece = self._converted(np.asanyarray(piece))
+            piece = self._converted(np.asanyarray(computed(piece)))
             piece = broadcast(
                 np.expand_dims(piece, drop_axes) if piece.ndim else piece, selection.shape
             )
@@ -127,7 +127,7 @@ class Entries:
             values = values.astype(np.dtypes.StringDType(na_object=""))
         if dtype.kind in "SUT" and values.dtype.hasobject:  # `as_values` would refuse a None
             values = values.astype(dtype, copy=False)
-        return as_values(values, dtype)
+        return as_values(values, dtype, self._metadata.keeps_nan)
 
     def lengths_shown(self) -> dict[int, int]:
         """The array's current length on each axis where the entries reveal it.
