@@ -36,7 +36,8 @@ def test_what_numpy_refuses_is_refused_and_all_else_is_stored_alike(tmp_path, dt
                 with pytest.raises(ValueError, match="cannot be stored"):
                     array[index] = value
             else:
-                if value is not None:
+                is_gap = dtype[0] in "US" and model[0] in ("na", b"na")
+                if value is not None and not is_gap:
                     array[index] = value
                     assert_array_equal(array[...], model, repr(value))
     assert refused or dtype in "?U2S2"
@@ -182,6 +183,17 @@ def test_a_missing_string_is_never_spelled_out(tmp_path, values, dtype):
     for store in ways_to_store(tmp_path, values, dtype):
         with pytest.raises(ValueError, match="one is missing"):
             store()
+
+
+@pytest.mark.parametrize("dtype", [str, "U4", "S4"])
+def test_a_missing_number_is_not_spelled_out_either(tmp_path, dtype):
+    array = shardwise.create_array(tmp_path, shape=2, dtype=dtype)
+    dates = np.array([1, "NaT"], "M8[Y]")
+    for values in np.nan, np.float32("nan"), np.array([1, np.nan]), dates, dates[1]:
+        with pytest.raises(ValueError, match="one is missing"):
+            array[:] = values
+    array[:] = np.array([1.5, 2])
+    assert array[:].astype("U4").tolist() == ["1.5", "2.0"]
 
 
 @pytest.mark.parametrize(

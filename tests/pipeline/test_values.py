@@ -120,9 +120,33 @@ def test_a_missing_string_is_stored_as_zarr_stores_it(dtype, values, zarr_format
 
     with stock():
         expected = program()
-    if zarr_format == 3 and expected[1] == "None":  # as zarr 3.1 stores it, and later ones do not
-        expected[1] = ""
-    assert program() == expected
+    if zarr_format == 2 and expected[1] == "None":
+        with pytest.raises(ValueError, match="missing"):
+            program()
+    else:  # zarr 3.1 spells it out in v3 too, and later ones do not
+        assert program() == [it if it != "None" else "" for it in expected]
+
+
+@pytest.mark.parametrize("is_native", [True, False])
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_no_gap_is_stored_as_a_value(tmp_path, monkeypatch, zarr_format, is_native):
+    if not is_native:
+        monkeypatch.setattr("shardwise.zarr.calls.Calls._metadata", "it is unknown")
+        monkeypatch.setattr("shardwise.zarr.fallback.Fallback._refuse_if_strict", lambda *_: None)
+
+    def new(dtype, fill):
+        layout = {"shape": (3,), "chunks": (2,), "zarr_format": zarr_format}
+        return zarr.create_array(tmp_path / dtype, dtype=dtype, fill_value=fill, **layout)
+
+    floats, whole, text = new("f4", np.nan), new("i4", 0), new("str", "-")
+    floats[:] = masked = np.ma.masked_equal([1, 7, 3], 7)
+    with pytest.raises(ValueError, match="masked"):
+        whole[:] = masked
+    with pytest.raises(ValueError, match="missing"):
+        text[1:] = np.array([np.nan, "a"], StringDType(na_object=np.nan))
+    text[:1] = np.array(["b"], StringDType(na_object=np.nan))
+    assert_array_equal(floats[:], [1, np.nan, 3])
+    assert (whole[:].tolist(), text[:].tolist()) == ([0, 0, 0], ["b", "-", "-"])
 
 
 def test_a_missing_string_is_empty_in_any_selection_and_nan_is_refused(tmp_path):

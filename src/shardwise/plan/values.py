@@ -13,6 +13,7 @@ from shardwise.plan.slabs import SLAB, slabs
 
 Wanted = list[tuple[Selection, Array]]
 """Selections that are not empty, each with its aligned array."""
+_WITH_NAN = float, complex, np.inexact, np.datetime64, np.timedelta64
 
 
 def allocate(selection: Selection, dtype: DType, out: Array | None) -> tuple[Array, Wanted]:
@@ -59,7 +60,7 @@ def as_values(values: Any, dtype: DType, keeps_nan: bool = True) -> Array:
         if isinstance(values, np.ndarray) and values.dtype.kind in "biuf" and dtype.kind in "biufc":
             return np.asarray(values)
         if dtype.kind in "SUT":
-            values = _without_missing_text(values, dtype)
+            values = _without_missing_text(values)
         if isinstance(values, np.ndarray) and values.size > SLAB and _can_wait(values.dtype, dtype):
             return _tried_out(np.asarray(values), dtype)
         if isinstance(values, np.generic):
@@ -121,25 +122,27 @@ def _without_masks(values: Any, dtype: DType, keeps_nan: bool) -> Any:
     return filled
 
 
-def _without_missing_text(values: Any, stored: DType) -> Any:
+def _without_missing_text(values: Any) -> Any:
     """Raises where a cast would spell out a missing string, as "None", "nan" or "<NA>"."""
-    if np.isscalar(values) and stored.kind != "T":
-        return values
     if hasattr(values, "__array__") and not np.isscalar(values):
         items = values = np.asanyarray(values)  # so that a lazy array is computed once
     else:
         items = np.asarray(values, object)
-    has_mark = not isinstance(getattr(items.dtype, "na_object", ""), str)
-    if (has_mark or items.dtype.kind == "O") and any(map(is_missing, items.flat)):
+    if dtypes.kind_of(items.dtype) in "fcMm":
+        has_missing = bool(np.isnan(items).any())
+    else:
+        has_mark = not isinstance(getattr(items.dtype, "na_object", ""), str)
+        has_missing = (has_mark or items.dtype.kind == "O") and any(map(is_missing, items.flat))
+    if has_missing:
         raise ValueError('one is missing, and Zarr has no mark for that; replace it, as by ""')
     return values
 
 
 def is_missing(item: object) -> bool:
-    """Whether it is None, NaN or a mark of pandas for a missing value."""
+    """Whether it is None, NaN, NaT or a mark of pandas for a missing value."""
     if isinstance(item, str):
         return False
-    is_nan = isinstance(item, float | np.floating) and item != item
+    is_nan = isinstance(item, _WITH_NAN) and item != item
     return item is None or bool(is_nan) or type(item).__name__ in ("NAType", "NaTType")
 
 

@@ -6,7 +6,6 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from shardwise.errors import InvalidArgumentError
 from shardwise.format.dtypes import Array
 from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
@@ -114,20 +113,13 @@ class Entries:
         return wanted
 
     def _converted(self, values: Array) -> Array:
-        """zarr stores None as an empty string, where NumPy's cast would make it "None"."""
-        dtype = self._metadata.dtype
-        if dtype.kind == values.dtype.kind == "O":
-            values = np.where(np.equal(values, np.array(None)), np.array(b"", object), values)
-        # For Zarr v2, zarr uses NumPy's cast too. A missing value that is text stays that text.
-        elif self._metadata.zarr_format == 3 and not isinstance(
-            getattr(values.dtype, "na_object", ""), str
-        ):
-            if np.isnan(values).any():
-                raise InvalidArgumentError("a missing string that is like NaN cannot be stored")
-            values = values.astype(np.dtypes.StringDType(na_object=""))
-        if dtype.kind in "SUT" and values.dtype.hasobject:  # `as_values` would refuse a None
-            values = values.astype(dtype, copy=False)
-        return as_values(values, dtype, self._metadata.keeps_nan)
+        metadata = self._metadata
+        if metadata.dtype.kind == values.dtype.kind == "O":  # zarr stores None as empty bytes
+            is_none = np.equal(values, np.array(None))
+            values = values.copy()  # which keeps a mask
+            values[np.ma.filled(is_none, False)] = b""
+        values = with_none_as_empty(values, metadata.zarr_format)
+        return as_values(values, metadata.dtype, metadata.keeps_nan)
 
     def lengths_shown(self) -> dict[int, int]:
         """The array's current length on each axis where the entries reveal it.
@@ -142,6 +134,12 @@ class Entries:
                     if stop < side and axis not in lengths:
                         lengths[axis] = self.position(entry)[axis] * side + stop
         return lengths
+
+
+def with_none_as_empty(values: Array, zarr_format: int) -> Array:
+    """In Zarr v3, zarr stores the None of a `StringDType` as an empty string."""
+    is_emptied = zarr_format == 3 and getattr(values.dtype, "na_object", "") is None
+    return values.astype(np.dtypes.StringDType(na_object="")) if is_emptied else values
 
 
 def shape_for(

@@ -13,13 +13,15 @@ from zarr.storage import MemoryStore, StorePath
 from shardwise.concurrency import runtime
 from shardwise.concurrency.tasks import each
 from shardwise.errors import ShardwiseError
+from shardwise.format import dtypes
 from shardwise.format.layout import Shape
+from shardwise.plan.values import as_values, has_masked, is_missing
 from shardwise.store.contract import NoConditionsError
 from shardwise.store.remote import is_on
 from shardwise.store.zarr.translation import folder_of, open_zarr_store, why_unprotected
 from shardwise.traffic.folder import StoreFolder
 from shardwise.zarr.counting import count
-from shardwise.zarr.entries import Entry
+from shardwise.zarr.entries import Entry, with_none_as_empty
 from shardwise.zarr.settings import Settings
 
 
@@ -28,6 +30,7 @@ class Fallback:
 
     def __init__(self, theirs: Any, settings: Settings) -> None:
         self.stock, self._settings = create_codec_pipeline(theirs), settings
+        self._zarr_format = theirs.zarr_format
 
     async def read(self, entries: list[Entry], out: Any, drop_axes: Shape, why: str) -> Any:
         self._refuse_if_strict(entries[0], why)
@@ -37,6 +40,7 @@ class Fallback:
     async def write(self, entries: list[Entry], value: Any, drop_axes: Shape, why: str) -> None:
         self._refuse_if_strict(entries[0], why)
         count("fallback")
+        value = await asyncio.to_thread(self._without_gaps, value, entries[0].spec.fill_value)
         store = self._store_to_swap_in(entries)
         locks = runtime.current().shared(Fallback, WeakValueDictionary[object, asyncio.Lock])
 
@@ -53,6 +57,16 @@ class Fallback:
         except NoConditionsError as error:
             self.refuse_if_partial(entries, cause_of(error))
             raise
+
+    def _without_gaps(self, value: Any, fill: object) -> Any:
+        """zarr would store what lies under a mask, and spell out a missing string."""
+        values = value.as_ndarray_like()
+        if not (has_masked(values) or hasattr(values.dtype, "na_object")):
+            return value
+        dtype = dtypes.TEXT if values.dtype.kind == "T" else values.dtype
+        keeps_nan = fill is not None and is_missing(fill)  # its codecs may be unknown to us
+        values = as_values(with_none_as_empty(values, self._zarr_format), dtype, keeps_nan)
+        return value.from_ndarray_like(values.astype(dtype, copy=False))
 
     def _store_to_swap_in(self, entries: list[Entry]) -> StoreFolder | None:
         """Our own store for the root of zarr's, if these writes need compare-and-swap."""
