@@ -82,21 +82,47 @@ def test_any_variable_there_and_back(src, dst, tmp_path, code, zarr_format):
         xarray.testing.assert_identical(after, before)
 
 
-def test_a_mask_that_cannot_be_kept_is_warned_of(src, dst, tmp_path, caplog):
+def test_a_sparse_array_keeps_its_mask_in_v2_or_is_refused(src, dst):
     group = zarr.create_group(src)
     sparse = {"shape": (10**6,), "chunks": (1,), "dtype": "i2", "dimension_names": "x"}
-    group.create_array("lost", fill_value=7, **sparse)[0] = 1
     group.create_array("kept", fill_value=0, attributes={"_FillValue": -1}, **sparse)[0] = -1
+    (sevens := group.create_array("sevens", fill_value=7, **sparse))[0] = 1
+    with pytest.raises(ValueError, match=r"sevens: .*too many.*leave out --write-v2"):
+        shardwise.convert(src, dst, write_v2=True)
+    assert not dst.exists()
+    sevens.attrs["_FillValue"] = 7
     shardwise.convert(src, dst, write_v2=True)
-    assert "lost: is too sparse" in caplog.text and "kept:" not in caplog.text
     assert len(files(dst)) < 10
-    kept = xarray.open_dataset(dst, engine="zarr", consolidated=False)["kept"][:2]
-    np.testing.assert_array_equal(kept, [np.nan, 0])
+    copy = xarray.open_dataset(dst, engine="zarr", consolidated=False).isel(x=slice(2))
+    np.testing.assert_array_equal([copy.kept, copy.sevens], [[np.nan, 0], [1, np.nan]])
 
-    dates = {"dtype": "M8[s]", "fill_value": 0, "attributes": {"_ARRAY_DIMENSIONS": ["t"]}}
-    zarr.create_array(tmp_path / "dates", shape=(1,), zarr_format=2, **dates)
-    shardwise.convert(tmp_path / "dates", tmp_path / "new")
-    assert "has no way to in v3" in caplog.text
+
+@pytest.mark.parametrize(
+    ("dtype", "fill"),
+    [(zarr.dtype.VariableLengthBytes(), b""), ("S2", b"\xff"), ("M8[s]", np.datetime64(5, "s"))],
+)
+@pytest.mark.parametrize("gap", [None, 0, 2], ids=["none", "stored", "absent"])
+def test_a_mask_that_v3_lacks_is_refused_if_it_masks_a_cell(src, dst, tmp_path, dtype, fill, gap):
+    layout = {"shape": (3,), "chunks": (2,), "attributes": {"_ARRAY_DIMENSIONS": ["x"]}}
+    group = zarr.create_group(src, zarr_format=2)
+    array = group.create_array("a", dtype=dtype, fill_value=fill, **layout)
+    values = np.array([b"a", b"b", b"c"] if isinstance(fill, bytes) else [1, 2, 3], array.dtype)
+    if gap is not None:
+        values[gap] = fill
+    array[:] = values
+    zarr.create_group(other := tmp_path / "other")
+    before = xarray.open_zarr(src, consolidated=False).a.load()
+    for copy, make in {
+        dst: lambda: shardwise.convert(src, dst, verify=True),
+        other: lambda: shardwise.create_array(other / "a", data=shardwise.open(src / "a")),
+    }.items():
+        if before.isnull().any():
+            with pytest.raises(ValueError, match="no way to in v3; keep it in v2"):
+                make()
+            assert not (copy / "a").exists()
+        else:
+            make()
+            assert xarray.open_zarr(copy, consolidated=False).a.equals(before)
 
 
 def test_dimensions_that_only_netcdf_names(src, dst):

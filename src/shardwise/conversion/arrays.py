@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 from shardwise.conversion import encoding, grids
 from shardwise.conversion.ome import Warn
 from shardwise.conversion.options import ConvertOptions, Sides
+from shardwise.errors import MetadataError
 from shardwise.format import creation, dtypes, layout, masks, v2
 from shardwise.format.documents import Document, optional
 from shardwise.format.dtypes import Array as Values
@@ -38,6 +39,8 @@ class Converted(NamedTuple):
     """Whether chunks can be copied undecoded."""
     fills_gaps: bool
     """Whether absent chunks are written out, because the fill value changes."""
+    lost_mask: Values | None = None
+    """What xarray masks in the source, and cannot in the copy."""
 
 
 def converted(
@@ -62,11 +65,11 @@ def converted(
     is_variable = context.in_group or masks.MASK in attributes
     is_null = source.zarr_format == 2 and source.document.get("fill_value") is None
     fill = None if is_null else source.fill
-    fills_gaps = False
+    fills_gaps, lost_mask = False, None
     if for_xarray and source.zarr_format == 2 and not options.write_v2:
-        masks.to_v3(source, attributes, warn)
+        lost_mask = masks.to_v3(fill, source.dtype, attributes)
     elif for_xarray and source.zarr_format == 3 and options.write_v2 and is_variable:
-        fill, fills_gaps = _masking_fill(source, attributes, context.stored_chunks, warn)
+        fill, fills_gaps = _masking_fill(source, attributes, context.stored_chunks)
     if for_xarray and options.write_v2 and names == context.axes and masks.MASK not in attributes:
         masks.name_in_attribute(fill, attributes)
     repack &= not fills_gaps
@@ -97,7 +100,7 @@ def converted(
     inner = codecs.to_v3(source.dtype)
     document["codecs"] = inner if shards is None else [creation.sharded(chunks, inner)]
     document["fill_value"] = dtypes.fill_to_json(source.fill)
-    return Converted(extensions(source.document) | document, repack, False)
+    return Converted(extensions(source.document) | document, repack, False, lost_mask)
 
 
 def _has_mask(source: ArrayMetadata, is_plain: bool) -> bool:
@@ -200,11 +203,10 @@ def _dimension_names(
 
 
 def _masking_fill(
-    source: ArrayMetadata, attributes: Document, stored: int | None, warn: Warn
+    source: ArrayMetadata, attributes: Document, stored: int | None
 ) -> tuple[Values | None, bool]:
     """Returns an xarray variable's v2 fill value, and whether absent chunks are written out."""
-    before = dict(attributes)
-    fill = masks.to_v2(source, attributes)
+    fill = masks.to_v2(source.fill, attributes)
     absent = dtypes.parse_fill(None, source.dtype) if fill is None else fill
     gaps = math.prod(grids.counts(source.shape, source.chunks)) - (stored or 0)
     if not gaps or repr(dtypes.fill_to_json(absent)) == repr(dtypes.fill_to_json(source.fill)):
@@ -214,6 +216,8 @@ def _masking_fill(
     if fill is not None and fill.dtype.kind in "iuf" and not any(source.fill.tobytes()):
         attributes[masks.MASK] = fill.item()
         return None, False  # null reads as zero, and leaves the attribute in force
-    attributes.update(before)
-    warn(f"is too sparse to write out, so xarray will mask its fill value {source.fill} in Zarr v2")
-    return source.fill, False
+    raise MetadataError(
+        f"its {gaps:,} absent chunks are too many to write out, and in Zarr v2 they keep their "
+        f"value {source.fill} only if xarray masks it; leave out --write-v2, or if that value "
+        f"stands for no data, make it the attribute {masks.MASK} of the source"
+    )

@@ -15,7 +15,7 @@ import numpy as np
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget, Use
 from shardwise.concurrency.pool import CORES
-from shardwise.concurrency.tasks import each
+from shardwise.concurrency.tasks import each, gather
 from shardwise.conversion import blocks, grids
 from shardwise.conversion.downsampling import Downsampling
 from shardwise.conversion.survey import LIKE_A_CHUNK, check_attributes, is_leftover, split_copyable
@@ -276,6 +276,25 @@ def _largest_decoded(array: StoredArray, _: Ints, pieces: list[Buffer]) -> int:
         with contextlib.suppress(Exception):  # damage is named when it is read for its values
             largest = max(largest, len(array.metadata.codec.chain.decode(piece)))
     return largest
+
+
+async def holds_fill(array: StoredArray, found: Inventory) -> bool:
+    """Whether any cell has the fill value, in a chunk that is stored or absent."""
+    metadata = array.metadata
+    whole = grids.whole(metadata.shape)
+
+    def count_free(_: StoredArray, chunks: Ints, pieces: list[Buffer]) -> int:
+        free = 0
+        for some, stack in decoded(array, chunks, pieces):
+            for at, is_fill in zip(some, stack == metadata.fill):
+                box = whole.part(at, metadata.chunks)  # an edge chunk is padded
+                free += not is_fill[box.slices_in(box)].any()
+        return free
+
+    needed = math.prod(grids.counts(metadata.shape, metadata.chunks))
+    rows = range(len(found.positions))
+    counts = await gather(lambda row: scan(array, found, row, count_free), rows)
+    return sum(map(sum, counts)) < needed
 
 
 def has_checksum(metadata: ArrayMetadata) -> bool:

@@ -16,6 +16,7 @@ from shardwise.conversion import arrays, grids, ome, overlap
 from shardwise.conversion.contents import (
     Damage,
     array_at,
+    holds_fill,
     item_size,
     list_contents,
     new_array_at,
@@ -30,7 +31,7 @@ from shardwise.conversion.survey import Survey, log
 from shardwise.engine.inventory import Inventory
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import CorruptDataError, InvalidArgumentError, MetadataError
-from shardwise.format import consolidated, documents, dtypes, v2
+from shardwise.format import consolidated, documents, dtypes, masks, v2
 from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
 from shardwise.format.nodata import NoData
@@ -246,9 +247,13 @@ class ConversionPlan:
         if self._to_compare and source.metadata.dtype.names:
             options = options._replace(write_v2=True)
         try:
-            document, repack, fills_gaps = arrays.converted(
+            document, repack, fills_gaps, lost_mask = arrays.converted(
                 source.metadata, options, context, functools.partial(self._warn, path)
             )
+            if lost_mask is not None and await holds_fill(source, found):
+                if not self._to_compare:
+                    raise MetadataError(masks.lost_in_v3(lost_mask, "--write-v2"))
+                document["attributes"][masks.MASK] = repr(lost_mask.item())  # so v3 differs
             target = new_array_at(self.target.below(path), document, self._budget, self._claim)
         except MetadataError as error:
             raise InvalidArgumentError(

@@ -2,7 +2,6 @@
 
 import base64
 import struct
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -12,38 +11,47 @@ from shardwise.format import dtypes
 from shardwise.format.documents import Document
 from shardwise.format.dtypes import Array as Values
 from shardwise.format.dtypes import DType
-from shardwise.format.metadata import ArrayMetadata
 
 MASK, PACKING = "_FillValue", {"scale_factor", "add_offset"}
 
 
-def to_v3(source: ArrayMetadata, attributes: Document, warn: Callable[[str], object]) -> None:
-    """Sets `_FillValue` to what xarray masks in v2: the fill value, or else that attribute."""
-    if source.document.get("fill_value") is not None:
+def to_v3(fill: Values | None, dtype: DType, attributes: Document) -> Values | None:
+    """Sets `_FillValue` to what xarray masks in v2: the fill value, or if null that attribute.
+
+    Returns the mask if v3 has no way to say it. A copy is then true only if no cell holds it.
+    """
+    if fill is not None:
         attributes.pop(MASK, None)
-        mask: Values | None = source.fill
-    else:
-        mask = parsed(attributes.get(MASK), source.dtype)
+    mask = parsed(attributes.get(MASK), dtype) if fill is None else fill
     if mask is None or (_is_idle(mask, attributes) and MASK not in attributes):
-        return
-    if (text := _spelled(mask)) is None:
-        warn(f"xarray masks the fill value {mask} in Zarr v2, but has no way to in v3")
-    else:
+        return None
+    if (text := _spelled(mask)) is not None:
         attributes[MASK] = text
+    # In neither format does xarray mask dates, durations or records.
+    return mask if text is None and dtype.kind in "SO" else None
 
 
-def to_v2(source: ArrayMetadata, attributes: Document) -> Values | None:
+def lost_in_v3(mask: Values, option: str) -> str:
+    """Why an array that holds this mask cannot become Zarr v3."""
+    return (
+        f"xarray masks the cells that hold the fill value {mask.item()!r:.80} in Zarr v2, but has "
+        f"no way to in v3; keep it in v2 with {option}, or if they are real values, set "
+        "fill_value to null in its .zarray"
+    )
+
+
+def to_v2(fill: Values, attributes: Document) -> Values | None:
     """The fill value that masks the same; None for null. It takes the attribute's place."""
-    mask = parsed(attributes.get(MASK), source.dtype)
+    mask = parsed(attributes.get(MASK), fill.dtype)
     if mask is None and attributes.get(MASK) is not None:
         return None  # no value of this type, so it stays an attribute
     attributes.pop(MASK, None)
     if mask is not None and not _is_idle(mask, attributes):
         return mask
-    if _is_idle(source.fill, attributes):
-        return source.fill
+    if _is_idle(fill, attributes):
+        return fill
     # Readers differ on what a null date is, and NaT masks nothing.
-    return np.array("NaT", source.dtype) if source.dtype.kind in "Mm" else None
+    return np.array("NaT", fill.dtype) if fill.dtype.kind in "Mm" else None
 
 
 def name_in_attribute(fill: Values | None, attributes: Document) -> None:

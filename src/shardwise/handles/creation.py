@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import os
-import warnings
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
@@ -106,7 +105,7 @@ class NewArray:
             rest = {"shards": self._inherited_shards} | rest
         with self._checking():
             if self._source_format not in (None, zarr_format) and rest.get("dimension_names"):
-                rest = rest | _same_mask(shape, dtype, rest, zarr_format)
+                rest = rest | self._same_mask(zarr_format)
             make: Callable[..., Document] = (
                 array_document if zarr_format == 3 else v2.array_document
             )
@@ -115,6 +114,18 @@ class NewArray:
             if self._values is not None:
                 broadcast(self._values, metadata.shape)
         return document
+
+    def _same_mask(self, zarr_format: int) -> Document:
+        """The arguments under which xarray masks, in this format, what it masked in the other."""
+        _, dtype, given = self._layout
+        fill, attributes = as_fill(given["fill_value"], dtype), {**given["attributes"]}
+        if zarr_format == 2:
+            return {"fill_value": masks.to_v2(fill, attributes), "attributes": attributes}
+        lost = masks.to_v3(None if given["fill_value"] is None else fill, dtype, attributes)
+        if lost is not None and np.any(self._values == lost):
+            raise MetadataError(masks.lost_in_v3(lost, "zarr_format=2"))
+        attributes.pop("_ARRAY_DIMENSIONS", None)
+        return {"attributes": attributes}
 
     @property
     def replaces_first(self) -> bool:
@@ -204,18 +215,6 @@ def _inherited(data: Any, shape: Shape, dtype: dtypes.DType, given: Document) ->
     if names and len(names) == len(shape):  # unless it is broadcast to more axes
         found["dimension_names"] = names
     return found
-
-
-def _same_mask(shape: Any, dtype: dtypes.DType, given: Document, zarr_format: int) -> Document:
-    """The arguments under which xarray masks, in this format, what it masked in the other."""
-    make: Callable[..., Document] = v2.array_document if zarr_format == 3 else array_document
-    described = {name: given[name] for name in ("fill_value", "dimension_names")}
-    source, attributes = ArrayMetadata(make(shape, dtype, **described)), {**given["attributes"]}
-    if zarr_format == 2:
-        return {"fill_value": masks.to_v2(source, attributes), "attributes": attributes}
-    masks.to_v3(source, attributes, warnings.warn)
-    attributes.pop("_ARRAY_DIMENSIONS", None)
-    return {"attributes": attributes}
 
 
 def _stated_fill(array: Any, dtype: dtypes.DType) -> Any:
