@@ -1,5 +1,6 @@
 """Zip files as people make them, read in place."""
 
+import asyncio
 import contextlib
 import io
 import pickle
@@ -14,8 +15,10 @@ import zarr
 from numpy.testing import assert_array_equal
 
 import shardwise
+from shardwise.conversion.survey import node_at
 from shardwise.errors import CorruptDataError, ReadOnlyError, StoreError
 from shardwise.store.zip import inflating
+from shardwise.tools.comparison import compare
 from shardwise.tools.verify import verify
 from tests.service.running import Running, until
 from tests.trust.samples import in_memory
@@ -339,3 +342,34 @@ def test_verify_checks_the_members_that_no_array_reads(tree, tmp_path):
     data = zipped(tree | {"notes.txt": b"calibrated"}).replace(b"calibrated", b"calibrates")
     (tmp_path / "x.zip").write_bytes(data)
     assert "notes.txt: damaged member" in verify(tmp_path / "x.zip").problems[0]
+
+
+@pytest.mark.parametrize("where", ["disk", "http"])
+@pytest.mark.parametrize("compressors", [None, "crc32c"])
+def test_whatever_reads_everything_checks_a_large_member(server, tmp_path, where, compressors):
+    values = np.random.default_rng(0).integers(0, 256, (4, 1 << 20), "u1")
+    layout = {"chunks": (1, 1 << 18), "shards": -1, "compressors": compressors}
+    shardwise.create_group(tmp_path / "g").create_array("a", data=values, **layout)
+    members = files(tmp_path / "g")
+    (place := tmp_path / "zips").mkdir()
+    sound = members["a/c/0/0"]
+    # With checksums in the array, only a byte that no chunk takes can go unnoticed.
+    members["a/c/0/0"] = sound[: -16 * 16 - 4] + b"unused" + sound[-16 * 16 - 4 :]
+    old = b"unused" if compressors else values[2, :16].tobytes()
+    for number in range(4):  # a process remembers which members are damaged
+        (place / f"{number}.zip").write_bytes(zipped(members).replace(old, old[::-1]))
+    server.load(place, "data")
+    top = place if where == "disk" else server.http()[0]
+    urls = (f"{top}/{number}.zip" for number in range(4))
+    assert "wrong checksum" in verify(next(urls)).problems[0]
+    with pytest.raises(CorruptDataError, match="wrong checksum"):
+        shardwise.convert(next(urls), tmp_path / "copy")
+    assert not (tmp_path / "copy/a/zarr.json").exists()
+    found = compare(node_at(next(urls), None), node_at(tmp_path / "g", None))
+    assert "wrong checksum" in str(found.problems)
+
+    async def read_whole():
+        await (await shardwise.open_store(next(urls)).read("a/c/0/0")).read()
+
+    with pytest.raises(CorruptDataError, match="wrong checksum"):
+        asyncio.run(read_whole())

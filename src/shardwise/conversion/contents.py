@@ -307,17 +307,17 @@ def has_checksum(metadata: ArrayMetadata) -> bool:
     return checks(metadata.codec_chain.leaves()) and all(checks(it.indexes.codecs) for it in shards)
 
 
-async def damaged_members(store: StoreFolder) -> list[str]:
+async def damaged_members(store: StoreFolder) -> list[Damage]:
     """Names the damaged members of a zip. Each is read whole, as its checksum covers no less."""
-    problems = []
+    found = []
 
     async def read(key: str) -> None:
         try:
             async for _ in (await store.read(key)).stream():
                 pass
         except (CorruptDataError, UnreadableObjectError) as error:
-            problems.append(str(error))
+            found.append(Damage(key, str(error)))
 
     if store.features.container:
         await each(read, [key async for key, size in store.list() if size], lambda: 8)
-    return problems
+    return found

@@ -13,7 +13,7 @@ from shardwise.concurrency.tasks import each
 from shardwise.conversion import cluster, overlap
 from shardwise.conversion.arrays import names_of
 from shardwise.conversion.comparing import differing_files
-from shardwise.conversion.contents import Damage, damaged_members, has_checksum
+from shardwise.conversion.contents import damaged_members
 from shardwise.conversion.copier import Advance
 from shardwise.conversion.destination import Destination, Location
 from shardwise.conversion.jobs import Schedule
@@ -215,7 +215,7 @@ class Conversion:
         if Step.LIST in steps and not is_known:
             log.info("%s: comparing what is there with the source", plan.target.url)
             steps |= Step.COMPARE
-        block(self._check_zipped_shards())
+        block(self._check_zip())
         if Step.KEEP_OLD in steps:
             self._keep_old_copy()
         with cluster.connect(scheduler) if scheduler else contextlib.nullcontext() as client:
@@ -243,15 +243,17 @@ class Conversion:
         file = destination.zip_file
         if Step.COMPARE in steps and file and not plan.damage:
             packed = StoreFolder(ZipStore(file.backend, file.prefix, is_zip=True), file.prefix)
-            plan.damage += [Damage("", problem) for problem in block(damaged_members(packed))]
+            plan.damage += block(damaged_members(packed))
         self._raise_problems()
 
-    async def _check_zipped_shards(self) -> None:
-        """Reads shards in a zip whole, since its checksums do not cover the ranges of chunks."""
-        for transfer, _ in self._schedule.from_source:
-            if transfer.source.metadata.sharding and not has_checksum(transfer.source.metadata):
-                found = await damaged_members(transfer.source.store)
-                self._plan.damage += [Damage(transfer.path, problem) for problem in found]
+    async def _check_zip(self) -> None:
+        """Checks each member of a source in a zip, as copying may read only parts of it."""
+        plan = self._plan
+        paths = {it.transfer.source.store.url: it.path for it in self._schedule.from_source}
+        for found in await damaged_members(plan.source):
+            urls = (plan.source.below(folder).url for folder in ancestors(found.path))
+            path = next((paths[url] for url in urls if url in paths), found.path)
+            plan.damage.append(found._replace(path=path))
 
     async def _copy_files(self) -> None:
         """Deletes the objects that resuming must write again, and copies the other files."""

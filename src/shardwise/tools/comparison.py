@@ -15,7 +15,7 @@ from shardwise.concurrency.tasks import each
 from shardwise.conversion import grids, ome
 from shardwise.conversion.arrays import names_of
 from shardwise.conversion.comparing import DifferenceError, compare_arrays, differing_files
-from shardwise.conversion.contents import ArrayView
+from shardwise.conversion.contents import ArrayView, damaged_members
 from shardwise.conversion.downsampling import Downsampling
 from shardwise.conversion.levels import INHERITED, holds_classes
 from shardwise.conversion.options import ConvertOptions
@@ -153,6 +153,8 @@ async def _compare(copy: StoreFolder, source: StoreFolder, progress: ByteProgres
     if not old.survey.is_listed and new.documents.keys() - old.documents.keys():
         old = await Tree.of(source, budget, new.documents)
     found = Comparison()
+    for store in copy, source:
+        found.problems += [it.problem for it in await damaged_members(store)]
     # A copy that has the source's very metadata is true, however outdated that is.
     if len({as_text([it.survey.nodes, it.survey.consolidated]) for it in (new, old)}) > 1:
         found.problems += outdated_entries(new.survey)

@@ -90,7 +90,8 @@ async def _verify(store: StoreFolder, progress: ByteProgress) -> Findings:
         rows = ((array, held, row) for array, held in listed for row in range(len(held.positions)))
         await each(lambda task: check_object(*task), rows, lambda: last.width)
     named = {problem.partition(": ")[0] for problem in found.problems}
-    found.problems += [p for p in await damaged_members(store) if p.partition(": ")[0] not in named]
+    damaged = (it.problem for it in await damaged_members(store))
+    found.problems += [problem for problem in damaged if problem.partition(": ")[0] not in named]
     found.problems.sort()
     return found
 
