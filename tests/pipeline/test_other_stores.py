@@ -1,7 +1,9 @@
 """icechunk and kerchunk, whose stores go through the adapter."""
 
 import asyncio
+import json
 import multiprocessing
+import shutil
 import traceback
 from unittest.mock import Mock
 
@@ -296,7 +298,52 @@ def test_references_with_files_for_only_some_chunks_are_listed(tmp_path):
     references = SingleHdf5ToZarr(str(tmp_path / "a.h5"), inline_threshold=0).translate()
     refs_to_dataframe(references, str(tmp_path / "a.parquet"), record_size=2)
     store = refs_as_store(str(tmp_path / "a.parquet"), remote_protocol="file")
-    assert shardwise.open(StorePath(store, "v")).stored_chunks() == [(5,)]
+    assert [it.name for it in (tmp_path / "a.parquet/v").iterdir()] == ["refs.2.parq"]
+    array = shardwise.open(StorePath(store, "v"))
+    assert array.stored_chunks() == [(5,)]
+    shutil.rmtree(tmp_path / "a.parquet")
+    with pytest.raises(shardwise.StoreError, match="has gone"):
+        array[0]
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_references_that_cannot_be_read_or_lead_nowhere_are_not_fill(tmp_path):
+    refs_to_dataframe(references_to(tmp_path, "v", "w"), str(tmp_path / "a.parquet"))
+    (record := tmp_path / "a.parquet/v/refs.0.parq").unlink()
+    record.mkdir()
+    (tmp_path / "a.h5").unlink()
+    store = refs_as_store(str(tmp_path / "a.parquet"), remote_protocol="file")
+    with pytest.raises(IsADirectoryError):
+        shardwise.open(StorePath(store, "v"))[0, 0]
+    with pytest.raises(RuntimeError, match=r"a\.h5"):
+        shardwise.open(StorePath(store, "w"))[0, 0]
+
+
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize("is_file", [False, True])
+def test_generated_references_give_their_values_or_an_error(tmp_path, is_file):
+    (tmp_path / "bytes").write_bytes(bytes([1, 2, 3, 4]))
+    array = {"zarr_format": 2, "shape": [6], "chunks": [2], "dtype": "|u1", "order": "C"}
+    array |= {"filters": None, "compressor": None, "fill_value": 9}
+    rule = {"key": "{{i}}", "url": str(tmp_path / "bytes"), "offset": "{{2 * i}}", "length": "2"}
+
+    def store(name, gen, **options):
+        references = {"version": 1, "refs": {".zarray": json.dumps(array)}, "gen": gen}
+        (file := tmp_path / name).write_text(json.dumps(references))
+        given = str(file) if is_file else references
+        return refs_as_store(given, remote_protocol="file", **options)
+
+    gen = [rule | {"dimensions": {"i": {"stop": 2}}}]
+    for read in (
+        lambda it: shardwise.open(it)[...],
+        lambda it: zarr.open_array(it, mode="r", zarr_format=2)[...],
+        lambda it: shardwise.convert(it, tmp_path / "copy"),
+    ):
+        with pytest.raises(shardwise.StoreError, match="simple_templates=False"):
+            read(store("a.json", gen))
+    expanded = store("a.json", gen, simple_templates=False)
+    assert shardwise.open(expanded)[...].tolist() == [1, 2, 3, 4, 9, 9]
+    assert shardwise.open(store("b.json", []))[...].tolist() == [9] * 6
 
 
 @pytest.mark.parametrize("lists_arrays", [False, True])

@@ -1,15 +1,17 @@
-"""kerchunk's references in Parquet files. fsspec takes most damage to those for absent chunks."""
+"""kerchunk's references. fsspec takes damaged ones, and generated ones, for absent chunks."""
 
+import json
 import posixpath
 from typing import Any
 
 from zarr.abc.store import Store
 from zarr.storage import WrapperStore
 
-from shardwise.errors import CorruptDataError
+from shardwise.errors import CorruptDataError, StoreError
 from shardwise.store.contract import as_folder
 
 _RANGES, _INLINE = {"path", "offset", "size"}, {"raw"}
+_IS_WHOLE = "_shardwise_has_all_references"  # noted on a file system, to look only once
 
 
 def unwrapped(store: Store) -> Store:
@@ -18,32 +20,70 @@ def unwrapped(store: Store) -> Store:
     return store
 
 
-def _references(store: Store, key: str) -> tuple[Any, str] | None:
-    """The references behind a store, through any file systems around them, and the key there."""
+def _reference_system(store: Store, key: str) -> tuple[Any, str] | None:
+    """The file system of references behind a store, through any around it, and the key there."""
     inner = unwrapped(store)
     fs, key = getattr(inner, "fs", None), posixpath.join(str(getattr(inner, "path", "")), key)
     while fs is not None:
         own = vars(fs)  # some pass on every attribute that they lack
-        if hasattr(own.get("references"), "zmetadata"):
-            return own["references"], fs._strip_protocol(key).strip("/")  # noqa: SLF001
+        if "references" in own and "simple_templates" in own:
+            return fs, fs._strip_protocol(key).strip("/")  # noqa: SLF001
         key = fs._join(key) if "dir" in fs.protocol else key  # noqa: SLF001
         fs = own.get("fs", own.get("sync_fs"))
     return None
 
 
+def _is_parquet(fs: Any) -> bool:
+    return hasattr(fs.references, "zmetadata")
+
+
 def check_reference(store: Store, key: str) -> None:
-    """Raises if the store has a damaged reference for this chunk."""
-    if found := _references(store, key):
-        references, key = found
-        if f"{posixpath.dirname(key)}/.zarray" in references.zmetadata:
-            _has_chunk(references, key)
+    """Raises if the store has a damaged reference for this chunk, or may have dropped it."""
+    if not (found := _reference_system(store, key)):
+        return
+    fs, key = found
+    if not _is_parquet(fs):
+        if key not in fs.references:
+            _check_none_dropped(fs)
+    elif f"{posixpath.dirname(key)}/.zarray" in fs.references.zmetadata:
+        _has_chunk(fs.references, key)
+
+
+def _check_none_dropped(fs: Any) -> None:
+    """Raises if JSON references have `gen` entries, which fsspec skips by default."""
+    if fs.simple_templates and not hasattr(fs, _IS_WHOLE):
+        given = _as_given(*fs.storage_args, **fs.storage_options)
+        setattr(fs, _IS_WHOLE, not (given.get("version") and given.get("gen")))
+    if not getattr(fs, _IS_WHOLE, True):
+        raise StoreError(
+            'these references have "gen" entries, whose chunks fsspec leaves out by default; '
+            "open them with simple_templates=False"
+        )
+
+
+def _as_given(fo: Any, *_: Any, **options: Any) -> Any:
+    """The references that a file system was made from. It keeps only what it took from them."""
+    if not isinstance(fo, str):
+        return fo
+    import fsspec
+
+    access = options.get("ref_storage_args") or options.get("target_options") or {}
+    try:
+        with fsspec.open(fo, "rb", protocol=options.get("target_protocol"), **access) as file:
+            text = file.read()
+    except FileNotFoundError:  # which must not pass for an absent chunk
+        raise StoreError("the JSON file of these references has gone") from None
+    return json.loads(text) if b'"gen"' in text else {}
 
 
 def referenced_keys(store: Store, folder: str) -> list[str] | None:
     """The keys below a folder; None unless the store has references in Parquet files."""
-    if not (found := _references(store, folder)):
+    if not (found := _reference_system(store, folder)):
         return None
-    references, inner = found[0], as_folder(found[1])
+    if not _is_parquet(found[0]):
+        _check_none_dropped(found[0])
+        return None
+    references, inner = found[0].references, as_folder(found[1])
     keys = [key for key in references.zmetadata if key.startswith(inner)]
     for array in [key.removesuffix("/.zarray") for key in keys if key.endswith("/.zarray")]:
         chunks = references._keys_in_field(array)  # noqa: SLF001
@@ -57,6 +97,8 @@ def _has_chunk(references: Any, key: str) -> bool:
     try:
         columns = _load(references, posixpath.dirname(key), record) or {}
     except FileNotFoundError:  # none is written for chunks that were never stored
+        if not references.fs.exists(f"{references.root}/.zmetadata"):
+            raise StoreError(f"{key}: the folder of Parquet references has gone") from None
         return False
     cells = {name: column[row] for name, column in columns.items() if row < len(column)}
     if {*cells} in (_RANGES, _INLINE, _RANGES | _INLINE):
