@@ -165,6 +165,15 @@ def test_a_web_host_that_answers_for_the_folder_itself(server):
     assert reopen(server.http("data/x.zip"), "r")[0, 0] == 1
 
 
+def test_a_remote_folder_with_such_a_name_has_no_checksums_of_a_zip(server, tmp_path):
+    shardwise.create_array(tmp_path / "a", data=[1], compressors=None)
+    server.load(tmp_path / "a", "data/x.zip")
+    url, _ = server.http("data/x.zip")
+    assert verify(url).unchecked == 1
+    shardwise.convert(url, tmp_path / "copy")
+    assert shardwise.open(tmp_path / "copy")[0] == 1
+
+
 def test_a_zip_on_azure(tree, azure, azurite):
     url, options = azure
     blob = azurite.client().get_blob_client("tests", f"{url.rpartition('/')[2]}.zip")

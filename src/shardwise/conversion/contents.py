@@ -37,6 +37,7 @@ from shardwise.nodes.files import naming
 from shardwise.plan.selection import select
 from shardwise.source.check import Check
 from shardwise.store.contract import UnreadableObjectError
+from shardwise.store.zip.store import ZipStore
 from shardwise.traffic.folder import StoreFolder
 
 # The gaps between a block's chunks are wanted by other blocks, which would fetch them again.
@@ -307,6 +308,11 @@ def has_checksum(metadata: ArrayMetadata) -> bool:
     return checks(metadata.codec_chain.leaves()) and all(checks(it.indexes.codecs) for it in shards)
 
 
+def is_in_zip(store: StoreFolder) -> bool:
+    """For a store that has been read, since only that tells a remote zip from a folder."""
+    return isinstance(store.backend, ZipStore) and store.backend.is_zipped
+
+
 async def damaged_members(store: StoreFolder) -> list[Damage]:
     """Names the damaged members of a zip. Each is read whole, as its checksum covers no less."""
     found = []
@@ -318,6 +324,6 @@ async def damaged_members(store: StoreFolder) -> list[Damage]:
         except (CorruptDataError, UnreadableObjectError) as error:
             found.append(Damage(key, str(error)))
 
-    if store.features.container:
+    if is_in_zip(store):
         await each(read, [key async for key, size in store.list() if size], lambda: 8)
     return found

@@ -14,6 +14,7 @@ from shardwise.conversion.contents import (
     count_decodable,
     damaged_members,
     has_checksum,
+    is_in_zip,
     list_contents,
     scan,
 )
@@ -76,7 +77,7 @@ async def _verify(store: StoreFolder, progress: ByteProgress) -> Findings:
             count = sum(await scan(array, held, row, count_decodable))
             found.objects += count > 0
             found.chunks += count
-            if not (has_checksum(array.metadata) or array.store.features.container):
+            if not (has_checksum(array.metadata) or is_in_zip(store)):
                 found.unchecked += count
         except (ConflictError, CorruptDataError) as error:
             found.problems.append(str(error))

@@ -80,6 +80,11 @@ class ZipStore(DeclaringStore):
     def locate(self, key: str) -> str:
         return self._inner.locate(key)
 
+    @property
+    def is_zipped(self) -> bool:
+        """Whether it, or a store around it, has turned out to be a zip file and not a folder."""
+        return bool(self._is_zip) or (isinstance(self._inner, ZipStore) and self._inner.is_zipped)
+
     def outside(self, key: str) -> Store:
         """The store in which `key` names the zip file itself, and not a folder of its members."""
         return self._inner if key == self._key else self
