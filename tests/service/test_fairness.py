@@ -30,7 +30,7 @@ def send(stack, service, text, source="127.0.0.1"):
 
 
 def ask(stack, service, paths):
-    return [send(stack, service, f"GET {path} HTTP/1.1\r\nHost: x\r\n\r\n") for path in paths]
+    return [send(stack, service, f"GET {path} HTTP/1.1\r\nHost: [::1]\r\n\r\n") for path in paths]
 
 
 def answered(clients):
@@ -65,7 +65,7 @@ def test_idle_connections_give_way(stack, tmp_path):
     stack.callback(elsewhere.close)
     with contextlib.suppress(OSError):  # macOS has no second loopback address
         elsewhere.connect()
-    head = "GET /healthz HTTP/1.1\r\nHost: x\r\n"
+    head = "GET /healthz HTTP/1.1\r\nHost: [::1]\r\n"
     for text in "", head, f"{head}Content-Length: 99\r\n\r\nslow", f"{head}\r\n":
         with contextlib.ExitStack() as idle:
             for _ in range(200):
@@ -126,7 +126,7 @@ def test_hanging_up_ends_a_question_to_the_store(stack, server, tmp_path):
     service = serve(stack, server)
     with contextlib.ExitStack() as gone:
         for row in range(400):  # more than may be in flight
-            send(gone, service, f"HEAD /raw/slow/c/{row}/0 HTTP/1.1\r\nHost: x\r\n\r\n")
+            send(gone, service, f"HEAD /raw/slow/c/{row}/0 HTTP/1.1\r\nHost: [::1]\r\n\r\n")
         until(lambda: service.metric("requests_in_flight") == 400 and server.in_flight >= 48)
     assert service.get("/raw/slow/zarr.json").status == 200
 

@@ -59,6 +59,21 @@ def test_only_reading(place):
         assert (got.status, got.headers["Allow"]) == (405, "GET, HEAD, OPTIONS")
 
 
+def test_without_a_token_a_foreign_name_for_loopback_is_refused(tmp_path):
+    (tmp_path / "o").write_bytes(b"data")
+    flags = "--cors", "https://data.example", "--trusted-proxy", "127.0.0.1"
+    with Running(f"a={tmp_path}", *flags) as service:
+        for host in "localhost", "LocalHost.:80", "a.localhost:1", "[::1]:8", "data.example":
+            assert service.get("/raw/a/o", Host=host).body == b"data"
+        for host in "other.example:8000", "localhost.example", "127.0.0.1.example":
+            for path in "/raw/a/o", "/catalog", "/metrics", "/":
+                got = service.get(path, Host=host, X_Forwarded_For="127.0.0.1")
+                assert got.status == 403 and "--cors" in got.json()["error"]
+    with Running(f"a={tmp_path}", env={"SHARDWISE_TOKEN": "sesame"}) as service:
+        got = service.get("/raw/a/o", Host="other.example", Authorization="Bearer sesame")
+        assert got.body == b"data"
+
+
 def test_token(tmp_path):
     (tmp_path / "o").write_bytes(b"data")
     env = {"SHARDWISE_TOKEN": "sesame\n", "SHARDWISE_CORS": "*", "SHARDWISE_MAX_AGE": "60"}

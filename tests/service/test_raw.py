@@ -195,7 +195,9 @@ def test_a_slow_client_holds_the_store_back_and_hanging_up_frees_it(place):
         place.upstream.put(f"{place.prefix}/o", bytes(64 << 20))
         fetched = 'upstream_bytes_total{mount="web"}'
         before, seen = place.service.metric(fetched), [0]
-        client.sendall(f"GET {place.path('raw', 'web', 'o')} HTTP/1.1\r\nHost: x\r\n\r\n".encode())
+        client.sendall(
+            f"GET {place.path('raw', 'web', 'o')} HTTP/1.1\r\nHost: [::1]\r\n\r\n".encode()
+        )
         assert client.recv(12) == b"HTTP/1.1 200"
         until(lambda: seen.append(place.service.metric(fetched)) or seen[-5:] == seen[-1:] * 5)
         assert seen[-1] - before < 16 << 20
@@ -228,7 +230,7 @@ def test_requests_as_proxies_and_old_clients_send_them(place):
     path = place.path("raw", "disk", "o")
     etag = place.service.get(path).headers["ETag"]
     for head in [
-        f"GET {place.service.url}{path} HTTP/1.1\r\nHost: x\r\nConnection: close",
+        f"GET {place.service.url}{path} HTTP/1.1\r\nHost: [::1]\r\nConnection: close",
         f"GET {path} HTTP/1.0",
         f'GET {path} HTTP/1.0\r\nif-match: "other"\r\nIf-Match: {etag}',
     ]:

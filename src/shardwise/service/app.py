@@ -114,6 +114,7 @@ class Service:
         self, exchange: Exchange, grant: str | None, path: str, route: str, rest: str
     ) -> Answer:
         request = exchange.request
+        self._access.check_host(request)
         if request.method != "GET" and not exchange.head:
             if request.method == "OPTIONS":
                 return exchange.reply(204, self._access.options(request))

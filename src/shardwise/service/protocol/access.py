@@ -1,7 +1,10 @@
-"""Who may ask: the bearer token, and cross-origin access."""
+"""Who may ask: the bearer token, cross-origin access, and the host that a request names."""
 
 import hashlib
 import hmac
+import ipaddress
+import re
+import socket
 
 from aiohttp import web
 
@@ -14,6 +17,7 @@ _EXPOSED = (
     "Accept-Ranges, Content-Length, Content-Range, ETag, Retry-After, WWW-Authenticate, "
     "X-Dtype, X-Shape"
 )
+_ADDRESS = re.compile(r"[0-9.]+|\[[0-9a-f:.]+\]")  # which a browser never looks up
 _PREFLIGHT = {
     "Access-Control-Allow-Methods": METHODS,
     # The wildcard covers all but Authorization. The others are for clients that know no wildcard.
@@ -39,6 +43,9 @@ class Access:
         elif settings.cors:
             self._common["Vary"] = "Origin"
             self._by_origin = {origin: self._common | _allowing(origin) for origin in settings.cors}
+        self._is_local = not (self._token or "*" in settings.cors) and _is_loopback(settings.host)
+        origins = (origin.partition("://")[2] for origin in settings.cors)
+        self._hosts = {"", "localhost", *map(_name_in, (settings.host, *origins))}
 
     def headers(self, request: web.BaseRequest) -> dict[str, str]:
         """For every answer to this request, errors too."""
@@ -50,6 +57,18 @@ class Access:
         allowed = "Access-Control-Allow-Origin" in self.headers(request)
         return {"Allow": METHODS} | (_PREFLIGHT if allowed else {})
 
+    def check_host(self, request: web.BaseRequest) -> None:
+        """Stops DNS rebinding, by which a web page points its own name at this machine."""
+        if not self._is_local:
+            return
+        name = _name_in(request.headers.get("Host", ""))
+        if not (name in self._hosts or name.endswith(".localhost") or _ADDRESS.fullmatch(name)):
+            raise HTTPError(
+                403,
+                "without a token, a service on loopback answers only to localhost; for another "
+                "name, give its origin to --cors, or set SHARDWISE_TOKEN",
+            )
+
     def check_token(self, request: web.BaseRequest) -> None:
         if self._token is None:
             return
@@ -57,6 +76,17 @@ class Access:
         if scheme.lower() != "bearer" or not hmac.compare_digest(_digest(given), self._token):
             challenge = {"WWW-Authenticate": 'Bearer realm="shardwise"'}
             raise HTTPError(401, "send the token as 'Authorization: Bearer TOKEN'", challenge)
+
+
+def _is_loopback(host: str) -> bool:
+    address = host.strip("[]") if ":" in host else socket.gethostbyname(host)
+    return ipaddress.ip_address(address).is_loopback
+
+
+def _name_in(host: str) -> str:
+    """The name without its port."""
+    name, colon, port = host.lower().rpartition(":")
+    return (name if colon and "]" not in port else host.lower()).removesuffix(".")
 
 
 def _allowing(origin: str) -> dict[str, str]:
