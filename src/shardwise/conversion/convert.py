@@ -18,7 +18,6 @@ from shardwise.conversion.copier import Advance
 from shardwise.conversion.destination import Destination, Location
 from shardwise.conversion.jobs import Schedule
 from shardwise.conversion.options import Compression, ConvertOptions, ShapeText
-from shardwise.conversion.partition import Partition
 from shardwise.conversion.paths import ancestors
 from shardwise.conversion.plan import ConversionPlan
 from shardwise.conversion.runner import Runner
@@ -142,11 +141,11 @@ class Conversion:
         self.total_work = sum(job.weight for job in self._schedule.jobs)
         """The sum of what `run` reports to `advance`, with temporary arrays and new levels."""
         self._memory = collections.defaultdict[str, int](int)
-        for transfer, _ in self._schedule.jobs:
-            needed = Partition(transfer).memory
-            self._memory[transfer.path] = max(self._memory[transfer.path], needed)
+        for job in self._schedule.jobs:
+            needed = job.partition.memory
+            self._memory[job.path] = max(self._memory[job.path], needed)
             if needed > self._budget.capacity:
-                name = transfer.source.store.url
+                name = job.transfer.source.store.url
                 log.warning("%s: needs %d MiB, more than max_memory", name, needed >> 20)
 
     async def _make_plan(self, survey: Survey) -> ConversionPlan:
@@ -181,7 +180,7 @@ class Conversion:
         """Logs what a run would read and cost, and raises for what it would leave out."""
         jobs = self._schedule.from_source
         sizes = [self._plan.stored_bytes.get(job.path, job.weight) for job in jobs]
-        read = sum(size * Partition(job.transfer).passes for job, size in zip(jobs, sizes))
+        read = sum(size * job.partition.passes for job, size in zip(jobs, sizes))
         known = all(job.path in self._plan.stored_bytes for job in jobs)
         log.info(
             "reads %s %s of the source, which %s %s",
@@ -198,7 +197,7 @@ class Conversion:
                 size_text(whole.weight),
             )
         is_chosen = bool(self._options.chunk) or self._options.shard != "auto"
-        for transfer, _ in jobs:
+        for transfer in (job.transfer for job in jobs):
             old, new = transfer.source.metadata, ArrayMetadata(self._plan.nodes[transfer.path])
             _warn_of_costly_updates(transfer.source.store.url, old, new, is_chosen)
         self._raise_problems()

@@ -1,6 +1,8 @@
 """The copy jobs that make a plan's arrays, with two-pass rechunking where that is cheaper."""
 
+import functools
 import hashlib
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from shardwise.conversion import blocks, grids
@@ -16,10 +18,15 @@ WRITING = 1.5  # the cost of writing a temporary array, in passes over the sourc
 _QUICK = ({"name": "blosc", "configuration": {"cname": "lz4", "clevel": 1}}, {"name": "crc32c"})
 
 
-class CopyJob(NamedTuple):
+@dataclass(frozen=True, eq=False)
+class CopyJob:
     transfer: Transfer
     chunks: Ints
     """The chunks to read from the source."""
+
+    @functools.cached_property
+    def partition(self) -> Partition:
+        return Partition(self.transfer)
 
     @property
     def path(self) -> str:
@@ -28,16 +35,15 @@ class CopyJob(NamedTuple):
     @property
     def weight(self) -> int:
         """The decoded bytes of those chunks."""
-        return Partition(self.transfer).weight(self.chunks)
+        return self.partition.weight(self.chunks)
 
     @property
     def new_chunks(self) -> Ints:
-        return Partition(self.transfer).reached(self.chunks, self.transfer.target.metadata.chunks)
+        return self.partition.reached(self.chunks, self.partition.target.chunks)
 
     @property
     def objects(self) -> Ints:
-        shape = self.transfer.target.metadata.object_shape
-        return Partition(self.transfer).reached(self.chunks, shape)
+        return self.partition.reached(self.chunks, self.partition.target.object_shape)
 
 
 class TwoPass(NamedTuple):
@@ -73,7 +79,7 @@ def _in_two_passes(job: CopyJob, destination: StoreFolder) -> TwoPass | None:
     are where those meet the blocks that are cheap to write.
     """
     transfer = job.transfer
-    direct = Partition(transfer)
+    direct = job.partition
     if direct.passes <= 2 + WRITING:
         return None
     old = transfer.source.metadata
@@ -99,7 +105,7 @@ def _in_two_passes(job: CopyJob, destination: StoreFolder) -> TwoPass | None:
         return None
     there = transfer._replace(target=temporary, repack=False, fills_gaps=False)
     back = transfer._replace(source=temporary, listed=False)
-    if Partition(there).passes + WRITING + Partition(back).passes >= direct.passes:
-        return None
     first = CopyJob(there, job.chunks)
+    if first.partition.passes + WRITING + Partition(back).passes >= direct.passes:
+        return None
     return TwoPass(job, first, CopyJob(back, first.new_chunks))

@@ -1,5 +1,6 @@
 """Running a schedule's jobs, without what the destination holds already."""
 
+import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,7 +13,7 @@ from shardwise.conversion.comparing import BadCopyError, blaming_the_copy, compa
 from shardwise.conversion.contents import ArrayView, Damage, keys_of
 from shardwise.conversion.copier import Advance, Copier, Work
 from shardwise.conversion.jobs import CopyJob, Schedule, TwoPass
-from shardwise.conversion.partition import Partition, Region
+from shardwise.conversion.partition import Region
 from shardwise.conversion.plan import ConversionPlan
 from shardwise.conversion.steps import Step
 from shardwise.conversion.survey import TEMPORARY, log
@@ -44,7 +45,7 @@ class Runner:
         def regions_left(job: CopyJob, finished: Ints) -> Iterator[Region]:
             name = job.transfer.source.store.url
             log.debug("%s: %d chunks, %d objects done", name, len(job.chunks), len(finished))
-            for region in Partition(job.transfer).regions(job.chunks, finished):
+            for region in job.partition.regions(job.chunks, finished):
                 if Step.COMPARE in steps or len(region.objects):
                     yield region
                 else:
@@ -104,7 +105,7 @@ class Runner:
                 elif _has_begun(level.transfer.source):
                     ready.append(level)
                 else:
-                    ready.append(level._replace(chunks=level.chunks[:0]))
+                    ready.append(dataclasses.replace(level, chunks=level.chunks[:0]))
             self._copy(ready, self._steps)
             waiting = [level for level in waiting if bases[level.path] in unmade]
 

@@ -39,7 +39,7 @@ class NoData(NamedTuple):
         def numbers(value: Any) -> list[Any]:
             is_list = isinstance(value, list) and dtype.kind != "c"
             return [
-                _number(it, dtype, meant) for it in (value[:MOST_MARKS] if is_list else [value])
+                number_in(it, dtype, meant) for it in (value[:MOST_MARKS] if is_list else [value])
             ]
 
         # In Zarr v2 the fill value overrules the source's attribute, which the level then lacks.
@@ -76,7 +76,7 @@ class NoData(NamedTuple):
                 np.copyto(means, corner, "unsafe", where=test(corner, number))
 
 
-def _number(value: Any, dtype: DType, meant: DType | None) -> Any:
+def number_in(value: Any, dtype: DType, meant: DType | None = None) -> Any:
     """An attribute as a value of the array. None for NaN, and for what the type cannot hold."""
     spellings = [value]
     if isinstance(value, str):

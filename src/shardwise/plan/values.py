@@ -91,7 +91,8 @@ def computed(values: Any) -> Any:
     """Lazy values as an array, with the mask that `np.asarray` would drop."""
     if isinstance(values, np.ndarray | np.generic):
         return values
-    if isinstance(lazy := unwrapped(values), getattr(sys.modules.get("dask.array"), "Array", ())):
+    dask_array = sys.modules.get("dask.array")
+    if dask_array and isinstance(lazy := unwrapped(values), dask_array.Array):
         return lazy.compute()
     # A variable of netCDF4 gives a masked array.
     return np.asanyarray(values) if type(values).__module__.startswith("netCDF4") else values

@@ -1,15 +1,14 @@
 """What an array's values stand for, by the CF conventions that xarray reads: gaps, scale, dates."""
 
-import contextlib
 from typing import Any
 
 import numpy as np
 
 from shardwise.format import dtypes
 from shardwise.format.dtypes import Array
-from shardwise.format.masks import MASK, parsed
+from shardwise.format.masks import MASK
 from shardwise.format.metadata import ArrayMetadata
-from shardwise.format.nodata import NoData
+from shardwise.format.nodata import NoData, number_in
 from shardwise.service.routes.calendars import Calendar
 
 LONGEST_TEXT = 500
@@ -22,8 +21,11 @@ class Meaning:
         names = metadata.dimension_names or attributes.get("_ARRAY_DIMENSIONS")
         fits = isinstance(names, list | tuple) and len(names) == len(metadata.shape)
         self.names = [name and str(name) for name in names or ()] if fits else None
-        self._scale = _number(attributes.get("scale_factor"), 1)
-        self._offset = _number(attributes.get("add_offset"), 0)
+        scale, offset = (
+            number_in(it[0] if isinstance(it, list) and it else it, np.dtype(float))
+            for it in map(attributes.get, ("scale_factor", "add_offset"))
+        )
+        self._scale, self._offset = 1 if scale is None else scale, offset or 0
         self._is_scaled = (self._scale, self._offset) != (1, 0)
         self._no_data = NoData()
         if kind in "iuf":
@@ -77,13 +79,3 @@ class Meaning:
             return str(np.datetime_as_string(value, "auto")).replace("T", " ")
         text = repr(bytes(value)) if isinstance(value, bytes) else str(value)
         return text if len(text) <= LONGEST_TEXT else text[:LONGEST_TEXT] + "…"
-
-
-def _number(value: object, default: int) -> int | float:
-    """An attribute's number, which may stand alone in a list, or be text."""
-    first = value[0] if isinstance(value, list) and value else value
-    if isinstance(first, str) and (found := parsed(first, np.dtype(float))) is not None:
-        return float(found)
-    with contextlib.suppress(TypeError, ValueError, OverflowError):
-        return float(first)  # type: ignore[arg-type]
-    return default

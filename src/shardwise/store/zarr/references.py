@@ -65,7 +65,7 @@ def _as_given(fo: Any, *_: Any, **options: Any) -> Any:
     """The references that a file system was made from. It keeps only what it took from them."""
     if not isinstance(fo, str):
         return fo
-    import fsspec
+    import fsspec  # type: ignore[import-untyped]
 
     access = options.get("ref_storage_args") or options.get("target_options") or {}
     try:
