@@ -232,6 +232,28 @@ def test_what_is_assigned_may_read_the_array_itself(tmp_path, in_blocks, monkeyp
     assert sorted(path.name for path in folder.iterdir()) == ["c", "zarr.json"]
 
 
+def test_a_task_may_open_the_array_by_a_name_that_it_works_out(tmp_path, in_blocks):
+    array = shardwise.create_array(tmp_path / "v1", data=VALUES, chunks=2, shards=2)
+
+    def load(_, block_id):
+        return shardwise.open(tmp_path / f"v{len(block_id) - 1}").to_dask(2).blocks[block_id]
+
+    source = da.zeros((10, 10), chunks=2).map_blocks(
+        lambda it, block_id: load(it, block_id).compute(), dtype="i8"
+    )
+    with dask.config.set(scheduler="synchronous"):
+        array[...] = source[::-1, ::-1]
+    np.testing.assert_array_equal(array[...], VALUES[::-1, ::-1])
+
+
+def test_your_own_function_fills_new_shards_directly(server, in_blocks):
+    array = create(server.s3(), shape=(10, 10), chunks=5, shards=(5, 10))
+    array[:5] = 1
+    server.take_log()
+    array[5:] = da.ones((5, 10)).map_blocks(lambda it: it + 1)
+    assert [r.key for r in server.log if r.method == "PUT"] == ["data/c/1/0"]
+
+
 def test_another_array_of_the_same_name_is_copied_directly(server, in_blocks, tmp_path):
     url, options = server.s3()
     array = shardwise.create_array(url, shape=(10, 10), dtype="i8", storage_options=options)

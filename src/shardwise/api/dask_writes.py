@@ -8,7 +8,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
-from types import FunctionType, ModuleType
+from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
 
 import numpy as np
@@ -28,6 +28,8 @@ from shardwise.store.contract import scratch_name
 from shardwise.traffic.folder import StoreFolder, is_zarrs, resolve
 
 _COMPUTED_AT_ONCE = 32 << 20  # bytes; a smaller array is computed whole, which is faster
+# Packages whose tasks open an array only by a name or an object that the graph shows.
+_TRANSPARENT = {"cloudpickle", "dask", "numpy", "pandas", "shardwise", "toolz", "xarray", "zarr"}
 
 Lazily = Callable[[ArrayHandle], Any]
 """Gives an array as a dask array."""
@@ -59,7 +61,7 @@ def assign(
         source = source.map_blocks(_unmasked, dtype, keeps_nan, meta=meta)
         may_be_refused = not keeps_nan or dtypes.no_value(dtype) is None
     with contextlib.ExitStack() as stack:
-        if may_be_refused or _mentions(source, handle.store):
+        if may_be_refused or _may_read(source, handle, selection):
             source = stack.enter_context(_staged(source, handle, lazily))
         store(source, handle, selection, stack.enter_context(tracking(progress, "write")))
 
@@ -129,10 +131,28 @@ class _Target:
             self._changed.wait_for(lambda: not self._writing)
 
 
-def _mentions(source: Any, store: StoreFolder) -> bool:
-    """Whether a graph holds an open array at that place, or text that ends in its name.
+def _may_read(source: Any, handle: ArrayHandle, selection: Selection) -> bool:
+    """Whether a computation may read what the assignment overwrites."""
+    is_mentioned, is_opaque = _search(source, handle.store)
+    return is_mentioned or (is_opaque and _has_objects(handle, selection))
 
-    The user's own functions and classes count as part of it, with the globals that they use.
+
+def _has_objects(handle: ArrayHandle, selection: Selection) -> bool:
+    """Whether anything is stored within the bounds of a selection of slices."""
+    try:
+        positions = block(handle.stored.inventory(most_probes=0)).positions
+    except StoreError:  # without a listing, assume so
+        return True
+    picks, sides = list[Any](selection.picks), handle.metadata.object_shape
+    first, last = np.array([sorted((it[0], it[-1])) for it in picks]).reshape(-1, 2).T // sides
+    return bool(((first <= positions) & (positions <= last)).all(axis=1).any())
+
+
+def _search(source: Any, store: StoreFolder) -> tuple[bool, bool]:
+    """Whether a graph mentions an array, and whether it has code that could open it unseen.
+
+    A mention is an open array at that place, or text that ends in its name. The user's own
+    functions and classes count as part of the graph, with the globals that they use.
     """
     import cloudpickle
 
@@ -140,11 +160,14 @@ def _mentions(source: Any, store: StoreFolder) -> bool:
         return os.path.realpath(folder.url) if folder.features.disk else folder.url
 
     ours, found, searched = place(store), False, dict[int, object]()
+    packages = set[str]()
     names = {url.rstrip("/").rpartition("/")[2] for url in (ours, store.url)}
 
     class Search(cloudpickle.Pickler):  # type: ignore[misc]
         def persistent_id(self, thing: object) -> object:
             nonlocal found
+            if isinstance(thing, FunctionType | BuiltinFunctionType | type):
+                packages.add((thing.__module__ or "builtins").partition(".")[0])
             if isinstance(thing, str):
                 found |= thing.rstrip("/").rpartition("/")[2] in names
             elif isinstance(thing, StoreFolder) or is_zarrs(thing):
@@ -162,8 +185,8 @@ def _mentions(source: Any, store: StoreFolder) -> bool:
     try:
         Search(io.BytesIO()).dump(source.dask)
     except Exception:  # a lock, say, cannot be pickled, so assume the worst of the rest
-        return True
-    return found
+        return True, True
+    return found, bool(packages - _TRANSPARENT - sys.stdlib_module_names)
 
 
 def _is_users_code(thing: object) -> bool:
