@@ -25,12 +25,11 @@ from pathlib import Path
 
 import pytest
 
-from shardwise.nodes import claim
 from tests.support.azurite import Azurite, azurite_binary
 from tests.support.s3_servers import BUCKET, S3Server, SeaweedServer, minio_binary, seaweedfs_binary
 from tests.support.server import Server
-from tests.support.steady import steady_link
 from tests.support.tls import self_signed
+from tests.support.tuning import STEADY, restoring, tune
 
 
 def pytest_configure(config):
@@ -59,17 +58,22 @@ def pytest_configure(config):
     )
 
 
+@pytest.fixture(autouse=True)
+def restore_runtime():
+    with restoring():
+        yield
+
+
 @pytest.fixture
 def server():
-    server = Server()
-    with steady_link(server):
-        yield server
+    tune(**STEADY)
+    yield (server := Server())
     server.close()
 
 
 @pytest.fixture
-def short_lease(monkeypatch):
-    monkeypatch.setattr(claim, "LEASE", 0.6)
+def short_lease():
+    tune(lease=0.6)
 
 
 @pytest.fixture
@@ -77,8 +81,8 @@ def tls_server(tmp_path):
     context, certificate = self_signed(tmp_path)
     server = Server(context)
     server.certificate = certificate
-    with steady_link(server):
-        yield server
+    tune(**STEADY)
+    yield server
     server.close()
 
 

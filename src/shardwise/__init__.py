@@ -29,8 +29,8 @@ if TYPE_CHECKING:
     )
     from shardwise.integrations.batches import batches
     from shardwise.integrations.dask import from_dask
+    from shardwise.storage.opening import open_store
     from shardwise.store.contract import Entry, ObjectInfo, Reply, Store
-    from shardwise.traffic.folder import open_store
 else:
     # Names load on first use, since zarr-python imports every installed pipeline, used or not.
     _HOMES = {
@@ -39,7 +39,7 @@ else:
         "batches": "integrations.batches",
         "convert": "conversion.convert",
         "from_dask": "integrations.dask",
-        "open_store": "traffic.folder",
+        "open_store": "storage.opening",
         **dict.fromkeys(("Entry", "ObjectInfo", "Reply", "Store"), "store.contract"),
     }
 

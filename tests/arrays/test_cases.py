@@ -10,10 +10,8 @@ import zarr
 from numpy.testing import assert_array_equal
 
 import shardwise
-from shardwise.concurrency import runtime
-from shardwise.traffic.channel import Endpoint
-from shardwise.traffic.link import Link
 from tests.support.memory import peak_so_far, traced
+from tests.support.tuning import tune
 from tests.writing.helpers import counting, create, files, index_of, reopen, with_tensorstore
 
 BYTES = {"name": "bytes", "configuration": {"endian": "little"}}
@@ -255,11 +253,9 @@ def host(request, server, tmp_path):
     url, options = getattr(server, request.param)()
 
     def open_array(**more):
-        array = shardwise.open_array(url, storage_options=(options or {}) | more)
-        name = "endpoint", array._handle.store.backend.endpoint
-        runtime.current().shared(name, lambda: Endpoint(Link())).retry.first_pause = 1e-5
-        return array
+        return shardwise.open_array(url, storage_options=(options or {}) | more)
 
+    tune(first_pause=1e-5)
     return open_array
 
 

@@ -11,6 +11,7 @@ from shardwise.plan import selection
 from tests.arrays import generate
 from tests.arrays.generate import assert_same, choose
 from tests.support.memory import peak_so_far, traced
+from tests.support.tuning import tune
 
 MIB = 1 << 20
 
@@ -161,7 +162,7 @@ def peak(function):
 @pytest.fixture(autouse=True)
 def _two_cores(monkeypatch):
     """Each thread has chunks in hand, which are not what these tests are about."""
-    monkeypatch.setattr("shardwise.concurrency.pool.CORES", 2)
+    tune(cores=2)
 
 
 LARGE_INDEXES = {

@@ -7,9 +7,9 @@ import numpy as np
 import pytest
 
 import shardwise
-from shardwise.traffic.link import Link
 from tests.service.running import until
 from tests.support.faces import as_aio
+from tests.support.tuning import tune
 
 VALUES = np.arange(1, 1 + 512 * 512, dtype="uint32").reshape(512, 512)
 CHUNK, INDEX = 64 * 64 * 4, 16 * 16 + 4
@@ -17,13 +17,11 @@ SHARD = 16 * CHUNK + INDEX
 
 
 @pytest.fixture
-def link(monkeypatch):
+def link(server):
     """Near and thin unless a test says otherwise: no needless byte pays."""
 
     def hold(latency=0.0001, rate=1e6, stream_rate=1e6):
-        held = {"latency": latency, "rate": rate, "stream_rate": stream_rate}
-        for name, value in (held | {"late_after": 60, "rate_is_measured": True}).items():
-            monkeypatch.setattr(Link, name, value)
+        tune(latency=latency, rate=rate, stream_rate=stream_rate)
 
     hold()
     return hold

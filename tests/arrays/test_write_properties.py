@@ -9,11 +9,9 @@ import tensorstore
 import zarr
 
 import shardwise
-from shardwise.engine.writing import object_writer
-from shardwise.plan import edit
-from shardwise.source import local
 from tests.arrays import generate
 from tests.arrays.generate import assert_same
+from tests.support.tuning import tune
 
 ORDERS = ["morton", "lexicographic", "colexicographic", "unordered"]
 
@@ -22,9 +20,7 @@ ORDERS = ["morton", "lexicographic", "colexicographic", "unordered"]
 def _small_batches(request, monkeypatch):
     """On odd seeds even tiny shards are cut into batches and streamed."""
     if request.node.callspec.params["seed"] % 2:
-        monkeypatch.setattr(edit, "BATCH_BYTES", 64)
-        monkeypatch.setattr(local, "BATCH_BYTES", 64)
-        monkeypatch.setattr(object_writer, "BUFFERED", 64)
+        tune(batch_bytes=64, buffered_shard=64)
 
 
 def assign(rng, array, model):

@@ -1,11 +1,9 @@
-import asyncio
-
 import numpy as np
 import pytest
 
 import shardwise
 from shardwise.concurrency import runtime
-from shardwise.traffic.link import Link
+from tests.support.tuning import tune
 from tests.writing.helpers import counting, create, reopen
 
 VALUES = counting((64, 32, 32))
@@ -13,10 +11,9 @@ CHUNK = 8 * 16 * 16 * 4
 
 
 @pytest.fixture(autouse=True)
-def no_needless_bytes(monkeypatch):
+def no_needless_bytes(server):
     """A thin link, so that every byte that is fetched is of an index or of a wanted chunk."""
-    for name, value in {"latency": 1e-4, "rate": 1e4, "rate_is_measured": True}.items():
-        monkeypatch.setattr(Link, name, value)
+    tune(latency=1e-4, rate=1e4)
 
 
 class Bucket:
@@ -48,12 +45,7 @@ class Bucket:
 
 def settle():
     """Wait for what is being fetched ahead."""
-
-    async def wait():
-        while fetching := [t for t in asyncio.all_tasks() if "Stride" in repr(t.get_coro())]:
-            await asyncio.wait(fetching)
-
-    runtime.current().block(wait())
+    runtime.current().block(runtime.current().idle())
 
 
 def same(got, expected):

@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 import shardwise
-from shardwise.source import cache_folder
-from shardwise.source.cache_folder import CacheFolder
-from shardwise.source.first_request import FirstRequest
+from shardwise.storage import cache_folder
+from shardwise.storage.cache_folder import CacheFolder
 from tests.caching.conftest import CHUNK, VALUES, Bucket, same
 from tests.support.server import SECRET_KEY
+from tests.support.tuning import tune
 
 
 @pytest.fixture
@@ -232,11 +232,9 @@ def test_a_change_through_a_handle_that_has_gone_ends_the_trust_in_a_child_too(b
     assert bucket.open(max_age=math.inf, **options)[0, 0, 0] == -1
 
 
-def test_a_shard_that_was_cached_with_damage_reads_again_once_repaired(
-    bucket, options, monkeypatch
-):
+def test_a_shard_that_was_cached_with_damage_reads_again_once_repaired(bucket, options):
     """A chunk that comes unasked with its shard is kept without being decoded."""
-    monkeypatch.setattr(FirstRequest, "length", lambda *_: (1 << 20, 0))
+    tune(latency=0.05, rate=1e9, stream_rate=1e9)
     url, account = bucket.place
     store = shardwise.open_store(url, storage_options=account)
 

@@ -7,13 +7,14 @@ import pytest
 
 import shardwise
 from tests.caching.conftest import VALUES, Bucket, same
+from tests.support.tuning import set_wall_clock
 from tests.writing.helpers import create
 
 
 @pytest.fixture
-def later(monkeypatch):
+def later():
     def move(seconds):
-        monkeypatch.setattr("shardwise.source.changes.time", lambda: time.time() + seconds)
+        set_wall_clock(lambda: time.time() + seconds)
 
     return move
 

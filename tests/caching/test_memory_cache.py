@@ -14,7 +14,7 @@ import zarr
 
 import shardwise
 from shardwise.concurrency import runtime
-from shardwise.engine import shelf
+from shardwise.engine import arena
 from shardwise.store.memory import MemoryStore
 from tests.caching.conftest import CHUNK, VALUES, Bucket, same
 from tests.service.running import until
@@ -210,8 +210,8 @@ def test_a_bad_option_is_named(tmp_path, options):
 
 @pytest.fixture
 def small_stacks(monkeypatch):
-    monkeypatch.setattr(shelf, "STACK_BYTES", 3 * CHUNK)
-    monkeypatch.setattr(shelf, "FEWEST_STACKS", 2)
+    monkeypatch.setattr(arena, "STACK_BYTES", 3 * CHUNK)
+    monkeypatch.setattr(arena, "FEWEST_STACKS", 2)
 
 
 def test_chunks_that_lie_side_by_side_are_found_again(bucket, small_stacks):

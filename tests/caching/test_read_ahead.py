@@ -6,10 +6,11 @@ import numpy as np
 import pytest
 
 import shardwise
-from shardwise.traffic.link import Link
+from shardwise.concurrency.tuning import Rule
 from tests.caching.conftest import CHUNK, VALUES, Bucket, same, settle
 from tests.service.running import until
 from tests.support.faces import as_aio
+from tests.support.tuning import set_wall_clock, tune
 
 
 @pytest.fixture
@@ -60,15 +61,11 @@ def test_a_loop_that_ends_has_wasted_at_most_half_as_much_again(server, steps):
     assert array.stats.bytes_from_memory == before  # whole chunks are let go once they are read
 
 
-def test_it_goes_further_on_a_slower_link(server, monkeypatch):
+def test_it_goes_further_on_a_slower_link(server):
     bucket, ahead = Bucket(server, chunks=(2, 32, 32)), []
-    monkeypatch.setattr(Link, "rate", 1e12)
-    monkeypatch.setattr(Link, "gap", lambda *_: 0)
-    monkeypatch.setattr("shardwise.source.first_request.LARGEST_WHOLE", 0)
+    tune(without={Rule.WHOLE_SHARD, Rule.WARM}, rate=1e12, stream_rate=1e9, gap=0)
     for latency in 1e-9, 10:
-        monkeypatch.setattr(Link, "latency", latency)
-        monkeypatch.setattr(Link, "stream_rate", 1e9)
-        monkeypatch.setattr("shardwise.traffic.warming.FAR", 100)
+        tune(latency=latency)
         array = bucket.open(cache_bytes="1MiB")
         for step in range(16):
             array[2 * step]
@@ -145,10 +142,8 @@ def test_what_was_fetched_ahead_is_never_stale(bucket):
 
 
 @pytest.mark.parametrize("direction", [1, -1])
-def test_where_gaps_would_be_fetched_it_takes_the_layer_that_lies_in_them(
-    bucket, monkeypatch, direction
-):
-    monkeypatch.setattr(Link, "gap", lambda *_: 2 * CHUNK)
+def test_where_gaps_would_be_fetched_it_takes_the_layer_that_lies_in_them(bucket, direction):
+    tune(gap=2 * CHUNK)
     array = bucket.open(max_age=math.inf)
     for plane in range(64)[::direction]:
         same(array[plane], VALUES[plane])
@@ -156,7 +151,7 @@ def test_where_gaps_would_be_fetched_it_takes_the_layer_that_lies_in_them(
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_steps_that_were_gathered_are_right_for_any_read_that_falls_in_them(bucket, seed):
+def test_the_steps_of_a_loop_are_right_whatever_reads_come_between(bucket, seed):
     dice, array = np.random.default_rng(seed), bucket.open(max_age=math.inf)
     axis, width = dice.integers(3), dice.integers(1, 4)
     index = [slice(dice.integers(8), None, dice.choice([1, 2, -1])) for _ in range(3)]
@@ -167,18 +162,20 @@ def test_steps_that_were_gathered_are_right_for_any_read_that_falls_in_them(buck
             got[...] = -1
 
 
-def test_gathered_steps_skip_the_engine_until_they_are_too_old_or_written_to(bucket, monkeypatch):
+def test_steps_ask_nothing_until_they_are_too_old_or_written_to(bucket):
     array, began = bucket.open("r+", max_age=100), time.time()
 
     def loop_at(seconds, planes):
-        monkeypatch.setattr("shardwise.source.changes.time", lambda: began + seconds)
+        set_wall_clock(lambda: began + seconds)
         return [array[plane, 0, 0] for plane in planes][-1]
 
     loop_at(0, [0])
     loop_at(90, [1, 2])
     bucket.stranger()[:8] = -1
     before = array.stats
-    assert loop_at(95, [3]) == VALUES[3, 0, 0] and array.stats.cache_hits == before.cache_hits
+    assert (
+        loop_at(95, [3]) == VALUES[3, 0, 0] and array.stats.checks_saved == before.checks_saved + 1
+    )
     assert loop_at(105, [4]) == -1
     array[5] = -2
     assert loop_at(105, [5]) == -2

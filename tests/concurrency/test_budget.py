@@ -4,7 +4,7 @@ import asyncio
 import threading
 
 from shardwise.concurrency.budget import Budget, Use
-from shardwise.concurrency.sharing import SharedFetches
+from shardwise.concurrency.coalescing import Coalescer
 
 
 async def ask(budget, use, size):
@@ -55,7 +55,7 @@ def test_what_is_cached_gives_way():
 
 
 async def test_a_shared_fetch_gives_its_outcome_to_all_and_a_fresh_one_begins_later():
-    shared, begun = SharedFetches(), []
+    shared, begun = Coalescer(), []
 
     async def fetch():
         begun.append(len(begun))

@@ -9,7 +9,7 @@ from shardwise.concurrency import runtime
 from shardwise.engine.inventory import inventory
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.nodes.finding import find
-from shardwise.traffic.folder import resolve
+from shardwise.storage.opening import resolve
 from tests.conversion.helpers import counting, v2_array
 
 

@@ -13,11 +13,11 @@ import numpy as np
 import pytest
 
 import shardwise
-from shardwise.nodes import replacing
 from shardwise.nodes.claim import MARKER
 from shardwise.tools.verify import verify
 from tests.conversion.helpers import assert_holds, command, counting, files, image, v2_array
 from tests.support.server import ACCESS_KEY, SECRET_KEY
+from tests.support.tuning import tune
 
 
 @pytest.fixture
@@ -65,7 +65,7 @@ def test_resuming_after_a_stop_at_every_write(
     src, server, expected, method, short_lease, monkeypatch
 ):
     """Each run replaces an older conversion, so the stops include those while moving it away."""
-    monkeypatch.setattr(replacing, "GRACE", 0)
+    tune(grace=0)
     old = {key: data + b" " for key, data in expected.items()} | {"stale/c/0": b"x"}
     for after in range(0, 26 if method == "PUT" else 14, 2):
         server.objects.clear()

@@ -13,11 +13,11 @@ import pytest
 import zarr
 
 from tests.service.running import Running, s3_environment
-from tests.support import steady
+from tests.support import tuning
 from tests.support.server import Server
 
 ORIGIN = "https://viewer.example"
-STEADY = sys.executable, steady.__file__, "serve"
+STEADY = sys.executable, tuning.__file__, "serve"
 
 
 def need(found, what):

@@ -13,7 +13,7 @@ from shardwise.concurrency import runtime
 from shardwise.engine.options import Options
 from shardwise.nodes.finding import find
 from shardwise.service.datasets.nodes import MOST_NODES, OpenNodes
-from shardwise.traffic.folder import resolve
+from shardwise.storage.opening import resolve
 from tests.service.conftest import STEADY
 from tests.service.running import Running, s3_environment, until
 

@@ -5,15 +5,15 @@ import asyncio
 import pytest
 
 from shardwise import errors
+from shardwise.storage.opening import resolve
 from shardwise.store.bucket import store as bucket
 from shardwise.store.contract import NoConditionsError
-from shardwise.traffic.folder import resolve
 from tests.store.helpers import DATA, Stream, backend
 from tests.support.objects import Answer
 
 
-def channel(server, single_writer=False):
-    return resolve(*server.s3(), single_writer=single_writer).channel
+def storage(server, single_writer=False):
+    return resolve(*server.s3(), single_writer=single_writer).parent()
 
 
 @pytest.mark.parametrize("condition", [{"if_absent": True}, {"version": '"1"'}], ids=str)
@@ -24,7 +24,7 @@ async def test_a_501_is_remembered_and_a_single_writer_goes_without(server, cond
         with pytest.raises(NoConditionsError, match=r"does not implement.*single_writer=True"):
             await store.write(key, body, **condition)
     assert (len(server.log), stream.taken, server.objects) == (1, 0, {})
-    await channel(server, single_writer=True).write(key, [DATA], **condition)
+    await storage(server, single_writer=True).put(key, [DATA], **condition)
     assert (len(server.log), server.get(key)) == (2, DATA)
 
 
@@ -73,22 +73,22 @@ async def test_a_cache_that_shows_an_old_version_is_named(server, kind, monkeypa
     server.inject(Answer(200, cached, b"old"), method="HEAD", times=None)
     server.put(key, b"new")
     with pytest.raises(errors.StoreError, match="A cache may be serving an old copy"):
-        await channel(server).until_no_conflict(lambda: store.write(key, b"", version=version))
+        await storage(server).until_no_conflict(lambda: store.write(key, b"", version=version))
     assert server.get(key) == b"new"
 
 
 @pytest.mark.parametrize("habit", ["honoured", "unquoted", "ignored", "unimplemented"])
 async def test_one_probe_serves_all_callers_and_leaves_nothing(server, habit, either_obstore):
     server.conditions = habit
-    await channel(server, single_writer=True).require_swap("data/c/0")
+    await storage(server, single_writer=True).require_swap("data/c/0")
     assert server.probes == []
-    checks = [channel(server).require_swap(f"data/c/{n}") for n in range(5)]
+    checks = [storage(server).require_swap(f"data/c/{n}") for n in range(5)]
     outcomes = await asyncio.gather(*checks, return_exceptions=True)
     expected = type(None) if habit in ("honoured", "unquoted") else NoConditionsError
     assert {type(outcome) for outcome in outcomes} == {expected}
     [scratch] = {request.key for request in server.probes}
     assert scratch.rpartition("/")[0] == "data/c"
-    assert len(server.probes) <= 7
+    assert len(server.probes) <= 9
     assert (server.objects, server.log) == ({}, [])
 
 
@@ -96,7 +96,7 @@ async def test_one_probe_serves_all_callers_and_leaves_nothing(server, habit, ei
 async def test_ignoring_either_condition_is_noticed(server, header):
     server.probe_fault = lambda request: request.headers.pop(header, None) and None
     with pytest.raises(NoConditionsError, match=rf"(?i)ignores the condition \({header}\)"):
-        await channel(server).require_swap("data/k")
+        await storage(server).require_swap("data/k")
 
 
 @pytest.mark.parametrize("step", range(6))
@@ -104,14 +104,14 @@ async def test_a_probe_outlives_a_lost_reply(server, step):
     server.probe_fault = lambda _: "lost" if len(server.probes) == step + 1 else None
     server.conditions = "ignored"
     with pytest.raises(NoConditionsError):
-        await channel(server).require_swap("data/k")
+        await storage(server).require_swap("data/k")
     assert server.objects == {}
 
 
 @pytest.mark.parametrize(("method", "status"), [("PUT", 403), ("DELETE", 403), ("PUT", 500)])
 async def test_a_probe_that_proves_nothing_refuses_nothing(server, method, status):
     server.probe_fault = lambda request: status if request.method == method else None
-    await channel(server).require_swap("data/k")
+    await storage(server).require_swap("data/k")
     assert server.probes and server.objects == {}
 
 

@@ -7,8 +7,8 @@ import random
 import pytest
 
 from shardwise.errors import ConflictError, NotFoundError, NotListableError, ReadOnlyError
+from shardwise.storage.opening import storage_for
 from shardwise.store.bucket import extension
-from shardwise.traffic.folder import StoreFolder
 from tests.store.helpers import DATA, MIB, Stream, backend, fetch
 
 WRITABLE = ["memory", "local", "s3", "seaweedfs", "s3-double", "gcs", "azure", "copy"]
@@ -33,7 +33,7 @@ def subject(request, tmp_path, monkeypatch):
         place = {"gcs": server.gcs, "http": server.http}.get(kind, server.s3)()
     store, key = backend(place)
     if kind == "azure":  # which declares that it takes no suffix, so the traffic layer steps in
-        return StoreFolder(store, ""), key, store.write
+        return storage_for(store, ""), key, store.write
     if kind == "http":
         writer = backend(server.s3())[0]
         return store, key, lambda key, data: writer.write(key.removeprefix("web/"), data)

@@ -1,6 +1,6 @@
 """What stores declare about themselves."""
 
-from shardwise.store.blocking import BufferHandle
+from shardwise.store.blocking import BufferReader
 from shardwise.store.contract import Store
 from shardwise.store.features import Features, features_of
 from shardwise.store.registry import open_backend
@@ -59,6 +59,6 @@ def test_a_users_store_gets_the_defaults_whatever_its_attributes():
 
 
 def test_a_handle_on_part_of_an_object_takes_offsets_in_the_object():
-    handle, target = BufferHandle(DATA[100:300], "v", start=100), bytearray(50)
+    handle, target = BufferReader(DATA[100:300], "v", start=100), bytearray(50)
     handle.read_into(250, memoryview(target))
     assert (handle.size, handle.read(120, 130), target) == (300, DATA[120:130], DATA[250:300])

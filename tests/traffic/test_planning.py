@@ -2,7 +2,6 @@
 
 import asyncio
 import threading
-from unittest import mock
 
 import numpy as np
 import pytest
@@ -10,8 +9,9 @@ import pytest
 import shardwise
 from shardwise import aio
 from shardwise.engine.decoding import Decode
-from shardwise.errors import ThrottledError
+from shardwise.errors import ThrottledError, TransientError
 from shardwise.store.contract import ObjectInfo, Reply, Store
+from tests.support.tuning import tune
 from tests.traffic.virtual import simulate
 
 VALUES = np.random.default_rng(0).integers(1, 255, (200, 16, 4096), "uint8")
@@ -55,14 +55,12 @@ def read(store, selection, **options):
     """The traffic and the seconds of one read, which must give the right values."""
     seen = []
 
-    async def scenario(channel, loop):
+    async def scenario(client, loop):
         array = await aio.open_array(store, **options)
         np.testing.assert_array_equal(await array.read(selection), VALUES[selection])
         seen.append(array.stats)
 
-    # Virtual time does not wait for a worker.
-    with mock.patch.multiple("shardwise.source.remote", INLINE_WORK=1 << 30, CORES=1):
-        seconds = simulate(store, scenario)[1]
+    seconds = simulate(store, scenario)[1]
     return seen[0], seconds
 
 
@@ -110,6 +108,24 @@ def test_connections_open_early_for_a_scattered_read_on_a_distant_link(
     assert touches == sorted(touches, reverse=True)
 
 
+def test_no_more_connections_are_opened_early_once_that_has_failed(tmp_path):
+    class Crowded(Distant):
+        async def read(self, key, start=0, stop=None, *, version=None):
+            if (start, stop) == (0, 1):
+                raise TransientError("too many connections")
+            return await super().read(key, start, stop)
+
+    async def scenario(client, loop):
+        array = await aio.open_array(store)
+        assert client.endpoint.warming_pays
+        np.testing.assert_array_equal(await array.read(np.s_[::2]), VALUES[::2])
+        assert not client.endpoint.warming_pays and not array.stats.retries
+
+    layout = {"chunks": (1, 16, 4096), "shards": VALUES.shape, "compressors": None}
+    shardwise.create_array(tmp_path, data=VALUES, **layout)
+    simulate(store := Crowded(tmp_path, 0.2), scenario)
+
+
 @pytest.mark.parametrize(("selection", "off_the_loop"), [(np.s_[:], True), (np.s_[0], False)])
 def test_with_cores_to_spare_a_busy_loop_does_not_decode(
     server, monkeypatch, selection, off_the_loop
@@ -124,6 +140,6 @@ def test_with_cores_to_spare_a_busy_loop_does_not_decode(
     )
     real, threads = Decode._decode, set()
     monkeypatch.setattr(Decode, "_decode", decode)
-    monkeypatch.setattr("shardwise.source.remote.CORES", 16)
+    tune(cores=16)
     np.testing.assert_array_equal(array[selection], VALUES[:64][selection])
     assert ("shardwise-worker" in threads) == off_the_loop

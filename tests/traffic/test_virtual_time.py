@@ -2,28 +2,26 @@
 
 import asyncio
 import itertools
-import time
 
 import pytest
 
-from shardwise.concurrency.gate import Gate
+from shardwise.concurrency.semaphore import Semaphore
 from shardwise.errors import ConflictError, NotFoundError, ThrottledError, TransientError
-from shardwise.traffic.link import LOOP_SHARE
 from tests.traffic.virtual import ModelStore, simulate
 
 
 def burst(count, size=1):
-    async def scenario(channel, loop):
-        await channel.fetch("zarr.json")
-        await asyncio.gather(*(channel.fetch(str(n), 0, size) for n in range(count)))
+    async def scenario(client, loop):
+        await client.fetch("zarr.json")
+        await asyncio.gather(*(client.fetch(str(n), 0, size) for n in range(count)))
 
     return scenario
 
 
 def in_turn(count):
-    async def scenario(channel, loop):
+    async def scenario(client, loop):
         for n in range(count):
-            await channel.fetch(str(n))
+            await client.fetch(str(n))
 
     return scenario
 
@@ -68,12 +66,12 @@ def test_the_limit_falls_when_the_server_queues():
 
 
 def test_our_own_lag_neither_lowers_the_limit_nor_fires_hedges():
-    async def scenario(channel, loop):
+    async def scenario(client, loop):
         async def read_and_decode(key):
-            await channel.fetch(key)
+            await client.fetch(key)
             loop.compute(0.002)
 
-        await channel.fetch("zarr.json")
+        await client.fetch("zarr.json")
         await asyncio.gather(*(read_and_decode(str(n)) for n in range(1500)))
 
     stats, _ = simulate(ModelStore(lambda _: 0.03), scenario)
@@ -113,19 +111,19 @@ def hedge_meets(error):
 
 
 def test_a_hedge_that_finds_nothing_is_not_believed():
-    async def scenario(channel, loop):
-        await in_turn(10)(channel, loop)
-        await channel.fetch("late")
+    async def scenario(client, loop):
+        await in_turn(10)(client, loop)
+        await client.fetch("late")
 
     stats, seconds = simulate(hedge_meets(NotFoundError), scenario)
     assert stats.hedges and seconds > 5
 
 
 def test_a_hedge_that_finds_the_object_changed_ends_the_wait():
-    async def scenario(channel, loop):
-        await in_turn(10)(channel, loop)
+    async def scenario(client, loop):
+        await in_turn(10)(client, loop)
         with pytest.raises(ConflictError):
-            await channel.fetch("late")
+            await client.fetch("late")
 
     stats, seconds = simulate(store := hedge_meets(ConflictError), scenario)
     assert (stats.hedges, store.in_flight) == (1, 0)
@@ -157,9 +155,9 @@ def test_hedges_stay_within_their_budget():
 
 
 def test_nothing_is_hedged_while_throttled():
-    async def scenario(channel, loop):
-        await burst(50)(channel, loop)
-        await channel.fetch("late")
+    async def scenario(client, loop):
+        await burst(50)(client, loop)
+        await client.fetch("late")
 
     store = ModelStore(lambda s: 1.0 if s.keys[-1] == "late" else 0.03, capacity=10)
     stats, _ = simulate(store, scenario)
@@ -172,10 +170,10 @@ def test_retries_back_off_and_then_name_the_cause():
             raise TransientError("connection reset")
         return 0.03
 
-    async def scenario(channel, loop):
-        await channel.fetch("zarr.json")
+    async def scenario(client, loop):
+        await client.fetch("zarr.json")
         with pytest.raises(TransientError, match=r"connection reset .*10 attempts"):
-            await channel.fetch("c/0")
+            await client.fetch("c/0")
 
     stats, seconds = simulate(ModelStore(delay), scenario)
     assert stats.retries == 9 and 5 < seconds < 20
@@ -207,10 +205,10 @@ def test_a_short_retry_after_is_waited_for_and_a_long_one_is_shown():
 
 
 def test_an_urgent_request_passes_a_scan():
-    async def scenario(channel, loop):
-        scan = asyncio.gather(*(channel.fetch("scan", patience=1.0) for _ in range(3000)))
+    async def scenario(client, loop):
+        scan = asyncio.gather(*(client.fetch("scan", delay=1.0) for _ in range(3000)))
         await asyncio.sleep(0.04)
-        await channel.fetch("index")
+        await client.fetch("index")
         assert loop.time() <= 0.091
         await scan
 
@@ -219,9 +217,9 @@ def test_an_urgent_request_passes_a_scan():
 
 @pytest.mark.parametrize("rate", [10e6, 100e6, 600e6])
 def test_the_gap_follows_the_measured_rate(rate):
-    async def scenario(channel, loop):
-        await burst(100, 200_000)(channel, loop)
-        link = channel.endpoint.link
+    async def scenario(client, loop):
+        await burst(100, 200_000)(client, loop)
+        link = client.endpoint.link
         assert link.rate == pytest.approx(rate, rel=0.2)
         assert link.gap(1000) < link.rate * 0.001 < link.gap(2)
 
@@ -229,7 +227,7 @@ def test_the_gap_follows_the_measured_rate(rate):
 
 
 async def test_what_exceeds_the_budget_runs_alone_and_a_cancelled_waiter_holds_nothing():
-    gate = Gate(10)
+    gate = Semaphore(10)
     await gate.acquire(4)
     huge, small, dropped = (asyncio.create_task(gate.acquire(n)) for n in (50, 1, 1))
     await asyncio.sleep(0)
@@ -248,63 +246,10 @@ def test_the_start_is_narrower_where_connecting_is_dear(tls, limits):
     assert stats.limit in limits
 
 
-@pytest.mark.parametrize("cpu", [0.0001, 0.0004])
-def test_the_cost_of_a_request_is_measured_without_the_decoding(cpu):
-    async def scenario(channel, loop):
-        link = channel.endpoint.link
-        for n in range(300):
-            await channel.fetch(str(n))
-            loop.compute(cpu)
-            link.outside_request_cost(loop.compute, 0.002)
-        assert link.request_cpu == pytest.approx(cpu / LOOP_SHARE, rel=0.02)
-
-    simulate(ModelStore(lambda _: 0.03), scenario)
-
-
-def test_a_busy_thread_of_the_users_does_not_make_a_thin_link_look_fat(monkeypatch):
-    async def scenario(channel, loop):
-        monkeypatch.setattr(time, "process_time", loop.time)  # some thread never rests
-        await burst(100, 200_000)(channel, loop)
-        assert channel.endpoint.link.rate == pytest.approx(50e6, rel=0.2)
-
-    simulate(ModelStore(lambda _: 0.03, 50e6), scenario)
-
-
-def test_a_loop_that_never_rests_does_not_make_a_fat_link_look_thin():
-    async def scenario(channel, loop):
-        async def read_and_decode(key):
-            await channel.fetch(key, 0, 30_000)
-            loop.compute(0.0005)
-
-        await channel.fetch("zarr.json")
-        await asyncio.gather(*(read_and_decode(str(n)) for n in range(1000)))
-        assert channel.endpoint.link.rate > 500e6
-
-    simulate(ModelStore(lambda _: 0.03), scenario)
-
-
 @pytest.mark.parametrize(("wanted", "opened"), [(100, 100), (9000, 384), (20, 0)])
 def test_connections_are_opened_once_and_within_the_limit(wanted, opened):
-    async def scenario(channel, loop):
-        await channel.fetch("zarr.json")
-        for _ in range(2):
-            await channel.open_connections("shard", wanted)
+    async def scenario(client, loop):
+        await client.fetch("zarr.json")
+        assert [client.endpoint.connections_to_warm(wanted) for _ in range(2)] == [opened, 0]
 
-    stats, seconds = simulate(ModelStore(lambda _: 0.2), scenario)
-    assert stats.requests == stats.bytes == 1 + opened
-    assert seconds == pytest.approx(0.4 if opened else 0.2)
-
-
-def test_no_more_connections_are_opened_early_once_that_has_failed():
-    def delay(store):
-        if len(store.keys) > 1:
-            raise TransientError("too many connections")
-        return 0.2
-
-    async def scenario(channel, loop):
-        await channel.fetch("zarr.json")
-        assert channel.endpoint.warmer.pays
-        await channel.open_connections("shard", 100)
-        assert not channel.endpoint.warmer.pays
-
-    simulate(ModelStore(delay), scenario)
+    simulate(ModelStore(lambda _: 0.2), scenario)

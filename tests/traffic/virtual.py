@@ -1,13 +1,16 @@
 """A loop whose clock jumps to the next timer, and a store behind a modelled link."""
 
 import asyncio
+import random
 import selectors
 
 from shardwise.concurrency import runtime
+from shardwise.concurrency.tuning import Clock, Tuning
 from shardwise.errors import ThrottledError
+from shardwise.storage.opening import resolve
 from shardwise.store.contract import ObjectInfo, Reply, Store
-from shardwise.traffic.channel import Channel, Endpoint
-from shardwise.traffic.link import Link
+from shardwise.traffic.driver import send_alone
+from shardwise.traffic.request import Request
 
 
 class _Selector(selectors.SelectSelector):
@@ -21,7 +24,7 @@ class _Selector(selectors.SelectSelector):
 
 class VirtualLoop(asyncio.SelectorEventLoop):
     def __init__(self):
-        self.clock, self.computed = _Selector(), 0.0
+        self.clock = _Selector()
         super().__init__(self.clock)
 
     def time(self):
@@ -30,7 +33,6 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def compute(self, seconds):
         """As if the loop were busy."""
         self.clock.now += seconds
-        self.computed += seconds
 
 
 class _Zeros(Reply):
@@ -69,19 +71,35 @@ class ModelStore(Store):
         return _Zeros(self, start, stop or 1)
 
 
+class _Middle(random.Random):
+    def uniform(self, low, high):
+        return (low + high) / 2
+
+
+class Client:
+    def __init__(self, store):
+        self.storage = resolve(store)
+        self.endpoint = self.storage.route().endpoint
+
+    def fetch(self, key, start=0, stop=None, delay=0.0):
+        return send_alone(Request(self.storage.route(), key, start, stop, delay=delay))
+
+
 def simulate(store, scenario, tls=False):
-    """Run `scenario(channel, loop)` in virtual time; return the channel's stats and the time."""
+    """Runs `scenario(client, loop)` in virtual time. Returns the client's stats and the time."""
 
     async def main():
         loop = asyncio.get_running_loop()
-        async with runtime.lend_loop():
-            endpoint = Endpoint(Link(loop.time, lambda: loop.computed, tls))
-            endpoint.retry.uniform = lambda low, high: (low + high) / 2
-            runtime.current().shared(("endpoint", store.endpoint), lambda: endpoint)
-            channel = Channel(store)
-            await scenario(channel, loop)
-            assert endpoint.limiter.used == 0
-            return channel.stats, loop.time()
+        tuning = Tuning(cores=1, inline_work=1 << 30)  # virtual time does not wait for a worker
+        own = runtime.Runtime(
+            loop, tuning=tuning, clock=Clock(lambda: 1e9 + loop.time(), loop.time)
+        )
+        own.random = _Middle()
+        runtime.in_this_context.set(own)
+        store.url = "https://model" if tls else store.url
+        await scenario(client := Client(store), loop)
+        assert client.endpoint.limiter.used == 0
+        return client.storage.stats, loop.time()
 
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
         return runner.run(main())

@@ -1,6 +1,7 @@
 """A bucket in virtual time, and one process's unreliable way to it."""
 
 import asyncio
+import functools
 import hashlib
 from collections.abc import AsyncIterable
 
@@ -27,6 +28,7 @@ class Bucket(Medium):
         self.versions_repeat = dice.random() < 0.3  # as ETags do, for equal bytes
         self.copies, self.objects = dice.random() < 0.7, {}
         self.replies = self.uploads = 0
+        self.modified = {}
 
     def connect(self):
         return FaultyStore(self)
@@ -45,7 +47,7 @@ class Bucket(Medium):
         if data is None:
             return self.objects.pop(key, None)
         version = hashlib.md5(data).hexdigest() if self.versions_repeat else str(tick)
-        self.objects[key] = data, version
+        self.objects[key], self.modified[key] = (data, version), 1e9 + int(self.times[tick])
         return version
 
     def was_withdrawn_since(self, tick):
@@ -109,8 +111,13 @@ class FaultyStore(DeclaringStore):
         return data, ObjectInfo(len(data), version or present)
 
     async def read(self, key, start=0, stop=None, *, version=None):
-        data, info = await self._request(key, lambda: self._look_up(key, version))
-        return _FaultyReply(self, info, slice(start, stop).indices(len(data))[0], data[start:stop])
+        def perform():
+            return *self._look_up(key, version), self._bucket.modified[key]
+
+        data, info, modified = await self._request(key, perform)
+        reply = _FaultyReply(self, info, slice(start, stop).indices(len(data))[0], data[start:stop])
+        reply.modified = modified
+        return reply
 
     async def head(self, key):
         return (await self._request(key, lambda: self._look_up(key)))[1]
@@ -120,7 +127,7 @@ class FaultyStore(DeclaringStore):
         if isinstance(body, AsyncIterable):
             upload = Upload(body)
             if not await upload.ends_within(1 << 30 if if_absent or version else 64):
-                return (await upload.send(self, key, key, {})).result()
+                return (await upload.send(functools.partial(self.put_async, key), key)).result()
             body = upload.taken
         data = b"".join(body)
 
@@ -137,6 +144,8 @@ class FaultyStore(DeclaringStore):
             return bucket.put(key, data)
 
         def land():
+            if if_absent and not is_hidden(key) and bucket.was_withdrawn_since(left):
+                return
             if bucket.holds(key, if_absent, version):
                 bucket.seen["landed after a cancel"] += 1
                 bucket.put(key, data)

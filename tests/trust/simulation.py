@@ -73,8 +73,7 @@ class Simulation:
 
     async def settle(self):
         """What a loop fetches ahead outlives its last read, and must end by itself."""
-        while ahead := [task for task in asyncio.all_tasks() if self.internals.reads_ahead(task)]:
-            await asyncio.wait(ahead)
+        await self.internals.idle()
         await asyncio.sleep(1e-6)  # a cancelled hedge ends on the loop's next turns
 
     async def start_process(self, name):
@@ -135,7 +134,7 @@ def simulate(seed, without=None):
     internals = Internals(dice, without)
     with (
         make_medium(dice, without) as medium,
-        internals.patched(),
+        internals.watching(),
         contextlib.closing(VirtualLoop()) as loop,
     ):
         scenario = make_scenario(medium)

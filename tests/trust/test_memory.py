@@ -13,11 +13,13 @@ import numpy as np
 import pytest
 
 import shardwise
+from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
 from shardwise.errors import ShardwiseError
 from tests.service.running import until
 from tests.support.faces import as_aio
 from tests.support.memory import peak_so_far, traced
+from tests.support.tuning import tune
 
 MIB = 1 << 20
 BUDGET = 8 * MIB
@@ -31,8 +33,7 @@ def noise(*shape):
 def check(request, monkeypatch):
     """Call it with what is to be measured, and with its own way to tell the peak if it has one."""
     if request.param != "bounded":
-        make = Budget.__init__
-        monkeypatch.setattr(Budget, "__init__", lambda budget, _: make(budget, 1 << 40))
+        monkeypatch.setattr(runtime.current(), "new_budget", lambda _: Budget(1 << 40))
 
     def measure(call, get_peak=peak_so_far):
         with traced():
@@ -103,19 +104,19 @@ def test_a_few_cells_of_many_chunks_of_long_strings(tmp_path):
 
 
 @pytest.mark.parametrize("work", ["write", "read beside a writer"])
-def test_a_large_shard_in_a_bucket_passes_through_a_file(s3, work, monkeypatch):
+def test_a_large_shard_in_a_bucket_passes_through_a_file(s3, work):
     values, (url, options) = noise(96, MIB // 4), s3
     layout = {"chunks": (1, MIB // 4), "shards": values.shape, "compressors": None}
     shardwise.create_array(url, data=values, **layout, storage_options=options)
     array = shardwise.open_array(url, "r+", storage_options=options, max_memory=BUDGET)
     if work != "write":
-        monkeypatch.setattr("shardwise.traffic.batching.PINNED_ATTEMPTS", 0)
+        tune(pinned_attempts=0)
     with traced():
         if work == "write":
             array[50, 0] = values[50, 0] = 0
         assert (array[50] == values[50]).all()
         assert peak_so_far() < 1.5 * BUDGET
-    monkeypatch.undo()
+    tune(pinned_attempts=3)
     assert (array[...] == values).all() and array.stats.bytes >= 2 * values.size
 
 

@@ -206,10 +206,6 @@ def _judge_read(read, states, acts):
     for values in (values for values in states if values is not None):
         known.append(np.concatenate([values, np.full(got.shape, -1)])[: len(got)])
     known += _written([act for act in acts if act.began < read.ended], got.shape)
-    # A stated limit: while it was read, the array was deleted and made again with the same layout.
-    was_deleted = any(act.kind == "delete" and act.began < read.ended for act in acts)
-    if was_deleted and any(it is None for it in states) and states[-1] is not None:
-        known.append(np.zeros(got.shape))
     if not known or not (np.array(known) == got).any(0).all():
         raise WrongReadError(f"from tick {read.began} it was read as\n{got}\nbut held\n{states}")
 

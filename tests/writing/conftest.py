@@ -1,16 +1,12 @@
 import pytest
 
-from shardwise.engine.writing import object_writer
-from shardwise.plan import edit
-from shardwise.source import local
+from tests.support.tuning import tune
 
 
 @pytest.fixture
 def streamed(monkeypatch):
     """Even tiny shards are cut into batches and streamed, as large ones are."""
-    monkeypatch.setattr(edit, "BATCH_BYTES", 64)
-    monkeypatch.setattr(local, "BATCH_BYTES", 64)
-    monkeypatch.setattr(object_writer, "BUFFERED", 64)
+    tune(batch_bytes=64, buffered_shard=64)
 
 
 @pytest.fixture(params=["s3", "gcs"])

@@ -10,7 +10,7 @@ from numpy.testing import assert_array_equal
 
 import shardwise
 from shardwise.format.chunk import ChunkCodec
-from shardwise.source.spool import Spool
+from shardwise.storage.spool import Spool
 from shardwise.store.bucket.s3 import S3Store
 from tests.support.faces import as_aio
 from tests.support.memory import peak_so_far, traced

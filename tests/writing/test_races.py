@@ -7,8 +7,9 @@ import numpy as np
 import pytest
 
 from shardwise import aio
+from shardwise.concurrency.tuning import Rule
 from shardwise.handles import array as array_handle
-from tests.support.steady import no_hedging
+from tests.support.tuning import tune
 from tests.writing.helpers import counting, create, reopen
 from tests.writing.stores import Wrapped
 
@@ -42,8 +43,8 @@ class Pausing(Wrapped):
 @pytest.fixture
 def store(tmp_path):
     create(tmp_path / "a", shape=(0, 4))
-    with no_hedging():  # or a second request would pass the one that is paused
-        yield Pausing(str(tmp_path / "a"))
+    tune(without={Rule.HEDGE})  # or a second request would pass the one that is paused
+    return Pausing(str(tmp_path / "a"))
 
 
 async def start(call, store, *request):

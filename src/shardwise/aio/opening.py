@@ -9,7 +9,7 @@ from shardwise.aio.node import call
 from shardwise.handles import opening
 from shardwise.handles.group import GroupHandle
 from shardwise.handles.opening import CreateArguments, GroupMode, Mode, OpenArguments
-from shardwise.traffic.folder import StoreLike
+from shardwise.storage.opening import StoreLike
 
 
 async def open(

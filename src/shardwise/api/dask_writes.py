@@ -24,8 +24,9 @@ from shardwise.handles.array import ArrayHandle
 from shardwise.nodes.replacing import erase_scratch
 from shardwise.plan.selection import Selection
 from shardwise.plan.values import as_values, broadcast, unwrapped
+from shardwise.storage.base import Storage
+from shardwise.storage.opening import is_zarrs, resolve
 from shardwise.store.contract import scratch_name
-from shardwise.traffic.folder import StoreFolder, is_zarrs, resolve
 
 _COMPUTED_AT_ONCE = 32 << 20  # bytes; a smaller array is computed whole, which is faster
 # Packages whose tasks open an array only by a name or an object that the graph shows.
@@ -86,7 +87,7 @@ def store(source: Any, handle: ArrayHandle, selection: Selection, advance: Advan
         with contextlib.closing(_Target(handle, picks, advance)) as target:
             dask_array.store(source.rechunk(blocks), target, lock=False, scheduler=scheduler)
     finally:
-        handle.stored.distrust()  # this process's caches know nothing of other processes' writes
+        handle.stored.note_change()  # this process's caches know nothing of other processes' writes
 
 
 def _aligned(blocks: Shape, pick: range, shard: int) -> Shape:
@@ -148,7 +149,7 @@ def _has_objects(handle: ArrayHandle, selection: Selection) -> bool:
     return bool(((first <= positions) & (positions <= last)).all(axis=1).any())
 
 
-def _search(source: Any, store: StoreFolder) -> tuple[bool, bool]:
+def _search(source: Any, store: Storage) -> tuple[bool, bool]:
     """Whether a graph mentions an array, and whether it has code that could open it unseen.
 
     A mention is an open array at that place, or text that ends in its name. The user's own
@@ -156,7 +157,7 @@ def _search(source: Any, store: StoreFolder) -> tuple[bool, bool]:
     """
     import cloudpickle
 
-    def place(folder: StoreFolder) -> str:
+    def place(folder: Storage) -> str:
         return os.path.realpath(folder.url) if folder.features.disk else folder.url
 
     ours, found, searched = place(store), False, dict[int, object]()
@@ -170,7 +171,7 @@ def _search(source: Any, store: StoreFolder) -> tuple[bool, bool]:
                 packages.add((thing.__module__ or "builtins").partition(".")[0])
             if isinstance(thing, str):
                 found |= thing.rstrip("/").rpartition("/")[2] in names
-            elif isinstance(thing, StoreFolder) or is_zarrs(thing):
+            elif isinstance(thing, Storage) or is_zarrs(thing):
                 other = resolve(thing)  # type: ignore[arg-type]
                 is_unknown = store.features.adapted or other.features.adapted
                 found |= is_unknown or f"{ours}/".startswith(f"{place(other)}/")

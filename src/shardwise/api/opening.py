@@ -9,7 +9,7 @@ from shardwise.api.node import block
 from shardwise.handles import opening
 from shardwise.handles.group import GroupHandle
 from shardwise.handles.opening import CreateArguments, GroupMode, Mode, OpenArguments
-from shardwise.traffic.folder import StoreLike
+from shardwise.storage.opening import StoreLike
 
 
 def open(url: StoreLike, mode: Mode = "r", **arguments: Unpack[OpenArguments]) -> Array | Group:

@@ -10,7 +10,7 @@ import click
 from shardwise.store.registry import scheme_of
 
 if TYPE_CHECKING:
-    from shardwise.traffic.folder import StoreFolder
+    from shardwise.storage.base import Storage
 
 
 @dataclass(frozen=True)
@@ -40,7 +40,7 @@ class Account:
         options["forbidden_as_missing"] = self.forbidden_as_missing
         return {name: value for name, value in options.items() if value}
 
-    def source_and_copy(self, source: str, copy: str) -> "tuple[StoreFolder, StoreFolder]":
+    def source_and_copy(self, source: str, copy: str) -> "tuple[Storage, Storage]":
         """From a public bucket to one's own, it is the source that takes no credentials."""
         from shardwise.conversion.survey import node_at
 

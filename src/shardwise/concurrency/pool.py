@@ -7,12 +7,9 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
-from shardwise.concurrency.cores import usable_cores
 from shardwise.concurrency.waiting import despite_ctrl_c
 
 T = TypeVar("T")
-
-CORES = usable_cores()
 
 
 class Pool:
@@ -58,7 +55,7 @@ def spread(pool: Pool, function: Callable[[T], object], items: Iterable[T], most
     The caller never waits for a worker that has not begun, so calls may nest.
     """
     rest = iter(items)
-    first = [*itertools.islice(rest, min(most, CORES))]
+    first = [*itertools.islice(rest, most)]
     rest = itertools.chain(first, rest)
     if len(first) < 2:
         for item in rest:

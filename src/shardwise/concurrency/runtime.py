@@ -4,8 +4,10 @@ import asyncio
 import atexit
 import concurrent.futures
 import contextlib
+import contextvars
 import ctypes
 import os
+import random
 import threading
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable
@@ -14,7 +16,8 @@ from typing import Any, Generic, TypeVar, cast
 from uvloop import new_event_loop
 
 from shardwise.concurrency.budget import Budget
-from shardwise.concurrency.pool import CORES, Pool, spread, start_thread
+from shardwise.concurrency.pool import Pool, spread, start_thread
+from shardwise.concurrency.tuning import Clock, Tuning
 from shardwise.concurrency.waiting import ShieldedFuture, despite_ctrl_c
 from shardwise.errors import ShardwiseError
 
@@ -29,9 +32,15 @@ class Runtime:
     """One per process; a forked child gets a new one. Threads start on first use."""
 
     def __init__(
-        self, loop: asyncio.AbstractEventLoop | None = None, memory: int = DEFAULT_MEMORY
+        self,
+        loop: asyncio.AbstractEventLoop | None = None,
+        memory: int = DEFAULT_MEMORY,
+        tuning: Tuning | None = None,
+        clock: Clock | None = None,
     ) -> None:
-        self.pool, self.budget = Pool(max(2, CORES)), Budget(memory)
+        self.tuning, self.clock = tuning or Tuning(), clock or Clock()
+        self.random: random.Random = random.SystemRandom()
+        self.pool, self.budget = Pool(max(2, self.tuning.cores)), self.new_budget(memory)
         self._lock, self._loop, self._owner = threading.RLock(), loop, os.getpid()
         self._thread: threading.Thread | None = None
         self._shared: dict[Hashable, Any] = {}
@@ -41,6 +50,10 @@ class Runtime:
         self.finishers = set[Callable[[], Coroutine[Any, Any, None]]]()
         """What must run to its end before the process exits."""
         self._exiting = False
+        self._background: dict[Job[None], None] = {}
+
+    def new_budget(self, memory: int) -> Budget:
+        return Budget(memory)
 
     @property
     def loop(self) -> asyncio.AbstractEventLoop:
@@ -81,6 +94,21 @@ class Runtime:
             if self._exiting:  # called by an exit handler that runs after ours
                 self.close()
 
+    def start(self, coroutine: Coroutine[Any, Any, None]) -> "Job[None]":
+        """Starts a coroutine that outlives its call, from any thread."""
+        self._background[job := Job(coroutine, self.loop)] = None
+        job.outcome.add_done_callback(lambda _: self._background.pop(job))
+        return job.start()
+
+    async def idle(self) -> None:
+        """Waits on the loop until all that `start` began has ended."""
+        while self._background:
+            await asyncio.wait([job.task() for job in [*self._background]])
+
+    def token(self) -> str:
+        """Random text that no other process will come up with."""
+        return self.random.randbytes(8).hex()
+
     async def call(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Await a coroutine on the loop, from any loop."""
         if asyncio.get_running_loop() is self.loop:
@@ -115,10 +143,10 @@ class Runtime:
             errors.clear()  # a traceback would hold itself, and its buffers
 
     def spread(
-        self, function: Callable[[T], object], items: Iterable[T], most: int = CORES
+        self, function: Callable[[T], object], items: Iterable[T], most: int = 2**31
     ) -> None:
         """Call a function for each item, on this thread and on workers that are idle."""
-        spread(self.pool, function, items, most)
+        spread(self.pool, function, items, min(most, self.tuning.cores))
 
     def check_not_forked(self, what: str) -> None:
         """In a child, what was begun here would wait for threads that are gone."""
@@ -161,13 +189,18 @@ class Job(Generic[T]):
         self._running = threading.Lock()
         self._running.acquire()
 
+    @property
+    def has_ended(self) -> bool:
+        return self._ended
+
     def start(self) -> "Job[T]":
         if not self._started:
             self._started = True
-            self._loop.call_soon_threadsafe(self._begin)
+            self._loop.call_soon_threadsafe(self.task)
         return self
 
-    def _begin(self) -> "asyncio.Task[T]":
+    def task(self) -> "asyncio.Task[T]":
+        """Its task, for use on the job's own loop."""
         if self._task is None:
             self._task = self._loop.create_task(self._coroutine)
             self._task.add_done_callback(self._report)
@@ -185,7 +218,7 @@ class Job(Generic[T]):
         self._running.release()
 
     def cancel(self) -> None:
-        self._loop.call_soon_threadsafe(lambda: self._begin().cancel())
+        self._loop.call_soon_threadsafe(lambda: self.task().cancel())
 
     def wait(self) -> T:
         """Ctrl-C, wherever it strikes, cancels the job and is raised once the job has ended."""
@@ -223,17 +256,19 @@ def inline(coroutine: Coroutine[Any, Any, T]) -> T:
 
 
 _current = Runtime()
+in_this_context = contextvars.ContextVar[Runtime]("runtime")
+"""Takes the place of the process's runtime, as for each process of a simulation."""
 
 
 def current() -> Runtime:
-    return _current
+    return in_this_context.get(_current)
 
 
 @contextlib.asynccontextmanager
 async def lend_loop(memory: int = DEFAULT_MEMORY) -> AsyncIterator[None]:
     """Make the running loop the process's I/O loop, which saves a server two thread hops."""
     global _current
-    previous, _current = _current, Runtime(asyncio.get_running_loop(), memory)
+    previous, _current = _current, Runtime(asyncio.get_running_loop(), memory, _current.tuning)
     try:
         yield
     finally:
@@ -247,7 +282,7 @@ def _start_afresh() -> None:
     # Never finalized, not even at exit: closing the parent's connections from here would take
     # them out of the epoll set that both processes share.
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(_current))
-    parent, _current = _current, Runtime()
+    parent, _current = _current, Runtime(tuning=_current.tuning)
     _current.kept_on_fork = parent.kept_on_fork
 
 

@@ -45,10 +45,10 @@ async def wait_out(future: "asyncio.Future[Any]", on_cancel: Callable[[], object
             future.exception()  # seen, so that asyncio does not log it
 
 
-async def outlast(
+async def shield_with_grace(
     coroutine: Coroutine[Any, Any, T], worth_it: Callable[[], bool] = lambda: True
 ) -> T:
-    """If the caller is cancelled, the coroutine first gets `GRACE` seconds to end by itself."""
+    """Runs a coroutine. If the caller is cancelled, it first gets `GRACE` seconds to end."""
     task = asyncio.ensure_future(coroutine)
 
     def start_grace() -> None:

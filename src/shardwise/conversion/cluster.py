@@ -8,7 +8,6 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from shardwise.concurrency import runtime
-from shardwise.concurrency.budget import Budget
 from shardwise.conversion.contents import Damage
 from shardwise.conversion.copier import Advance, Copier, Work
 from shardwise.conversion.overlap import probe
@@ -18,7 +17,7 @@ from shardwise.conversion.survey import exists, log
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import InvalidArgumentError, MissingExtraError, StoreError
 from shardwise.nodes.claim import MARKER
-from shardwise.traffic.folder import StoreFolder
+from shardwise.storage.base import Storage
 
 TASK_BYTES = 64 << 20  # small regions travel together, up to this or to TASK_REGIONS
 TASK_REGIONS = 64
@@ -47,13 +46,13 @@ def connect(address: str) -> Iterator[Any]:
         yield client
 
 
-async def check_shared(client: Any, target: StoreFolder) -> None:
+async def check_shared(client: Any, target: Storage) -> None:
     """Raises unless every worker's destination is ours, and not a folder of the same name."""
     async with probe(target) as key:
         await runtime.current().work(client.run, _check_seen, target, key)
 
 
-def _check_seen(target: StoreFolder, key: str) -> None:
+def _check_seen(target: Storage, key: str) -> None:
     if not runtime.current().block(exists(target, key)):
         raise InvalidArgumentError(
             f"{target.url}: a worker of the cluster does not see this destination; "
@@ -105,7 +104,7 @@ def _run_task(transfer: Transfer, regions: list[Region], steps: Step, memory: in
     """Copies regions on a worker, with a budget of their own, as budgets are not pickled."""
     if claim := transfer.target.check:  # a worker may have joined late
         _check_seen(claim.store, MARKER)
-    budget = Budget(memory)
+    budget = runtime.current().new_budget(memory)
     source, target = (
         StoredArray(it.store, it.metadata, it.options, budget, it.check)
         for it in (transfer.source, transfer.target)

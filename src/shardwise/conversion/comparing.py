@@ -26,7 +26,7 @@ from shardwise.format.dtypes import Array
 from shardwise.format.empty import all_fill
 from shardwise.format.filters import flat_bytes
 from shardwise.format.layout import Shape
-from shardwise.traffic.folder import StoreFolder
+from shardwise.storage.base import Storage
 
 MOST_PASSES = 3  # if comparing block by block would read an array more often, digests are used
 BLOCKS_AT_ONCE = 4
@@ -197,11 +197,11 @@ def _pieces(box: grids.Box, values: Array, grid: Shape, fill: Array) -> list[tup
     return found
 
 
-async def differing_files(source: StoreFolder, copies: Mapping[str, StoreFolder]) -> list[Damage]:
+async def differing_files(source: Storage, copies: Mapping[str, Storage]) -> list[Damage]:
     """Names each file that its folder in `copies` lacks, or holds other bytes for."""
     found = []
 
-    async def digest(store: StoreFolder, key: str) -> bytes:
+    async def digest(store: Storage, key: str) -> bytes:
         total = hashlib.sha256()
         async for piece in (await store.read(key)).stream():
             total.update(piece)

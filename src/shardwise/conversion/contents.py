@@ -14,7 +14,6 @@ import numpy as np
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget, Use
-from shardwise.concurrency.pool import CORES
 from shardwise.concurrency.tasks import each, gather
 from shardwise.conversion import blocks, grids
 from shardwise.conversion.downsampling import Downsampling
@@ -35,10 +34,10 @@ from shardwise.nodes.checks import ArrayCheck
 from shardwise.nodes.claim import MARKER
 from shardwise.nodes.files import naming
 from shardwise.plan.selection import select
-from shardwise.source.check import Check
+from shardwise.storage.base import Storage
+from shardwise.storage.check import Check
 from shardwise.store.contract import UnreadableObjectError
 from shardwise.store.zip.store import ZipStore
-from shardwise.traffic.folder import StoreFolder
 
 # The gaps between a block's chunks are wanted by other blocks, which would fetch them again.
 _EXACT_READS = Options(max_overfetch=1.1)
@@ -67,14 +66,14 @@ class Damage(NamedTuple):
     """The whole keys of new objects to delete, so that resuming writes them again."""
 
 
-def array_at(store: StoreFolder, document: Document, budget: Budget) -> StoredArray:
+def array_at(store: Storage, document: Document, budget: Budget) -> StoredArray:
     with naming(store.locate(own_file(document))):
         metadata = ArrayMetadata(document)
     return StoredArray(store, metadata, _EXACT_READS, budget, ArrayCheck(store, document))
 
 
 def new_array_at(
-    store: StoreFolder, document: Document, budget: Budget, claim: Check | None
+    store: Storage, document: Document, budget: Budget, claim: Check | None
 ) -> StoredArray:
     """Opens an array whose metadata is not stored yet. It takes writes while `claim` passes."""
     # Spelled out, since with null the writer would store the chunks that hold only the fill value.
@@ -249,7 +248,9 @@ async def scan(
             results.append(await runtime.current().work(function, array, some, pieces))
 
     await each(
-        visit, [chunks[at : at + step] for at in range(0, len(chunks), step)], lambda: 2 * CORES
+        visit,
+        [chunks[at : at + step] for at in range(0, len(chunks), step)],
+        lambda: 2 * runtime.current().tuning.cores,
     )
     return results
 
@@ -266,7 +267,7 @@ async def item_size(array: StoredArray, found: Inventory) -> int:
             sizes = await scan(array, found, row, _largest_decoded)
             largest = max([largest, *sizes])
 
-    await each(measure, range(len(found.positions)), lambda: array.width)
+    await each(measure, range(len(found.positions)), lambda: array.store.width)
     count = math.prod(map(min, array.metadata.chunks, array.metadata.shape))
     return STRING_OVERHEAD + 2 * largest // max(1, count)  # NumPy's copy, and Python's
 
@@ -308,12 +309,12 @@ def has_checksum(metadata: ArrayMetadata) -> bool:
     return checks(metadata.codec_chain.leaves()) and all(checks(it.indexes.codecs) for it in shards)
 
 
-def is_in_zip(store: StoreFolder) -> bool:
+def is_in_zip(store: Storage) -> bool:
     """For a store that has been read, since only that tells a remote zip from a folder."""
     return isinstance(store.backend, ZipStore) and store.backend.is_zipped
 
 
-async def damaged_members(store: StoreFolder) -> list[Damage]:
+async def damaged_members(store: Storage) -> list[Damage]:
     """Names the damaged members of a zip. Each is read whole, as its checksum covers no less."""
     found = []
 

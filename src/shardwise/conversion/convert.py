@@ -8,7 +8,6 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from shardwise.concurrency import runtime
-from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.tasks import each
 from shardwise.conversion import cluster, overlap
 from shardwise.conversion.arrays import names_of
@@ -34,10 +33,11 @@ from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.summary import size_text
 from shardwise.plan.text import parse_size
+from shardwise.storage.base import Storage
+from shardwise.storage.opening import StoreLike, storage_for
+from shardwise.storage.streams import COPY_MEMORY, ObjectBody
 from shardwise.store.registry import BUCKET_SCHEMES, scheme_of
 from shardwise.store.zip.store import ZipStore
-from shardwise.traffic.copying import COPY_MEMORY, copy_object
-from shardwise.traffic.folder import StoreFolder, StoreLike
 
 LEAST_MEMORY = 1 << 20
 MOST_NAMED = 5  # problems in an error's message; all of them are logged
@@ -109,13 +109,13 @@ class Conversion:
 
     def __init__(
         self,
-        source: StoreFolder,
-        target: StoreFolder,
+        source: Storage,
+        target: Storage,
         options: ConvertOptions,
         flags: Flags,
         max_memory: int | str,
     ) -> None:
-        self._budget = Budget(parse_size(max_memory, "max_memory"))
+        self._budget = runtime.current().new_budget(parse_size(max_memory, "max_memory"))
         if self._budget.capacity < LEAST_MEMORY:
             raise InvalidArgumentError(f"max_memory must be 1MiB or more, not {max_memory} bytes")
         self._url = target.url
@@ -241,7 +241,7 @@ class Conversion:
             block(destination.stop(None))
         file = destination.zip_file
         if Step.COMPARE in steps and file and not plan.damage:
-            packed = StoreFolder(ZipStore(file.backend, file.prefix, is_zip=True), file.prefix)
+            packed = storage_for(ZipStore(file.backend, file.prefix, is_zip=True), file.prefix)
             plan.damage += block(damaged_members(packed))
         self._raise_problems()
 
@@ -260,12 +260,11 @@ class Conversion:
 
         async def copy_file(key: str) -> None:
             log.debug("%s: copied as it is", source.locate(key))
-            await copy_object(source, target, key)
+            await target.put_stream(key, ObjectBody(source, key))
 
         await self._destination.commit.claim.check.afresh()
-        await each(
-            target.channel.delete, [key for it in self._plan.damage for key in it.to_rewrite]
-        )
+        damaged = [key for it in self._plan.damage for key in it.to_rewrite]
+        await each(target.remove, [key.removeprefix(target.folder) for key in damaged])
         at_once = min(16, self._budget.capacity // (2 * COPY_MEMORY))
         await each(copy_file, self._plan.files, lambda: at_once)
 

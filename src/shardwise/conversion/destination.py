@@ -6,7 +6,7 @@ Objects appear whole or not at all, so those that are there are the record of pr
 import contextlib
 from typing import NamedTuple
 
-from shardwise.concurrency.waiting import outlast
+from shardwise.concurrency.waiting import shield_with_grace
 from shardwise.conversion import ome, overlap
 from shardwise.conversion.contents import Damage
 from shardwise.conversion.options import ConvertOptions
@@ -30,9 +30,10 @@ from shardwise.nodes.claim import MARKER, read_task
 from shardwise.nodes.commit import Commit, Files
 from shardwise.nodes.consolidation import check_ancestors
 from shardwise.nodes.parents import Parents, parents_of
+from shardwise.storage.base import Storage
+from shardwise.storage.opening import storage_for
 from shardwise.store.contract import scratch_name
 from shardwise.store.registry import holder_of_zip
-from shardwise.traffic.folder import StoreFolder
 
 UNPACKED = ".shardwise-unfinished"
 # Fields of the marker that need not simply be equal to resume.
@@ -42,13 +43,13 @@ _MAY_DIFFER = ("metadata", "chunks", "versions", "checksum")
 class Location(NamedTuple):
     """Where a run works. A zip is made in a folder beside it, which is packed at the end."""
 
-    store: StoreFolder
-    zip_file: StoreFolder | None = None
-    old_zip: StoreFolder | None = None
+    store: Storage
+    zip_file: Storage | None = None
+    old_zip: Storage | None = None
     """The inside of the zip file that the run replaces."""
 
     @classmethod
-    async def of(cls, target: StoreFolder, resume: bool) -> "Location":
+    async def of(cls, target: Storage, resume: bool) -> "Location":
         if target.writable and not target.features.deletes:
             raise InvalidArgumentError(
                 f"{target.url}: this store cannot delete files, which a conversion needs; "
@@ -57,15 +58,16 @@ class Location(NamedTuple):
         if (backend := holder_of_zip(target.backend, target.prefix)) is None:
             target.check_writable()
             return cls(target)
-        file = StoreFolder(backend, target.prefix, target.channel.single_writer)
+        file = storage_for(backend, target.prefix, target.single_writer)
         file.check_writable()
         folder = overlap.folder_of(file)
         if folder.is_dir() if folder else await _names(file):
             log.warning("%s: is a folder already, so it stays one and becomes no zip", target.url)
             return cls(file)
-        unpacked = StoreFolder(backend, target.prefix + UNPACKED, target.channel.single_writer)
+        unpacked = storage_for(backend, target.prefix + UNPACKED, target.single_writer)
         try:
-            await file.channel.head(file.prefix)
+            holder, name = file.as_object()
+            await holder.stat(name)
         except NotFoundError:
             return cls(unpacked, file)
         if resume and await _names(target) and not await _names(unpacked):
@@ -83,7 +85,7 @@ class Location(NamedTuple):
         )
 
 
-async def _names(store: StoreFolder) -> set[str]:
+async def _names(store: Storage) -> set[str]:
     """Lists a folder, without subfolders that hold no object, unless they are on a disk."""
     names = {key async for key, _ in store.list(recursive=False) if key and not is_leftover(key)}
     if store.features.disk or not names.isdisjoint(METADATA_NAMES):
@@ -221,7 +223,7 @@ class Destination:
         if error and "step" in claim.task:
             await self.commit.abandon(error)
         else:
-            await outlast(claim.release(finished=not claim.task))
+            await shield_with_grace(claim.release(finished=not claim.task))
 
     async def discard(self) -> None:
         """Ends a run that was to replace data, and clears what it has made."""
@@ -238,7 +240,7 @@ class Destination:
         elif "" in files:
             await self.commit.publish(files[""])
 
-    async def _pack(self, file: StoreFolder, root: Files, ome_version: object) -> None:
+    async def _pack(self, file: Storage, root: Files, ome_version: object) -> None:
         if not ome_version and file.prefix.lower().endswith(".ozx"):
             log.warning("%s: holds no OME-Zarr 0.5, which readers of .ozx expect", file.url)
         await self.commit.write_nodes({"": root})

@@ -12,7 +12,7 @@ from shardwise.conversion.survey import TEMPORARY
 from shardwise.errors import MetadataError
 from shardwise.format import creation, documents, dtypes, layout
 from shardwise.format.chunk import Ints
-from shardwise.traffic.folder import StoreFolder
+from shardwise.storage.base import Storage
 
 WRITING = 1.5  # the cost of writing a temporary array, in passes over the source
 _QUICK = ({"name": "blosc", "configuration": {"cname": "lz4", "clevel": 1}}, {"name": "crc32c"})
@@ -57,7 +57,7 @@ class TwoPass(NamedTuple):
 class Schedule:
     """Jobs in the order of running: direct ones, then those in two passes, and last new levels."""
 
-    def __init__(self, jobs: list[CopyJob], destination: StoreFolder) -> None:
+    def __init__(self, jobs: list[CopyJob], destination: Storage) -> None:
         self.direct: list[CopyJob] = []
         self.two_pass: list[TwoPass] = []
         self.levels: list[CopyJob] = []
@@ -72,7 +72,7 @@ class Schedule:
         self.jobs = [*self.from_source, *(it.second for it in self.two_pass), *self.levels]
 
 
-def _in_two_passes(job: CopyJob, destination: StoreFolder) -> TwoPass | None:
+def _in_two_passes(job: CopyJob, destination: Storage) -> TwoPass | None:
     """Splits a job if memory would force so many passes over its source that two are cheaper.
 
     The temporary array's shards are blocks that are cheap to read from the source, and its chunks

@@ -21,7 +21,7 @@ from shardwise.format.documents import Document
 from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.nodata import NoData
-from shardwise.traffic.folder import StoreFolder
+from shardwise.storage.base import Storage
 
 _FLAGS = {"flag_values", "flag_masks", "flag_meanings"}  # CF's classes, which have no mean
 INHERITED = {*nodata.ATTRIBUTES, *masks.PACKING, *_FLAGS, "units"}
@@ -103,9 +103,7 @@ class Levels:
         mended = (dropped | {level.path for level in added}) & self._missing.keys()
         return added, [self._missing[path] for path in mended]
 
-    def job_for(
-        self, level: NewLevel, base: CopyJob, axes: list[Any], store: StoreFolder
-    ) -> CopyJob:
+    def job_for(self, level: NewLevel, base: CopyJob, axes: list[Any], store: Storage) -> CopyJob:
         """Gives a level a document like that of its base, and finds the chunks it will have."""
         old = base.transfer.target
         before = self._nodes[level.base]

@@ -8,24 +8,25 @@ from pathlib import Path
 
 from shardwise.conversion.survey import PROBE
 from shardwise.errors import AccessDeniedError, InvalidArgumentError, NotFoundError
+from shardwise.storage.base import Storage
+from shardwise.storage.opening import storage_for
 from shardwise.store.local.paths import is_worth_listing
-from shardwise.traffic.folder import StoreFolder
 
 MOST_HOPS = 40  # links in a row, as Linux allows
 
 
-def folder_of(store: StoreFolder) -> Path | None:
+def folder_of(store: Storage) -> Path | None:
     """Where a store is on disk, with links resolved."""
     return Path(os.path.realpath(store.url)) if store.features.disk else None
 
 
-def _place_of(store: StoreFolder) -> Path | None:
+def _place_of(store: Storage) -> Path | None:
     """As `folder_of`; for what is in a zip file, that file."""
     container = store.features.container
-    return folder_of(StoreFolder(*container) if container else store)
+    return folder_of(storage_for(*container) if container else store)
 
 
-def _refusal(source: StoreFolder, target: StoreFolder, link: object = "") -> InvalidArgumentError:
+def _refusal(source: Storage, target: Storage, link: object = "") -> InvalidArgumentError:
     way = f" by way of {link}" if link else ""
     return InvalidArgumentError(
         f"{target.url}: the destination overlaps the source {source.url}{way}; "
@@ -33,7 +34,7 @@ def _refusal(source: StoreFolder, target: StoreFolder, link: object = "") -> Inv
     )
 
 
-def check_names(source: StoreFolder, target: StoreFolder) -> None:
+def check_names(source: Storage, target: Storage) -> None:
     """Raises if their addresses show that one lies in the other."""
     one, other = _place_of(source), _place_of(target)
     if one and other:
@@ -49,7 +50,7 @@ def check_names(source: StoreFolder, target: StoreFolder) -> None:
         raise _refusal(source, target)
 
 
-def check_places_are_known(source: StoreFolder, target: StoreFolder) -> None:
+def check_places_are_known(source: Storage, target: Storage) -> None:
     """Refuses to replace data if a store is adapted: it may keep some where no probe shows."""
     if source.features.adapted or target.features.adapted:
         hidden = "the source" if source.features.adapted else "this store"
@@ -60,7 +61,7 @@ def check_places_are_known(source: StoreFolder, target: StoreFolder) -> None:
         )
 
 
-def check_links(source: StoreFolder, target: StoreFolder, erasing: bool) -> None:
+def check_links(source: Storage, target: Storage, erasing: bool) -> None:
     """Raises if a link joins the two. `erasing` removes the destination's own, unfollowed."""
     one, other = _place_of(source), folder_of(target)
     if not (one and other):
@@ -116,7 +117,7 @@ def _lies_in(path: Path, folder: Path) -> bool:
 
 
 @contextlib.asynccontextmanager
-async def probe(store: StoreFolder) -> AsyncIterator[str]:
+async def probe(store: Storage) -> AsyncIterator[str]:
     """Stores a file that exists nowhere else for the time being, and yields its key."""
     key = PROBE + secrets.token_hex(8)
     await store.write(key, key.encode())
@@ -126,7 +127,7 @@ async def probe(store: StoreFolder) -> AsyncIterator[str]:
         await store.delete(key)
 
 
-async def check_before_erasing(source: StoreFolder, target: StoreFolder) -> None:
+async def check_before_erasing(source: Storage, target: Storage) -> None:
     """Raises if source and destination overlap under two addresses, as probe files show."""
     if _place_of(source) and folder_of(target):
         return
@@ -144,7 +145,7 @@ async def check_before_erasing(source: StoreFolder, target: StoreFolder) -> None
                     raise _refusal(source, target)
 
 
-async def check_unseen(source: StoreFolder, target: StoreFolder, key: str, token: bytes) -> None:
+async def check_unseen(source: Storage, target: Storage, key: str, token: bytes) -> None:
     """Raises if the destination's file with this token in it shows up in the source."""
     if folder_of(source) and folder_of(target):
         return
@@ -153,7 +154,7 @@ async def check_unseen(source: StoreFolder, target: StoreFolder, key: str, token
             raise _refusal(source, target)
 
 
-async def _shows(store: StoreFolder, key: str, token: bytes) -> bool:
+async def _shows(store: Storage, key: str, token: bytes) -> bool:
     with contextlib.suppress(NotFoundError, AccessDeniedError):
         return token in bytes(await (await store.read(key)).read())
     return False

@@ -11,12 +11,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwise.concurrency.pool import CORES
+from shardwise.concurrency import runtime
 from shardwise.conversion import blocks, grids
 from shardwise.conversion.contents import ArrayView, level_piece
 from shardwise.conversion.downsampling import Downsampling
 from shardwise.engine.stored_array import StoredArray
-from shardwise.engine.writing.object_writer import BUFFERED, CELL_BYTES
+from shardwise.engine.writing.object_writer import CELL_BYTES
 from shardwise.format.chunk import Ints
 from shardwise.format.layout import Shape
 from shardwise.format.shard import cells_in_order
@@ -51,7 +51,7 @@ class Transfer(NamedTuple):
     @property
     def width(self) -> int:
         """How many requests to have under way at once."""
-        return max(self.source.width, self.target.width)
+        return max(self.source.store.width, self.target.store.width)
 
 
 class Portion(NamedTuple):
@@ -104,12 +104,17 @@ class Partition:
             window * portion, max(chunk_bytes, level_piece(transfer.source))
         )
         portions = -(-target.cells // self._per_portion)
-        self.ahead = max(1, min(portions, 2 * CORES + 4 * remote, 2 * room // portion))
+        self.ahead = max(
+            1, min(portions, 2 * runtime.current().tuning.cores + 4 * remote, 2 * room // portion)
+        )
         """How many portions of one region are made at once."""
         self.held = self.ahead * portion
         """The bytes of those portions."""
         reading = 2 * math.prod(source.chunks) * stored.itemsize * self.rechunks
-        writing = min(target.cells * chunk_bytes, BUFFERED) + CELL_BYTES * target.cells
+        writing = (
+            min(target.cells * chunk_bytes, runtime.current().tuning.buffered_shard)
+            + CELL_BYTES * target.cells
+        )
         self.memory = self.held + reading + writing
         """About the least that one region needs, with what its reads and writes borrow."""
 

@@ -36,8 +36,8 @@ from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
 from shardwise.format.nodata import NoData
 from shardwise.nodes.files import naming
-from shardwise.source.check import Check
-from shardwise.traffic.folder import StoreFolder
+from shardwise.storage.base import Storage
+from shardwise.storage.check import Check
 
 
 class ConversionPlan:
@@ -50,7 +50,7 @@ class ConversionPlan:
     def __init__(
         self,
         survey: Survey,
-        target: StoreFolder,
+        target: Storage,
         options: ConvertOptions,
         budget: Budget,
         claim: Check | None = None,
@@ -133,7 +133,7 @@ class ConversionPlan:
         if not arrays.may_be_variable(array.metadata):
             self._not_datasets.add(posixpath.dirname(path))
 
-    def _store_of(self, path: str) -> StoreFolder:
+    def _store_of(self, path: str) -> Storage:
         return self.source if self._plain else self.source.below(path)
 
     def _check_axis_names(self) -> None:

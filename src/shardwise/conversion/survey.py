@@ -26,8 +26,9 @@ from shardwise.format.documents import METADATA_NAMES, NODE_NAMES, Document
 from shardwise.nodes.claim import MARKER
 from shardwise.nodes.files import read_file
 from shardwise.nodes.finding import Found, find, node_folder
+from shardwise.storage.base import Storage
+from shardwise.storage.opening import StoreLike, resolve
 from shardwise.store.contract import check_key
-from shardwise.traffic.folder import StoreFolder, StoreLike, resolve
 
 OME_XML = "OME/METADATA.ome.xml"
 PROBE = ".shardwise-probe-"
@@ -37,12 +38,12 @@ LIKE_A_CHUNK = re.compile(r"(c|[0-9]+)([./][0-9]+)*")
 log = logging.getLogger("shardwise")
 
 
-def node_at(url: StoreLike, storage_options: Mapping[str, Any] | None) -> StoreFolder:
+def node_at(url: StoreLike, storage_options: Mapping[str, Any] | None) -> Storage:
     """Finds the folder that opening the URL would look in."""
     return node_folder(resolve(url, storage_options))
 
 
-async def exists(store: StoreFolder, *keys: str) -> bool:
+async def exists(store: Storage, *keys: str) -> bool:
     """Whether any of these files is there."""
     for key in keys:
         with contextlib.suppress(NotFoundError):
@@ -57,14 +58,14 @@ def is_leftover(key: str) -> bool:
     return is_scratch(key) or is_temporary or posixpath.basename(key).startswith(PROBE)
 
 
-async def check_attributes(store: StoreFolder, node: Document, listed_size: int) -> None:
+async def check_attributes(store: Storage, node: Document, listed_size: int) -> None:
     """Raises if a node lacks attributes only because its listed .zattrs could not be read."""
     lacks = node["zarr_format"] == 2 and not node.get("attributes")
     if lacks and listed_size > len("{}\n") and (await read_file(store, ".zattrs")).document != {}:
         raise vanished(store.locate(".zattrs"))
 
 
-def split_copyable(store: StoreFolder, keys: list[str]) -> tuple[list[str], list[str]]:
+def split_copyable(store: Storage, keys: list[str]) -> tuple[list[str], list[str]]:
     """Returns the listed files that can be copied, and what is wrong with the others."""
     files, problems = [], []
     for key in keys:
@@ -83,7 +84,7 @@ def split_copyable(store: StoreFolder, keys: list[str]) -> tuple[list[str], list
 
 @dataclass
 class Survey:
-    store: StoreFolder
+    store: Storage
     nodes: Nodes = field(default_factory=dict)
     files: list[str] = field(default_factory=list)
     """Files that belong to no array and are not Zarr metadata, such as OME-XML."""
@@ -100,7 +101,7 @@ class Survey:
     _reported: set[str] = field(default_factory=set)
 
     @classmethod
-    async def of(cls, store: StoreFolder, likely: Iterable[str] = ()) -> "Survey":
+    async def of(cls, store: Storage, likely: Iterable[str] = ()) -> "Survey":
         """Surveys a store. One that cannot be listed is also asked for the `likely` nodes."""
         self = cls(store)
         if (root := await find(store)) is None:

@@ -18,9 +18,9 @@ from shardwise.conversion.survey import is_leftover
 from shardwise.engine.inventory import vanished
 from shardwise.format.documents import METADATA_NAMES
 from shardwise.nodes.claim import MARKER
+from shardwise.storage.base import Storage
+from shardwise.storage.streams import COPY_MEMORY
 from shardwise.store.contract import Buffer, Entry
-from shardwise.traffic.copying import COPY_MEMORY
-from shardwise.traffic.folder import StoreFolder
 
 HELD = 2 << 20  # a larger member is read twice: for its checksum, and then to be sent
 AHEAD = 8  # members
@@ -29,7 +29,7 @@ WIDE = _IN_ZIP64 = 0xFFFFFFFF
 _VERSION, _UNIX, _UTF8, _READABLE_FILE = 45, 3 << 8, 0x800, 0o100644 << 16
 
 
-async def pack(folder: StoreFolder, file: StoreFolder, ome_version: object) -> None:
+async def pack(folder: Storage, file: Storage, ome_version: object) -> None:
     """Stores a folder as the zip `file`, which appears whole or not at all."""
 
     def rank(entry: Entry) -> tuple[bool, int, str]:
@@ -40,7 +40,8 @@ async def pack(folder: StoreFolder, file: StoreFolder, ome_version: object) -> N
     about = {"version": ome_version, "zipFile": {"centralDirectory": {"jsonFirst": True}}}
     comment = json.dumps({"ome": about}).encode() if ome_version else b""
     body = _Zip(folder, sorted(listed, key=rank), comment)
-    await file.channel.write_stream(file.prefix, body, False, None)
+    folder, name = file.as_object()
+    await folder.put_stream(name, body)
 
 
 class _Zip:
@@ -48,7 +49,7 @@ class _Zip:
 
     memory = 2 * COPY_MEMORY
 
-    def __init__(self, folder: StoreFolder, entries: list[Entry], comment: bytes) -> None:
+    def __init__(self, folder: Storage, entries: list[Entry], comment: bytes) -> None:
         self._folder = folder
         self._entries = entries
         self._comment = comment

@@ -13,17 +13,16 @@ import numpy as np
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.cache import ENTRY_OVERHEAD, Cache
-from shardwise.engine.decoding import Collect, Context, Decode
-from shardwise.engine.shelf import Shelf
+from shardwise.concurrency.tuning import Rule
+from shardwise.engine.arena import ChunkArena
+from shardwise.engine.decoding import Context, Decode
+from shardwise.engine.reader import Reader
 from shardwise.format.chunk import Ints
 from shardwise.format.dtypes import Array
 from shardwise.plan.blocks import SOME, WHOLE, Part
+from shardwise.plan.ranges import Located
 from shardwise.plan.selection import Selection
-from shardwise.plan.tiling import Position, Tiling
 from shardwise.plan.values import Wanted
-from shardwise.source.demand import Located
-from shardwise.source.source import Source
-from shardwise.store.blocking import Handle
 
 NO_COVER = -1
 
@@ -37,17 +36,17 @@ class Pattern(enum.Enum):
     """It overlaps the next read of its loop."""
 
 
-class Visit(NamedTuple):
+class CachePolicy(NamedTuple):
     """How one read uses the cache."""
 
     cache: "ChunkCache"
-    keeps: int
+    max_coverage: int
     """The read keeps a chunk if its selection covers at most this much of it (`SOME`, `WHOLE`)."""
     work: int = 0
     """Bytes of its result, for each tile."""
-    uses_up: bool = False
+    evict_after_use: bool = False
     """Whether the chunks that it covers were fetched ahead for it alone."""
-    shelves: bool = False
+    uses_arena: bool = False
 
 
 class _PrivateCaches:
@@ -74,15 +73,14 @@ class ChunkCache:
     A chunk is named by its object's version, so none is ever stale.
     """
 
-    def __init__(
-        self, source: Source, budget: Budget, own: Cache[Array] | None, keeps_all: bool
-    ) -> None:
-        self.keeps_all = keeps_all and source.is_remote
-        self._source, self._budget, self.is_own = source, budget, own is not None
+    def __init__(self, reader: Reader, budget: Budget, own: Cache[Array] | None) -> None:
+        self._is_far = reader.layout.store.latency > 0
+        self.keeps_all = reader.versions.options.has_many_readers and self._is_far
+        self._reader, self._budget, self.is_own = reader, budget, own is not None
         self._chunks: Cache[Array] = own or budget.chunks
-        self._metadata, self.capacity = source.objects.metadata, self._chunks.capacity
+        self._metadata, self.capacity = reader.layout.metadata, self._chunks.capacity
         self._last_corner: list[int] | None = None
-        self._shelf = Shelf(self._chunks)
+        self._arena = ChunkArena(self._chunks)
 
     def size_of(self, selection: Selection) -> int:
         """Bytes of all the chunks that it touches. For lists and masks, an upper bound."""
@@ -94,13 +92,13 @@ class ChunkCache:
             count = math.prod(min(len(pick), -(-length // side)) for pick, length, side in sides)
         return min(count, math.prod(selection.shape)) * (metadata.codec.nbytes + ENTRY_OVERHEAD)
 
-    def visit(self, wanted: Wanted, tiles: int, pattern: Pattern) -> Visit | None:
+    def policy(self, wanted: Wanted, tiles: int, pattern: Pattern) -> CachePolicy | None:
         """None if the read is better off without the cache."""
-        if not (wanted and (self.is_own or self._source.is_remote or self._comes_back(wanted))):
+        if not (wanted and (self.is_own or self._is_far or self._comes_back(wanted))):
             return None
         work = sum(array.nbytes for _, array in wanted) // tiles
         if self.is_own:
-            return Visit(self, WHOLE, work)
+            return CachePolicy(self, WHOLE, work)
         # A read that does not fit would only push out what others need, and then its own chunks.
         samples = wanted[:: len(wanted) // 8 + 1]
         size = sum(self.size_of(it) for it, _ in samples) * len(wanted) / len(samples)
@@ -108,8 +106,14 @@ class ChunkCache:
             if self._budget is not (process := runtime.current()).budget:
                 process.shared(_PrivateCaches, _PrivateCaches).make_room(self._chunks, size)
             keeps = WHOLE if self.keeps_all or pattern is Pattern.SLIDING else SOME
-            return Visit(self, keeps, work, pattern is Pattern.STEPPING, self.shelves(size))
-        return Visit(self, NO_COVER, work) if self._source.known.place.has_cached_chunks else None
+            return CachePolicy(
+                self, keeps, work, pattern is Pattern.STEPPING, self.uses_arena(size)
+            )
+        return (
+            CachePolicy(self, NO_COVER, work)
+            if self._reader.versions.place.has_cached_chunks
+            else None
+        )
 
     def _comes_back(self, wanted: Wanted) -> bool:
         """Whether it starts in the chunk where the last read did. Only then does disk gain."""
@@ -119,39 +123,32 @@ class ChunkCache:
         return before == corner and not self._metadata.codec.raw
 
     def name(self, tile: tuple[int, ...], label: str) -> Hashable:
-        return self._source.known.place, self._source.objects.layout, tile, label
+        return self._reader.versions.place, self._reader.layout.identity, tile, label
 
     def take(self, name: Hashable, cells: Ints) -> list[Array | None]:
         """Each cell's cached chunk or None; an empty list if the array has nothing cached."""
-        if not self._source.known.place.has_cached_chunks:
+        if not self._reader.versions.place.has_cached_chunks:
             return []
         keys = zip(itertools.repeat(name), cells.tolist())
-        return self._shelf.look_up(self._chunks.get_many(keys))
+        return self._arena.look_up(self._chunks.get_many(keys))
 
-    def shelves(self, size: float) -> bool:
-        """Whether a read whose chunks have that size keeps them on the shelf."""
-        return not self.is_own and self._shelf.suits(size, self._metadata.codec.nbytes)
+    def uses_arena(self, size: float) -> bool:
+        """Whether a read whose chunks have that size keeps them in the arena."""
+        if Rule.ARENA in runtime.current().tuning.without:
+            return False
+        return not self.is_own and self._arena.suits(size, self._metadata.codec.nbytes)
 
-    def keep(self, name: Hashable, cell: int, chunk: Array, shelves: bool) -> None:
-        self._source.known.place.has_cached_chunks = True
-        if shelves:
-            return self.hold((name, cell), self._shelf.add(chunk), 0)
+    def keep(self, name: Hashable, cell: int, chunk: Array, uses_arena: bool) -> None:
+        self._reader.versions.place.has_cached_chunks = True
+        if uses_arena:
+            return self._hold((name, cell), self._arena.add(chunk), 0)
         # A view would keep a whole reply or stack alive.
         alone = isinstance(chunk.base, bytes | bytearray) and len(chunk.base) == chunk.nbytes
-        self.hold((name, cell), chunk if alone else chunk.copy(), chunk.nbytes)
+        self._hold((name, cell), chunk if alone else chunk.copy(), chunk.nbytes)
 
-    def hold(self, key: Hashable, value: Any, size: int) -> None:
-        """Cache a chunk, or another value that is counted and evicted like one."""
+    def _hold(self, key: Hashable, value: Any, size: int) -> None:
         self._chunks.put(key, value, size)
         self._budget.make_room()
-
-    def held(self, key: Hashable) -> Any:
-        return self._chunks.get(key)
-
-    def encoded(self, tile: Position, label: str, cell: int) -> bytes | None:
-        data: bytes | None = self.held((self.name(tile, label), cell, bytes))
-        self._source.objects.store.channel.counts.bytes_from_memory += len(data or b"")
-        return data
 
     def drop(self, name: Hashable, cells: Iterable[int]) -> None:
         for cell in cells:
@@ -159,34 +156,34 @@ class ChunkCache:
 
 
 class CachingDecode(Decode):
-    def __init__(self, context: Context, visit: Visit, part: Part) -> None:
+    def __init__(self, context: Context, policy: CachePolicy, part: Part) -> None:
         super().__init__(context, part)
-        self._cache, self._visit = visit.cache, visit
+        self._cache, self._policy = policy.cache, policy
         self._name: Hashable = None
         self._hits: tuple[Located, list[Array]] | None = None
-        self.keeps = min(block.cover for block in part.blocks) <= visit.keeps
+        self.keeps = min(block.cover for block in part.blocks) <= policy.max_coverage
 
     def reduce(self, found: Located, label: str | None) -> Located:
         self._name = label and self._cache.name(self.tile, label)
-        self._hits, self.at_hand = None, 0
+        self._hits, self.cached_bytes = None, 0
         chunks = self._cache.take(self._name, self.cells[found.entries]) if self._name else []
         if hits := [chunk for chunk in chunks if chunk is not None]:
             hit = np.array([chunk is not None for chunk in chunks])
             self._hits, found = (found.pick(hit), hits), found.pick(~hit)
-            self.at_hand = math.ceil(self._visit.work * len(hits) / len(self.cells)) or 1
+            self.cached_bytes = math.ceil(self._policy.work * len(hits) / len(self.cells)) or 1
         return super().reduce(found, label) if self._may_trim else found
 
     @property
     def _may_trim(self) -> bool:
         """Only whole chunks can be kept, but a few rows are not worth a large one."""
-        return self._context.objects.ranged and not (self._cache.is_own or self._cache.keeps_all)
+        return self._context.layout.ranged and not (self._cache.is_own or self._cache.keeps_all)
 
-    def deliver_at_hand(self) -> None:
+    def deliver_cached(self) -> None:
         assert self._hits
-        (found, chunks), self._hits, self.at_hand = self._hits, None, 0
+        (found, chunks), self._hits, self.cached_bytes = self._hits, None, 0
         self._part.store_each(found.entries, chunks)
-        self._context.objects.store.channel.counts.bytes_from_memory += found.size
-        if self._visit.uses_up:
+        self._context.layout.store.counts.bytes_from_memory += found.size
+        if self._policy.evict_after_use:
             used_up = found.entries[self._part.covers[found.entries] > SOME]
             self._cache.drop(self._name, self.cells[used_up].tolist())
         self._done(found.entries)
@@ -195,30 +192,8 @@ class CachingDecode(Decode):
         return self._keep if self.keeps and self._name and (settled or self._cache.is_own) else None
 
     def _keep(self, entry: int, chunk: Array) -> None:
-        if self._part.covers[entry] <= self._visit.keeps and chunk.shape == self._codec.shape:
-            self._cache.keep(self._name, int(self.cells[entry]), chunk, self._visit.shelves)
-
-
-class CachingCollect(Collect):
-    """Keeps chunks as they are stored, beside the decoded ones."""
-
-    def __init__(self, cache: ChunkCache, tiling: Tiling, position: Position, cells: Ints) -> None:
-        super().__init__(tiling, position, cells)
-        self._cache, self.keeps = cache, True
-        self._label: str | None = None
-
-    def reduce(self, found: Located, label: str | None) -> Located:
-        self._label, cells = label, self.cells[found.entries].tolist()
-        if label is None:
-            return found
-        held = [self._cache.encoded(self.tile, label, cell) for cell in cells]
-        for entry, data in zip(found.entries.tolist(), held):
-            self.chunks[entry] = data
-        return found.pick(np.array([data is None for data in held], bool))
-
-    def present(self, found: Located, held: Handle) -> None:
-        super().present(found, held)
-        for entry in found.entries.tolist() if self._label else ():
-            self.chunks[entry] = data = bytes(self.chunks[entry] or b"")
-            name = self._cache.name(self.tile, self._label or "")
-            self._cache.hold((name, int(self.cells[entry]), bytes), data, len(data))
+        if (
+            self._part.covers[entry] <= self._policy.max_coverage
+            and chunk.shape == self._codec.shape
+        ):
+            self._cache.keep(self._name, int(self.cells[entry]), chunk, self._policy.uses_arena)

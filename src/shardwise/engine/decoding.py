@@ -7,18 +7,18 @@ import numpy as np
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget, Use
-from shardwise.concurrency.pool import CORES
 from shardwise.concurrency.runtime import on_a_loop
+from shardwise.engine.chunk_request import ChunkRequest, load
 from shardwise.engine.inventory import vanished
+from shardwise.engine.layout import ShardLayout
 from shardwise.format.chunk import TINY, DamagedChunkError, Ints
 from shardwise.format.compressors import Buffer
 from shardwise.format.dtypes import Array
 from shardwise.format.filters import flat_bytes
 from shardwise.plan.blocks import Part
+from shardwise.plan.ranges import Located
 from shardwise.plan.tiling import Position, Tiling
-from shardwise.source.demand import INLINE_WORK, Demand, Located, load
-from shardwise.source.objects import Objects
-from shardwise.store.blocking import BufferHandle, Handle
+from shardwise.store.blocking import BufferReader, ObjectReader
 
 DECODED_AT_ONCE = 1 << 20  # decoded in one go, by one thread
 # Chunks are decoded and moved as a stack, unless they are this large or this few.
@@ -29,7 +29,7 @@ LARGE = 32 << 10  # from here on, it pays to keep a chunk from being copied whol
 class Context(NamedTuple):
     """What the parts of one read share."""
 
-    objects: Objects
+    layout: ShardLayout
     tiling: Tiling
     budget: Budget
     advance: Callable[[float], None] | None = None
@@ -38,10 +38,10 @@ class Context(NamedTuple):
     """Takes the objects that do not exist."""
 
 
-class Decode(Demand):
+class Decode(ChunkRequest):
     def __init__(self, context: Context, part: Part) -> None:
         self._context, self._part = context, part
-        self._metadata = context.objects.metadata
+        self._metadata = context.layout.metadata
         self._codec = self._metadata.codec
         self.tile, self.cells, self.work = part.tile, part.cells, self._codec.nbytes
         self.tiling, self._trimmed = context.tiling, False
@@ -53,11 +53,11 @@ class Decode(Demand):
         if self._context.advance:
             self._context.advance(len(entries) / len(self.cells))
 
-    def absent(self, entries: Ints) -> None:
+    def on_missing_chunks(self, entries: Ints) -> None:
         self._part.fill(entries, self._metadata.fill)
         self._done(entries)
 
-    def lacks(self, positions: Iterable[Position]) -> None:
+    def on_missing_objects(self, positions: Iterable[Position]) -> None:
         if self._context.missing is not None:
             self._context.missing.update(positions)
 
@@ -75,42 +75,44 @@ class Decode(Demand):
         trimmed = Located(found.entries, found.starts + first, found.starts + last)
         return trimmed.pick(trimmed.starts.argsort(kind="stable"))
 
-    def present(self, found: Located, held: Handle) -> None:
-        count, decode = len(found.entries), self._decode_leased
-        if count * self.work <= INLINE_WORK and isinstance(held, BufferHandle) and on_a_loop():
-            return self._decode(found, held)  # a loop must never wait for memory
+    def on_chunks(self, found: Located, data: ObjectReader) -> None:
+        count, decode, tuning = len(found.entries), self._decode_leased, runtime.current().tuning
+        if (
+            count * self.work <= tuning.inline_work
+            and isinstance(data, BufferReader)
+            and on_a_loop()
+        ):
+            return self._decode(found, data)  # a loop must never wait for memory
         # A small read is shared out too, as far as that is worth waking a worker.
-        size = min(max(-(-count // CORES) * self.work, INLINE_WORK), DECODED_AT_ONCE)
+        size = min(max(-(-count // tuning.cores) * self.work, tuning.inline_work), DECODED_AT_ONCE)
         if count <= (step := max(1, size * (4 if self._codec.raw else 1) // self.work)):
-            return decode(found, held)
+            return decode(found, data)
         # Entries that want one chunk stay in one batch, which decodes it once.
         edges = [*dict.fromkeys(found.starts.searchsorted(found.starts[::step]).tolist()), count]
         batches = map(found.pick, map(slice, edges, edges[1:]))
         most = self._context.budget.capacity // (2 * step * self.work)
         if self.work <= TINY and not self._codec.raw:  # threads would only fight over the GIL
             most = 1
-        runtime.current().spread(lambda batch: decode(batch, held), batches, most)
+        runtime.current().spread(lambda batch: decode(batch, data), batches, most)
 
-    def _decode_leased(self, found: Located, held: Handle) -> None:
+    def _decode_leased(self, found: Located, data: ObjectReader) -> None:
         at_once = 1 if self.work >= self._singly else len(found.entries)
-        with self._context.budget.lease(
-            Use.DECODE, 2 * at_once * self._context.objects.chunk_bytes
-        ):
-            self._decode(found, held)
+        with self._context.budget.lease(Use.DECODE, 2 * at_once * self._context.layout.chunk_bytes):
+            self._decode(found, data)
 
-    def _decode(self, found: Located, held: Handle) -> None:
+    def _decode(self, found: Located, data: ObjectReader) -> None:
         count, codec, into = len(found.entries), self._codec, None
-        keep = self._keeper(held.settled) if self.keeps else None
+        keep = self._keeper(data.settled) if self.keeps else None
         if codec.decodes_in_place and count * self.work > 2 * LARGE and not keep:
             into = self._part.as_stack(found.entries)
         if into is not None and into.flags.c_contiguous and into.dtype == codec.stored:
             if codec.raw and _tile_exactly(found.starts, found.stops, codec.nbytes):
-                held.read_into(int(found.starts[0]), flat_bytes(into))
+                data.read_into(int(found.starts[0]), flat_bytes(into))
             else:
-                self._decode_stack(found, held, into)
+                self._decode_stack(found, data, into)
         elif count <= FEW or self._trimmed or self.work >= self._singly:
-            for entry, chunk in self._each_decoded(found, held):
-                self._context.objects.note_decoded(chunk)
+            for entry, chunk in self._each_decoded(found, data):
+                self._context.layout.note_decoded(chunk)
                 self._part.store_one(entry, chunk, self._trimmed)
                 if keep:
                     keep(entry, chunk)
@@ -119,7 +121,7 @@ class Decode(Demand):
             new[1:] = (found.starts[1:] != found.starts[:-1]) | (
                 found.stops[1:] != found.stops[:-1]
             )
-            stack = self._decode_stack(found.pick(new), held)
+            stack = self._decode_stack(found.pick(new), data)
             self._part.store(found.entries, stack, new.cumsum() - 1)
             if keep:
                 for row, entry in enumerate(found.entries[new].tolist()):
@@ -130,20 +132,20 @@ class Decode(Demand):
         """What takes each entry's decoded chunk to a cache."""
         return None
 
-    def _decode_stack(self, found: Located, held: Handle, into: Array | None = None) -> Array:
+    def _decode_stack(self, found: Located, data: ObjectReader, into: Array | None = None) -> Array:
         try:
-            return self._codec.decode(load(held, found.starts, found.stops), into)
+            return self._codec.decode(load(data, found.starts, found.stops), into)
         except DamagedChunkError as error:
             raise self._damaged(found.entries[error.row], error) from error
 
-    def _each_decoded(self, found: Located, held: Handle) -> Iterator[tuple[int, Array]]:
+    def _each_decoded(self, found: Located, data: ObjectReader) -> Iterator[tuple[int, Array]]:
         """One by one, so that each chunk is copied out while it is still in the CPU's cache."""
         decode, last = self._codec.view_rows if self._trimmed else self._codec.decode_one, None
         columns = found.entries.tolist(), found.starts.tolist(), found.stops.tolist()
         for entry, start, stop in zip(*columns):
             if (start, stop) != last:
                 try:
-                    chunk, last = decode(held.read(start, stop)), (start, stop)
+                    chunk, last = decode(data.read(start, stop)), (start, stop)
                 except DamagedChunkError as error:
                     raise self._damaged(entry, error) from error
             yield entry, chunk
@@ -151,7 +153,7 @@ class Decode(Demand):
     def _damaged(self, entry: int, error: DamagedChunkError) -> Exception:
         number, cell = divmod(int(self.cells[entry]), self._metadata.cells)
         (position,) = self.tiling.positions(self.tile, np.array([number]))
-        return self._context.objects.damaged(position, error, cell)
+        return self._context.layout.damaged(position, error, cell)
 
 
 def _tile_exactly(starts: Ints, stops: Ints, size: int) -> bool:
@@ -161,23 +163,23 @@ def _tile_exactly(starts: Ints, stops: Ints, size: int) -> bool:
 class DecodeListed(Decode):
     """Reads chunks that were seen in the store, so an absent one is an error and not fill."""
 
-    def absent(self, entries: Ints) -> None:
+    def on_missing_chunks(self, entries: Ints) -> None:
         number = self.cells[entries[:1]] // self._metadata.cells
-        raise vanished(self._context.objects.name(self.tiling.positions(self.tile, number)[0]))
+        raise vanished(self._context.layout.name(self.tiling.positions(self.tile, number)[0]))
 
 
-class Collect(Demand):
+class Collect(ChunkRequest):
     """Chunks as they are stored, with None for an absent one."""
 
     def __init__(self, tiling: Tiling, position: Position, cells: Ints) -> None:
         self.tiling, self.tile, self.cells = tiling, position, cells
         self.chunks: list[Buffer | None] = [None] * len(cells)
 
-    def absent(self, entries: Ints) -> None:
+    def on_missing_chunks(self, entries: Ints) -> None:
         for entry in entries.tolist():
             self.chunks[entry] = None
 
-    def present(self, found: Located, held: Handle) -> None:
-        pieces = load(held, found.starts, found.stops).pieces()
+    def on_chunks(self, found: Located, data: ObjectReader) -> None:
+        pieces = load(data, found.starts, found.stops).pieces()
         for entry, piece in zip(found.entries.tolist(), pieces):
             self.chunks[entry] = piece

@@ -5,15 +5,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from shardwise.concurrency.budget import Budget
-from shardwise.concurrency.tasks import each
+from shardwise.engine.chunk_request import locate
 from shardwise.engine.decoding import Context, Decode
-from shardwise.errors import NotFoundError
+from shardwise.engine.reader import Reader
 from shardwise.plan.blocks import Part
 from shardwise.plan.ranges import merge
 from shardwise.plan.selection import Selection
 from shardwise.plan.tiling import Tiling
-from shardwise.source.demand import locate
-from shardwise.source.source import Source
+from shardwise.storage.batch import Batch
 
 
 @dataclass
@@ -21,7 +20,7 @@ class Explanation:
     """What a read would fetch, now that the indexes are known."""
 
     shards: int = 0
-    """Objects touched, stored or not. In an unsharded array they are the chunks."""
+    """ShardLayout touched, stored or not. In an unsharded array they are the chunks."""
     chunks: int = 0
     absent_chunks: int = 0
     index_requests: int = 0
@@ -39,35 +38,37 @@ class Explanation:
         )
 
 
-async def explain(source: Source, budget: Budget, selection: Selection) -> Explanation:
+async def explain(
+    reader: Reader, budget: Budget, selection: Selection, batch: Batch
+) -> Explanation:
     if 0 in selection.shape:
         return Explanation()
-    objects, tiling = source.objects, Tiling(source.objects.metadata)
+    layout, tiling = reader.layout, Tiling(reader.layout.metadata)
     nothing = selection.align(np.broadcast_to(np.uint8(0), selection.shape))
-    count, parts = tiling.parts([(selection, nothing)])
-    told = Explanation(count, index_requests=count if objects.ranged else 0)
+    batch.count, parts = tiling.parts([(selection, nothing)])
+    told = Explanation(batch.count, index_requests=batch.count if layout.ranged else 0)
 
     async def add(part: Part) -> None:
         chunks = len(np.unique(part.cells))
         told.chunks += chunks
-        if not objects.ranged:
+        if not layout.ranged:
             told.requests += 1
-            try:
-                size = (await objects.store.channel.head(objects.key(part.tile))).size or 0
-                told.bytes, told.needed_bytes = told.bytes + size, told.needed_bytes + size
-            except NotFoundError:
+            if info := await batch.head(layout.metadata.key(part.tile)):
+                told.bytes += info.size or 0
+                told.needed_bytes += info.size or 0
+            else:
                 told.absent_chunks += chunks
-        elif (index := await source.index(part.tile)) is None:
+        elif (index := await reader.fetch_index(batch, part.tile)) is None:
             told.absent_chunks += chunks
         else:
-            demand = Decode(Context(objects, tiling, budget), part)
-            rows = objects.rows(part.tile, index, part.cells)
-            found, absent = locate(demand, np.arange(len(rows)), rows, None)
-            spans = [*source.spans(found, count)]
+            request = Decode(Context(layout, tiling, budget), part)
+            rows = layout.rows(part.tile, index, part.cells)
+            found, absent = locate(request, np.arange(len(rows)), rows, None)
+            spans = [*batch.spans(found)]
             told.absent_chunks += len(np.unique(part.cells[absent]))
             told.requests += len(spans)
             told.bytes += sum(stop - start for start, stop, _ in spans)
             told.needed_bytes += sum(b - a for a, b, _ in merge(*found[1:], 0, 2**62))
 
-    await each(add, parts)
+    await batch.each(add, parts, 1)
     return told

@@ -16,9 +16,9 @@ from shardwise.errors import ConflictError, NotFoundError, NotListableError, Sto
 from shardwise.format.chunk import Ints
 from shardwise.format.documents import METADATA_NAMES
 from shardwise.format.metadata import ArrayMetadata
+from shardwise.storage.base import Storage
 from shardwise.store.contract import SCRATCH_SUFFIX, Entry
 from shardwise.store.local.paths import is_worth_listing
-from shardwise.traffic.folder import StoreFolder
 
 MOST_PROBES = 20_000_000  # objects of one array to ask for, on a host that lists nothing
 _LOOP = -1  # as the size of a link to a folder that holds it
@@ -45,7 +45,7 @@ def is_scratch(key: str) -> bool:
 
 
 async def inventory(
-    store: StoreFolder, metadata: ArrayMetadata, most_probes: int = MOST_PROBES
+    store: Storage, metadata: ArrayMetadata, most_probes: int = MOST_PROBES
 ) -> Inventory:
     """Raises `NotListableError` only if there could be more than `most_probes` objects."""
     try:
@@ -58,7 +58,7 @@ async def inventory(
     return found
 
 
-async def _listed(store: StoreFolder, metadata: ArrayMetadata) -> Inventory:
+async def _listed(store: Storage, metadata: ArrayMetadata) -> Inventory:
     numbers, sizes, others = compact.array("q"), compact.array("q"), list[str]()
     grid = metadata.object_counts
     first = metadata.key((0,) * len(grid))
@@ -97,7 +97,7 @@ async def _listed(store: StoreFolder, metadata: ArrayMetadata) -> Inventory:
     return Inventory(metadata, positions, np.array(sizes, np.int64), others, True, attributes_size)
 
 
-async def _entries(store: StoreFolder) -> AsyncIterator[Entry]:
+async def _entries(store: Storage) -> AsyncIterator[Entry]:
     """On a disk the folders too, since an empty one may stand where an object should be."""
     if (disk := store.features.disk) is None:
         async for entry in store.list():
@@ -120,7 +120,7 @@ async def _entries(store: StoreFolder) -> AsyncIterator[Entry]:
             yield entry
 
 
-async def _unlisted(store: StoreFolder, metadata: ArrayMetadata, most: int) -> Inventory:
+async def _unlisted(store: Storage, metadata: ArrayMetadata, most: int) -> Inventory:
     grid = metadata.object_counts
     if (count := math.prod(grid)) > most:
         raise NotListableError(
@@ -134,7 +134,7 @@ async def _unlisted(store: StoreFolder, metadata: ArrayMetadata, most: int) -> I
     return Inventory(metadata, positions, np.full(count, -1, np.int64), others, False)
 
 
-async def _misnamed(store: StoreFolder, metadata: ArrayMetadata, positions: Ints) -> list[str]:
+async def _misnamed(store: Storage, metadata: ArrayMetadata, positions: Ints) -> list[str]:
     """Keys with the other separator, if they turn up first. Usually one request settles it."""
 
     async def exists(key: str) -> bool:

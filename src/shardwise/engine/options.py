@@ -12,14 +12,14 @@ import numpy as np
 from shardwise.errors import InvalidArgumentError
 from shardwise.format.shard import WriteOrder
 from shardwise.plan.text import parse_size
-from shardwise.source.options import SourceOptions
+from shardwise.storage.versions import ReadOptions
 from shardwise.store.registry import scheme_of
 
 SMALLEST_CACHE_DIR = 64 << 10  # bytes; its folders alone take a good part of that
 
 
 @dataclass(frozen=True)
-class Options(SourceOptions):
+class Options(ReadOptions):
     writable: bool = False
     max_memory: int | None = None
     """None for the budget that the whole process shares."""
@@ -27,8 +27,6 @@ class Options(SourceOptions):
     write_empty_chunks: bool = False
     is_unpublished: bool = False
     """Whether the array is still being made, so that no object is expected to be there yet."""
-    has_many_readers: bool = False
-    """For the service: cache every remote chunk that is read, as the next client may want it."""
 
     @classmethod
     def checked(
@@ -41,7 +39,7 @@ class Options(SourceOptions):
         max_overfetch: float | None = None,
         max_age: float | datetime.timedelta = 0,
         cache_dir: str | os.PathLike[str] | None = None,
-        cache_dir_bytes: int | str = SourceOptions.cache_dir_bytes,
+        cache_dir_bytes: int | str = ReadOptions.cache_dir_bytes,
     ) -> "Options":
         if subchunk_write_order not in (orders := get_args(WriteOrder)):
             raise InvalidArgumentError(

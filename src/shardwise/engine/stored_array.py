@@ -1,11 +1,9 @@
 """An array in a store: the one internal API for its values and its chunks."""
 
 import contextlib
-import errno
 import functools
-import threading
 from collections import defaultdict
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from typing import Any
 
 import numpy as np
@@ -14,18 +12,23 @@ from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.cache import Cache
 from shardwise.concurrency.tasks import each
-from shardwise.engine.caching import CachingCollect, CachingDecode, ChunkCache, Pattern
+from shardwise.concurrency.tuning import Rule
+from shardwise.engine import read_ahead
+from shardwise.engine.caching import CachingDecode, ChunkCache, Pattern
+from shardwise.engine.chunk_request import ChunkRequest
 from shardwise.engine.decoding import Collect, Context, Decode, DecodeListed
 from shardwise.engine.explaining import Explanation, explain
 from shardwise.engine.inventory import MOST_PROBES, Inventory, inventory, vanished
+from shardwise.engine.layout import ShardLayout
 from shardwise.engine.options import Options
 from shardwise.engine.progress import Advance
-from shardwise.engine.stride import StrideReader
+from shardwise.engine.read_ahead import ReadAhead
+from shardwise.engine.reader import Reader, Requests
 from shardwise.engine.writing.edges import ShapeReader
 from shardwise.engine.writing.shard_row import ShardRow
 from shardwise.engine.writing.shard_stream import Batches
 from shardwise.engine.writing.writer import Writer
-from shardwise.errors import CorruptDataError, ShardwiseError
+from shardwise.errors import CorruptDataError
 from shardwise.format.chunk import DamagedChunkError, Ints, Packed
 from shardwise.format.compressors import Buffer
 from shardwise.format.dtypes import Array
@@ -34,45 +37,32 @@ from shardwise.format.metadata import ArrayMetadata
 from shardwise.plan.selection import Selection
 from shardwise.plan.tiling import Position, Tiling
 from shardwise.plan.values import Wanted
-from shardwise.source.check import Check
-from shardwise.source.choosing import open_source
-from shardwise.source.demand import Demand
-from shardwise.source.local import LocalSource
-from shardwise.source.remote import RemoteSource
-from shardwise.source.source import Source
-from shardwise.traffic.folder import StoreFolder
+from shardwise.storage.base import Storage
+from shardwise.storage.check import Check
 
 _DEFAULTS = Options()
-# Files are missing for a moment while an array on disk is replaced, perhaps by one with the same
-# metadata. So a read that missed some, while that file changed, is made again.
-MOST_READS = 2
-
-_Demands = Callable[[], tuple[Iterable[Demand], int]]
 
 
 class StoredArray:
     """Making one does no I/O. It belongs to one process, and its coroutines to the runtime's loop.
 
-    `check` raises once the array is no longer this one. `look` reads the stored shape; without it,
-    the caller vouches that nobody appends.
+    `check` raises once the array is no longer this one. `read_shape` reads the stored shape;
+    without it, the caller vouches that nobody appends.
     A *position* is an object's place in the grid of objects, and a *chunk* its place among chunks.
     """
 
     def __init__(
         self,
-        store: StoreFolder,
+        store: Storage,
         metadata: ArrayMetadata,
         options: Options = _DEFAULTS,
         budget: Budget | None = None,
         check: Check | None = None,
-        look: ShapeReader | None = None,
+        read_shape: ShapeReader | None = None,
     ) -> None:
-        self.check = check
-        self._read_check = check if check and check.guards_reads else None
-        self._local_check = self._read_check if store.features.blocking else None
-        self.store, self.options, self.runtime, self._look = store, options, runtime.current(), look
-        own = options.max_memory
-        self.budget = budget or (Budget(own) if own else self.runtime.budget)
+        self.store, self.options, self.check, self._read_shape = store, options, check, read_shape
+        self.runtime, own = runtime.current(), options.max_memory
+        self.budget = budget or (self.runtime.new_budget(own) if own else self.runtime.budget)
         size = options.cache_bytes
         self._own_cache = Cache[Array](size) if size and size != "auto" else None
         self._use(metadata)
@@ -82,139 +72,116 @@ class StoredArray:
 
     def _use(self, metadata: ArrayMetadata) -> None:
         self.metadata = metadata
-        self._source = self._open_source(metadata)
-        most = 1 if self._own_cache else self._source.objects_per_tile(writing=False)
-        self._tiling, self._cache = Tiling(metadata, most), None
+        self._reader = self._reader_for(metadata)
+        most = 1 if self._own_cache else self._reader.layout.objects_per_tile(writing=False)
+        self._tiling, self._cache, self._ahead = Tiling(metadata, most), None, None
         # The size of strings is unknown, so the budget could not account for them.
         shared = self.options.cache_bytes == "auto" and most == 1 and not metadata.dtype.hasobject
         if shared or self._own_cache:
-            self._cache = ChunkCache(
-                self._source, self.budget, self._own_cache, self.options.has_many_readers
-            )
-        self._strides: StrideReader | None = None
-        if self._cache and isinstance(self._source, RemoteSource) and not self._cache.keeps_all:
-            context = Context(self._source.objects, self._tiling, self.budget)
-            self._strides = StrideReader(
-                self._source, self._cache, context, self.options.max_age > 0
-            )
+            self._cache = ChunkCache(self._reader, self.budget, self._own_cache)
+        # What a loop fetches in vain at its end can be as much again as it needed.
+        may_waste = self.options.max_overfetch >= 2 and not self.options.has_many_readers
+        pays = self.store.latency > 0 and Rule.READ_AHEAD not in self.runtime.tuning.without
+        if self._cache and may_waste and pays:
+            context = Context(self._reader.layout, self._tiling, self.budget)
+            self._ahead = ReadAhead(self._reader, self._cache, context)
         vars(self).pop("_writer", None)
 
-    def _open_source(self, metadata: ArrayMetadata) -> Source:
-        return open_source(self.store, metadata, self.budget, self.options, self._read_check)
+    def _reader_for(self, metadata: ArrayMetadata) -> Reader:
+        check = self.check if self.check and self.check.guards_reads else None
+        return Reader(ShardLayout(self.store, metadata), self.budget, self.options, check)
 
     @functools.cached_property
     def _writer(self) -> Writer:
-        return Writer(self._source, self.budget, self.options, self.check, self._look)
+        return Writer(self._reader, self.budget, self.options, self.check, self._read_shape)
 
     @property
-    def width(self) -> int:
-        """How many objects it pays to work on at a time."""
-        return self._source.width
+    def scope(self) -> str | None:
+        """Equal for arrays of one layout and shape."""
+        return self._reader.versions.scope
 
     # Values
 
-    def _demands(
+    def _requests(
         self,
         wanted: Wanted,
         advance: Advance,
         pattern: Pattern = Pattern.NONE,
         missing: set[Position] | None = None,
-    ) -> tuple[Iterable[Demand], int]:
-        count, parts = self._tiling.parts(wanted)
-        per_tile = advance and (lambda share: advance(share / count))
-        context = Context(self._source.objects, self._tiling, self.budget, per_tile, missing)
-        if self._cache and (visit := self._cache.visit(wanted, count, pattern)):
-            return map(functools.partial(CachingDecode, context, visit), parts), count
-        return map(functools.partial(Decode, context), parts), count
+    ) -> Requests:
+        def make() -> tuple[Iterable[ChunkRequest], int]:
+            count, parts = self._tiling.parts(wanted)
+            per_tile = advance and (lambda share: advance(share / count))
+            context = Context(self._reader.layout, self._tiling, self.budget, per_tile, missing)
+            if self._cache and (policy := self._cache.policy(wanted, count, pattern)):
+                return map(functools.partial(CachingDecode, context, policy), parts), count
+            return map(functools.partial(Decode, context), parts), count
+
+        return make
+
+    def _uncached(self, reader: Reader, kind: type[Decode], wanted: Wanted) -> Requests:
+        def make() -> tuple[Iterable[ChunkRequest], int]:
+            count, parts = self._tiling.parts(wanted)
+            context = Context(reader.layout, self._tiling, self.budget)
+            return (kind(context, part) for part in parts), count
+
+        return make
 
     @property
     def _may_be_nested(self) -> bool:
         """Old OME-Zarr has its chunks in folders without saying so. Only a chunk can tell."""
-        return self.metadata.separator_is_assumed and not self._source.any_found
+        return self.metadata.separator_is_assumed and not self._reader.any_found
 
     async def read(
         self,
         wanted: Wanted,
         advance: Advance = None,
-        foreseen: bool = False,
+        reads_ahead: bool = True,
         missing: set[Position] | None = None,
     ) -> None:
-        """A `foreseen` read is one of many that the caller itself makes ahead of their use.
+        """Reads into the arrays of `wanted`. `missing` takes the objects that do not exist.
 
-        `missing` takes the objects that turn out not to exist; for certain only if `foreseen`.
+        A caller that makes its reads ahead of their use turns `reads_ahead` off.
         """
-        source = self._source
-        if (strides := self._strides) and not foreseen and not self._may_be_nested:
-            if not advance and strides.take(wanted):
-                return
-            async with strides.step(wanted) as pattern:
-                if advance or pattern is Pattern.NONE or not await strides.gather(wanted):
-                    await source.read(*self._demands(wanted, advance, pattern, missing))
+        reader = self._reader
+        if self._ahead and reads_ahead and not self._may_be_nested:
+            with self._ahead.step(wanted) as (pattern, jobs):
+                await self._read_after(jobs, self._requests(wanted, advance, pattern, missing))
         else:
-            await self._read(lambda: self._demands(wanted, advance, missing=missing))
-        if source.objects.metadata.separator_is_assumed and not source.any_found:
-            nested = self._open_source(self.metadata.nested())
-            count, parts = self._tiling.parts(wanted)
-            context = Context(nested.objects, self._tiling, self.budget)
-            await nested.read((Decode(context, part) for part in parts), count)
-            if self._local_check:
-                self._local_check.at_once()
+            await reader.read(self._requests(wanted, advance, missing=missing))
+        if reader.layout.metadata.separator_is_assumed and not reader.any_found:
+            nested = self._reader_for(self.metadata.nested())
+            await nested.read(self._uncached(nested, Decode, wanted))
             if nested.any_found:
-                self._use(nested.objects.metadata)
+                self._use(nested.layout.metadata)
+
+    async def _read_after(self, jobs: read_ahead.Jobs, requests: Requests) -> None:
+        if jobs:
+            await read_ahead.wait_for(jobs)
+        await self._reader.read(requests)
 
     def read_blocking(self, wanted: Wanted, advance: Advance = None) -> None:
         """As `read`, for any thread but the loop's."""
-        if self._strides and not advance and self._strides.take(wanted):
-            return
-        if self._strides or self._may_be_nested:
-            self.runtime.block(self.read(wanted, advance))
-        else:
-            self._read_blocking(lambda: self._demands(wanted, advance))
+        if self._may_be_nested:
+            return self.runtime.block(self.read(wanted, advance))
+        if not self._ahead:
+            return self._reader.read_blocking(self._requests(wanted, advance))
+        with self._ahead.step(wanted) as (pattern, jobs):
+            if jobs:
+                self.runtime.block(read_ahead.wait_for(jobs))
+            self._reader.read_blocking(self._requests(wanted, advance, pattern))
 
-    async def _read(self, demands: _Demands) -> None:
-        if not self._local_check:
-            return await self._source.read(*demands())
-        stop = threading.Event()
-        await self.runtime.work(self._read_blocking, demands, stop, on_cancel=stop.set)
-
-    def _read_blocking(self, demands: _Demands, stop: threading.Event | None = None) -> None:
-        """On disk and in memory the check comes last, so that it covers all that was read."""
-        source, check = self._source, self._local_check
-        if not (check and isinstance(source, LocalSource)):
-            return source.read_blocking(*demands())
-        if check.version is None:
-            check.at_once()
-        for _ in range(MOST_READS):
-            version, absences = check.version, source.absences
-            try:
-                source.read_blocking(*demands(), stop)
-            except ShardwiseError as error:
-                if (
-                    isinstance(error, CorruptDataError)
-                    or getattr(error, "errno", 0) == errno.ENOENT
-                ):
-                    check.at_once()  # perhaps the cause is that the array was replaced
-                raise
-            check.at_once()
-            if check.version == version or source.absences == absences:
-                return
-
-    def distrust(self) -> None:
-        """After a change: whatever `max_age` says, ask the store before using what is cached."""
-        self._source.distrust()
+    def note_change(self) -> None:
+        """Has the store asked before anything cached is used, whatever `max_age` says."""
+        self._reader.note_change()
 
     async def read_listed(self, wanted: Wanted) -> None:
         """As `read`, of chunks that were seen in the store. One that has gone is an error."""
-
-        def demands() -> tuple[Iterable[Demand], int]:
-            count, parts = self._tiling.parts(wanted)
-            context = Context(self._source.objects, self._tiling, self.budget)
-            return (DecodeListed(context, part) for part in parts), count
-
-        await self._read(demands)
+        await self._reader.read(self._uncached(self._reader, DecodeListed, wanted))
 
     async def explain(self, selection: Selection) -> Explanation:
-        return await explain(self._source, self.budget, selection)
+        work = functools.partial(explain, self._reader, self.budget, selection)
+        return await self.store.run(work, self._reader.versions)
 
     async def write(
         self, wanted: Wanted, advance: Advance = None, keep_going: bool = False
@@ -228,7 +195,7 @@ class StoredArray:
         try:
             return await self._writer.write(wanted, advance, keep_going)
         finally:
-            self.distrust()
+            self.note_change()
 
     async def with_shape(self, shape: Shape, check: Check | None = None) -> "StoredArray":
         """The same objects under another shape, for the one writer that is changing it."""
@@ -236,17 +203,17 @@ class StoredArray:
             await self._settle_separator()
         metadata = ArrayMetadata(self.metadata.document | {"shape": [*shape]})
         other = StoredArray(self.store, metadata, self.options, self.budget, check)
-        other._source.any_found = True  # the separator is settled
+        other._reader.any_found = True  # the separator is settled
         return other
 
     def shard_row(self, axis: int, start: int) -> ShardRow:
-        return ShardRow(self._source, self._writer.objects, self.budget, axis, start)
+        return ShardRow(self._reader, self._writer.objects, self.budget, axis, start)
 
     async def erase_object(self, position: Position) -> None:
         try:
             await self._writer.objects.erase(position)
         finally:
-            self.distrust()
+            self.note_change()
 
     async def store_empty(self, position: Position) -> None:
         await self._writer.objects.store_empty(position)
@@ -260,7 +227,7 @@ class StoredArray:
                 if nested.position(key):
                     self._use(nested)
                     break
-        self._source.any_found = True  # or soon will be
+        self._reader.any_found = True  # or soon will be
 
     # Encoded chunks
 
@@ -270,27 +237,15 @@ class StoredArray:
         for position, cell in map(self.metadata.find_chunk, chunks):
             places.append((position, len(cells[position])))
             cells[position].append(cell)
-        tiling = Tiling(self.metadata)
-        cache = self._cache if self._cache and self._cache.keeps_all else None
-        collect = functools.partial(CachingCollect, cache) if cache else Collect
-        made = dict[Position, Collect]()
-
-        def demands() -> tuple[Iterable[Demand], int]:
-            made.update({at: collect(tiling, at, np.array(some)) for at, some in cells.items()})
-            return made.values(), len(made)
-
-        await self._read(demands)
+        tiling, made = Tiling(self.metadata), dict[Position, Collect]()
+        for position, some in cells.items():
+            made[position] = Collect(tiling, position, np.array(some))
+        await self._reader.read(lambda: (made.values(), len(made)))
         return [made[position].chunks[entry] for position, entry in places]
 
-    def encoded_at_hand(self, chunk: Position) -> bytes | None:
-        """If it is in memory, and `max_age` allows using it unchecked."""
-        (position, cell), known = self.metadata.find_chunk(chunk), self._source.known
-        index = known.get(position) if self.options.max_age else None
-        if not (self._cache and index and index.label and known.is_trusted(index.asked)):
-            return None
-        if known.is_vouched(index.seen):
-            return self._cache.encoded(position, index.label, cell)
-        return None
+    def peek_encoded(self, chunk: Position) -> tuple[Buffer, str] | None:
+        """A chunk and the label of its object, if it is in memory and `max_age` trusts it."""
+        return self._reader.peek(*self.metadata.find_chunk(chunk))
 
     def decode(self, chunks: Ints, pieces: list[Buffer]) -> Array:
         """A stack of these chunks, from their bytes. The error for a damaged one names it."""
@@ -303,14 +258,14 @@ class StoredArray:
 
     def damaged(self, chunk: Position, cause: object) -> CorruptDataError:
         position, cell = self.metadata.find_chunk(chunk)
-        return self._source.objects.damaged(position, cause, cell)
+        return self._reader.layout.damaged(position, cause, cell)
 
     async def write_encoded(self, position: Position, batches: Batches, among: int = 1) -> None:
         """Replace one of `among` objects by these chunks, or with none delete it."""
         try:
             await self._writer.objects.replace(position, batches, among)
         finally:
-            self.distrust()
+            self.note_change()
 
     # What is stored
 
@@ -322,10 +277,10 @@ class StoredArray:
 
     async def chunks_in(self, position: Position, listed: bool = False) -> Ints:
         """A row for each chunk that an object holds in bounds. A `listed` one must be there."""
-        metadata, index = self.metadata, await self._source.index(position)
+        metadata, index = self.metadata, await self._reader.index(position)
         if listed and index is None:
-            raise vanished(self._source.objects.name(position))
-        rows = self._source.objects.rows(position, index) if index else np.zeros((0, 2))
+            raise vanished(self._reader.layout.name(position))
+        rows = self._reader.layout.rows(position, index) if index else np.zeros((0, 2))
         grid, strides = np.array([metadata.grid, metadata.strides], np.int64)
         chunks: Ints = position * grid + np.flatnonzero(rows[:, 0] >= 0)[:, None] // strides % grid
         return chunks[(chunks * metadata.chunks < metadata.shape).all(axis=1)]
@@ -346,6 +301,6 @@ class StoredArray:
 
 
 def _unpickle(
-    store: StoreFolder, document: dict[str, Any], options: Options, check: Check | None
+    store: Storage, document: dict[str, Any], options: Options, check: Check | None
 ) -> StoredArray:
     return StoredArray(store, ArrayMetadata(document), options, check=check)

@@ -17,7 +17,8 @@ from typing import Any
 import numpy as np
 
 from shardwise.concurrency import runtime
-from shardwise.concurrency.budget import Lease, Use
+from shardwise.concurrency.budget import Use
+from shardwise.concurrency.semaphore import Lease
 from shardwise.concurrency.waiting import cancel_all
 from shardwise.engine.writing.shard_row import ShardRow
 from shardwise.errors import ConflictError, InvalidArgumentError, ShardwiseError
@@ -35,7 +36,7 @@ from shardwise.plan.selection import Selection, select
 from shardwise.plan.values import as_values
 
 SLAB_BYTES = 4 << 20  # a slab takes several layers of small chunks, to need fewer tasks
-SLABS_SHARE = 3 / 8  # of the budget; with one row's chunks, it makes the half that may be kept
+
 MOST_ROWS = 256  # being stored at once; more would only wait for the limit on requests
 
 Step = Coroutine[Any, Any, None]
@@ -155,7 +156,9 @@ class AppenderHandle:
         if start % depth:
             count = -start % depth
         else:
-            gathered = min(SLAB_BYTES, self._budget.capacity // 16) // max(depth * frame_bytes, 1)
+            gathered = min(SLAB_BYTES, self._budget.limits.appender_slab) // max(
+                depth * frame_bytes, 1
+            )
             gathered *= not metadata.dtype.hasobject  # strings may be of any length
             count = min(max(gathered, 1) * depth, self._room_in_row(start))
         lease = await self._wait_for_room(size := count * frame_bytes)
@@ -167,7 +170,7 @@ class AppenderHandle:
 
     async def _wait_for_room(self, size: int) -> Lease | None:
         """A lease for a slab; or None if waiting would not help, so that it goes in a file."""
-        most = self._budget.capacity * SLABS_SHARE
+        most = self._budget.limits.appender_slabs
 
         def has_room() -> bool:
             in_files = sum(row.shards.spool is not None and not row.stored for row in self._rows)

@@ -25,8 +25,8 @@ from shardwise.format.metadata import ArrayMetadata
 from shardwise.handles import resizing
 from shardwise.handles.batch import Batch
 from shardwise.handles.batch_block import BatchBlock
+from shardwise.handles.iterating import read_in_order
 from shardwise.handles.node import NodeHandle
-from shardwise.handles.read_ahead import read_ahead
 from shardwise.handles.rewrites import Rewrites
 from shardwise.nodes import growth
 from shardwise.nodes.checks import ArrayCheck, OutdatedError
@@ -37,7 +37,7 @@ from shardwise.nodes.recovery import find_or_explain
 from shardwise.plan.selection import Mode, Selection, select
 from shardwise.plan.tiling import Tiling
 from shardwise.plan.values import Wanted, allocate, as_values, broadcast
-from shardwise.traffic.folder import StoreFolder
+from shardwise.storage.base import Storage
 
 
 class Results:
@@ -66,10 +66,10 @@ class ArrayHandle(NodeHandle):
 
     def __init__(
         self,
-        store: StoreFolder,
+        store: Storage,
         document: Document,
         options: Options,
-        listed_in: StoreFolder | None = None,
+        listed_in: Storage | None = None,
         claim: ClaimCheck | None = None,
     ) -> None:
         """`listed_in` is as for `ArrayCheck`. An array that is still being made has a `claim`."""
@@ -142,13 +142,13 @@ class ArrayHandle(NodeHandle):
         selections: list[Selection],
         outs: Sequence[Array] | None = None,
         progress: Progress = False,
-        foreseen: bool = False,
+        reads_ahead: bool = True,
     ) -> list[Any]:
         results = Results(selections, self.metadata.dtype, outs)
         stored = self._stored_for(results.wanted)
         await self.flush(results.wanted)
         with tracking(progress, "read") as advance:
-            await stored.read(results.wanted, advance, foreseen)
+            await stored.read(results.wanted, advance, reads_ahead)
         return results.finish()
 
     def read_blocking(
@@ -165,8 +165,10 @@ class ArrayHandle(NodeHandle):
         return results.finish()
 
     def read_ahead(self, indexes: Iterable[Any]) -> Generator[runtime.Job[list[Any]], None, None]:
-        read = functools.partial(self.read, foreseen=True)
-        return read_ahead(map(self.select, indexes), read, self.stored.budget, self.metadata.dtype)
+        read = functools.partial(self.read, reads_ahead=False)
+        return read_in_order(
+            map(self.select, indexes), read, self.stored.budget, self.metadata.dtype
+        )
 
     async def stored_chunks(self) -> list[Shape]:
         await self.flush()
@@ -249,7 +251,7 @@ class ArrayHandle(NodeHandle):
                 self._use(found.document)
             if grown is not before and grown.layout == self.metadata.layout:  # by an appender
                 self.use_shape(tuple(map(max, grown.shape, self.metadata.shape)))
-            self.stored.distrust()
+            self.stored.note_change()
 
     async def resize(self, wish: ShapeLike) -> None:
         with self.checking_a_write():

@@ -5,13 +5,14 @@ import threading
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from shardwise.concurrency.budget import Budget, Lease, Use
+from shardwise.concurrency.budget import Budget, Use
+from shardwise.concurrency.semaphore import Lease
 from shardwise.format.dtypes import Array
 from shardwise.format.filters import flat_bytes
 from shardwise.handles.batch_block import BatchBlock
 from shardwise.plan.selection import Selection
 from shardwise.plan.values import Wanted, broadcast
-from shardwise.source.spool import Spool
+from shardwise.storage.spool import Spool
 
 SPOOL_BYTES, ALIGNMENT = 256 << 20, 16
 WRITE_OVERHEAD = 1024  # bytes of Python objects for each held write
@@ -41,7 +42,7 @@ class Batch:
     @property
     def full(self) -> bool:
         """Whether it must be stored now: indexes and strings cannot wait in a file."""
-        return self._bookkeeping > max(self._budget.capacity // 2, LEAST_BOOKKEEPING)
+        return self._bookkeeping > max(self._budget.limits.kept, LEAST_BOOKKEEPING)
 
     @property
     def held(self) -> Wanted:

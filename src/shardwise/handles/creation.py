@@ -25,8 +25,8 @@ from shardwise.nodes.parents import parents_of
 from shardwise.nodes.replacing import is_published
 from shardwise.plan.text import parse_size
 from shardwise.plan.values import as_values, broadcast, computed, has_masked, is_missing
+from shardwise.storage.base import Storage
 from shardwise.store.registry import holder_of_zip
-from shardwise.traffic.folder import StoreFolder
 
 
 class ArrayArguments(TypedDict, total=False):
@@ -51,7 +51,7 @@ class ArrayArguments(TypedDict, total=False):
 class NewArray:
     """Making one checks and converts, on the caller's thread. Its coroutines run on the loop."""
 
-    def __init__(self, store: StoreFolder, options: Options, arguments: ArrayArguments) -> None:
+    def __init__(self, store: Storage, options: Options, arguments: ArrayArguments) -> None:
         if unknown := arguments.keys() - ArrayArguments.__optional_keys__:
             raise TypeError(f"create_array() got an unexpected keyword argument {min(unknown)!r}")
         rest: dict[str, Any] = dict(arguments)
@@ -150,7 +150,7 @@ class NewArray:
         assert self._commit
         await self._commit.publish(self._files)
         array = ArrayHandle(self._store, self._document, self._options)
-        array.stored.distrust()  # the caches may hold chunks of an array that was replaced
+        array.stored.note_change()  # the caches may hold chunks of an array that was replaced
         return array
 
     async def abandon(self, error: BaseException) -> None:
@@ -168,9 +168,9 @@ class NewArray:
             raise
 
 
-async def refuse_new_zip(store: StoreFolder) -> None:
+async def refuse_new_zip(store: Storage) -> None:
     """Raises if the URL that the user gave names a zip file, where a folder would be made."""
-    folder: StoreFolder | None = store
+    folder: Storage | None = store
     while folder and not store.features.adapted:
         is_in_url = len(folder.prefix) <= len(store.top)
         if is_in_url and holder_of_zip(store.backend, folder.prefix) and not await _exists(folder):
@@ -181,7 +181,7 @@ async def refuse_new_zip(store: StoreFolder) -> None:
         folder = folder.parent()
 
 
-async def _exists(folder: StoreFolder) -> bool:
+async def _exists(folder: Storage) -> bool:
     if folder.features.disk:
         return os.path.exists(folder.url)
     return bool([entry async for entry in folder.list(recursive=False)])

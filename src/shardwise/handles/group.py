@@ -25,7 +25,7 @@ from shardwise.nodes.claim import read_task
 from shardwise.nodes.files import naming
 from shardwise.nodes.finding import Found, children, find
 from shardwise.nodes.recovery import find_or_explain
-from shardwise.traffic.folder import StoreFolder
+from shardwise.storage.base import Storage
 
 
 class GroupHandle(NodeHandle):
@@ -33,11 +33,11 @@ class GroupHandle(NodeHandle):
 
     def __init__(
         self,
-        store: StoreFolder,
+        store: Storage,
         document: Document,
         options: Options,
         nodes: Nodes | None = None,
-        listed_in: StoreFolder | None = None,
+        listed_in: Storage | None = None,
     ) -> None:
         super().__init__(store, document, options)
         self._listed_in = listed_in or store
@@ -151,13 +151,13 @@ class GroupHandle(NodeHandle):
             )
         return name.strip("/")
 
-    def _new_child(self, name: str) -> StoreFolder:
+    def _new_child(self, name: str) -> Storage:
         store, url = self._child_to_change(name), self.store.url
         if any(part.startswith("__") for part in name.split("/")):
             raise InvalidArgumentError(f"{url}: Zarr allows no node named {name!r}")
         return store
 
-    def _child_to_change(self, name: str) -> StoreFolder:
+    def _child_to_change(self, name: str) -> Storage:
         self.check_writable()
         self.store.check_still_there()
         parts = self._path(name).split("/")

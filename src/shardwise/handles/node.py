@@ -11,7 +11,7 @@ from shardwise.errors import InvalidArgumentError, MetadataError, ReadOnlyError
 from shardwise.format import documents
 from shardwise.format.documents import Document
 from shardwise.nodes import changes
-from shardwise.traffic.folder import StoreFolder
+from shardwise.storage.base import Storage
 
 
 def checked_attributes(attributes: Mapping[str, Any] | None) -> Document:
@@ -27,7 +27,7 @@ def checked_attributes(attributes: Mapping[str, Any] | None) -> Document:
 class NodeHandle:
     """`document` is the metadata as last seen. Coroutines run on the runtime's loop."""
 
-    def __init__(self, store: StoreFolder, document: Document, options: Options) -> None:
+    def __init__(self, store: Storage, document: Document, options: Options) -> None:
         self.store, self.document, self.options = store, document, options
 
     @property

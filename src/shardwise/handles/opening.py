@@ -17,7 +17,8 @@ from shardwise.nodes import commit
 from shardwise.nodes.consolidation import consolidate
 from shardwise.nodes.finding import Found, node_folder
 from shardwise.nodes.recovery import find_or_explain
-from shardwise.traffic.folder import StoreFolder, StoreLike, resolve
+from shardwise.storage.base import Storage
+from shardwise.storage.opening import StoreLike, resolve
 
 Mode = Literal["r", "r+"]
 GroupMode = Literal["r", "r+", "a", "w", "w-"]
@@ -44,7 +45,7 @@ class CreateArguments(StoreArguments, ArrayArguments, total=False):
     pass
 
 
-def prepare(url: StoreLike, mode: str, arguments: Mapping[str, Any]) -> tuple[StoreFolder, Options]:
+def prepare(url: StoreLike, mode: str, arguments: Mapping[str, Any]) -> tuple[Storage, Options]:
     if mode not in ("r", "r+"):
         # Anything but text may hold a secret.
         shown = repr(mode) if isinstance(mode, str) else f"a {type(mode).__name__}"
@@ -62,7 +63,7 @@ def prepare(url: StoreLike, mode: str, arguments: Mapping[str, Any]) -> tuple[St
 
 
 async def load(
-    store: StoreFolder, options: Options, expect_group: bool = False, use_consolidated: bool = True
+    store: Storage, options: Options, expect_group: bool = False, use_consolidated: bool = True
 ) -> ArrayHandle | GroupHandle:
     """Unless it is to be writable it awaits nothing but reads, and may run off the loop."""
     is_eager = expect_group and use_consolidated and not options.writable

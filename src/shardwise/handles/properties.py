@@ -7,7 +7,7 @@ from shardwise.format.dtypes import DType
 from shardwise.format.layout import Shape
 from shardwise.handles.array import ArrayHandle
 from shardwise.handles.node import NodeHandle
-from shardwise.traffic.channel import Stats
+from shardwise.traffic.stats import Stats
 
 H = TypeVar("H", bound=NodeHandle)
 

@@ -2,10 +2,10 @@
 
 import numpy as np
 
-from shardwise.concurrency.budget import Lease
+from shardwise.concurrency.semaphore import Lease
 from shardwise.format.dtypes import Array, DType
 from shardwise.format.filters import flat_bytes
-from shardwise.source.spool import Spool
+from shardwise.storage.spool import Spool
 
 
 class Slab:

@@ -10,7 +10,8 @@ import numpy as np
 
 from shardwise.api.array import Array
 from shardwise.concurrency import runtime
-from shardwise.concurrency.budget import Budget, Lease, Use
+from shardwise.concurrency.budget import Budget, Use
+from shardwise.concurrency.semaphore import Lease
 from shardwise.concurrency.tasks import each
 from shardwise.errors import InvalidArgumentError
 from shardwise.format import dtypes
@@ -137,7 +138,7 @@ async def _fill(handles: list[ArrayHandle], values: list[dtypes.Array], window: 
         handle, array = pair
         selections = [handle.select(slice(run.start, run.stop)) for run, _ in needed]
         outs = [array[at : at + len(run)] for run, at in needed]
-        await handle.read(selections, outs, foreseen=True)
+        await handle.read(selections, outs, reads_ahead=False)
 
     await each(fill_one, [*zip(handles, values)])
 

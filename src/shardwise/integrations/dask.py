@@ -11,7 +11,7 @@ from shardwise.errors import InvalidArgumentError
 from shardwise.handles.creation import names_of
 from shardwise.handles.opening import CreateArguments, new_array
 from shardwise.plan.values import unwrapped
-from shardwise.traffic.folder import StoreLike
+from shardwise.storage.opening import StoreLike
 
 
 def from_dask(source: Any, url: StoreLike, **arguments: Unpack[CreateArguments]) -> Array:

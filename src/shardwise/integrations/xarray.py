@@ -15,8 +15,9 @@ from shardwise.handles.group import GroupHandle
 from shardwise.handles.opening import open_group
 from shardwise.integrations.xarray_variables import LazyValues, Member, visible
 from shardwise.nodes.finding import node_folder
+from shardwise.storage.base import Storage
+from shardwise.storage.opening import resolve
 from shardwise.store.registry import is_supported
-from shardwise.traffic.folder import StoreFolder, resolve
 
 _OPTIONS = ("cache_bytes", "cache_dir", "cache_dir_bytes", "max_age", "max_memory", "max_overfetch")
 
@@ -65,7 +66,7 @@ async def _walk(
     return found
 
 
-def _folder(url: Any, storage_options: Mapping[str, Any] | None) -> StoreFolder:
+def _folder(url: Any, storage_options: Mapping[str, Any] | None) -> Storage:
     """Mappings, and URLs that only fsspec knows, are reached through zarr-python."""
     is_foreign = isinstance(url, Mapping) or (isinstance(url, str) and not is_supported(url))
     if is_foreign and importlib.util.find_spec("zarr"):
@@ -78,7 +79,7 @@ def _folder(url: Any, storage_options: Mapping[str, Any] | None) -> StoreFolder:
 
 
 async def _top(
-    folder: StoreFolder, group: str, consolidated: bool | None, options: Mapping[str, Any]
+    folder: Storage, group: str, consolidated: bool | None, options: Mapping[str, Any]
 ) -> GroupHandle:
     try:
         root = await open_group(folder, "r", consolidated, options)

@@ -47,7 +47,7 @@ async def erase_beyond(array: StoredArray, shape: Shape, is_likely_empty: bool) 
                 edges.append((edge, np.broadcast_to(metadata.fill, edge.shape)))
         await array.write(edges)
 
-    await each(erase, await _reaching_beyond(array, shape), lambda: array.width)
+    await each(erase, await _reaching_beyond(array, shape), lambda: array.store.width)
 
 
 async def _reaching_beyond(array: StoredArray, shape: Shape) -> Iterable[Position]:

@@ -2,17 +2,17 @@
 
 from collections.abc import Callable
 
-from shardwise.concurrency.waiting import outlast
+from shardwise.concurrency.waiting import shield_with_grace
 from shardwise.format import documents
 from shardwise.format.documents import Document
 from shardwise.nodes.checks import check_same_node
 from shardwise.nodes.consolidation import check_ancestors, tell_ancestors
 from shardwise.nodes.files import change_file, read_file
-from shardwise.traffic.folder import StoreFolder
+from shardwise.storage.base import Storage
 
 
 async def change_attributes(
-    store: StoreFolder, document: Document, change: Callable[[Document], Document]
+    store: Storage, document: Document, change: Callable[[Document], Document]
 ) -> Document:
     """Change them and their consolidated copies, and return them. All other fields stay."""
     name, zarr_format = documents.own_file(document), document["zarr_format"]
@@ -35,4 +35,4 @@ async def change_attributes(
 
     # Check first: the change cannot be undone, as others may build on it at once.
     await check_ancestors(store, zarr_format)
-    return await outlast(make())
+    return await shield_with_grace(make())

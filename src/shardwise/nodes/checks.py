@@ -9,8 +9,8 @@ from shardwise.format.documents import Document
 from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.nodes.files import naming
-from shardwise.source.check import Check
-from shardwise.traffic.folder import StoreFolder
+from shardwise.storage.base import SmallFile, Storage
+from shardwise.storage.check import Check
 
 _WAY_OUT = "refresh() it, or open it again"
 
@@ -23,7 +23,7 @@ class GoneError(NotFoundError):
     """An open node is no longer there."""
 
 
-def check_same_node(store: StoreFolder, known: Document, stored: Document | None) -> Document:
+def check_same_node(store: Storage, known: Document, stored: Document | None) -> Document:
     """`stored` is the node's own file, just read. Raises if the `known` node has been replaced."""
     name = store.locate(documents.own_file(known))
     if stored is None:
@@ -43,7 +43,7 @@ def _fixed_part(document: Document) -> str:
     return repr({k: v for k, v in sorted(document.items()) if k not in ("shape", "attributes")})
 
 
-def shape_in(store: StoreFolder, known: Document, stored: Document | None) -> Shape:
+def shape_in(store: Storage, known: Document, stored: Document | None) -> Shape:
     """The stored shape. Raises if the array has gone, or another is in its place."""
     stored = check_same_node(store, known, stored)
     with naming(store.locate(documents.own_file(known))):
@@ -58,7 +58,7 @@ class ArrayCheck(Check):
     """
 
     def __init__(
-        self, store: StoreFolder, document: Document, listed_in: StoreFolder | None = None
+        self, store: Storage, document: Document, listed_in: Storage | None = None
     ) -> None:
         super().__init__(store, documents.own_file(document))
         self._document, self._listed_in, self._checks_the_copy = document, listed_in, False
@@ -67,7 +67,7 @@ class ArrayCheck(Check):
         return ArrayCheck, (self.store, self._document, self._listed_in)
 
     def judge(self, data: bytes | None) -> None:
-        with naming(self.store.backend.locate(self._key)):
+        with naming(self._holder.locate(self._name)):
             stored = None if data is None else documents.parse(data)
             if stored and self._listed_in and self._checks_the_copy:
                 is_v3 = self._document["zarr_format"] == 3
@@ -88,21 +88,19 @@ class ArrayCheck(Check):
                 "group with use_consolidated=False"
             ) from None
 
-    async def _fetch(self) -> tuple[bytes, str | None] | None:
-        if not (group := self._listed_in) or self._data or self._checks_the_copy:
+    async def _fetch(self) -> SmallFile | None:
+        if not (group := self._listed_in) or self._file or self._checks_the_copy:
             return await super()._fetch()
         with contextlib.suppress(AccessDeniedError):  # some hosts say 403 for what is absent
             if found := await super()._fetch():
                 return found
         if not await self._may_hold_objects():  # another tool deleted it, and left the copy
             return None
-        self._key = group.folder + consolidated.FILES[self._document["zarr_format"]]
+        self._holder, self._name = group, consolidated.FILES[self._document["zarr_format"]]
         self._checks_the_copy = True
         return await super()._fetch()
 
     async def _may_hold_objects(self) -> bool:
-        if self._blocking:
-            return any(self._blocking.scan(self.store.prefix, recursive=True))
         with contextlib.suppress(NotListableError, AccessDeniedError):
             return await self.store.holds_objects()
         return True

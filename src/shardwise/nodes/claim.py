@@ -12,24 +12,22 @@ import functools
 import hashlib
 import math
 import os
-import secrets
 from collections.abc import AsyncIterator
 from pathlib import Path
 from typing import Any
 
 from shardwise.concurrency import runtime
-from shardwise.concurrency.waiting import cancel_all, outlast
+from shardwise.concurrency.waiting import cancel_all, shield_with_grace
 from shardwise.errors import ConflictError, MetadataError, StoreError, TransientError
 from shardwise.format import documents
 from shardwise.format.documents import Document
 from shardwise.nodes.files import File, has_swaps, read_bytes, swap_if_possible
-from shardwise.source.changes import now
-from shardwise.source.check import Check
-from shardwise.traffic.folder import StoreFolder
-from shardwise.traffic.retry import Failures
+from shardwise.storage.base import Storage
+from shardwise.storage.check import Check
+from shardwise.storage.versions import now
+from shardwise.traffic import retry
 
 MARKER = ".shardwise-unfinished.json"
-LEASE = 5.0  # seconds for which a marker must stay as it is before another writer takes over
 MOST_REFUSALS = 20
 RENEWALS = 4  # in each lease; GCS takes one write a second to an object
 TURNS = {"appending", "resizing"}
@@ -47,6 +45,10 @@ class BusyError(ConflictError):
     """Another writer is creating, replacing or deleting the node."""
 
 
+def _lease() -> float:
+    return runtime.current().tuning.lease
+
+
 def _parse(data: bytes | None) -> Document:
     try:
         return {} if data is None else documents.parse(data)
@@ -58,7 +60,7 @@ def _task_in(marker: Document) -> Document:
     return {name: value for name, value in marker.items() if name not in _HOLDER}
 
 
-async def read_task(store: StoreFolder) -> Document:
+async def read_task(store: Storage) -> Document:
     """What is under way in a folder, or was left unfinished there. Empty if nothing is."""
     return _task_in(_parse((await read_bytes(store, MARKER)).data))
 
@@ -68,12 +70,12 @@ class ClaimCheck(Check):
 
     guards_reads, slack = False, 0.0
 
-    def __init__(self, store: StoreFolder, run: str | None, is_leased: bool = True) -> None:
+    def __init__(self, store: Storage, run: str | None, is_leased: bool = True) -> None:
         super().__init__(store, MARKER)
         self._run, self._is_leased = run, is_leased
 
     def recent(self) -> float:
-        return LEASE / 5 if self._is_leased else 0
+        return _lease() / 5 if self._is_leased else 0
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ClaimCheck, (self.store, self._run)
@@ -90,8 +92,8 @@ class ClaimCheck(Check):
 class Claim:
     """Making one does no I/O. Whoever calls `take` also calls `release`, even if it raises."""
 
-    def __init__(self, store: StoreFolder) -> None:
-        self.store, self.run, self._lock = store, secrets.token_hex(8), asyncio.Lock()
+    def __init__(self, store: Storage) -> None:
+        self.store, self.run, self._lock = store, runtime.current().token(), asyncio.Lock()
         self.check = ClaimCheck(store, self.run)
         self.task: Document = {}
         self.has_inherited = False
@@ -110,7 +112,7 @@ class Claim:
 
         It must `look_first` if there may be a marker, and the store may ignore a condition.
         """
-        clock, policy = asyncio.get_running_loop().time, self.store.channel.endpoint.retry
+        clock, policy = asyncio.get_running_loop().time, retry.policy()
         self.task = task
         if not self._is_real:
             return False
@@ -120,7 +122,7 @@ class Claim:
         pause, refusals = 0.002, 0
         while True:
             marker = _parse(file.data)
-            is_silent = clock() - changed_at > LEASE
+            is_silent = clock() - changed_at > _lease()
             if is_silent or self._is_free(marker):
                 left = _task_in(marker)
                 if is_silent and left.keys() & TURNS:
@@ -140,14 +142,18 @@ class Claim:
                     self._renewing = [asyncio.create_task(self._keep_renewing())]
                     return bool(left)
             else:
-                await asyncio.sleep(policy.uniform(pause / 2, pause := min(2 * pause, LEASE / 10)))
+                await asyncio.sleep(
+                    policy.uniform(pause / 2, pause := min(2 * pause, _lease() / 10))
+                )
             before, file = file, await read_bytes(self.store, MARKER)
             if file.data == before.data:
                 continue
             changed_at, new, refusals = clock(), _parse(file.data), 0
             if new.get("run") != marker.get("run"):
                 held_since = changed_at
-            elif changed_at - held_since > (policy.conflicts_for if new.keys() & TURNS else LEASE):
+            elif changed_at - held_since > (
+                policy.conflicts_for if new.keys() & TURNS else _lease()
+            ):
                 doing = "changing its shape" if new.keys() & TURNS else "writing or replacing it"
                 raise BusyError(f"{self.store.url}: another writer is {doing}; wait, or stop that")
 
@@ -157,21 +163,23 @@ class Claim:
         if "renewal" not in marker:  # a conversion of format 2, which never renewed its marker
             return True
         # Not in a bucket, where the last requests of a killed writer may still be on their way.
-        return bool(self.store.features.blocking) and _has_ended(marker)
+        return not self.store.latency and _has_ended(marker)
 
     async def _write(self, holder: bool = True) -> None:
         self._renewals, sent = self._renewals + 1, now().time
-        process = [_machine(), os.getpid()] if self.store.features.blocking else None
+        process = [_machine(), os.getpid()] if not self.store.latency else None
         ours = dict(zip(_HOLDER, (self.run, self._renewals, process))) if holder else {}
         data = documents.serialize(self.task | ours)
         self._renewed_at = -math.inf
-        version = await outlast(swap_if_possible(self.store, MARKER, self._file, data))
+        version = await shield_with_grace(swap_if_possible(self.store, MARKER, self._file, data))
         self._file, self._renewed_at = File(None, version, data), sent
 
     async def _renew(self, holder: bool = True) -> None:
         while True:
             # After a failed write, or without versions, only the file tells whether it is ours.
-            if self._renewed_at == -math.inf or self._file.version is None:
+            # So too after a long pause: a rival may have come and gone, and some stores let a
+            # swap land on a key that was deleted.
+            if now().time - self._renewed_at > _lease() / 2 or self._file.version is None:
                 self._file = await read_bytes(self.store, MARKER)
                 self.check.judge(self._file.data)
             with contextlib.suppress(ConflictError):
@@ -180,7 +188,7 @@ class Claim:
     async def _keep_renewing(self) -> None:
         with contextlib.suppress(ClaimLostError):
             while True:
-                await asyncio.sleep(LEASE / RENEWALS)
+                await asyncio.sleep(_lease() / RENEWALS)
                 async with self._lock:
                     try:
                         if asyncio.get_running_loop().time() < self.renews_until:
@@ -198,7 +206,7 @@ class Claim:
                 await self._renew()
 
     @property
-    def guarded(self) -> StoreFolder:
+    def guarded(self) -> Storage:
         """The node's folder, in which changes are made only while the claim is held."""
         return self.store if isinstance(self.check, _NoCheck) else self.store.guarded(self.check)
 
@@ -235,24 +243,20 @@ class Claim:
 
     async def _delete(self) -> bool:
         """A bucket deletes without a condition, so only while nobody can have taken over."""
-        channel, key, failed = self.store.channel, self.store.folder + MARKER, Failures()
+        store, failed = self.store, retry.Failures()
         while True:
-            if now().time - self._renewed_at > LEASE / 2:
+            if now().time - self._renewed_at > _lease() / 2:
                 with contextlib.suppress(ClaimLostError):
                     await self._renew()
                 if self._renewed_at == -math.inf:
                     return True
             try:
-                if blocking := self.store.features.blocking:
-                    remove = functools.partial(blocking.remove, key, at_once=True)
-                    version = self._file.version if await has_swaps(self.store, key) else None
-                    await runtime.current().work(remove, version)
-                else:
-                    await channel.delete_once(key)
+                is_pinned = store.deletes_on_condition and await has_swaps(store, MARKER)
+                await store.remove_once(MARKER, self._file.version if is_pinned else None)
                 return True
             except TransientError as error:
                 self._renewed_at = -math.inf
-                await asyncio.sleep(channel.pause_after(error, failed))
+                await asyncio.sleep(store.pause_after(error, failed))
             except StoreError:
                 return False
 
@@ -273,6 +277,8 @@ def _machine() -> str | None:
 
 def _has_ended(marker: Document) -> bool:
     """Whether the holder is known to be gone, which saves waiting out its lease."""
+    if not runtime.current().tuning.looks_for_holder:
+        return False
     match marker.get("process"):
         case [str(machine), int(number)] if machine == _machine():
             if number == os.getpid():

@@ -5,7 +5,7 @@ import contextlib
 import os
 
 from shardwise.concurrency.tasks import each
-from shardwise.concurrency.waiting import outlast, wait_out
+from shardwise.concurrency.waiting import shield_with_grace, wait_out
 from shardwise.errors import (
     AccessDeniedError,
     AlreadyExistsError,
@@ -20,9 +20,8 @@ from shardwise.nodes.claim import MARKER, TURNS, BusyError, Claim, ClaimLostErro
 from shardwise.nodes.consolidation import check_ancestors, tell_ancestors
 from shardwise.nodes.files import File, naming, swap_if_possible
 from shardwise.nodes.parents import Parents, parents_of
-from shardwise.source.changes import note_change
+from shardwise.storage.base import Storage
 from shardwise.store.contract import scratch_name
-from shardwise.traffic.folder import StoreFolder
 
 Files = dict[str, Document]
 """A node's metadata files by name, in the order of writing."""
@@ -35,17 +34,17 @@ class Commit:
     it. Whoever calls `begin` also calls `abandon` if that or a later step fails.
     """
 
-    def __init__(self, store: StoreFolder, parents: Parents, staged: str | None = None) -> None:
+    def __init__(self, store: Storage, parents: Parents, staged: str | None = None) -> None:
         self.store, self.claim, self._parents, self.staged = store, Claim(store), parents, staged
         self._is_written = False
         self._had_folder = bool(store.features.disk) and os.path.isdir(store.url)
 
     @property
-    def target(self) -> StoreFolder:
+    def target(self) -> Storage:
         return self.store.child(self.staged) if self.staged else self.store
 
     @property
-    def guarded_target(self) -> StoreFolder:
+    def guarded_target(self) -> Storage:
         return self.claim.guarded.below(self.staged or "")
 
     async def make_parents(self) -> None:
@@ -105,7 +104,7 @@ class Commit:
     async def publish(self, files: Files) -> None:
         """Writes the root's metadata, puts the node in its place, and releases the claim."""
         if not self.staged:
-            return await outlast(self._put_in_place(files))
+            return await shield_with_grace(self._put_in_place(files))
         await wait_out(placing := asyncio.ensure_future(self._put_in_place(files)))
         placing.result()
 
@@ -144,7 +143,7 @@ def _task_for(document: Document) -> Document:
     return {"creating": document["zarr_format"] if document["node_type"] == "array" else None}
 
 
-async def _names(store: StoreFolder) -> set[str]:
+async def _names(store: Storage) -> set[str]:
     """What is directly in a folder, as far as it can be in a new node's way."""
 
     def matters(key: str) -> bool:
@@ -157,13 +156,13 @@ async def _names(store: StoreFolder) -> set[str]:
     return {name for name in names if not name.endswith("/") or await _is_in_the_way(store, name)}
 
 
-async def _is_in_the_way(store: StoreFolder, folder: str) -> bool:
+async def _is_in_the_way(store: Storage, folder: str) -> bool:
     is_link = store.features.disk and os.path.islink(store.locate(folder[:-1]))
     return bool(is_link) or await store.holds_objects(folder)
 
 
 async def _refuse_unless_free(
-    store: StoreFolder, names: set[str], document: Document, overwrite: bool
+    store: Storage, names: set[str], document: Document, overwrite: bool
 ) -> bool:
     """Raises unless what is there may be replaced. True if that is chunks without metadata."""
     is_node, is_chunk = not names.isdisjoint(METADATA_NAMES), None
@@ -187,11 +186,11 @@ async def _refuse_unless_free(
     return bool(chunks)
 
 
-def _taken(store: StoreFolder) -> AlreadyExistsError:
+def _taken(store: Storage) -> AlreadyExistsError:
     return AlreadyExistsError(f"{store.url}: there is data already; overwrite=True replaces it")
 
 
-async def _write_new(store: StoreFolder, files: Files) -> None:
+async def _write_new(store: Storage, files: Files) -> None:
     """Raises if another writer has made a node there first."""
     *others, own = files
     for name in others:
@@ -203,10 +202,10 @@ async def _write_new(store: StoreFolder, files: Files) -> None:
             raise _taken(store) from None
         raise
     finally:
-        note_change(store)
+        store.note_change()
 
 
-def files_of(store: StoreFolder, document: Document) -> Files:
+def files_of(store: Storage, document: Document) -> Files:
     """Raises for a document that cannot be stored."""
     with naming(store.url):
         documents.serialize(document)
@@ -231,7 +230,7 @@ async def make_groups(parents: Parents) -> None:
 
 
 async def create_group(
-    store: StoreFolder, attributes: Document, overwrite: bool, parents: Parents | None = None
+    store: Storage, attributes: Document, overwrite: bool, parents: Parents | None = None
 ) -> Document:
     store.check_writable()
     parents = parents or await parents_of(store)
@@ -245,7 +244,7 @@ async def create_group(
             await _write_new(store, files)
             await tell_ancestors(store, parents.zarr_format, replaced=True)
 
-        await outlast(write())
+        await shield_with_grace(write())
         return document
     commit = Commit(store, parents)
     try:
@@ -257,12 +256,13 @@ async def create_group(
     return document
 
 
-async def remove(store: StoreFolder) -> None:
+async def remove(store: Storage) -> None:
     """Deletes a node and all below it, never leaving one that opens with chunks missing."""
     await check_ancestors(store)
     if store.features.disk and os.path.islink(store.url):  # its target is not ours to remove
-        await store.channel.delete(store.prefix)
-        return await outlast(replacing.tell_of_replacement(store))
+        folder, name = store.as_object()
+        await folder.remove(name)
+        return await shield_with_grace(replacing.tell_of_replacement(store))
     claim = Claim(store)
 
     async def take_away() -> None:
@@ -282,7 +282,7 @@ async def remove(store: StoreFolder) -> None:
         except StoreError:  # a full disk takes no marker, and deleting is what makes room
             if not await claim.go_without():
                 raise
-        await outlast(take_away())
+        await shield_with_grace(take_away())
     except BaseException:
         await recovery.give_up(claim)
         raise

@@ -8,18 +8,19 @@ from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
 from shardwise.nodes.files import change_file, read_file, rewrite_unchanged
 from shardwise.nodes.finding import descendants, find
+from shardwise.storage.base import Storage
+from shardwise.storage.opening import resolve
 from shardwise.store.contract import (
     ExplainedDenialError,
     NoConditionsError,
     as_folder,
     folders_above,
 )
-from shardwise.traffic.folder import StoreFolder, resolve
 
 MOST_ROUNDS = 10  # if nodes still change after these, their writers update the copy themselves
 
 
-async def consolidate(store: StoreFolder, document: Document) -> None:
+async def consolidate(store: Storage, document: Document) -> None:
     """Write a group's consolidated metadata from the nodes that are stored below it."""
     zarr_format = document["zarr_format"]
 
@@ -30,13 +31,13 @@ async def consolidate(store: StoreFolder, document: Document) -> None:
     await _update(store, zarr_format, gather)
 
 
-async def tell_ancestors(store: StoreFolder, zarr_format: int, replaced: bool = False) -> None:
+async def tell_ancestors(store: Storage, zarr_format: int, replaced: bool = False) -> None:
     """Bring a node up to date in every copy above it; if `replaced`, what is below it too."""
     async for group in _consolidated_above(store, zarr_format):
         path = store.prefix.removeprefix(group.prefix).lstrip("/")
 
         async def renew(
-            nodes: Nodes | None, group: StoreFolder = group, path: str = path
+            nodes: Nodes | None, group: Storage = group, path: str = path
         ) -> Nodes | None:
             if nodes is None:
                 return None
@@ -51,7 +52,7 @@ async def tell_ancestors(store: StoreFolder, zarr_format: int, replaced: bool = 
         await _update(group, zarr_format, renew)
 
 
-async def withdraw_from_ancestors(store: StoreFolder) -> None:
+async def withdraw_from_ancestors(store: Storage) -> None:
     """Take a node, and all below it, out of every copy above."""
     for zarr_format in consolidated.FILES:
         async for group in _consolidated_above(store.parent(), zarr_format, from_itself=True):
@@ -63,7 +64,7 @@ async def withdraw_from_ancestors(store: StoreFolder) -> None:
             await _update(group, zarr_format, drop)
 
 
-async def check_ancestors(store: StoreFolder, *zarr_formats: int) -> None:
+async def check_ancestors(store: Storage, *zarr_formats: int) -> None:
     """Raise if a copy above cannot be written. Call it before a change that cannot be undone."""
     for zarr_format in zarr_formats or consolidated.FILES:
         async for group in _consolidated_above(store.parent(), zarr_format, from_itself=True):
@@ -72,7 +73,7 @@ async def check_ancestors(store: StoreFolder, *zarr_formats: int) -> None:
             )
 
 
-async def _stored(group: StoreFolder, paths: list[str]) -> Nodes:
+async def _stored(group: Storage, paths: list[str]) -> Nodes:
     nodes = {}
     for path in paths:
         if found := await find(group.below(path), consolidated_too=False):
@@ -81,8 +82,8 @@ async def _stored(group: StoreFolder, paths: list[str]) -> Nodes:
 
 
 async def _consolidated_above(
-    store: StoreFolder | None, zarr_format: int, from_itself: bool = False
-) -> AsyncIterator[StoreFolder]:
+    store: Storage | None, zarr_format: int, from_itself: bool = False
+) -> AsyncIterator[Storage]:
     """The groups that may hold a copy of a node, nearest first. A v2 group lists itself too."""
     group = store and (store if from_itself or zarr_format == 2 else store.parent())
     name = "zarr.json" if zarr_format == 3 else ".zgroup"
@@ -103,7 +104,7 @@ async def _consolidated_above(
 
 
 async def _update(
-    group: StoreFolder, zarr_format: int, change: Callable[[Nodes | None], Awaitable[Nodes | None]]
+    group: Storage, zarr_format: int, change: Callable[[Nodes | None], Awaitable[Nodes | None]]
 ) -> None:
     """Repeats until nothing is left to change: a node may change after it has been read."""
     changed = False
@@ -132,7 +133,7 @@ async def _update(
 
 
 async def _even_without_conditions(
-    change: Callable[..., Awaitable[object]], group: StoreFolder, *arguments: object
+    change: Callable[..., Awaitable[object]], group: Storage, *arguments: object
 ) -> None:
     """Fall back on a plain write: a copy can be rebuilt, and nobody else can swap it either."""
     try:

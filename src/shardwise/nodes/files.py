@@ -3,10 +3,9 @@
 import asyncio
 import contextlib
 import errno
-from collections.abc import Awaitable, Callable, Coroutine, Iterator, Sequence
-from typing import Any, NamedTuple, TypeVar
+from collections.abc import Awaitable, Callable, Iterator
+from typing import NamedTuple
 
-from shardwise.concurrency.tasks import gather
 from shardwise.errors import (
     AccessDeniedError,
     ConflictError,
@@ -16,11 +15,8 @@ from shardwise.errors import (
 )
 from shardwise.format import documents
 from shardwise.format.documents import Document
+from shardwise.storage.base import Storage
 from shardwise.store.contract import NoConditionsError, ResentConflictError
-from shardwise.traffic.folder import StoreFolder
-
-T = TypeVar("T")
-R = TypeVar("R")
 
 MOST_REFUSALS = 4  # of a file that stays as it is; by then, a rival's write would have landed
 
@@ -40,43 +36,34 @@ def naming(where: str) -> Iterator[None]:
         raise type(error)(f"{where}: {error}") from error
 
 
-async def read_bytes(store: StoreFolder, name: str) -> File:
+async def read_bytes(store: Storage, name: str) -> File:
     """As `read_file`, without parsing it."""
     with naming(store.locate(name)):
-        found = await store.channel.fetch_file(store.folder + name, documents.check_size)
-    return File(None, found[1], found[0]) if found else File()
+        found = await store.read_file(name, documents.check_size)
+    return File(None, found.version, found.data) if found else File()
 
 
-async def read_file(store: StoreFolder, name: str) -> File:
+async def read_file(store: Storage, name: str) -> File:
     """Its document is None if there is no such file. On disk and in memory, it never waits."""
     file = await read_bytes(store, name)
     with naming(store.locate(name)):
         return file if file.data is None else file._replace(document=documents.parse(file.data))
 
 
-async def together(
-    store: StoreFolder, read: Callable[[T], Coroutine[Any, Any, R]], items: Sequence[T]
-) -> list[R]:
-    """Reads at once; but in turn on disk and in memory, where it may run off the loop."""
-    if store.features.blocking or len(items) == 1:
-        return [await read(item) for item in items]
-    return await gather(read, items)
-
-
-async def swap_file(store: StoreFolder, name: str, old: File, data: bytes) -> File:
+async def swap_file(store: Storage, name: str, old: File, data: bytes) -> File:
     """One compare-and-swap. Raises `ConflictError` unless the file is still `old`."""
-    key, exists = store.folder + name, old.data is not None
-    await store.channel.require_swap(key, exists and old.version is None)
-    version = await store.channel.write(key, [data], not exists, old.version)
+    exists = old.data is not None
+    await store.require_swap(name, exists and old.version is None)
+    version = await store.put(name, [data], not exists, old.version)
     return File(documents.parse(data), version, data)
 
 
-async def swap_if_possible(store: StoreFolder, name: str, old: File, data: bytes) -> str | None:
+async def swap_if_possible(store: Storage, name: str, old: File, data: bytes) -> str | None:
     """As `swap_file`, but a store without conditions takes a plain write. Returns the version."""
-    key, refusals = store.folder + name, 0
+    refusals = 0
     while True:
         try:
-            return await store.channel.write(key, [data], old.data is None, old.version)
+            return await store.put(name, [data], old.data is None, old.version)
         except (AccessDeniedError, TransientError):
             raise
         except StoreError as error:
@@ -89,8 +76,8 @@ async def swap_if_possible(store: StoreFolder, name: str, old: File, data: bytes
             # Dropping the condition after one failure, or on a full disk, could replace a rival.
             is_hopeless = isinstance(error, NoConditionsError) or refusals > MOST_REFUSALS
             is_rival = isinstance(error, ConflictError)
-            if is_hopeless and not error.errno and not (is_rival and await has_swaps(store, key)):
-                return await store.channel.write(key, [data])
+            if is_hopeless and not error.errno and not (is_rival and await has_swaps(store, name)):
+                return await store.put(name, [data])
             # On disk, another writer may have taken the empty folder away at that very moment.
             if is_hopeless or error.errno not in (None, errno.ENOENT):
                 raise
@@ -98,17 +85,17 @@ async def swap_if_possible(store: StoreFolder, name: str, old: File, data: bytes
         await asyncio.sleep(0.02 * (refusals - 1))
 
 
-async def has_swaps(store: StoreFolder, key: str) -> bool:
+async def has_swaps(store: Storage, key: str) -> bool:
     """Whether conditional writes beside a key may be relied on."""
     with contextlib.suppress(NoConditionsError):
         if check := store.features.check_conditions:
-            await check(key)
+            await check(store.folder + key)
         return True
     return False
 
 
 async def change_file(
-    store: StoreFolder,
+    store: Storage,
     name: str,
     change: Callable[[Document | None], Awaitable[Document | None]],
 ) -> Document | None:
@@ -126,10 +113,10 @@ async def change_file(
             data = documents.serialize(new)
         return (await swap_file(store, name, old, data)).document
 
-    return await store.channel.until_no_conflict(attempt)
+    return await store.until_no_conflict(attempt)
 
 
-async def rewrite_unchanged(store: StoreFolder, name: str, new_version: bool = False) -> File:
+async def rewrite_unchanged(store: Storage, name: str, new_version: bool = False) -> File:
     """Raises unless the file, if there is one, can be changed.
 
     With `new_version`, swaps that are under way fail. S3 makes its versions from the bytes, so that
@@ -141,4 +128,4 @@ async def rewrite_unchanged(store: StoreFolder, name: str, new_version: bool = F
             return old
         return await swap_file(store, name, old, old.data + b"\n" * new_version)
 
-    return await store.channel.until_no_conflict(attempt)
+    return await store.until_no_conflict(attempt)

@@ -8,15 +8,15 @@ from shardwise.errors import AccessDeniedError, CorruptDataError, MetadataError,
 from shardwise.format import consolidated, documents
 from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
-from shardwise.nodes.files import naming, read_file, together
+from shardwise.nodes.files import naming, read_file
 from shardwise.nodes.index_pages import folders_on_index_page
+from shardwise.storage.base import Storage
 from shardwise.store.contract import (
     SCRATCH_SUFFIX,
     Entry,
     ExplainedDenialError,
     UnreadableObjectError,
 )
-from shardwise.traffic.folder import StoreFolder
 
 
 class Found(NamedTuple):
@@ -25,7 +25,7 @@ class Found(NamedTuple):
     """The nodes below a group, if its metadata is consolidated."""
 
 
-def node_folder(store: StoreFolder) -> StoreFolder:
+def node_folder(store: Storage) -> Storage:
     """The folder of the node that a URL means, which may name its metadata file."""
     names_file = store.prefix.rpartition("/")[2] in documents.METADATA_NAMES
     return (store.parent() if names_file else None) or store
@@ -36,7 +36,7 @@ def _is_bare_denial(found: object) -> bool:
 
 
 async def find(
-    store: StoreFolder, expect_group: bool = False, consolidated_too: bool = True
+    store: Storage, expect_group: bool = False, consolidated_too: bool = True
 ) -> Found | None:
     """The node in a folder, of either Zarr version. Version 3 wins."""
     files: dict[str, Document | Exception | None] = {}
@@ -48,7 +48,7 @@ async def find(
             files[name] = error  # it counts only if that file turns out to matter
 
     async def read_all(names: Sequence[str]) -> None:
-        await together(store, read, [name for name in names if name not in files])
+        await store.together(read, [name for name in names if name not in files])
 
     def take(name: str, is_strict: bool = False) -> Document | None:
         found = files.get(name)
@@ -94,7 +94,7 @@ async def find(
     return None
 
 
-async def children(store: StoreFolder, unreadable: dict[str, str] | None = None) -> Nodes:
+async def children(store: Storage, unreadable: dict[str, str] | None = None) -> Nodes:
     """The nodes stored directly in a group. A damaged one raises, or is noted in `unreadable`."""
 
     async def find_one(name: str) -> Found | None:
@@ -125,7 +125,7 @@ async def children(store: StoreFolder, unreadable: dict[str, str] | None = None)
     return {name: node.document for name, node in zip(names, found) if node}
 
 
-async def descendants(store: StoreFolder) -> Nodes:
+async def descendants(store: Storage) -> Nodes:
     nodes = await children(store)
     groups = [name for name, node in nodes.items() if node["node_type"] == "group"]
     found = await gather(lambda name: descendants(store.child(name)), groups)

@@ -8,7 +8,8 @@ import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
 from typing import TypeVar
 
-from shardwise.concurrency.waiting import outlast
+from shardwise.concurrency import runtime
+from shardwise.concurrency.waiting import shield_with_grace
 from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.writing.edges import StoredShape
 from shardwise.engine.writing.shard_row import ShardRow
@@ -17,18 +18,16 @@ from shardwise.format import documents
 from shardwise.format.documents import Document
 from shardwise.format.dtypes import Array
 from shardwise.format.layout import Shape
-from shardwise.nodes import claim as claims
 from shardwise.nodes import recovery
 from shardwise.nodes.beyond import erase_beyond
 from shardwise.nodes.checks import OutdatedError, shape_in
 from shardwise.nodes.claim import Claim, ClaimLostError, read_task
 from shardwise.nodes.consolidation import check_ancestors, tell_ancestors
 from shardwise.nodes.files import File, read_file, swap_file
-from shardwise.nodes.replacing import let_readers_notice
 from shardwise.plan.selection import select
 from shardwise.plan.tiling import Position
+from shardwise.storage.base import Storage
 from shardwise.store.contract import ResentConflictError
-from shardwise.traffic.folder import StoreFolder
 
 T = TypeVar("T")
 
@@ -41,7 +40,7 @@ def appending(axis: int, count: int) -> Document:
     return {"appending": [axis, count]}
 
 
-async def stored_shape(store: StoreFolder, known: Document) -> StoredShape:
+async def stored_shape(store: Storage, known: Document) -> StoredShape:
     """Raises if the array has gone, or another is in its place."""
     # In this order, an append that has stored anything shows in one of the two.
     is_growing = "appending" in await read_task(store)
@@ -49,18 +48,18 @@ async def stored_shape(store: StoreFolder, known: Document) -> StoredShape:
     return StoredShape(shape_in(store, known, file.document), is_growing)
 
 
-async def check_can_grow(store: StoreFolder, known: Document) -> None:
+async def check_can_grow(store: Storage, known: Document) -> None:
     """Raises if the shape could not be changed, in the array's file or in a copy above."""
     if store.features.blocking:  # or the marker would make a folder that has gone
         shape_in(store, known, (await read_file(store, documents.own_file(known))).document)
-    await store.channel.require_swap(store.folder + documents.own_file(known))
+    await store.require_swap(documents.own_file(known))
     await check_ancestors(store, known["zarr_format"])
 
 
 class Turn:
     """The right to store beyond an array's shape, and to change that. Get one with `take_turn`."""
 
-    def __init__(self, store: StoreFolder, known: Document, patience: float) -> None:
+    def __init__(self, store: Storage, known: Document, patience: float) -> None:
         self.claim, self._store, self._known, self._patience = Claim(store), store, known, patience
         self._name, self._file = documents.own_file(known), File()
         self.shape: Shape = ()
@@ -79,7 +78,7 @@ class Turn:
     async def store(self, row: ShardRow, axis: int, stop: int) -> list[Position]:
         """Stores values that lie beyond the shape, up to `stop` along an axis."""
         claim, now = self.claim, asyncio.get_running_loop().time()
-        seconds = (2 * claims.LEASE + row.size / SLOWEST_APPEND) * self._patience
+        seconds = (2 * runtime.current().tuning.lease + row.size / SLOWEST_APPEND) * self._patience
         claim.renews_until = max(now, claim.renews_until if self.has_written else now) + seconds
         self.has_written = True
         await claim.go_on_to(
@@ -142,11 +141,11 @@ class Turn:
 
         async def swap_and_tell() -> None:
             if shape != before:
-                await self._store.channel.until_no_conflict(attempt)
+                await self._store.until_no_conflict(attempt)
             then(shape)
             await tell_ancestors(self._store, self._known["zarr_format"])
 
-        await outlast(swap_and_tell())
+        await shield_with_grace(swap_and_tell())
 
     async def resize(
         self, array: StoredArray, shape: Shape, then: Callable[[Shape], object]
@@ -162,14 +161,14 @@ class Turn:
                 await erase_beyond(await array.with_shape(before), kept, False)
         await self.set_shape(shape, then)
         if kept != before and not self._store.features.transactional:
-            await let_readers_notice(self._store)
+            await self._store.let_readers_notice()
             with contextlib.suppress(ClaimLostError):  # whoever took over erases the rest
                 await erase_beyond(await array.with_shape(before, claim.check), kept, False)
 
 
 @contextlib.asynccontextmanager
 async def take_turn(
-    store: StoreFolder, known: Document, task: Document, patience: float = 1
+    store: Storage, known: Document, task: Document, patience: float = 1
 ) -> AsyncIterator[Turn]:
     """Call `check_can_grow` first. After an error, what was stored beyond the shape is erased.
 
@@ -177,20 +176,20 @@ async def take_turn(
     """
     turn = Turn(store, known, patience)
     try:
-        await recovery.take(turn.claim, task, look_first=store.channel.single_writer)
+        await recovery.take(turn.claim, task, look_first=store.single_writer)
         await turn.read_shape()
         yield turn
     except BaseException:
         if turn.has_written or turn.has_swapped:
             await recovery.give_up(turn.claim, turn.has_swapped)
         else:
-            await outlast(turn.claim.release(finished=not turn.claim.has_inherited))
+            await shield_with_grace(turn.claim.release(finished=not turn.claim.has_inherited))
         raise
-    await outlast(turn.claim.release(finished=True))
+    await shield_with_grace(turn.claim.release(finished=True))
 
 
 async def until_not_lost(
-    store: StoreFolder, known: Document, attempt: Callable[[float], Awaitable[T]]
+    store: Storage, known: Document, attempt: Callable[[float], Awaitable[T]]
 ) -> T:
     """Repeats an attempt whose turn a rival took, each time with twice the patience."""
     await check_can_grow(store, known)

@@ -8,13 +8,13 @@ from urllib.parse import unquote
 from shardwise.errors import AccessDeniedError, MetadataError
 from shardwise.format.documents import NODE_NAMES
 from shardwise.nodes.files import read_bytes
-from shardwise.traffic.folder import StoreFolder
+from shardwise.storage.base import Storage
 
 _TITLE = re.compile(r"<title>\s*(Index of|Directory listing)", re.IGNORECASE)
 _LINK = re.compile(r"""<a\s[^<>]*?href=["'](?:\./)?([^"'/?#:]+/?)["']""", re.IGNORECASE)
 
 
-async def folders_on_index_page(store: StoreFolder) -> list[str] | None:
+async def folders_on_index_page(store: Storage) -> list[str] | None:
     """None unless a server made the page and it shows the metadata: any page may stand there."""
     with contextlib.suppress(AccessDeniedError, MetadataError):
         page = ((await read_bytes(store, "")).data or b"").decode(errors="replace")

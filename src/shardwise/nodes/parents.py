@@ -7,20 +7,20 @@ from shardwise.engine.inventory import is_scratch
 from shardwise.errors import AccessDeniedError, InvalidArgumentError, MetadataError
 from shardwise.format.documents import Document
 from shardwise.nodes.claim import MARKER
-from shardwise.nodes.files import read_file, together
+from shardwise.nodes.files import read_file
 from shardwise.nodes.recovery import finish_what_was_left
+from shardwise.storage.base import Storage
 from shardwise.store.contract import ExplainedDenialError
-from shardwise.traffic.folder import StoreFolder
 
 
 class Parents(NamedTuple):
-    group: StoreFolder | None = None
+    group: Storage | None = None
     """The nearest group above, however many folders lie between."""
     zarr_format: int = 3
-    missing: tuple[StoreFolder, ...] = ()
+    missing: tuple[Storage, ...] = ()
     """Those folders, from the top down. They are to become groups."""
 
-    def format_for(self, store: StoreFolder, wish: int | None) -> int:
+    def format_for(self, store: Storage, wish: int | None) -> int:
         """The Zarr format of a new node. Readers would not find it in a group of the other one."""
         if self.group and wish not in (None, self.zarr_format):
             raise InvalidArgumentError(
@@ -30,13 +30,13 @@ class Parents(NamedTuple):
         return wish or self.zarr_format
 
 
-async def parents_of(store: StoreFolder, may_write: bool = True) -> Parents:
+async def parents_of(store: Storage, may_write: bool = True) -> Parents:
     """If it `may_write`, it first finishes, or raises for, what is unfinished above the node."""
-    folders, folder = list[StoreFolder](), store
+    folders, folder = list[Storage](), store
     while (parent := folder.parent()) and not is_scratch(folder.prefix):
         folders.append(folder := parent)
     names = "zarr.json", ".zgroup", MARKER
-    files = await together(store, _read, [(folder, name) for folder in folders for name in names])
+    files = await store.together(_read, [(folder, name) for folder in folders for name in names])
     for depth, folder in enumerate(folders):
         v3, v2, marker = files[3 * depth : 3 * depth + 3]
         if v3 is not None and v3.get("node_type") != "group":
@@ -49,7 +49,7 @@ async def parents_of(store: StoreFolder, may_write: bool = True) -> Parents:
     return Parents()
 
 
-async def _read(place: tuple[StoreFolder, str]) -> Document | None:
+async def _read(place: tuple[Storage, str]) -> Document | None:
     """Above what the user opened, a denial means that there is no such file."""
     try:
         with contextlib.suppress(MetadataError):

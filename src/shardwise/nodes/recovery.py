@@ -19,7 +19,7 @@ import re
 
 import numpy as np
 
-from shardwise.concurrency.waiting import outlast
+from shardwise.concurrency.waiting import shield_with_grace
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import (
     AccessDeniedError,
@@ -37,11 +37,11 @@ from shardwise.nodes import replacing
 from shardwise.nodes.beyond import erase_beyond
 from shardwise.nodes.claim import MARKER, TURNS, Claim, ClaimLostError, read_task
 from shardwise.nodes.consolidation import consolidate, tell_ancestors
-from shardwise.nodes.files import naming, rewrite_unchanged, together
+from shardwise.nodes.files import naming, rewrite_unchanged
 from shardwise.nodes.finding import Found, find
 from shardwise.plan.selection import select
+from shardwise.storage.base import Storage
 from shardwise.store.contract import SCRATCH_SUFFIX
-from shardwise.traffic.folder import StoreFolder
 
 HOW_TO_FINISH = "to finish it, open it with mode='r+', or repeat the call"
 MOST_ABOVE = 6  # folders; a plate's labels lie five deep
@@ -79,7 +79,7 @@ async def give_up(claim: Claim, may_have_committed: bool = True) -> None:
         finally:
             await claim.release(finished=is_clear)
 
-    await outlast(clear_and_release())
+    await shield_with_grace(clear_and_release())
 
 
 async def recover(claim: Claim, overwrite: bool = False, fence: bool = True) -> None:
@@ -115,7 +115,7 @@ async def recover(claim: Claim, overwrite: bool = False, fence: bool = True) -> 
         await discard(claim.guarded.child(staged))
 
 
-async def discard(staged: StoreFolder) -> None:
+async def discard(staged: Storage) -> None:
     """Where the store refuses to delete it, it stays: nobody reads it."""
     try:
         await replacing.erase_scratch(staged)
@@ -125,7 +125,7 @@ async def discard(staged: StoreFolder) -> None:
         pass
 
 
-def staged_in(store: StoreFolder, task: Document) -> str | None:
+def staged_in(store: Storage, task: Document) -> str | None:
     if (name := task.get("staged")) is not None and not _SCRATCH_NAME.fullmatch(str(name)):
         raise MetadataError(f"{store.locate(MARKER)}: {name!r:.80} is no scratch folder of ours")
     return name
@@ -159,7 +159,7 @@ async def _undo_growth(claim: Claim, fence: bool) -> None:
             await row.store(claim.check, claim.check.afresh)
         return
     if not is_append:
-        await replacing.let_readers_notice(store)
+        await store.let_readers_notice()
     await erase_beyond(array, shape, is_likely_empty=is_append)
 
 
@@ -176,32 +176,32 @@ def describe(task: Document) -> str | None:
     return None if not task or task.keys() & TURNS else f"holds unfinished work; see {MARKER}"
 
 
-async def task_left(store: StoreFolder) -> Document:
+async def task_left(store: Storage) -> Document:
     """As `read_task`, for a reader."""
     with contextlib.suppress(AccessDeniedError, MetadataError):  # some hosts hide dot files
         return await read_task(store)
     return {}
 
 
-async def finish_what_was_left(store: StoreFolder) -> None:
+async def finish_what_was_left(store: Storage) -> None:
     claim = Claim(store)
     try:
         await take(claim, {}, look_first=True)
     finally:
-        await outlast(claim.release(finished=not claim.has_inherited))
+        await shield_with_grace(claim.release(finished=not claim.has_inherited))
 
 
-async def unfinished_above(store: StoreFolder, top: str) -> tuple[StoreFolder, Document]:
+async def unfinished_above(store: Storage, top: str) -> tuple[Storage, Document]:
     """For a folder with no node: the nearest one up to `top` with a task that may be why."""
     folders = [store]
     while len(folders) < MOST_ABOVE and folders[-1].prefix != top:
         folders.append(folders[-1].parent() or store)
-    tasks = await together(store, task_left, folders)
+    tasks = await store.together(task_left, folders)
     return next((it for it in zip(folders, tasks) if it[1].keys() - TURNS), (store, {}))
 
 
 async def find_or_explain(
-    store: StoreFolder, may_write: bool, expect_group: bool = False, look_above: bool = False
+    store: Storage, may_write: bool, expect_group: bool = False, look_above: bool = False
 ) -> Found | str | None:
     """As `find`; but where a node is unfinished, says why. One who `may_write` finishes it."""
     if found := await find(store, expect_group):

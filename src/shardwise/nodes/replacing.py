@@ -22,13 +22,11 @@ from shardwise.format.documents import METADATA_NAMES, NODE_NAMES
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.nodes.claim import MARKER, Claim, ClaimLostError
 from shardwise.nodes.consolidation import tell_ancestors, withdraw_from_ancestors
-from shardwise.nodes.files import read_bytes, together
+from shardwise.nodes.files import read_bytes
 from shardwise.nodes.finding import find
-from shardwise.source.changes import note_change
-from shardwise.source.check import GRACE
+from shardwise.storage.base import Storage
+from shardwise.storage.streams import ObjectBody
 from shardwise.store.contract import Entry, folders_above
-from shardwise.traffic.copying import copy_object
-from shardwise.traffic.folder import StoreFolder
 
 CHUNK_KEYS = {3: re.compile(r"c(/[0-9]+)*"), 2: re.compile(r"[0-9]+([./][0-9]+)*")}
 # Of a folder: on overlayfs and FUSE, or because a late write has made one in its place.
@@ -36,21 +34,14 @@ _NO_RENAMING = (errno.EXDEV, errno.ENOTSUP, errno.ENOSYS, errno.ENOTEMPTY)
 STREAMED_AT_ONCE = 8  # objects, where the store cannot copy them itself
 
 
-async def is_published(store: StoreFolder) -> bool:
+async def is_published(store: Storage) -> bool:
     """Whether a folder has the file that makes it a node, sound or not."""
-    files = await together(store, lambda name: read_bytes(store, name), NODE_NAMES)
+    files = await store.together(lambda name: read_bytes(store, name), NODE_NAMES)
     return any(file.data is not None for file in files)
 
 
-async def let_readers_notice(store: StoreFolder) -> None:
-    """Between a change of the metadata, and one of the objects that it described."""
-    note_change(store)
-    if not store.features.blocking:
-        await asyncio.sleep(GRACE)
-
-
-async def tell_of_replacement(store: StoreFolder) -> None:
-    note_change(store)
+async def tell_of_replacement(store: Storage) -> None:
+    store.note_change()
     for zarr_format in 3, 2:
         await tell_ancestors(store, zarr_format, replaced=True)
 
@@ -77,7 +68,7 @@ async def clear(claim: Claim, staged: str | None = None) -> None:
     await claim.check.afresh()
     if disk := store.features.disk:
         await withdraw_from_ancestors(claim.store)  # another writer may have listed it again
-        note_change(store)
+        store.note_change()
         keep = MARKER, staged or MARKER
         return await runtime.current().work(disk.clear, store.prefix, keep, METADATA_NAMES)
 
@@ -96,17 +87,19 @@ async def clear(claim: Claim, staged: str | None = None) -> None:
     metadata = [key async for key, _ in store.list() if is_old(key) and _rank(key)]
     for _, of_one_rank in itertools.groupby(sorted(metadata, key=_rank, reverse=True), _rank):
         await each(delete, [*of_one_rank])
-    await let_readers_notice(store)
+    await store.let_readers_notice()
     await withdraw_from_ancestors(claim.store)
     keys = [key async for key, _ in store.list()]  # anew, as writes may have landed meanwhile
+    # On some stores, a swap that was under way brings a deleted file back.
+    await each(
+        delete, [key for key in keys if is_old(key) and posixpath.basename(key) in NODE_NAMES]
+    )
     new = {key.partition("/")[2] for key in keys if not is_old(key)}
     await each(delete, [key for key in keys if is_old(key) and not _rank(key) and key not in new])
     await _remove_folders(store, [*metadata, *filter(is_old, keys)], new)
 
 
-async def _remove_folders(
-    store: StoreFolder, gone: Iterable[str], kept: Iterable[str] = ()
-) -> None:
+async def _remove_folders(store: Storage, gone: Iterable[str], kept: Iterable[str] = ()) -> None:
     """A folder may outlive its files, or be marked by an object. Either can be in a chunk's way."""
 
     async def remove(folder: str) -> None:
@@ -125,7 +118,7 @@ def _rank(key: str) -> tuple[int, ...]:
     return (-key.count("/"), name in NODE_NAMES) if name in METADATA_NAMES else ()
 
 
-async def _hide(staged: StoreFolder, key: str) -> bool:
+async def _hide(staged: Storage, key: str) -> bool:
     """For an old key that cannot be deleted: whether the new node can do without that.
 
     If it would be one of the new chunks, an empty one is staged to take its place.
@@ -157,9 +150,9 @@ async def _move_up(claim: Claim, staged: str, roots: bool) -> None:
         if disk:
             os.makedirs(os.path.dirname(store.backend.locate(new)), exist_ok=True)
             return await runtime.current().work(disk.move, old, new)
-        if not await store.channel.copy(old, new, entry.size):
+        if not await store.copy_within(source, entry.key, entry.size):
             async with streaming:
-                await copy_object(source, store, entry.key)
+                await store.put_stream(entry.key, ObjectBody(source, entry.key))
         if not roots:  # so that the bucket never holds all of it twice
             with contextlib.suppress(StoreError):
                 await source.delete(entry.key)
@@ -210,10 +203,10 @@ async def erase_chunks(claim: Claim, zarr_format: int | None) -> None:
         else:
             await each(store.delete, keys := [key async for key, _ in store.list(name)])
             await _remove_folders(store, keys)
-    note_change(store)
+    store.note_change()
 
 
-async def erase(store: StoreFolder, keep: Collection[str] = ()) -> None:
+async def erase(store: Storage, keep: Collection[str] = ()) -> None:
     """Removes what is in a folder that nobody reads, but for the entries named in `keep`."""
     if disk := store.features.disk:
         await runtime.current().work(disk.clear, store.prefix, keep, METADATA_NAMES)
@@ -224,14 +217,14 @@ async def erase(store: StoreFolder, keep: Collection[str] = ()) -> None:
         await each(store.delete, [key for key in keys if not _rank(key)])
 
 
-async def erase_scratch(store: StoreFolder) -> None:
+async def erase_scratch(store: Storage) -> None:
     if store.features.disk:  # which `clear` would leave until last
         await each(store.delete, NODE_NAMES)
     await erase(store)
     remove_if_empty(store)
 
 
-def remove_if_empty(store: StoreFolder) -> None:
+def remove_if_empty(store: Storage) -> None:
     if store.features.disk:
         with contextlib.suppress(OSError):
             os.rmdir(store.url)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from shardwise.concurrency import runtime
 from shardwise.format.chunk import DamagedChunkError, Ints, Packed
 from shardwise.format.compressors import Buffer
 from shardwise.format.dtypes import Array
@@ -13,8 +14,6 @@ from shardwise.format.empty import all_fill
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.shard import Encoded
 from shardwise.plan.blocks import SOME, WHOLE, Part, runs
-
-BATCH_BYTES = 2 << 20
 
 
 class OldChunks(NamedTuple):
@@ -42,7 +41,8 @@ class Edit:
         self._covers[part.cells] = SOME
         self._covers[part.cells[part.covers == WHOLE]] = WHOLE
         # Strings may be of any length, so each chunk of them is a batch.
-        weight = BATCH_BYTES if metadata.dtype.hasobject else self._codec.nbytes
+        most = runtime.current().tuning.batch_bytes
+        weight = most if metadata.dtype.hasobject else self._codec.nbytes
         weights = np.where(self._covers >= 0, weight, old.index[:, 1] if old else -1)
         self.cells = order[weights[order] >= 0]
         places = np.empty(len(order), np.int64)
@@ -50,8 +50,8 @@ class Edit:
         self._entries = places[part.cells].argsort(kind="stable")
         self._places = places[part.cells[self._entries]]
         self.batches = [slice(0, len(self.cells))] if len(self.cells) else []
-        if self.batches and (ends := weights[self.cells].cumsum())[-1] > BATCH_BYTES:
-            self.batches = [*itertools.starmap(slice, runs((ends - 1) // BATCH_BYTES))]
+        if self.batches and (ends := weights[self.cells].cumsum())[-1] > most:
+            self.batches = [*itertools.starmap(slice, runs((ends - 1) // most))]
 
     def encode_all(self) -> Encoded:
         return self.encode(slice(0, len(self.cells)))

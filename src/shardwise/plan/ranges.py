@@ -8,6 +8,29 @@ import numpy as np
 
 from shardwise.format.chunk import Ints
 
+FILE_GAP = 8192  # bytes that cost less to read than a system call
+
+
+class Located(NamedTuple):
+    """Numbered entries, each with a range of bytes, sorted by start."""
+
+    entries: Ints
+    starts: Ints
+    stops: Ints
+
+    def pick(self, which: slice | np.ndarray) -> "Located":
+        return Located(self.entries[which], self.starts[which], self.stops[which])
+
+    @property
+    def size(self) -> int:
+        """In bytes. A range counts once, however many entries want it."""
+        lengths = self.stops - self.starts
+        return int(lengths[:1].sum() + lengths[1:][self.starts[1:] != self.starts[:-1]].sum())
+
+
+NO_ENTRIES = np.zeros(0, np.int64)
+NOTHING = Located(NO_ENTRIES, NO_ENTRIES, NO_ENTRIES)
+
 
 class Span(NamedTuple):
     """One request for the bytes `start:stop`, which hold the ranges numbered `ranges`."""

@@ -9,12 +9,12 @@ from collections.abc import Callable, Coroutine, Mapping
 
 from aiohttp import web
 
+from shardwise.concurrency.limits import Limits
 from shardwise.errors import CorruptDataError, MetadataError, NotFoundError, ShardwiseError
 from shardwise.nodes.checks import GoneError, OutdatedError
 from shardwise.service.datasets.memory import Memory, overloaded
 from shardwise.service.datasets.mounts import Mount, split_path
 from shardwise.service.datasets.readiness import check_holds_something
-from shardwise.service.datasets.upstream import current_client
 from shardwise.service.monitoring.log import Log
 from shardwise.service.monitoring.metrics import ROUTES, Metrics
 from shardwise.service.protocol import eviction, links
@@ -24,9 +24,9 @@ from shardwise.service.protocol.exchange import Answer, Exchange, HTTPError, Res
 from shardwise.service.protocol.proxies import Proxies
 from shardwise.service.protocol.small_response import SmallResponse
 from shardwise.service.routes import catalog, flat, openapi, page, raw, slices
-from shardwise.service.routes.gathering import Gatherer
-from shardwise.service.settings import Limits, Settings
-from shardwise.traffic.folder import StoreFolder
+from shardwise.service.settings import Settings
+from shardwise.storage.base import Storage
+from shardwise.storage.remote import current_client
 
 HUNG_UP = 499  # as in nginx's logs; never sent
 PROBES = ("/healthz", "/readyz")
@@ -40,23 +40,23 @@ class Service:
         self,
         settings: Settings,
         limits: Limits,
-        stores: Mapping[str, StoreFolder],
+        stores: Mapping[str, Storage],
         metrics: Metrics,
         log: Log,
     ) -> None:
         self._settings, self._metrics, self._log = settings, metrics, log
         self._access, memory = Access(settings), Memory(settings.timeout)
         self._proxies = Proxies(settings.trusted_proxy)
-        self._most_requests = limits.requests
-        remote = sum(not store.features.blocking for store in stores.values())
-        sockets = max(1, limits.upstream // max(1, remote))
+        self.most_requests = min(settings.max_requests, limits.client_requests)
+        remote = sum(store.latency > 0 for store in stores.values())
+        sockets = max(1, limits.upstream_requests // max(1, remote))
         self._mounts = {
             name: Mount(name, store, memory, settings.reading, sockets)
             for name, store in stores.items()
         }
         self._routes: dict[str, Callable[[Exchange, Mount, str], Answer]] = {
             "raw": raw.answer,
-            "flat": functools.partial(flat.answer, Gatherer()),
+            "flat": flat.answer,
             "slice": functools.partial(slices.answer, settings.max_slice),
             "catalog": functools.partial(catalog.answer, settings.max_slice),
             "share": self._share,
@@ -145,7 +145,7 @@ class Service:
         self, exchange: Exchange, answer: Coroutine[None, None, Response]
     ) -> Response:
         holders, timeout = self._in_flight, self._settings.timeout
-        if len(holders) >= self._most_requests:
+        if len(holders) >= self.most_requests:
             victim = eviction.slowest(holders, timeout) or eviction.past_fair_share(
                 holders, exchange
             )

@@ -21,16 +21,17 @@ from shardwise.service.datasets.memory import READING
 from shardwise.service.monitoring.log import Log
 from shardwise.service.monitoring.metrics import Metrics
 from shardwise.service.protocol.connections import LimitedServer
-from shardwise.service.settings import Limits, Settings
-from shardwise.traffic.folder import StoreFolder
+from shardwise.service.settings import Settings
+from shardwise.storage.base import Storage
 
+MOST_IDLE = 2048  # connections beside those that --max-requests allows; each may hold an answer
 BACKLOG = 2048
 KEEP_ALIVE = 620  # seconds; longer than load balancers keep an idle connection
 _SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def serve(
-    settings: Settings, stores: Mapping[str, StoreFolder], announce: Callable[[str], object]
+    settings: Settings, stores: Mapping[str, Storage], announce: Callable[[str], object]
 ) -> None:
     """Returns after a signal, once the requests in flight are answered."""
     with contextlib.suppress(ValueError, OSError):  # each connection is a descriptor
@@ -65,7 +66,7 @@ def _listen(settings: Settings) -> socket.socket:
 
 async def _work(
     settings: Settings,
-    stores: Mapping[str, StoreFolder],
+    stores: Mapping[str, Storage],
     metrics: Metrics,
     log: Log,
     listener: socket.socket,
@@ -79,11 +80,11 @@ async def _work(
     silent = logging.Logger("malformed requests", logging.CRITICAL)  # it would quote their headers
     async with runtime.lend_loop(READING + settings.cache_bytes):
         runtime.current().budget.chunks.capacity = settings.cache_bytes
-        limits = Limits.within(resource.getrlimit(resource.RLIMIT_NOFILE)[0], settings.max_requests)
+        limits = runtime.current().budget.limits
         service = Service(settings, limits, stores, metrics, log)
         server = LimitedServer(
             service.handle,
-            limits.connections,
+            min(service.most_requests + MOST_IDLE, limits.clients),
             handler_cancellation=True,
             access_log=None,
             logger=silent,

@@ -2,12 +2,14 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Sequence
-from typing import Protocol, Self
+from collections.abc import Collection, Coroutine, Iterable, Iterator, Sequence
+from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
 
 from shardwise.store.contract import Buffer, Entry
+
+T = TypeVar("T")
 
 
 class Guard(Protocol):
@@ -21,8 +23,11 @@ class Guard(Protocol):
     async def before_store(self) -> None:
         """Elsewhere."""
 
+    async def watch(self, change: Coroutine[Any, Any, T]) -> T:
+        """Runs a change that has passed, and breaks it off if the guard fails meanwhile."""
 
-class Handle(ABC):
+
+class ObjectReader(ABC):
     """One version of an object, which stays readable however the key changes."""
 
     size: int
@@ -52,7 +57,7 @@ class Handle(ABC):
         self.close()
 
 
-class BufferHandle(Handle):
+class BufferReader(ObjectReader):
     """An object's bytes from `start` on, held in memory. Offsets are those in the object."""
 
     def __init__(self, data: Buffer, version: str | None = None, start: int = 0) -> None:
@@ -94,7 +99,7 @@ class BlockingStore(ABC):
         return other
 
     @abstractmethod
-    def open(self, key: str) -> Handle | None:
+    def open(self, key: str) -> ObjectReader | None:
         """None if there is no such object."""
 
     @abstractmethod

@@ -1,10 +1,10 @@
 """What a store must do."""
 
-import secrets
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, AsyncIterator, Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Self, TypeAlias
 
+from shardwise.concurrency import runtime
 from shardwise.errors import AccessDeniedError, ConflictError, InvalidArgumentError, StoreError
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
@@ -33,6 +33,15 @@ class UnreadableObjectError(StoreError):
 class NoConditionsError(StoreError):
     """The store cannot make a write conditional. Nothing was written."""
 
+    @classmethod
+    def because(cls, cause: str) -> Self:
+        """The error with the way out that shardwise's own API has."""
+        error = cls(f"{cause}; if nobody else writes, pass single_writer=True")
+        error.cause = cause
+        return error
+
+    cause = "the store has no conditional writes"
+
 
 class ResentConflictError(ConflictError):
     """A conflict after an attempt whose outcome is unknown, so the other writer may be us."""
@@ -59,6 +68,8 @@ class Reply(ABC):
     """Describes the whole object, and not just the range."""
     start: int
     """Where in the object the body begins. Negative, from the end, if a store cannot tell."""
+    modified: float | None = None
+    """When the object was last written, in seconds since 1970, if the store tells."""
 
     @abstractmethod
     def stream(self) -> AsyncIterator[Buffer]:
@@ -137,7 +148,7 @@ class Store(ABC):
 
 
 def scratch_name() -> str:
-    return f".{secrets.token_hex(8)}{SCRATCH_SUFFIX}"
+    return f".{runtime.current().token()}{SCRATCH_SUFFIX}"
 
 
 def as_folder(prefix: str) -> str:

@@ -15,6 +15,7 @@ _DENIALS = (
 )
 # Azure's states of a blob that forbid a change. They come as 409 or 412, and no retry ends them.
 _FORBIDDING = re.compile("Lease|Snapshot|Immutable|Rehydrated|InvalidBlobType|Directory.*NotEmpty")
+_THROTTLE = re.compile("Throttl|SlowDown|TooManyRequests|(Request|Bandwidth|Rate)LimitExceeded")
 _BARE_CODES = ("", "accessdenied", "forbidden", "403")
 # The last two are how S3 and GCS word it when the caller may not know whether the key exists.
 _BARE_MESSAGE = re.compile(
@@ -42,6 +43,10 @@ def stated_cause(body: str) -> str:
         # Such a message names a user and a bucket, which may be called anything.
         return known[1] if known and not (code or message) else ""
     return f"{code} ({known[1] if known else 'with a reason'})".lstrip()
+
+
+def is_throttle(code: str) -> bool:
+    return bool(_THROTTLE.search(code))
 
 
 def error_for_code(name: str, status: int, code: str, advice: str = "") -> StoreError | None:

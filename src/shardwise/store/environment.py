@@ -38,3 +38,26 @@ def shown_to_obstore(variables: Mapping[str, str]) -> Iterator[None]:
 
 def _counts(name: str) -> bool:
     return name.startswith(_PREFIXES) or name.endswith(("_proxy", "_PROXY")) or name in _NAMES
+
+
+def find_proxy(scheme: str, host: str) -> str | None:
+    import urllib.request  # slow to import
+
+    proxies = urllib.request.getproxies()
+    general = proxies.get("all", "")
+    proxy = proxies.get(scheme) or (not general.startswith("socks") and general)
+    if not proxy or urllib.request.proxy_bypass(host):
+        return None
+    return proxy if "://" in proxy else f"http://{proxy}"
+
+
+def has_proxy(variables: Mapping[str, str], origin: str) -> bool:
+    """Whether obstore, given that snapshot, may reach an origin through a proxy."""
+    scheme, _, host = origin.partition("://")
+    settings = {name.lower(): value for name, value in variables.items() if value}
+    if not settings.keys() & {f"{scheme}_proxy", "all_proxy"}:
+        return False
+    import urllib.request  # slow to import
+
+    bypass = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
+    return not bypass(host, {"no": settings.get("no_proxy", "")})

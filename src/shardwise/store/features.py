@@ -8,6 +8,7 @@ from typing import Any
 
 from shardwise.store.blocking import BlockingStore, Disk
 from shardwise.store.contract import Store
+from shardwise.store.direct import DirectStore
 
 
 @dataclass(frozen=True)
@@ -34,12 +35,19 @@ class Features:
     """Synchronous access to the same objects. Only disk and memory have it."""
     disk: Disk | None = None
     """Set if the objects are files, whose paths `locate` gives."""
+    direct: DirectStore | None = None
+    """Set if the lean transport can read it."""
+    immutable: bool = False
+    """No object changes while it is open."""
     container: tuple[Store, str] | None = None
     """The store and the key of the zip file that may hold all of its objects."""
     process_local: bool = False
     """No other process sees the objects."""
     check_conditions: Callable[[str], Awaitable[None]] | None = None
     """Raises `NoConditionsError` unless conditional writes beside a key may be relied on."""
+    revives: Callable[[], bool] = bool
+    """After `check_conditions`: whether a write on condition of a version may land on a key that
+    has been deleted. Deleting is then no way to erase values."""
     copy: Callable[[str, str, int], Coroutine[Any, Any, bool]] | None = None
     """Copies the object at a key, of that size, to a new key within the store. False if not."""
 

@@ -6,7 +6,7 @@ import threading
 from collections.abc import Iterable, Iterator, Sequence
 
 from shardwise.errors import ConflictError
-from shardwise.store.blocking import BufferHandle, Draft, Handle
+from shardwise.store.blocking import BufferReader, Draft, ObjectReader
 from shardwise.store.contract import Buffer, Entry, as_folder
 from shardwise.store.features import Features
 from shardwise.store.threaded import ThreadedStore
@@ -31,9 +31,9 @@ class MemoryStore(ThreadedStore):
     def objects(self) -> dict[str, tuple[bytes, str]]:
         return _STORES.setdefault(self.name, {})
 
-    def open(self, key: str) -> Handle | None:
+    def open(self, key: str) -> ObjectReader | None:
         found = self.objects.get(key)
-        return BufferHandle(*found) if found else None
+        return BufferReader(*found) if found else None
 
     def get_many(self, folder: str, keys: Iterable[str], most: int) -> list[bytes | None]:
         found = map(self.objects.get, map(folder.__add__, keys))

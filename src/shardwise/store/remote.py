@@ -1,5 +1,10 @@
 """What the remote backends have in common: options, and the meaning of a status."""
 
+import contextlib
+import email.utils
+import functools
+import os
+import time
 from collections.abc import AsyncIterator, Collection, Mapping
 from typing import Any
 
@@ -93,3 +98,17 @@ def copied(value: Any) -> Any:
 def is_on(value: object) -> bool:
     """A flag, which may be text from the environment or from a configuration file."""
     return str(value).lower() in ("true", "1", "yes", "on")
+
+
+def seconds_to_wait(retry_after: str) -> float | None:
+    if retry_after.isdecimal():
+        return float(retry_after)
+    return None if (then := timestamp(retry_after)) is None else max(0, then - time.time())
+
+
+@functools.lru_cache(256)
+def timestamp(date: str | bytes) -> float | None:
+    """The seconds since 1970 of an HTTP date, or None if it is not one."""
+    with contextlib.suppress(ValueError, OverflowError):
+        return email.utils.parsedate_to_datetime(os.fsdecode(date)).timestamp()
+    return None

@@ -16,7 +16,7 @@ SPARE = 8
 """Resources of one kind that are kept although no store uses them."""
 
 
-class Claim(Generic[T]):
+class ClientRef(Generic[T]):
     """A store's reference to the shared `kind(*arguments)` for `key`, made on first use."""
 
     def __init__(self, kind: Callable[..., T], key: Hashable, *arguments: object) -> None:
@@ -26,7 +26,7 @@ class Claim(Generic[T]):
     def get(self) -> T:
         current = runtime.current()  # a forked child has a new runtime
         if self._held is None or self._held[0] is not current:
-            shelf: _Shelf[T] = current.shared((_Shelf, self._kind), _Shelf)
+            shelf: _ClientPool[T] = current.shared((_ClientPool, self._kind), _ClientPool)
             self._held = current, shelf.take(self._key, self, lambda: self._kind(*self._arguments))
         return self._held[1]
 
@@ -34,14 +34,14 @@ class Claim(Generic[T]):
         self._held = None
 
 
-class _Shelf(Generic[T]):
+class _ClientPool(Generic[T]):
     """Owns the resources, so that a forked child which drops a store never frees its parent's."""
 
     def __init__(self) -> None:
-        self._kept: dict[Hashable, tuple[T, weakref.WeakSet[Claim[Any]]]] = {}  # oldest first
+        self._kept: dict[Hashable, tuple[T, weakref.WeakSet[ClientRef[Any]]]] = {}  # oldest first
         runtime.current().on_close(self._release_all)
 
-    def take(self, key: Hashable, claim: Claim[T], make: Callable[[], T]) -> T:
+    def take(self, key: Hashable, claim: ClientRef[T], make: Callable[[], T]) -> T:
         if not (found := self._kept.pop(key, None)):
             self._drop_unused()
         resource, claims = self._kept[key] = found or (make(), weakref.WeakSet())

@@ -5,7 +5,7 @@ from collections.abc import AsyncIterable, AsyncIterator
 from itertools import islice
 
 from shardwise.concurrency import runtime
-from shardwise.store.blocking import BlockingStore, Handle
+from shardwise.store.blocking import BlockingStore, ObjectReader
 from shardwise.store.contract import Body, Buffer, Entry, ObjectInfo, Reply
 from shardwise.store.features import DeclaringStore
 from shardwise.store.remote import missing
@@ -22,7 +22,7 @@ class ThreadedStore(DeclaringStore, BlockingStore):
     ) -> Reply:
         handle = self.open(key)
         if handle is not None and version in (None, handle.version):
-            return _HandleReply(handle, start, stop)
+            return _FileReply(handle, start, stop)
         if handle is not None:
             handle.close()
         raise missing(self.locate(key), version is not None)
@@ -61,8 +61,8 @@ class ThreadedStore(DeclaringStore, BlockingStore):
                 yield entry
 
 
-class _HandleReply(Reply):
-    def __init__(self, handle: Handle, start: int, stop: int | None) -> None:
+class _FileReply(Reply):
+    def __init__(self, handle: ObjectReader, start: int, stop: int | None) -> None:
         self._handle = handle
         self.info = ObjectInfo(handle.size, handle.version)
         self.start, stop, _ = slice(start, stop).indices(handle.size)

@@ -28,8 +28,10 @@ from shardwise.errors import (
 from shardwise.handles.array import ArrayHandle
 from shardwise.handles.group import GroupHandle
 from shardwise.handles.opening import load, prepare
-from shardwise.traffic.channel import Channel
-from shardwise.traffic.folder import resolve
+from shardwise.storage.opening import resolve
+from shardwise.storage.remote import RemoteStorage
+from shardwise.traffic.driver import send_alone
+from shardwise.traffic.request import Request
 
 FEWEST_BYTES = 1 << 20
 FIRST_BYTE_SAMPLES = 200
@@ -101,7 +103,7 @@ async def _measure(
     deadline = time.perf_counter() + seconds
     store = resolve(url, storage_options)
     name = store.url
-    if store.features.blocking:
+    if not isinstance(store, RemoteStorage):
         raise InvalidArgumentError(f"{name}: is local, so there is no link to measure")
     try:
         async with asyncio.timeout(seconds):
@@ -110,7 +112,7 @@ async def _measure(
         raise StoreError(f"{name}: found nothing to read within {seconds:g} s") from None
     if not targets:
         raise NotFoundError(f"{name}: found no stored chunks to read")
-    prober = _Prober(store.channel, targets)
+    prober = _Prober(store, targets)
     left = deadline - time.perf_counter()
     largest = min(target.size for target in targets)
 
@@ -221,8 +223,9 @@ async def _guessed(array: ArrayHandle) -> list[Target]:
 class _Prober:
     """Ranges begin at 0, so that a host which ignores `Range` need not send more than asked."""
 
-    def __init__(self, channel: Channel, targets: list[Target]) -> None:
-        self._channel = channel
+    def __init__(self, store: RemoteStorage, targets: list[Target]) -> None:
+        self._route = store.route()
+        self._bare = self._route._replace(gates=(), hedges=False)
         self._keys = itertools.cycle([target.key for target in targets])
 
     async def step(
@@ -230,7 +233,7 @@ class _Prober:
     ) -> Trial:
         """No request starts after `seconds`, and none goes on past the moment `end`.
 
-        Straight to the backend: a retry, a hedge or our own limit would hide the link.
+        Each goes straight out: a retry, a hedge or our own limit would hide the link.
         """
         step = Trial(size, concurrency)
         began = time.perf_counter()
@@ -238,12 +241,12 @@ class _Prober:
         async def read(number: int) -> None:
             if (sent := time.perf_counter()) > began + seconds and number >= concurrency:
                 return
+            request = Request(self._bare, next(self._keys), 0, size, None, size)
+            request.retries = False
+            request.check = lambda _: step.first_bytes.append(time.perf_counter() - sent)
             try:
-                reply = await self._channel.store.read(next(self._keys), 0, size)
-                step.first_bytes.append(time.perf_counter() - sent)
-                with contextlib.closing(reply):
-                    async for piece in reply.stream():
-                        step.bytes += len(piece)
+                data = (await send_alone(request)).data
+                step.bytes += len(data)
             except TransientError:
                 step.failures += 1
 
@@ -253,10 +256,10 @@ class _Prober:
 
     async def conclude(self, size: int, count: int, end: float) -> Conclusions:
         async def read(_: int) -> None:
-            await self._channel.fetch(next(self._keys), 0, size)
+            await send_alone(Request(self._route, next(self._keys), 0, size, None, size))
 
         await _repeat(read, count, count // 2, end)
-        link, limit = self._channel.endpoint.link, self._channel.stats.limit
+        link, limit = self._route.endpoint.link, self._route.endpoint.limiter.limit
         rate = link.rate if link.rate_is_measured else None
         return Conclusions(
             link.latency, rate, link.gap(limit), link.longest(1e9), link.late_after, limit

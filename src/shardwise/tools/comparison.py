@@ -28,8 +28,8 @@ from shardwise.format import dtypes, masks
 from shardwise.format.documents import Document
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.nodata import NoData
+from shardwise.storage.base import Storage
 from shardwise.tools.verify import ByteProgress, as_text, outdated_entries, why_unfinished
-from shardwise.traffic.folder import StoreFolder
 
 ARRAYS_AT_ONCE = 8
 SHOWN = 80  # characters of a value
@@ -66,7 +66,7 @@ class Tree:
         self.views = {job.path: job.transfer.source_view(job.chunks) for job in plan.jobs}
 
     @classmethod
-    async def of(cls, store: StoreFolder, budget: Budget, likely: Iterable[str] = ()) -> "Tree":
+    async def of(cls, store: Storage, budget: Budget, likely: Iterable[str] = ()) -> "Tree":
         survey = await Survey.of(store, likely)
         options = ConvertOptions(None, "none", (), write_v2=False)
         plan = ConversionPlan(survey, store, options, budget, to_compare=True)
@@ -137,17 +137,15 @@ def _excerpts(*texts: str) -> list[str]:
     return ["..." * (start > 0) + text[start:end] + "..." * (len(text) > end) for text in texts]
 
 
-def compare(
-    copy: StoreFolder, source: StoreFolder, progress: ByteProgress = lambda *_: None
-) -> Comparison:
+def compare(copy: Storage, source: Storage, progress: ByteProgress = lambda *_: None) -> Comparison:
     return runtime.current().block(_compare(copy, source, progress))
 
 
-async def _compare(copy: StoreFolder, source: StoreFolder, progress: ByteProgress) -> Comparison:
+async def _compare(copy: Storage, source: Storage, progress: ByteProgress) -> Comparison:
     for store in copy, source:
         if why := await why_unfinished(store):
             return Comparison(problems=[why])
-    budget = Budget(runtime.DEFAULT_MEMORY)
+    budget = runtime.current().new_budget(runtime.DEFAULT_MEMORY)
     old = await Tree.of(source, budget)
     new = await Tree.of(copy, budget, old.documents)
     if not old.survey.is_listed and new.documents.keys() - old.documents.keys():

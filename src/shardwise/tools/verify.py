@@ -7,7 +7,6 @@ from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 from shardwise.concurrency import runtime
-from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.tasks import each
 from shardwise.conversion.contents import (
     array_at,
@@ -27,7 +26,8 @@ from shardwise.format.documents import Document
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.nodes.recovery import describe, task_left
 from shardwise.nodes.replacing import is_published
-from shardwise.traffic.folder import StoreFolder, StoreLike
+from shardwise.storage.base import Storage
+from shardwise.storage.opening import StoreLike
 
 ByteProgress: TypeAlias = Callable[[float, float], object]
 """Is told the decoded bytes that were just done, and the total."""
@@ -54,13 +54,13 @@ def verify(
     return runtime.current().block(_verify(node_at(url, storage_options), progress))
 
 
-async def _verify(store: StoreFolder, progress: ByteProgress) -> Findings:
+async def _verify(store: Storage, progress: ByteProgress) -> Findings:
     if why := await why_unfinished(store):
         return Findings(problems=[why])
     survey = await Survey.of(store)
     found = Findings(is_listed=survey.is_listed)
     found.problems += [*survey.problems, *outdated_entries(survey, layouts_only=True)]
-    budget = Budget(runtime.DEFAULT_MEMORY)
+    budget = runtime.current().new_budget(runtime.DEFAULT_MEMORY)
     listed: list[tuple[StoredArray, Inventory]] = []
 
     async def list_array(path: str) -> None:
@@ -89,7 +89,7 @@ async def _verify(store: StoreFolder, progress: ByteProgress) -> Findings:
     if listed:
         last, _ = listed[-1]  # they share one store
         rows = ((array, held, row) for array, held in listed for row in range(len(held.positions)))
-        await each(lambda task: check_object(*task), rows, lambda: last.width)
+        await each(lambda task: check_object(*task), rows, lambda: last.store.width)
     named = {problem.partition(": ")[0] for problem in found.problems}
     damaged = (it.problem for it in await damaged_members(store))
     found.problems += [problem for problem in damaged if problem.partition(": ")[0] not in named]
@@ -97,7 +97,7 @@ async def _verify(store: StoreFolder, progress: ByteProgress) -> Findings:
     return found
 
 
-async def why_unfinished(store: StoreFolder) -> str | None:
+async def why_unfinished(store: Storage) -> str | None:
     why = describe(await task_left(store))
     return f"{store.url}: {why}" if why and not await is_published(store) else None
 

@@ -1,9 +1,8 @@
 """When to try again, and when to give up."""
 
-import random
-from collections.abc import Callable
 from dataclasses import dataclass
 
+from shardwise.concurrency import runtime
 from shardwise.errors import ThrottledError, TransientError
 from shardwise.store.remote import GaveUpError
 
@@ -22,11 +21,13 @@ class Failures:
 class RetryPolicy:
     attempts: int = 10
     attempts_unreached: int = 4  # an endpoint that has never answered is likely mistyped
-    first_pause: float = 0.05
     longest_pause: float = 4.0
     throttled_for: float = 30.0
     conflicts_for: float = 300.0
-    uniform: Callable[[float, float], float] = random.SystemRandom().uniform
+
+    @staticmethod
+    def uniform(low: float, high: float) -> float:
+        return runtime.current().random.uniform(low, high)
 
     def pause(self, error: TransientError, failed: Failures, now: float, reached: bool) -> float:
         """Seconds before the next attempt. Raises if there is to be none."""
@@ -35,7 +36,8 @@ class RetryPolicy:
         if not failed.all:
             failed.since = now
         failed.all += 1
-        pause = min(self.first_pause * 2 ** min(failed.all - 1, 20), self.longest_pause)
+        first = runtime.current().tuning.first_pause
+        pause = min(first * 2 ** min(failed.all - 1, 20), self.longest_pause)
         ending = f"gave up after {failed.all} attempts"
         if not isinstance(error, ThrottledError):
             failed.errors += 1
@@ -50,6 +52,10 @@ class RetryPolicy:
         last = _StillThrottledError(f"{error} ({ending})")
         last.retry_after = error.retry_after
         raise last from error
+
+
+def policy() -> RetryPolicy:
+    return runtime.current().shared(RetryPolicy, RetryPolicy)
 
 
 class _StillThrottledError(GaveUpError, ThrottledError):

@@ -20,7 +20,7 @@ from shardwise.store.zarr.translation import is_in_first_environment
 from shardwise.zarr.counting import count
 from shardwise.zarr.describing import codecs_of, describe
 from shardwise.zarr.entries import Entries, Entry, shape_for
-from shardwise.zarr.fallback import Fallback, cause_of
+from shardwise.zarr.fallback import Fallback
 from shardwise.zarr.route import Route
 from shardwise.zarr.settings import Settings
 
@@ -103,7 +103,7 @@ class Calls:
             if getattr(listed[0].spec.config, "read_missing_chunks", True):
                 missing = await reader.read(wanted)
             else:
-                await reader.read_alone(wanted, missing, exactly=True)
+                missing = await reader.read_alone(wanted)
         if pieces:
             await asyncio.to_thread(lambda: [result.__setitem__(*piece) for piece in pieces])
         paths = {route.folder + route.metadata.key(position) for position in missing}
@@ -144,5 +144,5 @@ class Calls:
         try:
             await write(single_writer=route.is_adapted or self._settings.has_one_writer)
         except NoConditionsError as error:
-            self.fallback.refuse_if_partial(listed, cause_of(error))
+            self.fallback.refuse_if_partial(listed, error.cause)
             await write(single_writer=True)  # whole shards, which zarr too would simply store

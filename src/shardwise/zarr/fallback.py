@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import re
 from typing import Any
 from weakref import WeakValueDictionary
 
@@ -16,10 +15,11 @@ from shardwise.errors import ShardwiseError
 from shardwise.format import dtypes
 from shardwise.format.layout import Shape
 from shardwise.plan.values import as_values, has_masked, is_missing
+from shardwise.storage.base import Storage
+from shardwise.storage.opening import storage_for
 from shardwise.store.contract import NoConditionsError
 from shardwise.store.remote import is_on
 from shardwise.store.zarr.translation import folder_of, open_zarr_store, why_unprotected
-from shardwise.traffic.folder import StoreFolder
 from shardwise.zarr.counting import count
 from shardwise.zarr.entries import Entry, with_none_as_empty
 from shardwise.zarr.settings import Settings
@@ -55,7 +55,7 @@ class Fallback:
         try:
             await each(write_one, entries, lambda: zarr.config.get("async.concurrency") or 64)
         except NoConditionsError as error:
-            self.refuse_if_partial(entries, cause_of(error))
+            self.refuse_if_partial(entries, error.cause)
             raise
 
     def _without_gaps(self, value: Any, fill: object) -> Any:
@@ -68,36 +68,36 @@ class Fallback:
         values = as_values(with_none_as_empty(values, self._zarr_format), dtype, keeps_nan)
         return value.from_ndarray_like(values.astype(dtype, copy=False))
 
-    def _store_to_swap_in(self, entries: list[Entry]) -> StoreFolder | None:
+    def _store_to_swap_in(self, entries: list[Entry]) -> Storage | None:
         """Our own store for the root of zarr's, if these writes need compare-and-swap."""
         place, is_whole = entries[0].place, all(entry.is_complete for entry in entries)
         if is_whole or self._settings.has_one_writer or not isinstance(place, StorePath):
             return None
-        store = StoreFolder(*open_zarr_store(place.store, fsync=self._settings.fsync))
+        store = storage_for(*open_zarr_store(place.store, fsync=self._settings.fsync))
         if store.features.adapted:
             self.check_adapted(entries)
         return store if store.writable and not store.features.adapted else None
 
-    async def _swap(self, store: StoreFolder, entry: Entry, value: Any, drop_axes: Shape) -> None:
+    async def _swap(self, store: Storage, entry: Entry, value: Any, drop_axes: Shape) -> None:
         """Lets zarr change a copy of the object, and stores that on condition. Runs on our loop."""
-        key, channel, spec = store.folder + entry.place.path, store.channel, entry.spec
-        if not channel.deletes_on_condition:
+        key, spec = entry.place.path, entry.spec
+        if not store.deletes_on_condition:
             config = dataclasses.replace(spec.config, write_empty_chunks=True)
             spec = dataclasses.replace(spec, config=config)
 
         async def attempt() -> None:
-            old, version = await channel.fetch_file(key, int) or (None, None)
-            await channel.require_swap(key, unversioned=old is not None and version is None)
+            old, version, _ = await store.read_file(key, int) or (None, None, None)
+            await store.require_swap(key, unversioned=old is not None and version is None)
             copy = StorePath(MemoryStore(), "copy")
             if old is not None:
                 await copy.set(spec.prototype.buffer.from_bytes(old))
             await self.stock.write([entry._replace(place=copy, spec=spec)], value, drop_axes)
             if (new := await copy.get(spec.prototype)) is not None:
-                await channel.write(key, [new.to_bytes()], old is None, version)
+                await store.put(key, [new.to_bytes()], old is None, version)
             elif old is not None:
-                await channel.delete(key, version)
+                await store.remove(key, version)
 
-        await channel.until_no_conflict(attempt)
+        await store.until_no_conflict(attempt)
         if fs := getattr(entry.place.store, "fs", None):
             fs.invalidate_cache()
 
@@ -118,11 +118,6 @@ class Fallback:
                 "shardwise.zarr.enable(single_writer=True), or set codec_pipeline.single_writer in "
                 "zarr's config"
             ) from None
-
-
-def cause_of(error: NoConditionsError) -> str:
-    """Its message without the advice, which is for shardwise's own API."""
-    return re.sub(r"[;.] if nobody else.*", "", str(error), flags=re.IGNORECASE)
 
 
 def _name(entry: Entry) -> str:

@@ -8,7 +8,6 @@ from typing import Any
 from zarr.storage import StorePath
 
 from shardwise.concurrency import runtime
-from shardwise.concurrency.budget import Budget
 from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.writing.edges import StoredShape
 from shardwise.errors import MetadataError, NotFoundError
@@ -16,8 +15,8 @@ from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.nodes.growth import stored_shape
 from shardwise.plan.values import Wanted
+from shardwise.storage.opening import resolve, storage_for
 from shardwise.store.zarr.translation import folder_of, open_zarr_store
-from shardwise.traffic.folder import StoreFolder, resolve
 from shardwise.zarr.entries import shape_for
 from shardwise.zarr.merging import Merger
 from shardwise.zarr.settings import Settings
@@ -35,12 +34,14 @@ class Route:
         backend, prefix = open_zarr_store(
             StorePath(store, folder), loop, settings.fsync, needs_folder=True
         )
-        self.store = StoreFolder(backend, prefix)
+        self.store = storage_for(backend, prefix)
         self.is_adapted = self.store.features.adapted
         if self.is_adapted:  # the setting is for all arrays, but no other process knows this store
             self._options = dataclasses.replace(self._options, cache_dir=None)
         self._alone = resolve(self.store, single_writer=True)
-        self._budget = Budget(own) if (own := self._options.max_memory) else None
+        self._budget = (
+            runtime.current().new_budget(own) if (own := self._options.max_memory) else None
+        )
         self._reader: Merger | None = None
 
     def leads_to(self, store: Any, folder: str) -> bool:
@@ -63,15 +64,15 @@ class Route:
         self, wanted: Wanted, lengths: dict[int, int], write_empty_chunks: bool, single_writer: bool
     ) -> None:
         """`lengths` has the array's current length on the axes where it is known."""
-        # zarr keeps what a shard holds beyond the array's edge. An adapter has no `_look` to see
+        # zarr keeps what a shard holds beyond the array's edge. An adapter has no way to see
         # to that, so its edge shards count as partly written, and are read first.
         if self.is_adapted and self.metadata.sharding:
             lengths = {}
         options = dataclasses.replace(self._options, write_empty_chunks=write_empty_chunks)
         metadata = self._metadata_for(shape_for(self.metadata, wanted, lengths))
-        look = None if self.is_adapted else functools.partial(self._look, metadata)
+        read_shape = None if self.is_adapted else functools.partial(self._read_shape, metadata)
         store = self._alone if single_writer else self.store
-        stored = StoredArray(store, metadata, options, self._budget, look=look)
+        stored = StoredArray(store, metadata, options, self._budget, read_shape=read_shape)
         try:
             await runtime.current().call(stored.write(wanted))
         finally:
@@ -79,7 +80,7 @@ class Route:
             if not self.is_adapted and (fs := getattr(self._theirs, "fs", None)):
                 fs.invalidate_cache()
 
-    async def _look(self, ours: ArrayMetadata) -> StoredShape:
+    async def _read_shape(self, ours: ArrayMetadata) -> StoredShape:
         """The stored shape, which tells whether the array has grown into an edge shard."""
         if ours.sharding:
             return StoredShape(ours.shape, keeps_beyond=True)

@@ -8,12 +8,13 @@ import functools
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple
 
-from shardwise.concurrency.sharing import SharedFetches
-from shardwise.engine.writing.object_writer import BUFFERED, Expected, ObjectWriter
+from shardwise.concurrency import runtime
+from shardwise.concurrency.coalescing import Coalescer
+from shardwise.engine.layout import ShardLayout
+from shardwise.engine.writing.object_writer import Expected, ObjectWriter
 from shardwise.errors import ConflictError
 from shardwise.plan.blocks import Part
 from shardwise.plan.tiling import Position
-from shardwise.source.objects import Objects
 from shardwise.store.bucket.conditions import TooLargeForConditionsError
 from shardwise.store.contract import NoConditionsError
 
@@ -29,38 +30,40 @@ ShapeReader = Callable[[], Awaitable[StoredShape]]
 
 
 class EdgeWriter:
-    def __init__(self, objects: Objects, writer: ObjectWriter, look: ShapeReader) -> None:
-        self._objects, self._writer = objects, writer
-        self._metadata, self._channel = objects.metadata, writer.channel
-        self._look = functools.partial(SharedFetches[StoredShape]().get, None, look, fresh=True)
+    def __init__(self, layout: ShardLayout, writer: ObjectWriter, read_shape: ShapeReader) -> None:
+        self._layout, self._writer = layout, writer
+        self._metadata, self._store = layout.metadata, writer.store
+        self._read_shape = functools.partial(
+            Coalescer[StoredShape]().get, None, read_shape, fresh=True
+        )
 
     async def replace(self, part: Part, among: int) -> None:
         size = self._metadata.cells_in_bounds(part.tile) * self._metadata.codec.nbytes
         # Most edge objects are new, so try a small one at once and save asking for its version.
-        if size <= BUFFERED:
+        if size <= runtime.current().tuning.buffered_shard:
             with contextlib.suppress(ConflictError):
                 if await self._swap(part, size, among, Expected(absent=True)):
                     return
-        await self._channel.until_no_conflict(lambda: self._ask_and_swap(part, size, among))
+        await self._store.until_no_conflict(lambda: self._ask_and_swap(part, size, among))
 
     async def _ask_and_swap(self, part: Part, size: int, among: int) -> None:
-        key, expected = self._objects.key(part.tile), await self._writer.state(part.tile)
-        if not expected.absent and self._holds_more(part.tile, await self._look()):
-            await self._channel.require_swap(key)
+        key, expected = self._metadata.key(part.tile), await self._writer.state(part.tile)
+        if not expected.absent and self._holds_more(part.tile, await self._read_shape()):
+            await self._store.require_swap(key)
             await self._writer.update(part)
         elif not await self._swap(part, size, among, expected) and expected.version:
             try:
-                await self._channel.delete(key, expected.version)
+                await self._store.remove(key, expected.version)
             except NoConditionsError:
-                await self._channel.delete(key)
+                await self._store.remove(key)
 
     async def _swap(self, part: Part, size: int, among: int, expected: Expected) -> bool:
         """False if there are no chunks to store, and nothing was done."""
         position, writer = part.tile, self._writer
         if any(expected):
             # Where deleting cannot be made conditional, an emptied object is stored.
-            keep = not (expected.absent or self._channel.deletes_on_condition)
-            batches = writer.batches(part, keep=keep and not self._objects.sharding)
+            keep = not (expected.absent or self._store.deletes_on_condition)
+            batches = writer.batches(part, keep=keep and not self._layout.sharding)
             try:
                 return await writer.put(position, batches, size, among, expected, keep)
             except TooLargeForConditionsError:

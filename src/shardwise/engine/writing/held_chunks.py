@@ -4,23 +4,23 @@ import functools
 
 import numpy as np
 
+from shardwise.engine.chunk_request import load
 from shardwise.format.chunk import Ints
 from shardwise.format.shard import Encoded
 from shardwise.plan.edit import OldChunks
-from shardwise.source.demand import load
-from shardwise.store.blocking import Handle
+from shardwise.store.blocking import ObjectReader
 from shardwise.store.contract import Buffer
 
 _APART = 1 << 44  # bytes, which no shard reaches
 
 
-class _SideBySide(Handle):
+class _SideBySide(ObjectReader):
     """Several handles as one, with the n-th from offset n * `_APART` on."""
 
-    def __init__(self, handles: list[Handle | None]) -> None:
+    def __init__(self, handles: list[ObjectReader | None]) -> None:
         self._handles = handles
 
-    def _find(self, offset: int) -> tuple[Handle, int]:
+    def _find(self, offset: int) -> tuple[ObjectReader, int]:
         handle = self._handles[offset // _APART]
         assert handle
         return handle, offset % _APART
@@ -39,12 +39,12 @@ class HeldChunks:
 
     def __init__(self) -> None:
         self.size = 0
-        self._handles, self._rows = list[Handle](), list[tuple[Ints, Ints, Ints]]()
+        self._handles, self._rows = list[ObjectReader](), list[tuple[Ints, Ints, Ints]]()
         self._empty = list[Ints]()
 
-    def add(self, cells: Ints, chunks: Encoded, held: Handle, start: int) -> None:
+    def add(self, cells: Ints, chunks: Encoded, data: ObjectReader, start: int) -> None:
         """Of these cells, `chunks` are those that are not empty, and are in `held` from `start`."""
-        self._handles.append(held)
+        self._handles.append(data)
         starts = len(self._handles) * _APART + start + chunks.lengths.cumsum() - chunks.lengths
         self._rows.append((chunks.cells, starts, chunks.lengths))
         self._empty.append(np.setdiff1d(cells, chunks.cells, assume_unique=True))
@@ -54,7 +54,7 @@ class HeldChunks:
         """As `over`, for an object of so many cells that is not stored yet."""
         return self.over(np.full((cells, 2), -1), None)
 
-    def over(self, rows: Ints, stored: Handle | None) -> OldChunks:
+    def over(self, rows: Ints, stored: ObjectReader | None) -> OldChunks:
         """These chunks, laid over those of a `stored` object whose index is `rows`."""
         rows = rows.copy()
         for cells in self._empty:

@@ -10,9 +10,10 @@ import numpy as np
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget, Use
-from shardwise.concurrency.pool import CORES
 from shardwise.concurrency.tasks import ahead
+from shardwise.engine.chunk_request import load
 from shardwise.engine.options import Options
+from shardwise.engine.reader import Reader
 from shardwise.engine.writing.held_chunks import HeldChunks
 from shardwise.engine.writing.shard_stream import Batches, NoChunksError, ShardStream
 from shardwise.errors import (
@@ -24,21 +25,17 @@ from shardwise.errors import (
 )
 from shardwise.format.shard import Encoded, assemble, cells_in_order
 from shardwise.plan.blocks import Part
-from shardwise.plan.edit import BATCH_BYTES, Edit, OldChunks
+from shardwise.plan.edit import Edit, OldChunks
 from shardwise.plan.tiling import Position
-from shardwise.source.check import Check
-from shardwise.source.demand import load
-from shardwise.source.source import Source
-from shardwise.source.spool import spooled
-from shardwise.store.blocking import Handle
+from shardwise.storage.check import Check
+from shardwise.storage.spool import spooled
+from shardwise.store.blocking import ObjectReader
 from shardwise.store.bucket.upload import MAX_PARTS, MIN_PART
 from shardwise.store.contract import NoConditionsError
 
-BUFFERED = 8 << 20  # decoded bytes; a larger shard is streamed
-AHEAD = CORES + 1  # batches of one shard that are encoded at a time
 CELL_BYTES = 64  # of bookkeeping, for each chunk of a shard that is being written
 UPLOADS = 4  # share the memory for parts, so that some send while others begin or end
-PATIENCE = 0.1  # seconds for which later requests for memory may go ahead of a write
+QUEUE_DELAY = 0.1  # seconds for which later requests for memory may go ahead of a write
 
 
 class Expected(NamedTuple):
@@ -53,31 +50,32 @@ ANY = Expected()
 
 class ObjectWriter:
     def __init__(
-        self, source: Source, budget: Budget, options: Options, check: Check | None
+        self, reader: Reader, budget: Budget, options: Options, check: Check | None
     ) -> None:
         self._check, self._is_unpublished = check, options.is_unpublished
-        self._source, self._budget, self._objects = source, budget, source.objects
-        self._metadata = metadata = source.objects.metadata
-        self.channel = source.objects.store.channel.guarded(check)
+        self._reader, self._budget, self._layout = reader, budget, reader.layout
+        self._metadata = metadata = reader.layout.metadata
+        self.store = reader.layout.store.guarded(check)
         self._ordered = options.order != "unordered"
         self.order = cells_in_order(metadata.grid, metadata.strides, options.order)
         """An object's cells in the order of writing."""
         # Without a fill value, other readers would leave an absent chunk undefined.
         self.keep_empty = options.write_empty_chunks or metadata.document.get("fill_value") is None
-        batch = min(max(BATCH_BYTES, metadata.codec.nbytes), metadata.object_bytes)
-        self.batches_ahead = max(1, min(AHEAD, budget.capacity // (8 * batch)))
+        self._tuning = tuning = runtime.current().tuning
+        batch = min(max(tuning.batch_bytes, metadata.codec.nbytes), metadata.object_bytes)
+        self.batches_ahead = max(1, min(tuning.cores + 1, budget.limits.batches // batch))
         self.batch_memory = 2 * batch + CELL_BYTES * metadata.cells
         self._in_flight = min(self.batches_ahead * batch, metadata.object_bytes)
 
     @property
     def _encoding(self) -> int:
         """The memory that encoding one object takes."""
-        strings = self._objects.chunk_bytes * min(self.batches_ahead, self._metadata.cells)
+        strings = self._layout.chunk_bytes * min(self.batches_ahead, self._metadata.cells)
         return 2 * max(self._in_flight, strings) + CELL_BYTES * self._metadata.cells
 
     def guarded(self, check: Check) -> "ObjectWriter":
         other = copy.copy(self)
-        other.channel = self.channel.guarded(check)
+        other.store = self.store.guarded(check)
         return other
 
     def edit(self, part: Part, old: OldChunks | None, keep: bool) -> Edit:
@@ -88,7 +86,7 @@ class ObjectWriter:
             self.order,
             old,
             keep or self.keep_empty,
-            self._objects.note_decoded,
+            self._layout.note_decoded,
         )
 
     def batches(self, part: Part, old: OldChunks | None = None, keep: bool = False) -> Batches:
@@ -102,7 +100,7 @@ class ObjectWriter:
     async def state(self, position: Position) -> Expected:
         """Asks the store for the object's present state."""
         try:
-            return Expected(False, (await self.channel.head(self._objects.key(position))).version)
+            return Expected(False, (await self.store.stat(self._metadata.key(position))).version)
         except NotFoundError:
             return Expected(absent=True)
 
@@ -112,11 +110,18 @@ class ObjectWriter:
         if self._is_unpublished:
             await self._create(position, batches, among)
         elif not await self.put(position, batches, size, among):
-            await self.channel.delete(self._objects.key(position))
+            await self._delete_values(position)
+
+    async def _delete_values(self, position: Position) -> None:
+        """Deletes an object, or empties it where a rival's swap could otherwise bring it back."""
+        if await self.store.deleting_erases(key := self._metadata.key(position)):
+            await self.store.remove(key)
+        elif not (await self.state(position)).absent:
+            await self.store_empty(position)
 
     async def _create(self, position: Position, batches: Batches, among: int) -> None:
         """On condition where that is free, so that a run that was superseded replaces nothing."""
-        size, features = self._metadata.object_bytes, self.channel.features
+        size, features = self._metadata.object_bytes, self.store.features
         if features.streams_conditional_writes or not self._stream_memory(size, among, False):
             try:
                 await self.put(position, batches, size, among, Expected(absent=True))
@@ -131,7 +136,7 @@ class ObjectWriter:
     async def erase(self, position: Position) -> None:
         """Deletes an object. Where the store refuses that, it stores an empty one in its place."""
         try:
-            await self.channel.delete(self._objects.key(position))
+            await self.store.remove(self._metadata.key(position))
         except TransientError:
             raise
         except StoreError:
@@ -157,8 +162,10 @@ class ObjectWriter:
     ) -> bool:
         """One of `among` objects, of up to `size` decoded bytes. False if it has no chunks."""
         streaming = self._stream_memory(size, among, expected is not ANY)
-        async with self._budget.lease(Use.WRITE, self._encoding + (streaming or size), PATIENCE):
-            return await self._store(position, batches, streaming, expected, may_be_empty)
+        async with self._budget.lease(Use.WRITE, self._encoding + (streaming or size), QUEUE_DELAY):
+            return await self._encode_and_store(
+                position, batches, streaming, expected, may_be_empty
+            )
 
     async def update(
         self,
@@ -167,27 +174,28 @@ class ObjectWriter:
         before_swap: Callable[[], Awaitable[None]] | None = None,
     ) -> None:
         """One attempt to read an object, lay `newer` and the part over it, and swap it in."""
-        position, key = part.tile, self._objects.key(part.tile)
-        on_disk = self.channel.features.streams_conditional_writes
+        position, key = part.tile, self._metadata.key(part.tile)
+        on_disk = self.store.features.streams_conditional_writes
         streaming = self._stream_memory(self._metadata.object_bytes, 1, True) if on_disk else 0
         size = 0 if streaming else await self._size_bound(key)
         new = 0 if streaming else len(np.unique(part.cells)) * self._metadata.codec.nbytes
         new += newer.size if newer and not streaming else 0
-        held = self._source.memory_for(size)
+        most = max(self._budget.limits.whole_object, self._tuning.least_spooled)
+        held = self.store.memory_for(size, most) if self._layout.ranged else size
         copied = size if held < size else 0  # from a file, the old chunks would pile up in memory
         streaming = streaming or self._stream_memory(new + copied, 1, conditional=True)
         # The store would refuse too, but only once the shard had been downloaded.
-        if size - new > (largest := self.channel.features.largest_conditional_write):
+        if size - new > (largest := self.store.features.largest_conditional_write):
             raise InvalidArgumentError(
-                f"{self._objects.name(position)}: part of a shard cannot be written once it is "
+                f"{self._layout.name(position)}: part of a shard cannot be written once it is "
                 f"over {largest:,} bytes; write whole shards, or use smaller ones"
             )
         memory = self._encoding + held + (streaming or new)
-        async with self._budget.lease(Use.WRITE, memory, PATIENCE) as lease:
-            file = await self._source.open_whole(position, size, lease)
+        async with self._budget.lease(Use.WRITE, memory, QUEUE_DELAY) as lease:
+            file = await self._reader.open_whole(position, size, lease)
             with file or contextlib.nullcontext():
                 if file and file.version is None:
-                    await self.channel.require_swap(key, unversioned=True)
+                    await self.store.require_swap(key, unversioned=True)
                 # Before it is decoded, since it may be another array's.
                 if before_swap:
                     await before_swap()
@@ -195,54 +203,57 @@ class ObjectWriter:
                     await self._check.before_swap()
                 old = await self._old_chunks(position, file, newer)
                 # Not every store can delete on condition, and there an emptied object is stored.
-                deletes = self.channel.deletes_on_condition or self.channel.single_writer
+                deletes = self.store.deletes_on_condition or self.store.single_writer
                 always = old is not None and (newer is not None or not deletes)
-                batches = self.batches(part, old, keep=always and not self._objects.sharding)
+                batches = self.batches(part, old, keep=always and not self._layout.sharding)
                 expected = Expected(False, file.version) if file else Expected(absent=True)
-                if not await self._store(position, batches, streaming, expected, always) and file:
+                if (
+                    not await self._encode_and_store(position, batches, streaming, expected, always)
+                    and file
+                ):
                     await self._delete(key, file.version)
 
     async def _delete(self, key: str, version: str | None) -> None:
         try:
-            await self.channel.delete(key, version)
+            await self.store.remove(key, version)
         except NoConditionsError:
-            if not self.channel.single_writer:
+            if not self.store.single_writer:
                 raise
-            await self.channel.delete(key)
+            await self.store.remove(key)
 
     async def _old_chunks(
-        self, position: Position, file: Handle | None, newer: HeldChunks | None
+        self, position: Position, file: ObjectReader | None, newer: HeldChunks | None
     ) -> OldChunks | None:
         if file is None:
             return newer.alone(self._metadata.cells) if newer else None
-        held, index = await runtime.current().work(self._objects.open_up, position, file)
-        rows = self._objects.rows(position, index)
-        return newer.over(rows, held) if newer else OldChunks(rows, functools.partial(load, held))
+        data, index = await runtime.current().work(self._layout.read_index, position, file)
+        rows = self._layout.rows(position, index)
+        return newer.over(rows, data) if newer else OldChunks(rows, functools.partial(load, data))
 
     def _stream_memory(self, size: int, among: int, conditional: bool) -> int:
         """What a streamed shard holds on its way out; 0 if it is to be sent whole."""
         if self._metadata.dtype.hasobject:
-            size = max(size, self._objects.chunk_bytes * self._metadata.cells)
-        if not self._objects.ranged or size <= BUFFERED:
+            size = max(size, self._layout.chunk_bytes * self._metadata.cells)
+        if not self._layout.ranged or size <= self._tuning.buffered_shard:
             return 0
-        if self.channel.features.streams_conditional_writes:  # it needs no parts at all
-            return BATCH_BYTES
+        if self.store.features.streams_conditional_writes:  # it needs no parts at all
+            return self._tuning.batch_bytes
         if conditional:  # that is one request, from memory or else from a file
-            return 0 if size <= self._budget.capacity // 4 else BATCH_BYTES
+            return 0 if size <= self._budget.limits.whole_object else self._tuning.batch_bytes
         two_parts = 2 * max(MIN_PART, size // MAX_PARTS)
-        share = self._budget.capacity // 2 // min(among, UPLOADS)
+        share = self._budget.limits.upload_parts // min(among, UPLOADS)
         return min(size, max(two_parts, share))
 
     async def _size_bound(self, key: str) -> int:
         """The most bytes that an object can have. If that is large, asks for its real size."""
-        if (size := self._metadata.object_bytes) <= min(self._budget.capacity / 8, 1 << 30):
+        if (size := self._metadata.object_bytes) <= min(self._budget.limits.request, 1 << 30):
             return size
         try:
-            return (await self.channel.head(key)).size or 0
+            return (await self.store.stat(key)).size or 0
         except NotFoundError:
             return 0
 
-    async def _store(
+    async def _encode_and_store(
         self,
         position: Position,
         batches: Batches,
@@ -250,7 +261,7 @@ class ObjectWriter:
         expected: Expected,
         may_be_empty: bool,
     ) -> bool:
-        key, sharding = self._objects.key(position), self._objects.sharding
+        key, sharding = self._metadata.key(position), self._layout.sharding
         if sharding and streaming:
             body = ShardStream(sharding, batches, may_be_empty, streaming)
             if self._metadata.dtype.hasobject:  # the bound for strings would make huge parts
@@ -264,16 +275,16 @@ class ObjectWriter:
         make = functools.partial(
             assemble, sharding, [it async for it in batches()], 1, may_be_empty
         )
-        (buffers,) = await runtime.current().work(make) if self._objects.wrapped else make()
+        (buffers,) = await runtime.current().work(make) if self._layout.wrapped else make()
         if buffers is not None:
-            await self.channel.write(key, buffers, *expected)
+            await self.store.put(key, buffers, *expected)
         return buffers is not None
 
     async def _send(self, key: str, body: ShardStream, expected: Expected) -> None:
-        channel = self.channel
-        if expected == ANY or channel.features.streams_conditional_writes:
-            await channel.write_stream(key, body, *expected)
-            channel.counts.bytes_written += body.size
+        store = self.store
+        if expected == ANY or store.features.streams_conditional_writes:
+            await store.put_stream(key, body, *expected)
+            store.counts.bytes_written += body.size
         else:
             async with spooled(body) as whole:
-                await channel.write(key, [whole], *expected)
+                await store.put(key, [whole], *expected)

@@ -12,8 +12,10 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable
 
 from shardwise.concurrency import runtime
-from shardwise.concurrency.budget import Budget, Lease, Use
+from shardwise.concurrency.budget import Budget, Use
+from shardwise.concurrency.semaphore import Lease
 from shardwise.concurrency.tasks import each
+from shardwise.engine.reader import Reader
 from shardwise.engine.writing.held_chunks import HeldChunks
 from shardwise.engine.writing.object_writer import Expected, ObjectWriter
 from shardwise.errors import ConflictError
@@ -23,26 +25,23 @@ from shardwise.plan.blocks import Block, Part
 from shardwise.plan.edit import Edit
 from shardwise.plan.selection import Selection
 from shardwise.plan.tiling import Position, Tiling
-from shardwise.source.check import Check
-from shardwise.source.source import Source
-from shardwise.source.spool import Spool
-from shardwise.store.blocking import BufferHandle, Handle
-
-HELD_SHARE = 1 / 8  # of the budget, for one row's chunks; the rest wait in a file
+from shardwise.storage.check import Check
+from shardwise.storage.spool import Spool
+from shardwise.store.blocking import BufferReader, ObjectReader
 
 
 class ShardRow:
     """For values from `start` on along an axis. Runs on the runtime's loop."""
 
     def __init__(
-        self, source: Source, writer: ObjectWriter, budget: Budget, axis: int, start: int
+        self, reader: Reader, writer: ObjectWriter, budget: Budget, axis: int, start: int
     ) -> None:
-        self._source, self._writer, self._budget = source, writer, budget
-        self._axis, self._metadata = axis, source.objects.metadata
+        self._reader, self._writer, self._budget = reader, writer, budget
+        self._axis, self._metadata = axis, reader.layout.metadata
         self._first, within = divmod(start, self._metadata.object_shape[axis])
         self.continues = within > 0
         """Whether its first objects hold values already."""
-        self._channel, self._tiling = source.objects.store.channel, Tiling(self._metadata)
+        self._store, self._tiling = reader.layout.store, Tiling(self._metadata)
         self._chunks = defaultdict[Position, HeldChunks](HeldChunks)
         self._unencoded = defaultdict[Position, list[Block]](list)
         self._leases, self._spooling = list[Lease](), asyncio.Lock()
@@ -80,13 +79,13 @@ class ShardRow:
         items = ((at, edit, batch) for at, edit in edits for batch in edit.batches)
         await each(hold, items, lambda: self._writer.batches_ahead)
 
-    async def _keep(self, data: bytes) -> tuple[Handle, int]:
-        fits = self._in_memory + len(data) <= self._budget.capacity * HELD_SHARE
+    async def _keep(self, data: bytes) -> tuple[ObjectReader, int]:
+        fits = self._in_memory + len(data) <= self._budget.limits.appender_chunks
         # Others wait for a `Use.WRITE` lease to end, but the rest of the shard may never come.
         if fits and (lease := self._budget.lease_if_free(Use.KEEP, len(data))):
             self._leases.append(lease)
             self._in_memory += len(data)
-            return BufferHandle(data), 0
+            return BufferReader(data), 0
         async with self._spooling:
             spool = self.spool = self.spool or Spool("an appender")
             await runtime.current().work(spool.write_at, start := spool.size, [data])
@@ -101,15 +100,15 @@ class ShardRow:
         async def store_one(position: Position) -> None:
             part, chunks = Part(position, self._unencoded[position]), self._chunks[position]
             store = self._writer.update if position in continued else self._create
-            with self._source.objects.naming(position):
-                await self._channel.until_no_conflict(lambda: store(part, chunks, check))
+            with self._reader.layout.naming(position):
+                await self._store.until_no_conflict(lambda: store(part, chunks, check))
 
         try:
             if len(continued) < len(positions):
                 await check()
-            await each(store_one, positions, lambda: self._source.width)
+            await each(store_one, positions, lambda: self._reader.layout.store.width)
         finally:
-            self._source.distrust()
+            self._reader.note_change()
         return [*continued]
 
     async def _create(

@@ -2,15 +2,13 @@
 
 import asyncio
 import contextlib
-import tempfile
-from collections.abc import AsyncGenerator, Callable, Iterator
-from typing import IO, TypeAlias
+from collections.abc import AsyncGenerator, Callable
+from typing import TypeAlias
 
 from shardwise.concurrency import runtime
-from shardwise.errors import ShardwiseError, StoreError
 from shardwise.format.compressors import Buffer
 from shardwise.format.shard import Encoded, ShardBuilder, Sharding
-from shardwise.plan.edit import BATCH_BYTES
+from shardwise.storage.spool import Spool
 
 Batches: TypeAlias = Callable[[], AsyncGenerator[Encoded, None]]
 """Starts a shard's chunks from the beginning, as a retry needs."""
@@ -18,18 +16,6 @@ Batches: TypeAlias = Callable[[], AsyncGenerator[Encoded, None]]
 
 class NoChunksError(Exception):
     """Ends a write that would store a shard without chunks."""
-
-
-@contextlib.contextmanager
-def _spool() -> Iterator[IO[bytes]]:
-    try:
-        with tempfile.TemporaryFile() as file:
-            yield file
-    except ShardwiseError:
-        raise
-    except OSError as error:
-        cause = f"{error.strerror}; a shard with its index at the start waits there (see TMPDIR)"
-        raise StoreError(error.errno, f"{tempfile.gettempdir()}: {cause}") from error
 
 
 class ShardStream:
@@ -67,19 +53,18 @@ class ShardStream:
 
     async def _spooled(self) -> AsyncGenerator[Buffer, None]:
         """The index is known last and goes first, so the chunks wait in a file."""
-        work, size = runtime.current().work, 0
-        waiting: list[Buffer] = []
-        with _spool() as spool:
+        work, step = runtime.current().work, runtime.current().tuning.batch_bytes
+        waiting, size = list[Buffer](), 0
+        with Spool("a shard with its index at the start") as spool:
             async with contextlib.aclosing(self._chunks_first()) as buffers:
                 async for buffer in buffers:
-                    if size >= BATCH_BYTES:
-                        await work(spool.writelines, waiting)
+                    if size >= step:
+                        await work(spool.write_at, spool.size, waiting)
                         waiting, size = [], 0
                     waiting.append(buffer)
                     size += len(buffer)
             yield waiting.pop()
-            await work(spool.seek, 0)
-            while piece := await work(spool.read, BATCH_BYTES):
-                yield piece
+            for start in range(0, spool.size, step):
+                yield await work(spool.read, start, min(start + step, spool.size))
             for buffer in waiting:
                 yield buffer

@@ -12,6 +12,7 @@ from shardwise.concurrency.budget import Budget, Use
 from shardwise.concurrency.tasks import each
 from shardwise.engine.options import Options
 from shardwise.engine.progress import Advance
+from shardwise.engine.reader import Reader
 from shardwise.engine.writing.combining import Combiner
 from shardwise.engine.writing.edges import EdgeWriter, ShapeReader
 from shardwise.engine.writing.object_writer import ObjectWriter
@@ -23,8 +24,7 @@ from shardwise.plan.edit import Edit
 from shardwise.plan.selection import Selection
 from shardwise.plan.tiling import Position, Tiling
 from shardwise.plan.values import Wanted
-from shardwise.source.check import Check
-from shardwise.source.source import Source
+from shardwise.storage.check import Check
 from shardwise.store.contract import Buffer, NoConditionsError
 
 
@@ -38,27 +38,27 @@ class _Write(NamedTuple):
 
 
 class Writer:
-    """Runs on the runtime's loop. `look` reads the stored shape, unless nobody can change it."""
+    """Runs on the runtime's loop. It has no `read_shape` if nobody can change the shape."""
 
     def __init__(
         self,
-        source: Source,
+        reader: Reader,
         budget: Budget,
         options: Options,
         check: Check | None,
-        look: ShapeReader | None,
+        read_shape: ShapeReader | None,
     ) -> None:
-        self._source, self._budget, self._check = source, budget, check
-        self._metadata, store = source.objects.metadata, source.objects.store
-        self.objects = ObjectWriter(source, budget, options, check)
-        self._edges = look and EdgeWriter(source.objects, self.objects, look)
+        self._reader, self._budget, self._check = reader, budget, check
+        self._metadata, store = reader.layout.metadata, reader.layout.store
+        self.objects = ObjectWriter(reader, budget, options, check)
+        self._edges = read_shape and EdgeWriter(reader.layout, self.objects, read_shape)
         self._combiner = runtime.current().shared(Combiner, Combiner[_Write])
         # Any two adapted stores may be one place, so all their writes to a key take turns.
         self._place = None if store.features.adapted else store.features.identity, store.prefix
-        layout = source.objects.layout, self._metadata.shape
+        layout = reader.layout.identity, self._metadata.shape
         self._kind = (
             store.features.identity,
-            store.channel.single_writer,
+            store.single_writer,
             layout,
             options.order,
             self.objects.keep_empty,
@@ -69,7 +69,7 @@ class Writer:
         """As `StoredArray.write`."""
         if not (is_aligned := all(self._is_aligned(selection) for selection, _ in wanted)):
             await self._refuse_early(wanted)
-        most = self._source.objects_per_tile(writing=True) if is_aligned else 1
+        most = self._reader.layout.objects_per_tile(writing=True) if is_aligned else 1
         async with self._check.writing() if self._check else contextlib.nullcontext():
             return await self._write(wanted, most, advance, keep_going)
 
@@ -100,19 +100,19 @@ class Writer:
             if advance:
                 advance(1 / count)
 
-        await each(write_part, parts, lambda: self._source.width)
+        await each(write_part, parts, lambda: self._reader.layout.store.width)
         if spared:
             rest = (part for part in Tiling(metadata).parts(wanted)[1] if part.tile in spared)
-            await each(write_object, rest, lambda: self._source.width)
+            await each(write_object, rest, lambda: self._reader.layout.store.width)
         if failures:
             raise failures[0]
         return rewritten
 
     async def _refuse_early(self, wanted: Wanted) -> None:
         """Refuses a partial write on a store without conditions before any shard is replaced."""
-        store = self._source.objects.store
+        store = self._reader.layout.store
         try:
-            await store.channel.require_swap(store.folder + own_file(self._metadata.document))
+            await store.require_swap(own_file(self._metadata.document))
         except NoConditionsError:
             if not all(map(self._covers, Tiling(self._metadata).parts(wanted)[1])):
                 raise
@@ -140,10 +140,10 @@ class Writer:
         position = part.tile
         if len(writes) > 1:
             part = Part(position, [block for write in writes for block in write.part.blocks])
-        with self._source.objects.naming(position):
+        with self._reader.layout.naming(position):
             if not any(write.covers for write in writes):
-                channel = self._source.objects.store.channel
-                await channel.until_no_conflict(functools.partial(self.objects.update, part))
+                store = self._reader.layout.store
+                await store.until_no_conflict(functools.partial(self.objects.update, part))
             elif self._edges and self._metadata.overhangs(position):
                 await self._edges.replace(part, among)
             else:
@@ -171,21 +171,15 @@ class Writer:
     def _put_small(
         self, bodies: Iterable[tuple[Position, Sequence[Buffer] | None]], spare_edges: bool
     ) -> list[Position]:
-        channel, key_of = self.objects.channel, self._source.objects.key
-        store, plain, spared = channel.features.blocking, [], []
-        assert store
+        store, key_of, plain, spared = self.objects.store, self._metadata.key, [], []
         for position, body in bodies:
-            channel.counts.requests += 1
-            channel.counts.bytes_written += sum(map(len, body or ()))
-            if spare_edges and self._metadata.overhangs(position):
-                with contextlib.suppress(ConflictError, NoConditionsError):
-                    if body is not None:
-                        store.put(key_of(position), body, if_absent=True)
-                        continue
-                spared.append(position)
-            elif body is None:
-                store.remove(key_of(position))
-            else:
-                plain.append((self._metadata.key(position), body))
-        store.put_many(self._source.objects.store.folder, plain)
+            if not (spare_edges and self._metadata.overhangs(position)):
+                plain.append((key_of(position), body))
+                continue
+            with contextlib.suppress(ConflictError, NoConditionsError):
+                if body is not None:
+                    store.put_small([(key_of(position), body)], if_absent=True)
+                    continue
+            spared.append(position)
+        store.put_small(plain)
         return spared

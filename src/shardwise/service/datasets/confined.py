@@ -6,7 +6,7 @@ from typing import cast
 
 from shardwise.errors import StoreError
 from shardwise.service.protocol.exchange import HTTPError
-from shardwise.store.blocking import Handle
+from shardwise.store.blocking import ObjectReader
 from shardwise.store.contract import Entry
 from shardwise.store.local import LocalStore, OpenFile
 
@@ -19,7 +19,7 @@ class ConfinedStore(LocalStore):
     def __init__(self, root: str) -> None:
         super().__init__(os.path.realpath(root))
 
-    def open(self, key: str) -> Handle | None:
+    def open(self, key: str) -> ObjectReader | None:
         try:
             handle = super().open(key)
         except StoreError:  # what is outside must not show whether it exists

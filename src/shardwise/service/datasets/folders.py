@@ -9,14 +9,14 @@ from shardwise.errors import ShardwiseError
 from shardwise.format.consolidated import Nodes
 from shardwise.nodes.finding import find
 from shardwise.service.datasets.nodes import OpenNodes
+from shardwise.storage.base import Storage
 from shardwise.store.contract import SCRATCH_SUFFIX
-from shardwise.traffic.folder import StoreFolder
 
 MOST_NAMES = 20_000
 MOST_CONSOLIDATED = 500  # folders below a group
 
 
-async def names_in(folder: StoreFolder, most: int = MOST_NAMES) -> list[str]:
+async def names_in(folder: Storage, most: int = MOST_NAMES) -> list[str]:
     """A subfolder's name ends in a slash. A result longer than `most` is incomplete."""
     names: list[str] = []
     listing: Any = folder.list(recursive=False)
@@ -34,7 +34,7 @@ async def nodes_below(nodes: OpenNodes, group: str, zarr_format: int) -> Nodes |
     found: Nodes = {}
     groups, room = [""], MOST_CONSOLIDATED
 
-    def folder(path: str) -> StoreFolder:
+    def folder(path: str) -> Storage:
         return nodes.folder(posixpath.join(group, path).removesuffix("/"))
 
     async def members(path: str) -> list[str]:

@@ -2,21 +2,15 @@
 
 import asyncio
 import contextlib
-import math
 import weakref
 from collections.abc import AsyncIterator, Callable, Hashable
 
-from shardwise.concurrency import runtime
-from shardwise.concurrency.budget import Budget
-from shardwise.concurrency.gate import Gate
-from shardwise.service.datasets.upstream import MountBudget
+from shardwise.concurrency.limits import Limits
+from shardwise.concurrency.semaphore import Semaphore
 from shardwise.service.protocol import eviction
-from shardwise.service.protocol.exchange import PIECE, Exchange, HTTPError
+from shardwise.service.protocol.exchange import Exchange, HTTPError
 
 READING = 256 << 20  # bytes, for requests and decoding
-# Bytes for answers of up to each size. So small answers never wait for large ones, and the
-# smallest, which are sent at once, never wait for a client.
-POOLS = {PIECE: 64 << 20, 8 << 20: 64 << 20, math.inf: 256 << 20}
 CLIENT_SHARE, DATA_SET_SHARE = 1 / 2, 3 / 4  # of each pool
 LOOK_EVERY = 0.5  # seconds
 
@@ -25,7 +19,7 @@ def overloaded() -> HTTPError:
     return HTTPError(503, "too many requests at once; try again", {"Retry-After": "1"})
 
 
-class _Pool(Gate):
+class _Pool(Semaphore):
     def __init__(self, capacity: float) -> None:
         super().__init__(capacity)
         self.holders: set[Exchange] = set()
@@ -33,13 +27,9 @@ class _Pool(Gate):
 
 class Memory:
     def __init__(self, timeout: float) -> None:
-        self._timeout, self._budgets = timeout, list[Budget]()
-        self._pools = {largest: _Pool(capacity) for largest, capacity in POOLS.items()}
+        self._timeout, sizes = timeout, Limits.of(READING).answers
+        self._pools = {largest: _Pool(capacity) for largest, capacity in sizes.items()}
         self._shares = weakref.WeakValueDictionary[Hashable, _Pool]()
-
-    def new_budget(self) -> Budget:
-        """For the reads of one data set."""
-        return MountBudget(runtime.current().budget, self._budgets)
 
     def _pool_for(self, size: int) -> _Pool:
         return next(pool for largest, pool in self._pools.items() if size <= largest)

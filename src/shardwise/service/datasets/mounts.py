@@ -4,13 +4,12 @@ import functools
 import os
 import posixpath
 import re
-import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 from urllib.parse import unquote
 
 from shardwise.concurrency import runtime
-from shardwise.concurrency.sharing import SharedFetches
+from shardwise.concurrency.coalescing import Coalescer
 from shardwise.engine.options import Options
 from shardwise.errors import InvalidArgumentError, NotFoundError
 from shardwise.format.documents import Document
@@ -19,9 +18,9 @@ from shardwise.service.datasets.confined import ConfinedStore
 from shardwise.service.datasets.memory import Memory
 from shardwise.service.datasets.nodes import OpenNodes
 from shardwise.service.datasets.objects import CachedObjects
-from shardwise.service.datasets.upstream import MountChannel
 from shardwise.service.protocol.exchange import HTTPError
-from shardwise.traffic.folder import StoreFolder, resolve
+from shardwise.storage.base import Storage
+from shardwise.storage.opening import resolve, storage_for
 
 LONGEST_KEY = 1024  # bytes, as on S3
 MOST_KEY_PARTS = 64
@@ -57,7 +56,7 @@ def _check_key(key: str) -> None:
 
 def open_stores(
     arguments: Sequence[str], options_for: Callable[[str], Mapping[str, Any]]
-) -> dict[str, StoreFolder]:
+) -> dict[str, Storage]:
     """From each `[NAME=]URL`. It sends no request, so workers may be forked afterwards."""
     stores = {}
     for argument in arguments:
@@ -68,7 +67,7 @@ def open_stores(
         if store.features.disk:
             if not os.path.isdir(store.url):
                 raise NotFoundError(f"{store.url}: no such folder")
-            store = StoreFolder(ConfinedStore(store.url), "")
+            store = storage_for(ConfinedStore(store.url), "")
         if not name or name in stores:
             raise InvalidArgumentError(f"{store.url}: needs a name of its own, as in NAME=URL")
         stores[name] = store
@@ -79,14 +78,14 @@ class Mount:
     """A data set as one worker serves it."""
 
     def __init__(
-        self, name: str, store: StoreFolder, memory: Memory, options: Options, sockets: int
+        self, name: str, store: Storage, memory: Memory, options: Options, sockets: int
     ) -> None:
-        store.channel, budget = MountChannel(store.backend, name, sockets), memory.new_budget()
+        store, budget = store.with_quota(sockets), runtime.current().budget.share()
         self.name, self.store, self.memory = name, store, memory
-        self.blocking, self.counts = store.features.blocking, store.channel.counts
+        self.blocking, self.counts = store.features.blocking, store.counts
         self.nodes = OpenNodes(store, options, budget)
         self.objects = CachedObjects(store, options, budget)
-        self.under_way = SharedFetches[Any]()
+        self.under_way = Coalescer[Any]()
         """Work that a second client may wait for, rather than repeat."""
 
     def note_shown(self, key: str, version: str, document: Document) -> None:
@@ -96,6 +95,6 @@ class Mount:
         """
         shown, path = runtime.current().budget.indexes, posixpath.dirname(key)
         if shown.get((self, key)) != version or self.nodes.differs(path, document):
-            self.objects.distrust(time.monotonic())
+            self.objects.note_change()
             self.nodes.distrust()
         shown.put((self, key), version, len(key))

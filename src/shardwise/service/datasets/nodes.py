@@ -4,12 +4,11 @@ import functools
 import itertools
 import posixpath
 import re
-import time
 from dataclasses import dataclass
 
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.cache import Cache
-from shardwise.concurrency.sharing import SharedFetches
+from shardwise.concurrency.coalescing import Coalescer
 from shardwise.concurrency.tasks import gather
 from shardwise.engine.options import Options
 from shardwise.engine.stored_array import StoredArray
@@ -20,7 +19,8 @@ from shardwise.nodes.files import naming
 from shardwise.nodes.finding import Found, find
 from shardwise.nodes.recovery import describe, task_left
 from shardwise.service.protocol.exchange import HTTPError
-from shardwise.traffic.folder import StoreFolder
+from shardwise.storage.base import Storage
+from shardwise.storage.versions import NEVER, Timestamp, is_fresh, now
 
 MOST_NODES = 128
 REMEMBERED_PATHS = 4 << 20  # bytes, for those of about 9,000 arrays
@@ -34,33 +34,30 @@ class _Known:
     found: Found
     array: StoredArray | None
     """None for a group."""
-    asked_at: float
+    validated_at: Timestamp
 
 
 class OpenNodes:
-    def __init__(self, store: StoreFolder, options: Options, budget: Budget | None = None) -> None:
+    def __init__(self, store: Storage, options: Options, budget: Budget | None = None) -> None:
         self._store, self._options, self._budget = store, options, budget
-        self._max_age = 0 if store.features.blocking else options.max_age
+        self._max_age = options.max_age if store.latency else 0
         self._known: dict[str, _Known] = {}
         self._was_array = Cache[bool](REMEMBERED_PATHS)
-        self._loads = SharedFetches[tuple[Found | None, StoredArray | None]]()
+        self._loads = Coalescer[tuple[Found | None, StoredArray | None]]()
 
-    def folder(self, path: str) -> StoreFolder:
-        store = self._store.below(path)
-        store.channel = (
-            self._store.channel
-        )  # one limit and one set of counts for the whole data set
-        return store
+    def folder(self, path: str) -> Storage:
+        return self._store.below(path)
 
     async def load(self, path: str) -> tuple[Found | None, StoredArray | None]:
         """The node at that path, as it was at most `max_age` ago, and its array if it is one."""
-        if (known := self._known.get(path)) and time.monotonic() - known.asked_at < self._max_age:
+        known, began = self._known.get(path), now()
+        if known and is_fresh(known.validated_at, began, NEVER, self._max_age, began.time):
             return known.found, known.array
         return await self._load(path)
 
     async def _load(self, path: str) -> tuple[Found | None, StoredArray | None]:
         """Asks the store. An array whose metadata is unchanged keeps its indexes."""
-        asked_at, store = time.monotonic(), self.folder(path)
+        asked_at, store = now(), self.folder(path)
         table = self._known  # if `distrust` replaces it meanwhile, this answer is not kept
         found = await find(store)
         known, array = table.pop(path, None), None
@@ -86,7 +83,7 @@ class OpenNodes:
         paths = ["", *itertools.accumulate(filter(None, path.split("/")), posixpath.join)]
         await gather(check, paths[-MOST_LOOKS:])
 
-    def _open(self, store: StoreFolder, document: Document) -> StoredArray:
+    def _open(self, store: Storage, document: Document) -> StoredArray:
         check = ArrayCheck(store, document)
         return StoredArray(store, ArrayMetadata(document), self._options, self._budget, check)
 
@@ -105,7 +102,7 @@ class OpenNodes:
             return known.array
         return (await self._loads.get(path, functools.partial(self.load, path)))[1]
 
-    def owner_at_hand(self, key: str) -> tuple[StoredArray, str] | None:
+    def peek_owner(self, key: str) -> tuple[StoredArray, str] | None:
         """As `owner`, for a usual key of an array that is open."""
         path, c, rest = f"/{key}".rpartition("/c/")
         known = self._known.get(path[1:]) if c else None

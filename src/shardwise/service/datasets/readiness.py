@@ -5,11 +5,11 @@ from shardwise.format.documents import NODE_NAMES
 from shardwise.nodes.files import read_file
 from shardwise.service.datasets.folders import names_in
 from shardwise.service.protocol.exchange import HTTPError
+from shardwise.storage.base import Storage
 from shardwise.store.contract import ExplainedDenialError
-from shardwise.traffic.folder import StoreFolder
 
 
-async def check_holds_something(store: StoreFolder) -> None:
+async def check_holds_something(store: Storage) -> None:
     """Raises unless the store shows metadata at its top, or a folder with something in it."""
     doubt: Exception | None = None
     for name in *NODE_NAMES, ".zmetadata":
@@ -32,10 +32,10 @@ async def check_holds_something(store: StoreFolder) -> None:
             raise doubt or empty from None
 
 
-async def _is_web_folder(store: StoreFolder) -> bool:
+async def _is_web_folder(store: Storage) -> bool:
     """A web host that says 404 for what is absent shows a folder's index, or forbids it."""
     try:
-        await store.channel.head(store.folder)
+        await store.stat("")
     except NotFoundError:
         return False
     except AccessDeniedError:

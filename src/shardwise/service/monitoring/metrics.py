@@ -11,7 +11,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from shardwise.traffic.channel import Stats
+from shardwise.traffic.stats import Stats
 
 ROUTES = ("raw", "flat", "slice", "catalog", "other")
 BUCKETS = (0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30)

@@ -11,7 +11,7 @@ from shardwise.concurrency import runtime
 from shardwise.service.protocol.exchange import PIECE, Exchange, HTTPError, Pieces, Response
 from shardwise.service.protocol.ranges import GZIP_MARK, MOST_RANGES, Range
 from shardwise.service.protocol.small_response import SmallResponse
-from shardwise.store.blocking import BufferHandle, Handle
+from shardwise.store.blocking import BufferReader, ObjectReader
 from shardwise.store.contract import Buffer
 
 BINARY, JSON = "application/octet-stream", "application/json"
@@ -49,7 +49,7 @@ class ResponsePlan:
     def _content_range(self, start: int, stop: int) -> str:
         return f"bytes {start}-{stop - 1}/{self.size}"
 
-    def at_once(self, handle: Handle | None = None) -> SmallResponse | None:
+    def at_once(self, handle: ObjectReader | None = None) -> SmallResponse | None:
         """The response, if it has no body or a small one that is at hand."""
         if not self.has_body:
             return self._exchange.reply(self.status, self.headers)
@@ -88,7 +88,7 @@ class ResponsePlan:
 
 
 async def send_handle(
-    exchange: Exchange, handle: Handle, kind: str, headers: dict[str, str] | None = None
+    exchange: Exchange, handle: ObjectReader, kind: str, headers: dict[str, str] | None = None
 ) -> Response:
     async def read(part: Range | None) -> Pieces:
         start, stop = part or (0, handle.size)
@@ -111,9 +111,9 @@ async def send_bytes(
     """Without a version the ETag is a digest: replicas agree, and it outlives a shard's rewrite."""
     compresses = kind == JSON and len(data) >= WORTH_COMPRESSING and exchange.takes_gzip
 
-    def prepare() -> BufferHandle:
+    def prepare() -> BufferReader:
         body = igzip.compress(data, 1, mtime=0) if compresses else data
-        return BufferHandle(body, version or version_of(data, headers))
+        return BufferReader(body, version or version_of(data, headers))
 
     handle = prepare() if len(data) <= PIECE else await runtime.current().work(prepare)
     if compresses:

@@ -78,7 +78,7 @@ async def _values(largest: int, exchange: Exchange, mount: Mount, path: str) -> 
         raise HTTPError(400, f"{count:,} values are past the limit of {MOST_TEXTS:,} for text")
     memory = count * (array.metadata.dtype.itemsize + (400 if as_text else 24))
     async with mount.memory.hold(exchange, slices.weight(array.metadata, chosen, memory)) as lower:
-        values, work = await slices.read(mount, array, chosen), runtime.current().work
+        values, work = await slices.read(array, chosen), runtime.current().work
         if as_text:
             data, kind, headers = json.dumps(await work(meaning.texts, values)).encode(), JSON, {}
         else:

@@ -16,15 +16,16 @@ from shardwise.nodes.files import naming, read_file
 from shardwise.plan.tiling import Position
 from shardwise.service.datasets.folders import nodes_below
 from shardwise.service.datasets.mounts import Mount
+from shardwise.service.datasets.objects import WINDOW
 from shardwise.service.protocol.content import BINARY, JSON, ResponsePlan, send_bytes, version_of
 from shardwise.service.protocol.exchange import PIECE, Answer, Exchange, Response
 from shardwise.service.protocol.small_response import SmallResponse
 from shardwise.service.routes import raw
-from shardwise.service.routes.gathering import Gatherer
-from shardwise.source.changes import now
-from shardwise.source.objects import Moment
-from shardwise.store.blocking import BufferHandle
+from shardwise.storage.versions import NEVER, now
+from shardwise.store.blocking import BufferReader
+from shardwise.store.contract import Buffer
 
+NEAR = 16  # chunks along each axis; those further apart would only wait for one another
 CONSOLIDATING_SECONDS = 2.0  # how long a group's metadata may wait for that of its members
 
 
@@ -47,29 +48,30 @@ def flatten(document: Document) -> Document:
     }
 
 
-def answer(gatherer: Gatherer, exchange: Exchange, mount: Mount, key: str) -> Answer:
+def answer(exchange: Exchange, mount: Mount, key: str) -> Answer:
     path, _, name = key.rpartition("/")
     if name == "zarr.json":
         return _metadata(exchange, mount, path)
     if name == ".zmetadata":
         return _zmetadata(exchange, mount, path)
-    return _at_hand(exchange, mount, key) or _chunk(gatherer, exchange, mount, key.rstrip("/"))
+    return _from_memory(exchange, mount, key) or _chunk(exchange, mount, key.rstrip("/"))
 
 
-def _at_hand(exchange: Exchange, mount: Mount, key: str) -> SmallResponse | None:
-    if (owner := mount.nodes.owner_at_hand(key)) is None:
+def _from_memory(exchange: Exchange, mount: Mount, key: str) -> SmallResponse | None:
+    if (owner := mount.nodes.peek_owner(key)) is None:
         return None
     array, rest = owner
     chunk = array.metadata.position(rest)
-    if chunk is None or (data := array.encoded_at_hand(chunk)) is None or len(data) > PIECE:
+    if chunk is None or not (found := array.peek_encoded(chunk)) or len(found[0]) > PIECE:
         return None
+    data, label = found
     _check_length(array, chunk, len(data))
-    # The digest would take a fifth of the answer's time, so it is kept under the bytes' hash,
-    # which Python works out only once.
-    kept, name = runtime.current().budget.chunks, (mount, key, hash(data))
+    mount.counts.bytes_from_memory += len(data)
+    # The digest would take a fifth of the answer's time.
+    kept, name = runtime.current().budget.chunks, (mount, key, label, array.scope)
     if (version := kept.get(name)) is None:
         kept.put(name, version := version_of(data), len(key))
-    return ResponsePlan(exchange, len(data), version, BINARY).at_once(BufferHandle(data))
+    return ResponsePlan(exchange, len(data), version, BINARY).at_once(BufferReader(data))
 
 
 async def _as_stored(exchange: Exchange, mount: Mount, key: str) -> Response:
@@ -77,13 +79,13 @@ async def _as_stored(exchange: Exchange, mount: Mount, key: str) -> Response:
     return stored if isinstance(stored, SmallResponse) else await stored
 
 
-async def _chunk(gatherer: Gatherer, exchange: Exchange, mount: Mount, key: str) -> Response:
+async def _chunk(exchange: Exchange, mount: Mount, key: str) -> Response:
     # What remembered metadata cannot explain may be an array that has grown or been replaced.
     for afresh in (False, True):
         if (owner := await mount.nodes.owner(key, afresh)) is None:
             continue
         try:
-            if response := await _chunk_of(gatherer, exchange, mount, key, *owner):
+            if response := await _chunk_of(exchange, mount, key, *owner):
                 return response
             if afresh:
                 raise NotFoundError
@@ -94,7 +96,7 @@ async def _chunk(gatherer: Gatherer, exchange: Exchange, mount: Mount, key: str)
 
 
 async def _chunk_of(
-    gatherer: Gatherer, exchange: Exchange, mount: Mount, key: str, array: StoredArray, rest: str
+    exchange: Exchange, mount: Mount, key: str, array: StoredArray, rest: str
 ) -> Response | None:
     """None if the array has no such chunk."""
     metadata = array.metadata
@@ -106,11 +108,28 @@ async def _chunk_of(
     ):
         return None
     async with mount.memory.hold(exchange, metadata.codec.nbytes) as lower:
-        if (data := await gatherer.read(array, chunk)) is None:
+        if (data := await _read_gathered(mount, array, chunk)) is None:
             raise NotFoundError
         _check_length(array, chunk, len(data))
         lower(len(data))
         return await send_bytes(exchange, data, BINARY)
+
+
+async def _read_gathered(mount: Mount, array: StoredArray, chunk: Position) -> Buffer | None:
+    """Reads a chunk. Requests for its neighbours that come with it join the same read."""
+
+    async def read_all(chunks: list[Position]) -> dict[Position, Buffer | None]:
+        found = await array.read_encoded(chunks)
+        # Copies, since a view would keep the whole merged range alive for one slow client.
+        return {at: None if data is None else bytes(data) for at, data in zip(chunks, found)}
+
+    if not array.store.latency:
+        return (await array.read_encoded([chunk]))[0]
+    area = array, array.metadata.find_chunk(chunk)[0], tuple(at // NEAR for at in chunk)
+    chunks: dict[Position, Buffer | None] = await mount.under_way.gather(
+        area, chunk, read_all, WINDOW
+    )
+    return chunks[chunk]
 
 
 async def _unsharded_chunk(
@@ -119,13 +138,13 @@ async def _unsharded_chunk(
     """The object is passed on as it comes, once a check of the metadata has covered its reply."""
     check, max_age = array.check, array.options.max_age
     assert check
-    began, slack = Moment(0, 0.0) if max_age else now(), max(max_age, check.slack)
+    began, slack = NEVER if max_age else now(), max(max_age, check.slack)
 
     async def confirm() -> None:
         await check.confirm(began, now(), slack)
 
     async with check.in_use():
-        if not mount.blocking:
+        if not check.is_immediate:
             check.ask(began, now(), slack)  # beside the request, so it costs no round trip
         exchange.before_streaming = confirm
         try:

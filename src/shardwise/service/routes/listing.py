@@ -25,7 +25,7 @@ def may_be_folder(exchange: Exchange, key: str) -> bool:
 async def unless_chunk(exchange: Exchange, mount: Mount, key: str) -> Response:
     """Keys like 0.25 and 2024/01 may be groups. As absent chunks, they must not cost a listing."""
     try:
-        owner = None if mount.blocking else await mount.nodes.owner(key, afresh=False)
+        owner = await mount.nodes.owner(key, afresh=False) if mount.store.latency else None
     except (MetadataError, HTTPError):
         raise NotFoundError from None
     if owner:

@@ -2,6 +2,7 @@
 
 import contextlib
 
+from shardwise.concurrency import runtime
 from shardwise.errors import ConflictError, NotFoundError
 from shardwise.format.documents import METADATA_NAMES
 from shardwise.format.limits import METADATA_BYTES
@@ -19,10 +20,9 @@ from shardwise.service.protocol.exchange import Answer, Exchange, Pieces, Respon
 from shardwise.service.protocol.ranges import BEYOND, Range, Spec
 from shardwise.service.protocol.small_response import SmallResponse
 from shardwise.service.routes import listing
-from shardwise.store.blocking import Handle
+from shardwise.store.blocking import ObjectReader
 from shardwise.store.contract import Buffer, ObjectInfo, Reply
 from shardwise.store.remote import HeldReply
-from shardwise.traffic.batching import PINNED_ATTEMPTS, fetch_ranges
 
 LARGEST_BATCH = 8 << 20  # of ranges fetched together; more are streamed one after another
 
@@ -35,7 +35,9 @@ def answer(exchange: Exchange, mount: Mount, key: str) -> Answer:
     if kind == JSON and exchange.takes_gzip:
         return _compressed(exchange, mount, key)
     if not mount.blocking:
-        return _at_hand(exchange, mount, key, kind) or _object_or_folder(exchange, mount, key, kind)
+        return _from_memory(exchange, mount, key, kind) or _object_or_folder(
+            exchange, mount, key, kind
+        )
     try:
         handle = _open(mount, key)
     except NotFoundError:
@@ -49,14 +51,14 @@ def answer(exchange: Exchange, mount: Mount, key: str) -> Answer:
     return _from_disk(exchange, mount, key, kind) if response is None else response
 
 
-def _at_hand(exchange: Exchange, mount: Mount, key: str, kind: str) -> SmallResponse | None:
+def _from_memory(exchange: Exchange, mount: Mount, key: str, kind: str) -> SmallResponse | None:
     """A small answer straight from the cache, with no task and no request."""
     specs = exchange.asked().specs
     if specs is not None and (len(specs) != 1 or "If-Range" in exchange.request.headers):
         return None
-    if (kept := mount.objects.at_hand(key, specs[0] if specs else WHOLE)) is None:
+    if (found := mount.objects.peek(key, specs[0] if specs else WHOLE)) is None:
         return None
-    response = ResponsePlan(exchange, *kept.info, kind).at_once(kept.handle())
+    response = ResponsePlan(exchange, *found[0], kind).at_once(found[1])
     mount.counts.bytes_from_memory += exchange.sent
     return response
 
@@ -87,7 +89,7 @@ async def _object_or_folder(exchange: Exchange, mount: Mount, key: str, kind: st
     return await listing.unless_chunk(exchange, mount, key)
 
 
-def _open(mount: Mount, key: str) -> Handle:
+def _open(mount: Mount, key: str) -> ObjectReader:
     assert mount.blocking
     mount.counts.requests += 1
     if (handle := mount.blocking.open(mount.store.folder + key)) is None:
@@ -101,7 +103,7 @@ async def _from_disk(exchange: Exchange, mount: Mount, key: str, kind: str) -> R
 
 
 async def _from_remote(exchange: Exchange, mount: Mount, key: str, kind: str) -> Response:
-    for _ in range(PINNED_ATTEMPTS):
+    for _ in range(runtime.current().tuning.pinned_attempts):
         try:
             return await _attempt(exchange, mount, key, kind)
         except ConflictError:
@@ -174,6 +176,6 @@ async def _send_many(
     if (total := sum(stop - start for start, stop in plan.ranges)) > LARGEST_BATCH:
         return await plan.send(read)
     async with mount.memory.hold(exchange, total):
-        found = await fetch_ranges(mount.store.channel, mount.store.folder + key, plan.ranges, info)
+        found = await mount.store.read_pinned(key, plan.ranges, info)
         fetched = dict(zip(plan.ranges, found))
         return await plan.send(read)

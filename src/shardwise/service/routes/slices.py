@@ -2,10 +2,6 @@
 
 import json
 import math
-from collections.abc import Hashable
-from typing import Any
-
-import numpy as np
 
 from shardwise.concurrency import runtime
 from shardwise.engine.stored_array import StoredArray
@@ -48,7 +44,7 @@ async def _send(
     array, chosen = await choose(largest, mount, path, exchange.request.query.get("select", ""))
     memory = formats.check(name, chosen.shape, dtype := array.metadata.dtype)
     async with mount.memory.hold(exchange, weight(array.metadata, chosen, memory)) as lower:
-        values = await read(mount, array, chosen)
+        values = await read(array, chosen)
         meaning = Meaning(array.metadata) if name == "png" else None
         data = await runtime.current().work(formats.encode, name, values, contrast, meaning)
         del values
@@ -79,26 +75,11 @@ async def choose(largest: int, mount: Mount, path: str, text: str) -> tuple[Stor
     return array, chosen
 
 
-async def read(mount: Mount, array: StoredArray, chosen: Selection) -> dtypes.Array:
-    """If another is reading the same chunks, this waits and then finds them in the cache."""
+async def read(array: StoredArray, chosen: Selection) -> dtypes.Array:
     values, wanted = allocate(chosen, array.metadata.dtype, None)
-
-    async def read_once() -> None:
-        await array.read(wanted)
-        wanted.clear()
-
-    if wanted and not mount.blocking and (array.options.cache_bytes or array.options.cache_dir):
-        chunks = tuple(map(_chunks_along, chosen.picks, array.metadata.chunks))
-        await mount.under_way.get((array, chunks), read_once)
     if wanted:
-        await read_once()
+        await array.read(wanted)
     return values
-
-
-def _chunks_along(pick: Any, side: int) -> Hashable:
-    if isinstance(pick, range):
-        return pick[0] // side, pick[-1] // side, max(abs(pick.step), side)
-    return np.asarray(pick).tobytes()
 
 
 def _spelled(dtype: dtypes.DType) -> str:

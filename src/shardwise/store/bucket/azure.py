@@ -17,6 +17,7 @@ from shardwise.store import denials
 from shardwise.store.bucket import extension, forks
 from shardwise.store.bucket.clients import METADATA_TIMEOUT, NO_CREDENTIALS, Connection
 from shardwise.store.bucket.store import BucketStore
+from shardwise.store.bucket.targets import PlainTargets, SignedTargets, Targets
 from shardwise.store.remote import is_on, refusal
 
 _FIXED_CREDENTIALS = "account_key sas_key token"  # used as they are, without asking any service
@@ -31,12 +32,13 @@ _IN_CONNECTION_STRING = {
     "sharedaccesssignature": "sas_key",
     "usedevelopmentstorage": "use_emulator",
 }
+_API_VERSION = {"x-ms-version": "2023-11-03"}
 _IDENTITY_PATH = "/metadata/identity/oauth2/token"
 
 
 class AzureStore(BucketStore):
     scheme = "az"
-    _client_class = "AzureStore"
+    _client_class, _prefix = "AzureStore", "AZURE_"
     _known = frozenset(f"{_CREDENTIALS} {_SETTINGS}".split())
     _aliases: ClassVar = {
         **dict.fromkeys(("access_key", "key", "master_key"), "account_key"),
@@ -78,10 +80,7 @@ class AzureStore(BucketStore):
     async def _signed(self, key: str) -> tuple[str, dict[str, str]] | None:
         """The address and the headers of a plain DELETE, if our credentials can make one."""
         client, settings = await self._client("write"), self._settings()
-        url, headers = (
-            f"{self._address}/{self._bucket}/{quote(key)}",
-            {"x-ms-version": "2023-11-03"},
-        )
+        url, headers = f"{self._address}/{self._bucket}/{quote(key)}", _API_VERSION
         if signature := settings.get("sas_key"):
             return f"{url}?{signature.lstrip('?')}", headers
         if token := settings.get("token"):
@@ -90,6 +89,22 @@ class AzureStore(BucketStore):
             url = await extension.obstore.sign_async(client, "DELETE", key, timedelta(minutes=5))
             return url, headers
         return None
+
+    def _targets_with(
+        self, settings: Mapping[str, Any], config: Mapping[str, Any], *setting: Any
+    ) -> Targets | str:
+        url, kinds = f"{str(self._address).rstrip('/')}/{self._bucket}", _credentials_in(config)
+        if "skip_signature" in kinds:
+            return PlainTargets(*setting, url=url, headers=_API_VERSION)
+        if kinds == {"sas_key"} and isinstance(config["sas_key"], str):
+            return PlainTargets(*setting, url=url, query=config["sas_key"], headers=_API_VERSION)
+        if kinds == {"token"}:
+            headers = _API_VERSION | {"Authorization": f"Bearer {config['token']}"}
+            return PlainTargets(*setting, url=url, headers=headers)
+        if kinds <= {"account_key", "use_emulator"}:
+            client = self._build(config, "sign")
+            return SignedTargets(*setting, client=client, has_keys=True, headers=_API_VERSION)
+        return "only obstore has the token"
 
     def _setting(self, name: str) -> Any:
         return self._settings().get(name)
@@ -106,7 +121,7 @@ class AzureStore(BucketStore):
         if len({it.get("account_name") for it in (found, self._options)} - {None}) > 1:
             # The environment describes another account.
             found = _without(found, "account_key endpoint sas_key use_emulator")
-        if _has_credentials(self._options):
+        if _credentials_in(self._options):
             found = _without(found, f"{_CREDENTIALS} skip_signature")
         return found | self._options
 
@@ -142,7 +157,7 @@ class AzureStore(BucketStore):
         config = _without(self._settings(), "forbidden_as_missing")
         config |= {"account_name": self._account, "endpoint": self._address}
         connection.anonymous_because = ""
-        if _has_credentials(config):
+        if _credentials_in(config):
             return config
         if identity := os.environ.get("IDENTITY_ENDPOINT"):  # App Service and Container Apps
             return config | {"msi_endpoint": identity}
@@ -158,12 +173,12 @@ def _without(settings: Mapping[str, Any], names: str) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if name not in names.split()}
 
 
-def _has_credentials(settings: Mapping[str, Any]) -> bool:
+def _credentials_in(settings: Mapping[str, Any]) -> set[str]:
     def is_given(name: str) -> bool:
         is_flag = name.startswith(("use_", "skip_"))
         return is_on(settings.get(name)) if is_flag else bool(settings.get(name))
 
-    return any(map(is_given, [*_CREDENTIALS.split(), "skip_signature"]))
+    return {*filter(is_given, [*_CREDENTIALS.split(), "skip_signature"])}
 
 
 def _from_connection_string(text: object) -> dict[str, str]:

@@ -18,9 +18,11 @@ from shardwise.store.bucket import extension, forks
 from shardwise.store.bucket.conditions import Conditions
 from shardwise.store.bucket.failures import Failure, translate
 from shardwise.store.bucket.renewal import ForgivingProvider
+from shardwise.store.bucket.targets import Targets
+from shardwise.store.direct import Trust
 from shardwise.store.features import DeclaringStore
 from shardwise.store.remote import CONNECT_TIMEOUT, SILENCE_TIMEOUT, check_options, copied, is_on
-from shardwise.store.sharing import Claim
+from shardwise.store.sharing import ClientRef
 
 METADATA_TIMEOUT = 1
 """Seconds to wait for a cloud machine's metadata service, which elsewhere never answers."""
@@ -36,8 +38,20 @@ _PAUSES = {"init_backoff": timedelta(seconds=0.05), "max_backoff": timedelta(sec
 _ROLES: dict[str, tuple[dict[str, str], dict[str, Any]]] = {
     "read": (_READING, {"max_retries": 0}),
     "list": (_READING, {"max_retries": PAGE_RETRIES, "backoff": _PAUSES}),
+    "sign": ({"disable_system_certificates": "true"}, {"max_retries": 0}),  # it sends nothing
     "write": ({"timeout": "7d"}, {"max_retries": 0}),
     "multipart": ({"timeout": "20m"}, {"max_retries": 6}),
+}
+# What changes a request in ways that only obstore knows.
+_NOT_LEAN = {
+    "allow_invalid_certificates",
+    "encryption_key",
+    "http2_only",
+    "proxy_url",
+    "request_payer",
+    "s3_express",
+    "sse_customer_key_base64",
+    "user_agent",
 }
 
 
@@ -68,6 +82,8 @@ class BucketClients(DeclaringStore):
 
     scheme: ClassVar[str]
     _client_class: ClassVar[str]
+    _prefix: ClassVar[str]
+    """Of its variables in the environment."""
     _known: ClassVar[frozenset[str]]
     _aliases: ClassVar[dict[str, str]]
     _address_variables: ClassVar[tuple[str, ...]]
@@ -102,11 +118,11 @@ class BucketClients(DeclaringStore):
         self._environment = environment.snapshot(without=ignored)
         described = repr((self._given, self._address, sorted(self._environment.items())))
         self._identity = hashlib.blake2s(described.encode()).digest()  # needs no OpenSSL set-up
-        self._claim = Claim(Connection, self._identity)
+        self._ref = ClientRef(Connection, self._identity)
 
     def __getstate__(self) -> dict[str, Any]:
         """Each process finds its own credentials."""
-        return vars(self) | dict.fromkeys(("_environment", "_identity", "_claim"))
+        return vars(self) | dict.fromkeys(("_environment", "_identity", "_ref"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -154,7 +170,7 @@ class BucketClients(DeclaringStore):
         return self._environment
 
     def _connection(self) -> Connection:
-        return self._claim.get()
+        return self._ref.get()
 
     async def _client(self, role: str) -> Any:
         if self._connection().config is None:
@@ -169,8 +185,31 @@ class BucketClients(DeclaringStore):
                         config["credential_provider"] = ForgivingProvider(provider)
                     connection.config = config
                 if role not in connection.clients:
-                    connection.clients[role] = self._build(connection.config, role)
+                    build = self._targets if role == "lean" else self._build
+                    connection.clients[role] = build(connection.config, role)
         return connection.clients[role]
+
+    def _targets(self, config: Mapping[str, Any], role: str) -> Targets | str:
+        """What the lean transport needs in place of a client, or why it cannot be had."""
+        given = config.get("client_options", {})
+        variables = self._variables_for_obstore()
+        settings = self._respell({k: v for k, v in variables.items() if k.startswith(self._prefix)})
+        odd = given.keys() - {"allow_http", "root_certificate"}
+        odd |= {name for name, value in (settings | {**config}).items() if value} & _NOT_LEAN
+        if self._forbidden_as_missing:
+            odd.add("forbidden_as_missing")
+        if not is_on(given.get("allow_http", True)) and (self._address or "").startswith("http:"):
+            odd.add("allow_http")
+        if odd:
+            return f"the option {min(odd)} is set"
+        trust = Trust.of(variables, given.get("root_certificate", ""))
+        return self._targets_with(settings | {**config}, config, variables, trust)
+
+    @abstractmethod
+    def _targets_with(
+        self, settings: Mapping[str, Any], config: Mapping[str, Any], *setting: Any
+    ) -> Targets | str:
+        """`settings` has the environment's too, and `setting` the first arguments of `Targets`."""
 
     def _build(self, config: Mapping[str, Any], role: str) -> Any:
         timeouts, retries = _ROLES[role]

@@ -14,8 +14,6 @@ Condition: TypeAlias = Literal["If-None-Match", "If-Match"]
 Put: TypeAlias = Callable[[str, list[Buffer], bool, str | None], Awaitable[str | None]]
 """One request, given the key, the body, `if_absent` and `version`."""
 
-WAY_OUT = "If nobody else writes here, pass single_writer=True"
-
 
 class TooLargeForConditionsError(NoConditionsError, InvalidArgumentError):
     """A conditional write is one PUT, and this body is more than one can hold."""
@@ -29,6 +27,8 @@ class Conditions:
         """Some Ceph gateways match an ETag only without its quotes."""
         self.swaps = False
         """A write with If-Match has succeeded."""
+        self.revives = False
+        """A write with If-Match lands on a key that has been deleted, as on older MinIO."""
         self._probed = False
         self._scratch: str | None = None
         self._lock = asyncio.Lock()
@@ -41,9 +41,9 @@ class Conditions:
                 raise self.refusal(name, condition)
 
     def refusal(self, name: str, condition: Condition) -> NoConditionsError:
-        return NoConditionsError(
+        return NoConditionsError.because(
             f"{name}: this write is safe only as a conditional write, and the store "
-            f"{self.lacking[condition]} ({condition}). {WAY_OUT}"
+            f"{self.lacking[condition]} ({condition})"
         )
 
     def spell(self, version: str | None) -> str | None:
@@ -66,7 +66,7 @@ class Conditions:
             try:
                 await delete(scratch)  # fails early for a role that could not clean up
                 try:
-                    await self._try_conditions(scratch, put)
+                    await self._try_conditions(scratch, put, delete)
                 finally:
                     await delete(scratch)
             except TransientError:
@@ -88,7 +88,9 @@ class Conditions:
             return
         self.lacking["If-Match"] = "ignores the condition"
 
-    async def _try_conditions(self, scratch: str, put: Put) -> None:
+    async def _try_conditions(
+        self, scratch: str, put: Put, delete: Callable[[str], Awaitable[None]]
+    ) -> None:
         async def lands(body: bytes, if_absent: bool, version: str | None) -> bool:
             try:
                 await put(scratch, [body], if_absent, version)
@@ -113,6 +115,9 @@ class Conditions:
             self.lacking["If-Match"] = "ignores the condition"
         if "If-None-Match" not in self.lacking and await lands(b"4", True, None):
             self.lacking["If-None-Match"] = "ignores the condition"
+        if not self.lacking:
+            await delete(scratch)
+            self.revives = await lands(b"5", False, version)
 
     def note_change(self, key: str) -> None:
         self._refused.pop(key, None)

@@ -20,7 +20,6 @@ _BAD_CREDENTIALS = {
 # The last two come when an upload's completion is resent, or another writer's drops our parts.
 _TRANSIENT = ("RequestTimeout", "NoSuchUpload", "InvalidBlockList")
 R2_REGION = "InvalidRegionName"
-_THROTTLE = re.compile("Throttl|SlowDown|TooManyRequests|(Request|Bandwidth|Rate)LimitExceeded")
 _TRANSCODED = re.compile("Content-Length Header missing|non-partial response")
 
 
@@ -107,7 +106,7 @@ def translate(
                 "Content-Encoding: gzip; store it without, or read it by its https:// address"
             )
         return StoreError(f"{name}: {detail}")
-    if _THROTTLE.search(code):  # whatever the status
+    if denials.is_throttle(code):  # whatever the status
         return ThrottledError(f"{name}: HTTP {status} {detail}")
     if ours := denials.error_for_code(name, status, code, advice):
         return ours

@@ -12,6 +12,7 @@ from shardwise.concurrency import runtime
 from shardwise.errors import AccessDeniedError
 from shardwise.store.bucket.clients import METADATA_TIMEOUT, NO_CREDENTIALS, Connection
 from shardwise.store.bucket.store import BucketStore
+from shardwise.store.bucket.targets import PlainTargets, Targets, TokenTargets
 from shardwise.store.contract import ExplainedDenialError
 from shardwise.store.remote import is_on
 
@@ -38,7 +39,7 @@ os.register_at_fork(
 
 class GCSStore(BucketStore):
     scheme = "gs"
-    _client_class = "GCSStore"
+    _client_class, _prefix = "GCSStore", "GOOGLE_"
     _known = frozenset((*_KEYS, *_SETTINGS, "application_credentials"))
     _aliases: ClassVar = {
         "anon": "skip_signature",
@@ -70,6 +71,18 @@ class GCSStore(BucketStore):
             # Never sent. Without one, obstore reads the login file, and fails on most kinds.
             config = {**config, "bearer_token": "unused"}
         return super()._build(config, role)
+
+    def _targets_with(
+        self, settings: Mapping[str, Any], config: Mapping[str, Any], *setting: Any
+    ) -> Targets | str:
+        url = f"{(self._address or 'https://storage.googleapis.com').rstrip('/')}/{self._bucket}"
+        if is_on(settings.get("skip_signature")):
+            return PlainTargets(*setting, url=url)
+        if provide := config.get("credential_provider"):
+            return TokenTargets(*setting, url=url, provide=provide)
+        if token := config.get("bearer_token"):
+            return PlainTargets(*setting, url=url, headers={"Authorization": f"Bearer {token}"})
+        return "only obstore has the token"
 
     async def _configure(self, connection: Connection) -> dict[str, Any]:
         config = self._options | ({"base_url": self._address} if self._address else {})

@@ -15,6 +15,7 @@ from shardwise.store.bucket import extension, forks, profiles
 from shardwise.store.bucket.clients import METADATA_TIMEOUT, NO_CREDENTIALS, Connection
 from shardwise.store.bucket.failures import R2_REGION, Failure
 from shardwise.store.bucket.store import BucketStore
+from shardwise.store.bucket.targets import PlainTargets, SignedTargets, Targets
 from shardwise.store.contract import ExplainedDenialError
 from shardwise.store.remote import is_on
 
@@ -40,7 +41,7 @@ _KINDS_OF_ENCRYPTION = {
 
 class S3Store(BucketStore):
     scheme = "s3"
-    _client_class = "S3Store"
+    _client_class, _prefix = "S3Store", "AWS_"
     _known = frozenset((*_OPTIONS.split(), *_ROLE_OPTIONS))
     _aliases: ClassVar = {
         "anon": "skip_signature",
@@ -99,6 +100,29 @@ class S3Store(BucketStore):
             config = {**config, "aws_endpoint_url_s3": config["endpoint"]}
         config = {**config, **self._encryption()}
         return super()._build(config, role)
+
+    def _targets_with(
+        self, settings: Mapping[str, Any], config: Mapping[str, Any], *setting: Any
+    ) -> Targets | str:
+        if not is_on(settings.get("skip_signature")):
+            has_keys = "access_key_id" in settings and not self._may_fetch_keys(config)
+            client = self._build(config, "sign") if has_keys else self._reading_client(config)
+            return SignedTargets(*setting, client=client, has_keys=has_keys)
+        bucket, region = quote(self._bucket, "$"), self._region(config) or "us-east-1"
+        if is_on(settings.get("virtual_hosted_style_request")):
+            url = self._address or f"https://{bucket}.s3.{region}.amazonaws.com"
+        else:
+            url = f"{(self._address or f'https://s3.{region}.amazonaws.com').rstrip('/')}/{bucket}"
+        return PlainTargets(*setting, url=url.rstrip("/"))
+
+    @staticmethod
+    def _may_fetch_keys(config: Mapping[str, Any]) -> bool:
+        return not config.keys().isdisjoint(("credential_provider", *_ROLE_OPTIONS))
+
+    def _reading_client(self, config: Mapping[str, Any]) -> Any:
+        """The client of the general path, so that both use one login."""
+        clients = self._connection().clients
+        return clients.get("read") or clients.setdefault("read", self._build(config, "read"))
 
     def _authorities(self, profile: str | None) -> dict[str, bytes]:
         """The certificate authorities that the AWS CLI is told to trust, as a client option."""

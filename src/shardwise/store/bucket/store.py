@@ -1,7 +1,8 @@
 """The contract on a cloud bucket, through obstore. Its methods run on the runtime's loop."""
 
 import asyncio
-from collections.abc import AsyncIterable, AsyncIterator
+import functools
+from collections.abc import AsyncIterable, AsyncIterator, Mapping
 from typing import Any, ClassVar, Literal
 
 from shardwise.errors import (
@@ -13,12 +14,14 @@ from shardwise.errors import (
 )
 from shardwise.store.bucket import extension
 from shardwise.store.bucket.clients import PAGE_RETRIES, BucketClients
-from shardwise.store.bucket.conditions import WAY_OUT, Condition, TooLargeForConditionsError
+from shardwise.store.bucket.conditions import Condition, TooLargeForConditionsError
 from shardwise.store.bucket.failures import Failure, request_of
 from shardwise.store.bucket.folders import without_markers
+from shardwise.store.bucket.targets import Targets, Wanted
 from shardwise.store.bucket.upload import MIN_PART, Streamed, Upload
 from shardwise.store.contract import Body, Buffer, Entry, ObjectInfo, Reply, Store
 from shardwise.store.denials import NO_BUCKET
+from shardwise.store.direct import DirectStore, Target, if_match
 from shardwise.store.features import Features
 from shardwise.store.remote import SILENCE_TIMEOUT, GaveUpError, changed, empty_reply
 
@@ -35,7 +38,7 @@ class _VersionRefusedError(ConflictError):
     """A 412 to a write. It may be a real conflict, or a store that mishandles If-Match."""
 
 
-class BucketStore(BucketClients):
+class BucketStore(BucketClients, DirectStore):
     _version_field: ClassVar[Literal["e_tag", "version"]]
     _largest_put: ClassVar[int]
     _suffix_ranges: ClassVar[bool] = True
@@ -54,8 +57,30 @@ class BucketStore(BucketClients):
             largest_conditional_write=self._largest_put,
             suffix_ranges=self._suffix_ranges,
             check_conditions=self.check_conditions,
+            revives=lambda: self._connection().conditions.revives,
             copy=self.copy,
+            direct=self,
         )
+
+    def target(self, method: str, key: str) -> Target | str | None:
+        targets: Targets | str | None = self._ref.get().clients.get("lean")
+        return targets.target(method, key) if isinstance(targets, Targets) else targets
+
+    async def prepare(self, wanted: Wanted) -> None:
+        if isinstance(targets := await self._client("lean"), Targets):
+            await targets.prepare(wanted)
+
+    def condition(self, version: str) -> bytes:
+        return if_match(version) if self._version_field == "e_tag" else b""
+
+    def version_in(
+        self, key: str, headers: Mapping[bytes, bytes], size: int, pinned: str | None
+    ) -> str | None:
+        version = headers.get(b"etag" if self._version_field == "e_tag" else b"x-goog-generation")
+        return None if version is None else version.decode("latin-1")
+
+    def changed(self, key: str, version: str) -> ConflictError:
+        return changed(self.locate(key))
 
     async def read(
         self, key: str, start: int = 0, stop: int | None = None, *, version: str | None = None
@@ -71,7 +96,7 @@ class BucketStore(BucketClients):
         # generation, which a versioned bucket serves even when it is stale.
         if version is not None and self._version_field == "e_tag":
             options["if_match"] = version
-        if (client := self._claim.get().clients.get("read")) is None:
+        if (client := self._ref.get().clients.get("read")) is None:
             client = await self._client("read")
         try:
             result = await extension.obstore.get_async(client, key, options=options)
@@ -89,7 +114,9 @@ class BucketStore(BucketClients):
         if version is not None and version != found:
             del result  # hangs up
             raise changed(self.locate(key))
-        return _BucketReply(self, key, result, ObjectInfo(meta["size"], found))
+        reply = _BucketReply(self, key, result, ObjectInfo(meta["size"], found))
+        reply.modified = meta["last_modified"].timestamp() or None  # 0 stands for no header
+        return reply
 
     async def head(self, key: str) -> ObjectInfo:
         return await self._head(key, None)
@@ -139,13 +166,15 @@ class BucketStore(BucketClients):
         if await upload.ends_within(self._largest_put if conditional else _SMALL_BODY):
             return await self._write_whole(key, upload.taken, if_absent, version)
         if conditional:
-            raise TooLargeForConditionsError(
+            raise TooLargeForConditionsError.because(
                 f"{self.locate(key)}: a conditional write is one PUT, which holds at most "
-                f"{self._largest_put:,} bytes here; write whole shards, or use smaller ones. "
-                f"{WAY_OUT}"
+                f"{self._largest_put:,} bytes here; write whole shards, or use smaller ones"
             )
         client = await self._client("multipart")
-        put = await upload.send(client, key, self.locate(key), self._attributes)
+        send = functools.partial(
+            extension.obstore.put_async, client, key, attributes=self._attributes
+        )
+        put = await upload.send(send, self.locate(key))
         try:
             written: str | None = put.result()[self._version_field]
         except Exception as error:

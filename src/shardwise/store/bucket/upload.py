@@ -2,12 +2,12 @@
 
 import asyncio
 import contextlib
-from collections.abc import AsyncIterable, AsyncIterator, Sequence
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Sequence
 from typing import Any
 
+from shardwise.concurrency import runtime
 from shardwise.concurrency.waiting import wait_out
 from shardwise.errors import InvalidArgumentError
-from shardwise.store.bucket import extension
 from shardwise.store.contract import Buffer
 
 MIN_PART = 5 << 20
@@ -40,19 +40,13 @@ class Upload:
                 return False
         return True
 
-    async def send(
-        self, client: Any, key: str, name: str, attributes: Any
-    ) -> "asyncio.Future[Any]":
-        """Raises the body's errors. obstore's are left in the finished future that it returns."""
-        put = asyncio.ensure_future(
-            extension.obstore.put_async(
-                client,
-                key,
-                self._pull(),
-                chunk_size=self._part,
-                max_concurrency=self._in_flight,
-                attributes=attributes,
-            )
+    async def send(self, put_async: Callable[..., Any], name: str) -> "asyncio.Future[Any]":
+        """Gives the parts to obstore's `put_async`, which knows the key already.
+
+        Raises the body's errors. obstore's are left in the finished future that it returns.
+        """
+        put: asyncio.Future[Any] = asyncio.ensure_future(
+            put_async(self._pull(), chunk_size=self._part, max_concurrency=self._in_flight)
         )
         push = asyncio.ensure_future(self._push(name))
         try:
@@ -76,14 +70,15 @@ class Upload:
 
     async def _push(self, name: str) -> None:
         room, small = self._part * MAX_PARTS, bytearray()
+        least = min(_WORTH_A_HOP, runtime.current().tuning.batch_bytes)
         async for buffer in self._buffers():
             if (room := room - len(buffer)) < 0:
                 raise InvalidArgumentError(
                     f"{name}: the stream needs over {MAX_PARTS} parts; give it a true size_hint"
                 )
-            if len(buffer) < _WORTH_A_HOP:
+            if len(buffer) < least:
                 small += buffer
-                if len(small) < _WORTH_A_HOP:
+                if len(small) < least:
                     continue
                 buffer = b""
             if small:

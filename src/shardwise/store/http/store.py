@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import email.utils
 import functools
 import hashlib
 import logging
@@ -38,6 +37,7 @@ from shardwise.store.contract import (
     ObjectInfo,
     Reply,
 )
+from shardwise.store.direct import DirectStore, Target, if_match
 from shardwise.store.features import DeclaringStore, Features
 from shardwise.store.http import web
 from shardwise.store.remote import (
@@ -48,8 +48,10 @@ from shardwise.store.remote import (
     is_on,
     missing,
     refusal,
+    seconds_to_wait,
+    timestamp,
 )
-from shardwise.store.sharing import Claim
+from shardwise.store.sharing import ClientRef
 from shardwise.store.suffixes import WORTH_A_REQUEST, read_tail_of
 
 _CONTENT_RANGE = re.compile(r"bytes[ =](\d{1,20})-(\d{1,20})/(?:(\d{1,20})|\*)")
@@ -72,7 +74,7 @@ class _Host:
         """Answers of 500 in a row. Some hosts give that to every suffix range."""
 
 
-class HTTPStore(DeclaringStore):
+class HTTPStore(DeclaringStore, DirectStore):
     writable = False
 
     def __init__(self, scheme: str, authority: str, query: str, options: Mapping[str, Any]) -> None:
@@ -103,16 +105,43 @@ class HTTPStore(DeclaringStore):
         # Stores share cookies and proxies only if they also share what decides them.
         given = (self.url, self._query, *self._headers.items())
         identity = repr((given, environment.snapshot()))
-        self._visitor = Claim(web.Visitor, identity, self.url, self._headers)
+        self._session = ClientRef(web.HttpSession, identity, self.url, self._headers)
 
     def features(self) -> Features:
         # A host may answer by query or by header, so those count; but they may be secret.
         given = self.url, self._query, sorted(self._headers.items()), self._forbidden_as_missing
         address = hashlib.blake2s(repr(given).encode()).hexdigest()
-        return Features(address, address)
+        return Features(address, address, direct=self)
+
+    def _url_of(self, key: str) -> str:
+        return f"{self.url}/{quote(key, safe='/:@=,')}{self._query}"
+
+    def target(self, method: str, key: str) -> Target | str:
+        if self._forbidden_as_missing:
+            return "the option forbidden_as_missing is set"
+        return self._session.get().target(method, self._url_of(key))
+
+    def condition(self, version: str) -> bytes:
+        return if_match(etag) if (etag := _to_match(version)) else b""
+
+    def version_in(
+        self, key: str, headers: Mapping[bytes, bytes], size: int, pinned: str | None
+    ) -> str | None:
+        names = b"etag", b"last-modified", b"date"
+        stated = (headers.get(name, b"").decode(errors="surrogateescape") for name in names)
+        version = _version_of(*stated, size=size, pin=pinned)
+        if pinned in (None, version):
+            self._watch_for_replicas(key, version)
+        return version
+
+    def changed(self, key: str, version: str) -> ConflictError:
+        if len(outdated := self._host().outdated) > 1000:
+            outdated.clear()
+        outdated.add((key, version))
+        return changed(self.locate(key))
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_visitor": None}
+        return {**vars(self), "_session": None}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         vars(self).update(state)
@@ -130,11 +159,10 @@ class HTTPStore(DeclaringStore):
         headers = {"Accept-Encoding": "identity"}
         if span:
             headers["Range"] = f"bytes={span}"
-        # An unquoted ETag is not valid in If-Match, so `_check` compares it with the reply's.
-        if version and version.startswith('"'):
-            headers["If-Match"] = version.partition(UNSETTLED)[0]
-        url = URL(f"{self.url}/{quote(key, safe='/:@=,')}{self._query}", encoded=True)
-        return await self._visitor.get().request(method, url, headers, self.locate(key))
+        if version and (etag := _to_match(version)):
+            headers["If-Match"] = etag
+        url = URL(self._url_of(key), encoded=True)
+        return await self._session.get().request(method, url, headers, self.locate(key))
 
     async def _check(self, response: aiohttp.ClientResponse, key: str, version: str | None) -> None:
         status, name = response.status, self.locate(key)
@@ -150,17 +178,14 @@ class HTTPStore(DeclaringStore):
         if cause and status in (401, 403):
             raise ExplainedDenialError(f"{name}: HTTP {status} {cause}")
         if status in (200, 203, 206, 412) and version is not None:
-            if len(outdated := self._host().outdated) > 1000:
-                outdated.clear()
-            outdated.add((key, version))
-            raise changed(name)
+            raise self.changed(key, version)
         if status in (404, 410) or (status == 403 and self._forbidden_as_missing):
             raise missing(name, version is not None)
         error = refusal(name, status, cause, reading=True)
         if status == 409:  # nothing was being written, so it is no race
             error = StoreError(*error.args)
         if isinstance(error, ThrottledError):
-            error.retry_after = _seconds_to_wait(response.headers.get("Retry-After", ""))
+            error.retry_after = seconds_to_wait(response.headers.get("Retry-After", ""))
         raise error
 
     def _watch_for_replicas(self, key: str, version: str | None) -> None:
@@ -284,6 +309,7 @@ class _HTTPReply(Reply):
         if _is_encoded(response):
             size = self._sent_stop = None
         self.info = ObjectInfo(size, version)
+        self.modified = timestamp(response.headers.get("Last-Modified", ""))
         self.start, self._stop = self._sent_start, self._sent_stop
 
     def narrow(self, start: int, stop: int | None) -> bool:
@@ -382,24 +408,30 @@ async def _stated_cause(response: aiohttp.ClientResponse, name: str) -> str:
     return denials.stated_cause(body.decode(errors="replace")) or in_header
 
 
-def _seconds_to_wait(retry_after: str) -> float | None:
-    if retry_after.isdecimal():
-        return float(retry_after)
-    return None if (then := _timestamp(retry_after)) is None else max(0, then - time.time())
+def _to_match(version: str) -> str | None:
+    """The ETag for If-Match. An unquoted one is invalid there, so only the reply's counts."""
+    return version.partition(UNSETTLED)[0] if version.startswith('"') else None
 
 
 def _version(response: aiohttp.ClientResponse, pin: str | None = None) -> str | None:
+    stated = (response.headers.get(name, "") for name in ("ETag", "Last-Modified", "Date"))
+    return _version_of(*stated, size=_whole_size(response), pin=pin)
+
+
+def _version_of(
+    etag: str, modified: str, date: str, *, size: int | None, pin: str | None
+) -> str | None:
     """A strong ETag (Azure's lack their quotes), or else a digest of the date, size and weak one.
 
     Many ETags are made from that date too. So within its very second, a version is unsettled:
     it is unique, and matches only as the `pin` of another request in that second.
     """
-    etag, changed_at = response.headers.get("ETag", ""), _date(response, "Last-Modified")
+    changed_at = timestamp(modified)
     if not etag or etag.upper().startswith("W/"):
-        parts = changed_at, _whole_size(response), etag
+        parts = changed_at, size, etag
         digest = hashlib.blake2s(repr(parts).encode(), digest_size=12).hexdigest()
         etag = "" if None in parts else digest
-    if not etag or changed_at is None or (_date(response, "Date") or time.time()) >= changed_at + 1:
+    if not etag or changed_at is None or (timestamp(date) or time.time()) >= changed_at + 1:
         return etag or None
     is_pinned = pin and pin.startswith(etag + UNSETTLED)
     return pin if is_pinned else etag + UNSETTLED + secrets.token_hex(8)
@@ -410,17 +442,6 @@ def _whole_size(response: aiohttp.ClientResponse) -> int | None:
         return None if _is_encoded(response) else response.content_length
     span = _CONTENT_RANGE.fullmatch(response.headers.get("Content-Range", ""))
     return int(span[3]) if span and span[3] else None
-
-
-def _date(response: aiohttp.ClientResponse, header: str) -> float | None:
-    return _timestamp(response.headers.get(header, ""))
-
-
-@functools.lru_cache(256)
-def _timestamp(date: str) -> float | None:
-    with contextlib.suppress(ValueError, OverflowError):
-        return email.utils.parsedate_to_datetime(date).timestamp()
-    return None
 
 
 def _is_encoded(response: aiohttp.ClientResponse) -> bool:

@@ -1,8 +1,8 @@
 """One web request, through its proxy and its redirects. Runs on the runtime's loop."""
 
+import functools
 import os
 import ssl
-import urllib.request
 from collections.abc import Mapping
 from urllib.parse import quote, urljoin
 
@@ -11,7 +11,8 @@ from yarl import URL
 
 from shardwise.concurrency import runtime
 from shardwise.errors import StoreError, TransientError
-from shardwise.store import denials
+from shardwise.store import denials, environment
+from shardwise.store.direct import Host, Target, Trust
 from shardwise.store.remote import CONNECT_TIMEOUT, SILENCE_TIMEOUT
 
 FAILURES = (aiohttp.ClientError, OSError)
@@ -19,13 +20,28 @@ _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
 
 
-class Visitor:
+class HttpSession:
     """Sends the user's headers to their own host only, and keeps the cookies of a login."""
 
     def __init__(self, origin: str, own_headers: Mapping[str, str]) -> None:
         self._home, self._own_headers = URL(origin), own_headers
         self._cookies = aiohttp.CookieJar(unsafe=True, quote_cookie=False)  # unsafe: by IP too
         self._proxies: dict[tuple[str, str], str | None] = {}
+
+    @functools.cached_property
+    def _direct(self) -> Host | str:
+        if self._proxy(self._home):
+            return "a proxy is set"
+        headers = {"Accept-Encoding": "identity", **self._own_headers}
+        try:
+            return Host(str(self._home), headers, Trust.of(os.environ, as_python=True))
+        except ValueError:
+            return "a header is unusual"
+
+    def target(self, method: str, url: str) -> Target | str:
+        """As `DirectStore.target`."""
+        host = "the host has set cookies" if len(self._cookies) else self._direct
+        return host if isinstance(host, str) else host.target(method, url)
 
     async def request(
         self, method: str, url: URL, headers: Mapping[str, str], name: str
@@ -69,17 +85,8 @@ class Visitor:
 
     def _proxy(self, url: URL) -> str | None:
         if (place := (url.scheme, url.raw_authority.rpartition("@")[2])) not in self._proxies:
-            self._proxies[place] = _find_proxy(*place)
+            self._proxies[place] = environment.find_proxy(*place)
         return self._proxies[place]
-
-
-def _find_proxy(scheme: str, host: str) -> str | None:
-    proxies = urllib.request.getproxies()
-    general = proxies.get("all", "")
-    proxy = proxies.get(scheme) or (not general.startswith("socks") and general)
-    if not proxy or urllib.request.proxy_bypass(host):
-        return None
-    return proxy if "://" in proxy else f"http://{proxy}"
 
 
 def escape(text: str) -> str:
@@ -90,7 +97,7 @@ def escape(text: str) -> str:
 async def header_of(url: str, name: str, authorities: str | bytes | None) -> str:
     """A header of the reply to an anonymous HEAD, whatever its status; "" if there is none."""
     origin = URL(url).origin()
-    proxy = _find_proxy(origin.scheme, origin.raw_authority)
+    proxy = environment.find_proxy(origin.scheme, origin.raw_authority)
     context = ssl.create_default_context()
     if authorities:
         context.load_verify_locations(
@@ -115,7 +122,7 @@ async def status_of(url: str, headers: Mapping[str, str]) -> int:
 async def delete(url: str, headers: Mapping[str, str], name: str) -> tuple[int, str]:
     """The status of a DELETE, and the error code that Azure sends with it."""
     target = URL(url, encoded=True)
-    proxy = _find_proxy(target.scheme, target.raw_authority)
+    proxy = environment.find_proxy(target.scheme, target.raw_authority)
     try:
         async with _session().delete(
             target, headers=headers, proxy=proxy, allow_redirects=False

@@ -250,9 +250,9 @@ def _lock(folder: str, descriptor: int, how: int, required: bool) -> Iterator[No
             if error.errno not in _NO_LOCKS:
                 raise
             if required:
-                raise NoConditionsError(
+                raise NoConditionsError.because(
                     f"{folder}: this file system cannot lock a folder ({error.strerror}), so "
-                    "writes of others could be lost; if nobody else writes, pass single_writer=True"
+                    "writes of others could be lost"
                 ) from error
         yield
 

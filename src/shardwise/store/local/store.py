@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 
 from shardwise.errors import StoreError
-from shardwise.store.blocking import Disk, Draft, Handle
+from shardwise.store.blocking import Disk, Draft, ObjectReader
 from shardwise.store.contract import SCRATCH_SUFFIX, Buffer, Entry, as_folder, scratch_name
 from shardwise.store.features import Features
 from shardwise.store.local import paths
@@ -62,7 +62,7 @@ class LocalStore(ThreadedStore, Disk):
         if os.path.isdir(folder):
             check_locks(folder)
 
-    def open(self, key: str) -> Handle | None:
+    def open(self, key: str) -> ObjectReader | None:
         path = self._root + key
         try:
             descriptor = os.open(path, _READ)
@@ -211,7 +211,7 @@ def _retire(folder: str, markers: Collection[str]) -> str:
     return aside
 
 
-class OpenFile(Handle):
+class OpenFile(ObjectReader):
     def __init__(self, path: str, descriptor: int, status: os.stat_result) -> None:
         self._path, self.descriptor = path, descriptor
         self.size, self.version = status.st_size, version_of(status)

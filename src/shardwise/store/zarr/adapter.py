@@ -49,19 +49,21 @@ class ZarrAdapter(DeclaringStore):
         # Each thread that opens a URL gets a store of its own, around one file system.
         fs, path = getattr(self._store, "fs", None), getattr(self._store, "path", None)
         identity = (SameObject(fs), str(path)) if fs and path else SameObject(self._store)
+        is_transactional = type(self._store).__module__.partition(".")[0] == "icechunk"
         return Features(
             identity,
             deletes=self._store.supports_deletes,
-            transactional=type(self._store).__module__.partition(".")[0] == "icechunk",
+            transactional=is_transactional,
+            immutable=is_transactional and self._store.read_only,
             adapted=True,
             process_local=True,
             check_conditions=self._refuse_conditions,
         )
 
     async def _refuse_conditions(self, key: str) -> None:
-        raise NoConditionsError(
+        raise NoConditionsError.because(
             f"{self.locate(key)}: this store has no compare-and-swap, so changing part of an "
-            "object could lose an update; if no other process writes, pass single_writer=True"
+            "object could lose an update"
         )
 
     async def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:

@@ -12,7 +12,7 @@ import numpy as np
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.cache import Cache
-from shardwise.concurrency.sharing import SharedFetches
+from shardwise.concurrency.coalescing import Coalescer
 from shardwise.concurrency.tasks import each
 from shardwise.errors import (
     AccessDeniedError,
@@ -38,7 +38,7 @@ from shardwise.store.contract import (
 )
 from shardwise.store.features import DeclaringStore, Features, features_of
 from shardwise.store.remote import changed, empty_reply, missing
-from shardwise.store.sharing import Claim
+from shardwise.store.sharing import ClientRef
 from shardwise.store.zip.directory import Directory, EarlierBytesError, digest
 from shardwise.store.zip.inflating import IN_MEMORY, Inflated
 from shardwise.store.zip.member import Member
@@ -58,7 +58,7 @@ class _Archive:
     def __init__(self) -> None:
         self.directory: Directory | None = None
         self.inflated = Cache[Inflated](_KEPT_MEMBERS * IN_MEMORY)
-        self.fetches = SharedFetches[Any]()
+        self.fetches = Coalescer[Any]()
 
 
 class ZipStore(DeclaringStore):
@@ -68,7 +68,7 @@ class ZipStore(DeclaringStore):
         self._inner, self._key, self._is_zip, self._name = inner, key, is_zip, inner.locate(key)
         self.url, self.writable = inner.url, inner.writable and not is_zip
         self._is_local = features_of(inner).blocking is not None
-        self._claim = Claim(_Archive, (features_of(inner).identity, key))
+        self._ref = ClientRef(_Archive, (features_of(inner).identity, key))
 
     def __reduce__(self) -> tuple[Any, ...]:
         return ZipStore, (self._inner, self._key, self._is_zip), {"writable": self.writable}
@@ -92,13 +92,15 @@ class ZipStore(DeclaringStore):
     def features(self) -> Features:
         inner = features_of(self._inner)
         container = inner.container or (self._inner, self._key)
-        return dataclasses.replace(inner, blocking=None, disk=None, container=container)
+        return dataclasses.replace(
+            inner, blocking=None, disk=None, direct=None, container=container
+        )
 
     async def _directory(self, key: str, afresh: bool = False) -> Directory | None:
         """None unless the key lies in a zip file. `afresh` revalidates a cached directory."""
         if self._is_zip is False or not f"{key}/".startswith(f"{self._key}/"):
             return None
-        archive = self._claim.get()
+        archive = self._ref.get()
         if afresh or archive.directory is None:
             await archive.fetches.get(None, self._look, fresh=afresh and bool(archive.directory))
         if archive.directory is None and self._is_zip:
@@ -107,7 +109,7 @@ class ZipStore(DeclaringStore):
         return archive.directory
 
     async def _look(self) -> None:
-        archive = self._claim.get()
+        archive = self._ref.get()
         try:
             if not (archive.directory and await self._is_current(archive.directory)):
                 archive.directory = await self._load()
@@ -221,7 +223,7 @@ class ZipStore(DeclaringStore):
     async def read(
         self, key: str, start: int = 0, stop: int | None = None, *, version: str | None = None
     ) -> Reply:
-        kept, path = self._claim.get().directory, self._path(key)
+        kept, path = self._ref.get().directory, self._path(key)
         if (directory := await self._directory(key)) is None or not path:
             return await self._inner.read(key, start, stop, version=version)
         # A cached directory may be stale, so a miss or a conflict gets a second attempt.
@@ -239,7 +241,7 @@ class ZipStore(DeclaringStore):
     async def _read_member(
         self, key: str, directory: Directory, member: Member, start: int, stop: int | None
     ) -> Reply:
-        name, info, archive = self.locate(key), _info(directory, member), self._claim.get()
+        name, info, archive = self.locate(key), _info(directory, member), self._ref.get()
         _check_readable(name, member)
         if self._is_local or directory.has_repeats:  # a damaged name may hide a later entry
             await self._check_headers(directory, directory.lookalikes(self._path(key)))
@@ -296,7 +298,7 @@ class ZipStore(DeclaringStore):
             return
         if recursive:  # callers take what is not listed for absent, and never ask for it
             with self._retried_if_changed():
-                await self._claim.get().fetches.get(directory, lambda: self._check_all(directory))
+                await self._ref.get().fetches.get(directory, lambda: self._check_all(directory))
         for path, size in directory.entries(self._path(prefix).strip("/"), recursive):
             yield Entry(f"{self._key}/{path}", size)
 

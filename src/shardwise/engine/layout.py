@@ -1,0 +1,125 @@
+"""An array's stored objects: their keys, their indexes, and what to say when one is damaged."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from shardwise.errors import CorruptDataError
+from shardwise.format import limits
+from shardwise.format.chunk import DamagedChunkError, Ints
+from shardwise.format.dtypes import Array
+from shardwise.format.metadata import ArrayMetadata
+from shardwise.format.shard import DamagedShardError, cells_in_order
+from shardwise.plan.tiling import Position
+from shardwise.storage.base import Storage
+from shardwise.store.blocking import BufferReader, ObjectReader
+from shardwise.store.contract import ObjectInfo
+
+UNSEEN_STRINGS = 16 << 20  # bytes that a chunk of strings is taken to need, until one is seen
+
+
+class ShardIndex(NamedTuple):
+    """An unsharded chunk counts as a shard of one cell."""
+
+    rows: Ints
+    size: int | None
+    """The length of the object that the rows point into, if it is known."""
+
+
+class ShardLayout:
+    def __init__(self, store: Storage, metadata: ArrayMetadata) -> None:
+        self.store, self.metadata, self.sharding = store, metadata, metadata.sharding
+        self.wrapped = self.sharding is not None and self.sharding.wrappers is not None
+        """Whether a codec around each shard leaves no part of it readable alone."""
+        self.ranged = self.sharding is not None and not self.wrapped
+        """Whether an index tells where in the stored bytes a chunk is."""
+        self._measured, self._has_strings = 0, metadata.dtype.hasobject
+
+    @property
+    def chunk_bytes(self) -> int:
+        """The memory that a decoded chunk takes. For strings, the most seen so far, or a guess."""
+        if not self._has_strings:
+            return self.metadata.codec.nbytes
+        return self._measured or max(self.metadata.codec.nbytes, UNSEEN_STRINGS)
+
+    def note_decoded(self, chunk: Array) -> None:
+        if self._has_strings:
+            is_text = chunk.dtype.kind == "T"
+            size = np.strings.str_len(chunk).sum() if is_text else sum(map(len, chunk.flat))
+            self._measured = max(self._measured, chunk.nbytes + int(size))
+
+    @functools.cached_property
+    def identity(self) -> str:
+        """Equal only where stored objects mean the same. For the names in caches."""
+        return repr({**self.metadata.document, "attributes": None, "shape": None})
+
+    @functools.cached_property
+    def usual_places(self) -> Ints:
+        """Each cell's place in the order that zarr-python and shardwise write by default."""
+        return cells_in_order(self.metadata.grid, self.metadata.strides, "morton").argsort()
+
+    def objects_per_tile(self, writing: bool) -> int:
+        if self.wrapped or self._has_strings:
+            return 1
+        return self.store.objects_per_tile(self.metadata.object_bytes, writing)
+
+    def name(self, position: Position) -> str:
+        return self.store.locate(self.metadata.key(position))
+
+    def damaged(
+        self, position: Position, cause: object, cell: int | None = None
+    ) -> CorruptDataError:
+        what = "shard" if self.sharding else "chunk"
+        if self.sharding and cell is not None:
+            cause = f"chunk {self.metadata.chunk_position(position, cell)}: {cause}"
+        return CorruptDataError(f"{self.name(position)}: damaged {what}: {cause}")
+
+    @contextlib.contextmanager
+    def naming(self, position: Position) -> Iterator[None]:
+        """Give the format's errors the object's name. A chunk's row must be its cell."""
+        try:
+            yield
+        except DamagedShardError as error:
+            raise self.damaged(position, error) from error
+        except DamagedChunkError as error:
+            raise self.damaged(position, error, error.row) from error
+
+    def check_size(self, position: Position, size: int) -> None:
+        """Refuse an object that is too large to be real, before it is held whole."""
+        if not self.ranged and size > limits.stored_bytes(self.metadata.largest_object):
+            raise self.damaged(position, f"{size} bytes are far more than it can need")
+
+    def read_index(
+        self, position: Position, data: ObjectReader, info: ObjectInfo | None = None
+    ) -> tuple[ObjectReader, ShardIndex]:
+        """The bytes that an object's index points into, and that index.
+
+        Given the object's `info`, `data` need hold only the end where the index is.
+        """
+        self.check_size(position, data.size)
+        if not self.sharding:
+            return data, ShardIndex(np.array([[0, data.size]]), data.size)
+        try:
+            if self.wrapped:
+                unwrapped = BufferReader(
+                    self.sharding.unwrap(data.read(0, data.size)), data.version
+                )
+                unwrapped.settled, data, info = data.settled, unwrapped, None
+            # Bytes of its own, since a view would keep the whole shard alive in a cache.
+            encoded = bytes(data.read(*self.sharding.index_range(data.size)))
+            return data, ShardIndex(self.sharding.decode_index(encoded), (info or data).size)
+        except DamagedShardError as error:
+            raise self.damaged(position, error) from error
+
+    def rows(self, position: Position, index: ShardIndex, cells: Ints | None = None) -> Ints:
+        """An index's rows for some cells or all, once they are known to lie within the shard."""
+        rows = index.rows if cells is None else index.rows.take(cells, 0)
+        try:
+            if self.sharding:
+                self.sharding.check(rows, 2**62 if index.size is None else index.size)
+        except DamagedShardError as error:
+            raise self.damaged(position, error) from error
+        return rows

@@ -1,0 +1,1 @@
+"""The one interface to stored objects, on disk or behind a link."""

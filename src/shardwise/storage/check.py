@@ -1,0 +1,273 @@
+"""Checking, beside a call's own requests, that an array is still the one that was opened."""
+
+import asyncio
+import contextlib
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import AsyncIterator, Coroutine
+from typing import Any, TypeVar
+
+from shardwise.concurrency import runtime
+from shardwise.concurrency.waiting import cancel_all, wait_out
+from shardwise.errors import TransientError
+from shardwise.format import documents
+from shardwise.storage.base import SmallFile, Storage
+from shardwise.storage.versions import ALWAYS, NEVER, ObjectState, Timestamp, Versions, now
+
+T = TypeVar("T")
+
+# Seconds for which an answer covers later replies, and between the questions of a write. A writer
+# waits far longer, `Tuning.grace`, before it touches the objects of metadata that it has changed.
+INTERVAL = 0.2
+SLOWEST_ANSWER = 2.0  # seconds
+
+
+class _Question:
+    task: "asyncio.Task[None]"
+    sent = answered = ALWAYS
+
+    def covers(self, began: Timestamp, seen: Timestamp, slack: float) -> bool:
+        is_timely = self.sent.tick > seen.tick or seen.time - self.sent.time < slack
+        return is_timely and self.answered.tick > began.tick
+
+
+class Check(ABC):
+    """Reads one small file again, and has `judge` raise if it has changed in a way that matters.
+
+    Without latency that is `at_once`, on any thread. Elsewhere it is a *question*: a request that
+    calls on the runtime's loop share while they are `in_use`.
+    """
+
+    guards_reads = True
+
+    def __init__(self, store: Storage, name: str) -> None:
+        self.store, self.folder, self.is_immediate = store, store.folder, not store.latency
+        self._holder, self._name = store, name
+        self._file: SmallFile | None = None
+        """As it last passed."""
+        self._asking, self._users = list[_Question](), 0
+        self._passed: _Question | None = None
+        self._failure: tuple[Timestamp, Exception] | None = None
+        self._write_began = NEVER
+        self._changes = list[asyncio.Task[Any]]()
+
+    @abstractmethod
+    def judge(self, data: bytes | None) -> None:
+        """Raises unless the call may go on. `data` is None if the file has gone."""
+
+    @property
+    def slack(self) -> float:
+        """Seconds after sending a question within which a reply is taken to be covered by it."""
+        return INTERVAL + 0.8 * self.store.latency  # the quickest round trip
+
+    def recent(self) -> float:
+        """Seconds after sending a question within which a change may leave for the store."""
+        return self.slack + INTERVAL / 2
+
+    @property
+    def unchanged_since(self) -> Timestamp:
+        """Since when the file has been the very one that was last read."""
+        if self._file:
+            return self._file.unchanged_since
+        return self._holder.unchanged_since(self._name) or NEVER
+
+    def at_once(self) -> None:
+        runtime.inline(self._look())
+
+    async def _fetch(self) -> SmallFile | None:
+        return await self._holder.read_file(self._name, documents.check_size, is_check=True)
+
+    async def _look(self) -> None:
+        if self._file and not await self._holder.has_changed(self._name, self._file):
+            return
+        file = await self._fetch()
+        if not (file and self._file and file.data == self._file.data):
+            try:
+                self.judge(file and file.data)
+            except Exception as error:
+                self._passed, self._failure = None, (now(), copy.copy(error))
+                self.store.note_change()  # the caches may hold another array's objects by now
+                for change in self._changes:
+                    change.cancel()
+                raise
+        self._file = file
+
+    async def _answer(self, question: _Question) -> None:
+        question.sent = now()
+        await self._look()
+        question.answered, self._passed = now(), question
+
+    def ask(self, began: Timestamp, seen: Timestamp, slack: float) -> _Question:
+        """Starts a question, unless there is one for a call that `began` and has `seen` objects."""
+        for question in self._passed, *self._asking:
+            if question and question.covers(began, seen, slack) and not question.task.cancelling():
+                return question
+
+        def ended(task: "asyncio.Task[None]") -> None:
+            self._asking.remove(new)
+            if not task.cancelled():
+                task.exception()  # seen, so that asyncio does not log it
+
+        self._asking.append(new := _Question())
+        new.task = asyncio.create_task(self._answer(new))
+        new.task.add_done_callback(ended)
+        return new
+
+    async def confirm(self, began: Timestamp, seen: Timestamp, slack: float) -> None:
+        """As `ask`, and waits for the answer."""
+        if self.is_immediate:
+            return await self._look()
+        async with self.in_use():
+            if not (task := self.ask(began, seen, slack).task).done():
+                await asyncio.wait([task])  # which, if cancelled, leaves it to the other calls
+            task.result()
+
+    def check_passed_since(self, began: Timestamp) -> None:
+        """Raises if any answer has failed, even if the array has been made again since."""
+        if self._failure and self._failure[0].tick > began.tick:
+            raise copy.copy(self._failure[1])
+
+    async def afresh(self) -> None:
+        """Waits for the answer to a question that is sent from now on."""
+        await self.confirm(moment := now(), moment, 0)
+
+    async def within(self, seconds: float) -> None:
+        """Waits for the answer to a question that is at most that old, or as old as the slack."""
+        await self.confirm(NEVER, now(), max(seconds, self.slack))
+
+    @contextlib.asynccontextmanager
+    async def in_use(self) -> AsyncIterator[None]:
+        """The questions that are left when the last call ends are cancelled."""
+        self._users += 1
+        try:
+            yield
+        finally:
+            self._users -= 1
+            if not self._users and self._asking:
+                await cancel_all([question.task for question in self._asking])
+
+    @contextlib.asynccontextmanager
+    async def writing(self) -> AsyncIterator[None]:
+        """Around a write. It asks ahead, so that no change has to wait for an answer."""
+
+        async def keep_asking() -> None:
+            while True:
+                await asyncio.sleep(INTERVAL)
+                self.ask(began, now(), INTERVAL / 2)
+
+        self._write_began = began = now()
+        if self.is_immediate:
+            await self._look()
+            yield
+            return
+        async with self.in_use():
+            self.ask(began, began, self.slack)
+            asking = asyncio.create_task(keep_asking())
+            try:
+                yield
+            finally:
+                await cancel_all([asking])
+            await self.before_store()
+
+    async def before_swap(self) -> None:
+        """Confirms that an object which was just read is this array's."""
+        await self.confirm(self._write_began, now(), self.slack)
+
+    async def before_store(self) -> None:
+        """Waits until a change may leave."""
+        recent = self.recent()
+        # An answer may be stale when it comes. On some links, though, every answer is slow.
+        for allowed in (recent, recent, recent, *[recent + SLOWEST_ANSWER] * 8):
+            if self._passed and self._passed.covers(self._write_began, now(), allowed):
+                return
+            await self.confirm(self._write_began, now(), recent)
+        raise TransientError(f"{self.store.url}: answers too slowly for a change to be safe")
+
+    async def watch(self, change: Coroutine[Any, Any, T]) -> T:
+        """Runs a change. If an answer fails meanwhile, it hangs up, so no long upload lands."""
+        began = now()
+        self._changes.append(task := asyncio.create_task(change))
+        try:
+            await wait_out(task, task.cancel)
+        finally:
+            self._changes.remove(task)
+        if task.cancelled():
+            self.check_passed_since(began)
+        return task.result()
+
+
+class ReadCheck:
+    """When one read of `count` objects asks, so that it waits no extra round trip.
+
+    Requests for chunks are pinned to their index, so what has to be covered is each object's first
+    reply. The question goes out with the last object's first request. If the replies come too late
+    for it, another goes out with the requests for chunks. A read that `max_age` lets use the cache
+    alone asks nothing, and one that is made `ahead` asks no more often than the slack requires.
+    """
+
+    def __init__(
+        self, check: Check | None, versions: Versions, layout: str, count: int, ahead: bool
+    ) -> None:
+        self._check, self._versions, self._layout, self._count = check, versions, layout, count
+        self._asks = check if check and not check.is_immediate else None
+        self.began = now()
+        self._since, self._seen, self._ahead = NEVER if ahead else self.began, NEVER, ahead
+        self._begun = self._answered = 0  # a retry counts again, which only makes it ask earlier
+        self._asks_store = self._more_follows = False
+
+    def begins(self, is_trusted: bool) -> None:
+        """Notes that an object's turn has come."""
+        self._asks_store |= not is_trusted
+        self._begun += 1
+        if self._asks and self._asks_store and self._begun >= self._count:
+            self._asks.ask(self._since, now(), self._asks.slack / (1 + self._ahead))
+
+    def has_seen(self, seen: Timestamp, more_follows: bool) -> None:
+        """Notes an object's first reply."""
+        if seen > self._seen:
+            self._seen = seen
+        self._more_follows |= more_follows
+        self._answered += 1
+        if not (self._asks and self._asks_store and self._answered >= self._count):
+            return
+        first = self._asks.ask(self._since, self._seen, self._asks.slack)
+        # Other tools leave no grace. Where it costs no time, a much later reply gets a question.
+        took = first.answered.time - first.sent.time
+        if self._more_follows and not self._ahead and self._seen.time - first.answered.time > took:
+            self._asks.ask(self._seen, self._seen, 0)
+            self._since = self._seen
+
+    def in_use(self) -> contextlib.AbstractAsyncContextManager[None]:
+        return self._asks.in_use() if self._asks else _NOT_IN_USE
+
+    async def finish(self) -> None:
+        """Raises unless all that was seen is this array's."""
+        if not (check := self._asks):
+            return await self._check.afresh() if self._check else None
+        vouched = self._versions.place.vouched
+        if self._asks_store:
+            await check.confirm(self._since, max(self._since, self._seen), check.slack)
+        elif self._seen.tick > vouched.get(self._layout, NEVER).tick:
+            await check.confirm(NEVER, self._seen, check.slack)
+        check.check_passed_since(self.began)
+        vouched[self._layout] = max(self._seen, vouched.get(self._layout, NEVER))
+
+
+_NOT_IN_USE = contextlib.nullcontext()
+
+
+def is_vouched(check: Check | None, versions: Versions, layout: str, state: ObjectState) -> bool:
+    """Whether a check that has passed covered an object, so that it is known to be the array's."""
+    if not check:
+        return True
+    if not state.info and shows_gap(check, state.validated_at):
+        return False
+    return state.seen_at.tick <= versions.place.vouched.get(layout, NEVER).tick
+
+
+def shows_gap(check: Check, asked: Timestamp) -> bool:
+    """Whether an object that was absent then may have been so because its array was.
+
+    An array can be replaced by one with the same metadata, which passes every check.
+    """
+    return 0 < asked.tick < check.unchanged_since.tick

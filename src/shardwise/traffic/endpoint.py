@@ -1,0 +1,95 @@
+"""The policy that all requests to one endpoint share: limit, hedge and retry. Runs on the loop."""
+
+import asyncio
+import itertools
+import math
+from typing import Protocol
+
+from shardwise.concurrency.runtime import Runtime
+from shardwise.concurrency.tuning import Rule
+from shardwise.errors import ThrottledError, TransientError
+from shardwise.traffic.limiter import Limiter
+from shardwise.traffic.link import Link
+from shardwise.traffic.retry import Failures, policy
+
+HEDGE_SHARE = 0.05  # of requests; AWS suggests sending the slowest 1 to 5% again
+FIRST_HEDGES = 5.0  # before any request has earned its share
+MOST_HEDGES_SAVED = 32.0  # a large wave of requests earns its share before it needs any
+SETTLING = 0.002  # seconds; a reply that seems late may be waiting for our own loop to get to it
+# Seconds to a first byte. A store answers well within this, so the rest is distance, which
+# connecting crosses twice more. Nearer, warming takes longer than it saves.
+FAR = 0.08
+KEEP_ALIVE = 15.0  # seconds that an idle connection is likely to last; S3 closes it after about 20
+FEW_CONNECTIONS = 32  # which are not worth requests of their own
+
+
+class Hedgeable(Protocol):
+    last_sent: float
+    is_overdue: bool
+
+    def hedge(self) -> None: ...
+
+
+class Endpoint:
+    def __init__(self, runtime: Runtime, name: str, most_requests: int | None = None) -> None:
+        self.link = Link(runtime, tls=name.startswith(("https://", "s3://", "gs://")))
+        most = most_requests or runtime.budget.limits.requests
+        self.limiter = Limiter(self.link, min(most, runtime.tuning.most_requests))
+        self.avoids_lean: dict[str, tuple[float, str]] = {}
+        """By kind of request: until when it takes the general path, and why."""
+        self._hedges_saved = FIRST_HEDGES
+        self._watched: dict[Hedgeable, None] = {}  # the oldest first
+        self._timer: asyncio.TimerHandle | None = None
+        self._warmed, self._warmed_at = 0, -math.inf
+        self.warming_failed = False
+
+    def pause_after(self, error: TransientError, failed: Failures) -> float:
+        """The seconds before another attempt. Raises if there is to be none."""
+        if isinstance(error, ThrottledError):
+            self.limiter.note_refusal()
+        return policy().pause(error, failed, self.link.clock(), self.link.samples > 0)
+
+    def watch(self, request: Hedgeable, earns: bool = True) -> None:
+        """Has a request hedged if its first byte is late. One timer serves them all."""
+        if earns and self._hedges_saved < MOST_HEDGES_SAVED:
+            self._hedges_saved += HEDGE_SHARE
+        self._watched[request] = None
+        if self._timer is None:
+            self._look_in(self.link.late_after)
+
+    def unwatch(self, request: Hedgeable) -> None:
+        self._watched.pop(request, None)
+
+    def _look_in(self, seconds: float) -> None:
+        soon = 2 * self.link.latency + 0.005  # the estimate may fall meanwhile
+        self._timer = asyncio.get_running_loop().call_later(min(seconds, soon), self._look)
+
+    def _look(self) -> None:
+        due = self.link.clock() - self.link.late_after
+        for request in [*itertools.takewhile(lambda it: it.last_sent <= due + 1e-3, self._watched)]:
+            if not request.is_overdue:
+                request.is_overdue = True
+                continue
+            del self._watched[request]
+            if self._hedges_saved >= 1 and not self.limiter.throttled:
+                self._hedges_saved -= 1
+                request.hedge()
+        self._timer = None
+        if oldest := next(iter(self._watched), None):
+            self._look_in(max(oldest.last_sent - due, SETTLING))
+
+    @property
+    def warming_pays(self) -> bool:
+        is_far = self.link.latency > FAR and self.link.uses(Rule.WARM)
+        return is_far and not (self.limiter.throttled or self.warming_failed)
+
+    def connections_to_warm(self, wanted: int) -> int:
+        """How many to open now, for the `wanted` requests that will follow those in flight."""
+        now, wanted = self.link.clock(), min(wanted, self.limiter.limit)
+        if now - self._warmed_at > KEEP_ALIVE:
+            self._warmed = 0
+        self._warmed_at = now
+        if wanted - max(self._warmed, self.limiter.used) < FEW_CONNECTIONS:
+            return 0
+        self._warmed = wanted
+        return wanted - self.limiter.used

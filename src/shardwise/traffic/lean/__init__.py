@@ -1,0 +1,1 @@
+"""The lean transport: small reads over keep-alive connections of our own."""

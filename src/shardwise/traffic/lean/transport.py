@@ -1,0 +1,180 @@
+"""Sending an attempt on a lean connection, or else handing it to the general transport."""
+
+import asyncio
+import copy
+from collections.abc import Callable
+
+from shardwise.concurrency import runtime
+from shardwise.errors import ShardwiseError, ThrottledError, TransientError
+from shardwise.store import denials
+from shardwise.store.contract import Buffer, ObjectInfo
+from shardwise.store.direct import DirectStore, Target
+from shardwise.store.remote import missing, refusal, seconds_to_wait, timestamp
+from shardwise.traffic import general
+from shardwise.traffic.lean import replies
+from shardwise.traffic.lean.connection import Headers
+from shardwise.traffic.lean.pool import Pools
+from shardwise.traffic.link import GENERAL_REQUEST_CPU, LEAN_REQUEST_CPU
+from shardwise.traffic.request import Attempt, Kind, Request
+
+LARGEST = 1 << 20  # bytes; the general path spreads the TLS of larger replies over all cores
+AVOIDED_FOR = 60.0  # seconds, after the general path has done what the lean one could not
+
+
+class LeanTransport:
+    def __init__(self, store: DirectStore) -> None:
+        self._store, self._pools = store, runtime.current().shared(Pools, Pools)
+        self._unprepared: list[Attempt] = []
+        self._preparing = set[asyncio.Task[None]]()
+
+    def send(self, attempt: Attempt, may_prepare: bool = True) -> None:
+        request = attempt.request
+        if reason := _reason_against(request):
+            return general.send(attempt, reason)
+        target = self._store.target(_method(request), request.key)
+        if type(target) is Target:
+            self._pools[target.origin].send(_Exchange(self._store, attempt, target))
+        elif target or not may_prepare:
+            general.send(attempt, str(target or "no URL could be signed"))
+        else:
+            if not self._unprepared:
+                self._preparing.add(task := asyncio.create_task(self._prepare()))
+                task.add_done_callback(self._preparing.discard)
+            self._unprepared.append(attempt)
+
+    async def _prepare(self) -> None:
+        """Has the store make the targets of all attempts that came in one turn of the loop."""
+        attempts, self._unprepared = self._unprepared, []
+        try:
+            await self._store.prepare({(_method(it.request), it.request.key) for it in attempts})
+        except Exception as error:
+            if isinstance(error, ShardwiseError):  # such as a login that has expired
+                for attempt in attempts:
+                    attempt.on_error(copy.copy(error))
+        for attempt in attempts:
+            if attempt.is_live:
+                self.send(attempt, may_prepare=False)
+
+
+def _method(request: Request) -> str:
+    return "HEAD" if request.kind is Kind.HEAD else "GET"
+
+
+def _form(request: Request) -> str:
+    """Names the requests that a host is likely to treat alike."""
+    return "suffix" if request.start < 0 else _method(request)
+
+
+def _reason_against(request: Request) -> str | None:
+    if request.kind is Kind.STREAM:
+        return "the body is streamed"
+    if request.size > LARGEST:
+        return "the range is large"
+    if request.stop is not None and request.stop <= request.start:
+        return "the range is empty"
+    endpoint = request.route.endpoint
+    if endpoint.avoids_lean:
+        until, reason = endpoint.avoids_lean.get(_form(request), (0.0, ""))
+        return reason if endpoint.link.clock() < until else None
+    return None
+
+
+class _Exchange:
+    """One attempt on a lean connection."""
+
+    __slots__ = ("_attempt", "_headers", "_start", "_status", "_store", "is_head", "request")
+
+    def __init__(self, store: DirectStore, attempt: Attempt, target: Target) -> None:
+        self._store, self._attempt, request = store, attempt, attempt.request
+        self.is_head, start, stop = request.kind is Kind.HEAD, request.start, request.stop
+        if stop is not None:
+            span = b"Range: bytes=%d-%d\r\n" % (start, stop - 1)
+        else:
+            span = b"Range: bytes=%d%b\r\n" % (start, b"-" * (start > 0)) if start else b""
+        pin = store.condition(request.version) if request.version else b""
+        self.request = b"".join((target.head, span, pin, b"\r\n"))
+
+    @property
+    def is_wanted(self) -> bool:
+        return self._attempt.is_live
+
+    def on_sent(self, hang_up: Callable[[], None]) -> None:
+        self._attempt.abort = hang_up
+        self._attempt.request.route.counts.lean_requests += 1
+
+    def on_headers(self, status: int, headers: Headers) -> int | None:
+        attempt, self._status, self._headers = self._attempt, status, headers
+        if status >= 300:  # its body may state the cause
+            return 0
+        request = attempt.request
+        content = replies.content_of(status, headers, request.start, request.stop)
+        if isinstance(content, str) or (self.is_head and not content.size):
+            self._hand_over(content if isinstance(content, str) else "the reply has no length")
+            return None
+        version = self._store.version_in(request.key, headers, content.size, request.version)
+        if request.version not in (None, version):
+            attempt.on_error(self._store.changed(request.key, request.version))
+            return None
+        request.route.endpoint.link.request_cpu = LEAN_REQUEST_CPU
+        self._start, length = content.start, 0 if self.is_head else content.length
+        modified = None if request.version else timestamp(headers.get(b"last-modified", b""))
+        is_wanted = attempt.on_headers(ObjectInfo(content.size, version), length, modified)
+        return length if is_wanted else None
+
+    def on_done(self) -> None:
+        self._attempt.abort = None
+
+    def on_body(self, body: Buffer) -> None:
+        if self._status < 300:
+            self._attempt.on_body(body, self._start)
+        else:
+            self._on_refusal(self._status, bytes(body).decode(errors="replace"))
+
+    def _on_refusal(self, status: int, body: str) -> None:
+        attempt, request = self._attempt, self._attempt.request
+        name, code = request.route.store.locate(request.key), replies.code_of(self._headers, body)
+        if replies.is_missing(status, code):
+            attempt.on_error(missing(name, request.version is not None))
+        elif replies.is_changed(status, code) and request.version:
+            attempt.on_error(self._store.changed(request.key, request.version))
+        # Some web hosts answer every suffix range with a 500, which their store finds out.
+        elif replies.may_pass(status, code) and (
+            code or (status, _form(request)) != (500, "suffix")
+        ):
+            error = refusal(name, status, denials.stated_cause(body), reading=True)
+            if isinstance(error, ThrottledError):
+                error.retry_after = seconds_to_wait(self._headers.get(b"retry-after", b"").decode())
+            attempt.on_error(error)
+        else:
+            self._hand_over(replies.reason_for(status), is_habit=status != 416)
+
+    def on_malformed(self) -> None:
+        if self._attempt.is_answered:
+            self._avoid("the reply is malformed")
+            self.on_lost("the reply is malformed")
+        else:
+            self._hand_over("the reply is malformed")
+
+    def on_lost(self, cause: str) -> None:
+        request = self._attempt.request
+        self._attempt.on_error(
+            TransientError(f"{request.route.store.locate(request.key)}: {cause}")
+        )
+
+    def on_no_connection(self, reason: str, has_failed: bool = False) -> None:
+        if self._attempt.is_live:
+            self._attempt.request.route.endpoint.link.request_cpu = GENERAL_REQUEST_CPU
+            general.send(self._attempt, reason, self._avoid if has_failed else None)
+
+    def _hand_over(self, reason: str, is_habit: bool = True) -> None:
+        """Sends the attempt again on the general path. If that works, those like it follow it."""
+        attempt, route = self._attempt, self._attempt.request.route
+        route.counts.requests += 1
+        attempt.sent_at = route.endpoint.link.clock()
+        general.send(attempt, reason, self._avoid if is_habit else None)
+
+    def _avoid(self, reason: str) -> None:
+        endpoint = self._attempt.request.route.endpoint
+        endpoint.link.request_cpu = GENERAL_REQUEST_CPU
+        until = endpoint.link.clock() + AVOIDED_FOR
+        endpoint.avoids_lean[_form(self._attempt.request)] = until, reason
