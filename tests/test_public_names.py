@@ -96,7 +96,7 @@ PINNED = {
     "stats": (
         lambda: fields(sample().stats),
         """bytes bytes_ahead bytes_from_disk bytes_from_memory bytes_written cache_hits checks_saved
-        hedges limit requests retries""",
+        general_requests hedges lean_requests limit requests retries""",
     ),
     "explain": (
         lambda: fields(sample().explain()),

@@ -7,6 +7,7 @@ import zarr
 
 from shardwise import ShardwiseError
 from shardwise.tools.bench import CONCURRENCIES, measure, plotter
+from tests.support.tuning import unsteady
 
 MIB = 1 << 20
 
@@ -40,6 +41,7 @@ def test_only_reads_and_keeps_to_its_bytes(stocked, kind, path):
 
 
 def test_sees_the_delay_of_the_host(stocked):
+    unsteady()
     stocked.latency = 0.03
     found = measure(*stocked.http("data/full"), MIB, 3)
     assert found.latency.first_byte(50) >= 0.029

@@ -76,7 +76,7 @@ def test_mistakes(cli, source):
 def test_cloud_flags(cli, source, server, monkeypatch, tmp_path, command):
     def signatures(url, *flags):
         assert cli(command, url, "--endpoint", server.address, *flags).status == 0
-        return {request.headers.get("authorization", "") for request in server.take_log()}
+        return {request.signature for request in server.take_log()}
 
     server.load(source, "data")
     keys = tmp_path / "credentials"

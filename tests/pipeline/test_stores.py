@@ -34,7 +34,7 @@ def test_a_bucket_is_changed_by_compare_and_swap(server, make):
     array = zarr.open_array(make(server.s3()), mode="r+")
     server.take_log()
     array[0, 0] = -1
-    assert all("testkey" in request.headers["authorization"] for request in server.log)
+    assert all("testkey" in request.signature for request in server.log)
     assert traffic(server) == ["GET c/0/0", "PUT c/0/0 if unchanged"]
     assert helpers.reopen(server.s3())[0, :2].tolist() == [-1, 2]
 
@@ -95,7 +95,7 @@ def test_common_settings_of_s3fs_are_taken_over(server, more, header):
     server.take_log()
     array[0, 0] = -1
     (put,) = [request for request in server.log if request.method == "PUT"]
-    assert put.if_version and header in put.headers["authorization"]
+    assert put.if_version and header in put.signature
 
 
 def test_gcsfs_lends_its_own_login(server):
@@ -108,7 +108,7 @@ def test_gcsfs_lends_its_own_login(server):
     store = zarr.storage.FsspecStore(fs, path=server.gcs()[0].removeprefix("gs://"))
     server.take_log()
     shardwise.open_array(store, "r+")[0, 0] = -1
-    assert {it.headers["authorization"] for it in server.log} == {"Bearer lent"}
+    assert {it.signature for it in server.log} == {"Bearer lent"}
     assert {it.headers["x-goog-user-project"] for it in server.log} == {"payer"}
 
 

@@ -48,7 +48,7 @@ def aws_files(tmp_path, monkeypatch):
 async def signer(server, place, **options):
     """Access key and region of a read, or None if it was anonymous."""
     assert await fetch(*backend(place, **options)) == DATA
-    header = server.log[-1].headers.get("authorization")
+    header = server.log[-1].signature or None
     return header and tuple(header.partition("Credential=")[2].split("/")[0:3:2])
 
 

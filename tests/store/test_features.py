@@ -41,9 +41,11 @@ def test_what_each_backend_declares(server, tmp_path):
                 "largest_conditional_write": 5 << 30,
                 "check_conditions": s3.check_conditions,
                 "copy": s3.copy,
+                "revives": s3._revives,
+                "direct": s3,
             },
         ),
-        (backend(server.http())[0], {}),
+        (web := backend(server.http())[0], {"direct": web}),
     ]:
         features = features_of(store)
         assert features == Features(features.identity, features.address, **declared)

@@ -292,7 +292,7 @@ def test_a_child_logs_in_although_the_parent_was_just_doing_so(
     """
     run(server, script)
     reads = [request for request in server.log if request.key == "data/k"]
-    assert ["found" in request.headers["authorization"] for request in reads] == 10 * [True]
+    assert ["found" in request.signature for request in reads] == 10 * [True]
 
 
 async def test_failures_and_cancellation(server, either_obstore):

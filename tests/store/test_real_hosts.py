@@ -176,7 +176,7 @@ def test_an_open_array_takes_the_keys_of_a_new_login(server, profile, tmp_path):
     array = reopen(profile)
     (tmp_path / "config").write_text(keys("new"))
     expired = error(400, "ExpiredToken")
-    server.inject(lambda it: "=old/" in it.headers["authorization"] and expired, times=None)
+    server.inject(lambda it: "=old/" in it.signature and expired, times=None)
     assert_array_equal(array[...], VALUES)
 
 
@@ -192,7 +192,7 @@ def test_keys_are_renewed_by_their_own_expiry(server, profile, tmp_path, seconds
     array, server.latency = reopen(profile), 0.15
     issue("new")
     array[0], array[4], array[0]
-    assert ("=new/" in server.log[-1].headers["authorization"]) == renews
+    assert ("=new/" in server.log[-1].signature) == renews
 
 
 @pytest.mark.parametrize("source", ["AWS_CA_BUNDLE", "REQUESTS_CA_BUNDLE", "profile"])

@@ -39,6 +39,12 @@ class Request:
         return (int(first), int(last) + 1 if last else None) if first else (-int(last), None)
 
     @property
+    def signature(self):
+        """Its credentials as in an Authorization header, even if they are in a signed URL."""
+        in_url = self.query.get("X-Amz-Credential")
+        return self.headers.get("authorization", f"Credential={in_url}" if in_url else "")
+
+    @property
     def is_for_chunks(self):
         """False for metadata and for the marker, which every call checks beside its own work."""
         return not self.key.endswith((".json", ".zarray"))
@@ -130,7 +136,7 @@ class Objects:
     def answer(self, request, body):
         if request.bucket not in (S3, GCS, WEB):
             return error(404, "NoSuchBucket")
-        if self.region and f"/{self.region}/s3/" not in request.headers.get("authorization", ""):
+        if self.region and f"/{self.region}/s3/" not in request.signature:
             return Answer(301, {"x-amz-bucket-region": self.region})
         if request.method in ("GET", "HEAD"):
             listing = request.bucket != WEB and not request.key

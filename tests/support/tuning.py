@@ -21,6 +21,13 @@ def tune(without=(), **changes):
     current.tuning = dataclasses.replace(current.tuning, without=without, **changes)
 
 
+def unsteady():
+    """Undoes `STEADY`."""
+    current = runtime.current()
+    without = current.tuning.without - STEADY["without"]
+    current.tuning = dataclasses.replace(current.tuning, without=without, latency=None)
+
+
 def set_wall_clock(read):
     runtime.current().clock = runtime.current().clock._replace(wall=read)
 

@@ -68,8 +68,6 @@ class Reply(ABC):
     """Describes the whole object, and not just the range."""
     start: int
     """Where in the object the body begins. Negative, from the end, if a store cannot tell."""
-    modified: float | None = None
-    """When the object was last written, in seconds since 1970, if the store tells."""
 
     @abstractmethod
     def stream(self) -> AsyncIterator[Buffer]:

@@ -70,6 +70,9 @@ class Host:
 class DirectStore(ABC):
     """A store whose reads can be plain GET and HEAD requests. Runs on the runtime's loop."""
 
+    may_fail_suffixes = False
+    """Whether a 500 may be its answer to every suffix range, which the general path finds out."""
+
     @abstractmethod
     def target(self, method: str, key: str) -> Target | str | None:
         """Where to send a request; or why it cannot be sent; or None, until after `prepare`."""

@@ -16,6 +16,7 @@ HEDGE_SHARE = 0.05  # of requests; AWS suggests sending the slowest 1 to 5% agai
 FIRST_HEDGES = 5.0  # before any request has earned its share
 MOST_HEDGES_SAVED = 32.0  # a large wave of requests earns its share before it needs any
 SETTLING = 0.002  # seconds; a reply that seems late may be waiting for our own loop to get to it
+LONGEST_LAG = 0.01
 # Seconds to a first byte. A store answers well within this, so the rest is distance, which
 # connecting crosses twice more. Nearer, warming takes longer than it saves.
 FAR = 0.08
@@ -62,9 +63,14 @@ class Endpoint:
 
     def _look_in(self, seconds: float) -> None:
         soon = 2 * self.link.latency + 0.005  # the estimate may fall meanwhile
-        self._timer = asyncio.get_running_loop().call_later(min(seconds, soon), self._look)
+        seconds = min(seconds, soon)
+        loop, time = asyncio.get_running_loop(), self.link.clock() + seconds
+        self._timer = loop.call_later(seconds, self._look, time)
 
-    def _look(self) -> None:
+    def _look(self, time: float) -> None:
+        """Hedges what is overdue, unless the loop has come so late that it may be the cause."""
+        if self.link.clock() - time > LONGEST_LAG:
+            return self._look_in(SETTLING)
         due = self.link.clock() - self.link.late_after
         for request in [*itertools.takewhile(lambda it: it.last_sent <= due + 1e-3, self._watched)]:
             if not request.is_overdue:

@@ -49,7 +49,8 @@ async def _read(attempt: Attempt, request: Request) -> None:
     try:
         size = reply.info.size
         length = 0 if is_streamed else min(request.stop or 2**62, size or 0) - reply.start
-        if not attempt.on_headers(reply.info, length, getattr(reply, "modified", None)):
+        modified = getattr(reply, "modified", None)  # our own stores tell when it was written
+        if not attempt.on_headers(reply.info, length, modified):
             return reply.close()
         if is_streamed:
             request.reply = reply

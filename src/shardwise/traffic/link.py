@@ -7,7 +7,7 @@ from shardwise.concurrency.runtime import Runtime
 from shardwise.concurrency.tuning import Rule
 
 # Seconds of CPU for a request, whatever its size.
-LEAN_REQUEST_CPU, GENERAL_REQUEST_CPU = 0.00006, 0.0003
+LEAN_REQUEST_CPU, GENERAL_REQUEST_CPU = 0.00012, 0.0003
 # Needless bytes cost money, so they must save this many times the time that they take.
 BYTE_PRICE = 3
 FASTEST_RATE = 1e9  # bytes a second; past it, copying is what a needless byte costs

@@ -1,6 +1,7 @@
 """Credentials are renewed minutes before they expire, so one failed renewal need fail nothing."""
 
 import inspect
+import math
 from collections.abc import Awaitable, Callable
 from datetime import UTC, datetime
 from typing import Any
@@ -15,6 +16,12 @@ class ForgivingProvider:
         for name in ("config", "refresh_threshold"):  # obstore looks for these
             if hasattr(provide, name):
                 setattr(self, name, getattr(provide, name))
+
+    @property
+    def expiry(self) -> float:
+        """When the last answer expires, in seconds since 1970."""
+        expiry = self._last.get("expires_at")
+        return expiry.timestamp() if expiry else math.inf
 
     def __call__(self) -> Any:
         try:

@@ -107,7 +107,8 @@ class S3Store(BucketStore):
         if not is_on(settings.get("skip_signature")):
             has_keys = "access_key_id" in settings and not self._may_fetch_keys(config)
             client = self._build(config, "sign") if has_keys else self._reading_client(config)
-            return SignedTargets(*setting, client=client, has_keys=has_keys)
+            provider = config.get("credential_provider")
+            return SignedTargets(*setting, client=client, has_keys=has_keys, provider=provider)
         bucket, region = quote(self._bucket, "$"), self._region(config) or "us-east-1"
         if is_on(settings.get("virtual_hosted_style_request")):
             url = self._address or f"https://{bucket}.s3.{region}.amazonaws.com"

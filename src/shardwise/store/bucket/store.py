@@ -57,10 +57,13 @@ class BucketStore(BucketClients, DirectStore):
             largest_conditional_write=self._largest_put,
             suffix_ranges=self._suffix_ranges,
             check_conditions=self.check_conditions,
-            revives=lambda: self._connection().conditions.revives,
+            revives=self._revives,
             copy=self.copy,
             direct=self,
         )
+
+    def _revives(self) -> bool:
+        return self._connection().conditions.revives
 
     def target(self, method: str, key: str) -> Target | str | None:
         targets: Targets | str | None = self._ref.get().clients.get("lean")
@@ -114,9 +117,7 @@ class BucketStore(BucketClients, DirectStore):
         if version is not None and version != found:
             del result  # hangs up
             raise changed(self.locate(key))
-        reply = _BucketReply(self, key, result, ObjectInfo(meta["size"], found))
-        reply.modified = meta["last_modified"].timestamp() or None  # 0 stands for no header
-        return reply
+        return _BucketReply(self, key, result, ObjectInfo(meta["size"], found), meta)
 
     async def head(self, key: str) -> ObjectInfo:
         return await self._head(key, None)
@@ -353,7 +354,8 @@ def _condition(if_absent: bool) -> Condition:
 
 
 class _BucketReply(Reply):
-    def __init__(self, store: Store, key: str, result: Any, info: ObjectInfo) -> None:
+    def __init__(self, store: Store, key: str, result: Any, info: ObjectInfo, meta: Any) -> None:
+        self.modified = meta["last_modified"].timestamp() or None  # 0 stands for no header
         self._store, self._key, self._source, self.info = store, key, result, info
         self.start, stop = result.range
         self._length = stop - self.start

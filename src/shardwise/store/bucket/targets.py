@@ -1,6 +1,7 @@
 """The lean transport's URLs for a bucket: plain, with a token, or signed by obstore."""
 
 import inspect
+import math
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
@@ -11,11 +12,12 @@ from urllib.parse import quote
 from shardwise.concurrency import runtime
 from shardwise.store import environment
 from shardwise.store.bucket import extension
+from shardwise.store.bucket.renewal import ForgivingProvider
 from shardwise.store.direct import Host, Target, Trust
 
 SIGNED_FOR = timedelta(minutes=15)  # as long as S3 lets a clock be wrong
-# Seconds. Credentials are renewed a minute or more before they expire, so these outlast it.
-REUSED_FOR = 30.0
+REUSED_FOR = 30.0  # seconds; obstore renews the credentials that it finds five minutes early
+MARGIN = 45.0  # seconds before a provider's credentials expire, from which we do not use them
 MOST_KEPT = 4096
 
 Wanted = Collection[tuple[str, str]]
@@ -72,17 +74,23 @@ class TokenTargets(PlainTargets):
             found = await found
         self._server = self._host(self._url, {"Authorization": f"Bearer {found['token']}"})
         expiry = found.get("expires_at")
-        self._good_until = expiry.timestamp() - 2 * REUSED_FOR if expiry else float("inf")
+        self._good_until = expiry.timestamp() - MARGIN if expiry else math.inf
 
 
 class SignedTargets(Targets):
     """A URL for each method and key. With `has_keys`, signing asks nobody, so needs no waiting."""
 
     def __init__(
-        self, *setting: Any, client: Any, has_keys: bool, headers: Mapping[str, str] | None = None
+        self,
+        *setting: Any,
+        client: Any,
+        has_keys: bool,
+        headers: Mapping[str, str] | None = None,
+        provider: ForgivingProvider | None = None,
     ) -> None:
         super().__init__(*setting)
         self._client, self._has_keys, self._headers = client, has_keys, headers or {}
+        self._provider = provider
         self._server: Host | str | None = None
         self._signed: dict[tuple[str, str], tuple[Target | str, float]] = {}
 
@@ -111,5 +119,6 @@ class SignedTargets(Targets):
         if len(self._signed) >= MOST_KEPT:
             self._signed = dict([*self._signed.items()][MOST_KEPT // 2 :])
         self._signed.pop((method, key), None)
-        self._signed[method, key] = target, signed_at + REUSED_FOR
+        expiry = self._provider.expiry if self._provider else math.inf
+        self._signed[method, key] = target, min(signed_at + REUSED_FOR, expiry - MARGIN)
         return target

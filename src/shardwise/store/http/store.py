@@ -75,7 +75,7 @@ class _Host:
 
 
 class HTTPStore(DeclaringStore, DirectStore):
-    writable = False
+    writable, may_fail_suffixes = False, True
 
     def __init__(self, scheme: str, authority: str, query: str, options: Mapping[str, Any]) -> None:
         userinfo, _, host = authority.rpartition("@")

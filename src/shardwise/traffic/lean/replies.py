@@ -8,7 +8,6 @@ from shardwise.traffic.lean.connection import Headers
 
 _CONTENT_RANGE = re.compile(rb"bytes (\d{1,19})-(\d{1,19})/(\d{1,19})").fullmatch
 _MISSING = ("", "NoSuchKey", "BlobNotFound", "NotFound")
-_CHANGED = ("", "PreconditionFailed", "ConditionNotMet")
 
 
 class Content(NamedTuple):
@@ -49,14 +48,17 @@ def is_missing(status: int, code: str) -> bool:
 
 
 def is_changed(status: int, code: str) -> bool:
-    return status == 412 and code in _CHANGED
+    return status == 412 and not _says_more(status, code)
 
 
 def may_pass(status: int, code: str) -> bool:
     """Whether it is a throttle or a passing failure, and no more."""
+    return status in (408, 429, 500, 502, 503, 504) and not _says_more(status, code)
+
+
+def _says_more(status: int, code: str) -> bool:
     is_hidden_throttle = status not in (429, 503) and denials.is_throttle(code)
-    says_more = is_hidden_throttle or denials.error_for_code("", status, code)
-    return status in (408, 429, 500, 502, 503, 504) and not says_more
+    return is_hidden_throttle or denials.error_for_code("", status, code) is not None
 
 
 def reason_for(status: int) -> str:

@@ -133,14 +133,12 @@ class _Exchange:
     def _on_refusal(self, status: int, body: str) -> None:
         attempt, request = self._attempt, self._attempt.request
         name, code = request.route.store.locate(request.key), replies.code_of(self._headers, body)
+        store, is_failed_suffix = self._store, status == 500 and request.start < 0
         if replies.is_missing(status, code):
             attempt.on_error(missing(name, request.version is not None))
         elif replies.is_changed(status, code) and request.version:
             attempt.on_error(self._store.changed(request.key, request.version))
-        # Some web hosts answer every suffix range with a 500, which their store finds out.
-        elif replies.may_pass(status, code) and (
-            code or (status, _form(request)) != (500, "suffix")
-        ):
+        elif replies.may_pass(status, code) and not (is_failed_suffix and store.may_fail_suffixes):
             error = refusal(name, status, denials.stated_cause(body), reading=True)
             if isinstance(error, ThrottledError):
                 error.retry_after = seconds_to_wait(self._headers.get(b"retry-after", b"").decode())
