@@ -29,6 +29,8 @@ class Case:
     rivals: tuple[str, ...] = TUNED
     callers: int = 1
     """Threads that share the reads of "each"."""
+    beside: tuple = ()
+    """Selections that another thread reads again and again meanwhile, untimed."""
     tenfold: "Case | None" = None
     """The same with ten times the work, which is then the only rival."""
     traced: bool = False
@@ -82,6 +84,7 @@ ONE_CELL = (s_[:, 30:31, 40:41],)
 def variety() -> list[Case]:
     near, far, fat = link(4, 200, 2500), link(200, 10, 100), link(60, 100, 2500)
     thin, home = link(25, 12, 12), link(70, 8, 30)
+    crowded = link(20, most_in_flight=20)
     patches, cubes = boxes(CUBE, 60, (20, 40, 40)), boxes(COARSE, 20, (30, 30, 30))
     return [
         Case("near-patches", CUBE, "batch", patches, near),
@@ -100,6 +103,7 @@ def variety() -> list[Case]:
         Case("tail-coarse", COARSE, "batch", cubes, link(15, **late(0.05, 0.3)), GENERAL),
         Case("tail-unsharded", FLAT, "each", place=link(50, **late(0.01, 0.8)), rivals=GENERAL),
         Case("throttle-patches", CUBE, "batch", patches[:20], link(12, most_in_flight=20)),
+        Case("beside-scan", DAYS, "each", boxes(DAYS, 8, (1, 8, 8)), crowded, (), beside=(...,)),
         Case("write-many-shards", DAYS, "write", place=link(45, 50, 500), rivals=TENSORSTORE),
         Case("write-thin", FLAT, "write", place=link(20, 15, 30), rivals=GENERAL),
     ]  # fmt: skip
@@ -155,6 +159,7 @@ def standard() -> list[Case]:
     series = data((2048, 128, 128), "float32", (8, 32, 32), (8, 128, 128), "zstd")
     table = data((1 << 24, 4), "float32", (1 << 16, 4), (1 << 24, 4), "none")
     unsharded = data((48, 1024, 1024), "uint8", (1, 128, 128), None, "zstd")
+    long = replace(unsharded, shape=(192, 1024, 1024))
     slide = data((8192, 16384), "uint16", (256, 256), (4096, 4096), "gzip")
 
     patches, crops = whole_chunks(volume, 600), partial(boxes, volume, size=(32, 32, 32), seed=2)
@@ -182,6 +187,7 @@ def standard() -> list[Case]:
             Case("near-unsharded", unsharded, "each", place=near),
             Case("tls-patches", volume, "batch", patches, region, tls=True),
             Case("tls-series", series, "each", point, region, tls=True),
+            Case("tls-long", long, "each", place=region, tls=True),
         ],
         "Bucket: scanning one large shard": [
             Case("scan", table, "each", place=region),

@@ -19,6 +19,8 @@ from benchmarks.clients import CLIENTS, Remote, Tensorstore
 from benchmarks.data import HOME
 from benchmarks.link import Link
 from benchmarks.servers import set_link, trust
+from shardwise.concurrency import runtime
+from shardwise.concurrency.tuning import Rule, Tuning
 
 LOCAL_SECONDS, LOCAL_REPEATS = 0.5, 20
 
@@ -27,6 +29,9 @@ def measure(case: Case, name: str, port: int, seed: int, trace: bool = False) ->
     """Opening is timed too. A quick local case is repeated, on a newly opened array each time."""
     if case.tls:
         trust(HOME)
+    name, _, rule = name.partition(" without ")
+    if rule:
+        runtime.current().tuning = Tuning(without=frozenset([Rule[rule]]))
     client, writing, truth = CLIENTS[name](), case.action == "write", case.data.truth()
     client.options = {"max_age": case.max_age}
     values = case.data.values() if writing else None
@@ -44,6 +49,10 @@ def measure(case: Case, name: str, port: int, seed: int, trace: bool = False) ->
             array = client.open(where, "r+" if writing else "r")
             if trace:
                 threading.Thread(target=_watch, args=(array, start, course), daemon=True).start()
+            if case.beside:
+                threading.Thread(
+                    target=_keep_reading, args=(case, client, where), daemon=True
+                ).start()
             results, reads = _work(case, client, array, values)
             times.append(time.perf_counter() - start)
             run["cpu"] = time.process_time() - cpu
@@ -95,6 +104,13 @@ def _work(case: Case, client, array, values) -> tuple[list, list[float]]:
             return tuple(zip(*pool.map(timed, case.selections)))
     read = client.read_points if case.action == "points" else client.read
     return [read(array, selection) for selection in case.selections], []
+
+
+def _keep_reading(case: Case, client, where) -> None:
+    array = client.open(where, "r")
+    while True:
+        for selection in case.beside:
+            client.read(array, selection)
 
 
 def _watch(array, start: float, course: list) -> None:

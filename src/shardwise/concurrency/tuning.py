@@ -10,24 +10,31 @@ from shardwise.concurrency.cores import usable_cores
 
 
 class Rule(enum.Enum):
-    """The traffic rules. `python -m benchmarks.rules` switches them off one at a time."""
+    """The traffic rules, each with a case that is at least 5% slower without it.
 
-    MERGE = "fetch the gap between two ranges if that is quicker than another request"
-    SPLIT = "fetch a long range over several connections"
-    WHOLE_SHARD = "fetch a small shard with its index, in one request"
-    TRIAL = "fetch a few shards whole before the rate is known"
-    MEASURE_RATE = "learn the link's rate from the replies"
-    WIDE_START = "begin with as many requests as one round trip takes to send"
-    GROW = "allow more requests while the answers are prompt"
-    BACK_OFF = "allow fewer requests while the server queues them"
-    THROTTLE = "allow only as many requests as a throttling server accepts"
-    REPLAN = "plan a shard anew after a throttle"
-    WARM = "open connections to a distant store while the indexes are under way"
-    PRIORITY = "let indexes and short reads pass a long read"
-    HEDGE = "send a late request again"
-    LEAN = "send small reads over our own connections"
-    ARENA = "keep decoded chunks side by side, in huge pages"
-    READ_AHEAD = "fetch the next steps of a loop"
+    `python -m benchmarks.rules` switches them off one at a time.
+    """
+
+    MERGE = "plane", "fetch the gap between two ranges if that is quicker than another request"
+    SPLIT = "scan", "fetch a long range over several connections"
+    WHOLE_SHARD = "throttle-series", "fetch a small shard with its index, in one request"
+    TRIAL = "throttle-series", "fetch a few shards whole before the rate is known"
+    MEASURE_RATE = "plane", "learn the link's rate from the replies"
+    WIDE_START = "series", "begin with as many requests as one round trip takes to send"
+    GROW = "tls-long", "allow more requests while the answers are prompt"
+    BACK_OFF = "near-unsharded", "allow fewer requests while the server queues them"
+    THROTTLE = "throttle-series", "allow only as many requests as a throttling server accepts"
+    REPLAN = "throttle-series", "plan a shard anew after a throttle"
+    WARM = "wan-plane", "open connections to a distant store while the indexes are under way"
+    PRIORITY = "beside-scan", "let indexes and short reads pass a long read"
+    HEDGE = "tail-tiles", "send a late request again"
+    LEAN = "near-unsharded", "send small reads over our own connections"
+    ARENA = "plane", "keep decoded chunks side by side, in huge pages"
+    READ_AHEAD = "steps-still", "fetch the next steps of a loop"
+
+    @property
+    def case(self) -> str:
+        return self.value[0]
 
 
 class Clock(NamedTuple):

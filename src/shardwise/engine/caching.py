@@ -115,6 +115,13 @@ class ChunkCache:
             else None
         )
 
+    def is_useless(self, selection: Selection, pattern: Pattern) -> bool:
+        """Whether a read of ranges would neither find a chunk here, nor leave one."""
+        if self._reader.versions.place.has_cached_chunks or pattern is not Pattern.NONE:
+            return False
+        is_aligned = selection.is_aligned(self._metadata.chunks, self._metadata.shape)
+        return is_aligned or self.size_of(selection) > self.capacity
+
     def _comes_back(self, wanted: Wanted) -> bool:
         """Whether it starts in the chunk where the last read did. Only then does disk gain."""
         sides = zip(wanted[0][0].picks, self._metadata.chunks)

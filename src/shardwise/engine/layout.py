@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import math
 from collections.abc import Iterator
 from typing import NamedTuple
 
@@ -36,6 +37,7 @@ class ShardLayout:
         """Whether a codec around each shard leaves no part of it readable alone."""
         self.ranged = self.sharding is not None and not self.wrapped
         """Whether an index tells where in the stored bytes a chunk is."""
+        self._largest = math.inf if self.ranged else limits.stored_bytes(metadata.largest_object)
         self._measured, self._has_strings = 0, metadata.dtype.hasobject
 
     @property
@@ -62,7 +64,8 @@ class ShardLayout:
         return cells_in_order(self.metadata.grid, self.metadata.strides, "morton").argsort()
 
     def objects_per_tile(self, writing: bool) -> int:
-        if self.wrapped or self._has_strings:
+        # Behind a link, a shard's index may save fetching the rest of it.
+        if self.wrapped or self._has_strings or (self.sharding and self.store.latency):
             return 1
         return self.store.objects_per_tile(self.metadata.object_bytes, writing)
 
@@ -87,9 +90,9 @@ class ShardLayout:
         except DamagedChunkError as error:
             raise self.damaged(position, error, error.row) from error
 
-    def check_size(self, position: Position, size: int) -> None:
+    def check_size(self, position: Position, size: int | None) -> None:
         """Refuse an object that is too large to be real, before it is held whole."""
-        if not self.ranged and size > limits.stored_bytes(self.metadata.largest_object):
+        if size and size > self._largest:
             raise self.damaged(position, f"{size} bytes are far more than it can need")
 
     def read_index(

@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterable
 import numpy as np
 
 from shardwise.concurrency import runtime
-from shardwise.concurrency.budget import Budget, Use
+from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.semaphore import Lease
 from shardwise.engine.chunk_request import ChunkRequest, deliver, locate
 from shardwise.engine.layout import ShardIndex, ShardLayout
@@ -180,7 +180,7 @@ class Reader:
 
     async def _read_tile(self, call: _Call, afresh: bool, request: ChunkRequest) -> None:
         if request.tiling.objects > 1:
-            return self._read_small_objects(call, request)
+            return await self._read_small_objects(call, request)
         key = self._metadata.key(request.tile)
         for attempt in range(runtime.current().tuning.pinned_attempts):
             try:
@@ -189,10 +189,12 @@ class Reader:
                 self.versions.drop(key)
         await self._read_version(call, request, key, afresh=True, at_once=True)
 
-    def _read_small_objects(self, call: _Call, request: ChunkRequest) -> None:
-        size = 2 * min(len(request.cells), request.tiling.objects) * self._metadata.object_bytes
-        with self._budget.lease(Use.OPEN, size):
-            found, absent = read_small_objects(self.layout, request)
+    async def _read_small_objects(self, call: _Call, request: ChunkRequest) -> None:
+        def on_replies() -> None:
+            call.check.has_seen(now(), more_follows=False)
+
+        call.check.begins(is_trusted=False)
+        found, absent = await read_small_objects(self.layout, call.batch, request, on_replies)
         self.any_found |= found > 0
         if absent:
             call.note_absence(request.tile, call.began)
@@ -257,7 +259,7 @@ class Reader:
             if not is_noted:
                 is_noted = True
                 call.check.has_seen(now(), more_follows=False)
-            layout.check_size(tile, size or 0)
+            layout.check_size(tile, size)
 
         if layout.ranged and not at_once:
             fetching = self._fetch_index(batch, source, request, key)
@@ -391,20 +393,20 @@ class Reader:
             if layout.ranged:
                 fetched = await batch.get_end(key, layout.sharding.at_start, size, size)
             else:
-                check = functools.partial(self._check_size, position)
+                check = functools.partial(self.layout.check_size, position)
                 fetched = await batch.get_whole(key, self.expected_size, check, self._unwrapped)
             with fetched:
                 if fetched.state.validated_at.tick > began.tick:  # else it is an earlier call's
                     return (await self._index_in(batch, fetched, position, key, False))[1]
 
-    def _check_size(self, position: Position, size: int | None) -> None:
-        self.layout.check_size(position, size or 0)
-
     async def open_whole(self, position: Position, size: int, lease: Lease) -> ObjectReader | None:
         """One version of an object, to be rewritten. `lease` allows for the expected `size`."""
 
         async def work(batch: Batch) -> ObjectReader | None:
-            key, check = self._metadata.key(position), functools.partial(self._check_size, position)
+            key, check = (
+                self._metadata.key(position),
+                functools.partial(self.layout.check_size, position),
+            )
             opened.append(await batch.get_to_rewrite(key, size, check, lease, self.layout.ranged))
             return opened[0]
 

@@ -41,6 +41,7 @@ from shardwise.storage.base import Storage
 from shardwise.storage.check import Check
 
 _DEFAULTS = Options()
+LEAST_SCANNED = 128  # objects
 
 
 class StoredArray:
@@ -73,10 +74,15 @@ class StoredArray:
     def _use(self, metadata: ArrayMetadata) -> None:
         self.metadata = metadata
         self._reader = self._reader_for(metadata)
+        self._tiling, self._cache, self._ahead = Tiling(metadata), None, None
         most = 1 if self._own_cache else self._reader.layout.objects_per_tile(writing=False)
-        self._tiling, self._cache, self._ahead = Tiling(metadata, most), None, None
+        # A tile of many objects passes by every cache. Without latency, they would gain nothing.
+        self._scanning = Tiling(metadata, most) if most > 1 else None
+        if self._scanning and not self.store.latency:
+            self._tiling = self._scanning
         # The size of strings is unknown, so the budget could not account for them.
-        shared = self.options.cache_bytes == "auto" and most == 1 and not metadata.dtype.hasobject
+        shared = self.options.cache_bytes == "auto" and not metadata.dtype.hasobject
+        shared &= self._tiling.objects == 1
         if shared or self._own_cache:
             self._cache = ChunkCache(self._reader, self.budget, self._own_cache)
         # What a loop fetches in vain at its end can be as much again as it needed.
@@ -109,15 +115,30 @@ class StoredArray:
         pattern: Pattern = Pattern.NONE,
         missing: set[Position] | None = None,
     ) -> Requests:
+        tiling = self._tiling
+        if self._scanning and self._scanning is not tiling and self._is_scan(wanted, pattern):
+            tiling = self._scanning
+
         def make() -> tuple[Iterable[ChunkRequest], int]:
-            count, parts = self._tiling.parts(wanted)
+            count, parts = tiling.parts(wanted)
             per_tile = advance and (lambda share: advance(share / count))
-            context = Context(self._reader.layout, self._tiling, self.budget, per_tile, missing)
-            if self._cache and (policy := self._cache.policy(wanted, count, pattern)):
+            context = Context(self._reader.layout, tiling, self.budget, per_tile, missing)
+            cache = self._cache if tiling is self._tiling else None
+            if cache and (policy := cache.policy(wanted, count, pattern)):
                 return map(functools.partial(CachingDecode, context, policy), parts), count
             return map(functools.partial(Decode, context), parts), count
 
         return make
+
+    def _is_scan(self, wanted: Wanted, pattern: Pattern) -> bool:
+        """Whether a read has many objects, and no cache would give or keep any of them."""
+        options, selection = self.options, wanted[0][0] if len(wanted) == 1 else None
+        if not selection or options.max_age or options.cache_dir or options.has_many_readers:
+            return False
+        if not all(type(pick) is range for pick in selection.picks):
+            return False
+        is_many = selection.touched(self.metadata.chunks) >= LEAST_SCANNED
+        return is_many and (not self._cache or self._cache.is_useless(selection, pattern))
 
     def _uncached(self, reader: Reader, kind: type[Decode], wanted: Wanted) -> Requests:
         def make() -> tuple[Iterable[ChunkRequest], int]:

@@ -56,6 +56,16 @@ class Selection(NamedTuple):
         reaches = [reach(axis, pick) for axis, pick in enumerate(self.picks)]
         return len(reaches) == len(shape) and all(map(operator.le, reaches, shape))
 
+    def is_aligned(self, box: tuple[int, ...], shape: tuple[int, ...]) -> bool:
+        """Whether it covers every box of that grid which it touches, in an array of that shape."""
+        return all(
+            isinstance(pick, range)
+            and pick.step == 1
+            and pick.start % side == 0
+            and (pick.stop % side == 0 or pick.stop == length)
+            for pick, side, length in zip(self.picks, box, shape)
+        )
+
     def touched(self, box: tuple[int, ...]) -> int:
         """How many boxes of a grid it reaches into."""
         if 0 in self.shape:

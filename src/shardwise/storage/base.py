@@ -136,7 +136,7 @@ class Storage(Store):
         """How many objects it pays to work on at a time."""
 
     def objects_per_tile(self, size: int, writing: bool) -> int:
-        """Above 1 where objects of that size are best taken many at a time: see `get_small`."""
+        """Above 1 where objects of that size are best taken many at a time."""
         return 1
 
     def memory_for(self, size: int, most: int) -> int:
@@ -200,10 +200,6 @@ class Storage(Store):
 
     def open(self, key: str) -> ObjectReader | None:
         """One object of a tile. It blocks."""
-        raise NotImplementedError
-
-    def get_small(self, keys: Sequence[str], most: int) -> list[bytes | None]:
-        """The first `most` bytes of each object of a tile. It blocks."""
         raise NotImplementedError
 
     def _note_stamp(self, key: str, version: str | None, modified: float | None) -> Timestamp:

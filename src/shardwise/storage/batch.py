@@ -1,14 +1,15 @@
 """The reads of one call, for any number of objects. `Storage.run` gives a call its batch."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, Self, TypeVar
 
 from shardwise.concurrency.semaphore import Lease
 from shardwise.plan.ranges import NOTHING, Located, Span
 from shardwise.storage.versions import ObjectState, Timestamp
 from shardwise.store.blocking import ObjectReader
-from shardwise.store.contract import ObjectInfo
+from shardwise.store.contract import Buffer, ObjectInfo
 
 T = TypeVar("T")
 
@@ -115,6 +116,15 @@ class Batch(Source, ABC):
     @abstractmethod
     async def compute(self, work: float, function: Callable[..., T], *args: Any) -> T:
         """Calls a function that makes so many bytes of `work`, on the thread that suits that."""
+
+    @abstractmethod
+    def get_small(
+        self, keys: Sequence[str], most: int
+    ) -> AbstractAsyncContextManager[Sequence[Buffer | None] | None]:
+        """The objects of a tile, with None for an absent one. Holds their memory while in use.
+
+        It gives None in place of them all if one has `most` bytes or more.
+        """
 
     @abstractmethod
     async def head(self, key: str) -> ObjectInfo | None:

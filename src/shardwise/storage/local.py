@@ -1,5 +1,6 @@
 """Objects on disk or in memory. Reads are plain calls that any thread may make, with no loop."""
 
+import contextlib
 import threading
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
 from typing import Any, Self, TypeVar, cast
@@ -114,15 +115,6 @@ class LocalStorage(Storage):
         self.counts.bytes += sum(map(len, found))
         return found
 
-    def get_small(self, keys: Sequence[str], most: int) -> list[bytes | None]:
-        bodies = self._target.get_many(self.folder, keys, most)
-        if None in bodies:
-            absent = (key for key, body in zip(keys, bodies) if body is None)
-            self._target.check_absent(self.folder, absent)
-        self.counts.requests += len(bodies)
-        self.counts.bytes += sum(map(len, filter(None, bodies)))
-        return bodies
-
     def _list(self, prefix: str, recursive: bool) -> AsyncIterator[Entry]:
         self.counts.requests += 1
         return self.backend.list(prefix, recursive=recursive)
@@ -220,6 +212,21 @@ class LocalBatch(Batch):
         at_once: bool = False,
     ) -> Fetched:
         return self._open(key, 2 * extra)
+
+    @contextlib.asynccontextmanager
+    async def get_small(
+        self, keys: Sequence[str], most: int
+    ) -> AsyncIterator[Sequence[Buffer | None] | None]:
+        storage, disk = self._storage, cast(ThreadedStore, self._storage.backend)
+        with self._budget.lease(Use.OPEN, 2 * len(keys) * most):
+            bodies = disk.get_many(storage.folder, keys, most)
+            if None in bodies:
+                absent = (key for key, body in zip(keys, bodies) if body is None)
+                disk.check_absent(storage.folder, absent)
+            sizes = [*map(len, filter(None, bodies))]
+            storage.counts.requests += len(bodies)
+            storage.counts.bytes += sum(sizes)
+            yield None if most in sizes else bodies
 
     async def get_to_rewrite(
         self, key: str, expected: int, on_headers: OnHeaders, lease: Lease, may_spool: bool

@@ -45,6 +45,8 @@ TRIPS_AHEAD = 4
 WRITE_DELAY = 0.01  # seconds for which later requests for indexes may go ahead of a write
 LARGEST_REFETCHED = 64 << 10  # bytes; of a larger small file, only the version is asked for
 LARGEST_HELD = 256 << 10  # bytes of a range that `read` fetches at once, rather than streams
+SMALL_OBJECT = 64 << 10  # decoded bytes; the handling of a larger one is little beside its decoding
+MOST_PER_TILE = 32
 LEFT_TO_OTHERS = 4  # requests of a quota that one client cannot take
 
 current_client = ContextVar[str | None]("current_client", default=None)
@@ -120,6 +122,9 @@ class RemoteStorage(Storage):
     @property
     def width(self) -> int:
         return self._endpoint.limiter.limit
+
+    def objects_per_tile(self, size: int, writing: bool) -> int:
+        return 1 if writing or size > SMALL_OBJECT else min(MOST_PER_TILE, (1 << 19) // size)
 
     def memory_for(self, size: int, most: int) -> int:
         return min(size, most)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import hashlib
 import math
-from collections.abc import Callable, Coroutine, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
@@ -41,8 +41,7 @@ TRIAL_BYTES = 768 << 10
 LONGEST_UNSEEN = 1 << 30  # a longer range may be far past the end, so is cut to the size first
 STREAMS = 32  # for one long range; at 80 MB/s each, they fill a link of 20 Gbit/s
 SPOOLING_STREAMS = 8
-BUSY = 4  # requests in flight; with fewer, the loop would only wait for the worker
-BUSY_INLINE_WORK = 16 << 10  # bytes that a busy loop decodes as quickly as it hands them over
+TINY_WORK = 16 << 10  # bytes that are decoded as quickly as they are handed over
 MOST_DELAY = 1.0  # seconds that a request lets later ones go first
 
 
@@ -88,6 +87,7 @@ class RemoteBatch(Batch):
         self._ends = current.shared(RemoteBatch, Coalescer)
         self._delay, self._has_priorities = delay + 0.01, self._link.uses(Rule.PRIORITY)
         self._trial_bytes, self._expected_requests, self._reading = 0.0, 0, 0
+        self._per_item = 1
         self._warming: list[asyncio.Task[None]] = []
 
     async def run(self, work: Callable[[Batch], Coroutine[Any, Any, T]]) -> T:
@@ -104,18 +104,17 @@ class RemoteBatch(Batch):
     def _objects_at_once(self) -> int:
         """More than the request limit, so that a slot that comes free finds a request waiting."""
         limit = self._limiter.limit
+        if self._per_item > 1:  # a tile stays open until its last reply has come
+            return 4 * limit // self._per_item + 2
         return limit + 4 if self._limiter.throttled else 2 * limit
 
     async def compute(self, work: float, function: Callable[..., T], *args: Any) -> T:
-        """Small work runs inline. Every request needs the loop, so a busy one hands over more."""
-        tuning = self._tuning
-        is_busy = tuning.cores > 2 and self._limiter.used > BUSY  # the loop and TLS fill two cores
-        if work <= (min(BUSY_INLINE_WORK, tuning.inline_work) if is_busy else tuning.inline_work):
-            return function(*args)
-        return await runtime.current().work(function, *args)
+        if work > self._tuning.inline_work:
+            return await runtime.current().work(function, *args)
+        return function(*args) if work < TINY_WORK else await self._driver.compute(function, *args)
 
-    def _next_delay(self) -> float:
-        self._delay = min(self._delay + 0.002, MOST_DELAY + 0.01)
+    def _next_delay(self, requests: int = 1) -> float:
+        self._delay = min(self._delay + 0.002 * requests, MOST_DELAY + 0.01)
         return self._delay if self._has_priorities else 0.0
 
     async def reserve(self, size: int) -> _Reservation:
@@ -263,6 +262,29 @@ class RemoteBatch(Batch):
         return last
 
     # Whole objects
+
+    @contextlib.asynccontextmanager
+    async def get_small(
+        self, keys: Sequence[str], most: int
+    ) -> AsyncIterator[list[Buffer | None] | None]:
+        def check(size: int | None) -> None:
+            if size and size >= most:
+                raise _LargerError(size)
+
+        self._per_item, route, folder = len(keys), self._route, self._folder
+        memory = await self.reserve(2 * len(keys) * most)  # they are joined
+        try:
+            delay = self._next_delay(len(keys))
+            requests = [Request(route, folder + key, 0, None, None, most, delay) for key in keys]
+            for request in requests:
+                request.check = check
+            await self._driver.all_of(requests)
+            errors = [it.error for it in requests if not isinstance(it.error, NotFoundError | None)]
+            if errors and not isinstance(errors[0], _LargerError):
+                raise errors[0]
+            yield None if errors else [None if it.error else it.data for it in requests]
+        finally:
+            memory.release()
 
     async def get_whole(
         self,

@@ -1,61 +1,111 @@
 """The driver of one call: it runs the call's coroutines, however many, in the caller's own task.
 
 Each shard and each range is a *strand*: a plain coroutine that the driver steps. A strand may await
-a `Request`, `Driver.each` or any future, but nothing that asks for the current task. Replies that
-lead to more requests are handled first, and the loop gets its turn every `SLICE` seconds.
+a `Request`, a method of its driver or any future, but nothing that asks for the current task.
+Replies that lead to more requests are handled first, and decoding last. The loop gets its turn
+every `SLICE` seconds.
 """
 
 import asyncio
 import collections
+import contextlib
+import functools
 from collections.abc import Callable, Coroutine, Generator, Iterable
 from typing import Any, Self, TypeVar
 
 from shardwise.concurrency import runtime
+from shardwise.errors import NotFoundError
 from shardwise.traffic.request import Request
 
 T = TypeVar("T")
 
 SLICE = 0.001  # seconds; a longer one would keep replies, and the requests behind them, waiting
+BACKLOG = 2  # jobs for each thread, from which it pays to wake another
 _END: Any = object()
 
 
 class Driver:
     def __init__(self) -> None:
-        self.urgent = collections.deque[Callable[[], None]]()
-        self.ready = collections.deque[Callable[[], None]]()
+        self._urgent = collections.deque[Callable[[], None]]()
+        self._ready = collections.deque[Callable[[], None]]()
+        self._jobs = collections.deque[Callable[[], None]]()
+        """For whoever is free first: a worker, or the loop once it has nothing else to do."""
+        self._helpers = set[object]()
         self._idle: asyncio.Future[None] | None = None
+        self._runtime = runtime.current()
 
     async def run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Runs a coroutine as the first strand. If cancelled, it returns once all have ended."""
-        clock, urgent, ready = runtime.current().clock.monotonic, self.urgent, self.ready
+        clock, urgent, ready = self._runtime.clock.monotonic, self._urgent, self._ready
         root, cancellation = _Strand(self, coroutine, None), None
         root.step()
         while not root.has_ended:
             try:
-                if urgent or ready:
-                    await asyncio.sleep(0)
-                else:
-                    self._idle = asyncio.get_running_loop().create_future()
-                    await self._idle
+                await self._pause()
             except asyncio.CancelledError as error:
                 cancellation = error
                 root.cancel()
             deadline = clock() + SLICE
-            while (queue := urgent or ready) and clock() < deadline:
-                queue.popleft()()
+            while (queue := urgent or ready or self._jobs) and clock() < deadline:
+                try:
+                    step = queue.popleft()
+                except IndexError:  # a worker took the last job
+                    continue
+                step()
         try:
             if failure := cancellation or root.error:
                 raise failure
             return root.result  # type: ignore[no-any-return]
         finally:
-            root.error = cancellation = failure = None  # a traceback would hold itself
+            root.error = cancellation = failure = step = None  # type: ignore[assignment]
+
+    async def _pause(self) -> None:
+        """Gives the loop a turn, or waits until there is something to do."""
+        self._idle = idle = asyncio.get_running_loop().create_future()
+        if self._urgent or self._ready or self._jobs:  # only now, or a worker might not wake us
+            self._idle = None
+            await asyncio.sleep(0)
+        else:
+            await idle
 
     def schedule(self, step: Callable[[], None], is_urgent: bool) -> None:
-        (self.urgent if is_urgent else self.ready).append(step)
-        if idle := self._idle:
-            self._idle = None
-            if not idle.cancelled():
-                idle.set_result(None)
+        (self._urgent if is_urgent else self._ready).append(step)
+        if self._idle:
+            self._rouse()
+
+    def _rouse(self) -> None:
+        idle, self._idle = self._idle, None
+        if idle and not idle.done():
+            idle.set_result(None)
+
+    async def compute(self, function: Callable[..., T], *args: Any) -> T:
+        """Calls a function that takes less than a slice, on a worker if there is a backlog."""
+        return await _Job(function, args)  # type: ignore[no-any-return]
+
+    def add_job(self, job: "_Job", strand: "_Strand") -> None:
+        def run() -> None:
+            job.run()
+            self._ready.append(strand.step)
+
+        self._jobs.append(run)
+        helpers = len(self._helpers)
+        if len(self._jobs) > BACKLOG * (helpers + 1) and helpers < self._runtime.tuning.cores - 1:
+            self._helpers.add(name := object())
+            loop = asyncio.get_running_loop()
+            self._runtime.pool.submit(lambda: self._help(name, loop))
+
+    def _help(self, name: object, loop: asyncio.AbstractEventLoop) -> None:
+        """Runs jobs on a worker, until there are none."""
+        with contextlib.suppress(IndexError):
+            while True:
+                self._jobs.popleft()()
+                if self._idle:
+                    loop.call_soon_threadsafe(self._rouse)
+        self._helpers.discard(name)
+
+    async def all_of(self, requests: list[Request]) -> None:
+        """Sends requests with no strand for each. All end at the first that fails."""
+        await _AllOf(requests)
 
     async def each(
         self,
@@ -125,7 +175,9 @@ class _Strand:
         self._awaited = awaited
         if type(awaited) is Request:
             awaited.submit(self.wake_urgently if awaited.is_urgent else self.wake)
-        elif type(awaited) is _Group:
+        elif type(awaited) is _Job:
+            self._driver.add_job(awaited, self)
+        elif type(awaited) in (_Group, _AllOf):
             awaited.start(self)
         elif awaited is None:  # it only gives way
             asyncio.get_running_loop().call_soon(self.wake)
@@ -157,6 +209,61 @@ class _Strand:
             self._group.on_end(self, error)
         else:
             self.error = error
+
+
+class _Job:
+    __slots__ = ("_args", "_error", "_function", "_result")
+
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
+        self._function, self._args = function, args
+        self._error: BaseException | None = None
+
+    def __await__(self) -> Generator[Self, None, Any]:
+        try:
+            yield self
+            if self._error:
+                raise self._error
+            return self._result
+        finally:
+            self._error = None  # its traceback would hold itself
+
+    def run(self) -> None:
+        try:
+            self._result = self._function(*self._args)
+        except BaseException as error:
+            self._error = error
+        self._args = ()
+
+    def cancel(self) -> None:
+        self._function = lambda *_: None  # unless it has begun; its strand waits either way
+
+
+class _AllOf:
+    """Waits until requests have ended, or one has failed for another cause than absence."""
+
+    def __init__(self, requests: list[Request]) -> None:
+        self._requests, self._left = requests, len(requests)
+        self._parent: _Strand | None = None
+
+    def __await__(self) -> Generator[Self, None, None]:
+        yield self
+
+    def start(self, parent: _Strand) -> None:
+        self._parent = parent
+        for request in self._requests:
+            request.submit(functools.partial(self._on_end, request))
+
+    def _on_end(self, request: Request) -> None:
+        self._left -= 1
+        if not self._left or not isinstance(request.error, NotFoundError | None):
+            self.cancel()
+
+    def cancel(self) -> None:
+        for request in reversed(self._requests if self._left else ()):
+            request.cancel()
+        if parent := self._parent:
+            self._parent = None
+            parent.wake_urgently()
 
 
 class _Group:

@@ -14,7 +14,7 @@ USUAL_LATENCY = 0.03  # of a bucket; it stands in where another library has read
 WIDEST_START = 384  # connections; opening more at once takes longer than a distant round trip
 # Seconds of the loop's time for each of the first few requests on a new connection. A handshake
 # takes about 1 ms.
-PLAIN_START, TLS_START = 0.00017, 0.0004
+PLAIN_START, TLS_START = 0.00012, 0.0003
 TLS_STEP = 1 / 8  # of growth for each prompt answer: a handshake costs as much as several requests
 CAUTION = 3.0  # seconds after a refusal in which the limit creeps and nothing is hedged
 

@@ -63,7 +63,7 @@ class Request:
 
     is_overdue = False
     last_sent = 0.0
-    _error: BaseException | None = None
+    error: BaseException | None = None
     _failures: Failures | None = None
     _queued: Lease | None = None
     _pause: asyncio.TimerHandle | None = None
@@ -87,11 +87,11 @@ class Request:
 
     def __await__(self) -> Generator[Self, None, Self]:
         yield self
-        if self._error:
+        if self.error:
             try:
-                raise self._error
+                raise self.error
             finally:
-                self._error = None  # its traceback would hold itself
+                self.error = None  # its traceback would hold itself
         return self
 
     @property
@@ -161,7 +161,7 @@ class Request:
 
     def end(self, error: BaseException | None = None) -> None:
         self._leave()
-        wake, self._wake, self._error, self.check = self._wake, None, error, None
+        wake, self._wake, self.error, self.check = self._wake, None, error, None
         if wake:
             wake()
 

@@ -119,15 +119,7 @@ class Writer:
 
     def _is_aligned(self, selection: Selection) -> bool:
         """Whether it covers every object that it touches."""
-        return all(
-            isinstance(pick, range)
-            and pick.step == 1
-            and pick.start % side == 0
-            and (pick.stop % side == 0 or pick.stop == length)
-            for pick, side, length in zip(
-                selection.picks, self._metadata.object_shape, self._metadata.shape
-            )
-        )
+        return selection.is_aligned(self._metadata.object_shape, self._metadata.shape)
 
     def _covers(self, part: Part) -> bool:
         needed = self._metadata.cells_in_bounds(part.tile)
