@@ -16,7 +16,7 @@ PATIENCE = 120  # seconds for one timing
 # connections, caches or knowledge of the link.
 _processes = multiprocessing.get_context("forkserver")
 _processes.set_forkserver_preload(
-    ["benchmarks.timing", "zarrs", "uvloop", "zstandard", "isal.isal_zlib", "numcodecs.blosc"]
+    ["benchmarks.timing", "shardwise.api.opening", "zarrs", "isal.isal_zlib", "numcodecs.blosc"]
 )
 
 

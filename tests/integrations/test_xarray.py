@@ -11,6 +11,7 @@ import xarray as xr
 import zarr
 
 import shardwise
+from tests.support.tuning import tune
 from tests.support.versions import OLD_XARRAY
 
 pytestmark = [
@@ -107,6 +108,7 @@ def test_opening_is_one_round_trip_and_then_all_coordinates_at_once(
     arrivals = []  # how many requests had been answered when each one came
     server.inject(lambda _: arrivals.append(len(server.log) - server.in_flight), times=None)
     server.latency = 0.25
+    tune(latency=0.25)
     ours(server.s3(), opener)
     names = ["time", "x", "y"] + ["a/coarse/z", "a/coarse/time"] * (opener is xr.open_datatree)
     names = [name for name in names if (folder / name).exists()]

@@ -103,7 +103,7 @@ def test_connections_open_early_for_a_scattered_read_on_a_distant_link(
         tmp_path, data=VALUES, chunks=(1, 16, 4096), shards=VALUES.shape, compressors=None
     )
     read(store := Distant(tmp_path, latency), selection)
-    touches = [bounds == (0, 1) for bounds in store.log[3:]]
+    touches = [bounds == (0, 1) for bounds in store.log if bounds[1]]
     assert any(touches) == warms
     assert touches == sorted(touches, reverse=True)
 

@@ -220,7 +220,8 @@ def test_shards_of_one_write_go_up_together_and_leave_room_for_a_read(server):
 async def test_readers_of_an_absent_shard_share_its_requests(server):
     url, options = server.s3()
     layout = {"shape": 64, "dtype": "u1", "chunks": 2, "shards": 64}
-    array = as_aio(shardwise.create_array(url, **layout, storage_options=options))
+    shardwise.create_array(url, **layout, storage_options=options)
+    array = as_aio(shardwise.open_array(url, storage_options=options))
     server.take_log()
     server.latency = 0.2
     assert not any(await asyncio.gather(*map(array.read, range(32))))

@@ -118,7 +118,7 @@ def test_a_thread_from_outside_a_batch_writes_at_once_and_hears_of_its_failure(s
 
 def test_a_batch_that_fails_on_one_shard_keeps_its_threads_other_shards(server):
     array = create(server.s3())
-    server.inject(403, key="data/c/0/0")
+    server.inject(403, key="data/c/0/0", times=2)  # on each path
     server.inject(0.2, key="data/c/1/1")
     with pytest.raises(PermissionError), array.batch():
         array[0, 0] = 1

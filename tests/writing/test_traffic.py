@@ -206,10 +206,10 @@ def test_every_kind_of_write_survives_a_fault(server, bucket, fault):
 
 
 def test_a_shard_that_cannot_be_read_is_not_taken_for_absent(server, full):
-    server.inject(403, method="GET", key="*/c/*")
+    server.inject(403, method="GET", key="*/c/*", times=None)
     with pytest.raises(PermissionError, match="c/0/0"):
         full[0, 0] = 7
-    assert traffic(server) == ["GET c/0/0"]
+    assert traffic(server) == ["GET c/0/0"] * 2  # the general path has the last word
 
 
 def test_a_damaged_shard_refuses_a_partial_write_and_takes_a_whole_one(server, full):

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import functools
 import hashlib
 import math
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Sequence
@@ -195,10 +196,14 @@ class RemoteBatch(Batch):
                 at_start,
                 least,
             )
-            reply, state = await self._ends.get(
-                (name, replans),
-                lambda: self._fetch_end(self._folder + key, at_start, length, least, replans),
+            fetch = functools.partial(
+                self._fetch_end, self._folder + key, at_start, length, least, replans
             )
+            began = now()
+            while True:  # an earlier call's answer will do only if it can be checked, or trusted
+                reply, state = await self._ends.get((name, replans), fetch)
+                if state.validated_at.tick > began.tick or self._versions.is_usable(state):
+                    break
         except BaseException:
             if memory:
                 memory.release()

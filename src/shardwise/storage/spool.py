@@ -35,8 +35,8 @@ class Spool(ObjectReader):
         with self._naming():
             self._file = tempfile.TemporaryFile()  # noqa: SIM115
             self._close = weakref.finalize(self, self._file.close)
-            self._file.truncate(mapped)
             if mapped:
+                self._file.truncate(mapped)
                 self._map = mmap.mmap(self._file.fileno(), mapped, access=mmap.ACCESS_READ)
 
     @contextlib.contextmanager
@@ -90,7 +90,8 @@ class Spool(ObjectReader):
             start, target = start + count, target[count:]
 
     def close(self) -> None:
-        self._close()
+        with contextlib.suppress(OSError):  # what could not be written has been reported
+            self._close()
 
 
 @contextlib.asynccontextmanager

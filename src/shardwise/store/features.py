@@ -47,7 +47,7 @@ class Features:
     """Raises `NoConditionsError` unless conditional writes beside a key may be relied on."""
     revives: Callable[[], bool] = bool
     """After `check_conditions`: whether a write on condition of a version may land on a key that
-    has been deleted. Deleting is then no way to erase values."""
+    has been deleted."""
     copy: Callable[[str, str, int], Coroutine[Any, Any, bool]] | None = None
     """Copies the object at a key, of that size, to a new key within the store. False if not."""
 

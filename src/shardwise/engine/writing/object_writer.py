@@ -1,5 +1,6 @@
 """Storing one object within the budget: whole or streamed, anew or over its old chunks."""
 
+import asyncio
 import contextlib
 import copy
 import functools
@@ -113,11 +114,17 @@ class ObjectWriter:
             await self._delete_values(position)
 
     async def _delete_values(self, position: Position) -> None:
-        """Deletes an object, or empties it where a rival's swap could otherwise bring it back."""
-        if await self.store.deleting_erases(key := self._metadata.key(position)):
-            await self.store.remove(key)
-        elif not (await self.state(position)).absent:
+        """Deletes an object whose values are all fill now.
+
+        Where a rival's swap could bring it back, it is emptied first, which that swap then meets.
+        """
+        key = self._metadata.key(position)
+        if not await self.store.deleting_erases(key):
+            if (await self.state(position)).absent:
+                return
             await self.store_empty(position)
+            await asyncio.sleep(self._tuning.grace / 4)
+        await self.store.remove(key)
 
     async def _create(self, position: Position, batches: Batches, among: int) -> None:
         """On condition where that is free, so that a run that was superseded replaces nothing."""

@@ -197,6 +197,8 @@ class BucketStore(BucketClients, DirectStore):
             return await self._put(key, buffers, False, None)
         await self._client("write")  # finding credentials may switch to another connection
         conditions = self._connection().conditions
+        if conditions.revives:  # so that only a deletion at this very moment could go unnoticed
+            await self._head(key, version)
         spelled = conditions.spell(version)
         try:
             written = await self._put(key, buffers, False, spelled)

@@ -7,7 +7,6 @@ from shardwise.store import denials
 from shardwise.traffic.lean.connection import Headers
 
 _CONTENT_RANGE = re.compile(rb"bytes (\d{1,19})-(\d{1,19})/(\d{1,19})").fullmatch
-_MISSING = ("", "NoSuchKey", "BlobNotFound", "NotFound")
 
 
 class Content(NamedTuple):
@@ -44,7 +43,7 @@ def code_of(headers: Headers, body: str) -> str:
 
 
 def is_missing(status: int, code: str) -> bool:
-    return status == 404 and code in _MISSING
+    return status == 404 and not _says_more(status, code)
 
 
 def is_changed(status: int, code: str) -> bool:

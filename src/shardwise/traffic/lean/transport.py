@@ -136,6 +136,8 @@ class _Exchange:
         store, is_failed_suffix = self._store, status == 500 and request.start < 0
         if replies.is_missing(status, code):
             attempt.on_error(missing(name, request.version is not None))
+        elif status == 404 and (stated := denials.error_for_code(name, status, code)):
+            attempt.on_error(stated)
         elif replies.is_changed(status, code) and request.version:
             attempt.on_error(self._store.changed(request.key, request.version))
         elif replies.may_pass(status, code) and not (is_failed_suffix and store.may_fail_suffixes):
