@@ -4,7 +4,6 @@ import contextlib
 import io
 import itertools
 import math
-import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -21,10 +20,10 @@ from shardwise.format import documents, dtypes
 from shardwise.format.creation import array_document
 from shardwise.format.layout import Shape
 from shardwise.handles.array import ArrayHandle
-from shardwise.nodes.replacing import erase_scratch
 from shardwise.plan.selection import Selection
 from shardwise.plan.values import as_values, broadcast, unwrapped
 from shardwise.storage.base import Storage
+from shardwise.storage.folders import folder_of
 from shardwise.storage.opening import is_zarrs, resolve
 from shardwise.store.contract import scratch_name
 
@@ -158,7 +157,7 @@ def _search(source: Any, store: Storage) -> tuple[bool, bool]:
     import cloudpickle
 
     def place(folder: Storage) -> str:
-        return os.path.realpath(folder.url) if folder.features.disk else folder.url
+        return str(folder_of(folder).real_path() or folder.url)
 
     ours, found, searched = place(store), False, dict[int, object]()
     packages = set[str]()
@@ -222,4 +221,4 @@ def _staged(source: Any, handle: ArrayHandle, lazily: Lazily) -> Iterator[Any]:
         yield lazily(scratch)
     finally:
         with contextlib.suppress(StoreError):
-            block(erase_scratch(scratch.store))
+            block(folder_of(scratch.store).remove())

@@ -2,10 +2,8 @@
 
 import contextlib
 import dataclasses
-import hashlib
 import itertools
 import math
-import os
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -36,8 +34,8 @@ from shardwise.nodes.files import naming
 from shardwise.plan.selection import select
 from shardwise.storage.base import Storage
 from shardwise.storage.check import Check
+from shardwise.storage.zips import is_in_zip
 from shardwise.store.contract import UnreadableObjectError
-from shardwise.store.zip.store import ZipStore
 
 # The gaps between a block's chunks are wanted by other blocks, which would fetch them again.
 _EXACT_READS = Options(max_overfetch=1.1)
@@ -63,7 +61,7 @@ class Damage(NamedTuple):
     path: str
     problem: str
     to_rewrite: Sequence[str] = ()
-    """The whole keys of new objects to delete, so that resuming writes them again."""
+    """The keys below `path` of new objects to delete, so that resuming writes them again."""
 
 
 def array_at(store: Storage, document: Document, budget: Budget) -> StoredArray:
@@ -120,17 +118,6 @@ def _misnamed_chunk(found: Inventory, keys: list[str]) -> str | None:
     return None
 
 
-def versions_digest(folder: str, found: Inventory) -> str:
-    """Makes a digest that changes when any object does. Only a disk tells that at little cost."""
-    total = 0
-    for position in found.positions:
-        key = found.metadata.key(tuple(position.tolist()))
-        status = os.stat(f"{folder}/{key}")
-        text = f"{key} {status.st_ino} {status.st_size} {status.st_mtime_ns} {status.st_ctime_ns}"
-        total += int.from_bytes(hashlib.sha256(text.encode()).digest())  # in any order
-    return f"{total:x}"
-
-
 async def fetch(array: StoredArray, chunks: Ints, listed: bool) -> tuple[Ints, list[Buffer]]:
     """Returns those of the chunks that are there, and their bytes. A `listed` one must be."""
     found = await array.read_encoded(map(tuple, chunks.tolist()))
@@ -158,7 +145,7 @@ class ArrayView(NamedTuple):
 
     @property
     def layout(self) -> blocks.Layout:
-        is_remote = not self.array.store.features.blocking
+        is_remote = self.array.store.latency > 0
         return blocks.Layout.of(self.metadata, is_remote, self.itemsize)
 
     async def read(self, boxes: list[grids.Box], listed: bool = False) -> list[Array]:
@@ -307,11 +294,6 @@ def has_checksum(metadata: ArrayMetadata) -> bool:
 
     shards = [codec.shard for codec in metadata.codec_chain.codecs if codec.shard]
     return checks(metadata.codec_chain.leaves()) and all(checks(it.indexes.codecs) for it in shards)
-
-
-def is_in_zip(store: Storage) -> bool:
-    """For a store that has been read, since only that tells a remote zip from a folder."""
-    return isinstance(store.backend, ZipStore) and store.backend.is_zipped
 
 
 async def damaged_members(store: Storage) -> list[Damage]:

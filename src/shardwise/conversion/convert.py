@@ -4,6 +4,7 @@ import collections
 import contextlib
 import math
 import os
+import posixpath
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -34,10 +35,10 @@ from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.summary import size_text
 from shardwise.plan.text import parse_size
 from shardwise.storage.base import Storage
-from shardwise.storage.opening import StoreLike, storage_for
+from shardwise.storage.opening import StoreLike
 from shardwise.storage.streams import COPY_MEMORY, ObjectBody
+from shardwise.storage.zips import inside_of
 from shardwise.store.registry import BUCKET_SCHEMES, scheme_of
-from shardwise.store.zip.store import ZipStore
 
 LEAST_MEMORY = 1 << 20
 MOST_NAMED = 5  # problems in an error's message; all of them are logged
@@ -241,8 +242,7 @@ class Conversion:
             block(destination.stop(None))
         file = destination.zip_file
         if Step.COMPARE in steps and file and not plan.damage:
-            packed = storage_for(ZipStore(file.backend, file.prefix, is_zip=True), file.prefix)
-            plan.damage += block(damaged_members(packed))
+            plan.damage += block(damaged_members(inside_of(file)))
         self._raise_problems()
 
     async def _check_zip(self) -> None:
@@ -263,8 +263,10 @@ class Conversion:
             await target.put_stream(key, ObjectBody(source, key))
 
         await self._destination.commit.claim.check.afresh()
-        damaged = [key for it in self._plan.damage for key in it.to_rewrite]
-        await each(target.remove, [key.removeprefix(target.folder) for key in damaged])
+        damaged = [
+            posixpath.join(it.path, key) for it in self._plan.damage for key in it.to_rewrite
+        ]
+        await each(target.remove, damaged)
         at_once = min(16, self._budget.capacity // (2 * COPY_MEMORY))
         await each(copy_file, self._plan.files, lambda: at_once)
 

@@ -21,7 +21,6 @@ from shardwise.conversion.contents import (
     fetch,
     keys_of,
 )
-from shardwise.conversion.overlap import folder_of
 from shardwise.conversion.partition import Partition, Portion, Region, Transfer
 from shardwise.conversion.steps import Step
 from shardwise.conversion.survey import exists
@@ -37,6 +36,7 @@ from shardwise.plan.edit import Edit
 from shardwise.plan.selection import select
 from shardwise.plan.tiling import Tiling
 from shardwise.plan.values import Wanted
+from shardwise.storage.folders import folder_of
 
 SPARSE = 8  # a box of which stored chunks fill less than one part in this many
 LEAST_NARROWED = 1 << 20  # values; fewer are sooner encoded than read twice
@@ -125,7 +125,7 @@ class Copier:
         objects = [*grids.grouped(chunks // np.array(metadata.grid, np.int64))]
         keys = keys_of(target, (position for position, _ in objects))
         # On a disk, an array with no object yet has no folder either, and cannot be read.
-        is_blank = bool(target.store.features.blocking) and not await exists(target.store, *keys)
+        is_blank = not target.store.latency and not await exists(target.store, *keys)
 
         async def check_indexes() -> None:
             for key, (position, rows) in zip(keys, objects):
@@ -146,8 +146,7 @@ class Copier:
                     await check_indexes()
             await each(compare, portions, lambda: partition.ahead)
         except BadCopyError as error:
-            to_rewrite = [target.store.folder + key for key in keys]
-            self._damage.append(Damage(partition.transfer.path, str(error), to_rewrite))
+            self._damage.append(Damage(partition.transfer.path, str(error), keys))
 
 
 class _ChunkMaker:
@@ -186,8 +185,7 @@ class _ChunkMaker:
         transfer = self._transfer
         target = transfer.target
         portion = await self._narrowed(portion)
-        if folder := folder_of(target.store):  # a write fails if the array has no folder
-            folder.mkdir(parents=True, exist_ok=True)
+        folder_of(target.store).make()
 
         async def batches(part: Part) -> AsyncGenerator[Encoded, None]:
             for batch in await self._encode(part):

@@ -31,9 +31,9 @@ from shardwise.nodes.commit import Commit, Files
 from shardwise.nodes.consolidation import check_ancestors
 from shardwise.nodes.parents import Parents, parents_of
 from shardwise.storage.base import Storage
-from shardwise.storage.opening import storage_for
+from shardwise.storage.folders import folder_of
+from shardwise.storage.zips import as_zip_file
 from shardwise.store.contract import scratch_name
-from shardwise.store.registry import holder_of_zip
 
 UNPACKED = ".shardwise-unfinished"
 # Fields of the marker that need not simply be equal to resume.
@@ -55,16 +55,14 @@ class Location(NamedTuple):
                 f"{target.url}: this store cannot delete files, which a conversion needs; "
                 "for a zip file, give a path that ends in .zip"
             )
-        if (backend := holder_of_zip(target.backend, target.prefix)) is None:
+        if (file := as_zip_file(target)) is None:
             target.check_writable()
             return cls(target)
-        file = storage_for(backend, target.prefix, target.single_writer)
         file.check_writable()
-        folder = overlap.folder_of(file)
-        if folder.is_dir() if folder else await _names(file):
+        if folder_of(file).is_made() or await _names(file):
             log.warning("%s: is a folder already, so it stays one and becomes no zip", target.url)
             return cls(file)
-        unpacked = storage_for(backend, target.prefix + UNPACKED, target.single_writer)
+        unpacked = file.with_suffix(UNPACKED)
         try:
             holder, name = file.as_object()
             await holder.stat(name)
@@ -75,8 +73,7 @@ class Location(NamedTuple):
         return cls(unpacked, file, old_zip=target)
 
     async def state(self) -> State:
-        folder = overlap.folder_of(self.store)
-        if folder and folder.exists() and not folder.is_dir():
+        if folder_of(self.store).is_file():
             raise AlreadyExistsError(f"{self.store.url}: is a file, and a Zarr needs a folder")
         names = await _names(self.store)
         task = await read_task(self.store) if MARKER in names else {}
@@ -88,9 +85,9 @@ class Location(NamedTuple):
 async def _names(store: Storage) -> set[str]:
     """Lists a folder, without subfolders that hold no object, unless they are on a disk."""
     names = {key async for key, _ in store.list(recursive=False) if key and not is_leftover(key)}
-    if store.features.disk or not names.isdisjoint(METADATA_NAMES):
+    if not names.isdisjoint(METADATA_NAMES):
         return names
-    return {name for name in names if not name.endswith("/") or await store.holds_objects(name)}
+    return {name for name in names if not name.endswith("/") or await folder_of(store).exists(name)}
 
 
 class Destination:
@@ -249,6 +246,6 @@ class Destination:
         await self._erase_unpacked()
 
     async def _erase_unpacked(self) -> None:
-        await replacing.erase(self.commit.claim.guarded, [MARKER])  # what a kill leaves stays ours
+        await folder_of(self.commit.claim.guarded).erase([MARKER])  # a kill leaves it ours
         await self.commit.claim.release(finished=True)
-        replacing.remove_if_empty(self.store)
+        folder_of(self.store).remove_if_empty()

@@ -1,32 +1,24 @@
 """Refusing a destination that is the source, lies in it, or holds it."""
 
 import contextlib
-import os
 import secrets
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator
 from pathlib import Path
 
 from shardwise.conversion.survey import PROBE
 from shardwise.errors import AccessDeniedError, InvalidArgumentError, NotFoundError
 from shardwise.storage.base import Storage
-from shardwise.storage.opening import storage_for
-from shardwise.store.local.paths import is_worth_listing
-
-MOST_HOPS = 40  # links in a row, as Linux allows
-
-
-def folder_of(store: Storage) -> Path | None:
-    """Where a store is on disk, with links resolved."""
-    return Path(os.path.realpath(store.url)) if store.features.disk else None
+from shardwise.storage.folders import folder_of
+from shardwise.storage.zips import container_of
+from shardwise.store.local import links
 
 
 def _place_of(store: Storage) -> Path | None:
-    """As `folder_of`; for what is in a zip file, that file."""
-    container = store.features.container
-    return folder_of(storage_for(*container) if container else store)
+    """Finds the folder on disk, or the zip file there, that holds a store's objects."""
+    return folder_of(container_of(store) or store).real_path()
 
 
-def _refusal(source: Storage, target: Storage, link: object = "") -> InvalidArgumentError:
+def _refusal(source: Storage, target: Storage, link: str = "") -> InvalidArgumentError:
     way = f" by way of {link}" if link else ""
     return InvalidArgumentError(
         f"{target.url}: the destination overlaps the source {source.url}{way}; "
@@ -38,14 +30,9 @@ def check_names(source: Storage, target: Storage) -> None:
     """Raises if their addresses show that one lies in the other."""
     one, other = _place_of(source), _place_of(target)
     if one and other:
-        overlap = _lies_in(one, other) or _lies_in(other, one)
+        overlap = links.lies_in(one, other) or links.lies_in(other, one)
     else:
-        places = {
-            it.features.identity if it.features.adapted else (it.backend.endpoint, it.backend.url)
-            for it in (source, target)
-        }
-        shorter, longer = sorted((source.folder, target.folder), key=len)
-        overlap = len(places) == 1 and longer.startswith(shorter)
+        overlap = source.overlaps(target)
     if overlap:
         raise _refusal(source, target)
 
@@ -63,57 +50,9 @@ def check_places_are_known(source: Storage, target: Storage) -> None:
 
 def check_links(source: Storage, target: Storage, erasing: bool) -> None:
     """Raises if a link joins the two. `erasing` removes the destination's own, unfollowed."""
-    one, other = _place_of(source), folder_of(target)
-    if not (one and other):
-        return
-    written = [other] if erasing else [other, *(_resolved(link) for link in _links(other))]
-    for link in (Path(source.url).absolute(), *_links(one)):
-        end = _resolved(link)
-        passes = any(_lies_in(hop.parent, other) for hop in _hops(link))
-        if passes or any(_lies_in(end, place) or _lies_in(place, end) for place in written):
-            raise _refusal(source, target, link if link.is_symlink() else "a link")
-
-
-def _resolved(path: Path) -> Path:
-    return Path(os.path.realpath(path))
-
-
-def _links(top: Path) -> Iterator[Path]:
-    """The symbolic links that a listing follows, at any depth."""
-    waiting = [top] if top.is_dir() else []
-    seen = {top}
-    while waiting:
-        with os.scandir(waiting.pop()) as entries:
-            for entry in entries:
-                if entry.is_dir(follow_symlinks=False):
-                    waiting.append(Path(entry))
-                elif entry.is_symlink() and is_worth_listing(entry.path):
-                    link = Path(entry)
-                    yield link
-                    if os.path.isdir(link) and (end := _resolved(link)) not in seen:
-                        seen.add(end)
-                        waiting.append(link)
-
-
-def _hops(path: Path) -> Iterator[Path]:
-    """Where each link is that resolving a path passes through."""
-    waiting = [path]
-    for _ in range(MOST_HOPS):
-        if not waiting:
-            return
-        step = waiting.pop()
-        for link in filter(os.path.islink, (step, *step.parents)):
-            hop = _resolved(link.parent) / link.name
-            yield hop
-            waiting.append(hop.parent / os.readlink(hop))
-
-
-def _lies_in(path: Path, folder: Path) -> bool:
-    """Compares by name and by identity, as a disk may ignore letter case or be mounted twice."""
-    if path.is_relative_to(folder):
-        return True
-    exists = os.path.exists
-    return exists(folder) and any(exists(p) and p.samefile(folder) for p in (path, *path.parents))
+    one, other = _place_of(source), folder_of(target).real_path()
+    if one and other and (link := links.way_into(source.url, one, other, not erasing)):
+        raise _refusal(source, target, link)
 
 
 @contextlib.asynccontextmanager
@@ -129,12 +68,13 @@ async def probe(store: Storage) -> AsyncIterator[str]:
 
 async def check_before_erasing(source: Storage, target: Storage) -> None:
     """Raises if source and destination overlap under two addresses, as probe files show."""
-    if _place_of(source) and folder_of(target):
+    if _place_of(source) and folder_of(target).real_path():
         return
-    if container := source.features.container:  # no file of ours can show up inside a zip
-        for tail in _tails(container[1])[:-1]:
+    if container := container_of(source):  # no file of ours can show up inside a zip
+        holder, name = container.as_object()
+        for tail in _tails(container.prefix)[:-1]:
             with contextlib.suppress(NotFoundError):
-                if (await target.head(tail)).size == (await container[0].head(container[1])).size:
+                if (await target.head(tail)).size == (await holder.stat(name)).size:
                     raise _refusal(source, target)
     async with probe(target) as key:
         await check_unseen(source, target, key, key.encode())
@@ -147,7 +87,7 @@ async def check_before_erasing(source: Storage, target: Storage) -> None:
 
 async def check_unseen(source: Storage, target: Storage, key: str, token: bytes) -> None:
     """Raises if the destination's file with this token in it shows up in the source."""
-    if folder_of(source) and folder_of(target):
+    if folder_of(source).real_path() and folder_of(target).real_path():
         return
     for tail in _tails(target.prefix):
         if await _shows(source.below(tail), key, token):

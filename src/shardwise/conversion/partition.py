@@ -83,7 +83,7 @@ class Partition:
         self._source = source = target if transfer.downsampling else transfer.source.metadata
         self._box = grids.whole(source.shape)
         self.rechunks = source.chunks != target.chunks or transfer.fills_gaps
-        remote = not transfer.source.store.features.blocking
+        remote = transfer.source.store.latency > 0
         stored = blocks.Layout.of(source, remote, transfer.itemsize)
         room = transfer.source.budget.capacity // 4
         chunk_bytes = math.prod(target.chunks) * stored.itemsize

@@ -9,10 +9,9 @@ from typing import Any
 
 import numpy as np
 
-from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.tasks import each
-from shardwise.conversion import arrays, grids, ome, overlap
+from shardwise.conversion import arrays, grids, ome
 from shardwise.conversion.contents import (
     Damage,
     array_at,
@@ -20,7 +19,6 @@ from shardwise.conversion.contents import (
     item_size,
     list_contents,
     new_array_at,
-    versions_digest,
 )
 from shardwise.conversion.jobs import CopyJob
 from shardwise.conversion.levels import Levels, PlainImage
@@ -38,6 +36,7 @@ from shardwise.format.nodata import NoData
 from shardwise.nodes.files import naming
 from shardwise.storage.base import Storage
 from shardwise.storage.check import Check
+from shardwise.storage.folders import folder_of
 
 
 class ConversionPlan:
@@ -283,8 +282,9 @@ class ConversionPlan:
         if found.certain:
             self.stored_bytes[path] = int(found.sizes.sum())
         self.unsupported += problems
-        if folder := overlap.folder_of(source.store):
-            self._versions[path] = await runtime.current().work(versions_digest, str(folder), found)
+        keys = (found.metadata.key(tuple(position.tolist())) for position in found.positions)
+        if digest := await folder_of(source.store).digest(keys):
+            self._versions[path] = digest
         return found
 
     def metadata_files(self, path: str) -> dict[str, Document]:
@@ -304,9 +304,9 @@ class ConversionPlan:
             digest.update(documents.serialize(pair))
         versions = hashlib.sha256(repr(sorted(self._versions.items())).encode()).hexdigest()
         return {
-            "source": str(overlap.folder_of(self.source) or self.source.url),
+            "source": str(folder_of(self.source).real_path() or self.source.url),
             **self._options.to_json(),
             "metadata": digest.hexdigest(),
             "chunks": dict(sorted(self._counts.items())),
-            "versions": versions if overlap.folder_of(self.source) else None,
+            "versions": versions if folder_of(self.source).real_path() else None,
         }

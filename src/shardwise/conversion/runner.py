@@ -20,7 +20,7 @@ from shardwise.conversion.survey import TEMPORARY, log
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import CorruptDataError, StoreError
 from shardwise.format.chunk import Ints
-from shardwise.nodes.replacing import erase_scratch
+from shardwise.storage.folders import folder_of
 
 
 class Runner:
@@ -39,7 +39,7 @@ class Runner:
             self._rechunk_in_two_passes(passes)
         self._make_levels(schedule.levels)
         if schedule.two_pass or Step.RESUME in self._steps:
-            self._block(erase_scratch(self._plan.target.child(TEMPORARY)))
+            self._block(folder_of(self._plan.target.child(TEMPORARY)).remove())
 
     def _copy(self, jobs: list[CopyJob], steps: Step) -> None:
         def regions_left(job: CopyJob, finished: Ints) -> Iterator[Region]:
@@ -73,7 +73,7 @@ class Runner:
                     job = CopyJob(second.transfer._replace(listed=True), chunks)
                     self._advance(max(0, second.weight - job.weight))
                 self._copy([job], steps)
-            self._block(erase_scratch(temporary.store))
+            self._block(folder_of(temporary.store).remove())
         else:
             self._advance(first.weight + second.weight)
         if Step.COMPARE in self._steps and whole.path not in self._damaged():
@@ -119,8 +119,7 @@ class Runner:
 
     def _mark_for_rewrite(self, job: CopyJob, problem: str) -> None:
         """Fails an array, and has all of its objects deleted."""
-        target = job.transfer.target
-        keys = [target.store.folder + key for key in keys_of(target, job.objects)]
+        keys = keys_of(job.transfer.target, job.objects)
         self._plan.damage.append(Damage(job.path, problem, keys))
 
     def _damaged(self) -> set[str]:

@@ -13,7 +13,7 @@ from typing import Any
 from shardwise.concurrency.tasks import each
 from shardwise.conversion import ome
 from shardwise.conversion.paths import ancestors
-from shardwise.engine.inventory import is_scratch, vanished
+from shardwise.engine.inventory import vanished
 from shardwise.errors import (
     InvalidArgumentError,
     MetadataError,
@@ -28,7 +28,7 @@ from shardwise.nodes.files import read_file
 from shardwise.nodes.finding import Found, find, node_folder
 from shardwise.storage.base import Storage
 from shardwise.storage.opening import StoreLike, resolve
-from shardwise.store.contract import check_key
+from shardwise.store.contract import check_key, is_scratch
 
 OME_XML = "OME/METADATA.ome.xml"
 PROBE = ".shardwise-probe-"
@@ -74,8 +74,7 @@ def split_copyable(store: Storage, keys: list[str]) -> tuple[list[str], list[str
             problems.append(f"{store.below(folder).url}: is unfinished")
             continue
         try:
-            if store.features.blocking:  # a broken link may stand for a file or for a whole node
-                store.features.blocking.check_absent(store.folder, [key])
+            store.check_absent([key])  # a broken link may stand for a file or for a whole node
             files.append(key)
         except StoreError as error:
             problems.append(str(error))

@@ -4,8 +4,6 @@ import array as compact
 import contextlib
 import itertools
 import math
-import os
-from collections.abc import AsyncIterator, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -17,11 +15,10 @@ from shardwise.format.chunk import Ints
 from shardwise.format.documents import METADATA_NAMES
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.storage.base import Storage
-from shardwise.store.contract import SCRATCH_SUFFIX, Entry
-from shardwise.store.local.paths import is_worth_listing
+from shardwise.storage.folders import LOOP, folder_of
+from shardwise.store.contract import is_scratch
 
 MOST_PROBES = 20_000_000  # objects of one array to ask for, on a host that lists nothing
-_LOOP = -1  # as the size of a link to a folder that holds it
 _OTHER_SEPARATOR = str.maketrans("./", "/.")
 
 
@@ -38,10 +35,6 @@ class Inventory(NamedTuple):
     """False on a host that cannot list."""
     attributes_size: int = 0
     """The size of the array's .zattrs, if one was listed."""
-
-
-def is_scratch(key: str) -> bool:
-    return f"{SCRATCH_SUFFIX}/" in f"{key}/"
 
 
 async def inventory(
@@ -72,8 +65,8 @@ async def _listed(store: Storage, metadata: ArrayMetadata) -> Inventory:
     def first_inside(key: str) -> str:
         return key + "/0" * (first.count("/") - key.count("/"))
 
-    async for key, size in _entries(store):
-        if size == _LOOP:
+    async for key, size in folder_of(store).walk():
+        if size == LOOP:
             if place(first_inside(key)) is not None:
                 raise StoreError(f"{store.locate(key)}: is a link to a folder that holds it")
         elif (position := place(key)) is not None:
@@ -91,33 +84,9 @@ async def _listed(store: Storage, metadata: ArrayMetadata) -> Inventory:
             # It may stand where a folder of objects should be.
             if place(inside := first_inside(key)) is not None:
                 doubtful.append(inside)
-    if blocking := store.features.blocking:
-        await runtime.current().work(blocking.check_absent, store.folder, doubtful)
+    await runtime.current().work(store.check_absent, doubtful)
     positions = np.array(numbers, np.int64).reshape(len(sizes), len(grid))
     return Inventory(metadata, positions, np.array(sizes, np.int64), others, True, attributes_size)
-
-
-async def _entries(store: Storage) -> AsyncIterator[Entry]:
-    """On a disk the folders too, since an empty one may stand where an object should be."""
-    if (disk := store.features.disk) is None:
-        async for entry in store.list():
-            yield entry
-        return
-
-    def walk(folder: str) -> Iterator[Entry]:
-        for key, size in disk.scan(folder, recursive=False):
-            yield Entry(key.removeprefix(store.folder), size)
-            if key.endswith("/") and not is_scratch(key.removeprefix(store.folder)):
-                yield from walk(key)
-        with contextlib.suppress(FileNotFoundError, NotADirectoryError):
-            for link in [*os.scandir(store.backend.locate(folder))]:
-                if link.is_symlink() and not is_worth_listing(link.path):  # the scan skipped it
-                    yield Entry((folder + link.name).removeprefix(store.folder), _LOOP)
-
-    entries = walk(store.folder)
-    while page := await runtime.current().work(lambda: [*itertools.islice(entries, 1000)]):
-        for entry in page:
-            yield entry
 
 
 async def _unlisted(store: Storage, metadata: ArrayMetadata, most: int) -> Inventory:

@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
@@ -26,7 +25,8 @@ from shardwise.nodes.replacing import is_published
 from shardwise.plan.text import parse_size
 from shardwise.plan.values import as_values, broadcast, computed, has_masked, is_missing
 from shardwise.storage.base import Storage
-from shardwise.store.registry import holder_of_zip
+from shardwise.storage.folders import folder_of
+from shardwise.storage.zips import as_zip_file
 
 
 class ArrayArguments(TypedDict, total=False):
@@ -173,18 +173,12 @@ async def refuse_new_zip(store: Storage) -> None:
     folder: Storage | None = store
     while folder and not store.features.adapted:
         is_in_url = len(folder.prefix) <= len(store.top)
-        if is_in_url and holder_of_zip(store.backend, folder.prefix) and not await _exists(folder):
+        if is_in_url and as_zip_file(folder) and not await folder_of(folder).exists():
             raise InvalidArgumentError(
                 f"{folder.url}: a zip file cannot be written in place; create the data in a "
                 "folder, and `convert` that to this name"
             )
         folder = folder.parent()
-
-
-async def _exists(folder: Storage) -> bool:
-    if folder.features.disk:
-        return os.path.exists(folder.url)
-    return bool([entry async for entry in folder.list(recursive=False)])
 
 
 def _typed(data: Any) -> tuple[Any, dtypes.DType]:

@@ -35,9 +35,8 @@ class _Contents(AbstractDataStore):
         return visible(self._group.attributes)
 
     def get_encoding(self) -> dict[str, Any]:
-        store = self._group.store
-        source = store.backend.locate(store.top) if store.top else store.backend.url
-        return {"source": source}  # or xarray puts in the URL as given, with its secrets
+        # Without it, xarray puts in the URL as given, with its secrets.
+        return {"source": self._group.store.top_url}
 
     def needed_at_once(self, decode_times: bool) -> list[tuple[LazyValues, bool]]:
         """What xarray would read, one by one, while opening: all of an array, or its two ends."""

@@ -21,7 +21,7 @@ from shardwise.concurrency.waiting import cancel_all, shield_with_grace
 from shardwise.errors import ConflictError, MetadataError, StoreError, TransientError
 from shardwise.format import documents
 from shardwise.format.documents import Document
-from shardwise.nodes.files import File, has_swaps, read_bytes, swap_if_possible
+from shardwise.nodes.files import File, read_bytes, swap_if_possible
 from shardwise.storage.base import Storage
 from shardwise.storage.check import Check
 from shardwise.storage.versions import now
@@ -251,7 +251,7 @@ class Claim:
                 if self._renewed_at == -math.inf:
                     return True
             try:
-                is_pinned = store.deletes_on_condition and await has_swaps(store, MARKER)
+                is_pinned = store.deletes_on_condition and await store.has_swaps(MARKER)
                 await store.remove_once(MARKER, self._file.version if is_pinned else None)
                 return True
             except TransientError as error:

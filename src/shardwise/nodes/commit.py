@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import os
 
 from shardwise.concurrency.tasks import each
 from shardwise.concurrency.waiting import shield_with_grace, wait_out
@@ -21,6 +20,7 @@ from shardwise.nodes.consolidation import check_ancestors, tell_ancestors
 from shardwise.nodes.files import File, naming, swap_if_possible
 from shardwise.nodes.parents import Parents, parents_of
 from shardwise.storage.base import Storage
+from shardwise.storage.folders import folder_of
 from shardwise.store.contract import scratch_name
 
 Files = dict[str, Document]
@@ -37,7 +37,7 @@ class Commit:
     def __init__(self, store: Storage, parents: Parents, staged: str | None = None) -> None:
         self.store, self.claim, self._parents, self.staged = store, Claim(store), parents, staged
         self._is_written = False
-        self._had_folder = bool(store.features.disk) and os.path.isdir(store.url)
+        self._had_folder = folder_of(store).is_made()
 
     @property
     def target(self) -> Storage:
@@ -80,8 +80,7 @@ class Commit:
             await claim.go_on_to(wanted)
         if has_chunks and not replaces:
             await replacing.erase_chunks(claim, document["zarr_format"])
-        if store.features.disk:  # a write fails if its array has no folder
-            os.makedirs(self.target.url, exist_ok=True)
+        folder_of(self.target).make()
 
     async def _begin_transaction(self, document: Document, replaces: bool) -> None:
         """Such a store needs the metadata first, and its own commit makes the change whole."""
@@ -131,7 +130,7 @@ class Commit:
                 await replacing.withdraw(self.claim)
         await recovery.give_up(self.claim)
         if not self._had_folder:
-            replacing.remove_if_empty(self.store)
+            folder_of(self.store).remove_if_empty()
         if self.staged and "step" in self.claim.task:
             error.add_note(
                 f"If {self.store.url} does not open now, the new values are safe in it; "
@@ -157,8 +156,7 @@ async def _names(store: Storage) -> set[str]:
 
 
 async def _is_in_the_way(store: Storage, folder: str) -> bool:
-    is_link = store.features.disk and os.path.islink(store.locate(folder[:-1]))
-    return bool(is_link) or await store.holds_objects(folder)
+    return folder_of(store).is_link(folder) or await store.holds_objects(folder)
 
 
 async def _refuse_unless_free(
@@ -172,7 +170,7 @@ async def _refuse_unless_free(
     if (is_node or chunks) and not overwrite:
         raise _taken(store)
     for erased in [store] if is_node else (store.child(name.rstrip("/")) for name in chunks):
-        if store.features.disk and os.path.islink(erased.url):
+        if folder_of(erased).is_link():
             raise AlreadyExistsError(
                 f"{erased.url}: is a symbolic link, and nothing is deleted through one; "
                 "remove the link, or name the folder that it points to"
@@ -225,7 +223,7 @@ async def make_groups(parents: Parents) -> None:
             if not await replacing.is_published(folder):  # else another writer came first
                 raise
         except AccessDeniedError:
-            if len(folder.prefix) >= len(folder.top):
+            if not folder.is_above_top:
                 raise
 
 
@@ -259,7 +257,7 @@ async def create_group(
 async def remove(store: Storage) -> None:
     """Deletes a node and all below it, never leaving one that opens with chunks missing."""
     await check_ancestors(store)
-    if store.features.disk and os.path.islink(store.url):  # its target is not ours to remove
+    if folder_of(store).is_link():  # its target is not ours to remove
         folder, name = store.as_object()
         await folder.remove(name)
         return await shield_with_grace(replacing.tell_of_replacement(store))
@@ -286,4 +284,4 @@ async def remove(store: Storage) -> None:
     except BaseException:
         await recovery.give_up(claim)
         raise
-    replacing.remove_if_empty(store)
+    folder_of(store).remove_if_empty()

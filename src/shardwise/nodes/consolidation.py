@@ -2,16 +2,14 @@
 
 from collections.abc import AsyncIterator, Awaitable, Callable
 
-from shardwise.errors import AccessDeniedError, MetadataError
 from shardwise.format import consolidated
 from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
-from shardwise.nodes.files import change_file, read_file, rewrite_unchanged
+from shardwise.nodes.files import change_file, read_of_ancestor, rewrite_unchanged
 from shardwise.nodes.finding import descendants, find
 from shardwise.storage.base import Storage
 from shardwise.storage.opening import resolve
 from shardwise.store.contract import (
-    ExplainedDenialError,
     NoConditionsError,
     as_folder,
     folders_above,
@@ -88,14 +86,7 @@ async def _consolidated_above(
     group = store and (store if from_itself or zarr_format == 2 else store.parent())
     name = "zarr.json" if zarr_format == 3 else ".zgroup"
     while group is not None:
-        try:
-            marker = (await read_file(group, name)).document
-        except AccessDeniedError as error:
-            if isinstance(error, ExplainedDenialError) or len(group.prefix) >= len(group.top):
-                raise
-            return  # above what the user opened, where they may have no access
-        except MetadataError:
-            return
+        marker = await read_of_ancestor(group, name)
         if marker is None and (from_itself or group is not store):
             return
         if marker is not None and (zarr_format == 2 or marker.get("consolidated_metadata")):

@@ -16,7 +16,7 @@ from shardwise.errors import (
 from shardwise.format import documents
 from shardwise.format.documents import Document
 from shardwise.storage.base import Storage
-from shardwise.store.contract import NoConditionsError, ResentConflictError
+from shardwise.store.contract import NoConditionsError, ResentConflictError, is_bare_denial
 
 MOST_REFUSALS = 4  # of a file that stays as it is; by then, a rival's write would have landed
 
@@ -50,6 +50,18 @@ async def read_file(store: Storage, name: str) -> File:
         return file if file.data is None else file._replace(document=documents.parse(file.data))
 
 
+async def read_of_ancestor(folder: Storage, name: str) -> Document | None:
+    """Reads a file above a node. None also if it is damaged, or denied above `top`."""
+    try:
+        return (await read_file(folder, name)).document
+    except AccessDeniedError as error:
+        if not (folder.is_above_top and is_bare_denial(error)):
+            raise
+    except MetadataError:
+        pass
+    return None
+
+
 async def swap_file(store: Storage, name: str, old: File, data: bytes) -> File:
     """One compare-and-swap. Raises `ConflictError` unless the file is still `old`."""
     exists = old.data is not None
@@ -76,22 +88,13 @@ async def swap_if_possible(store: Storage, name: str, old: File, data: bytes) ->
             # Dropping the condition after one failure, or on a full disk, could replace a rival.
             is_hopeless = isinstance(error, NoConditionsError) or refusals > MOST_REFUSALS
             is_rival = isinstance(error, ConflictError)
-            if is_hopeless and not error.errno and not (is_rival and await has_swaps(store, name)):
+            if is_hopeless and not error.errno and not (is_rival and await store.has_swaps(name)):
                 return await store.put(name, [data])
             # On disk, another writer may have taken the empty folder away at that very moment.
             if is_hopeless or error.errno not in (None, errno.ENOENT):
                 raise
             old = stored
         await asyncio.sleep(0.02 * (refusals - 1))
-
-
-async def has_swaps(store: Storage, key: str) -> bool:
-    """Whether conditional writes beside a key may be relied on."""
-    with contextlib.suppress(NoConditionsError):
-        if check := store.features.check_conditions:
-            await check(store.folder + key)
-        return True
-    return False
 
 
 async def change_file(

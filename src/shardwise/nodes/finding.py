@@ -11,11 +11,12 @@ from shardwise.format.documents import Document
 from shardwise.nodes.files import naming, read_file
 from shardwise.nodes.index_pages import folders_on_index_page
 from shardwise.storage.base import Storage
+from shardwise.storage.folders import folder_of
 from shardwise.store.contract import (
     SCRATCH_SUFFIX,
     Entry,
-    ExplainedDenialError,
     UnreadableObjectError,
+    is_bare_denial,
 )
 
 
@@ -29,10 +30,6 @@ def node_folder(store: Storage) -> Storage:
     """The folder of the node that a URL means, which may name its metadata file."""
     names_file = store.prefix.rpartition("/")[2] in documents.METADATA_NAMES
     return (store.parent() if names_file else None) or store
-
-
-def _is_bare_denial(found: object) -> bool:
-    return isinstance(found, AccessDeniedError) and not isinstance(found, ExplainedDenialError)
 
 
 async def find(
@@ -54,14 +51,14 @@ async def find(
         found = files.get(name)
         # Some hosts say 403 for what is merely absent, and web hosts may do so for dot files alone.
         may_hide = files["zarr.json"] is not None or not (store.writable or name == ".zattrs")
-        if may_hide and not (is_strict or store.features.blocking) and _is_bare_denial(found):
+        if may_hide and store.may_hide and not is_strict and is_bare_denial(found):
             return None
         if isinstance(found, Exception):
             raise found
         return found
 
     # A group is opened in one round trip whatever its version; a v3 array in one request.
-    eager = expect_group and not store.features.blocking
+    eager = expect_group and store.latency > 0
     await read_all(["zarr.json", ".zmetadata"] if eager else ["zarr.json"])
     if (document := take("zarr.json")) is not None:
         with naming(store.locate("zarr.json")):
@@ -109,8 +106,8 @@ async def children(store: Storage, unreadable: dict[str, str] | None = None) -> 
     def may_be_member(entry: Entry) -> bool:
         if entry.key.endswith("/"):
             return not entry.key.endswith(f"{SCRATCH_SUFFIX}/")
-        # A broken link is listed as an empty file. Looking into it raises.
-        return bool(store.features.blocking) and not entry.size and not entry.key.startswith(".")
+        # Looking into a broken link raises.
+        return folder_of(store).may_be_broken_link(entry) and not entry.key.startswith(".")
 
     try:
         listed = [entry async for entry in store.list(recursive=False)]

@@ -50,7 +50,7 @@ async def stored_shape(store: Storage, known: Document) -> StoredShape:
 
 async def check_can_grow(store: Storage, known: Document) -> None:
     """Raises if the shape could not be changed, in the array's file or in a copy above."""
-    if store.features.blocking:  # or the marker would make a folder that has gone
+    if not store.latency:  # it costs nothing, and the marker would make a folder that has gone
         shape_in(store, known, (await read_file(store, documents.own_file(known))).document)
     await store.require_swap(documents.own_file(known))
     await check_ancestors(store, known["zarr_format"])

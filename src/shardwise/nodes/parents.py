@@ -1,16 +1,13 @@
 """The group that a new node belongs to. Runs on the runtime's loop."""
 
-import contextlib
 from typing import NamedTuple
 
-from shardwise.engine.inventory import is_scratch
-from shardwise.errors import AccessDeniedError, InvalidArgumentError, MetadataError
-from shardwise.format.documents import Document
+from shardwise.errors import InvalidArgumentError
 from shardwise.nodes.claim import MARKER
-from shardwise.nodes.files import read_file
+from shardwise.nodes.files import read_of_ancestor
 from shardwise.nodes.recovery import finish_what_was_left
 from shardwise.storage.base import Storage
-from shardwise.store.contract import ExplainedDenialError
+from shardwise.store.contract import is_scratch
 
 
 class Parents(NamedTuple):
@@ -36,7 +33,8 @@ async def parents_of(store: Storage, may_write: bool = True) -> Parents:
     while (parent := folder.parent()) and not is_scratch(folder.prefix):
         folders.append(folder := parent)
     names = "zarr.json", ".zgroup", MARKER
-    files = await store.together(_read, [(folder, name) for folder in folders for name in names])
+    places = [(folder, name) for folder in folders for name in names]
+    files = await store.together(lambda place: read_of_ancestor(*place), places)
     for depth, folder in enumerate(folders):
         v3, v2, marker = files[3 * depth : 3 * depth + 3]
         if v3 is not None and v3.get("node_type") != "group":
@@ -47,14 +45,3 @@ async def parents_of(store: Storage, may_write: bool = True) -> Parents:
             await finish_what_was_left(folder)
             return await parents_of(store, may_write=False)
     return Parents()
-
-
-async def _read(place: tuple[Storage, str]) -> Document | None:
-    """Above what the user opened, a denial means that there is no such file."""
-    try:
-        with contextlib.suppress(MetadataError):
-            return (await read_file(*place)).document
-    except AccessDeniedError as error:
-        if isinstance(error, ExplainedDenialError) or len(place[0].prefix) >= len(place[0].top):
-            raise
-    return None

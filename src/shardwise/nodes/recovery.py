@@ -41,6 +41,7 @@ from shardwise.nodes.files import naming, rewrite_unchanged
 from shardwise.nodes.finding import Found, find
 from shardwise.plan.selection import select
 from shardwise.storage.base import Storage
+from shardwise.storage.folders import folder_of
 from shardwise.store.contract import SCRATCH_SUFFIX
 
 HOW_TO_FINISH = "to finish it, open it with mode='r+', or repeat the call"
@@ -118,7 +119,7 @@ async def recover(claim: Claim, overwrite: bool = False, fence: bool = True) -> 
 async def discard(staged: Storage) -> None:
     """Where the store refuses to delete it, it stays: nobody reads it."""
     try:
-        await replacing.erase_scratch(staged)
+        await folder_of(staged).remove()
     except TransientError:
         raise
     except StoreError:

@@ -27,6 +27,7 @@ from shardwise.service.routes import catalog, flat, openapi, page, raw, slices
 from shardwise.service.settings import Settings
 from shardwise.storage.base import Storage
 from shardwise.storage.remote import current_client
+from shardwise.storage.zips import container_of
 
 HUNG_UP = 499  # as in nginx's logs; never sent
 PROBES = ("/healthz", "/readyz")
@@ -203,8 +204,8 @@ class Service:
         names = {}
         for name, mount in self._mounts.items():
             names[mount.store.url.removesuffix("/")] = name
-            if container := mount.store.features.container:
-                names.setdefault(container[0].locate(container[1]), name)
+            if container := container_of(mount.store):
+                names.setdefault(container.url, name)
         for url in sorted(names, key=len, reverse=True):
             message = message.replace(url, names[url])
         return message

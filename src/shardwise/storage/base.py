@@ -65,6 +65,8 @@ class Storage(Store):
 
     deletes_on_condition = False
     """Whether `remove` takes a version."""
+    may_hide = True
+    """Whether a listing may leave objects out, and a denial may stand for absence."""
 
     def __init__(self, backend: Store, prefix: str, single_writer: bool, top: str) -> None:
         self.backend, self.features, self.writable = backend, features_of(backend), backend.writable
@@ -109,6 +111,28 @@ class Storage(Store):
         """The folder and the key by which this path is an object, such as a zip file."""
         folder, _, key = self.prefix.rpartition("/")
         return self._at(folder), key
+
+    def with_suffix(self, suffix: str) -> Self:
+        """The folder beside this one whose name is longer by that."""
+        return self._at(self.prefix + suffix)
+
+    @property
+    def top_url(self) -> str:
+        return self._url_of(self.top)
+
+    @property
+    def is_above_top(self) -> bool:
+        """Whether it lies above what the user opened, where they may have no access."""
+        return len(self.prefix) < len(self.top)
+
+    def overlaps(self, other: "Storage") -> bool:
+        """Whether their addresses show that one folder lies in the other."""
+        places = {
+            it.features.identity if it.features.adapted else (it.backend.endpoint, it.backend.url)
+            for it in (self, other)
+        }
+        shorter, longer = sorted((self.folder, other.folder), key=len)
+        return len(places) == 1 and longer.startswith(shorter)
 
     def _at(self, prefix: str) -> Self:
         counts = self.counts if self._shares_counts else Stats()
@@ -242,6 +266,13 @@ class Storage(Store):
         async with contextlib.aclosing(self.list(prefix)) as entries:  # type: ignore[type-var]
             return await anext(entries, None) is not None
 
+    def open_at_once(self, key: str) -> ObjectReader | None:
+        """Opens an object, or returns None where that takes a request. Raises if it is absent."""
+        return None
+
+    def check_absent(self, keys: Iterable[str]) -> None:
+        """Raises if a key is a broken link, or the like, rather than never written. It blocks."""
+
     # Changing
 
     def check_writable(self) -> None:
@@ -283,6 +314,14 @@ class Storage(Store):
             )
         if check := self.features.check_conditions:
             await self._probe(lambda: check(self.folder + key))
+
+    async def has_swaps(self, key: str) -> bool:
+        """Whether conditional writes beside a key may be relied on."""
+        with contextlib.suppress(NoConditionsError):
+            if check := self.features.check_conditions:
+                await check(self.folder + key)
+            return True
+        return False
 
     async def deleting_erases(self, key: str) -> bool:
         """False if a rival's swap could bring back the values of an object that we delete."""

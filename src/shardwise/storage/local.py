@@ -8,6 +8,7 @@ from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget, Use
 from shardwise.concurrency.semaphore import Lease
 from shardwise.concurrency.waiting import shield_with_grace
+from shardwise.errors import NotFoundError
 from shardwise.plan.ranges import FILE_GAP, Located, Span, merge
 from shardwise.storage.base import SmallFile, Storage, Work
 from shardwise.storage.batch import Batch, Consume, Fetched, OnHeaders
@@ -28,6 +29,7 @@ _ABSENT = ObjectState(None, None, ALWAYS, NEVER)
 
 class LocalStorage(Storage):
     deletes_on_condition = True
+    may_hide = False
     _guarded: ThreadedStore | None = None
 
     @property
@@ -129,6 +131,15 @@ class LocalStorage(Storage):
 
     async def holds_objects(self, prefix: str = "") -> bool:
         return any(self._target.scan(self.folder + prefix, recursive=True))
+
+    def open_at_once(self, key: str) -> ObjectReader:
+        self.counts.requests += 1
+        if (file := self._target.open(self.folder + key)) is None:
+            raise NotFoundError
+        return file
+
+    def check_absent(self, keys: Iterable[str]) -> None:
+        self._target.check_absent(self.folder, keys)
 
     def check_still_there(self) -> None:
         self._target.check_folder(self.folder)

@@ -26,6 +26,11 @@ class ExplainedDenialError(AccessDeniedError):
     """A refusal with a stated cause, such as an archived object. It never stands for absence."""
 
 
+def is_bare_denial(error: object) -> bool:
+    """Whether it is a refusal with no stated cause, as some hosts give for what is absent."""
+    return isinstance(error, AccessDeniedError) and not isinstance(error, ExplainedDenialError)
+
+
 class UnreadableObjectError(StoreError):
     """The object is there, in a form that we cannot unpack. Its neighbours may be fine."""
 
@@ -147,6 +152,10 @@ class Store(ABC):
 
 def scratch_name() -> str:
     return f".{runtime.current().token()}{SCRATCH_SUFFIX}"
+
+
+def is_scratch(key: str) -> bool:
+    return f"{SCRATCH_SUFFIX}/" in f"{key}/"
 
 
 def as_folder(prefix: str) -> str:

@@ -83,7 +83,7 @@ class Tree:
             if await exists(self.survey.store, key):
                 self.files[key] = self.survey.store
 
-        if not self.survey.store.features.blocking:
+        if self.survey.store.may_hide:
             await each(ask, {*keys} - self.files.keys())
 
     def facts(self, path: str) -> dict[str, str]:

@@ -13,7 +13,6 @@ from shardwise.conversion.contents import (
     count_decodable,
     damaged_members,
     has_checksum,
-    is_in_zip,
     list_contents,
     scan,
 )
@@ -28,6 +27,7 @@ from shardwise.nodes.recovery import describe, task_left
 from shardwise.nodes.replacing import is_published
 from shardwise.storage.base import Storage
 from shardwise.storage.opening import StoreLike
+from shardwise.storage.zips import is_in_zip
 
 ByteProgress: TypeAlias = Callable[[float, float], object]
 """Is told the decoded bytes that were just done, and the total."""

@@ -20,6 +20,7 @@ from shardwise.service.datasets.nodes import OpenNodes
 from shardwise.service.datasets.objects import CachedObjects
 from shardwise.service.protocol.exchange import HTTPError
 from shardwise.storage.base import Storage
+from shardwise.storage.folders import folder_of
 from shardwise.storage.opening import resolve, storage_for
 
 LONGEST_KEY = 1024  # bytes, as on S3
@@ -64,10 +65,10 @@ def open_stores(
         url = named[2] if named else argument.strip()
         store = node_folder(resolve(url, options_for(url)))
         name = named[1] if named else store.url.rstrip("/").rpartition("/")[2]
-        if store.features.disk:
-            if not os.path.isdir(store.url):
+        if path := folder_of(store).real_path():
+            if not folder_of(store).is_made():
                 raise NotFoundError(f"{store.url}: no such folder")
-            store = storage_for(ConfinedStore(store.url), "")
+            store = storage_for(ConfinedStore(str(path)), "")
         if not name or name in stores:
             raise InvalidArgumentError(f"{store.url}: needs a name of its own, as in NAME=URL")
         stores[name] = store
@@ -82,7 +83,7 @@ class Mount:
     ) -> None:
         store, budget = store.with_quota(sockets), runtime.current().budget.share()
         self.name, self.store, self.memory = name, store, memory
-        self.blocking, self.counts = store.features.blocking, store.counts
+        self.counts = store.counts
         self.nodes = OpenNodes(store, options, budget)
         self.objects = CachedObjects(store, options, budget)
         self.under_way = Coalescer[Any]()

@@ -20,7 +20,6 @@ from shardwise.service.protocol.exchange import Answer, Exchange, Pieces, Respon
 from shardwise.service.protocol.ranges import BEYOND, Range, Spec
 from shardwise.service.protocol.small_response import SmallResponse
 from shardwise.service.routes import listing
-from shardwise.store.blocking import ObjectReader
 from shardwise.store.contract import Buffer, ObjectInfo, Reply
 from shardwise.store.remote import HeldReply
 
@@ -34,20 +33,19 @@ def answer(exchange: Exchange, mount: Mount, key: str) -> Answer:
     kind = JSON if key.endswith(METADATA_NAMES) else BINARY
     if kind == JSON and exchange.takes_gzip:
         return _compressed(exchange, mount, key)
-    if not mount.blocking:
-        return _from_memory(exchange, mount, key, kind) or _object_or_folder(
-            exchange, mount, key, kind
-        )
     try:
-        handle = _open(mount, key)
+        file = mount.store.open_at_once(key)
     except NotFoundError:
         if listing.may_be_folder(exchange, key):
             return listing.unless_chunk(exchange, mount, key)
         raise
+    if file is None:
+        cached = _from_memory(exchange, mount, key, kind)
+        return cached or _object_or_folder(exchange, mount, key, kind)
     try:
-        response = ResponsePlan(exchange, handle.size, handle.version, kind).at_once(handle)
+        response = ResponsePlan(exchange, file.size, file.version, kind).at_once(file)
     finally:
-        handle.close()
+        file.close()
     return _from_disk(exchange, mount, key, kind) if response is None else response
 
 
@@ -64,8 +62,8 @@ def _from_memory(exchange: Exchange, mount: Mount, key: str, kind: str) -> Small
 
 
 async def _compressed(exchange: Exchange, mount: Mount, key: str) -> Response:
-    if mount.blocking:
-        with _open(mount, key) as file:
+    if file := mount.store.open_at_once(key):
+        with file:
             if not WORTH_COMPRESSING <= file.size <= METADATA_BYTES:
                 return await send_handle(exchange, file, JSON)
             async with mount.memory.hold(exchange, file.size):
@@ -89,17 +87,11 @@ async def _object_or_folder(exchange: Exchange, mount: Mount, key: str, kind: st
     return await listing.unless_chunk(exchange, mount, key)
 
 
-def _open(mount: Mount, key: str) -> ObjectReader:
-    assert mount.blocking
-    mount.counts.requests += 1
-    if (handle := mount.blocking.open(mount.store.folder + key)) is None:
-        raise NotFoundError
-    return handle
-
-
 async def _from_disk(exchange: Exchange, mount: Mount, key: str, kind: str) -> Response:
-    with _open(mount, key) as handle:
-        return await send_handle(exchange, handle, kind)
+    file = mount.store.open_at_once(key)  # anew, so that a task that never starts leaks none
+    assert file
+    with file:
+        return await send_handle(exchange, file, kind)
 
 
 async def _from_remote(exchange: Exchange, mount: Mount, key: str, kind: str) -> Response:
