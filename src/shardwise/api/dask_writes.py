@@ -40,7 +40,7 @@ def large_dask_array(handle: ArrayHandle, selection: Selection, values: Any) -> 
     if (dask_array := sys.modules.get("dask.array")) is None:
         return None
     values = unwrapped(values)
-    most = min(_COMPUTED_AT_ONCE, handle.stored.budget.capacity // 8)
+    most = min(_COMPUTED_AT_ONCE, handle.stored.budget.limits.computed_at_once)
     is_large = isinstance(values, dask_array.Array) and values.nbytes > most  # not if unknown
     return values if is_large and all(type(pick) is range for pick in selection.picks) else None
 

@@ -73,6 +73,46 @@ class Limits(NamedTuple):
         """The encoded chunks of an appender's row of shards. The rest wait in a file."""
         return self.memory // 8
 
+    @property
+    def shuffle_window(self) -> int:
+        """The rows that `batches` shuffles together. One window is used as the next is fetched."""
+        return self.memory // 4
+
+    @staticmethod
+    def memory_for_shuffle_window(size: float) -> int:
+        return int(4 * size)
+
+    @property
+    def computed_at_once(self) -> int:
+        """A dask array that is computed whole before it is stored."""
+        return self.memory // 8
+
+    # Converting
+
+    @property
+    def copied_block(self) -> int:
+        """The source's values that one region of a copy reads at once."""
+        return self.memory // 4
+
+    @property
+    def first_pass_block(self) -> int:
+        """As `copied_block`, in the first pass of a rechunking in two."""
+        return self.memory // 8
+
+    @property
+    def compared_block(self) -> int:
+        return self.memory // 16
+
+    @property
+    def level_piece(self) -> int:
+        """What is read at once of a level to make the next, beyond one chunk."""
+        return self.memory // 16
+
+    @property
+    def copied_files(self) -> int:
+        """The files that are being copied as they are."""
+        return self.memory // 2
+
     # Descriptors. A quarter is left for the rest of the program.
 
     @property
@@ -91,6 +131,21 @@ class Limits(NamedTuple):
     def answers(self) -> dict[float, int]:
         """The memory for answers of up to each size, so that small ones pass large ones."""
         return {256 << 10: self.memory // 4, 8 << 20: self.memory // 4, math.inf: self.memory}
+
+    @property
+    def client_answers(self) -> dict[float, float]:
+        """One client's share of `answers`."""
+        return {largest: pool / 2 for largest, pool in self.answers.items()}
+
+    @property
+    def data_set_answers(self) -> dict[float, float]:
+        """One data set's share of `answers`."""
+        return {largest: pool * 3 / 4 for largest, pool in self.answers.items()}
+
+    @property
+    def streamable_answers(self) -> dict[float, float]:
+        """The share of those that could be streamed. The rest is for those that cannot."""
+        return {largest: pool / 2 for largest, pool in self.answers.items()}
 
     @property
     def clients(self) -> int:

@@ -142,8 +142,8 @@ async def compare_arrays(
         await compare_boxes(views[0], views[1], [box], at_once=2)
 
     # Blocks of one array's whole chunks, in the shape in which the other is cheapest to read.
-    ours = blocks.cheapest(source.layout, copy.metadata.chunks, budget.capacity // 16)
-    theirs = blocks.cheapest(copy.layout, source.metadata.chunks, budget.capacity // 16)
+    ours = blocks.cheapest(source.layout, copy.metadata.chunks, budget.limits.compared_block)
+    theirs = blocks.cheapest(copy.layout, source.metadata.chunks, budget.limits.compared_block)
     best = min(ours, theirs)
     if best.passes <= MOST_PASSES:
         return await walk(compare, [copy, source], best.shape, share=1)

@@ -169,18 +169,13 @@ class ArrayView(NamedTuple):
         return found
 
 
-def level_piece(array: StoredArray) -> int:
-    """The most bytes of a level that are read at once to make the next, beyond one chunk."""
-    return array.budget.capacity // 16
-
-
 async def _read_level(
     array: StoredArray, boxes: list[grids.Box], outputs: list[Array], downsampling: Downsampling
 ) -> None:
     """Fills the outputs with these boxes of the array's next level, a piece at a time."""
     old = array.metadata
     large = [downsampling.source_of(box, old.shape) for box in boxes]
-    if sum(box.size for box in large) * old.dtype.itemsize > level_piece(array):
+    if sum(box.size for box in large) * old.dtype.itemsize > array.budget.limits.level_piece:
         if len(boxes) > 1:
             for box, output in zip(boxes, outputs):
                 await _read_level(array, [box], [output], downsampling)

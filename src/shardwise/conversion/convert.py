@@ -267,7 +267,7 @@ class Conversion:
             posixpath.join(it.path, key) for it in self._plan.damage for key in it.to_rewrite
         ]
         await each(target.remove, damaged)
-        at_once = min(16, self._budget.capacity // (2 * COPY_MEMORY))
+        at_once = min(16, self._budget.limits.copied_files // COPY_MEMORY)
         await each(copy_file, self._plan.files, lambda: at_once)
 
     async def _finish(self) -> None:

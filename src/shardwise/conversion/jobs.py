@@ -85,7 +85,7 @@ def _in_two_passes(job: CopyJob, destination: Storage) -> TwoPass | None:
     old = transfer.source.metadata
     budget = transfer.source.budget
     written = blocks.Layout.of(old, False, transfer.itemsize)._replace(chunks=direct.block)
-    read = blocks.cheapest(written, old.chunks, budget.capacity // 8).shape
+    read = blocks.cheapest(written, old.chunks, budget.limits.first_pass_block).shape
     # A shard that ends inside the array must end where a source chunk does.
     chunks = tuple(
         min(side, most) if side >= length else layout.nearest_divisor(side, min(side, most))

@@ -13,7 +13,7 @@ import numpy as np
 
 from shardwise.concurrency import runtime
 from shardwise.conversion import blocks, grids
-from shardwise.conversion.contents import ArrayView, level_piece
+from shardwise.conversion.contents import ArrayView
 from shardwise.conversion.downsampling import Downsampling
 from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.writing.object_writer import CELL_BYTES
@@ -85,7 +85,7 @@ class Partition:
         self.rechunks = source.chunks != target.chunks or transfer.fills_gaps
         remote = transfer.source.store.latency > 0
         stored = blocks.Layout.of(source, remote, transfer.itemsize)
-        room = transfer.source.budget.capacity // 4
+        room = transfer.source.budget.limits.copied_block
         chunk_bytes = math.prod(target.chunks) * stored.itemsize
         window = math.ceil(math.prod(transfer.downsampling.factors)) if transfer.downsampling else 0
         usual = min(REMOTE_PORTION if remote else LOCAL_PORTION, room // (4 * (2 + window)))
@@ -100,9 +100,8 @@ class Partition:
         self.groups_objects = self._region != target.object_shape
         """Whether a region is one portion of several objects."""
         portion = self._per_portion * chunk_bytes
-        portion = 2 * portion + min(
-            window * portion, max(chunk_bytes, level_piece(transfer.source))
-        )
+        level_piece = max(chunk_bytes, transfer.source.budget.limits.level_piece)
+        portion = 2 * portion + min(window * portion, level_piece)
         portions = -(-target.cells // self._per_portion)
         self.ahead = max(
             1, min(portions, 2 * runtime.current().tuning.cores + 4 * remote, 2 * room // portion)

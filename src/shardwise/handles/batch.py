@@ -11,6 +11,7 @@ from shardwise.format.dtypes import Array
 from shardwise.format.filters import flat_bytes
 from shardwise.handles.batch_block import BatchBlock
 from shardwise.plan.selection import Selection
+from shardwise.plan.strings import total_length
 from shardwise.plan.values import Wanted, broadcast
 from shardwise.storage.spool import Spool
 
@@ -90,7 +91,7 @@ class Batch:
         # Copy only one element along an axis that the caller has broadcast.
         values = values[(*(slice(None if step else 1) for step in values.strides), ...)]
         if values.dtype.hasobject:
-            bookkeeping += values.nbytes + sum(map(len, values.flat))
+            bookkeeping += values.nbytes + total_length(values)
         else:
             lease = self._budget.lease_if_free(Use.KEEP, values.nbytes)
         with self._lock:

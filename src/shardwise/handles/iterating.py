@@ -11,6 +11,7 @@ from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget, Use
 from shardwise.concurrency.semaphore import Lease
 from shardwise.plan.selection import Selection
+from shardwise.plan.strings import mean_length
 
 # Selections that are read ahead: a few at first, so that the first result comes early, and then
 # enough to fill a link.
@@ -38,14 +39,14 @@ def read_in_order(
     async def read_group(group: list[Selection]) -> list[Any]:
         results = await read(group)
         if dtype.hasobject:
-            pending.itemsize = dtype.itemsize + max(map(_mean_length, results))
+            pending.itemsize = dtype.itemsize + max(map(_sampled_length, results))
         return results
 
     try:
         while True:
             while len(groups) < GROUPS:
-                held = sum(lease.held for it in groups for lease in it.leases if lease)
-                group, leases = pending.take(allowed // GROUPS, held, idle=not groups)
+                leased = sum(lease.held for it in groups for lease in it.leases if lease)
+                group, leases = pending.take(allowed // GROUPS, leased, idle=not groups)
                 if not group:
                     break
                 groups.append(_Group(runtime.Job(read_group(group), owner.loop), leases))
@@ -61,10 +62,9 @@ def read_in_order(
             job.cancel()
 
 
-def _mean_length(strings: Any) -> int:
+def _sampled_length(strings: Any) -> int:
     flat = np.ravel(strings)
-    sample = flat[:: len(flat) // SAMPLED + 1]
-    return sum(map(len, sample)) // max(len(sample), 1)
+    return mean_length(flat[:: len(flat) // SAMPLED + 1])
 
 
 class _Pending:
@@ -75,13 +75,15 @@ class _Pending:
         self._next: Selection | None = None
         self._failure: Exception | None = None
 
-    def take(self, most: int, held: int, idle: bool) -> tuple[list[Selection], list[Lease | None]]:
+    def take(
+        self, most: int, leased: int, idle: bool
+    ) -> tuple[list[Selection], list[Lease | None]]:
         """As many as there is memory for. With no read under way (`idle`), at least one."""
         group, leases, size = list[Selection](), list[Lease | None](), 0
         room = self._budget.limits.kept
         while len(group) < most and (selection := self._peek()) is not None:
             more = math.prod(selection.shape) * self.itemsize + PLANNED * selection.nbytes
-            fits = held + size + more <= room and not (group and size + more > room / GROUPS)
+            fits = leased + size + more <= room and not (group and size + more > room / GROUPS)
             lease = self._budget.lease_if_free(Use.KEEP, more) if fits else None
             if lease is None and (group or not idle):
                 break

@@ -19,8 +19,7 @@ from shardwise.format.chunk import Ints
 from shardwise.handles.array import ArrayHandle
 from shardwise.handles.properties import handle_of
 from shardwise.plan.shuffling import Epoch, Window
-
-WINDOW_SHARE = 1 / 4  # of the budget: one window is in use while the next is fetched
+from shardwise.plan.strings import mean_length
 
 
 def batches(
@@ -50,15 +49,16 @@ def batches(
     budget = min((handle.stored.budget for handle in handles), key=lambda it: it.capacity)
     plan = Epoch(
         [handle.metadata for handle in handles],
-        int(budget.capacity * WINDOW_SHARE),
+        budget.limits.shuffle_window,
         (int(seed), int(epoch)) if shuffle else None,
-        max(map(_mean_length, handles)),
+        max(map(_string_length, handles)),
     )
     if wanted := plan.memory_to_mix():
+        mebibytes = budget.limits.memory_for_shuffle_window(wanted) // 2**20 + 1
         warnings.warn(
             f"{handles[0].store.url}: so few of its chunks fit in memory that rows are hardly "
             "shuffled, and chunks may be fetched several times. Open the arrays with "
-            f'max_memory="{int(wanted / WINDOW_SHARE) // 2**20 + 1}MiB" or more, or store fewer '
+            f'max_memory="{mebibytes}MiB" or more, or store fewer '
             "rows in a chunk",
             stacklevel=2,
         )
@@ -68,12 +68,12 @@ def batches(
     return _into_batches(loaded, int(batch_size), plan.rows_each(int(world_size)) - skipped, alone)
 
 
-def _mean_length(handle: ArrayHandle) -> int:
-    """Of the strings in an array's first chunk, which is the same on every rank. 0 for numbers."""
+def _string_length(handle: ArrayHandle) -> int:
+    """Measures the strings of the first chunk, which is the same on every rank. 0 for numbers."""
     if not handle.metadata.dtype.hasobject:
         return 0
     (sample,) = handle.read_blocking([handle.select(tuple(map(slice, handle.metadata.chunks)))])
-    return sum(map(len, sample.flat)) // max(sample.size, 1)
+    return mean_length(np.ravel(sample))
 
 
 def _checked_arrays(arrays: Any) -> list[ArrayHandle]:
@@ -106,22 +106,22 @@ def _load_ahead(
     owner, loading = runtime.current(), list[_Loaded]()
     shapes = [(handle.metadata.shape[1:], handle.metadata.dtype) for handle in handles]
 
-    def begin(window: Window, insist: bool) -> bool:
+    def begin(window: Window, force: bool) -> bool:
         rows = sum(map(len, window.runs))
-        if (lease := budget.lease_if_free(Use.KEEP, rows * row_bytes)) or insist:
+        if (lease := budget.lease_if_free(Use.KEEP, rows * row_bytes)) or force:
             values = [np.empty((rows, *shape), dtype) for shape, dtype in shapes]
             job = runtime.Job(_fill(handles, values, window), owner.loop)
             loading.append(_Loaded(values, window.order, job, lease))
             job.start()
-        return bool(lease or insist)
+        return bool(lease or force)
 
     try:
         coming = next(windows, None)
         while loading or coming:
-            if coming and not loading and begin(coming, insist=True):
+            if coming and not loading and begin(coming, force=True):
                 coming = next(windows, None)
             loading[0].job.wait()
-            if coming and begin(coming, insist=False):
+            if coming and begin(coming, force=False):
                 coming = next(windows, None)
             yield loading[0]
             owner.check_not_forked("this iterator")

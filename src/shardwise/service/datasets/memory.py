@@ -11,8 +11,7 @@ from shardwise.service.protocol import eviction
 from shardwise.service.protocol.exchange import Exchange, HTTPError
 
 READING = 256 << 20  # bytes, for requests and decoding
-CLIENT_SHARE, DATA_SET_SHARE = 1 / 2, 3 / 4  # of each pool
-LOOK_EVERY = 0.5  # seconds
+EVICTION_INTERVAL = 0.5  # seconds
 
 
 def overloaded() -> HTTPError:
@@ -27,55 +26,61 @@ class _Pool(Semaphore):
 
 class Memory:
     def __init__(self, timeout: float) -> None:
-        self._timeout, sizes = timeout, Limits.of(READING).answers
-        self._pools = {largest: _Pool(capacity) for largest, capacity in sizes.items()}
+        limits = Limits.of(READING)
+        self._timeout = timeout
+        self._pools = {largest: _Pool(capacity) for largest, capacity in limits.answers.items()}
+        self._of_client = limits.client_answers
+        self._of_data_set = limits.data_set_answers
+        self._streamable = limits.streamable_answers
         self._shares = weakref.WeakValueDictionary[Hashable, _Pool]()
 
-    def _pool_for(self, size: int) -> _Pool:
-        return next(pool for largest, pool in self._pools.items() if size <= largest)
+    def _size_class(self, size: int) -> float:
+        return next(largest for largest in self._pools if size <= largest)
 
     def has_room(self, size: int) -> bool:
-        """For an answer that could be streamed instead. Half is left to those that cannot."""
-        pool = self._pool_for(size)
-        return pool.used + size <= pool.capacity / 2
+        """Whether to hold an answer that could be streamed instead."""
+        largest = self._size_class(size)
+        return self._pools[largest].used + size <= self._streamable[largest]
 
     def _pools_for(self, exchange: Exchange, size: int) -> list[_Pool]:
         """The client's share, the data set's share, and the whole pool."""
-        whole = self._pool_for(size)
+        largest = self._size_class(size)
         return [
-            self._share(whole, CLIENT_SHARE, exchange.data_set, exchange.client),
-            self._share(whole, DATA_SET_SHARE, exchange.data_set),
-            whole,
+            self._share(self._of_client[largest], largest, exchange.data_set, exchange.client),
+            self._share(self._of_data_set[largest], largest, exchange.data_set),
+            self._pools[largest],
         ]
 
-    def _share(self, whole: _Pool, fraction: float, *owner: Hashable) -> _Pool:
-        if (share := self._shares.get((whole, owner))) is None:
-            share = self._shares[whole, owner] = _Pool(whole.capacity * fraction)
+    def _share(self, capacity: float, *name: Hashable) -> _Pool:
+        if (share := self._shares.get(name)) is None:
+            share = self._shares[name] = _Pool(capacity)
         return share
 
     @contextlib.asynccontextmanager
     async def hold(self, exchange: Exchange, size: int) -> AsyncIterator[Callable[[int], None]]:
         """Gives a function to call with the answer's real size, once it is made."""
-        held: list[_Pool] = []
+        acquired: list[_Pool] = []
 
         def lower(new: int) -> None:
             nonlocal size
-            while len(held) > 1:  # the shares are for waiting on the store, which is over
-                held[0].holders.discard(exchange)
-                held.pop(0).release(size)
-            held[0].release(size - (size := min(size, new)))
+            while len(acquired) > 1:  # the shares are for waiting on the store, which is over
+                acquired[0].holders.discard(exchange)
+                acquired.pop(0).release(size)
+            spare = max(0, size - new)
+            size -= spare
+            acquired[0].release(spare)
 
         try:
             deadline = asyncio.get_running_loop().time() + self._timeout / 3
             for pool in self._pools_for(exchange, size):
                 if not pool.try_acquire(size):
-                    load = held[-1].used if held else size
+                    load = acquired[-1].used if acquired else size
                     await self._wait_for(exchange, pool, size, load, deadline)
-                held.append(pool)
+                acquired.append(pool)
                 pool.holders.add(exchange)
             yield lower
         finally:
-            for pool in held:
+            for pool in acquired:
                 pool.holders.discard(exchange)
                 pool.release(size)
 
@@ -91,9 +96,9 @@ class Memory:
             victim = eviction.slowest(pool.holders, self._timeout)
             if victim := victim or eviction.stalled_elsewhere(pool.holders, exchange):
                 victim.evict()
-            timer = loop.call_later(LOOK_EVERY / (10 if victim else 1), make_room)
+            timer = loop.call_later(EVICTION_INTERVAL / (10 if victim else 1), make_room)
 
-        timer = loop.call_later(LOOK_EVERY, make_room)
+        timer = loop.call_later(EVICTION_INTERVAL, make_room)
         try:
             async with asyncio.timeout_at(deadline):
                 await pool.acquire(size, self._timeout * min(load / pool.capacity, 1))
