@@ -257,7 +257,7 @@ class ArrayHandle(NodeHandle):
         with self.checking_a_write():
             new = resizing.resized(seen := self.metadata.shape, wish)
 
-        async def attempt(patience: float) -> None:
+        async def attempt(timeout_factor: float) -> None:
             async with growth.take_turn(self.store, self.document, {"resizing": None}) as turn:
                 sides = zip(turn.shape, seen, new)
                 if any(stored > max(known, wish) for stored, known, wish in sides):
@@ -281,8 +281,8 @@ class ArrayHandle(NodeHandle):
     async def _append(self, values: Array, axis: int) -> Shape:
         task = growth.appending(axis, values.shape[axis] if axis < values.ndim else 0)
 
-        async def attempt(patience: float) -> Shape:
-            async with growth.take_turn(self.store, self.document, task, patience) as turn:
+        async def attempt(timeout_factor: float) -> Shape:
+            async with growth.take_turn(self.store, self.document, task, timeout_factor) as turn:
                 with self.checking_a_write():
                     shape = resizing.extended(turn.shape, values.shape, axis)
                 self._rewrites.note(await turn.append(self.stored, values, axis, shape))

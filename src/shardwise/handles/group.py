@@ -26,6 +26,7 @@ from shardwise.nodes.files import naming
 from shardwise.nodes.finding import Found, children, find
 from shardwise.nodes.recovery import find_or_explain
 from shardwise.storage.base import Storage
+from shardwise.store.contract import folders_above
 
 
 class GroupHandle(NodeHandle):
@@ -111,7 +112,7 @@ class GroupHandle(NodeHandle):
         new = NewArray(self._new_child(name), self.options, arguments)
 
         async def finish() -> ArrayHandle:
-            await self._make_parents(name)
+            await self._check_parents(name)
             return await new.create()
 
         return finish()
@@ -120,22 +121,18 @@ class GroupHandle(NodeHandle):
         self, name: str, attributes: Mapping[str, Any] | None = None, overwrite: bool = False
     ) -> "GroupHandle":
         store, checked = self._new_child(name), checked_attributes(attributes)
-        await self._make_parents(name)
+        await self._check_parents(name)
         document = await commit.create_group(store, checked, overwrite)
         return GroupHandle(store, document, self.options)
 
     async def require_group(self, name: str) -> "GroupHandle":
-        try:
-            found = await self.member(name)
-        except NoSuchMemberError:
-            store = self._new_child(name)
-            await self._make_parents(name)
-            with contextlib.suppress(AlreadyExistsError):  # another writer came first
-                await commit.create_group(store, {}, False)
-            found = await self.member(name)
-        if not isinstance(found, GroupHandle):
-            raise AlreadyExistsError(f"{found.store.url}: is an array, not a group")
-        return found
+        with contextlib.suppress(NoSuchMemberError):
+            return _as_group(await self.member(name))
+        store = self._new_child(name)
+        await self._check_parents(name)
+        with contextlib.suppress(AlreadyExistsError):  # another writer came first
+            await commit.create_group(store, {}, False)
+        return _as_group(await self.member(name))
 
     async def delete(self, name: str) -> None:
         store = self._child_to_change(name)
@@ -165,6 +162,15 @@ class GroupHandle(NodeHandle):
             raise InvalidArgumentError(f"{self.store.url}: Zarr allows no node named {name!r}")
         return self.store.child("/".join(parts))
 
-    async def _make_parents(self, name: str) -> None:
-        if parent := name.strip("/").rpartition("/")[0]:
-            await self.require_group(parent)
+    async def _check_parents(self, name: str) -> None:
+        """Raises if the nearest node above a new one is an array. The commit makes those between."""
+        for parent in reversed(folders_above(self._path(name))):
+            with contextlib.suppress(NoSuchMemberError):
+                _as_group(await self.member(parent))
+                return
+
+
+def _as_group(node: ArrayHandle | GroupHandle) -> GroupHandle:
+    if not isinstance(node, GroupHandle):
+        raise AlreadyExistsError(f"{node.store.url}: is an array, not a group")
+    return node

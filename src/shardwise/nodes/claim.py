@@ -7,7 +7,6 @@ Runs on the runtime's loop.
 
 import asyncio
 import contextlib
-import errno
 import functools
 import hashlib
 import math
@@ -131,10 +130,7 @@ class Claim:
                 self.has_inherited = bool(left)
                 try:
                     await self._write()
-                except StoreError as error:
-                    # On disk, a deletion may have taken the folder away at that very moment.
-                    if not isinstance(error, ConflictError) and error.errno != errno.ENOENT:
-                        raise
+                except ConflictError:
                     self._may_hold, refusals = False, refusals + 1
                     if refusals > MOST_REFUSALS:  # with no rival in sight
                         raise
@@ -142,19 +138,18 @@ class Claim:
                     self._renewing = [asyncio.create_task(self._keep_renewing())]
                     return bool(left)
             else:
-                await asyncio.sleep(
-                    policy.uniform(pause / 2, pause := min(2 * pause, _lease() / 10))
-                )
+                shortest, pause = pause / 2, min(2 * pause, _lease() / 10)
+                await asyncio.sleep(policy.uniform(shortest, pause))
             before, file = file, await read_bytes(self.store, MARKER)
             if file.data == before.data:
                 continue
             changed_at, new, refusals = clock(), _parse(file.data), 0
             if new.get("run") != marker.get("run"):
                 held_since = changed_at
-            elif changed_at - held_since > (
-                policy.conflicts_for if new.keys() & TURNS else _lease()
-            ):
-                doing = "changing its shape" if new.keys() & TURNS else "writing or replacing it"
+                continue
+            is_turn = bool(new.keys() & TURNS)
+            if changed_at - held_since > (policy.conflicts_for if is_turn else _lease()):
+                doing = "changing its shape" if is_turn else "writing or replacing it"
                 raise BusyError(f"{self.store.url}: another writer is {doing}; wait, or stop that")
 
     def _is_free(self, marker: Document) -> bool:

@@ -19,6 +19,7 @@ from shardwise.storage.base import Storage
 from shardwise.store.contract import NoConditionsError, ResentConflictError, is_bare_denial
 
 MOST_REFUSALS = 4  # of a file that stays as it is; by then, a rival's write would have landed
+MOST_LOST_FOLDERS = 12  # on disk, another writer may take an empty folder away at any moment
 
 
 class File(NamedTuple):
@@ -90,8 +91,8 @@ async def swap_if_possible(store: Storage, name: str, old: File, data: bytes) ->
             is_rival = isinstance(error, ConflictError)
             if is_hopeless and not error.errno and not (is_rival and await store.has_swaps(name)):
                 return await store.put(name, [data])
-            # On disk, another writer may have taken the empty folder away at that very moment.
-            if is_hopeless or error.errno not in (None, errno.ENOENT):
+            is_folder_lost = error.errno == errno.ENOENT and refusals <= MOST_LOST_FOLDERS
+            if not is_folder_lost and (is_hopeless or error.errno is not None):
                 raise
             old = stored
         await asyncio.sleep(0.02 * (refusals - 1))

@@ -59,8 +59,9 @@ async def check_can_grow(store: Storage, known: Document) -> None:
 class Turn:
     """The right to store beyond an array's shape, and to change that. Get one with `take_turn`."""
 
-    def __init__(self, store: Storage, known: Document, patience: float) -> None:
-        self.claim, self._store, self._known, self._patience = Claim(store), store, known, patience
+    def __init__(self, store: Storage, known: Document, timeout_factor: float) -> None:
+        self.claim = Claim(store)
+        self._store, self._known, self._timeout_factor = store, known, timeout_factor
         self._name, self._file = documents.own_file(known), File()
         self.shape: Shape = ()
         self.has_written = self.has_swapped = self._is_checked = False
@@ -78,7 +79,8 @@ class Turn:
     async def store(self, row: ShardRow, axis: int, stop: int) -> list[Position]:
         """Stores values that lie beyond the shape, up to `stop` along an axis."""
         claim, now = self.claim, asyncio.get_running_loop().time()
-        seconds = (2 * runtime.current().tuning.lease + row.size / SLOWEST_APPEND) * self._patience
+        usual = 2 * runtime.current().tuning.lease + row.size / SLOWEST_APPEND
+        seconds = usual * self._timeout_factor
         claim.renews_until = max(now, claim.renews_until if self.has_written else now) + seconds
         self.has_written = True
         await claim.go_on_to(
@@ -96,14 +98,10 @@ class Turn:
         with contextlib.closing(grown.shard_row(axis, before[axis])) as row:
             place = *[slice(None)] * axis, slice(before[axis], None)
             row.add_unencoded(select(place, shape), values)
-            if not self._store.features.transactional:
-                return await self.store(row, axis, shape[axis])
-            await self.set_shape(shape, bool)
-            try:
-                return await self.store(row, axis, shape[axis])
-            except BaseException:
-                await self.set_shape(before, bool)
-                raise
+            return await self._store_block(row, axis, shape)
+
+    async def _store_block(self, row: ShardRow, axis: int, shape: Shape) -> list[Position]:
+        return await self.store(row, axis, shape[axis])
 
     async def set_shape(self, shape: Shape, then: Callable[[Shape], object]) -> None:
         """Sets it in the array's own file, calls `then`, and sets it in the consolidated copies."""
@@ -155,26 +153,49 @@ class Turn:
         kept = tuple(map(min, before, shape))
         if kept != shape:  # a killed writer or another tool may have left values there
             await erase_beyond(await array.with_shape(shape, claim.check), kept, True)
-        if kept != before:
-            await claim.go_on_to({"resizing": [*before]})
-            if self._store.features.transactional:  # it hides, and keeps, what lies beyond a shape
-                await erase_beyond(await array.with_shape(before), kept, False)
+        if kept == before:
+            return await self.set_shape(shape, then)
+        await claim.go_on_to({"resizing": [*before]})
+        await self._shrink(await array.with_shape(before, claim.check), kept, shape, then)
+
+    async def _shrink(
+        self, old: StoredArray, kept: Shape, shape: Shape, then: Callable[[Shape], object]
+    ) -> None:
         await self.set_shape(shape, then)
-        if kept != before and not self._store.features.transactional:
-            await self._store.let_readers_notice()
-            with contextlib.suppress(ClaimLostError):  # whoever took over erases the rest
-                await erase_beyond(await array.with_shape(before, claim.check), kept, False)
+        await self._store.let_readers_notice()
+        with contextlib.suppress(ClaimLostError):  # whoever took over erases the rest
+            await erase_beyond(old, kept, False)
+
+
+class _TransactionalTurn(Turn):
+    """A turn in the reverse order, for a store that takes and shows only what a shape covers."""
+
+    async def _store_block(self, row: ShardRow, axis: int, shape: Shape) -> list[Position]:
+        before = self.shape
+        await self.set_shape(shape, bool)
+        try:
+            return await super()._store_block(row, axis, shape)
+        except BaseException:
+            await self.set_shape(before, bool)
+            raise
+
+    async def _shrink(
+        self, old: StoredArray, kept: Shape, shape: Shape, then: Callable[[Shape], object]
+    ) -> None:
+        await erase_beyond(old, kept, False)
+        await self.set_shape(shape, then)
 
 
 @contextlib.asynccontextmanager
 async def take_turn(
-    store: Storage, known: Document, task: Document, patience: float = 1
+    store: Storage, known: Document, task: Document, timeout_factor: float = 1
 ) -> AsyncIterator[Turn]:
     """Call `check_can_grow` first. After an error, what was stored beyond the shape is erased.
 
-    `patience` multiplies the time after which a waiting rival may take this writer to be stuck.
+    `timeout_factor` multiplies the time after which a waiting rival may take this writer to be stuck.
     """
-    turn = Turn(store, known, patience)
+    kind = _TransactionalTurn if store.features.transactional else Turn
+    turn = kind(store, known, timeout_factor)
     try:
         await recovery.take(turn.claim, task, look_first=store.single_writer)
         await turn.read_shape()
@@ -191,7 +212,7 @@ async def take_turn(
 async def until_not_lost(
     store: Storage, known: Document, attempt: Callable[[float], Awaitable[T]]
 ) -> T:
-    """Repeats an attempt whose turn a rival took, each time with twice the patience."""
+    """Repeats an attempt whose turn a rival took, each time with twice the timeout."""
     await check_can_grow(store, known)
     for losses in range(MOST_TURNS):
         with contextlib.suppress(ClaimLostError):

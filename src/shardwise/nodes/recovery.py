@@ -192,13 +192,13 @@ async def finish_what_was_left(store: Storage) -> None:
         await shield_with_grace(claim.release(finished=not claim.has_inherited))
 
 
-async def unfinished_above(store: Storage, top: str) -> tuple[Storage, Document]:
-    """For a folder with no node: the nearest one up to `top` with a task that may be why."""
+async def tasks_above(store: Storage, top: str, most: int) -> list[tuple[Storage, Document]]:
+    """Reads what is unfinished in a folder, and in those above it up to `top`, nearest first."""
     folders = [store]
-    while len(folders) < MOST_ABOVE and folders[-1].prefix != top:
+    while len(folders) < most and folders[-1].prefix != top:
         folders.append(folders[-1].parent() or store)
     tasks = await store.together(task_left, folders)
-    return next((it for it in zip(folders, tasks) if it[1].keys() - TURNS), (store, {}))
+    return [(folder, task) for folder, task in zip(folders, tasks) if task.keys() - TURNS]
 
 
 async def find_or_explain(
@@ -207,15 +207,16 @@ async def find_or_explain(
     """As `find`; but where a node is unfinished, says why. One who `may_write` finishes it."""
     if found := await find(store, expect_group):
         return found
-    folder, task = await unfinished_above(store, "" if look_above else store.prefix)
-    if not task:
+    unfinished = await tasks_above(store, "" if look_above else store.prefix, MOST_ABOVE)
+    if not unfinished:
         return None
+    folder, task = unfinished[0]
     if may_write and "staged" in task and (folder is store or "step" in task):
         await finish_what_was_left(folder)
         task = await task_left(folder)
     elif folder is not store and await replacing.is_published(folder):
         task = {}
     why = describe(task)
-    return await find(store, expect_group) or (
-        why if folder is store else why and f"lies in {folder.url}, which {why}"
-    )
+    if why and folder is not store:
+        why = f"lies in {folder.url}, which {why}"
+    return await find(store, expect_group) or why

@@ -122,8 +122,8 @@ class Calls:
         if isinstance(route, str):
             return await self.fallback.write(listed, value, drop_axes, route)
         count("native")
-        if route.is_adapted:
-            self.fallback.check_adapted(listed)
+        if why := route.why_unprotected:
+            self.fallback.refuse_if_partial(listed, why)
         values, step = value.as_ndarray_like(), len(listed)
         if not isinstance(values, np.ndarray):
             step = max(1, _LAZY_BYTES // route.metadata.object_bytes)

@@ -74,8 +74,8 @@ class Fallback:
         if is_whole or self._settings.has_one_writer or not isinstance(place, StorePath):
             return None
         store = storage_for(*open_zarr_store(place.store, fsync=self._settings.fsync))
-        if store.features.adapted:
-            self.check_adapted(entries)
+        if store.features.adapted and (why := why_unprotected(place.store, place.path)):
+            self.refuse_if_partial(entries, why)
         return store if store.writable and not store.features.adapted else None
 
     async def _swap(self, store: Storage, entry: Entry, value: Any, drop_axes: Shape) -> None:
@@ -104,11 +104,6 @@ class Fallback:
     def _refuse_if_strict(self, entry: Entry, why: str) -> None:
         if self._settings.strict or is_on(zarr.config.get("codec_pipeline.strict", False)):
             raise ShardwiseError(f"{_name(entry)}: codec_pipeline.strict is set, and {why}")
-
-    def check_adapted(self, entries: list[Entry]) -> None:
-        """For a store behind the adapter, which has no compare-and-swap."""
-        if why := why_unprotected(entries[0].place.store, entries[0].place.path):
-            self.refuse_if_partial(entries, why)
 
     def refuse_if_partial(self, entries: list[Entry], why: str) -> None:
         if not (self._settings.has_one_writer or all(entry.is_complete for entry in entries)):

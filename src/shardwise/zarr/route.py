@@ -16,7 +16,7 @@ from shardwise.format.metadata import ArrayMetadata
 from shardwise.nodes.growth import stored_shape
 from shardwise.plan.values import Wanted
 from shardwise.storage.opening import resolve, storage_for
-from shardwise.store.zarr.translation import folder_of, open_zarr_store
+from shardwise.store.zarr.translation import folder_of, open_zarr_store, why_unprotected
 from shardwise.zarr.entries import shape_for
 from shardwise.zarr.merging import Merger
 from shardwise.zarr.settings import Settings
@@ -43,6 +43,11 @@ class Route:
             runtime.current().new_budget(own) if (own := self._options.max_memory) else None
         )
         self._reader: Merger | None = None
+
+    @functools.cached_property
+    def why_unprotected(self) -> str | None:
+        """Why a write goes without compare-and-swap, if another process could be writing too."""
+        return why_unprotected(self._theirs, self.folder) if self.is_adapted else None
 
     def leads_to(self, store: Any, folder: str) -> bool:
         return store is self._theirs and self._made_for == _circumstances(store, folder)

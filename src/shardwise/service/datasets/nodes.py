@@ -1,7 +1,6 @@
 """The open arrays of a data set, kept for their shard indexes and checked against the store."""
 
 import functools
-import itertools
 import posixpath
 import re
 from dataclasses import dataclass
@@ -9,7 +8,6 @@ from dataclasses import dataclass
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.cache import Cache
 from shardwise.concurrency.coalescing import Coalescer
-from shardwise.concurrency.tasks import gather
 from shardwise.engine.options import Options
 from shardwise.engine.stored_array import StoredArray
 from shardwise.format.documents import Document, own_file
@@ -17,7 +15,7 @@ from shardwise.format.metadata import ArrayMetadata
 from shardwise.nodes.checks import ArrayCheck, GoneError
 from shardwise.nodes.files import naming
 from shardwise.nodes.finding import Found, find
-from shardwise.nodes.recovery import describe, task_left
+from shardwise.nodes.recovery import describe, tasks_above
 from shardwise.service.protocol.exchange import HTTPError
 from shardwise.storage.base import Storage
 from shardwise.storage.versions import NEVER, Timestamp, is_fresh, now
@@ -74,14 +72,10 @@ class OpenNodes:
         return found, array
 
     async def check_not_unfinished(self, path: str) -> None:
-        """For a path with no node. Raises if it, or a group above, is being made or replaced."""
-
-        async def check(above: str) -> None:
-            if describe(await task_left(folder := self.folder(above))) and not await find(folder):
+        """Raises if a path with no node, or a group above it, is being made or replaced."""
+        for folder, task in await tasks_above(self.folder(path), self._store.prefix, MOST_LOOKS):
+            if describe(task) and not await find(folder):
                 raise GoneError
-
-        paths = ["", *itertools.accumulate(filter(None, path.split("/")), posixpath.join)]
-        await gather(check, paths[-MOST_LOOKS:])
 
     def _open(self, store: Storage, document: Document) -> StoredArray:
         check = ArrayCheck(store, document)
