@@ -16,7 +16,7 @@ import shardwise
 from shardwise.errors import ReadOnlyError, StoreError
 from shardwise.store.zarr.adapter import ZarrAdapter
 from shardwise.store.zarr.translation import open_zarr_store
-from shardwise.zarr.route import Route
+from shardwise.zarr.bound_array import BoundArray
 from tests.pipeline.helpers import create, lenient, read_by_stock, through_obstore, through_s3fs
 from tests.writing import helpers
 from tests.writing.helpers import counting, traffic
@@ -163,10 +163,10 @@ def test_a_call_keeps_its_route_when_another_loop_uses_the_array(tmp_path, monke
     """Else it would wait for reads that were merged on a loop that is not its own."""
     create(tmp_path)[...] = VALUES
     array, loops = zarr.open_array(tmp_path), []
-    leads_to, reader = Route.leads_to, Route.reader
+    leads_to, reader = BoundArray.leads_to, BoundArray.reader
 
     def interrupted(route, *arguments):
-        monkeypatch.setattr(Route, "leads_to", leads_to)
+        monkeypatch.setattr(BoundArray, "leads_to", leads_to)
         with ThreadPoolExecutor(1) as pool:
             pool.submit(asyncio.run, array.async_array.getitem((0, 0))).result()
         return leads_to(route, *arguments)
@@ -175,9 +175,9 @@ def test_a_call_keeps_its_route_when_another_loop_uses_the_array(tmp_path, monke
         loops.append((route, asyncio.get_running_loop()))
         return reader(route, shape)
 
-    monkeypatch.setattr(Route, "reader", noted)
+    monkeypatch.setattr(BoundArray, "reader", noted)
     assert array[0, 0] == 1
-    monkeypatch.setattr(Route, "leads_to", interrupted)
+    monkeypatch.setattr(BoundArray, "leads_to", interrupted)
     assert array[0, 1] == 2
     assert len(set(loops)) == len(dict(loops)) == 2
 

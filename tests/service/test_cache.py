@@ -249,7 +249,7 @@ def test_metadata_that_was_under_way_during_a_change_is_not_kept(server, tmp_pat
         found = await find(folder)
         monkeypatch.undo()
         store((4,))
-        nodes.distrust()
+        nodes.invalidate()
         return found
 
     store((2,))

@@ -14,7 +14,7 @@ from shardwise.format.creation import ShapeLike
 from shardwise.format.layout import Shape
 from shardwise.handles.appender import AppenderHandle
 from shardwise.handles.array import ArrayHandle
-from shardwise.handles.batch_block import BatchBlock
+from shardwise.handles.batch_scope import BatchScope
 from shardwise.handles.properties import ArrayProperties
 from shardwise.plan.selection import Mode
 from shardwise.plan.values import rows_of
@@ -84,15 +84,15 @@ class Array(AsyncNode[ArrayHandle], ArrayProperties):
 
         It is no transaction: the writes are stored even if the block raises, and before any read.
         """
-        block = BatchBlock()
+        scope = BatchScope()
         try:
-            self._handle.enter_batch(block)
+            self._handle.enter_batch(scope)
             yield
         finally:
             try:
-                await call(self._handle.leave_batch(block))
+                await call(self._handle.leave_batch(scope))
             finally:
-                block.ended = True
+                scope.ended = True
 
     async def refresh(self) -> None:
         """Read the metadata again, and so see what others have appended, set or replaced."""
@@ -107,7 +107,7 @@ class Array(AsyncNode[ArrayHandle], ArrayProperties):
         return await call(self._handle.begin_append(values, axis))
 
     def appender(self, axis: int = 0) -> Appender:
-        """For a stream of frames: each shard is stored once, and the shape then grows over it."""
+        """Opens a stream of frames: each shard is stored once, and the shape grows over it."""
         return Appender(AppenderHandle(self._handle, axis))
 
 

@@ -17,7 +17,7 @@ from shardwise.format.creation import ShapeLike
 from shardwise.format.layout import Shape
 from shardwise.handles.appender import AppenderHandle
 from shardwise.handles.array import ArrayHandle
-from shardwise.handles.batch_block import BlockingBatch
+from shardwise.handles.batch_scope import BlockingBatch
 from shardwise.handles.properties import ArrayProperties
 from shardwise.plan.selection import Mode, Selection
 from shardwise.plan.values import rows_of
@@ -130,7 +130,7 @@ class Array(Node[ArrayHandle], ArrayProperties):
         return block(self._handle.begin_append(values, axis))
 
     def appender(self, axis: int = 0) -> Appender:
-        """For a stream of frames: each shard is stored once, and the shape then grows over it."""
+        """Opens a stream of frames: each shard is stored once, and the shape grows over it."""
         return Appender(AppenderHandle(self._handle, axis))
 
 

@@ -43,7 +43,7 @@ def _cut(length: int, shard: int, block: int) -> Shape:
 
 
 def to_dask(array: ArrayProperties, chunks: Any) -> Any:
-    """A block is some whole shards or, where one shard is too large, whole chunks of one."""
+    """Makes a dask array. A block is whole shards or, if one is too large, whole chunks of one."""
     dask_array = import_dask_array()
     if isinstance(chunks, str) and chunks == "auto":
         shard, itemsize = array.shards or array.chunks, array.dtype.itemsize

@@ -71,7 +71,7 @@ def _unmasked(block: Any, dtype: dtypes.DType, keeps_nan: bool) -> dtypes.Array:
 
 
 def store(source: Any, handle: ArrayHandle, selection: Selection, advance: Advance = None) -> None:
-    """`selection` is of slices and integers, and not empty."""
+    """Computes and stores a dask array. `selection` is of slices and integers, and not empty."""
     dask_array, picks = import_dask_array(), list[Any](selection.picks)
     source = source[(0,) * max(0, source.ndim - len(selection.shape))]
     source = dask_array.broadcast_to(source, selection.shape)

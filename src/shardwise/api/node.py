@@ -42,7 +42,7 @@ class Attributes(MutableMapping[str, Any]):
         return repr(self._owner.attributes)
 
     def update(self, *args: Any, **named: Any) -> None:
-        """In one write."""
+        """Changes several attributes in one write."""
         new = checked_attributes(dict(*args, **named))
         block(self._owner.change_attributes(lambda old: old | new))
 

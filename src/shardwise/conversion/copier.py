@@ -79,7 +79,7 @@ class Copier:
             self._advance(step)
 
         # KEEP is the only kind of lease whose holder may then wait for both read and write memory.
-        async with transfer.source.budget.lease(Use.KEEP, partition.held):
+        async with transfer.source.budget.lease(Use.KEEP, partition.portion_bytes):
             self._active += 1
             try:
                 portions = partition.portions(region)
@@ -129,8 +129,8 @@ class Copier:
 
         async def check_indexes() -> None:
             for key, (position, rows) in zip(keys, objects):
-                held = await target.chunks_in(tuple(position.tolist()))
-                if len(grids.distinct(np.concatenate([chunks[rows], held]))) > len(rows):
+                stored = await target.chunks_in(tuple(position.tolist()))
+                if len(grids.distinct(np.concatenate([chunks[rows], stored]))) > len(rows):
                     name = target.store.locate(key)
                     raise CorruptDataError(f"{name}: holds chunks that the source does not")
 
@@ -237,11 +237,11 @@ class _ChunkMaker:
 
     def _with_values(self, box: grids.Box, values: Array) -> Ints:
         """Finds the new chunks in which these values are not all the fill value."""
-        held = ~all_fill(values.ravel(), self._new.fill).reshape(values.shape)
+        has_value = ~all_fill(values.ravel(), self._new.fill).reshape(values.shape)
         for axis, (start, stop, side) in enumerate(zip(*box, self._new.chunks)):
             edges = np.arange(start // side * side, stop, side).clip(start) - start
-            held = np.logical_or.reduceat(held, edges, axis)
-        found: Ints = np.argwhere(held) + np.array(box.start) // self._new.chunks
+            has_value = np.logical_or.reduceat(has_value, edges, axis)
+        found: Ints = np.argwhere(has_value) + np.array(box.start) // self._new.chunks
         return found
 
     async def _parts(self, portion: Portion) -> Iterable[Part]:

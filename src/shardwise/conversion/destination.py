@@ -198,10 +198,10 @@ class Destination:
             await self.commit.make_parents()
             await check_ancestors(self.store)
         if Step.REPLACE in self.steps:
-            await recovery.take(claim, task, look_first=True, overwrite=True)
+            await recovery.take(claim, task, read_first=True, overwrite=True)
             return
         # With no task yet, a run that finds the place changed leaves no trace.
-        await claim.take({}, look_first=True)
+        await claim.take({}, read_first=True)
         is_same = bool(claim.task) or await _names(self.store) - {MARKER} == self._state.names
         if claim.task != self._state.task or not is_same:
             raise ConflictError(f"{self.store.url}: another writer is at work there, or just was")

@@ -107,14 +107,14 @@ class Partition:
             1, min(portions, 2 * runtime.current().tuning.cores + 4 * remote, 2 * room // portion)
         )
         """How many portions of one region are made at once."""
-        self.held = self.ahead * portion
+        self.portion_bytes = self.ahead * portion
         """The bytes of those portions."""
         reading = 2 * math.prod(source.chunks) * stored.itemsize * self.rechunks
         writing = (
             min(target.cells * chunk_bytes, runtime.current().tuning.buffered_shard)
             + CELL_BYTES * target.cells
         )
-        self.memory = self.held + reading + writing
+        self.memory = self.portion_bytes + reading + writing
         """About the least that one region needs, with what its reads and writes borrow."""
 
     def _choose_block(self, stored: blocks.Layout, room: int) -> None:

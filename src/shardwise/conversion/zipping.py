@@ -62,11 +62,11 @@ class _Zip:
         at = 0
         directory = bytearray()
         async with contextlib.aclosing(ahead(self._read, self._entries, lambda: AHEAD)) as members:
-            async for entry, crc, held in members:
+            async for entry, crc, buffered in members:
                 header, record = self._headers(entry, crc, at)
                 at += len(header) + entry.size
                 directory += record
-                yield header + b"".join(held)
+                yield header + b"".join(buffered)
                 if entry.size > HELD:
                     async for piece in (await self._folder.read(entry.key)).stream():
                         yield piece
@@ -75,15 +75,15 @@ class _Zip:
     async def _read(self, entry: Entry) -> tuple[Entry, int, list[Buffer]]:
         """A member's checksum, and if it is small, its bytes."""
         crc = size = 0
-        held = []
+        buffered = []
         async for piece in (await self._folder.read(entry.key)).stream():
             crc = crc32(piece, crc)
             size += len(piece)
             if entry.size <= HELD:
-                held.append(piece)
+                buffered.append(piece)
         if size != entry.size:
             raise vanished(self._folder.locate(entry.key))
-        return entry, crc, held
+        return entry, crc, buffered
 
     def _headers(self, entry: Entry, crc: int, at: int) -> tuple[bytes, bytes]:
         """A member's local header, and its record in the central directory."""

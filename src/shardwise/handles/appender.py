@@ -24,16 +24,17 @@ from shardwise.engine.writing.shard_row import ShardRow
 from shardwise.errors import ConflictError, InvalidArgumentError, ShardwiseError
 from shardwise.format import limits
 from shardwise.format.documents import own_file
+from shardwise.format.dtypes import Array, DType
+from shardwise.format.filters import flat_bytes
 from shardwise.format.layout import Shape
-from shardwise.handles import resizing
 from shardwise.handles.array import ArrayHandle
-from shardwise.handles.slab import Slab
 from shardwise.nodes import growth
 from shardwise.nodes.checks import shape_in
 from shardwise.nodes.claim import ClaimLostError
 from shardwise.nodes.files import read_file
 from shardwise.plan.selection import Selection, select
 from shardwise.plan.values import as_values
+from shardwise.storage.spool import Spool
 
 SLAB_BYTES = 4 << 20  # a slab takes several layers of small chunks, to need fewer tasks
 
@@ -42,13 +43,54 @@ MOST_ROWS = 256  # being stored at once; more would only wait for the limit on r
 Step = Coroutine[Any, Any, None]
 
 
+class _Slab:
+    """The frames from index `start` on, along its first axis. Without a lease it uses a file."""
+
+    def __init__(
+        self, start: int, shape: tuple[int, ...], dtype: DType, size: int, lease: Lease | None
+    ) -> None:
+        self.start, self.filled, self._lease = start, 0, lease
+        self._spool = None if lease or dtype.hasobject or not size else Spool("an appender", size)
+        self._values = self._spool.view(0, shape, dtype) if self._spool else np.empty(shape, dtype)
+
+    @property
+    def room(self) -> int:
+        return len(self._values) - self.filled
+
+    @property
+    def frames(self) -> Array:
+        return self._values[: self.filled]
+
+    def add(self, frames: Array) -> None:
+        if self._spool:
+            step = (1 << 20) // self._values[:1].nbytes + 1  # frames that are converted at a time
+            pieces = (frames[at : at + step] for at in range(0, len(frames), step))
+            stored = (np.ascontiguousarray(piece, self._values.dtype) for piece in pieces)
+            self._spool.write_at(self.frames.nbytes, map(flat_bytes, stored))
+        else:
+            self._values[self.filled : self.filled + len(frames)] = frames
+        self.filled += len(frames)
+
+    def unload(self) -> None:
+        if self._spool:
+            self._spool.unload()
+
+    def close(self) -> None:
+        self._values = np.empty(0)
+        if self._lease:
+            self._lease.release()
+        if self._spool:
+            self._spool.close()
+        self._spool = None  # its map holds a descriptor, and the space on disk
+
+
 @dataclass
 class _Row:
     shards: ShardRow
     stop: int
     """The index along the axis at which its frames end so far."""
     encoding: list[asyncio.Task[None]] = field(default_factory=list)
-    slabs: list[Slab] = field(default_factory=list)
+    slabs: list[_Slab] = field(default_factory=list)
     storing: asyncio.Task[None] | None = None
 
     @property
@@ -63,9 +105,9 @@ class _Row:
 
 
 class AppenderHandle:
-    """For one caller at a time. Its coroutines run on the runtime's loop."""
+    """An open appender. For one caller at a time. Its coroutines run on the runtime's loop."""
 
-    _slab: Slab | None = None
+    _slab: _Slab | None = None
 
     def __init__(self, array: ArrayHandle, axis: int) -> None:
         array.check_writable()
@@ -84,7 +126,7 @@ class AppenderHandle:
         self._reported = self._closed = False
 
     def close_soon(self) -> None:
-        """For one that nobody can close any more. Any thread may call it, at any moment."""
+        """Closes it in the background, once nobody else can. Any thread may call it, any time."""
         if self._begun and not self._closed and self._owner is runtime.current():
             runtime.Job(self._close_unwatched(), self._owner.loop).start()
 
@@ -105,7 +147,7 @@ class AppenderHandle:
         with self._array.checking_a_write():
             metadata = self._array.metadata
             values = as_values(values, metadata.dtype, metadata.keeps_nan)
-            resizing.extended(self._shape, values.shape, self._axis)
+            growth.extended(self._shape, values.shape, self._axis)
         frames = np.moveaxis(values, self._axis, 0) if self._axis else values
         while len(frames):
             if self._slab is None:
@@ -156,13 +198,12 @@ class AppenderHandle:
         if start % depth:
             count = -start % depth
         else:
-            gathered = min(SLAB_BYTES, self._budget.limits.appender_slab) // max(
-                depth * frame_bytes, 1
-            )
-            gathered *= not metadata.dtype.hasobject  # strings may be of any length
-            count = min(max(gathered, 1) * depth, self._room_in_row(start))
+            room = min(SLAB_BYTES, self._budget.limits.appender_slab)
+            # Strings may be of any length.
+            layers = 1 if metadata.dtype.hasobject else room // max(depth * frame_bytes, 1)
+            count = min(max(layers, 1) * depth, self._room_in_row(start))
         lease = await self._wait_for_room(size := count * frame_bytes)
-        self._slab = Slab(start, (count, *frame), metadata.dtype, size, lease)
+        self._slab = _Slab(start, (count, *frame), metadata.dtype, size, lease)
 
     def _room_in_row(self, start: int) -> int:
         depth = self._stored.metadata.object_shape[self._axis]
@@ -237,9 +278,9 @@ class AppenderHandle:
             try:
                 await cancel_all(self._tasks)
             finally:
-                for held in self._slab, self._row, *self._rows:
-                    if held:
-                        held.close()
+                for buffer in self._slab, self._row, *self._rows:
+                    if buffer:
+                        buffer.close()
                 self._owner.finishers.discard(self._close_unwatched)
 
     # In the background
@@ -263,7 +304,7 @@ class AppenderHandle:
             f"appender has stopped; it has stored its frames up to the shape {self._shape}"
         )
 
-    async def _encode(self, row: _Row, place: Selection, slab: Slab) -> None:
+    async def _encode(self, row: _Row, place: Selection, slab: _Slab) -> None:
         await row.shards.encode(place, np.moveaxis(slab.frames, 0, self._axis), slab.unload)
         self._slabs_waiting.remove(slab.frames.nbytes)
         row.slabs.remove(slab)

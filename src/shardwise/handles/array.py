@@ -22,9 +22,8 @@ from shardwise.format.documents import Document
 from shardwise.format.dtypes import Array
 from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
-from shardwise.handles import resizing
 from shardwise.handles.batch import Batch
-from shardwise.handles.batch_block import BatchBlock
+from shardwise.handles.batch_scope import BatchScope
 from shardwise.handles.iterating import read_in_order
 from shardwise.handles.node import NodeHandle
 from shardwise.handles.rewrites import Rewrites
@@ -60,7 +59,9 @@ class Results:
 
 
 class ArrayHandle(NodeHandle):
-    """A `begin_` method converts the values on the caller's thread, since computing lazy ones may
+    """An open array.
+
+    A `begin_` method converts the values on the caller's thread, since computing lazy ones may
     itself need the loop. It returns a coroutine that does the rest on the loop.
     """
 
@@ -97,7 +98,7 @@ class ArrayHandle(NodeHandle):
         return Batch(stored.budget), (metadata, stored)
 
     def _reset_after_fork(self) -> None:
-        """The parent's batch is dropped, since the parent stores it."""
+        """Gives a forked child its own state. The parent's batch is the parent's to store."""
         state, here = self._new_state(), runtime.current()
         with here.shared("handles after a fork", threading.Lock):
             if self._current[1].runtime is not here:  # or another thread's batch would be lost
@@ -108,17 +109,18 @@ class ArrayHandle(NodeHandle):
         if self._claim:
             return StoredArray(store, metadata, self.options, budget, self._claim)
         check = ArrayCheck(store, document, self._listed_in)
-        look = functools.partial(growth.stored_shape, store, document)
-        return StoredArray(store, metadata, self.options, budget, check, look)
+        read_shape = functools.partial(growth.stored_shape, store, document)
+        return StoredArray(store, metadata, self.options, budget, check, read_shape)
 
     @property
     def stored(self) -> StoredArray:
-        """Made anew after a fork, and whenever the metadata has changed."""
+        """The engine's array, made anew after a fork and whenever the metadata has changed."""
         if self._current[1].runtime is not runtime.current():
             self._reset_after_fork()
         made_from, stored = self._current
         if made_from is not (metadata := self.metadata):
-            self._current = metadata, (stored := self._stored_as(metadata, stored.budget))
+            stored = self._stored_as(metadata, stored.budget)
+            self._current = metadata, stored
         return stored
 
     def _stored_for(self, wanted: Wanted) -> StoredArray:
@@ -183,7 +185,7 @@ class ArrayHandle(NodeHandle):
             stretched = broadcast(values, selection.shape)
         if not stretched.size:
             return None
-        if (block := self.batch.block_here()) and self.batch.add(block, selection, values):
+        if (scope := self.batch.scope_here()) and self.batch.add(scope, selection, values):
             return self.flush() if self.batch.full else None
         self._warn_of_rewrites()
         return self._write([(selection, selection.align(stretched))], progress)
@@ -207,16 +209,16 @@ class ArrayHandle(NodeHandle):
                 self.store.check_still_there()
             self._rewrites.note(await self._stored_for(wanted).write(wanted, advance))
 
-    def enter_batch(self, block: BatchBlock) -> None:
+    def enter_batch(self, scope: BatchScope) -> None:
         self.check_writable()
-        self.batch.enter(block)
+        self.batch.enter(scope)
 
-    async def leave_batch(self, block: BatchBlock) -> None:
+    async def leave_batch(self, scope: BatchScope) -> None:
         try:
-            self.batch.stop_holding(block)
+            self.batch.stop_holding(scope)
             await self.flush()
         finally:
-            self.batch.leave(block)
+            self.batch.leave(scope)
 
     async def flush(self, before: Wanted | None = None) -> None:
         """Store the writes that open batches hold.
@@ -255,7 +257,7 @@ class ArrayHandle(NodeHandle):
 
     async def resize(self, wish: ShapeLike) -> None:
         with self.checking_a_write():
-            new = resizing.resized(seen := self.metadata.shape, wish)
+            new = growth.resized(seen := self.metadata.shape, wish)
 
         async def attempt(timeout_factor: float) -> None:
             async with growth.take_turn(self.store, self.document, {"resizing": None}) as turn:
@@ -284,7 +286,7 @@ class ArrayHandle(NodeHandle):
         async def attempt(timeout_factor: float) -> Shape:
             async with growth.take_turn(self.store, self.document, task, timeout_factor) as turn:
                 with self.checking_a_write():
-                    shape = resizing.extended(turn.shape, values.shape, axis)
+                    shape = growth.extended(turn.shape, values.shape, axis)
                 self._rewrites.note(await turn.append(self.stored, values, axis, shape))
                 await turn.set_shape(shape, self.use_shape)
                 return shape

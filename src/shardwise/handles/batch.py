@@ -9,7 +9,7 @@ from shardwise.concurrency.budget import Budget, Use
 from shardwise.concurrency.semaphore import Lease
 from shardwise.format.dtypes import Array
 from shardwise.format.filters import flat_bytes
-from shardwise.handles.batch_block import BatchBlock
+from shardwise.handles.batch_scope import BatchScope
 from shardwise.plan.selection import Selection
 from shardwise.plan.strings import total_length
 from shardwise.plan.values import Wanted, broadcast
@@ -21,7 +21,7 @@ LEAST_BOOKKEEPING = 16 << 20  # bytes, so that a tiny budget does not store afte
 
 
 class _HeldWrite(NamedTuple):
-    block: BatchBlock
+    scope: BatchScope
     wanted: tuple[Selection, Array]
     lease: Lease | None
     """For values that wait in memory."""
@@ -29,16 +29,16 @@ class _HeldWrite(NamedTuple):
 
 
 class Batch:
-    """The writes that an array's open blocks hold. Past the budget, values wait in files."""
+    """The writes that an array's open scopes hold. Past the budget, values wait in files."""
 
     def __init__(self, budget: Budget) -> None:
-        self._budget, self._writes, self._blocks = budget, list[_HeldWrite](), list[BatchBlock]()
+        self._budget, self._writes, self._scopes = budget, list[_HeldWrite](), list[BatchScope]()
         self._lock, self._storing = threading.Lock(), asyncio.Lock()
         self._bookkeeping = 0  # bytes
         self._spool: Spool | None = None
 
     def __bool__(self) -> bool:
-        return bool(self._blocks) and any(block.is_open for block in self._blocks)
+        return bool(self._scopes) and any(scope.is_open for scope in self._scopes)
 
     @property
     def full(self) -> bool:
@@ -49,44 +49,44 @@ class Batch:
     def held(self) -> Wanted:
         return [write.wanted for write in self._writes]
 
-    def enter(self, block: BatchBlock) -> None:
-        block.begin()
+    def enter(self, scope: BatchScope) -> None:
+        scope.begin()
         with self._lock:
-            self._blocks = [*self._blocks, block]
+            self._scopes = [*self._scopes, scope]
 
-    def stop_holding(self, block: BatchBlock) -> None:
-        """Called before a block is stored for the last time, so that no write is left behind."""
+    def stop_holding(self, scope: BatchScope) -> None:
+        """Takes no more writes for a scope, so that its last store leaves none behind."""
         with self._lock:
-            block.holding = False
+            scope.holding = False
 
-    def leave(self, block: BatchBlock) -> None:
-        block.ended = True
+    def leave(self, scope: BatchScope) -> None:
+        scope.ended = True
         with self._lock:
             self._keep(self._writes)
 
     def _keep(self, writes: list[_HeldWrite]) -> None:
-        """Keeps these writes, but for those of ended blocks: a failed one must not land later."""
-        self._blocks = [block for block in self._blocks if block.is_open]
-        before, self._writes = self._writes, [it for it in writes if it.block in self._blocks]
+        """Keeps these writes, but for those of ended scopes: a failed one must not land later."""
+        self._scopes = [scope for scope in self._scopes if scope.is_open]
+        before, self._writes = self._writes, [it for it in writes if it.scope in self._scopes]
         kept = {*map(id, self._writes)}
         for write in before:
             if write.lease and id(write) not in kept:
                 write.lease.release()
         self._bookkeeping = sum(write.bookkeeping for write in self._writes)
-        self._spool = self._spool if self._blocks else None
+        self._spool = self._spool if self._scopes else None
 
-    def block_here(self) -> BatchBlock | None:
-        """The block that the caller is in, if any. Other callers would never see its errors."""
+    def scope_here(self) -> BatchScope | None:
+        """The scope that the caller is in, if any. Other callers would never see its errors."""
         if not self:
             return None
-        blocks = [block for block in self._blocks[::-1] if block.holding and block.is_open]
-        for block in blocks:
-            if block.entered_here:
-                return block
-        return next((block for block in blocks if block.started_this_thread), None)
+        scopes = [scope for scope in self._scopes[::-1] if scope.holding and scope.is_open]
+        for scope in scopes:
+            if scope.entered_here:
+                return scope
+        return next((scope for scope in scopes if scope.started_this_thread), None)
 
-    def add(self, block: BatchBlock, selection: Selection, values: Array) -> bool:
-        """Keep a copy of a write. False if the block is ending."""
+    def add(self, scope: BatchScope, selection: Selection, values: Array) -> bool:
+        """Keep a copy of a write. False if the scope is ending."""
         lease, bookkeeping = None, WRITE_OVERHEAD + selection.nbytes
         # Copy only one element along an axis that the caller has broadcast.
         values = values[(*(slice(None if step else 1) for step in values.strides), ...)]
@@ -95,12 +95,12 @@ class Batch:
         else:
             lease = self._budget.lease_if_free(Use.KEEP, values.nbytes)
         with self._lock:
-            if not block.holding:
+            if not scope.holding:
                 return False
             copy = values.copy() if lease or values.dtype.hasobject else self._spill(values)
             aligned = selection.align(broadcast(copy, selection.shape))
-            block.shared |= block.started_this_thread
-            self._writes.append(_HeldWrite(block, (selection, aligned), lease, bookkeeping))
+            scope.shared |= scope.started_this_thread
+            self._writes.append(_HeldWrite(scope, (selection, aligned), lease, bookkeeping))
             self._bookkeeping += bookkeeping
         return True
 
@@ -112,14 +112,14 @@ class Batch:
         return self._spool.view(start, values.shape, values.dtype)
 
     async def store(self, write: Callable[[Wanted, None, bool], Awaitable[object]]) -> None:
-        """Runs on the runtime's loop. After a failure, the writes are still held."""
+        """Stores the writes, on the runtime's loop. After a failure, they are still held."""
         async with self._storing:
             with self._lock:
                 self._keep(self._writes)
-                writes, blocks = self._writes[:], self._blocks
+                writes, scopes = self._writes[:], self._scopes
             if writes:
                 # One thread's failure on one shard must not take the other threads' shards along.
-                keep_going = len(blocks) > 1 or blocks[0].shared
+                keep_going = len(scopes) > 1 or scopes[0].shared
                 await write([held.wanted for held in writes], None, keep_going)
             with self._lock:
                 stored = {*map(id, writes)}

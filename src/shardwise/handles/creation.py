@@ -49,7 +49,10 @@ class ArrayArguments(TypedDict, total=False):
 
 
 class NewArray:
-    """Making one checks and converts, on the caller's thread. Its coroutines run on the loop."""
+    """An array to be created.
+
+    Making one checks and converts, on the caller's thread. Its coroutines run on the loop.
+    """
 
     def __init__(self, store: Storage, options: Options, arguments: ArrayArguments) -> None:
         if unknown := arguments.keys() - ArrayArguments.__optional_keys__:
@@ -212,7 +215,10 @@ def _inherited(data: Any, shape: Shape, dtype: dtypes.DType, given: Document) ->
 
 
 def _stated_fill(array: Any, dtype: dtypes.DType) -> Any:
-    """None for a mere default, which xarray would take for a mask in Zarr v2, or a misfit."""
+    """Returns the fill value to inherit.
+
+    None for a mere default, which xarray would take for a mask in Zarr v2, or a misfit.
+    """
     fill, is_v2 = array.fill_value, getattr(array, "metadata", array).zarr_format == 2
     if isinstance(array, NodeProperties) and handle_of(array).document.get("fill_value") is None:
         return None
@@ -231,7 +237,7 @@ def names_of(data: Any) -> tuple[str, ...] | None:
 
 
 def _try_out(metadata: ArrayMetadata) -> None:
-    """Some libraries look at their settings only when they are given something to compress."""
+    """Compresses a few bytes, as some libraries check their settings only then."""
     try:
         metadata.codec.chain.encode(bytes(min(metadata.codec.nbytes, 64 * metadata.dtype.itemsize)))
     except Exception as error:  # each library has its own type of error

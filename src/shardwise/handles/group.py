@@ -30,7 +30,7 @@ from shardwise.store.contract import folders_above
 
 
 class GroupHandle(NodeHandle):
-    """`nodes` has the documents of all nodes below it, if its metadata is consolidated."""
+    """An open group. With consolidated metadata, `nodes` has the documents of all below it."""
 
     def __init__(
         self,
@@ -71,7 +71,7 @@ class GroupHandle(NodeHandle):
         return GroupHandle(store, document, self.options, nodes, listed_in)
 
     async def member(self, path: str) -> "ArrayHandle | GroupHandle":
-        """Unless it is writable it awaits nothing but reads, and may run off the loop."""
+        """Opens a member. Unless it is writable it awaits only reads, and may run off the loop."""
         if not (path := self._path(path)):
             return self
         if self.nodes and path in self.nodes:
@@ -163,7 +163,7 @@ class GroupHandle(NodeHandle):
         return self.store.child("/".join(parts))
 
     async def _check_parents(self, name: str) -> None:
-        """Raises if the nearest node above a new one is an array. The commit makes those between."""
+        """Raises if the nearest node above is an array. The commit makes the groups between."""
         for parent in reversed(folders_above(self._path(name))):
             with contextlib.suppress(NoSuchMemberError):
                 _as_group(await self.member(parent))

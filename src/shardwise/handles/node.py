@@ -25,7 +25,10 @@ def checked_attributes(attributes: Mapping[str, Any] | None) -> Document:
 
 
 class NodeHandle:
-    """`document` is the metadata as last seen. Coroutines run on the runtime's loop."""
+    """An open node.
+
+    `document` is the metadata as last seen. Coroutines run on the runtime's loop.
+    """
 
     def __init__(self, store: Storage, document: Document, options: Options) -> None:
         self.store, self.document, self.options = store, document, options
@@ -41,7 +44,7 @@ class NodeHandle:
             self.document = self.document | {"attributes": stored}
 
     def metadata_lock(self) -> asyncio.Lock:
-        """Held from a request to the use of its reply, so that an old one never replaces a new."""
+        """The lock to hold from a request to its reply's use, so that no old one wins."""
         locks = runtime.current().shared("metadata", WeakKeyDictionary[NodeHandle, asyncio.Lock])
         return locks.setdefault(self, asyncio.Lock())
 

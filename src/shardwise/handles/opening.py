@@ -65,9 +65,9 @@ def prepare(url: StoreLike, mode: str, arguments: Mapping[str, Any]) -> tuple[St
 async def load(
     store: Storage, options: Options, expect_group: bool = False, use_consolidated: bool = True
 ) -> ArrayHandle | GroupHandle:
-    """Unless it is to be writable it awaits nothing but reads, and may run off the loop."""
+    """Opens a node. Unless it is to be writable it awaits only reads, and may run off the loop."""
     is_eager = expect_group and use_consolidated and not options.writable
-    found = await find_or_explain(store, options.writable, is_eager, look_above=store.writable)
+    found = await find_or_explain(store, options.writable, is_eager, search_above=store.writable)
     if not isinstance(found, Found):
         why = found or "no Zarr array or group there (no zarr.json or .zarray)"
         raise NotFoundError(f"{store.url}: {why}")

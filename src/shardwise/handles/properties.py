@@ -35,7 +35,7 @@ class NodeProperties(Generic[H]):
 
 
 def handle_of(node: NodeProperties[H]) -> H:
-    """For our own integrations, which are given a public object."""
+    """Returns the handle inside a public object, for our own integrations."""
     return node._handle  # noqa: SLF001
 
 

@@ -23,7 +23,7 @@ class Rewrites:
             self._due |= self._counts[position] >= TOO_OFTEN
 
     def warn_once(self, url: str, what: str) -> None:
-        """On the caller's thread, before a write."""
+        """Warns if that is due. Call it on the caller's thread, before a write."""
         if self._due and not self._warned:
             self._warned = True
             warnings.warn(

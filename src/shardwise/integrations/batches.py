@@ -102,7 +102,7 @@ class _Loaded(NamedTuple):
 def _load_ahead(
     handles: list[ArrayHandle], windows: Iterator[Window], budget: Budget, row_bytes: int
 ) -> Generator[_Loaded, None, None]:
-    """Without memory to spare, a window is fetched only when its turn has come."""
+    """Yields windows while it fetches the next, if there is memory to spare for that."""
     owner, loading = runtime.current(), list[_Loaded]()
     shapes = [(handle.metadata.shape[1:], handle.metadata.dtype) for handle in handles]
 
@@ -146,7 +146,7 @@ async def _fill(handles: list[ArrayHandle], values: list[dtypes.Array], window: 
 def _into_batches(
     windows: Generator[_Loaded, None, None], size: int, left: int, alone: bool
 ) -> Iterator[Any]:
-    """A batch may have rows of several windows."""
+    """Cuts windows into batches. A batch may have rows of several windows."""
     batch, filled = list[dtypes.Array](), 0
     with contextlib.closing(windows):
         for values, order, _, lease in windows:

@@ -106,7 +106,7 @@ def _open(
     cache_members: bool = True,
     **decoding: Any,
 ) -> dict[str, xarray.Dataset]:
-    """It takes the keywords of `engine="zarr"`, though the last two change nothing here."""
+    """Opens a group with the keywords of `engine="zarr"`. The last two change nothing here."""
     if mode not in ("r", "r+", "a", "a-"):
         raise InvalidArgumentError(f"this engine only reads, so mode cannot be {mode!r:.20}")
     dropped = {drop_variables} if isinstance(drop_variables, str) else set(drop_variables or ())

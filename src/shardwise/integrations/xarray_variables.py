@@ -62,7 +62,7 @@ class LazyValues(BackendArray):
 
 
 class Member:
-    """`fill_as_mask` says whether the fill value marks missing data. It does in Zarr v2."""
+    """An array as a variable. `fill_as_mask` says if its fill value marks gaps, as in Zarr v2."""
 
     def __init__(self, handle: ArrayHandle, fill_as_mask: bool | None) -> None:
         array = aio.Array(handle)
@@ -111,7 +111,7 @@ def _dimensions(array: aio.Array, document: Mapping[str, Any]) -> tuple[str, ...
 
 
 def _missing_value(array: aio.Array) -> Any:
-    """xarray stores bytes, and floats as little-endian doubles, in base64. Others do not."""
+    """Decodes a missing value. Only xarray stores bytes, and little-endian doubles, in base64."""
 
     def number(part: Any) -> Any:
         if isinstance(part, str) and part not in ("NaN", "nan", "Infinity", "-Infinity"):

@@ -26,7 +26,7 @@ from shardwise.plan.values import Wanted
 
 MOST_PROBED = 16  # objects; a listing tells of more, unless it would be the longer way
 LISTED_AT_ONCE = 1000
-LOOKED_AT_ONCE = 4 << 20  # decoded bytes
+DECODED_AT_ONCE = 4 << 20  # decoded bytes
 
 
 async def erase_beyond(array: StoredArray, shape: Shape, is_likely_empty: bool) -> None:
@@ -83,7 +83,7 @@ async def _holds_values(array: StoredArray, position: Position, shape: Shape) ->
     with contextlib.suppress(CorruptDataError):
         chunks = await array.chunks_in(position)
         chunks = chunks[(np.minimum((chunks + 1) * metadata.chunks, metadata.shape) > shape).any(1)]
-        for first in range(0, len(chunks), step := max(1, LOOKED_AT_ONCE // nbytes)):
+        for first in range(0, len(chunks), step := max(1, DECODED_AT_ONCE // nbytes)):
             some = chunks[first : first + step]
             async with array.budget.lease(Use.KEEP, 3 * len(some) * nbytes):
                 pieces = await array.read_encoded(map(tuple, some.tolist()))

@@ -24,7 +24,7 @@ class GoneError(NotFoundError):
 
 
 def check_same_node(store: Storage, known: Document, stored: Document | None) -> Document:
-    """`stored` is the node's own file, just read. Raises if the `known` node has been replaced."""
+    """Raises if the `known` node has been replaced. `stored` is its own file, just read."""
     name = store.locate(documents.own_file(known))
     if stored is None:
         raise GoneError(f"{name}: no longer exists, or is being replaced; {_WAY_OUT}")

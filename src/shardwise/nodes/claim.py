@@ -89,10 +89,15 @@ class ClaimCheck(Check):
 
 
 class Claim:
-    """Making one does no I/O. Whoever calls `take` also calls `release`, even if it raises."""
+    """One run's claim on a folder.
+
+    Making one does no I/O. Whoever calls `take` also calls `release`, even if it raises.
+    """
 
     def __init__(self, store: Storage) -> None:
-        self.store, self.run, self._lock = store, runtime.current().token(), asyncio.Lock()
+        self.store = store
+        self.run = runtime.current().token()
+        self._lock = asyncio.Lock()
         self.check = ClaimCheck(store, self.run)
         self.task: Document = {}
         self.has_inherited = False
@@ -106,17 +111,17 @@ class Claim:
         if not self._is_real:
             self.check = _NoCheck(store, self.run)
 
-    async def take(self, task: Document, look_first: bool) -> bool:
+    async def take(self, task: Document, read_first: bool) -> bool:
         """Waits for the claim. If another's task was left, it holds that one and returns True.
 
-        It must `look_first` if there may be a marker, and the store may ignore a condition.
+        It must `read_first` if there may be a marker, and the store may ignore a condition.
         """
         clock, policy = asyncio.get_running_loop().time, retry.policy()
         self.task = task
         if not self._is_real:
             return False
         _running.add(self.run)
-        file = await read_bytes(self.store, MARKER) if look_first else File()
+        file = await read_bytes(self.store, MARKER) if read_first else File()
         changed_at = held_since = clock()
         pause, refusals = 0.002, 0
         while True:
@@ -211,7 +216,7 @@ class Claim:
         return bool(self._renewing) or not self._is_real
 
     async def go_without(self) -> bool:
-        """After `take` has failed: if only the marker could not be stored, carries on without it.
+        """Carries on without a marker, if `take` failed only because it could not store one.
 
         Its check then passes until another writer takes the claim.
         """
@@ -222,7 +227,10 @@ class Claim:
         return is_free
 
     async def release(self, finished: bool) -> None:
-        """Unless it is `finished`, the task stays for the next writer. Raises no store's error."""
+        """Gives the claim up, and raises no store's error.
+
+        Unless it is `finished`, the task stays for the next writer.
+        """
         try:
             async with self._lock:  # so that no renewal is cut off
                 await cancel_all(self._renewing)
@@ -237,7 +245,7 @@ class Claim:
             await cancel_all(renewing)
 
     async def _delete(self) -> bool:
-        """A bucket deletes without a condition, so only while nobody can have taken over."""
+        """Deletes the marker while nobody can have taken over, as a bucket takes no condition."""
         store, failed = self.store, retry.Failures()
         while True:
             if now().time - self._renewed_at > _lease() / 2:
@@ -263,7 +271,7 @@ class _NoCheck(ClaimCheck):
 
 @functools.cache
 def _machine() -> str | None:
-    """Equal only where process numbers mean the same. None where that cannot be told."""
+    """Names the space in which process numbers mean the same. None if that cannot be told."""
     with contextlib.suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         return hashlib.sha256((boot + os.readlink("/proc/self/ns/pid")).encode()).hexdigest()[:16]

@@ -35,7 +35,8 @@ class Commit:
     """
 
     def __init__(self, store: Storage, parents: Parents, staged: str | None = None) -> None:
-        self.store, self.claim, self._parents, self.staged = store, Claim(store), parents, staged
+        self.store, self._parents, self.staged = store, parents, staged
+        self.claim = Claim(store)
         self._is_written = False
         self._had_folder = folder_of(store).is_made()
 
@@ -48,7 +49,7 @@ class Commit:
         return self.claim.guarded.below(self.staged or "")
 
     async def make_parents(self) -> None:
-        """First of all, since finishing what was left in one of them may change what is here."""
+        """Makes the groups above. Call it first: finishing their work may change what is here."""
         await make_groups(self._parents)
 
     async def begin(self, document: Document, overwrite: bool) -> None:
@@ -83,7 +84,7 @@ class Commit:
         folder_of(self.target).make()
 
     async def _begin_transaction(self, document: Document, replaces: bool) -> None:
-        """Such a store needs the metadata first, and its own commit makes the change whole."""
+        """Writes the metadata first, for a store whose own commit makes the change whole."""
         if replaces:
             await replacing.withdraw(self.claim)
             await replacing.clear(self.claim)
@@ -215,7 +216,7 @@ def group_document(zarr_format: int, attributes: Document) -> Document:
 
 
 async def make_groups(parents: Parents) -> None:
-    """Above what the user opened, a group that they may not make stays missing."""
+    """Makes the missing parents. Above `top`, one that the user may not make stays missing."""
     for folder in parents.missing:
         try:
             await create_group(folder, {}, overwrite=False, parents=parents._replace(missing=()))
@@ -271,7 +272,7 @@ async def remove(store: Storage) -> None:
 
     try:
         try:
-            if await claim.take(erasing := {"erasing": True}, look_first=True):
+            if await claim.take(erasing := {"erasing": True}, read_first=True):
                 if claim.task.keys() & TURNS:
                     await recovery.recover(claim)
                 await claim.go_on_to(erasing)

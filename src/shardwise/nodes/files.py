@@ -45,7 +45,7 @@ async def read_bytes(store: Storage, name: str) -> File:
 
 
 async def read_file(store: Storage, name: str) -> File:
-    """Its document is None if there is no such file. On disk and in memory, it never waits."""
+    """Reads and parses a file. Its document is None if it is absent. Locally, it never waits."""
     file = await read_bytes(store, name)
     with naming(store.locate(name)):
         return file if file.data is None else file._replace(document=documents.parse(file.data))

@@ -1,15 +1,18 @@
 """Finding the nodes in a store. On disk and in memory, `find` never waits."""
 
+import contextlib
+import html
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from shardwise.concurrency.tasks import gather
 from shardwise.errors import AccessDeniedError, CorruptDataError, MetadataError, NotListableError
 from shardwise.format import consolidated, documents
 from shardwise.format.consolidated import Nodes
-from shardwise.format.documents import Document
-from shardwise.nodes.files import naming, read_file
-from shardwise.nodes.index_pages import folders_on_index_page
+from shardwise.format.documents import NODE_NAMES, Document
+from shardwise.nodes.files import naming, read_bytes, read_file
 from shardwise.storage.base import Storage
 from shardwise.storage.folders import folder_of
 from shardwise.store.contract import (
@@ -18,6 +21,9 @@ from shardwise.store.contract import (
     UnreadableObjectError,
     is_bare_denial,
 )
+
+_TITLE = re.compile(r"<title>\s*(Index of|Directory listing)", re.IGNORECASE)
+_LINK = re.compile(r"""<a\s[^<>]*?href=["'](?:\./)?([^"'/?#:]+/?)["']""", re.IGNORECASE)
 
 
 class Found(NamedTuple):
@@ -50,8 +56,8 @@ async def find(
     def take(name: str, is_strict: bool = False) -> Document | None:
         found = files.get(name)
         # Some hosts say 403 for what is merely absent, and web hosts may do so for dot files alone.
-        may_hide = files["zarr.json"] is not None or not (store.writable or name == ".zattrs")
-        if may_hide and store.may_hide and not is_strict and is_bare_denial(found):
+        may_be_absent = files["zarr.json"] is not None or not (store.writable or name == ".zattrs")
+        if may_be_absent and store.may_hide and not is_strict and is_bare_denial(found):
             return None
         if isinstance(found, Exception):
             raise found
@@ -112,7 +118,7 @@ async def children(store: Storage, unreadable: dict[str, str] | None = None) -> 
     try:
         listed = [entry async for entry in store.list(recursive=False)]
     except NotListableError:
-        if store.features.adapted or (folders := await folders_on_index_page(store)) is None:
+        if store.features.adapted or (folders := await _folders_on_index_page(store)) is None:
             raise
         listed = [Entry(folder, 0) for folder in folders]
     if not listed:
@@ -120,6 +126,19 @@ async def children(store: Storage, unreadable: dict[str, str] | None = None) -> 
     names = sorted(entry.key.removesuffix("/") for entry in listed if may_be_member(entry))
     found = await gather(find_one, names)
     return {name: node.document for name, node in zip(names, found) if node}
+
+
+async def _folders_on_index_page(store: Storage) -> list[str] | None:
+    """Lists a group's folders from the index page that many web servers make for it.
+
+    None unless a server made the page and it shows the metadata: any page may stand there.
+    """
+    with contextlib.suppress(AccessDeniedError, MetadataError):
+        page = ((await read_bytes(store, "")).data or b"").decode(errors="replace")
+        names = {unquote(html.unescape(link)) for link in _LINK.findall(page)} - {"./", "../"}
+        if _TITLE.search(page) and not names.isdisjoint(NODE_NAMES):
+            return [name for name in names if name.endswith("/") and "/" not in name[:-1]]
+    return None
 
 
 async def descendants(store: Storage) -> Nodes:

@@ -6,15 +6,18 @@ One writer at a time has the turn. Runs on the runtime's loop.
 import asyncio
 import contextlib
 from collections.abc import AsyncIterator, Awaitable, Callable
-from typing import TypeVar
+from typing import Any, TypeVar
+
+import numpy as np
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.waiting import shield_with_grace
 from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.writing.edges import StoredShape
 from shardwise.engine.writing.shard_row import ShardRow
-from shardwise.errors import ConflictError, TransientError
+from shardwise.errors import ConflictError, InvalidArgumentError, MetadataError, TransientError
 from shardwise.format import documents
+from shardwise.format.creation import as_shape
 from shardwise.format.documents import Document
 from shardwise.format.dtypes import Array
 from shardwise.format.layout import Shape
@@ -38,6 +41,22 @@ SLOWEST_APPEND = 4 << 20  # bytes a second; a slower writer counts as stuck, if 
 def appending(axis: int, count: int) -> Document:
     """The task of a turn that stores up to `count` cells beyond the shape."""
     return {"appending": [axis, count]}
+
+
+def resized(shape: Shape, wish: Any) -> Shape:
+    """Checks the shape that a resize asks for."""
+    try:  # here a lone number must not stand for every axis
+        return as_shape(wish if np.iterable(wish) else [wish], "the new shape", 0, len(shape))
+    except MetadataError as error:
+        raise InvalidArgumentError(str(error)) from error
+
+
+def extended(shape: Shape, extra: Shape, axis: int) -> Shape:
+    """Works out the shape after an append."""
+    before, after = shape[:axis], shape[axis + 1 :]
+    if len(extra) != len(shape) or extra != (*before, extra[axis], *after):
+        raise InvalidArgumentError(f"cannot append {extra} to {shape} along axis {axis}")
+    return resized(shape, (*before, shape[axis] + extra[axis], *after))
 
 
 async def stored_shape(store: Storage, known: Document) -> StoredShape:
@@ -71,7 +90,7 @@ class Turn:
         self.shape = shape_in(self._store, self._known, self._file.document)
 
     async def _check(self) -> None:
-        """Whoever takes over after this makes our swap of the metadata, as last read, fail."""
+        """Checks the claim. Whoever takes over later makes our swap of the file as read fail."""
         file = self._file
         await self.claim.check.afresh()
         self._is_checked |= file is self._file
@@ -190,14 +209,16 @@ class _TransactionalTurn(Turn):
 async def take_turn(
     store: Storage, known: Document, task: Document, timeout_factor: float = 1
 ) -> AsyncIterator[Turn]:
-    """Call `check_can_grow` first. After an error, what was stored beyond the shape is erased.
+    """Waits for the turn, and holds it.
 
-    `timeout_factor` multiplies the time after which a waiting rival may take this writer to be stuck.
+    Call `check_can_grow` first. After an error, what was stored beyond the shape is erased.
+
+    `timeout_factor` multiplies the time after which a rival may take this writer to be stuck.
     """
     kind = _TransactionalTurn if store.features.transactional else Turn
     turn = kind(store, known, timeout_factor)
     try:
-        await recovery.take(turn.claim, task, look_first=store.single_writer)
+        await recovery.take(turn.claim, task, read_first=store.single_writer)
         await turn.read_shape()
         yield turn
     except BaseException:

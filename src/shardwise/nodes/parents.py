@@ -28,7 +28,10 @@ class Parents(NamedTuple):
 
 
 async def parents_of(store: Storage, may_write: bool = True) -> Parents:
-    """If it `may_write`, it first finishes, or raises for, what is unfinished above the node."""
+    """Finds the group above a new node.
+
+    If it `may_write`, it first finishes, or raises for, what is unfinished above the node.
+    """
     folders, folder = list[Storage](), store
     while (parent := folder.parent()) and not is_scratch(folder.prefix):
         folders.append(folder := parent)

@@ -49,12 +49,12 @@ MOST_ABOVE = 6  # folders; a plate's labels lie five deep
 _SCRATCH_NAME = re.compile(rf"\.[0-9a-f]+{re.escape(SCRATCH_SUFFIX)}")
 
 
-async def take(claim: Claim, task: Document, look_first: bool, overwrite: bool = False) -> None:
+async def take(claim: Claim, task: Document, read_first: bool, overwrite: bool = False) -> None:
     """Takes a claim for a task, once what was left under it is dealt with.
 
     To `overwrite`, it clears an unfinished conversion too, and needs no sound array.
     """
-    if not await claim.take(task, look_first):
+    if not await claim.take(task, read_first):
         return
     try:
         await recover(claim, overwrite)
@@ -117,7 +117,7 @@ async def recover(claim: Claim, overwrite: bool = False, fence: bool = True) -> 
 
 
 async def discard(staged: Storage) -> None:
-    """Where the store refuses to delete it, it stays: nobody reads it."""
+    """Removes a staged folder. If the store refuses, it stays: nobody reads it."""
     try:
         await folder_of(staged).remove()
     except TransientError:
@@ -187,7 +187,7 @@ async def task_left(store: Storage) -> Document:
 async def finish_what_was_left(store: Storage) -> None:
     claim = Claim(store)
     try:
-        await take(claim, {}, look_first=True)
+        await take(claim, {}, read_first=True)
     finally:
         await shield_with_grace(claim.release(finished=not claim.has_inherited))
 
@@ -202,12 +202,12 @@ async def tasks_above(store: Storage, top: str, most: int) -> list[tuple[Storage
 
 
 async def find_or_explain(
-    store: Storage, may_write: bool, expect_group: bool = False, look_above: bool = False
+    store: Storage, may_write: bool, expect_group: bool = False, search_above: bool = False
 ) -> Found | str | None:
     """As `find`; but where a node is unfinished, says why. One who `may_write` finishes it."""
     if found := await find(store, expect_group):
         return found
-    unfinished = await tasks_above(store, "" if look_above else store.prefix, MOST_ABOVE)
+    unfinished = await tasks_above(store, "" if search_above else store.prefix, MOST_ABOVE)
     if not unfinished:
         return None
     folder, task = unfinished[0]

@@ -69,7 +69,7 @@ async def clear(claim: Claim, staged: str | None = None) -> None:
 
 
 async def _hide(staged: Storage, key: str) -> bool:
-    """For an old key that cannot be deleted: whether the new node can do without that.
+    """Returns whether the new node can do without deleting an old key.
 
     If it would be one of the new chunks, an empty one is staged to take its place.
     """

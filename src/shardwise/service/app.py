@@ -12,9 +12,9 @@ from aiohttp import web
 from shardwise.concurrency.limits import Limits
 from shardwise.errors import CorruptDataError, MetadataError, NotFoundError, ShardwiseError
 from shardwise.nodes.checks import GoneError, OutdatedError
+from shardwise.service.datasets.folders import check_holds_something
 from shardwise.service.datasets.memory import Memory, overloaded
 from shardwise.service.datasets.mounts import Mount, split_path
-from shardwise.service.datasets.readiness import check_holds_something
 from shardwise.service.monitoring.log import Log
 from shardwise.service.monitoring.metrics import ROUTES, Metrics
 from shardwise.service.protocol import eviction, links
@@ -215,7 +215,7 @@ class Service:
         self._metrics.publish(len(self._in_flight), stats)
 
     async def reach(self, name: str) -> None:
-        """Readiness waits for each store's first answer, so a wrong name or key stops a rollout.
+        """Waits for a store's first answer, so that a wrong name or key stops a rollout.
 
         A later outage does not undo it: that would hit all replicas, and the other data sets too.
         """

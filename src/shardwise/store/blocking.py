@@ -18,10 +18,10 @@ class Guard(Protocol):
     folder: str
 
     def at_once(self) -> None:
-        """On disk and in memory."""
+        """Checks without waiting, on disk and in memory."""
 
     async def before_store(self) -> None:
-        """Elsewhere."""
+        """Checks before a request to any other store."""
 
     async def watch(self, change: Coroutine[Any, Any, T]) -> T:
         """Runs a change that has passed, and breaks it off if the guard fails meanwhile."""
@@ -88,7 +88,7 @@ class Draft(ABC):
 
 
 class BlockingStore(ABC):
-    """Any thread may call these methods. For speed, they do not validate keys."""
+    """A store that any thread may call. For speed, its methods do not validate keys."""
 
     guard: Guard | None = None
 
@@ -100,14 +100,14 @@ class BlockingStore(ABC):
 
     @abstractmethod
     def open(self, key: str) -> ObjectReader | None:
-        """None if there is no such object."""
+        """Opens an object. None if there is no such object."""
 
     @abstractmethod
     def draft(self, key: str) -> Draft: ...
 
     @abstractmethod
     def version(self, key: str) -> str | None:
-        """None if there is no such object, or it cannot be looked at."""
+        """Returns an object's version. None if it is absent, or cannot be examined."""
 
     @abstractmethod
     def remove(self, key: str, version: str | None = None, at_once: bool = False) -> None:
@@ -129,7 +129,7 @@ class BlockingStore(ABC):
             self.put(folder + key, buffers)
 
     def check_absent(self, folder: str, keys: Iterable[str]) -> None:  # noqa: B027
-        """Each `folder + key` was not found. Raise if that may not mean "never written"."""
+        """Raises if a `folder + key` that was not found may have been written all the same."""
 
     def check_folder(self, folder: str) -> None:  # noqa: B027
         """Raise if the folder of an open node has gone, or a write would silently recreate it."""

@@ -1,8 +1,7 @@
 """Snapshots of the environment variables that choose credentials, endpoints and proxies."""
 
-import contextlib
 import os
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Mapping
 
 _PREFIXES = ("AWS_", "AZURE_", "GOOGLE_", "GCE_", "CLOUDSDK_", "SSL_CERT_")
 _NAMES = ("HOME", "REQUESTS_CA_BUNDLE", "SERVICE_ACCOUNT")
@@ -10,30 +9,6 @@ _NAMES = ("HOME", "REQUESTS_CA_BUNDLE", "SERVICE_ACCOUNT")
 
 def snapshot(without: Collection[str] = ()) -> dict[str, str]:
     return {name: os.environ[name] for name in os.environ if _counts(name) and name not in without}
-
-
-@contextlib.contextmanager
-def shown_to_obstore(variables: Mapping[str, str]) -> Iterator[None]:
-    """Put a snapshot into the process's environment for a moment, leaving `os.environ` as it is.
-
-    obstore reads the environment whenever a client is made, and no argument unsets a variable.
-    Usually nothing differs from the snapshot, and then nothing is set.
-    """
-    now = snapshot()
-    differing = [name for name in {*now, *variables} if now.get(name) != variables.get(name)]
-
-    def show(values: Mapping[str, str]) -> None:
-        for name in differing:
-            if name in values:
-                os.putenv(name, values[name])
-            else:
-                os.unsetenv(name)
-
-    try:
-        show(variables)
-        yield
-    finally:
-        show(os.environ)
 
 
 def _counts(name: str) -> bool:

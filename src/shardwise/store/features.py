@@ -60,7 +60,7 @@ class DeclaringStore(Store):
 
 
 def features_of(store: Store) -> Features:
-    """True of this store object in this process, so not to be pickled."""
+    """Asks a store what it can do. That holds only in this process, so is not to be pickled."""
     if isinstance(store, DeclaringStore):
         return store.features()
     address = None if store.url == Store.url else f"{type(store).__qualname__} {store.url}"

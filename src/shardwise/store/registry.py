@@ -32,7 +32,7 @@ BUCKET_SCHEMES = ("s3", "gs", "az")
 
 
 def scheme_of(url: str | os.PathLike[str]) -> str | None:
-    """In its usual spelling, such as "gs" for GCS://, whether supported or not. None for a path."""
+    """Returns a URL's scheme as usually spelled, such as "gs" for GCS://. None for a path."""
     return _split(os.fspath(url))[0]
 
 

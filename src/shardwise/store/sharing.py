@@ -54,7 +54,7 @@ class _ClientPool(Generic[T]):
             del self._kept[key]
 
     async def _release_all(self) -> None:
-        """Without this, a store that outlives the runtime would keep its connections open."""
+        """Closes all clients, or a store that outlives the runtime would keep its connections."""
         for _, claims in self._kept.values():
             for claim in claims:
                 claim.release()

@@ -20,11 +20,11 @@ class ThreadedStore(DeclaringStore, BlockingStore):
     async def read(
         self, key: str, start: int = 0, stop: int | None = None, *, version: str | None = None
     ) -> Reply:
-        handle = self.open(key)
-        if handle is not None and version in (None, handle.version):
-            return _FileReply(handle, start, stop)
-        if handle is not None:
-            handle.close()
+        reader = self.open(key)
+        if reader is not None and version in (None, reader.version):
+            return _FileReply(reader, start, stop)
+        if reader is not None:
+            reader.close()
         raise missing(self.locate(key), version is not None)
 
     async def head(self, key: str) -> ObjectInfo:
@@ -62,25 +62,25 @@ class ThreadedStore(DeclaringStore, BlockingStore):
 
 
 class _FileReply(Reply):
-    def __init__(self, handle: ObjectReader, start: int, stop: int | None) -> None:
-        self._handle = handle
-        self.info = ObjectInfo(handle.size, handle.version)
-        self.start, stop, _ = slice(start, stop).indices(handle.size)
+    def __init__(self, reader: ObjectReader, start: int, stop: int | None) -> None:
+        self._reader = reader
+        self.info = ObjectInfo(reader.size, reader.version)
+        self.start, stop, _ = slice(start, stop).indices(reader.size)
         self._stop = max(self.start, stop)
 
     async def _take(self, start: int, stop: int) -> Buffer:
         if stop - start <= STREAM_PIECE:  # a thread hop would cost many times the read
-            return self._handle.read(start, stop)
-        return await runtime.current().work(self._handle.read, start, stop)
+            return self._reader.read(start, stop)
+        return await runtime.current().work(self._reader.read, start, stop)
 
     async def read(self) -> Buffer:
-        with self._handle:
+        with self._reader:
             return await self._take(self.start, self._stop)
 
     async def stream(self) -> AsyncIterator[Buffer]:
-        with self._handle:
+        with self._reader:
             for start in range(self.start, self._stop, STREAM_PIECE):
                 yield await self._take(start, min(start + STREAM_PIECE, self._stop))
 
     def close(self) -> None:
-        self._handle.close()
+        self._reader.close()

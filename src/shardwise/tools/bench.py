@@ -221,7 +221,7 @@ async def _guessed(array: ArrayHandle) -> list[Target]:
 
 
 class _Prober:
-    """Ranges begin at 0, so that a host which ignores `Range` need not send more than asked."""
+    """Times reads. They begin at 0, so a host that ignores `Range` need send no more."""
 
     def __init__(self, store: RemoteStorage, targets: list[Target]) -> None:
         self._route = store.route()
@@ -231,7 +231,7 @@ class _Prober:
     async def step(
         self, size: int, concurrency: int, count: int, seconds: float, end: float
     ) -> Trial:
-        """No request starts after `seconds`, and none goes on past the moment `end`.
+        """Runs one trial. No request starts after `seconds`, and none goes on past `end`.
 
         Each goes straight out: a retry, a hedge or our own limit would hide the link.
         """

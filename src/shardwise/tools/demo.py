@@ -29,7 +29,7 @@ class DemoRead(NamedTuple):
 
 
 async def run() -> list[DemoRead]:
-    """Each step has a newly opened array and no cache, so that none gains from another."""
+    """Runs the demo. Each step opens the array anew, with no cache, so none gains from another."""
     random = np.random.default_rng(0)
     volume = random.integers(0, 1024, SHAPE, np.uint16)
     corners = random.integers(0, np.subtract(SHAPE, PATCH_SIDE), (PATCHES, len(SHAPE))).tolist()

@@ -72,9 +72,9 @@ async def _verify(store: Storage, progress: ByteProgress) -> Findings:
         except (MetadataError, StoreError) as error:
             found.problems.append(str(error))
 
-    async def check_object(array: StoredArray, held: Inventory, row: int) -> None:
+    async def check_object(array: StoredArray, stored: Inventory, row: int) -> None:
         try:
-            count = sum(await scan(array, held, row, count_decodable))
+            count = sum(await scan(array, stored, row, count_decodable))
             found.objects += count > 0
             found.chunks += count
             if not (has_checksum(array.metadata) or is_in_zip(store)):
@@ -85,10 +85,12 @@ async def _verify(store: Storage, progress: ByteProgress) -> Findings:
 
     await each(list_array, [p for p, node in survey.nodes.items() if node["node_type"] == "array"])
     found.arrays = len(listed)
-    total = sum(len(held.positions) * held.metadata.object_bytes for _, held in listed)
+    total = sum(len(stored.positions) * stored.metadata.object_bytes for _, stored in listed)
     if listed:
         last, _ = listed[-1]  # they share one store
-        rows = ((array, held, row) for array, held in listed for row in range(len(held.positions)))
+        rows = (
+            (array, stored, row) for array, stored in listed for row in range(len(stored.positions))
+        )
         await each(lambda task: check_object(*task), rows, lambda: last.store.width)
     named = {problem.partition(": ")[0] for problem in found.problems}
     damaged = (it.problem for it in await damaged_members(store))

@@ -17,11 +17,11 @@ from shardwise.plan.tiling import Position
 from shardwise.plan.values import Wanted
 from shardwise.store.contract import NoConditionsError
 from shardwise.store.zarr.translation import is_in_first_environment
+from shardwise.zarr.bound_array import BoundArray
 from shardwise.zarr.counting import count
 from shardwise.zarr.describing import codecs_of, describe
 from shardwise.zarr.entries import Entries, Entry, shape_for
 from shardwise.zarr.fallback import Fallback
-from shardwise.zarr.route import Route
 from shardwise.zarr.settings import Settings
 
 _PRESENT, _MISSING = {"status": "present"}, {"status": "missing"}
@@ -29,12 +29,12 @@ _LAZY_BYTES = 64 << 20  # how much to take at once of lazy values, such as a das
 
 
 class Calls:
-    """`theirs` is zarr's metadata object for the array."""
+    """Serves the calls for one array. `theirs` is zarr's metadata object for the array."""
 
     def __init__(self, theirs: Any, settings: Settings | None = None) -> None:
         self._theirs, self._settings = theirs, settings or Settings.now()
         self.fallback = Fallback(theirs, self._settings)
-        self._route: Route | None = None
+        self._bound: BoundArray | None = None
 
     @classmethod
     def at_opening(cls, theirs: Any, store: Any) -> "Calls":
@@ -52,8 +52,8 @@ class Calls:
         except MetadataError as error:
             return str(error)
 
-    def _route_for(self, entry: Entry, buffer: Any, is_write: bool = False) -> Route | str:
-        """The route for a call, or the reason why the call is left to zarr."""
+    def _bind(self, entry: Entry, buffer: Any, is_write: bool = False) -> BoundArray | str:
+        """Returns our array for a call, or the reason why the call is left to zarr."""
         if isinstance(metadata := self._metadata, str):
             return metadata
         if type(buffer) is not cpu.NDBuffer or entry.spec.prototype != cpu.buffer_prototype:
@@ -68,13 +68,13 @@ class Calls:
         if metadata.position(key) is None:
             return f"{path!r} is no key of this array"
         folder = path.removesuffix(key)
-        route = self._route  # read once, as a loop in another thread may replace it
-        if not (route and route.leads_to(store, folder)):
+        bound = self._bound  # read once, as a loop in another thread may replace it
+        if not (bound and bound.leads_to(store, folder)):
             try:
-                route = self._route = Route(store, folder, metadata, self._with_write_order())
+                bound = self._bound = BoundArray(store, folder, metadata, self._with_write_order())
             except InvalidArgumentError as error:
                 return str(error)
-        return route
+        return bound
 
     def _with_write_order(self) -> Settings:
         """The settings, with the order of chunks that zarr's sharding codec was given, if any."""
@@ -89,24 +89,24 @@ class Calls:
         if not batch:
             return ()
         listed = [*map(Entry._make, batch)]
-        if isinstance(route := self._route_for(listed[0], out), str):
-            return await self.fallback.read(listed, out, drop_axes, route)
+        if isinstance(bound := self._bind(listed[0], out), str):
+            return await self.fallback.read(listed, out, drop_axes, bound)
         count("native")
-        entries, result = Entries(listed, route.metadata, route.folder), out.as_ndarray_like()
+        entries, result = Entries(listed, bound.metadata, bound.folder), out.as_ndarray_like()
         if (selection := entries.as_one(result.shape)) and selection.shape == result.shape:
             wanted, pieces = Wanted([(selection, selection.align(result))]), list[Any]()
         else:
             wanted, pieces = await asyncio.to_thread(entries.to_read, result, drop_axes)
         missing = set[Position]()
         if wanted:
-            reader = route.reader(shape_for(route.metadata, wanted))
+            reader = bound.reader(shape_for(bound.metadata, wanted))
             if getattr(listed[0].spec.config, "read_missing_chunks", True):
                 missing = await reader.read(wanted)
             else:
                 missing = await reader.read_alone(wanted)
         if pieces:
             await asyncio.to_thread(lambda: [result.__setitem__(*piece) for piece in pieces])
-        paths = {route.folder + route.metadata.key(position) for position in missing}
+        paths = {bound.folder + bound.metadata.key(position) for position in missing}
         return tuple(_MISSING if entry.place.path in paths else _PRESENT for entry in listed)
 
     async def write(self, batch: list[Any], value: Any, drop_axes: Shape) -> None:
@@ -116,33 +116,33 @@ class Calls:
         if getattr(listed[0].place, "read_only", False):
             # This raises zarr's own error.
             return await self.fallback.stock.write(batch, value, drop_axes)
-        route = self._route_for(listed[0], value, True)
-        if isinstance(route, Route) and not route.store.writable:
-            route = "shardwise only reads from web hosts"
-        if isinstance(route, str):
-            return await self.fallback.write(listed, value, drop_axes, route)
+        bound = self._bind(listed[0], value, True)
+        if isinstance(bound, BoundArray) and not bound.store.writable:
+            bound = "shardwise only reads from web hosts"
+        if isinstance(bound, str):
+            return await self.fallback.write(listed, value, drop_axes, bound)
         count("native")
-        if why := route.why_unprotected:
+        if why := bound.why_unprotected:
             self.fallback.refuse_if_partial(listed, why)
         values, step = value.as_ndarray_like(), len(listed)
         if not isinstance(values, np.ndarray):
-            step = max(1, _LAZY_BYTES // route.metadata.object_bytes)
+            step = max(1, _LAZY_BYTES // bound.metadata.object_bytes)
         for start in range(0, len(listed), step):
-            await self._write(route, listed[start : start + step], values, drop_axes)
+            await self._write(bound, listed[start : start + step], values, drop_axes)
 
     async def _write(
-        self, route: Route, listed: list[Entry], values: Any, drop_axes: Shape
+        self, bound: BoundArray, listed: list[Entry], values: Any, drop_axes: Shape
     ) -> None:
-        entries = Entries(listed, route.metadata, route.folder)
+        entries = Entries(listed, bound.metadata, bound.folder)
         wanted, lengths = await asyncio.to_thread(
             lambda: (entries.to_write(values, drop_axes), entries.lengths_shown())
         )
         if not wanted:
             return
         keep = listed[0].spec.config.write_empty_chunks
-        write = functools.partial(route.write, wanted, lengths, keep)
+        write = functools.partial(bound.write, wanted, lengths, keep)
         try:
-            await write(single_writer=route.is_adapted or self._settings.has_one_writer)
+            await write(single_writer=bound.is_adapted or self._settings.has_one_writer)
         except NoConditionsError as error:
             self.fallback.refuse_if_partial(listed, error.cause)
             await write(single_writer=True)  # whole shards, which zarr too would simply store

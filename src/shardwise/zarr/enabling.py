@@ -54,7 +54,7 @@ class _AppliedWhenUnpickled:
 
 
 def _reach_forkserver() -> None:
-    """One that runs already keeps its old environment, but hands each child this config."""
+    """Has a running fork server, whose environment is old, hand each child this config."""
     server = getattr(sys.modules.get("multiprocessing.forkserver"), "_forkserver", None)
     if getattr(server, "_forkserver_pid", None):
         config = multiprocessing.current_process()._config  # type: ignore[attr-defined]  # noqa: SLF001

@@ -137,7 +137,7 @@ class Entries:
 
 
 def with_none_as_empty(values: Array, zarr_format: int) -> Array:
-    """In Zarr v3, zarr stores the None of a `StringDType` as an empty string."""
+    """Replaces the None of a `StringDType` by an empty string, as zarr does in Zarr v3."""
     is_emptied = zarr_format == 3 and getattr(values.dtype, "na_object", "") is None
     return values.astype(np.dtypes.StringDType(na_object="")) if is_emptied else values
 

@@ -59,7 +59,7 @@ class Fallback:
             raise
 
     def _without_gaps(self, value: Any, fill: object) -> Any:
-        """zarr would store what lies under a mask, and spell out a missing string."""
+        """Fills the gaps: zarr would store what a mask hides, and spell out a missing string."""
         values = value.as_ndarray_like()
         if not (has_masked(values) or hasattr(values.dtype, "na_object")):
             return value

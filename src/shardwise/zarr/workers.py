@@ -19,7 +19,7 @@ class Pipeline(WorkerPlugin):
 
 
 async def dask_setup(client: Any) -> None:
-    """dask calls this for each new client, while that starts."""
+    """Registers the plugin. dask calls this for each new client, while that starts."""
     await client._register_worker_plugin(Pipeline(), Pipeline.name, idempotent=False)  # noqa: SLF001
 
 

@@ -33,7 +33,9 @@ class Combiner(Generic[T]):
     async def submit(
         self, key: Hashable, kind: Hashable, item: T, commit: Callable[[list[T]], Awaitable[None]]
     ) -> None:
-        """Only items of one `kind` share a turn.
+        """Hands in an item for a turn.
+
+        Only items of one `kind` share a turn.
 
         If the writer whose turn it is fails or is cancelled, the next one takes over.
         """

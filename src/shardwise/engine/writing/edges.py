@@ -58,7 +58,10 @@ class EdgeWriter:
                 await self._store.remove(key)
 
     async def _swap(self, part: Part, size: int, among: int, expected: Expected) -> bool:
-        """False if there are no chunks to store, and nothing was done."""
+        """Stores the chunks on condition.
+
+        False if there are no chunks to store, and nothing was done.
+        """
         position, writer = part.tile, self._writer
         if any(expected):
             # Where deleting cannot be made conditional, an emptied object is stored.

@@ -15,23 +15,23 @@ _APART = 1 << 44  # bytes, which no shard reaches
 
 
 class _SideBySide(ObjectReader):
-    """Several handles as one, with the n-th from offset n * `_APART` on."""
+    """Several readers as one, with the n-th from offset n * `_APART` on."""
 
-    def __init__(self, handles: list[ObjectReader | None]) -> None:
-        self._handles = handles
+    def __init__(self, readers: list[ObjectReader | None]) -> None:
+        self._readers = readers
 
     def _find(self, offset: int) -> tuple[ObjectReader, int]:
-        handle = self._handles[offset // _APART]
-        assert handle
-        return handle, offset % _APART
+        reader = self._readers[offset // _APART]
+        assert reader
+        return reader, offset % _APART
 
     def read(self, start: int, stop: int) -> Buffer:
-        handle, at = self._find(start)
-        return handle.read(at, at + stop - start)
+        reader, at = self._find(start)
+        return reader.read(at, at + stop - start)
 
     def read_into(self, start: int, target: memoryview) -> None:
-        handle, at = self._find(start)
-        handle.read_into(at, target)
+        reader, at = self._find(start)
+        reader.read_into(at, target)
 
 
 class HeldChunks:
@@ -39,13 +39,13 @@ class HeldChunks:
 
     def __init__(self) -> None:
         self.size = 0
-        self._handles, self._rows = list[ObjectReader](), list[tuple[Ints, Ints, Ints]]()
+        self._readers, self._rows = list[ObjectReader](), list[tuple[Ints, Ints, Ints]]()
         self._empty = list[Ints]()
 
     def add(self, cells: Ints, chunks: Encoded, data: ObjectReader, start: int) -> None:
         """Of these cells, `chunks` are those that are not empty, and are in `held` from `start`."""
-        self._handles.append(data)
-        starts = len(self._handles) * _APART + start + chunks.lengths.cumsum() - chunks.lengths
+        self._readers.append(data)
+        starts = len(self._readers) * _APART + start + chunks.lengths.cumsum() - chunks.lengths
         self._rows.append((chunks.cells, starts, chunks.lengths))
         self._empty.append(np.setdiff1d(cells, chunks.cells, assume_unique=True))
         self.size += int(chunks.lengths.sum())
@@ -61,4 +61,4 @@ class HeldChunks:
             rows[cells] = -1
         for cells, starts, lengths in self._rows:
             rows[cells, 0], rows[cells, 1] = starts, lengths
-        return OldChunks(rows, functools.partial(load, _SideBySide([stored, *self._handles])))
+        return OldChunks(rows, functools.partial(load, _SideBySide([stored, *self._readers])))

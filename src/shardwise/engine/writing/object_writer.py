@@ -120,7 +120,7 @@ class ObjectWriter:
             await self.store_empty(position)
 
     async def _create(self, position: Position, batches: Batches, among: int) -> None:
-        """On condition where that is free, so that a run that was superseded replaces nothing."""
+        """Stores a new object, on condition where that is free, so a lost run replaces nothing."""
         size, features = self._metadata.object_bytes, self.store.features
         if features.streams_conditional_writes or not self._stream_memory(size, among, False):
             try:
@@ -160,7 +160,7 @@ class ObjectWriter:
         expected: Expected = ANY,
         may_be_empty: bool = False,
     ) -> bool:
-        """One of `among` objects, of up to `size` decoded bytes. False if it has no chunks."""
+        """Stores one of `among` objects, of up to `size` decoded bytes. False if it is empty."""
         streaming = self._stream_memory(size, among, expected is not ANY)
         async with self._budget.lease(Use.WRITE, self._encoding + (streaming or size), QUEUE_DELAY):
             return await self._encode_and_store(
@@ -181,8 +181,9 @@ class ObjectWriter:
         new = 0 if streaming else len(np.unique(part.cells)) * self._metadata.codec.nbytes
         new += newer.size if newer and not streaming else 0
         most = max(self._budget.limits.whole_object, self._tuning.least_spooled)
-        held = self.store.memory_for(size, most) if self._layout.ranged else size
-        copied = size if held < size else 0  # from a file, the old chunks would pile up in memory
+        in_memory = self.store.memory_for(size, most) if self._layout.ranged else size
+        # From a file, the old chunks would pile up in memory.
+        copied = size if in_memory < size else 0
         streaming = streaming or self._stream_memory(new + copied, 1, conditional=True)
         # The store would refuse too, but only once the shard had been downloaded.
         if size - new > (largest := self.store.features.largest_conditional_write):
@@ -190,7 +191,7 @@ class ObjectWriter:
                 f"{self._layout.name(position)}: part of a shard cannot be written once it is "
                 f"over {largest:,} bytes; write whole shards, or use smaller ones"
             )
-        memory = self._encoding + held + (streaming or new)
+        memory = self._encoding + in_memory + (streaming or new)
         async with self._budget.lease(Use.WRITE, memory, QUEUE_DELAY) as lease:
             file = await self._reader.open_whole(position, size, lease)
             with file or contextlib.nullcontext():

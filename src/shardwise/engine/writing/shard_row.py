@@ -31,7 +31,7 @@ from shardwise.store.blocking import BufferReader, ObjectReader
 
 
 class ShardRow:
-    """For values from `start` on along an axis. Runs on the runtime's loop."""
+    """The shards for values from `start` on along an axis. Runs on the runtime's loop."""
 
     def __init__(
         self, reader: Reader, writer: ObjectWriter, budget: Budget, axis: int, start: int
@@ -92,7 +92,7 @@ class ShardRow:
             return spool, start
 
     async def store(self, claim: Check, check: Callable[[], Awaitable[None]]) -> list[Position]:
-        """`check` asks afresh whether the claim holds. Returns the objects that had to be read."""
+        """Stores the row, and returns the objects that it read. `check` asks about the claim."""
         self._writer = self._writer.guarded(claim)
         positions = sorted({*self._chunks, *self._unencoded})
         continued = {at for at in positions if self.continues and at[self._axis] == self._first}

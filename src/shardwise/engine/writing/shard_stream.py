@@ -52,7 +52,7 @@ class ShardStream:
         yield builder.finish()[0]
 
     async def _spooled(self) -> AsyncGenerator[Buffer, None]:
-        """The index is known last and goes first, so the chunks wait in a file."""
+        """Yields a shard whose index goes first. It is known last, so chunks wait in a file."""
         work, step = runtime.current().work, runtime.current().tuning.batch_bytes
         waiting, size = list[Buffer](), 0
         with Spool("a shard with its index at the start") as spool:

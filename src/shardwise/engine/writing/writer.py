@@ -38,7 +38,10 @@ class _Write(NamedTuple):
 
 
 class Writer:
-    """Runs on the runtime's loop. It has no `read_shape` if nobody can change the shape."""
+    """Writes one array's values.
+
+    Runs on the runtime's loop. It has no `read_shape` if nobody can change the shape.
+    """
 
     def __init__(
         self,

@@ -21,34 +21,34 @@ class ConfinedStore(LocalStore):
 
     def open(self, key: str) -> ObjectReader | None:
         try:
-            handle = super().open(key)
+            reader = super().open(key)
         except StoreError:  # what is outside must not show whether it exists
             if not self._holds(os.path.realpath(self._root + key)):
                 raise _leads_outside() from None
             raise
-        if handle is None:
+        if reader is None:
             self.check_folder("")  # or a lost disk would read as an empty array
             if not self._holds(os.path.realpath(self._root + key)):
                 raise _leads_outside()
             return None
         # Asking where the open file is leaves no moment in which a link could be swapped.
         if _HAS_PROC_FD:
-            place = os.readlink(f"/proc/self/fd/{cast(OpenFile, handle).descriptor}")
+            place = os.readlink(f"/proc/self/fd/{cast(OpenFile, reader).descriptor}")
         else:
             place = os.path.realpath(self._root + key)
         if not place.startswith(self._root):
-            handle.close()
+            reader.close()
             raise _leads_outside()
-        return handle
+        return reader
 
     def get_many(self, folder: str, keys: Iterable[str], most: int) -> list[bytes | None]:
         return [self._get(folder + key, most) for key in keys]
 
     def _get(self, key: str, most: int) -> bytes | None:
-        if (handle := self.open(key)) is None:
+        if (reader := self.open(key)) is None:
             return None
-        with handle:
-            return bytes(handle.read(0, min(most, handle.size)))
+        with reader:
+            return bytes(reader.read(0, min(most, reader.size)))
 
     def scan(self, prefix: str, recursive: bool) -> Iterator[Entry]:
         for entry in super().scan(prefix, recursive):

@@ -1,16 +1,25 @@
-"""What a data set's folders hold, within limits, for clients that cannot list a store."""
+"""What a data set's folders hold, within limits: for clients that cannot list, and readiness."""
 
 import contextlib
 import posixpath
 from typing import Any
 
 from shardwise.concurrency.tasks import gather
-from shardwise.errors import ShardwiseError
+from shardwise.errors import (
+    AccessDeniedError,
+    MetadataError,
+    NotFoundError,
+    NotListableError,
+    ShardwiseError,
+)
 from shardwise.format.consolidated import Nodes
+from shardwise.format.documents import NODE_NAMES
+from shardwise.nodes.files import read_file
 from shardwise.nodes.finding import find
 from shardwise.service.datasets.nodes import OpenNodes
+from shardwise.service.protocol.exchange import HTTPError
 from shardwise.storage.base import Storage
-from shardwise.store.contract import SCRATCH_SUFFIX
+from shardwise.store.contract import SCRATCH_SUFFIX, ExplainedDenialError
 
 MOST_NAMES = 20_000
 MOST_CONSOLIDATED = 500  # folders below a group
@@ -58,3 +67,37 @@ async def nodes_below(nodes: OpenNodes, group: str, zarr_format: int) -> Nodes |
             groups = [path for path in paths if found.get(path, {}).get("node_type") == "group"]
         return found
     return None
+
+
+async def check_holds_something(store: Storage) -> None:
+    """Raises unless the store shows metadata at its top, or a folder with something in it."""
+    first_error: Exception | None = None
+    for name in *NODE_NAMES, ".zmetadata":
+        try:
+            if (await read_file(store, name)).data is not None:
+                return
+        except ExplainedDenialError:
+            raise
+        # For an absent key, a role that may not list gets a denial, and some web hosts send a page.
+        except (AccessDeniedError, MetadataError, HTTPError) as error:
+            first_error = first_error or error
+    empty = NotFoundError(f"{store.url}: holds nothing that can be found; is its name mistyped?")
+    try:
+        if not await names_in(store, 0):
+            raise empty
+    except AccessDeniedError as denial:
+        raise first_error or denial from None
+    except NotListableError:
+        if first_error or not await _is_web_folder(store):
+            raise first_error or empty from None
+
+
+async def _is_web_folder(store: Storage) -> bool:
+    """A web host that says 404 for what is absent shows a folder's index, or forbids it."""
+    try:
+        await store.stat("")
+    except NotFoundError:
+        return False
+    except AccessDeniedError:
+        pass
+    return True

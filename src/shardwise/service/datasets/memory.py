@@ -87,7 +87,7 @@ class Memory:
     async def _wait_for(
         self, exchange: Exchange, pool: _Pool, size: int, load: int, deadline: float
     ) -> None:
-        """Those with a lighter `load` go first: a smaller answer, or an owner that holds less."""
+        """Waits for room. A lighter `load` goes first: a smaller answer, or a smaller owner."""
         loop = asyncio.get_running_loop()
         timer: asyncio.TimerHandle
 

@@ -97,5 +97,5 @@ class Mount:
         shown, path = runtime.current().budget.indexes, posixpath.dirname(key)
         if shown.get((self, key)) != version or self.nodes.differs(path, document):
             self.objects.note_change()
-            self.nodes.distrust()
+            self.nodes.invalidate()
         shown.put((self, key), version, len(key))

@@ -22,7 +22,7 @@ from shardwise.storage.versions import NEVER, Timestamp, is_fresh, now
 
 MOST_NODES = 128
 REMEMBERED_PATHS = 4 << 20  # bytes, for those of about 9,000 arrays
-MOST_LOOKS = 12  # folders that are tried, to find the array that a key belongs to
+MOST_FOLDERS = 12  # folders that are tried, to find the array that a key belongs to
 
 _CHUNK_KEY_PART = re.compile(r"(?:c|[0-9]+)(?:\.[0-9]+)*")
 
@@ -56,7 +56,7 @@ class OpenNodes:
     async def _load(self, path: str) -> tuple[Found | None, StoredArray | None]:
         """Asks the store. An array whose metadata is unchanged keeps its indexes."""
         asked_at, store = now(), self.folder(path)
-        table = self._known  # if `distrust` replaces it meanwhile, this answer is not kept
+        table = self._known  # if `invalidate` replaces it meanwhile, this answer is not kept
         found = await find(store)
         known, array = table.pop(path, None), None
         if found is None:
@@ -73,7 +73,7 @@ class OpenNodes:
 
     async def check_not_unfinished(self, path: str) -> None:
         """Raises if a path with no node, or a group above it, is being made or replaced."""
-        for folder, task in await tasks_above(self.folder(path), self._store.prefix, MOST_LOOKS):
+        for folder, task in await tasks_above(self.folder(path), self._store.prefix, MOST_FOLDERS):
             if describe(task) and not await find(folder):
                 raise GoneError
 
@@ -86,12 +86,12 @@ class OpenNodes:
         known = self._known.get(path)
         return bool(known and known.array and not _same(known.found.document, document))
 
-    def distrust(self) -> None:
+    def invalidate(self) -> None:
         """Forget every node, and those that are being loaded."""
         self._known = {}
 
     async def _remembered(self, path: str) -> StoredArray | None:
-        """An array is kept for however long, since each read checks that it is still the same."""
+        """Returns the array at a path, however old: each read checks that it is the same."""
         if (known := self._known.get(path)) and known.array:
             return known.array
         return (await self._loads.get(path, functools.partial(self.load, path)))[1]
@@ -113,9 +113,9 @@ class OpenNodes:
         splits = [("/".join(parts[:at]), "/".join(parts[at:])) for at in range(first, len(parts))]
         splits.sort(key=lambda split: not split[1].startswith("c"))  # the usual keys first
         known = [split for split in splits if (k := self._known.get(split[0])) and k.array]
-        for looks, (path, rest) in enumerate(splits if afresh else known or splits):
-            if looks == MOST_LOOKS:
-                raise HTTPError(400, f"no array is in the first {looks} folders that could hold it")
+        for tried, (path, rest) in enumerate(splits if afresh else known or splits):
+            if tried == MOST_FOLDERS:
+                raise HTTPError(400, f"no array is in the first {tried} folders that could hold it")
             array = (await self._load(path))[1] if afresh else await self._remembered(path)
             if array is not None:
                 return array, rest

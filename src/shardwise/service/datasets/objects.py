@@ -21,7 +21,7 @@ WHOLE: Spec = 0, None
 
 
 class CachedObjects:
-    """Runs on the runtime's loop."""
+    """A data set's objects, read through the cache of bytes. Runs on the runtime's loop."""
 
     def __init__(self, store: Storage, options: ReadOptions, budget: Budget) -> None:
         self._store, self._budget = store, budget

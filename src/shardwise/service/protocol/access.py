@@ -48,7 +48,7 @@ class Access:
         self._hosts = {"", "localhost", *map(_name_in, (settings.host, *origins))}
 
     def headers(self, request: web.BaseRequest) -> dict[str, str]:
-        """For every answer to this request, errors too."""
+        """The headers for every answer to this request, errors too."""
         if not self._by_origin:
             return self._common
         return self._by_origin.get(request.headers.get("Origin"), self._common)

@@ -49,19 +49,19 @@ class ResponsePlan:
     def _content_range(self, start: int, stop: int) -> str:
         return f"bytes {start}-{stop - 1}/{self.size}"
 
-    def at_once(self, handle: ObjectReader | None = None) -> SmallResponse | None:
+    def at_once(self, reader: ObjectReader | None = None) -> SmallResponse | None:
         """The response, if it has no body or a small one that is at hand."""
         if not self.has_body:
             return self._exchange.reply(self.status, self.headers)
-        if handle is not None and len(self.ranges) < 2:
-            start, stop = self.ranges[0] if self.ranges else (0, handle.size)
+        if reader is not None and len(self.ranges) < 2:
+            start, stop = self.ranges[0] if self.ranges else (0, reader.size)
             if stop - start <= PIECE:
-                data = bytes(handle.read(start, stop))  # a view would keep a whole slice alive
+                data = bytes(reader.read(start, stop))  # a view would keep a whole slice alive
                 return self._exchange.reply(self.status, self.headers, data)
         return None
 
     async def send(self, read: Callable[[Range | None], Pieces]) -> Response:
-        """`read` gives a range's bytes, or for None all."""
+        """Streams the answer. `read` gives a range's bytes, or for None all."""
         if len(self.ranges) < 2:
             only = self.ranges[0] if self.ranges else None
             length = only[1] - only[0] if only else self.size
@@ -87,17 +87,17 @@ class ResponsePlan:
         return await self._exchange.stream(206, headers, length, parts())
 
 
-async def send_handle(
-    exchange: Exchange, handle: ObjectReader, kind: str, headers: dict[str, str] | None = None
+async def send_reader(
+    exchange: Exchange, reader: ObjectReader, kind: str, headers: dict[str, str] | None = None
 ) -> Response:
     async def read(part: Range | None) -> Pieces:
-        start, stop = part or (0, handle.size)
+        start, stop = part or (0, reader.size)
         for at in range(start, stop, PIECE):
-            yield handle.read(at, min(at + PIECE, stop))
+            yield reader.read(at, min(at + PIECE, stop))
 
-    plan = ResponsePlan(exchange, handle.size, handle.version, kind)
+    plan = ResponsePlan(exchange, reader.size, reader.version, kind)
     plan.headers |= headers or {}
-    response = plan.at_once(handle)
+    response = plan.at_once(reader)
     return await plan.send(read) if response is None else response
 
 
@@ -108,18 +108,21 @@ async def send_bytes(
     headers: dict[str, str] | None = None,
     version: str | None = None,
 ) -> Response:
-    """Without a version the ETag is a digest: replicas agree, and it outlives a shard's rewrite."""
+    """Sends bytes from memory.
+
+    Without a version the ETag is a digest: replicas agree, and it outlives a shard's rewrite.
+    """
     compresses = kind == JSON and len(data) >= WORTH_COMPRESSING and exchange.takes_gzip
 
     def prepare() -> BufferReader:
         body = igzip.compress(data, 1, mtime=0) if compresses else data
         return BufferReader(body, version or version_of(data, headers))
 
-    handle = prepare() if len(data) <= PIECE else await runtime.current().work(prepare)
+    reader = prepare() if len(data) <= PIECE else await runtime.current().work(prepare)
     if compresses:
-        etag = (handle.version or "").strip('"')
+        etag = (reader.version or "").strip('"')
         headers = (headers or {}) | {"Content-Encoding": "gzip", "ETag": f'"{etag}{GZIP_MARK}"'}
-    return await send_handle(exchange, handle, kind, headers)
+    return await send_reader(exchange, reader, kind, headers)
 
 
 def version_of(data: Buffer, headers: dict[str, str] | None = None) -> str:

@@ -26,7 +26,7 @@ Answer: TypeAlias = SmallResponse | Coroutine[None, None, Response]
 
 
 class HTTPError(Exception):
-    """Its message goes to the client."""
+    """An error whose status and message go to the client."""
 
     def __init__(self, status: int, message: str, headers: dict[str, str] | None = None) -> None:
         super().__init__(message)
@@ -57,7 +57,7 @@ class Exchange:
 
     @property
     def takes_gzip(self) -> bool:
-        """False for a range request, since a range counts the uncompressed bytes."""
+        """Whether the answer may be compressed. A range counts the uncompressed bytes."""
         headers = self.request.headers
         is_plain = not (self.head or "Range" in headers)
         return is_plain and bool(_GZIP.search(headers.get("Accept-Encoding", "")))

@@ -24,7 +24,7 @@ class Proxies:
         return any(address in network for network in self._trusted)
 
     def client(self, request: web.BaseRequest) -> str | None:
-        """Each proxy appends its peer. What stands before the last untrusted one may be made up."""
+        """Finds the last untrusted address. What stands before that may be made up."""
         client = request.remote
         if self._trusted and self._is_trusted(client):
             hops = ",".join(request.headers.getall("X-Forwarded-For", ())).split(",")

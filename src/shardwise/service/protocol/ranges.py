@@ -17,7 +17,10 @@ _TAG = re.compile(r'(W/)?("[^"]*")')
 
 
 def parse_ranges(header: str) -> list[Spec] | None:
-    """None for another unit, which is ignored; empty if invalid or too many (14.2)."""
+    """Parses a Range header.
+
+    None for another unit, which is ignored; empty if invalid or too many (14.2).
+    """
     if plain := _PLAIN(header):  # nearly every request
         start, end = int(plain[1]), int(plain[2])
         return [(start, end + 1)] if start <= end else []
@@ -47,7 +50,10 @@ def _number(digits: str) -> int:
 
 
 def satisfiable(specs: list[Spec], size: int) -> list[Range]:
-    """In the order asked for (15.3.7.2). Overlapping ones merge, so no byte is sent twice."""
+    """Returns the ranges to send.
+
+    In the order asked for (15.3.7.2). Overlapping ones merge, so no byte is sent twice.
+    """
     if len(specs) == 1:
         start, stop, _ = slice(*specs[0]).indices(size)
         return [(start, stop)] if start < stop else []
@@ -66,7 +72,10 @@ def satisfiable(specs: list[Spec], size: int) -> list[Range]:
 
 
 class Asked(NamedTuple):
-    """We state no modification dates, so the conditions on them do not apply (13.1.3, 13.1.4)."""
+    """A request's ranges and conditions.
+
+    We state no modification dates, so the conditions on them do not apply (13.1.3, 13.1.4).
+    """
 
     specs: list[Spec] | None = None
     if_match: str | None = None

@@ -21,7 +21,7 @@ def _date(second: int) -> str:
 
 
 class SmallResponse:
-    """No header holds text of the client's, so none needs checking."""
+    """A response that is written at once. No header holds a client's text, so none is checked."""
 
     __slots__ = ("_body", "_headers", "_request", "keep_alive", "status")
 

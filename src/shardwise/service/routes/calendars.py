@@ -34,7 +34,7 @@ class Calendar(NamedTuple):
 
     @classmethod
     def of(cls, units: str, name: object) -> "Calendar | None":
-        """None if the units or the calendar's name are not known."""
+        """Parses the units and the calendar's name. None if either is not known."""
         name, match = str(name or "standard").lower(), _UNITS.fullmatch(units.strip().lower())
         if not match or match[1] not in _SECONDS:
             return None
@@ -57,7 +57,7 @@ class Calendar(NamedTuple):
         return cls(_SECONDS[match[1]], days * DAY + time, None, first_day)
 
     def date(self, value: float) -> str | None:
-        """To the millisecond. None for one that the calendar does not reach."""
+        """Spells a date, to the millisecond. None for one that the calendar does not reach."""
         if not math.isfinite(thousandths := (self.origin + value * self.step) * 1000):
             return None
         days, rest = divmod(round(thousandths), DAY * 1000)

@@ -98,7 +98,7 @@ async def _chunk(exchange: Exchange, mount: Mount, key: str) -> Response:
 async def _chunk_of(
     exchange: Exchange, mount: Mount, key: str, array: StoredArray, rest: str
 ) -> Response | None:
-    """None if the array has no such chunk."""
+    """Finds the chunk that a key names. None if the array has no such chunk."""
     metadata = array.metadata
     if not metadata.shards:
         return await _unsharded_chunk(exchange, mount, key, array)
@@ -135,7 +135,7 @@ async def _read_gathered(mount: Mount, array: StoredArray, chunk: Position) -> B
 async def _unsharded_chunk(
     exchange: Exchange, mount: Mount, key: str, array: StoredArray
 ) -> Response:
-    """The object is passed on as it comes, once a check of the metadata has covered its reply."""
+    """Passes an object on as it comes, once a check of the metadata has covered its reply."""
     check, max_age = array.check, array.options.max_age
     assert check
     began, slack = NEVER if max_age else now(), max(max_age, check.slack)
@@ -160,7 +160,7 @@ async def _unsharded_chunk(
 
 
 def _check_length(array: StoredArray, chunk: Position, length: int) -> None:
-    """The one check that needs no decoding. A lenient client would show such bytes as values."""
+    """Raises for a chunk of the wrong length, which a lenient client would show as values."""
     chain = array.metadata.codec.chain
     if not length or (chain.exact and length != chain.encoded_size):
         raise array.damaged(chunk, f"it cannot have {length} bytes")
@@ -201,7 +201,7 @@ async def _zmetadata(exchange: Exchange, mount: Mount, path: str) -> Response:
 
 
 async def _nodes_below(mount: Mount, path: str, zarr_format: int) -> Nodes | None:
-    """None if the walk fails or takes too long; the client then lists the group itself."""
+    """Walks a group. None if that fails or takes too long; the client then lists it itself."""
 
     async def walk() -> Nodes | None:
         with contextlib.suppress(TimeoutError):

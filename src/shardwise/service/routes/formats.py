@@ -41,7 +41,7 @@ def check(name: str, shape: tuple[int, ...], dtype: DType) -> int:
 
 
 def encode(name: str, values: Array, contrast: Contrast, meaning: Meaning | None = None) -> Buffer:
-    """Only a picture needs the `meaning`. The other formats give the values as they are stored."""
+    """Encodes a slice. Only a picture needs the `meaning`; other formats give the stored values."""
     if name == "raw":
         return values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes()
     values = widened(values)  # .npy has no word for low precision either

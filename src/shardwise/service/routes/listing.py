@@ -52,7 +52,7 @@ async def answer(exchange: Exchange, mount: Mount, path: str) -> Response:
 
 
 async def _named_in_metadata(mount: Mount, path: str) -> list[str]:
-    """For a store that cannot be listed. A client would take a 404 for an empty group."""
+    """Lists from metadata, where the store cannot. A client would take a 404 for an empty group."""
     is_numbered = posixpath.basename(path).isdecimal()
     found = None if is_numbered else (await mount.nodes.load(path))[0]
     if not found or found.document["node_type"] != "group":

@@ -50,7 +50,7 @@ class Meaning:
         return values, self._no_data.among(values)
 
     def numbers(self, values: Array) -> Array:
-        """In C order and a browser's type, with NaN for a gap and a magnitude for a complex one."""
+        """Converts values for a browser: in C order, NaN for a gap, a complex one's magnitude."""
         values, gaps = self.flat_with_gaps(values)
         with np.errstate(all="ignore"):
             if self._kind in "bc":
@@ -65,7 +65,7 @@ class Meaning:
         return np.asarray(values, values.dtype.newbyteorder("<"))
 
     def texts(self, values: Array) -> list[str | None]:
-        """In C order, with None for a gap."""
+        """Spells the values in C order, with None for a gap."""
         flat, gaps = self.flat_with_gaps(values)
         values = self.numbers(values) if self._kind in "iuf" and self._is_scaled else flat
         if self._kind in "fMm":

@@ -14,7 +14,7 @@ from shardwise.service.protocol.content import (
     WORTH_COMPRESSING,
     ResponsePlan,
     send_bytes,
-    send_handle,
+    send_reader,
 )
 from shardwise.service.protocol.exchange import Answer, Exchange, Pieces, Response
 from shardwise.service.protocol.ranges import BEYOND, Range, Spec
@@ -65,7 +65,7 @@ async def _compressed(exchange: Exchange, mount: Mount, key: str) -> Response:
     if file := mount.store.open_at_once(key):
         with file:
             if not WORTH_COMPRESSING <= file.size <= METADATA_BYTES:
-                return await send_handle(exchange, file, JSON)
+                return await send_reader(exchange, file, JSON)
             async with mount.memory.hold(exchange, file.size):
                 return await send_bytes(
                     exchange, file.read(0, file.size), JSON, version=file.version
@@ -91,7 +91,7 @@ async def _from_disk(exchange: Exchange, mount: Mount, key: str, kind: str) -> R
     file = mount.store.open_at_once(key)  # anew, so that a task that never starts leaks none
     assert file
     with file:
-        return await send_handle(exchange, file, kind)
+        return await send_reader(exchange, file, kind)
 
 
 async def _from_remote(exchange: Exchange, mount: Mount, key: str, kind: str) -> Response:
@@ -108,7 +108,7 @@ async def _from_remote(exchange: Exchange, mount: Mount, key: str, kind: str) ->
 
 
 async def _attempt(exchange: Exchange, mount: Mount, key: str, kind: str) -> Response:
-    """A plain request is one request upstream, whose headers settle the conditions."""
+    """Answers once. A plain request is one upstream, whose headers settle the conditions."""
     asked, store = exchange.asked(), mount.store
     specs: list[Spec] = [(0, None)] if asked.specs is None else asked.specs
     single = len(specs) == 1 and specs[0][0] < BEYOND

@@ -34,7 +34,7 @@ async def answer(largest: int, exchange: Exchange, mount: Mount, path: str) -> R
     try:
         return await _send(largest, exchange, mount, path, name, contrast)
     except (OutdatedError, GoneError):
-        mount.nodes.distrust()
+        mount.nodes.invalidate()
         return await _send(largest, exchange, mount, path, name, contrast)
 
 

@@ -60,7 +60,7 @@ class AzureStore(BucketStore):
     )
 
     async def delete(self, key: str) -> None:
-        """obstore deletes in batches, which some accounts lack, and which hide a failure's code."""
+        """Deletes one blob. Some accounts lack obstore's batches, which hide a failure's code."""
         try:
             await super().delete(key)
         except StoreError as error:

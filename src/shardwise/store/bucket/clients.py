@@ -121,7 +121,7 @@ class BucketClients(DeclaringStore):
         self._ref = ClientRef(Connection, self._identity)
 
     def __getstate__(self) -> dict[str, Any]:
-        """Each process finds its own credentials."""
+        """Leaves out the environment, as each process finds its own credentials."""
         return vars(self) | dict.fromkeys(("_environment", "_identity", "_ref"))
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -226,7 +226,7 @@ class BucketClients(DeclaringStore):
         arguments = {**config, "client_options": options, "retry_config": retries}
         make = getattr(extension.obstore.store, self._client_class)
         try:
-            with forks.no_fork, environment.shown_to_obstore(self._variables_for_obstore()):
+            with forks.no_fork, extension.with_environment(self._variables_for_obstore()):
                 # A signature covers the path with Ceph's "tenant:bucket" escaped.
                 return make(quote(self._bucket, "$"), **arguments)
         except Exception as error:

@@ -12,7 +12,7 @@ import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.machinery import ExtensionFileLoader
 from types import ModuleType
 from typing import IO
@@ -20,6 +20,7 @@ from typing import IO
 import obstore as obstore
 
 from shardwise.errors import StoreError
+from shardwise.store import environment
 from shardwise.store.bucket import forks
 
 _NAME = "obstore._obstore"
@@ -85,3 +86,27 @@ def _load(path: str) -> ModuleType:
         sys.modules.update(theirs)
     vars(copy)["store"] = vars(copy)["_store"]  # the package's own only adds methods to these
     return copy
+
+
+@contextlib.contextmanager
+def with_environment(variables: Mapping[str, str]) -> Iterator[None]:
+    """Puts a snapshot into the process's environment for a moment, leaving `os.environ` as it is.
+
+    obstore reads the environment whenever a client is made, and no argument unsets a variable.
+    Usually nothing differs from the snapshot, and then nothing is set.
+    """
+    now = environment.snapshot()
+    differing = [name for name in {*now, *variables} if now.get(name) != variables.get(name)]
+
+    def show(values: Mapping[str, str]) -> None:
+        for name in differing:
+            if name in values:
+                os.putenv(name, values[name])
+            else:
+                os.unsetenv(name)
+
+    try:
+        show(variables)
+        yield
+    finally:
+        show(os.environ)

@@ -93,7 +93,7 @@ def translate(
     forbidden_as_missing: bool,
     advice: str,
 ) -> Exception:
-    """`advice` is added to a refusal of access."""
+    """Turns obstore's error into ours. `advice` is added to a refusal of access."""
     if isinstance(error, ValueError | TypeError | BufferError):
         return InvalidArgumentError(f"{name}: {str(error).splitlines()[0]}")
     status, code, detail, kind, explained = Failure.of(error)

@@ -108,7 +108,7 @@ class GCSStore(BucketStore):
         return config | {"skip_signature": True}
 
     def _ask_google_auth(self, login: str) -> Any:
-        """For workload identity and impersonation. Blocks, as it calls a service."""
+        """Gets credentials for workload identity or impersonation. It blocks on a service."""
         with _logging_in:
             return self._log_in(login)
 
@@ -139,7 +139,10 @@ def _login_file() -> str | None:
 
 
 def _kind_of_login(path: str) -> object:
-    """None if the file is unusable, which obstore then reports."""
+    """Reads the type of a login's file.
+
+    None if the file is unusable, which obstore then reports.
+    """
     try:
         with open(path, "rb") as file:
             return json.load(file)["type"]

@@ -2,9 +2,10 @@
 
 import asyncio
 import functools
-from collections.abc import AsyncIterable, AsyncIterator, Mapping
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine, Mapping
 from typing import Any, ClassVar, Literal
 
+from shardwise.concurrency.tasks import gather
 from shardwise.errors import (
     AccessDeniedError,
     ConflictError,
@@ -16,10 +17,9 @@ from shardwise.store.bucket import extension
 from shardwise.store.bucket.clients import PAGE_RETRIES, BucketClients
 from shardwise.store.bucket.conditions import Condition, TooLargeForConditionsError
 from shardwise.store.bucket.failures import Failure, request_of
-from shardwise.store.bucket.folders import without_markers
 from shardwise.store.bucket.targets import Targets, Wanted
 from shardwise.store.bucket.upload import MIN_PART, Streamed, Upload
-from shardwise.store.contract import Body, Buffer, Entry, ObjectInfo, Reply, Store
+from shardwise.store.contract import Body, Buffer, Entry, ObjectInfo, Reply, Store, folders_above
 from shardwise.store.denials import NO_BUCKET
 from shardwise.store.direct import DirectStore, Target, if_match
 from shardwise.store.features import Features
@@ -315,7 +315,7 @@ class BucketStore(BucketClients, DirectStore):
                 raise await self._error(error, client, key) from None
 
     def list(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[Entry]:
-        return without_markers(self._list(prefix, recursive), self._exists)
+        return _without_markers(self._list(prefix, recursive), self._exists)
 
     async def _exists(self, key: str) -> bool:
         try:
@@ -387,3 +387,27 @@ class _BucketReply(Reply):
 
     def _cut_short(self, cause: str) -> TransientError:
         return TransientError(f"{self._store.locate(self._key)}: the body was cut short: {cause}")
+
+
+async def _without_markers(
+    entries: AsyncIterator[Entry], exists: Callable[[str], Coroutine[Any, Any, bool]]
+) -> AsyncIterator[Entry]:
+    """Drops the objects that stand for folders from a listing.
+
+    Consoles mark a folder with an empty object whose key ends in a slash, which obstore drops.
+    Hadoop and older tools for Azure use the folder's bare name, or add a suffix to it. An empty
+    object is a marker if there is anything below its name, or it cannot be read.
+    """
+    folders, empty, last = set[str](), list[str](), ""
+    async for entry in entries:
+        if (folder := entry.key.rpartition("/")[0]) != last:
+            folders.update(folders_above(entry.key))
+            last = folder
+        if entry.size or entry.key.endswith("/"):
+            yield entry
+        elif not entry.key.endswith("_$folder$"):
+            empty.append(entry.key)
+    empty = [key for key in empty if key not in folders]
+    for key, is_object in zip(empty, await gather(exists, empty)):
+        if is_object:
+            yield Entry(key, 0)

@@ -53,7 +53,7 @@ def _check_place(path: str, kind: int) -> bool:
 
 
 def is_worth_listing(link: str) -> bool:
-    """False for a link to one of its own ancestors, which would make a listing endless."""
+    """Whether to follow a link. One to its own ancestor would make a listing endless."""
     try:
         target, folder = os.stat(link), link
         while folder != (folder := os.path.dirname(folder)):

@@ -173,9 +173,9 @@ def opened(folder: str) -> Iterator[int]:
 def status_at(path: str, version: str | None) -> os.stat_result | None:
     """The status of the file or broken link, if any. Raises unless it is at a given `version`."""
     found = None
-    for look in (os.stat, os.lstat):
+    for get_status in (os.stat, os.lstat):
         with contextlib.suppress(FileNotFoundError):
-            found = found or look(path)
+            found = found or get_status(path)
     if version not in (None, found and version_of(found)):
         raise _changed(path)
     return found

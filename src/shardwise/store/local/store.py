@@ -199,7 +199,7 @@ class LocalStore(ThreadedStore, Disk):
 
 
 def _retire(folder: str, markers: Collection[str]) -> str:
-    """So that a kill leaves no half of it that passes for whole. Returns where it is now."""
+    """Moves a folder aside, so that a kill leaves no half that passes for whole. Returns where."""
     try:
         os.rename(folder, aside := os.path.join(os.path.dirname(folder), scratch_name()))
     except OSError:  # overlayfs and some FUSE mounts rename no folders
@@ -224,7 +224,7 @@ class OpenFile(ObjectReader):
 
     @property
     def settled(self) -> bool:  # type: ignore[override]
-        """False for one tick of the file system's clock, when a write in place leaves no trace."""
+        """Whether the file system's clock has ticked. Before, a write in place leaves no trace."""
         return time.time() - self._changed / 1e9 > (0.05 if self._changed % 10**9 else 2)
 
     def read(self, start: int, stop: int) -> Buffer:

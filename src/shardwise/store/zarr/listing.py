@@ -54,7 +54,7 @@ def _has_plain_path(store: Store) -> TypeGuard[FsspecStore]:
 
 
 def _is_top_of_references(store: Store) -> TypeGuard[FsspecStore]:
-    """There, zarr before 3.4 asks kerchunk's references for "/name", and finds that empty."""
+    """Whether it is the root of kerchunk's references, which zarr before 3.4 lists as empty."""
     return _has_plain_path(store) and hasattr(store.fs, "references") and store.path in ("", "/")
 
 

@@ -114,7 +114,7 @@ def _translate(store: Any, path: str, fsync: bool) -> Opened:
 
 
 def why_unprotected(store: Any, path: str) -> str | None:
-    """For a store behind the adapter: why it is, unless no other process can be writing to it."""
+    """Says why a store is behind the adapter, unless no other process can be writing to it."""
     inner = store
     while not any(_class_of(kind) in _WITHOUT_RIVALS for kind in type(inner).__mro__):
         wrapped = (getattr(inner, name, None) for name in ("_store", "store", "sync_fs", "fs"))

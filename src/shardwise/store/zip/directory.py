@@ -52,7 +52,10 @@ class _Tail(io.BytesIO):
 
 
 class Directory:
-    """Making one raises `zipfile.BadZipFile` or `EarlierBytesError`, and may take seconds."""
+    """A zip file's list of members.
+
+    Making one raises `zipfile.BadZipFile` or `EarlierBytesError`, and may take seconds.
+    """
 
     def __init__(self, zip_name: str, tail: bytes, info: ObjectInfo) -> None:
         with zipfile.ZipFile(_Tail(tail, info.size or 0)) as archive:

@@ -62,7 +62,10 @@ class _Archive:
 
 
 class ZipStore(DeclaringStore):
-    """If `key` turns out to be a folder, all calls go to `inner`. Runs on the runtime's loop."""
+    """The members of a zip file.
+
+    If `key` turns out to be a folder, all calls go to `inner`. Runs on the runtime's loop.
+    """
 
     def __init__(self, inner: Store, key: str, is_zip: bool | None = None) -> None:
         self._inner, self._key, self._is_zip, self._name = inner, key, is_zip, inner.locate(key)
@@ -97,18 +100,20 @@ class ZipStore(DeclaringStore):
         )
 
     async def _directory(self, key: str, afresh: bool = False) -> Directory | None:
-        """None unless the key lies in a zip file. `afresh` revalidates a cached directory."""
+        """Returns the directory of the zip that a key lies in, if any. `afresh` revalidates it."""
         if self._is_zip is False or not f"{key}/".startswith(f"{self._key}/"):
             return None
         archive = self._ref.get()
         if afresh or archive.directory is None:
-            await archive.fetches.get(None, self._look, fresh=afresh and bool(archive.directory))
+            await archive.fetches.get(
+                None, self._renew_directory, fresh=afresh and bool(archive.directory)
+            )
         if archive.directory is None and self._is_zip:
             raise StoreError(f"{self._name}: the zip file has gone, or is no longer to be had")
         self._is_zip = archive.directory is not None
         return archive.directory
 
-    async def _look(self) -> None:
+    async def _renew_directory(self) -> None:
         archive = self._ref.get()
         try:
             if not (archive.directory and await self._is_current(archive.directory)):

@@ -8,10 +8,10 @@ import weakref
 from collections.abc import Callable
 from typing import Any
 
-_entered = contextvars.ContextVar[tuple["BatchBlock", ...]]("shardwise_batches", default=())
+_entered = contextvars.ContextVar[tuple["BatchScope", ...]]("shardwise_batches", default=())
 
 
-class BatchBlock:
+class BatchScope:
     """Holds the writes of the code in it, and of the threads and tasks that are started in it."""
 
     def __init__(self) -> None:
@@ -27,7 +27,7 @@ class BatchBlock:
 
     def begin(self) -> None:
         self._earlier_threads, self.holding = frozenset(threading.enumerate()), True
-        _entered.set((*(block for block in _entered.get() if block.is_open), self))
+        _entered.set((*(scope for scope in _entered.get() if scope.is_open), self))
 
     def last_as_long_as(self, statement: object) -> None:
         self._statement = weakref.ref(statement)
@@ -42,35 +42,35 @@ class BatchBlock:
 
 
 class _Exit:
-    """Ctrl-C can strike on entering `__exit__`, before any `try` of ours.
+    """Ends a scope even if Ctrl-C strikes on entering `__exit__`, before any `try` of ours.
 
     But a `with` statement keeps the `__exit__` that it looked up for just as long as it runs, so
-    the block is over once that object has gone.
+    the scope is over once that object has gone.
     """
 
     def __get__(self, manager: "BlockingBatch | None", _: object) -> Callable[..., None]:
         if manager is None:  # as `ExitStack` looks it up
             return BlockingBatch.leave
         leave = functools.partial(BlockingBatch.leave, manager)
-        if not manager.block.holding:
-            manager.block.last_as_long_as(leave)
+        if not manager.scope.holding:
+            manager.scope.last_as_long_as(leave)
         return leave
 
 
 class BlockingBatch(contextlib.ContextDecorator):
-    def __init__(self, enter: Callable[[BatchBlock], Any], leave: Callable[[BatchBlock], Any]):
-        self.block, self._enter, self._leave = BatchBlock(), enter, leave
+    def __init__(self, enter: Callable[[BatchScope], Any], leave: Callable[[BatchScope], Any]):
+        self.scope, self._enter, self._leave = BatchScope(), enter, leave
 
     def _recreate_cm(self) -> "BlockingBatch":
         return BlockingBatch(self._enter, self._leave)
 
     def __enter__(self) -> None:
-        self._enter(self.block)
+        self._enter(self.scope)
 
     def leave(self, *_: object) -> None:
         try:
-            self._leave(self.block)
+            self._leave(self.scope)
         finally:
-            self.block.ended = True
+            self.scope.ended = True
 
     __exit__ = _Exit()

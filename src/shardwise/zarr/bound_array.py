@@ -8,22 +8,55 @@ from typing import Any
 from zarr.storage import StorePath
 
 from shardwise.concurrency import runtime
+from shardwise.concurrency.coalescing import Coalescer
 from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.writing.edges import StoredShape
 from shardwise.errors import MetadataError, NotFoundError
 from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.nodes.growth import stored_shape
+from shardwise.plan.tiling import Position
 from shardwise.plan.values import Wanted
 from shardwise.storage.opening import resolve, storage_for
 from shardwise.store.zarr.translation import folder_of, open_zarr_store, why_unprotected
 from shardwise.zarr.entries import shape_for
-from shardwise.zarr.merging import Merger
 from shardwise.zarr.settings import Settings
 
+LARGEST_MERGED = 4 << 20  # bytes of a result; a larger read would hold up the others
 
-class Route:
-    """`folder` is the array's path in zarr's store: empty, or ending in a slash."""
+
+class Merger:
+    """Makes one read of an array's small ones that arrive together. Runs on zarr's loop."""
+
+    def __init__(self, stored: StoredArray) -> None:
+        self.stored, self._reads = stored, Coalescer[set[Position] | None]()
+
+    async def read_alone(self, wanted: Wanted) -> set[Position]:
+        """Returns the objects that do not exist."""
+        missing = set[Position]()
+        await self.stored.store.call(self.stored.read(wanted, missing=missing))
+        return missing
+
+    async def read(self, wanted: Wanted) -> set[Position]:
+        """As `read_alone`, perhaps with the objects that other reads have missed."""
+        if sum(array.nbytes for _, array in wanted) <= LARGEST_MERGED:
+            missing = await self._reads.gather(None, wanted, self._read_all, shield=True)
+            if missing is not None:
+                return missing
+        return await self.read_alone(wanted)
+
+    async def _read_all(self, members: list[Wanted]) -> set[Position] | None:
+        """Reads for all. None if that fails for several, as the fault may be only one's."""
+        try:
+            return await self.read_alone([pair for wanted in members for pair in wanted])
+        except Exception:
+            if len(members) == 1:
+                raise
+            return None
+
+
+class BoundArray:
+    """One of zarr's arrays, in our engine. Its `folder` is empty, or ends in a slash."""
 
     def __init__(
         self, store: Any, folder: str, metadata: ArrayMetadata, settings: Settings
@@ -68,7 +101,7 @@ class Route:
     async def write(
         self, wanted: Wanted, lengths: dict[int, int], write_empty_chunks: bool, single_writer: bool
     ) -> None:
-        """`lengths` has the array's current length on the axes where it is known."""
+        """Stores values. `lengths` has the array's current length where it is known."""
         # zarr keeps what a shard holds beyond the array's edge. An adapter has no way to see
         # to that, so its edge shards count as partly written, and are read first.
         if self.is_adapted and self.metadata.sharding:
@@ -96,5 +129,5 @@ class Route:
 
 
 def _circumstances(store: Any, folder: str) -> object:
-    """What must stay the same for a route to be used again. A fork changes the runtime."""
+    """What must stay the same for a `BoundArray` to be used again. A fork changes the runtime."""
     return folder, folder_of(store), runtime.current(), asyncio.get_running_loop()
