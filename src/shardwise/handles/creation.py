@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import os
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, Literal, TypedDict
 
@@ -26,7 +25,8 @@ from shardwise.nodes.replacing import is_published
 from shardwise.plan.text import parse_size
 from shardwise.plan.values import as_values, broadcast, computed, has_masked, is_missing
 from shardwise.storage.base import Storage
-from shardwise.store.registry import holder_of_zip
+from shardwise.storage.folders import folder_of
+from shardwise.storage.zips import as_zip_file
 
 
 class ArrayArguments(TypedDict, total=False):
@@ -49,7 +49,10 @@ class ArrayArguments(TypedDict, total=False):
 
 
 class NewArray:
-    """Making one checks and converts, on the caller's thread. Its coroutines run on the loop."""
+    """An array to be created.
+
+    Making one checks and converts, on the caller's thread. Its coroutines run on the loop.
+    """
 
     def __init__(self, store: Storage, options: Options, arguments: ArrayArguments) -> None:
         if unknown := arguments.keys() - ArrayArguments.__optional_keys__:
@@ -173,18 +176,12 @@ async def refuse_new_zip(store: Storage) -> None:
     folder: Storage | None = store
     while folder and not store.features.adapted:
         is_in_url = len(folder.prefix) <= len(store.top)
-        if is_in_url and holder_of_zip(store.backend, folder.prefix) and not await _exists(folder):
+        if is_in_url and as_zip_file(folder) and not await folder_of(folder).exists():
             raise InvalidArgumentError(
                 f"{folder.url}: a zip file cannot be written in place; create the data in a "
                 "folder, and `convert` that to this name"
             )
         folder = folder.parent()
-
-
-async def _exists(folder: Storage) -> bool:
-    if folder.features.disk:
-        return os.path.exists(folder.url)
-    return bool([entry async for entry in folder.list(recursive=False)])
 
 
 def _typed(data: Any) -> tuple[Any, dtypes.DType]:
@@ -218,7 +215,10 @@ def _inherited(data: Any, shape: Shape, dtype: dtypes.DType, given: Document) ->
 
 
 def _stated_fill(array: Any, dtype: dtypes.DType) -> Any:
-    """None for a mere default, which xarray would take for a mask in Zarr v2, or a misfit."""
+    """Returns the fill value to inherit.
+
+    None for a mere default, which xarray would take for a mask in Zarr v2, or a misfit.
+    """
     fill, is_v2 = array.fill_value, getattr(array, "metadata", array).zarr_format == 2
     if isinstance(array, NodeProperties) and handle_of(array).document.get("fill_value") is None:
         return None
@@ -237,7 +237,7 @@ def names_of(data: Any) -> tuple[str, ...] | None:
 
 
 def _try_out(metadata: ArrayMetadata) -> None:
-    """Some libraries look at their settings only when they are given something to compress."""
+    """Compresses a few bytes, as some libraries check their settings only then."""
     try:
         metadata.codec.chain.encode(bytes(min(metadata.codec.nbytes, 64 * metadata.dtype.itemsize)))
     except Exception as error:  # each library has its own type of error

@@ -35,9 +35,8 @@ class _Contents(AbstractDataStore):
         return visible(self._group.attributes)
 
     def get_encoding(self) -> dict[str, Any]:
-        store = self._group.store
-        source = store.backend.locate(store.top) if store.top else store.backend.url
-        return {"source": source}  # or xarray puts in the URL as given, with its secrets
+        # Without it, xarray puts in the URL as given, with its secrets.
+        return {"source": self._group.store.top_url}
 
     def needed_at_once(self, decode_times: bool) -> list[tuple[LazyValues, bool]]:
         """What xarray would read, one by one, while opening: all of an array, or its two ends."""
@@ -107,7 +106,7 @@ def _open(
     cache_members: bool = True,
     **decoding: Any,
 ) -> dict[str, xarray.Dataset]:
-    """It takes the keywords of `engine="zarr"`, though the last two change nothing here."""
+    """Opens a group with the keywords of `engine="zarr"`. The last two change nothing here."""
     if mode not in ("r", "r+", "a", "a-"):
         raise InvalidArgumentError(f"this engine only reads, so mode cannot be {mode!r:.20}")
     dropped = {drop_variables} if isinstance(drop_variables, str) else set(drop_variables or ())

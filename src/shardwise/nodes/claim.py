@@ -7,7 +7,6 @@ Runs on the runtime's loop.
 
 import asyncio
 import contextlib
-import errno
 import functools
 import hashlib
 import math
@@ -21,7 +20,7 @@ from shardwise.concurrency.waiting import cancel_all, shield_with_grace
 from shardwise.errors import ConflictError, MetadataError, StoreError, TransientError
 from shardwise.format import documents
 from shardwise.format.documents import Document
-from shardwise.nodes.files import File, has_swaps, read_bytes, swap_if_possible
+from shardwise.nodes.files import File, read_bytes, swap_if_possible
 from shardwise.storage.base import Storage
 from shardwise.storage.check import Check
 from shardwise.storage.versions import now
@@ -90,10 +89,15 @@ class ClaimCheck(Check):
 
 
 class Claim:
-    """Making one does no I/O. Whoever calls `take` also calls `release`, even if it raises."""
+    """One run's claim on a folder.
+
+    Making one does no I/O. Whoever calls `take` also calls `release`, even if it raises.
+    """
 
     def __init__(self, store: Storage) -> None:
-        self.store, self.run, self._lock = store, runtime.current().token(), asyncio.Lock()
+        self.store = store
+        self.run = runtime.current().token()
+        self._lock = asyncio.Lock()
         self.check = ClaimCheck(store, self.run)
         self.task: Document = {}
         self.has_inherited = False
@@ -107,17 +111,17 @@ class Claim:
         if not self._is_real:
             self.check = _NoCheck(store, self.run)
 
-    async def take(self, task: Document, look_first: bool) -> bool:
+    async def take(self, task: Document, read_first: bool) -> bool:
         """Waits for the claim. If another's task was left, it holds that one and returns True.
 
-        It must `look_first` if there may be a marker, and the store may ignore a condition.
+        It must `read_first` if there may be a marker, and the store may ignore a condition.
         """
         clock, policy = asyncio.get_running_loop().time, retry.policy()
         self.task = task
         if not self._is_real:
             return False
         _running.add(self.run)
-        file = await read_bytes(self.store, MARKER) if look_first else File()
+        file = await read_bytes(self.store, MARKER) if read_first else File()
         changed_at = held_since = clock()
         pause, refusals = 0.002, 0
         while True:
@@ -131,10 +135,7 @@ class Claim:
                 self.has_inherited = bool(left)
                 try:
                     await self._write()
-                except StoreError as error:
-                    # On disk, a deletion may have taken the folder away at that very moment.
-                    if not isinstance(error, ConflictError) and error.errno != errno.ENOENT:
-                        raise
+                except ConflictError:
                     self._may_hold, refusals = False, refusals + 1
                     if refusals > MOST_REFUSALS:  # with no rival in sight
                         raise
@@ -142,19 +143,18 @@ class Claim:
                     self._renewing = [asyncio.create_task(self._keep_renewing())]
                     return bool(left)
             else:
-                await asyncio.sleep(
-                    policy.uniform(pause / 2, pause := min(2 * pause, _lease() / 10))
-                )
+                shortest, pause = pause / 2, min(2 * pause, _lease() / 10)
+                await asyncio.sleep(policy.uniform(shortest, pause))
             before, file = file, await read_bytes(self.store, MARKER)
             if file.data == before.data:
                 continue
             changed_at, new, refusals = clock(), _parse(file.data), 0
             if new.get("run") != marker.get("run"):
                 held_since = changed_at
-            elif changed_at - held_since > (
-                policy.conflicts_for if new.keys() & TURNS else _lease()
-            ):
-                doing = "changing its shape" if new.keys() & TURNS else "writing or replacing it"
+                continue
+            is_turn = bool(new.keys() & TURNS)
+            if changed_at - held_since > (policy.conflicts_for if is_turn else _lease()):
+                doing = "changing its shape" if is_turn else "writing or replacing it"
                 raise BusyError(f"{self.store.url}: another writer is {doing}; wait, or stop that")
 
     def _is_free(self, marker: Document) -> bool:
@@ -216,7 +216,7 @@ class Claim:
         return bool(self._renewing) or not self._is_real
 
     async def go_without(self) -> bool:
-        """After `take` has failed: if only the marker could not be stored, carries on without it.
+        """Carries on without a marker, if `take` failed only because it could not store one.
 
         Its check then passes until another writer takes the claim.
         """
@@ -227,7 +227,10 @@ class Claim:
         return is_free
 
     async def release(self, finished: bool) -> None:
-        """Unless it is `finished`, the task stays for the next writer. Raises no store's error."""
+        """Gives the claim up, and raises no store's error.
+
+        Unless it is `finished`, the task stays for the next writer.
+        """
         try:
             async with self._lock:  # so that no renewal is cut off
                 await cancel_all(self._renewing)
@@ -242,7 +245,7 @@ class Claim:
             await cancel_all(renewing)
 
     async def _delete(self) -> bool:
-        """A bucket deletes without a condition, so only while nobody can have taken over."""
+        """Deletes the marker while nobody can have taken over, as a bucket takes no condition."""
         store, failed = self.store, retry.Failures()
         while True:
             if now().time - self._renewed_at > _lease() / 2:
@@ -251,7 +254,7 @@ class Claim:
                 if self._renewed_at == -math.inf:
                     return True
             try:
-                is_pinned = store.deletes_on_condition and await has_swaps(store, MARKER)
+                is_pinned = store.deletes_on_condition and await store.has_swaps(MARKER)
                 await store.remove_once(MARKER, self._file.version if is_pinned else None)
                 return True
             except TransientError as error:
@@ -268,7 +271,7 @@ class _NoCheck(ClaimCheck):
 
 @functools.cache
 def _machine() -> str | None:
-    """Equal only where process numbers mean the same. None where that cannot be told."""
+    """Names the space in which process numbers mean the same. None if that cannot be told."""
     with contextlib.suppress(OSError):
         boot = Path("/proc/sys/kernel/random/boot_id").read_text()
         return hashlib.sha256((boot + os.readlink("/proc/self/ns/pid")).encode()).hexdigest()[:16]

@@ -1,22 +1,29 @@
 """Finding the nodes in a store. On disk and in memory, `find` never waits."""
 
+import contextlib
+import html
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
+from urllib.parse import unquote
 
 from shardwise.concurrency.tasks import gather
 from shardwise.errors import AccessDeniedError, CorruptDataError, MetadataError, NotListableError
 from shardwise.format import consolidated, documents
 from shardwise.format.consolidated import Nodes
-from shardwise.format.documents import Document
-from shardwise.nodes.files import naming, read_file
-from shardwise.nodes.index_pages import folders_on_index_page
+from shardwise.format.documents import NODE_NAMES, Document
+from shardwise.nodes.files import naming, read_bytes, read_file
 from shardwise.storage.base import Storage
+from shardwise.storage.folders import folder_of
 from shardwise.store.contract import (
     SCRATCH_SUFFIX,
     Entry,
-    ExplainedDenialError,
     UnreadableObjectError,
+    is_bare_denial,
 )
+
+_TITLE = re.compile(r"<title>\s*(Index of|Directory listing)", re.IGNORECASE)
+_LINK = re.compile(r"""<a\s[^<>]*?href=["'](?:\./)?([^"'/?#:]+/?)["']""", re.IGNORECASE)
 
 
 class Found(NamedTuple):
@@ -29,10 +36,6 @@ def node_folder(store: Storage) -> Storage:
     """The folder of the node that a URL means, which may name its metadata file."""
     names_file = store.prefix.rpartition("/")[2] in documents.METADATA_NAMES
     return (store.parent() if names_file else None) or store
-
-
-def _is_bare_denial(found: object) -> bool:
-    return isinstance(found, AccessDeniedError) and not isinstance(found, ExplainedDenialError)
 
 
 async def find(
@@ -53,15 +56,15 @@ async def find(
     def take(name: str, is_strict: bool = False) -> Document | None:
         found = files.get(name)
         # Some hosts say 403 for what is merely absent, and web hosts may do so for dot files alone.
-        may_hide = files["zarr.json"] is not None or not (store.writable or name == ".zattrs")
-        if may_hide and not (is_strict or store.features.blocking) and _is_bare_denial(found):
+        may_be_absent = files["zarr.json"] is not None or not (store.writable or name == ".zattrs")
+        if may_be_absent and store.may_hide and not is_strict and is_bare_denial(found):
             return None
         if isinstance(found, Exception):
             raise found
         return found
 
     # A group is opened in one round trip whatever its version; a v3 array in one request.
-    eager = expect_group and not store.features.blocking
+    eager = expect_group and store.latency > 0
     await read_all(["zarr.json", ".zmetadata"] if eager else ["zarr.json"])
     if (document := take("zarr.json")) is not None:
         with naming(store.locate("zarr.json")):
@@ -109,13 +112,13 @@ async def children(store: Storage, unreadable: dict[str, str] | None = None) -> 
     def may_be_member(entry: Entry) -> bool:
         if entry.key.endswith("/"):
             return not entry.key.endswith(f"{SCRATCH_SUFFIX}/")
-        # A broken link is listed as an empty file. Looking into it raises.
-        return bool(store.features.blocking) and not entry.size and not entry.key.startswith(".")
+        # Looking into a broken link raises.
+        return folder_of(store).may_be_broken_link(entry) and not entry.key.startswith(".")
 
     try:
         listed = [entry async for entry in store.list(recursive=False)]
     except NotListableError:
-        if store.features.adapted or (folders := await folders_on_index_page(store)) is None:
+        if store.features.adapted or (folders := await _folders_on_index_page(store)) is None:
             raise
         listed = [Entry(folder, 0) for folder in folders]
     if not listed:
@@ -123,6 +126,19 @@ async def children(store: Storage, unreadable: dict[str, str] | None = None) -> 
     names = sorted(entry.key.removesuffix("/") for entry in listed if may_be_member(entry))
     found = await gather(find_one, names)
     return {name: node.document for name, node in zip(names, found) if node}
+
+
+async def _folders_on_index_page(store: Storage) -> list[str] | None:
+    """Lists a group's folders from the index page that many web servers make for it.
+
+    None unless a server made the page and it shows the metadata: any page may stand there.
+    """
+    with contextlib.suppress(AccessDeniedError, MetadataError):
+        page = ((await read_bytes(store, "")).data or b"").decode(errors="replace")
+        names = {unquote(html.unescape(link)) for link in _LINK.findall(page)} - {"./", "../"}
+        if _TITLE.search(page) and not names.isdisjoint(NODE_NAMES):
+            return [name for name in names if name.endswith("/") and "/" not in name[:-1]]
+    return None
 
 
 async def descendants(store: Storage) -> Nodes:

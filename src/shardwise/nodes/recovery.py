@@ -41,6 +41,7 @@ from shardwise.nodes.files import naming, rewrite_unchanged
 from shardwise.nodes.finding import Found, find
 from shardwise.plan.selection import select
 from shardwise.storage.base import Storage
+from shardwise.storage.folders import folder_of
 from shardwise.store.contract import SCRATCH_SUFFIX
 
 HOW_TO_FINISH = "to finish it, open it with mode='r+', or repeat the call"
@@ -48,12 +49,12 @@ MOST_ABOVE = 6  # folders; a plate's labels lie five deep
 _SCRATCH_NAME = re.compile(rf"\.[0-9a-f]+{re.escape(SCRATCH_SUFFIX)}")
 
 
-async def take(claim: Claim, task: Document, look_first: bool, overwrite: bool = False) -> None:
+async def take(claim: Claim, task: Document, read_first: bool, overwrite: bool = False) -> None:
     """Takes a claim for a task, once what was left under it is dealt with.
 
     To `overwrite`, it clears an unfinished conversion too, and needs no sound array.
     """
-    if not await claim.take(task, look_first):
+    if not await claim.take(task, read_first):
         return
     try:
         await recover(claim, overwrite)
@@ -116,9 +117,9 @@ async def recover(claim: Claim, overwrite: bool = False, fence: bool = True) -> 
 
 
 async def discard(staged: Storage) -> None:
-    """Where the store refuses to delete it, it stays: nobody reads it."""
+    """Removes a staged folder. If the store refuses, it stays: nobody reads it."""
     try:
-        await replacing.erase_scratch(staged)
+        await folder_of(staged).remove()
     except TransientError:
         raise
     except StoreError:
@@ -186,35 +187,36 @@ async def task_left(store: Storage) -> Document:
 async def finish_what_was_left(store: Storage) -> None:
     claim = Claim(store)
     try:
-        await take(claim, {}, look_first=True)
+        await take(claim, {}, read_first=True)
     finally:
         await shield_with_grace(claim.release(finished=not claim.has_inherited))
 
 
-async def unfinished_above(store: Storage, top: str) -> tuple[Storage, Document]:
-    """For a folder with no node: the nearest one up to `top` with a task that may be why."""
+async def tasks_above(store: Storage, top: str, most: int) -> list[tuple[Storage, Document]]:
+    """Reads what is unfinished in a folder, and in those above it up to `top`, nearest first."""
     folders = [store]
-    while len(folders) < MOST_ABOVE and folders[-1].prefix != top:
+    while len(folders) < most and folders[-1].prefix != top:
         folders.append(folders[-1].parent() or store)
     tasks = await store.together(task_left, folders)
-    return next((it for it in zip(folders, tasks) if it[1].keys() - TURNS), (store, {}))
+    return [(folder, task) for folder, task in zip(folders, tasks) if task.keys() - TURNS]
 
 
 async def find_or_explain(
-    store: Storage, may_write: bool, expect_group: bool = False, look_above: bool = False
+    store: Storage, may_write: bool, expect_group: bool = False, search_above: bool = False
 ) -> Found | str | None:
     """As `find`; but where a node is unfinished, says why. One who `may_write` finishes it."""
     if found := await find(store, expect_group):
         return found
-    folder, task = await unfinished_above(store, "" if look_above else store.prefix)
-    if not task:
+    unfinished = await tasks_above(store, "" if search_above else store.prefix, MOST_ABOVE)
+    if not unfinished:
         return None
+    folder, task = unfinished[0]
     if may_write and "staged" in task and (folder is store or "step" in task):
         await finish_what_was_left(folder)
         task = await task_left(folder)
     elif folder is not store and await replacing.is_published(folder):
         task = {}
     why = describe(task)
-    return await find(store, expect_group) or (
-        why if folder is store else why and f"lies in {folder.url}, which {why}"
-    )
+    if why and folder is not store:
+        why = f"lies in {folder.url}, which {why}"
+    return await find(store, expect_group) or why

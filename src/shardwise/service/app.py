@@ -12,9 +12,9 @@ from aiohttp import web
 from shardwise.concurrency.limits import Limits
 from shardwise.errors import CorruptDataError, MetadataError, NotFoundError, ShardwiseError
 from shardwise.nodes.checks import GoneError, OutdatedError
+from shardwise.service.datasets.folders import check_holds_something
 from shardwise.service.datasets.memory import Memory, overloaded
 from shardwise.service.datasets.mounts import Mount, split_path
-from shardwise.service.datasets.readiness import check_holds_something
 from shardwise.service.monitoring.log import Log
 from shardwise.service.monitoring.metrics import ROUTES, Metrics
 from shardwise.service.protocol import eviction, links
@@ -27,6 +27,7 @@ from shardwise.service.routes import catalog, flat, openapi, page, raw, slices
 from shardwise.service.settings import Settings
 from shardwise.storage.base import Storage
 from shardwise.storage.remote import current_client
+from shardwise.storage.zips import container_of
 
 HUNG_UP = 499  # as in nginx's logs; never sent
 PROBES = ("/healthz", "/readyz")
@@ -203,8 +204,8 @@ class Service:
         names = {}
         for name, mount in self._mounts.items():
             names[mount.store.url.removesuffix("/")] = name
-            if container := mount.store.features.container:
-                names.setdefault(container[0].locate(container[1]), name)
+            if container := container_of(mount.store):
+                names.setdefault(container.url, name)
         for url in sorted(names, key=len, reverse=True):
             message = message.replace(url, names[url])
         return message
@@ -214,7 +215,7 @@ class Service:
         self._metrics.publish(len(self._in_flight), stats)
 
     async def reach(self, name: str) -> None:
-        """Readiness waits for each store's first answer, so a wrong name or key stops a rollout.
+        """Waits for a store's first answer, so that a wrong name or key stops a rollout.
 
         A later outage does not undo it: that would hit all replicas, and the other data sets too.
         """
