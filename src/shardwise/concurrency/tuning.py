@@ -31,6 +31,7 @@ class Rule(enum.Enum):
     LEAN = "near-unsharded", "send small reads over our own connections"
     ARENA = "plane", "keep decoded chunks side by side, in huge pages"
     READ_AHEAD = "steps-still", "fetch the next steps of a loop"
+    GATHER = "steps-still", "read a loop's steps within one layer of chunks as one"
 
     @property
     def case(self) -> str:

@@ -13,7 +13,6 @@ from shardwise.format.dtypes import Array as Values
 from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
 
-AUTO_CHUNK_BYTES = 1 << 20  # as `create_array` has it
 MOST_GAPS = 10_000  # absent chunks written out to keep a mask; more only if as many are stored
 
 
@@ -51,7 +50,7 @@ def converted(
     attributes = dict(source.document.get("attributes") or {})
     names = _dimension_names(source, attributes, context.axes, warn)
     if isinstance(options.chunk, str):
-        chunks = layout.auto_chunks(source.shape, source.dtype.itemsize, AUTO_CHUNK_BYTES)
+        chunks = layout.auto_chunks(source.shape, source.dtype.itemsize, layout.AUTO_CHUNK_BYTES)
     else:
         chunks = _by_place(options.chunk or source.chunks, names, source.chunks, source.shape)
     if len(chunks) != rank:

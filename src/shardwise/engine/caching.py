@@ -148,12 +148,16 @@ class ChunkCache:
     def keep(self, name: Hashable, cell: int, chunk: Array, uses_arena: bool) -> None:
         self._reader.versions.place.has_cached_chunks = True
         if uses_arena:
-            return self._hold((name, cell), self._arena.add(chunk), 0)
+            return self.put((name, cell), self._arena.add(chunk), 0)
         # A view would keep a whole reply or stack alive.
         alone = isinstance(chunk.base, bytes | bytearray) and len(chunk.base) == chunk.nbytes
-        self._hold((name, cell), chunk if alone else chunk.copy(), chunk.nbytes)
+        self.put((name, cell), chunk if alone else chunk.copy(), chunk.nbytes)
 
-    def _hold(self, key: Hashable, value: Any, size: int) -> None:
+    def get(self, key: Hashable) -> Any:
+        return self._chunks.get(key)
+
+    def put(self, key: Hashable, value: Any, size: int) -> None:
+        """Caches a chunk, or another value that is counted and evicted like one."""
         self._chunks.put(key, value, size)
         self._budget.make_room()
 

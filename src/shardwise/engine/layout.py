@@ -14,6 +14,7 @@ from shardwise.format.chunk import DamagedChunkError, Ints
 from shardwise.format.dtypes import Array
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.shard import DamagedShardError, cells_in_order
+from shardwise.plan.strings import total_length
 from shardwise.plan.tiling import Position
 from shardwise.storage.base import Storage
 from shardwise.store.blocking import BufferReader, ObjectReader
@@ -49,9 +50,7 @@ class ShardLayout:
 
     def note_decoded(self, chunk: Array) -> None:
         if self._has_strings:
-            is_text = chunk.dtype.kind == "T"
-            size = np.strings.str_len(chunk).sum() if is_text else sum(map(len, chunk.flat))
-            self._measured = max(self._measured, chunk.nbytes + int(size))
+            self._measured = max(self._measured, chunk.nbytes + total_length(chunk))
 
     @functools.cached_property
     def identity(self) -> str:

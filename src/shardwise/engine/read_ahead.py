@@ -1,8 +1,13 @@
-"""Noticing a loop of reads with a steady stride, and fetching its next chunks into the cache."""
+"""Reading ahead of a loop with a steady stride.
+
+The chunks of its next steps are fetched into the cache. Where `max_age` lets values be kept, small
+steps within one layer of chunks are also read as one, so that most cost only a copy.
+"""
 
 import asyncio
 import contextlib
 import functools
+import math
 import threading
 from collections.abc import Iterable, Iterator
 from typing import Any
@@ -10,17 +15,20 @@ from typing import Any
 import numpy as np
 
 from shardwise.concurrency import runtime
+from shardwise.concurrency.tuning import Rule
 from shardwise.engine.caching import CachePolicy, CachingDecode, ChunkCache, Pattern
 from shardwise.engine.chunk_request import ChunkRequest
 from shardwise.engine.decoding import Context
 from shardwise.engine.reader import Reader
 from shardwise.errors import ShardwiseError
 from shardwise.format.chunk import Ints
+from shardwise.format.dtypes import Array
 from shardwise.plan.blocks import WHOLE
 from shardwise.plan.ranges import Located
 from shardwise.plan.selection import Selection
 from shardwise.plan.stepping import Stepping
 from shardwise.plan.values import Wanted
+from shardwise.storage.versions import NEVER
 from shardwise.store.blocking import ObjectReader
 
 Jobs = list[runtime.Job[None]]
@@ -29,6 +37,7 @@ STEADY = 3  # reads in a row; any two have a stride
 # Steps ahead, as a share of those made so far. This bounds what is wasted when the loop ends.
 AHEAD_SHARE = 0.5
 MOST_JOBS = 64
+MOST_GATHERED = 4 << 20  # bytes; past it, planning is a small part of a read
 CACHE_SHARE = 0.75  # for the chunks of the present step and of those ahead
 
 
@@ -65,6 +74,29 @@ class _Loop:
         """The fetches under way, each with its chunks along the axis."""
 
 
+class Step:
+    """One read of a loop. It is to wait for the `jobs`, read `wanted`, and set `as_of`."""
+
+    as_of = NEVER
+    """When the store had nothing newer than what was read."""
+
+    def __init__(self, wanted: Wanted, pattern: Pattern = Pattern.NONE, jobs: Jobs | None = None):
+        self.wanted, self.pattern, self.jobs = wanted, pattern, jobs
+
+    def find(self, axis: int, picks: list[range]) -> Array | None:
+        """The values of another step, if they are among this one's."""
+        ((selection, values),) = self.wanted
+        ours: list[Any] = selection.picks
+        pick, held = picks[axis], ours[axis]
+        if picks != [*ours[:axis], pick, *ours[axis + 1 :]]:
+            return None
+        if not (pick and pick.start in held and pick[-1] in held):
+            return None
+        before = [slice(None)] * axis
+        onwards = values[(*before, slice(pick.start - held.start, None, pick.step))]
+        return onwards[(*before, slice(len(pick)))]
+
+
 class ReadAhead:
     """Reads ahead of one array's loop. Any thread may use it."""
 
@@ -74,21 +106,60 @@ class ReadAhead:
         self._last: list[range] = []
         self._last_at, self._stepping_now = 0.0, threading.Lock()
         self._loop: _Loop | None = None
+        self._name = object()
+        self._gathers = reader.versions.options.max_age > 0 and not self._metadata.dtype.hasobject
+        self._gathers &= Rule.GATHER not in runtime.current().tuning.without
+
+    def take(self, wanted: Wanted) -> bool:
+        """Does a read from steps that were read as one, if they hold it and may be trusted."""
+        if not (self._gathers and len(wanted) == 1 and (loop := self._loop)):
+            return False
+        ((selection, target),) = wanted
+        gathered: Step | None = self._cache.get(self._name)
+        if not (gathered and (picks := _ranges(selection))):
+            return False
+        values = gathered.find(loop.axis, picks)
+        if values is None or not self._reader.versions.is_trusted(gathered.as_of):
+            return False
+        target[...] = values
+        self._storage.counts.checks_saved += 1
+        if self._move_to(picks) == (loop.axis, loop.stride):
+            self._follow(picks)
+        return True
 
     @contextlib.contextmanager
-    def step(self, wanted: Wanted) -> Iterator[tuple[Pattern, Jobs]]:
-        """Around a read. Gives the fetches that it should wait for, since they have its chunks."""
+    def step(self, wanted: Wanted, may_gather: bool) -> Iterator[Step]:
+        """Around a read that `take` could not do."""
         if not self._stepping_now.acquire(blocking=False):
             self._last = []  # reads that overlap are no loop: their caller is ahead already
-            yield Pattern.NONE, []
+            yield Step(wanted)
             return
         try:
-            yield self._begin(wanted[0][0] if len(wanted) == 1 else None)
+            step = Step(wanted, *self._begin(wanted[0][0] if len(wanted) == 1 else None))
+            loop, picks = self._loop, self._last
+            is_steady = may_gather and step.pattern is not Pattern.NONE
+            if not (is_steady and loop and picks and (cells := self._stretch(loop, picks))):
+                yield step
+                return
+            wide: list[Any] = [*picks[: loop.axis], cells, *picks[loop.axis + 1 :]]
+            values = np.empty(shape := tuple(map(len, wide)), self._metadata.dtype)
+            step.wanted, step.pattern = [(Selection(wide, (), shape), values)], Pattern.SLIDING
+            yield step
+            step.jobs, wanted[0][1][...] = None, step.find(loop.axis, picks)
+            self._cache.put(self._name, step, values.nbytes)
         except BaseException:
             self._follow([])
             raise
         finally:
             self._stepping_now.release()
+
+    def _stretch(self, loop: _Loop, picks: list[range]) -> range | None:
+        """Along the loop's axis, the cells of this step and of those to be read with it."""
+        if not self._gathers or self._skips_much(loop, picks):
+            return None
+        cell = math.prod(map(len, picks)) // len(picks[loop.axis]) * self._metadata.dtype.itemsize
+        most = min(MOST_GATHERED, self._cache.capacity // 8) // cell
+        return self._stepping(loop, picks).stretch(most)
 
     def _begin(self, selection: Selection | None) -> tuple[Pattern, Jobs]:
         picks = _ranges(selection) if selection else []
@@ -134,7 +205,9 @@ class ReadAhead:
         here = stepping.chunks_of(pick)
         newest = stepping.furthest(here[0], here[-1])
         frontier = newest if loop.frontier is None else stepping.furthest(loop.frontier, newest)
-        most_steps = min(loop.steps * AHEAD_SHARE, seconds / loop.pace + 1)
+        # Steps that are read as one take no time, and do not come here: count them as made.
+        gathered = (len(self._stretch(loop, picks) or pick) - len(pick)) // abs(stride)
+        most_steps = gathered + min((loop.steps + gathered) * AHEAD_SHARE, seconds / loop.pace + 1)
         layer = size / len(here)  # bytes, for each chunk along the axis
         # In Morton order, the chunks of two layers alternate, and the gaps would be paid for twice.
         in_pairs = self._metadata.grid[loop.axis] % 2 == 0 and abs(stride) <= side

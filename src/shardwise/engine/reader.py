@@ -41,7 +41,7 @@ class _Call:
 
     def __init__(self, batch: Batch, source: Source, check: ReadCheck, ahead: bool) -> None:
         self.batch, self.source, self.check, self.ahead = batch, source, check, ahead
-        self.began = check.began
+        self.began = self.as_of = check.began
         self.absent_tiles, self.first_absence = set[Position](), ALWAYS
 
     def note_absence(self, tile: Position, asked: Timestamp) -> None:
@@ -85,26 +85,30 @@ class Reader:
 
     # Whole calls
 
-    async def read(self, requests: Requests, ahead: bool = False) -> None:
-        """A read `ahead` gives way to others, and takes what is cached without asking."""
-        work = functools.partial(self._read_checked, requests, ahead)
-        await self._storage.run(work, self.versions, AHEAD_DELAY * ahead)
+    async def read(self, requests: Requests, ahead: bool = False) -> Timestamp:
+        """Reads, and returns a moment at which the store had nothing newer.
 
-    def read_blocking(self, requests: Requests) -> None:
+        A read `ahead` gives way to others, and takes what is cached without asking.
+        """
+        work = functools.partial(self._read_checked, requests, ahead)
+        return await self._storage.run(work, self.versions, AHEAD_DELAY * ahead)
+
+    def read_blocking(self, requests: Requests) -> Timestamp:
         """As `read`, for any thread but the loop's."""
         if self.versions.options.max_age and self._storage.latency:
             made, count = requests()
             if count <= MOST_TILES_FROM_MEMORY:
-                if self._read_from_memory(listed := [*made]):
-                    return
+                if as_of := self._read_from_memory(listed := [*made]):
+                    return as_of
                 requests = lambda: (listed, count)  # noqa: E731
         work = functools.partial(self._read_checked, requests, False)
-        self._storage.run_blocking(work, self.versions)
+        return self._storage.run_blocking(work, self.versions)
 
-    async def _read_checked(self, requests: Requests, ahead: bool, batch: Batch) -> None:
+    async def _read_checked(self, requests: Requests, ahead: bool, batch: Batch) -> Timestamp:
         """Reads all tiles, and again those that may have been absent only with their array."""
         check = self._check if self.versions.options.max_age or not ahead else None
         doubtful: set[Position] | None = None
+        as_of = ALWAYS
         for attempt in range(MOST_READS):
             tiles, batch.count = requests()
             if doubtful and len(doubtful) < MOST_ABSENCES_NOTED:
@@ -121,9 +125,10 @@ class Reader:
                         await check.afresh()
                     raise
                 await read_check.finish()
+            as_of, doubtful = _earlier(as_of, call.as_of), call.absent_tiles
             if not (check and shows_gap(check, call.first_absence)):
-                return
-            doubtful = call.absent_tiles
+                break
+        return as_of
 
     @functools.cached_property
     def _most_threads(self) -> int:
@@ -133,26 +138,27 @@ class Reader:
         each = 2 * (self._metadata.codec.nbytes + (self._unwrapped or self._index_size))
         return self._budget.capacity // each
 
-    def _read_from_memory(self, requests: list[ChunkRequest]) -> bool:
+    def _read_from_memory(self, requests: list[ChunkRequest]) -> Timestamp | None:
         """Does a whole read on this thread, if `max_age` lets the caches answer all of it."""
-        absences = []
+        absences, as_of = [], now()
         for request in requests:
             state, index = self._trusted(request.tile)
             if not state:
-                return False
+                return None
             try:
                 found, absent = self._locate(request, state, index)
             except CorruptDataError:
-                return False
+                return None
             if len(found.entries):
-                return False
+                return None
             absences.append(absent)
+            as_of = _earlier(as_of, state.validated_at)
         for request, absent in zip(requests, absences):
             deliver(request, NOTHING, absent, None)
         counts = self._storage.counts
         counts.cache_hits += len(requests)
         counts.checks_saved += len(requests)
-        return True
+        return as_of
 
     def _trusted(self, position: Position) -> tuple[ObjectState | None, ShardIndex | None]:
         """An object's state and index, if they may be used with no question at all."""
@@ -228,7 +234,8 @@ class Reader:
             raise
         if not is_fresh:
             await source.validate(key, state, asked)
-        elif is_trusted and not (asked or call.ahead):
+        elif not (asked or call.ahead) and state.validated_at.tick < call.began.tick:
+            call.as_of = _earlier(call.as_of, state.validated_at)
             self._storage.counts.checks_saved += 1
 
     async def _begin(
@@ -417,6 +424,10 @@ class Reader:
             for file in filter(None, opened):
                 file.close()
             raise
+
+
+def _earlier(one: Timestamp, other: Timestamp) -> Timestamp:
+    return Timestamp(min(one.tick, other.tick), min(one.time, other.time))
 
 
 def _may_be_another_array(error: ShardwiseError) -> bool:

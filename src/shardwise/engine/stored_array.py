@@ -166,8 +166,13 @@ class StoredArray:
         """
         reader = self._reader
         if self._ahead and reads_ahead and not self._may_be_nested:
-            with self._ahead.step(wanted) as (pattern, jobs):
-                await self._read_after(jobs, self._requests(wanted, advance, pattern, missing))
+            if (may_gather := not advance and missing is None) and self._ahead.take(wanted):
+                return
+            with self._ahead.step(wanted, may_gather) as step:
+                if step.jobs:
+                    await read_ahead.wait_for(step.jobs)
+                requests = self._requests(step.wanted, advance, step.pattern, missing)
+                step.as_of = await reader.read(requests)
         else:
             await reader.read(self._requests(wanted, advance, missing=missing))
         if reader.layout.metadata.separator_is_assumed and not reader.any_found:
@@ -176,21 +181,18 @@ class StoredArray:
             if nested.any_found:
                 self._use(nested.layout.metadata)
 
-    async def _read_after(self, jobs: read_ahead.Jobs, requests: Requests) -> None:
-        if jobs:
-            await read_ahead.wait_for(jobs)
-        await self._reader.read(requests)
-
     def read_blocking(self, wanted: Wanted, advance: Advance = None) -> None:
         """As `read`, for any thread but the loop's."""
         if self._may_be_nested:
-            return self.runtime.block(self.read(wanted, advance))
-        if not self._ahead:
-            return self._reader.read_blocking(self._requests(wanted, advance))
-        with self._ahead.step(wanted) as (pattern, jobs):
-            if jobs:
-                self.runtime.block(read_ahead.wait_for(jobs))
-            self._reader.read_blocking(self._requests(wanted, advance, pattern))
+            self.runtime.block(self.read(wanted, advance))
+        elif not self._ahead:
+            self._reader.read_blocking(self._requests(wanted, advance))
+        elif advance or not self._ahead.take(wanted):
+            with self._ahead.step(wanted, may_gather=not advance) as step:
+                if step.jobs:
+                    self.runtime.block(read_ahead.wait_for(step.jobs))
+                requests = self._requests(step.wanted, advance, step.pattern)
+                step.as_of = self._reader.read_blocking(requests)
 
     def note_change(self) -> None:
         """Has the store asked before anything cached is used, whatever `max_age` says."""

@@ -34,7 +34,7 @@ def array_document(
     *,
     chunks: ShapeLike | Literal["auto"] = "auto",
     shards: ShapeLike | Literal["auto"] | None = "auto",
-    chunk_bytes: int = 2**20,
+    chunk_bytes: int = layout.AUTO_CHUNK_BYTES,
     chunks_per_shard: int | None = None,
     compressors: Codec | Sequence[Codec] | None = "zstd",
     fill_value: object = None,

@@ -4,6 +4,7 @@ import math
 
 Shape = tuple[int, ...]
 
+AUTO_CHUNK_BYTES = 1 << 20
 CHUNKS_PER_SHARD = 1000
 # Decoded. Rounding aside, one PUT holds that, as a conditional write needs.
 LARGEST_AUTO_SHARD = 2 << 30

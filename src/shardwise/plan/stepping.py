@@ -2,6 +2,8 @@
 
 from typing import NamedTuple
 
+FEWEST_GATHERED = 3  # steps to read at once; fewer would not repay the extra copy
+
 
 class Stepping(NamedTuple):
     """The current step selects `pick`, on an axis of that `length` with chunks of that `side`."""
@@ -37,3 +39,14 @@ class Stepping(NamedTuple):
             else:
                 cells = range(cells.start - cells.start % unit, cells.stop)
         return steps, cells
+
+    def stretch(self, most: int) -> range | None:
+        """This step and those that follow in the same chunks, `most` cells at most."""
+        pick, side = self.pick, self.side
+        if self.stride > 0:
+            end = min((pick[-1] // side + 1) * side, self.length, pick.start + most)
+            cells = range(pick.start, end)
+        else:
+            cells = range(max(pick.start // side * side, pick[-1] + 1 - most), pick[-1] + 1)
+        spare = len(cells) - (pick[-1] + 1 - pick.start)
+        return cells if spare >= (FEWEST_GATHERED - 1) * abs(self.stride) else None

@@ -222,10 +222,6 @@ class Storage(Store):
     async def read_pinned(self, key: str, ranges: Ranges, info: ObjectInfo | None) -> list[bytes]:
         """As `read_ranges`; of the version in `info`, if that is given."""
 
-    def open(self, key: str) -> ObjectReader | None:
-        """One object of a tile. It blocks."""
-        raise NotImplementedError
-
     def _note_stamp(self, key: str, version: str | None, modified: float | None) -> Timestamp:
         """Notes which file a reply has shown. Returns since when it has been that one."""
         stamps, name, moment = self._stamps(), (self.features.identity, self.folder + key), now()

@@ -74,6 +74,7 @@ class LocalStorage(Storage):
         return [await read(item) for item in items]
 
     def open(self, key: str) -> ObjectReader | None:
+        """An object's file. None only if it was never written."""
         self.counts.requests += 1
         if (file := self._target.open(self.folder + key)) is None:
             self._target.check_absent(self.folder, [key])

@@ -182,7 +182,11 @@ class Versions:
 
     def is_fresh(self, state: ObjectState, began: Timestamp = ALWAYS) -> bool:
         """Whether a call that `began` then may use it unasked. Without one, only by `max_age`."""
-        if not (max_age := self.options.max_age) or self.scope not in (None, state.scope):
-            return is_fresh(state.validated_at, began, ALWAYS, 0, 0)
-        time = runtime.current().clock.wall()
-        return is_fresh(state.validated_at, began, self._changes.last(), max_age, time)
+        if self.options.max_age and self.scope in (None, state.scope):
+            return self.is_trusted(state.validated_at, began)
+        return is_fresh(state.validated_at, began, ALWAYS, 0, 0)
+
+    def is_trusted(self, validated: Timestamp, began: Timestamp = ALWAYS) -> bool:
+        """As `is_fresh`, for what this reader has validated itself."""
+        time, max_age = runtime.current().clock.wall(), self.options.max_age
+        return is_fresh(validated, began, self._changes.last(), max_age, time)
