@@ -162,13 +162,14 @@ class StoredArray:
     ) -> None:
         """Reads into the arrays of `wanted`. `missing` takes the objects that do not exist.
 
-        A caller that makes its reads ahead of their use turns `reads_ahead` off.
+        A caller that makes its reads ahead of their use turns `reads_ahead` off. So does one
+        that needs `missing` to be complete.
         """
         reader = self._reader
         if self._ahead and reads_ahead and not self._may_be_nested:
-            if (may_gather := not advance and missing is None) and self._ahead.take(wanted):
+            if not advance and self._ahead.take(wanted):
                 return
-            with self._ahead.step(wanted, may_gather) as step:
+            with self._ahead.step(wanted, may_gather=not advance) as step:
                 if step.jobs:
                     await read_ahead.wait_for(step.jobs)
                 requests = self._requests(step.wanted, advance, step.pattern, missing)

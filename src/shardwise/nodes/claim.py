@@ -249,9 +249,9 @@ class Claim:
         store, failed = self.store, retry.Failures()
         while True:
             if now().time - self._renewed_at > _lease() / 2:
-                with contextlib.suppress(ClaimLostError):
+                try:
                     await self._renew()
-                if self._renewed_at == -math.inf:
+                except ClaimLostError:
                     return True
             try:
                 is_pinned = store.deletes_on_condition and await store.has_swaps(MARKER)

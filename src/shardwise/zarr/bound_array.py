@@ -31,10 +31,10 @@ class Merger:
     def __init__(self, stored: StoredArray) -> None:
         self.stored, self._reads = stored, Coalescer[set[Position] | None]()
 
-    async def read_alone(self, wanted: Wanted) -> set[Position]:
-        """Returns the objects that do not exist."""
+    async def read_alone(self, wanted: Wanted, exactly: bool = False) -> set[Position]:
+        """Returns the objects that do not exist; all of them only if `exactly`."""
         missing = set[Position]()
-        await self.stored.store.call(self.stored.read(wanted, missing=missing))
+        await self.stored.store.call(self.stored.read(wanted, None, not exactly, missing))
         return missing
 
     async def read(self, wanted: Wanted) -> set[Position]:

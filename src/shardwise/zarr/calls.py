@@ -103,7 +103,7 @@ class Calls:
             if getattr(listed[0].spec.config, "read_missing_chunks", True):
                 missing = await reader.read(wanted)
             else:
-                missing = await reader.read_alone(wanted)
+                missing = await reader.read_alone(wanted, exactly=True)
         if pieces:
             await asyncio.to_thread(lambda: [result.__setitem__(*piece) for piece in pieces])
         paths = {bound.folder + bound.metadata.key(position) for position in missing}
