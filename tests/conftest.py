@@ -11,6 +11,8 @@ seaweedfs  A place on SeaweedFS ($SHARDWISE_TEST_SEAWEEDFS, or `weed` on PATH), 
 azure      A place on Azurite ($SHARDWISE_TEST_AZURITE, or `azurite-blob` on PATH), or a skip.
 tls_server As `server`, behind a certificate of its own, whose PEM is `.certificate`.
 writable   A place on each writable backend in turn: memory, local, s3, gcs.
+steady     No hedges, and a link that is not measured, so the machine's load changes no request.
+           Only for tests that count reads, or script a single fault that a hedge would get past.
 short_lease  A writer that stalls loses its claim in under a second.
 corpus     The folder ../shared/corpus, or a skip.
 
@@ -25,11 +27,15 @@ from pathlib import Path
 
 import pytest
 
+from shardwise.concurrency import runtime
+from shardwise.concurrency.tuning import Rule
 from tests.support.azurite import Azurite, azurite_binary
 from tests.support.s3_servers import BUCKET, S3Server, SeaweedServer, minio_binary, seaweedfs_binary
 from tests.support.server import Server
 from tests.support.tls import self_signed
-from tests.support.tuning import STEADY, restoring, tune
+from tests.support.tuning import restoring, tune
+
+GRACE = 0.4  # seconds; all that the servers' fixtures change of the users' tuning
 
 
 def pytest_configure(config):
@@ -66,9 +72,16 @@ def restore_runtime():
 
 @pytest.fixture
 def server():
-    tune(**STEADY)
+    tune(grace=GRACE)
     yield (server := Server())
     server.close()
+
+
+@pytest.fixture
+def steady():
+    """A slow answer is otherwise asked for twice, and makes the link seem far."""
+    latency = runtime.current().tuning.latency or 0.001
+    tune(without={Rule.HEDGE, Rule.MEASURE_RATE}, latency=latency)
 
 
 @pytest.fixture
@@ -81,7 +94,7 @@ def tls_server(tmp_path):
     context, certificate = self_signed(tmp_path)
     server = Server(context)
     server.certificate = certificate
-    tune(**STEADY)
+    tune(grace=GRACE)
     yield server
     server.close()
 

@@ -270,6 +270,7 @@ def test_a_failing_shard_raises(server, host, fault):
 
 
 @pytest.mark.parametrize("fault", [500, 503, "reset", "short"])
+@pytest.mark.usefixtures("steady")
 def test_a_passing_fault_does_not_show(server, host, fault):
     server.inject(fault, key="data/c/1", times=2)
     assert host()[...].tolist() == [1] * 8
@@ -289,6 +290,7 @@ def hosted(server, tmp_path):
 
 
 @pytest.mark.parametrize("chunked", [False, True])
+@pytest.mark.usefixtures("steady")
 def test_a_host_that_gives_no_length_on_head(server, hosted, chunked):
     server.length_on_head, server.chunked = False, chunked
     assert shardwise.open_array(hosted)[7, 7] == 64
@@ -298,6 +300,7 @@ def test_a_host_that_gives_no_length_on_head(server, hosted, chunked):
     assert "HEAD" not in {request.method for request in server.log}
 
 
+@pytest.mark.usefixtures("steady")
 def test_a_large_shards_index_is_found_by_a_suffix_range(server, tmp_path):
     values = counting((4096, 4096), "uint8")
     shardwise.create_array(tmp_path, data=values, chunks=256, compressors=None)

@@ -126,6 +126,7 @@ def test_walking_the_groups_does_not_open_an_array_that_we_cannot_read(tmp_path)
     assert [name for name, _ in shardwise.open_group(tmp_path).groups()] == ["g"]
 
 
+@pytest.mark.usefixtures("steady")
 def test_a_bucket_that_has_gone_from_behind_a_web_host_is_not_fill(server):
     url, options = server.s3()
     shardwise.create_array(url, data=[1], storage_options=options)

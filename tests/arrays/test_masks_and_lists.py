@@ -7,7 +7,7 @@ import pytest
 
 import shardwise
 from shardwise.engine import decoding
-from shardwise.plan import selection
+from shardwise.plan import selection, slabs
 from tests.arrays import generate
 from tests.arrays.generate import assert_same, choose
 from tests.support.memory import peak_so_far, traced
@@ -19,7 +19,7 @@ MIB = 1 << 20
 @pytest.fixture
 def _small_counts_as_large(monkeypatch):
     monkeypatch.setattr(selection, "FEW_POINTS", 1)
-    monkeypatch.setattr("shardwise.plan.slabs.SLAB", 5)
+    monkeypatch.setattr(slabs, "SLAB", 5)
     monkeypatch.setattr(decoding, "LARGE", 16)
 
 

@@ -17,7 +17,7 @@ SHARD = 16 * CHUNK + INDEX
 
 
 @pytest.fixture
-def link(server):
+def link(server, steady):
     """Near and thin unless a test says otherwise: no needless byte pays."""
 
     def hold(latency=0.0001, rate=1e6, stream_rate=1e6):
@@ -272,6 +272,7 @@ def test_iter_many_reads_ahead_of_its_consumer_but_only_within_the_budget(make, 
     assert len(keys) == len({*keys}) and {*keys} <= {*taken}
 
 
+@pytest.mark.usefixtures("steady")
 async def test_read_ranges_merges_and_keeps_to_one_version(server, link):
     url, options = server.s3()
     store = shardwise.open_store(url, storage_options=options)

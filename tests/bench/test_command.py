@@ -7,7 +7,6 @@ import zarr
 
 from shardwise import ShardwiseError
 from shardwise.tools.bench import CONCURRENCIES, measure, plotter
-from tests.support.tuning import unsteady
 
 MIB = 1 << 20
 
@@ -29,6 +28,7 @@ def run(*arguments):
 
 
 @pytest.mark.parametrize(("kind", "path"), [("s3", "data"), ("gcs", "data"), ("http", "data/full")])
+@pytest.mark.usefixtures("steady")
 def test_only_reads_and_keeps_to_its_bytes(stocked, kind, path):
     found = measure(*getattr(stocked, kind)(path), 4 * MIB, 120)
     log = stocked.take_log()
@@ -41,7 +41,6 @@ def test_only_reads_and_keeps_to_its_bytes(stocked, kind, path):
 
 
 def test_sees_the_delay_of_the_host(stocked):
-    unsteady()
     stocked.latency = 0.03
     found = measure(*stocked.http("data/full"), MIB, 3)
     assert found.latency.first_byte(50) >= 0.029
@@ -49,6 +48,7 @@ def test_sees_the_delay_of_the_host(stocked):
     assert len(found.latency.first_bytes) <= 21  # a fifth of the time holds no more
 
 
+@pytest.mark.usefixtures("steady")
 def test_refusals_are_counted_and_not_retried(stocked):
     stocked.inject(503, method="GET", key="*/c/*", times=7)
     latency = measure(*stocked.s3("data/full"), MIB, 120).latency

@@ -38,6 +38,7 @@ def in_a_process(bucket, options, code):
 
 
 @pytest.mark.parametrize("shards", [(16, 32, 32), None])
+@pytest.mark.usefixtures("steady")
 def test_another_process_fetches_no_chunk_again(server, options, shards):
     bucket = Bucket(server, shards=shards)
     assert in_a_process(bucket, options, "a[:16]").wait() == 0
@@ -49,6 +50,7 @@ def test_another_process_fetches_no_chunk_again(server, options, shards):
     assert bucket.methods() == []
 
 
+@pytest.mark.usefixtures("steady")
 def test_only_what_is_missing_is_fetched(bucket, options):
     bucket.open(**options)[:8, :16]
     same(bucket.open(**options)[:16], VALUES[:16])
@@ -103,6 +105,7 @@ DAMAGE = {
 
 @pytest.mark.parametrize("damage", DAMAGE.values(), ids=DAMAGE)
 @pytest.mark.parametrize("kind", ["pieces", "indexes"])
+@pytest.mark.usefixtures("steady")
 def test_a_damaged_file_costs_one_fetch(server, options, damage, kind):
     bucket, options["max_age"] = Bucket(server, compressors=None), math.inf
     bucket.open(**options)[...]
@@ -116,6 +119,7 @@ def test_a_damaged_file_costs_one_fetch(server, options, damage, kind):
         assert bool(bucket.methods()) == expected
 
 
+@pytest.mark.usefixtures("steady")
 def test_the_folder_may_be_deleted_at_any_time(bucket, options):
     array = bucket.open(**options)
     array[...]
@@ -190,6 +194,7 @@ def test_its_files_are_private_and_hold_no_secret(bucket, options):
         assert path.is_dir() or SECRET_KEY.encode() not in path.read_bytes()
 
 
+@pytest.mark.usefixtures("steady")
 def test_a_folder_that_others_could_write_to_is_not_used(bucket, options, caplog):
     bucket.open(**options)[...]
     next(options["cache_dir"].iterdir()).chmod(0o777)
@@ -197,6 +202,7 @@ def test_a_folder_that_others_could_write_to_is_not_used(bucket, options, caplog
     assert bucket.chunks_sent() == 32 and "open to other users" in caplog.text
 
 
+@pytest.mark.usefixtures("steady")
 def test_rows_of_uncompressed_chunks_are_pieced_together_rightly(server, options):
     bucket = Bucket(server, chunks=(16, 32, 32), shards=(64, 32, 32), compressors=None)
     array, dice = bucket.open(**options), np.random.default_rng(0)
@@ -210,6 +216,7 @@ def test_a_local_array_is_not_copied(tmp_path, options):
     assert not options["cache_dir"].exists()
 
 
+@pytest.mark.usefixtures("steady")
 def test_a_shard_that_has_changed_costs_only_its_index_and_the_chunk(bucket, options):
     bucket.open(**options)[0, 0, 0]
     bucket.stranger()[0, 0, 0] = -1

@@ -21,6 +21,7 @@ def later():
 
 @pytest.mark.parametrize("max_age", [100, datetime.timedelta(seconds=100)])
 @pytest.mark.parametrize("shards", [(16, 32, 32), None])
+@pytest.mark.usefixtures("steady")
 def test_chunks_and_absences_are_trusted_for_that_long(server, later, shards, max_age):
     values = VALUES.copy()
     values[8:] = 0  # an absent chunk, and absent shards
@@ -36,6 +37,7 @@ def test_chunks_and_absences_are_trusted_for_that_long(server, later, shards, ma
     assert array[point].tolist() == [-1] * 3
 
 
+@pytest.mark.usefixtures("steady")
 def test_a_check_renews_the_trust_and_a_clock_that_is_set_back_ends_it(bucket, later):
     array = bucket.open(max_age=100)
     array[0]
@@ -100,6 +102,7 @@ def test_a_longer_shape_never_shows_an_old_absence(server):
         (None, 0, False),
     ],
 )
+@pytest.mark.usefixtures("steady")
 def test_a_host_without_versions(server, shards, max_age, cached):
     """An old index with new bytes would give wrong values, unless the data never changes."""
     Bucket(server, shards=shards)

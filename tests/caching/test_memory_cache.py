@@ -15,6 +15,7 @@ import zarr
 import shardwise
 from shardwise.concurrency import runtime
 from shardwise.engine import arena
+from shardwise.store.local import store as local_store
 from shardwise.store.memory import MemoryStore
 from tests.caching.conftest import CHUNK, VALUES, Bucket, same
 from tests.service.running import until
@@ -23,6 +24,7 @@ from tests.support.faces import as_aio
 
 @pytest.mark.parametrize("compressors", ["zstd", "gzip", "blosc"])
 @pytest.mark.parametrize("shards", [(16, 32, 32), None])
+@pytest.mark.usefixtures("steady")
 def test_the_next_plane_costs_only_a_look_at_each_version(server, shards, compressors):
     array = (bucket := Bucket(server, shards=shards, compressors=compressors)).open()
     same(array[3], VALUES[3])
@@ -32,6 +34,7 @@ def test_the_next_plane_costs_only_a_look_at_each_version(server, shards, compre
     assert 0 < array.stats.bytes_from_memory <= array.stats.bytes
 
 
+@pytest.mark.usefixtures("steady")
 def test_handles_and_copies_share_it_but_other_credentials_do_not(bucket):
     bucket.open()[0]
     for other in bucket.open(), pickle.loads(pickle.dumps(bucket.open())):
@@ -51,6 +54,7 @@ def test_it_is_never_stale(bucket):
     assert not array[1].any()
 
 
+@pytest.mark.usefixtures("steady")
 def test_whole_chunks_are_not_kept_and_zero_keeps_none(bucket):
     array, without = bucket.open(), bucket.open(cache_bytes=0)
     for _ in range(2):
@@ -59,6 +63,7 @@ def test_whole_chunks_are_not_kept_and_zero_keeps_none(bucket):
 
 
 @pytest.mark.parametrize("scan", [np.s_[8:], np.s_[8:, ::2], np.s_[9::8]])
+@pytest.mark.usefixtures("steady")
 def test_a_scan_does_not_flush_it(bucket, scan):
     array = bucket.open(max_memory=20 * CHUNK)
     array[0]
@@ -68,6 +73,7 @@ def test_a_scan_does_not_flush_it(bucket, scan):
     assert bucket.methods() == ["HEAD"]
 
 
+@pytest.mark.usefixtures("steady")
 def test_it_stays_within_the_budget_and_drops_the_oldest(bucket):
     array = bucket.open(max_memory=16 * CHUNK)
     for plane in 0, 24, 8, 56, 16:
@@ -81,6 +87,7 @@ def test_it_stays_within_the_budget_and_drops_the_oldest(bucket):
     assert bucket.chunks_sent() == 4
 
 
+@pytest.mark.usefixtures("steady")
 def test_a_size_gives_a_handle_a_cache_of_its_own_for_all_chunks(bucket):
     array = bucket.open(cache_bytes="1MiB")
     array[:8]
@@ -125,7 +132,7 @@ def test_on_disk_it_keeps_chunks_once_a_read_comes_back(tmp_path, monkeypatch):
     array = shardwise.open_array(tmp_path)
     for age, kept in (-60, False), (60, True):  # a file that is just being written may change yet
         clock = types.SimpleNamespace(time=lambda age=age: time.time() + age)
-        monkeypatch.setattr("shardwise.store.local.store.time", clock)
+        monkeypatch.setattr(local_store, "time", clock)
         for plane in range(4):
             same(array[plane], VALUES[plane])
         assert bool(array.stats.bytes_from_memory) == kept
@@ -152,6 +159,7 @@ def test_arrays_with_budgets_of_their_own_keep_one_allowance_between_them(bucket
     assert kept[-1] >= 4 * CHUNK and sum(kept) <= 12 * CHUNK
 
 
+@pytest.mark.usefixtures("steady")
 def test_a_refresh_that_finds_no_change_keeps_a_cache_of_its_own(bucket):
     array = bucket.open(cache_bytes="1MiB")
     array[...]
@@ -161,6 +169,7 @@ def test_a_refresh_that_finds_no_change_keeps_a_cache_of_its_own(bucket):
     assert bucket.chunks_sent() == 0
 
 
+@pytest.mark.usefixtures("steady")
 def test_the_options_pass_through_groups_xarray_and_dask(server, tmp_path):
     url, account = server.s3()
     root = shardwise.create_group(url, storage_options=account)
@@ -214,6 +223,7 @@ def small_stacks(monkeypatch):
     monkeypatch.setattr(arena, "FEWEST_STACKS", 2)
 
 
+@pytest.mark.usefixtures("steady")
 def test_chunks_that_lie_side_by_side_are_found_again(bucket, small_stacks):
     array, kept = bucket.open(), runtime.current().budget.chunks
     kept.shrink_to(0)
@@ -227,6 +237,7 @@ def test_chunks_that_lie_side_by_side_are_found_again(bucket, small_stacks):
     assert bucket.methods() == ["HEAD"] * 3
 
 
+@pytest.mark.usefixtures("steady")
 def test_the_chunks_of_a_dropped_stack_are_fetched_again(bucket, small_stacks):
     array = bucket.open(max_memory=14 * CHUNK)
     for plane in np.random.default_rng(0).integers(0, 64, 60):

@@ -20,6 +20,7 @@ def bucket(server):
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
 @pytest.mark.parametrize(("stride", "width"), [(1, 1), (-1, 1), (3, 5), (-2, 9), (4, 4)])
+@pytest.mark.usefixtures("steady")
 def test_a_loop_finds_its_chunks_fetched_and_fetches_none_twice(bucket, axis, stride, width):
     array = bucket.open(max_age=math.inf)
     for start in range(VALUES.shape[axis] - width + 1)[::stride]:
@@ -32,6 +33,7 @@ def test_a_loop_finds_its_chunks_fetched_and_fetches_none_twice(bucket, axis, st
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
 @pytest.mark.parametrize("direction", [1, -1])
+@pytest.mark.usefixtures("steady")
 def test_the_next_chunks_come_before_they_are_asked_for(bucket, axis, direction):
     array = bucket.open(max_age=math.inf)
     *steps, beyond = range(array.shape[axis])[::direction][: array.chunks[axis] + 1]
@@ -42,6 +44,7 @@ def test_the_next_chunks_come_before_they_are_asked_for(bucket, axis, direction)
     assert bucket.methods() == []
 
 
+@pytest.mark.usefixtures("steady")
 def test_chunks_that_a_stride_skips_are_not_fetched(server):
     array = (bucket := Bucket(server, chunks=(2, 32, 32))).open()
     for plane in range(0, 64, 6):
@@ -50,6 +53,7 @@ def test_chunks_that_a_stride_skips_are_not_fetched(server):
 
 
 @pytest.mark.parametrize("steps", [3, 8, 20])
+@pytest.mark.usefixtures("steady")
 def test_a_loop_that_ends_has_wasted_at_most_half_as_much_again(server, steps):
     array = (bucket := Bucket(server, chunks=(2, 32, 32))).open(max_age=math.inf)
     for step in range(steps):
@@ -61,6 +65,7 @@ def test_a_loop_that_ends_has_wasted_at_most_half_as_much_again(server, steps):
     assert array.stats.bytes_from_memory == before  # whole chunks are let go once they are read
 
 
+@pytest.mark.usefixtures("steady")
 def test_it_goes_further_on_a_slower_link(server):
     bucket, ahead = Bucket(server, chunks=(2, 32, 32)), []
     tune(without={Rule.WHOLE_SHARD, Rule.WARM}, rate=1e12, stream_rate=1e9, gap=0)
@@ -111,6 +116,7 @@ def test_nor_for_a_few_rows_of_uncompressed_chunks(server):
     assert array.stats.bytes_ahead == 0
 
 
+@pytest.mark.usefixtures("steady")
 def test_it_stops_when_the_loop_does(server):
     array = Bucket(server, shards=(8, 32, 32)).open()
     server.inject(600.0, key="*/c/1/0/0")
@@ -142,6 +148,7 @@ def test_what_was_fetched_ahead_is_never_stale(bucket):
 
 
 @pytest.mark.parametrize("direction", [1, -1])
+@pytest.mark.usefixtures("steady")
 def test_where_gaps_would_be_fetched_it_takes_the_layer_that_lies_in_them(bucket, direction):
     tune(gap=2 * CHUNK)
     array = bucket.open(max_age=math.inf)
@@ -162,6 +169,7 @@ def test_the_steps_of_a_loop_are_right_whatever_reads_come_between(bucket, seed)
             got[...] = -1
 
 
+@pytest.mark.usefixtures("steady")
 def test_steps_ask_nothing_until_they_are_too_old_or_written_to(bucket):
     array, began = bucket.open("r+", max_age=100), time.time()
 

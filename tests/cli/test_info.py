@@ -78,6 +78,7 @@ def test_many_shards_are_sampled(cli, tree, monkeypatch):
     assert "1 sampled shards hold" in cli("info", tree).out
 
 
+@pytest.mark.usefixtures("steady")
 def test_without_sizes_only_metadata_is_read(cli, tree, server):
     server.load(tree, "data")
     url = server.s3("data/a/image")[0]

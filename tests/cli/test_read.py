@@ -41,6 +41,7 @@ def test_strings_are_saved_without_pickles(cli):
     assert np.load("out.npy").tolist() == ["a", "größer"]
 
 
+@pytest.mark.usefixtures("steady")
 def test_explaining_fetches_no_chunks_unless_there_is_an_output(cli, source, server):
     server.load(source, "data")
     arguments = "read", server.http()[0], "--select", "0", "--explain"

@@ -7,6 +7,7 @@ import xarray
 import zarr
 
 import shardwise
+from shardwise.concurrency import runtime
 from tests.conversion.helpers import against, counting, image, is_equal, v2_array
 
 
@@ -70,8 +71,9 @@ def test_absent_chunks_count_as_their_fill_value(src, dst):
     assert "values differ" in against(dst, src)[0]
 
 
+@pytest.mark.usefixtures("steady")
 def test_maps_and_series_are_each_read_once(src, dst, server, monkeypatch):
-    monkeypatch.setattr("shardwise.concurrency.runtime.DEFAULT_MEMORY", 1 << 20)
+    monkeypatch.setattr(runtime, "DEFAULT_MEMORY", 1 << 20)
     values = v2_array(src, counting((100, 90, 70), "uint32"), (1, 90, 70))
     zarr.create_array(dst, data=values, chunks=(100, 7, 7))
     server.load(src, "data")

@@ -9,6 +9,7 @@ import xarray
 import zarr
 
 import shardwise
+from shardwise.conversion import partition
 from shardwise.nodes.claim import MARKER
 from tests.conversion.helpers import (
     assert_holds,
@@ -137,8 +138,8 @@ def test_bad_options_write_nothing(src, dst, options):
 def test_any_layout_to_any_other(src, dst, seed, monkeypatch):
     dice = np.random.default_rng(seed)
     if seed % 2:  # many blocks to a shard, as with large arrays
-        monkeypatch.setattr("shardwise.conversion.partition.LOCAL_PORTION", 100)
-        monkeypatch.setattr("shardwise.conversion.partition.REMOTE_PORTION", 100)
+        monkeypatch.setattr(partition, "LOCAL_PORTION", 100)
+        monkeypatch.setattr(partition, "REMOTE_PORTION", 100)
 
     def sides(least, most):
         return tuple(dice.integers(least, most + 1, rank).tolist())
@@ -165,6 +166,7 @@ def test_any_layout_to_any_other(src, dst, seed, monkeypatch):
 
 
 @pytest.mark.parametrize("chunk", [None, (3, 3)])
+@pytest.mark.usefixtures("steady")
 def test_a_sparse_array_costs_what_it_stores(server, dst, chunk):
     url, options = server.s3()
     array = shardwise.create_array(
@@ -189,6 +191,7 @@ def test_new_chunks_of_a_null_fill_value_are_absent(src, dst, chunk):
     assert_holds(dst, values)
 
 
+@pytest.mark.usefixtures("steady")
 def test_a_source_chunk_is_fetched_once_for_all_the_objects_cut_from_it(server, src, dst):
     values = v2_array(src, counting((64, 64)), (32, 32))
     server.load(src, "data")

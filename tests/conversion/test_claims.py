@@ -135,6 +135,7 @@ def test_a_misnamed_chunk_is_a_leftover_only_beside_the_right_one(src, dst, tmp_
 
 @pytest.mark.parametrize("times", [1, None])
 @pytest.mark.parametrize("status", [403, 404])
+@pytest.mark.usefixtures("steady")
 def test_a_listed_shard_that_cannot_be_had(src, dst, server, status, times):
     shardwise.create_array(src, data=counting((64,)), chunks=8, shards=32)
     server.load(src, "data")

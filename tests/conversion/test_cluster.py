@@ -7,11 +7,12 @@ import distributed
 import pytest
 
 import shardwise
+from shardwise.conversion import cluster as on_cluster
 from tests.conversion.helpers import assert_holds, counting, files, v2_array
 
 
 def test_a_worker_is_killed_midway(src, dst, server, monkeypatch):
-    monkeypatch.setattr("shardwise.conversion.cluster.TASK_REGIONS", 2)
+    monkeypatch.setattr(on_cluster, "TASK_REGIONS", 2)
     values = v2_array(src, counting((64, 64)), (4, 4))
     server.load(src, "data")
     server.latency = 0.01
@@ -43,7 +44,7 @@ def test_a_worker_is_killed_midway(src, dst, server, monkeypatch):
 
 
 def test_no_scheduler_there(src, dst, monkeypatch):
-    monkeypatch.setattr("shardwise.conversion.cluster.CONNECT_SECONDS", 0.2)
+    monkeypatch.setattr(on_cluster, "CONNECT_SECONDS", 0.2)
     v2_array(src, counting((4,)), (2,))
     with socket.socket() as deaf, pytest.raises(shardwise.StoreError, match="cannot reach"):
         deaf.bind(("127.0.0.1", 0))

@@ -159,6 +159,7 @@ def test_a_vast_sparse_image_costs_only_what_it_holds(src, dst, stored):
     assert len(files(dst)) == 5 + 4 * stored
 
 
+@pytest.mark.usefixtures("steady")
 def test_the_source_is_read_once_and_a_cluster_gives_the_same(src, dst, server, tmp_path):
     values = v2_array(src, noise((64, 64)), (8, 8))
     server.load(src, "data")

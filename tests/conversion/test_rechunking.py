@@ -6,7 +6,9 @@ import xarray
 import zarr
 
 import shardwise
+from shardwise.conversion import copier
 from shardwise.format.empty import all_fill
+from shardwise.plan import edit
 from tests.conversion.helpers import assert_holds, files, v2_array
 
 SERIES = {"chunk": "-1,4,4", "shard": "-1,16,16", "max_memory": "1MiB"}
@@ -67,6 +69,7 @@ def chunk_traffic(server):
 
 
 @pytest.mark.parametrize("chunk", ["-1,10,10", "1,-1,-1", "20,50,50"])
+@pytest.mark.usefixtures("steady")
 def test_a_sharded_source_is_read_once_in_large_requests(src, dst, server, chunk):
     values = noise((64, 256, 256))
     zarr.create_array(src, data=values, chunks=(8, 32, 32), shards=(32, 128, 128))
@@ -83,6 +86,7 @@ def maps(src):
     return v2_array(src, noise((100, 90, 70)), (1, 90, 70))
 
 
+@pytest.mark.usefixtures("steady")
 def test_maps_become_series_in_one_pass_within_little_memory(src, dst, server, maps, caplog):
     server.load(src, "data")
     url, options = server.s3()
@@ -194,7 +198,7 @@ def test_a_vast_sparse_array_costs_what_it_holds(src, dst, old, new, shard, monk
         assert sum(looked_at) < 4 << 20
         return all_fill(stack, fill)
 
-    monkeypatch.setattr("shardwise.plan.edit.all_fill", counted)
+    monkeypatch.setattr(edit, "all_fill", counted)
     shardwise.convert(src, dst, chunk=new, shard=shard)
     made = shardwise.open_array(dst)
     assert [made[at] for at in places] == [0] * 4 and len(made.stored_chunks()) == 4
@@ -202,7 +206,7 @@ def test_a_vast_sparse_array_costs_what_it_holds(src, dst, old, new, shard, monk
 
 @pytest.mark.parametrize("seed", range(6))
 def test_sparse_values_in_any_layout(src, dst, seed, monkeypatch):
-    monkeypatch.setattr("shardwise.conversion.copier.LEAST_NARROWED", 1)
+    monkeypatch.setattr(copier, "LEAST_NARROWED", 1)
     dice = np.random.default_rng(seed)
     old, new = (tuple(dice.choice([2, 5, 60, 200], 2).tolist()) for _ in range(2))
     values = np.full((301, 203), np.nan)

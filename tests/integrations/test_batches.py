@@ -81,6 +81,7 @@ def test_start_resumes(arrays, start):
     assert order(arrays, start=start, **options) == order(arrays, **options)[32 * start :]
 
 
+@pytest.mark.usefixtures("steady")
 def test_an_epoch_fetches_each_chunk_once_and_start_skips_the_fetching(server):
     make(server.s3())
     create(server.s3("y"), shape=ROWS, dtype="i8", data=LABELS, chunks=ROWS, shards=None)

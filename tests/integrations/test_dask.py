@@ -38,6 +38,7 @@ def scheduler(request, tmp_path):
         yield
 
 
+@pytest.mark.usefixtures("steady")
 def test_both_directions_under_each_scheduler(scheduler, server):
     url, options = server.s3()
     source = da.from_array(VALUES, (2, 2))
@@ -99,6 +100,7 @@ def test_blocks_are_whole_shards_or_lie_within_one(tmp_path, shards, room, expec
         assert array.to_dask().chunks == expected
 
 
+@pytest.mark.usefixtures("steady")
 def test_to_dask_is_lazy_and_a_slice_of_it_reads_only_that(server):
     url, options = server.s3()
     array = shardwise.create_array(url, data=VALUES, chunks=2, shards=4, storage_options=options)

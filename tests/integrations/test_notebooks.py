@@ -95,6 +95,7 @@ def test_the_cache_is_never_stale(writable, shards, cache_bytes):
 
 
 @pytest.mark.parametrize("cache_bytes", [0, "1MiB"])
+@pytest.mark.usefixtures("steady")
 def test_the_cache_saves_the_bytes_of_a_second_look(server, cache_bytes):
     url, options = server.s3()
     values = np.random.default_rng(0).integers(0, 256, (256, 256), "u1")

@@ -100,6 +100,7 @@ def test_a_tree_is_what_xarray_gives(folder, group):
 
 
 @pytest.mark.parametrize("opener", [xr.open_dataset, xr.open_datatree])
+@pytest.mark.usefixtures("steady")
 def test_opening_is_one_round_trip_and_then_all_coordinates_at_once(
     folder, version, server, opener
 ):

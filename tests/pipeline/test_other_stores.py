@@ -146,7 +146,7 @@ def test_references_that_fail_to_parse_once_are_not_read_as_fill(tmp_path, monke
         monkeypatch.undo()
         raise error
 
-    monkeypatch.setattr("pandas.read_parquet", fail_once)
+    monkeypatch.setattr(pd, "read_parquet", fail_once)
     assert array[1, 1] == VALUES[1, 1]
 
 
@@ -155,7 +155,7 @@ def test_references_that_fsspec_remembers_as_unparsable_are_an_error(tmp_path, m
     refs_to_dataframe(references_to(tmp_path, "v"), str(tmp_path / "a.parquet"))
     store = refs_as_store(str(tmp_path / "a.parquet"), remote_protocol="file")
     array = shardwise.open(StorePath(store, "v"))
-    monkeypatch.setattr("pandas.read_parquet", Mock(side_effect=OSError("bad footer")))
+    monkeypatch.setattr(pd, "read_parquet", Mock(side_effect=OSError("bad footer")))
     for _ in range(2):
         with pytest.raises(shardwise.CorruptDataError, match="Parquet file"):
             array[1, 1]

@@ -29,6 +29,7 @@ def is_adapted(store):
 
 
 @pytest.mark.parametrize("make", [through_obstore, through_s3fs])
+@pytest.mark.usefixtures("steady")
 def test_a_bucket_is_changed_by_compare_and_swap(server, make):
     helpers.create(server.s3(), data=VALUES)[0, 0] = 5  # which tries the conditions out
     array = zarr.open_array(make(server.s3()), mode="r+")
@@ -137,6 +138,7 @@ def test_a_subclass_keeps_its_own_behaviour(tmp_path):
     assert (tmp_path / "0/1/c").exists()
 
 
+@pytest.mark.usefixtures("steady")
 def test_an_adapted_store_is_read_by_ranges_and_on_its_own_loop(server):
     helpers.create(server.s3(), shape=(256, 256), chunks=32, shards=256, compressors=None)[:] = 1
     store = WrapperStore(through_s3fs(server.s3()))

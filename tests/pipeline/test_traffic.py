@@ -26,6 +26,7 @@ def test_whole_shards_are_written_once_and_never_read(server, store):
     assert chunks == [f"PUT c/{y}/{x}" for y in (0, 1) for x in (0, 1)]
 
 
+@pytest.mark.usefixtures("steady")
 def test_reads_that_arrive_together_share_their_requests(server, store):
     async def program():
         array = await zarr.api.asynchronous.open_array(store=store, mode="r")
@@ -52,6 +53,7 @@ def test_one_of_them_that_fails_or_is_cancelled_does_so_alone(server, store):
     assert isinstance(cancelled, asyncio.CancelledError)
 
 
+@pytest.mark.usefixtures("steady")
 def test_max_age_and_cache_dir_from_zarrs_config(server, store, tmp_path):
     with lenient(max_age="inf", cache_dir=tmp_path):
         array = zarr.open_array(store)

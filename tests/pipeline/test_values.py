@@ -14,6 +14,8 @@ from numpy.testing import assert_array_equal
 from zarr.storage import MemoryStore
 
 import shardwise.zarr
+from shardwise.zarr.calls import Calls
+from shardwise.zarr.fallback import Fallback
 from tests.arrays import generate
 from tests.pipeline.helpers import create, read_by_stock, stock, through_obstore
 from tests.writing.helpers import counting, files, with_tensorstore
@@ -131,8 +133,8 @@ def test_a_missing_string_is_stored_as_zarr_stores_it(dtype, values, zarr_format
 @pytest.mark.parametrize("zarr_format", [2, 3])
 def test_no_gap_is_stored_as_a_value(tmp_path, monkeypatch, zarr_format, is_native):
     if not is_native:
-        monkeypatch.setattr("shardwise.zarr.calls.Calls._metadata", "it is unknown")
-        monkeypatch.setattr("shardwise.zarr.fallback.Fallback._refuse_if_strict", lambda *_: None)
+        monkeypatch.setattr(Calls, "_metadata", "it is unknown")
+        monkeypatch.setattr(Fallback, "_refuse_if_strict", lambda *_: None)
 
     def new(dtype, fill):
         layout = {"shape": (3,), "chunks": (2,), "zarr_format": zarr_format}

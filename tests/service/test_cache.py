@@ -12,6 +12,7 @@ import shardwise
 from shardwise.concurrency import runtime
 from shardwise.engine.options import Options
 from shardwise.nodes.finding import find
+from shardwise.service.datasets import nodes as open_nodes
 from shardwise.service.datasets.nodes import MOST_NODES, OpenNodes
 from shardwise.storage.opening import resolve
 from tests.service.conftest import STEADY
@@ -254,6 +255,6 @@ def test_metadata_that_was_under_way_during_a_change_is_not_kept(server, tmp_pat
 
     store((2,))
     nodes = OpenNodes(resolve(*server.s3()), Options.checked(writable=False, max_age=600))
-    monkeypatch.setattr("shardwise.service.datasets.nodes.find", overtaken)
+    monkeypatch.setattr(open_nodes, "find", overtaken)
     loaded = [runtime.current().block(nodes.load(""))[1] for _ in range(2)]
     assert [array.metadata.chunks for array in loaded] == [(2,), (4,)]

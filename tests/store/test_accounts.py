@@ -100,6 +100,7 @@ async def test_an_instance_role_is_used(server, place, instance):
     assert await signer(server, place) == ("role", "us-east-1")
 
 
+@pytest.mark.usefixtures("steady")
 async def test_a_silent_metadata_service_means_anonymous(server, place, instance, either_obstore):
     server.inject(600.0, key="api/token")
     assert await signer(server, place) is None
@@ -134,6 +135,7 @@ async def test_gcs_uses_the_machines_account(server, monkeypatch, tmp_path):
     assert server.log[-1].headers["authorization"] == "Bearer machine"
 
 
+@pytest.mark.usefixtures("steady")
 async def test_the_region_is_discovered_once(server):
     server.put("data/k", DATA)
     server.region = "ap-south-1"
@@ -273,6 +275,7 @@ async def test_a_bucket_is_found_from_the_region_in_the_environment(server, plac
     assert await signer(server, place, key="k", secret="s") == ("k", "us-east-1")
 
 
+@pytest.mark.usefixtures("steady")
 async def test_r2_gets_the_region_auto(server, place):
     server.inject(error(400, "InvalidRegionName"))
     with pytest.raises(errors.TransientError, match="another region"):

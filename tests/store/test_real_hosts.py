@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 
 import shardwise
 from shardwise import errors
+from shardwise.store.bucket.store import BucketStore
 from shardwise.store.contract import folders_above
 from shardwise.store.local import mounts
 from shardwise.tools.verify import verify
@@ -82,12 +83,13 @@ async def test_azure_deletes_with_a_key_when_its_batch_fails(azure, monkeypatch)
 
     store = shardwise.open_store(azure[0], storage_options=azure[1])
     await store.write("k", b"1")
-    monkeypatch.setattr("shardwise.store.bucket.store.BucketStore.delete", refuse)
+    monkeypatch.setattr(BucketStore, "delete", refuse)
     await store.delete("k")
     assert [entry async for entry in store.list()] == []
 
 
 @pytest.mark.parametrize("url", ["az://$web/a", "abfss://$web@dummy.dfs.core.windows.net/a"])
+@pytest.mark.usefixtures("steady")
 async def test_the_container_of_a_static_website(server, url):
     server.inject(error(404, "BlobNotFound"))
     options = {"endpoint": server.address, "account_name": "dummy", "sas_key": "sig=dummy"}
@@ -181,6 +183,7 @@ def test_an_open_array_takes_the_keys_of_a_new_login(server, profile, tmp_path):
 
 
 @pytest.mark.parametrize(("seconds", "renews"), [(30, True), (3600, False)])
+@pytest.mark.usefixtures("steady")
 def test_keys_are_renewed_by_their_own_expiry(server, profile, tmp_path, seconds, renews):
     def issue(name):
         expiry = datetime.datetime.now(datetime.UTC) + datetime.timedelta(seconds=seconds)
@@ -260,7 +263,6 @@ def test_a_cap_on_needless_bytes_leaves_no_room_for_hedges(server, cap):
     create(server.s3(), data=VALUES)
     array = reopen(server.s3(), max_overfetch=cap, cache_bytes=0)
     [array[0, 0] for _ in range(8)]
-    server.inject_randomly(0, rate=0)  # which switches hedging on
     server.inject(0.5, key="data/c/*")
     assert array[4, 4] == np.int32(37) and bool(array.stats.hedges) == (cap > 1)
 
@@ -277,6 +279,7 @@ def test_a_new_size_under_the_same_date_is_a_new_version(server):
 
 
 @pytest.mark.parametrize("second", [None, 100])
+@pytest.mark.usefixtures("steady")
 def test_a_shard_whose_chunks_move_during_a_read_without_a_settled_version(server, second):
     server.etags, server.second = None, second
     create(server.s3(), data=VALUES, compressors=None, subchunk_write_order="colexicographic")

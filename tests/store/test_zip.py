@@ -100,6 +100,7 @@ def test_of_a_name_that_appears_twice_the_last_counts(tmp_path):
     assert (array.attrs, array[0, 0]) == ({"version": 2}, -1)
 
 
+@pytest.mark.usefixtures("steady")
 def test_one_chunk_of_a_large_zip_costs_a_few_requests(server, tmp_path):
     values = np.random.default_rng(0).integers(0, 256, (2048, 2048), "u1")
     zarr.create_array(tmp_path, data=values, chunks=(64, 64), shards=(1024, 1024))
@@ -112,6 +113,7 @@ def test_one_chunk_of_a_large_zip_costs_a_few_requests(server, tmp_path):
     assert len(server.log) == 2  # the chunk, and the check of the metadata
 
 
+@pytest.mark.usefixtures("steady")
 def test_a_deflated_shard_is_fetched_once(server, tmp_path, monkeypatch):
     monkeypatch.setattr(inflating, "IN_MEMORY", 100)
     zarr.create_array(tmp_path, data=VALUES, chunks=(8, 8), shards=(64, 64))

@@ -12,7 +12,6 @@ from dataclasses import dataclass
 from urllib.parse import parse_qsl, unquote
 
 from tests.support.objects import GCS, S3, WEB, Answer, Objects, Request, error
-from tests.support.tuning import unsteady
 
 ACCESS_KEY, SECRET_KEY = "testkey", "testsecret"
 _used_ports = set()
@@ -71,7 +70,6 @@ class Server(Objects):
         self, seed, rate, faults=(503, 500, "reset", "short", "lost", 0.02), **where
     ):
         """Hit that share of the requests, which `method` and `key` may narrow."""
-        unsteady()  # nothing exact can be counted now, and hedges belong among the faults
         dice = random.Random(seed)
         self.inject(
             lambda _: dice.choice(faults) if dice.random() < rate else None, times=None, **where

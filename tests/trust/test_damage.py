@@ -179,6 +179,7 @@ class TestZstd:
 
 @pytest.mark.parametrize("kind", ["s3", "http"])
 @pytest.mark.parametrize("etags", ["strong", None])
+@pytest.mark.usefixtures("steady")
 def test_not_found_after_the_index_is_no_answer(server, kind, etags):
     """The reader starts over: it is the index that says whether a shard exists."""
     values = np.random.default_rng(0).integers(1, 99, (4096, 1024), "int32")

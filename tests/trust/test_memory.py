@@ -16,6 +16,7 @@ import shardwise
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
 from shardwise.errors import ShardwiseError
+from shardwise.plan.blocks import Part
 from tests.service.running import until
 from tests.support.faces import as_aio
 from tests.support.memory import peak_so_far, traced
@@ -48,14 +49,14 @@ def test_many_threads_that_read_from_disk(tmp_path, check, monkeypatch):
     layout = {"chunks": (1, 2 * MIB), "shards": None}
     shardwise.create_array(tmp_path, data=noise(16, 2 * MIB), **layout)
     array = shardwise.open_array(tmp_path, max_memory=BUDGET)
-    together, copy_out = threading.Barrier(16), shardwise.plan.blocks.Part.store_one
+    together, copy_out = threading.Barrier(16), Part.store_one
 
     def wait_for_the_others(*arguments):  # as on a machine with a core for each
         with contextlib.suppress(threading.BrokenBarrierError):
             together.wait(0.5)
         copy_out(*arguments)
 
-    monkeypatch.setattr("shardwise.plan.blocks.Part.store_one", wait_for_the_others)
+    monkeypatch.setattr(Part, "store_one", wait_for_the_others)
     with ThreadPoolExecutor(16) as pool:
         check(lambda: [*pool.map(lambda row: array[row, 0], range(16))])
 
@@ -191,7 +192,7 @@ def test_chunks_that_are_far_larger_than_the_first(server, check, monkeypatch):
     array = shardwise.open_array(server.http()[0], max_memory=BUDGET)
     for _ in range(20):
         array[0, 0]
-    waiting, work = [0], shardwise.concurrency.runtime.Runtime.work
+    waiting, work = [0], runtime.Runtime.work
 
     async def slow_to_decode(runtime, *arguments):
         waiting.append(waiting[-1] + MIB)
@@ -199,7 +200,7 @@ def test_chunks_that_are_far_larger_than_the_first(server, check, monkeypatch):
         waiting.append(waiting[-1] - MIB)
         return await work(runtime, *arguments)
 
-    monkeypatch.setattr("shardwise.concurrency.runtime.Runtime.work", slow_to_decode)
+    monkeypatch.setattr(runtime.Runtime, "work", slow_to_decode)
     check(lambda: array[1:, 0], lambda: max(waiting))
 
 
@@ -217,6 +218,7 @@ def test_shards_of_one_write_go_up_together_and_leave_room_for_a_read(server):
     writer.join()
 
 
+@pytest.mark.usefixtures("steady")
 async def test_readers_of_an_absent_shard_share_its_requests(server):
     url, options = server.s3()
     layout = {"shape": 64, "dtype": "u1", "chunks": 2, "shards": 64}

@@ -58,6 +58,7 @@ def test_other_libraries_read_and_change_what_was_appended_to(tmp_path):
 @pytest.mark.parametrize("value", [5, 0])
 @pytest.mark.parametrize("old", [1, None])
 @pytest.mark.parametrize("shards", [4, None])
+@pytest.mark.usefixtures("steady")
 def test_an_append_survives_a_write_to_the_edge_that_is_under_way(server, shards, old, value):
     stale = line(server.s3(), data=old, shards=shards)
     other = reopen(server.s3(), subchunk_write_order="unordered")  # as if in another process

@@ -151,6 +151,7 @@ def test_resizing_inside_a_batch(tmp_path):
     assert with_tensorstore(tmp_path).tolist() == [[1, 3], [1, 3], [2, 3]]
 
 
+@pytest.mark.usefixtures("steady")
 def test_threads_may_write_into_a_batch(server):
     array = create(server.s3(), shards=(8, 8))
     server.take_log()

@@ -129,6 +129,7 @@ except KeyboardInterrupt:
     ],
     ids=["upload", "stalled", "batch"],
 )
+@pytest.mark.usefixtures("steady")
 def test_ctrl_c_stops_a_write_and_the_array_still_works(server, statement, method, delay):
     shape = (64, 1 << 18)
     array = create(server.s3(), shape=shape, chunks=(1, shape[1]), shards=shape, compressors=None)

@@ -13,6 +13,7 @@ from numpy.testing import assert_array_equal
 import shardwise
 from shardwise.errors import ConflictError, StoreError
 from shardwise.store.local import LocalStore, staging
+from shardwise.store.local import store as local_store
 from tests.writing.helpers import counting, create, files, reopen, with_tensorstore
 from tests.writing.stores import Wrapped
 
@@ -38,7 +39,7 @@ def stop_after_one_chunk(folder, **_):
 def named(monkeypatch):
     """As on macOS and NFS, which have no O_TMPFILE."""
     monkeypatch.setattr(staging, "NAMELESS", 0)
-    monkeypatch.setattr("shardwise.store.local.store.NAMELESS", 0)
+    monkeypatch.setattr(local_store, "NAMELESS", 0)
 
 
 @pytest.mark.parametrize("with_name", [False, True])
@@ -221,7 +222,7 @@ def test_an_erasure_that_stops_halfway_leaves_no_member_with_chunks_missing(
 ):
     root = shardwise.create_group(tmp_path)
     root.create_group("inner").create_array("member", data=[1, 2], chunks=1, shards=None)
-    monkeypatch.setattr("shutil.rmtree", stop_after_one_chunk)
+    monkeypatch.setattr(shutil, "rmtree", stop_after_one_chunk)
     if not renames:
         monkeypatch.setattr(os, "rename", for_folders(failing(errno.EXDEV)))
     with pytest.raises(shardwise.StoreError):
@@ -245,7 +246,7 @@ def test_an_overwrite_that_stops_halfway_leaves_no_consolidated_copy_of_what_has
     root = zarr.create_group(tmp_path, zarr_format=zarr_format)
     root.create_array("member", data=counting((2,)), chunks=(1,))
     zarr.consolidate_metadata(tmp_path)
-    monkeypatch.setattr("shutil.rmtree", stop_after_one_chunk)
+    monkeypatch.setattr(shutil, "rmtree", stop_after_one_chunk)
     if not renames:
         monkeypatch.setattr(os, "rename", for_folders(failing(errno.EXDEV)))
     with pytest.raises(shardwise.StoreError):

@@ -293,6 +293,7 @@ def test_a_folder_in_place_of_the_metadata_is_named(tmp_path):
 
 
 @pytest.mark.parametrize("after", [0, 2])
+@pytest.mark.usefixtures("steady")
 def test_a_denial_inside_the_opened_group_is_not_the_end_of_the_hierarchy(server, after):
     url, options = server.s3()
     root = shardwise.create_group(url, storage_options=options)

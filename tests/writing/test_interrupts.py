@@ -116,6 +116,7 @@ def test_a_thread_from_outside_a_batch_writes_at_once_and_hears_of_its_failure(s
             assert isinstance(pool.submit(array.write, (7, 7), 2).exception(), PermissionError)
 
 
+@pytest.mark.usefixtures("steady")
 def test_a_batch_that_fails_on_one_shard_keeps_its_threads_other_shards(server):
     array = create(server.s3())
     server.inject(403, key="data/c/0/0")

@@ -133,6 +133,7 @@ async def test_cancelling_aborts_the_upload(server, bucket):
     assert array._handle.stored.budget.used == 0
 
 
+@pytest.mark.usefixtures("steady")
 def test_a_partial_write_past_the_largest_put_is_refused_without_a_download(server, monkeypatch):
     monkeypatch.setattr(S3Store, "_largest_put", 20 * MIB)
     array = large(server.s3(), data=VALUES, max_memory="64MiB")

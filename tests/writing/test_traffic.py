@@ -27,6 +27,7 @@ def full(server, bucket):
     return array
 
 
+@pytest.mark.usefixtures("steady")
 def test_creating_writes_each_shard_once_and_the_metadata_last(server, bucket):
     create(bucket, data=counting((8, 8)))
     written = [request.key for request in server.log if request.method == "PUT"]
@@ -54,17 +55,20 @@ def test_shards_are_in_flight_together(server, bucket):
 
 
 @pytest.mark.parametrize("index", [np.s_[0, 0], np.s_[:2, :2], np.s_[:4, :4:2], np.s_[:3, :4]])
+@pytest.mark.usefixtures("steady")
 def test_part_of_a_shard_is_read_and_swapped(server, full, index):
     full[index] = 7
     assert traffic(server) == SWAP
 
 
+@pytest.mark.usefixtures("steady")
 def test_one_write_replaces_some_shards_and_swaps_others(server, full):
     full[1:, :4] = 7
     assert traffic(server) == [*SWAP, "PUT c/1/0"]
 
 
 @pytest.mark.parametrize("shards", [(4, 4), None])
+@pytest.mark.usefixtures("steady")
 def test_part_of_an_absent_object_is_written_only_if_it_is_still_absent(server, bucket, shards):
     array = create(bucket, shards=shards)
     server.take_log()
@@ -81,6 +85,7 @@ def test_an_empty_selection_sends_nothing(server, full):
     assert traffic(server) == []
 
 
+@pytest.mark.usefixtures("steady")
 def test_overhanging_shards_are_written_on_condition(server, bucket):
     array = create(bucket, shape=(7, 7))
     server.take_log()
@@ -106,6 +111,7 @@ def test_an_outdated_shape_does_not_wipe_what_was_appended(writable, shards, val
     assert_array_equal(reopen(writable)[:, 0], [value] * 5 + [9] * 3)
 
 
+@pytest.mark.usefixtures("steady")
 def test_only_a_write_that_covers_a_shard_deletes_it(server, full):
     full[:4, :2] = 0
     full[:4, 2:4] = 0
@@ -124,6 +130,7 @@ def test_an_emptied_chunk_without_a_shard_is_stored_as_fill(server, bucket):
     assert server.get("data/c/0/0") == bytes(16)
 
 
+@pytest.mark.usefixtures("steady")
 def test_a_batch_writes_each_shard_once(server, full):
     with full.batch():
         for column in range(8):
@@ -166,6 +173,7 @@ def test_untouched_chunks_keep_their_very_bytes(tmp_path):
     assert [before[cell] == after[cell] for cell in range(4)] == [False, True, True, True]
 
 
+@pytest.mark.usefixtures("steady")
 def test_a_write_that_came_between_is_kept(server, bucket, full):
     full[0, 1] = -1
     theirs = server.get("data/c/0/0")
@@ -184,6 +192,7 @@ def test_a_shard_deleted_in_between_stays_empty_but_for_the_write(server, full):
 
 
 @pytest.mark.parametrize("fault", ["lost", "reset", 503, 500])
+@pytest.mark.usefixtures("steady")
 def test_every_kind_of_write_survives_a_fault(server, bucket, fault):
     def once(method="PUT"):
         server.inject(fault, method=method)
@@ -205,6 +214,7 @@ def test_every_kind_of_write_survives_a_fault(server, bucket, fault):
     assert reopen(bucket).attrs == {"a": 1}
 
 
+@pytest.mark.usefixtures("steady")
 def test_a_shard_that_cannot_be_read_is_not_taken_for_absent(server, full):
     server.inject(403, method="GET", key="*/c/*")
     with pytest.raises(PermissionError, match="c/0/0"):

@@ -57,6 +57,7 @@ def test_a_handle_carries_on_after_growth_and_stops_after_a_shrink(writable):
         array[...]
 
 
+@pytest.mark.usefixtures("steady")
 def test_the_check_goes_out_beside_the_first_request(server):
     create(server.s3(), data=OLD)
     array, server.latency, server.most_in_flight = reopen(server.s3()), 0.05, 0
@@ -66,6 +67,7 @@ def test_the_check_goes_out_beside_the_first_request(server):
     assert server.most_in_flight == 2
 
 
+@pytest.mark.usefixtures("steady")
 async def test_concurrent_reads_share_a_check_and_max_age_spares_it(server):
     url, options = server.s3()
     create((url, options), data=OLD)
