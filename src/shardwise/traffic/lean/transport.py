@@ -141,7 +141,8 @@ class _Exchange:
         elif replies.may_pass(status, code) and not (is_failed_suffix and store.may_fail_suffixes):
             error = refusal(name, status, denials.stated_cause(body), reading=True)
             if isinstance(error, ThrottledError):
-                error.retry_after = seconds_to_wait(self._headers.get(b"retry-after", b"").decode())
+                wait = self._headers.get(b"retry-after", b"").decode("latin-1")
+                error.retry_after = seconds_to_wait(wait)
             attempt.on_error(error)
         else:
             self._hand_over(replies.reason_for(status), is_habit=status != 416)
