@@ -23,7 +23,7 @@ def content_of(status: int, headers: Headers, start: int, stop: int | None) -> C
     stated = headers.get(b"content-length", b"").strip()
     if not stated.isdigit() or b"transfer-encoding" in headers:
         return "the reply has no length"
-    if headers.get(b"content-encoding", b"identity") != b"identity":
+    if _is_encoded(headers):
         return "the reply is encoded"
     first, size = 0, (length := int(stated))
     if status == 206 and (span := _CONTENT_RANGE(headers.get(b"content-range", b""))):
@@ -35,6 +35,16 @@ def content_of(status: int, headers: Headers, start: int, stop: int | None) -> C
     if slice(start, stop).indices(size)[:2] != (first, first + length):
         return "the reply is for another range"
     return Content(first, length, size)
+
+
+def hides_cause(headers: Headers) -> bool:
+    """For a refusal: whether its body is encoded, or ends only with the connection."""
+    has_end = b"content-length" in headers or b"transfer-encoding" in headers
+    return _is_encoded(headers) or not has_end
+
+
+def _is_encoded(headers: Headers) -> bool:
+    return headers.get(b"content-encoding", b"identity") != b"identity"
 
 
 def code_of(headers: Headers, body: str) -> str:

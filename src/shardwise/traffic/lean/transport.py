@@ -105,7 +105,10 @@ class _Exchange:
     def on_headers(self, status: int, headers: Headers) -> int | None:
         attempt, self._status, self._headers = self._attempt, status, headers
         if status >= 300:  # its body may state the cause
-            return 0
+            if self.is_head or not replies.hides_cause(headers):
+                return 0
+            self._hand_over(replies.reason_for(status), is_habit=status != 416)
+            return None
         request = attempt.request
         content = replies.content_of(status, headers, request.start, request.stop)
         if isinstance(content, str) or (self.is_head and not content.size):
