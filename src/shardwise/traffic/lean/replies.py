@@ -26,7 +26,7 @@ def content_of(status: int, headers: Headers, start: int, stop: int | None) -> C
     if _is_encoded(headers):
         return "the reply is encoded"
     first, size = 0, (length := int(stated))
-    if status == 206 and (span := _CONTENT_RANGE(headers.get(b"content-range", b""))):
+    if status in (200, 206) and (span := _CONTENT_RANGE(headers.get(b"content-range", b""))):
         first, size = int(span[1]), int(span[3])
         if int(span[2]) + 1 != first + length:
             return "the reply is for another range"
