@@ -173,7 +173,12 @@ class _Exchange:
         attempt, route = self._attempt, self._attempt.request.route
         route.counts.requests += 1
         attempt.sent_at = route.endpoint.link.clock()
-        general.send(attempt, reason, self._avoid if is_habit else None)
+        general.send(attempt, reason, self._note_habit if is_habit else None)
+
+    def _note_habit(self, reason: str) -> None:
+        info = getattr(self._attempt.request, "info", None)
+        if info and info.size != 0:  # any host may answer oddly for an empty object
+            self._avoid(reason)
 
     def _avoid(self, reason: str) -> None:
         endpoint = self._attempt.request.route.endpoint
