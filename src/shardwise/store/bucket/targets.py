@@ -100,8 +100,12 @@ class SignedTargets(Targets):
             return target
         if not self._has_keys:
             return None
+        # Azure signs a right, not a method, and obstore gives a HEAD none.
+        signed_as = (
+            "GET" if isinstance(self._client, extension.obstore.store.AzureStore) else method
+        )
         try:
-            url = extension.obstore.sign(self._client, method, key, SIGNED_FOR)  # type: ignore[call-overload]
+            url = extension.obstore.sign(self._client, signed_as, key, SIGNED_FOR)  # type: ignore[call-overload]
         except Exception:  # the general path will say what is wrong with the key
             return "no URL could be signed"
         return self._keep(method, key, url, now)
