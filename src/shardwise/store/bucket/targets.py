@@ -1,8 +1,8 @@
 """The lean transport's URLs for a bucket: plain, with a token, or signed by obstore."""
 
+import asyncio
 import inspect
 import math
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Mapping
 from datetime import timedelta
@@ -21,6 +21,10 @@ MARGIN = 45.0  # seconds before a provider's credentials expire, from which we d
 MOST_KEPT = 4096
 
 Wanted = Collection[tuple[str, str]]
+
+
+def _now() -> float:
+    return runtime.current().clock.wall()
 
 
 class Targets(ABC):
@@ -64,12 +68,17 @@ class TokenTargets(PlainTargets):
 
     def __init__(self, *setting: Any, url: str, provide: Callable[[], Any]) -> None:
         super().__init__(*setting, url=url)
-        self._provide, self._good_until = provide, 0.0
+        self._provide, self._good_until, self._asking = provide, 0.0, asyncio.Lock()
 
     def target(self, method: str, key: str) -> Target | str | None:
-        return super().target(method, key) if time.time() < self._good_until else None
+        return super().target(method, key) if _now() < self._good_until else None
 
     async def prepare(self, wanted: Wanted) -> None:
+        async with self._asking:
+            if _now() >= self._good_until:
+                await self._renew()
+
+    async def _renew(self) -> None:
         if inspect.isawaitable(found := await runtime.current().work(self._provide)):
             found = await found
         self._server = self._host(self._url, {"Authorization": f"Bearer {found['token']}"})
@@ -96,7 +105,7 @@ class SignedTargets(Targets):
 
     def target(self, method: str, key: str) -> Target | str | None:
         target, good_until = self._signed.get((method, key), (None, 0.0))
-        if (now := time.time()) < good_until:
+        if (now := _now()) < good_until:
             return target
         if not self._has_keys:
             return None
@@ -112,7 +121,7 @@ class SignedTargets(Targets):
 
     async def prepare(self, wanted: Wanted) -> None:
         for method in () if self._has_keys else {method for method, _ in wanted}:
-            keys, now = [key for other, key in wanted if other == method], time.time()
+            keys, now = [key for other, key in wanted if other == method], _now()
             urls = await extension.obstore.sign_async(self._client, method, keys, SIGNED_FOR)  # type: ignore[call-overload]
             for key, url in zip(keys, urls):
                 self._keep(method, key, url, now)
