@@ -109,10 +109,11 @@ class SignedTargets(Targets):
             return target
         if not self._has_keys:
             return None
-        # Azure signs a right, not a method, and obstore gives a HEAD none.
-        signed_as = (
-            "GET" if isinstance(self._client, extension.obstore.store.AzureStore) else method
-        )
+        signed_as = method
+        if isinstance(self._client, extension.obstore.store.AzureStore):
+            if quote(key) != key:  # obstore would sign it as escaped, which Azure denies
+                return "no URL could be signed"
+            signed_as = "GET"  # Azure signs a right, not a method, and obstore gives a HEAD none
         try:
             url = extension.obstore.sign(self._client, signed_as, key, SIGNED_FOR)  # type: ignore[call-overload]
         except Exception:  # the general path will say what is wrong with the key
