@@ -9,6 +9,7 @@ minio      A place on MinIO, or a skip. Use it for races, which moto gets wrong.
 s3_server  The server behind those two; `.client()` is boto3's.
 seaweedfs  A place on SeaweedFS ($SHARDWISE_TEST_SEAWEEDFS, or `weed` on PATH), or a skip.
 azure      A place on Azurite ($SHARDWISE_TEST_AZURITE, or `azurite-blob` on PATH), or a skip.
+nginx      nginx ($SHARDWISE_TEST_NGINX, or `nginx` on PATH), or a skip: `.address`, `.put`.
 tls_server As `server`, behind a certificate of its own, whose PEM is `.certificate`.
 writable   A place on each writable backend in turn: memory, local, s3, gcs.
 steady     No hedges, and a link that is not measured, so the machine's load changes no request.
@@ -30,6 +31,7 @@ import pytest
 from shardwise.concurrency import runtime
 from shardwise.concurrency.tuning import Rule
 from tests.support.azurite import Azurite, azurite_binary
+from tests.support.nginx import Nginx, nginx_binary
 from tests.support.s3_servers import BUCKET, S3Server, SeaweedServer, minio_binary, seaweedfs_binary
 from tests.support.server import Server
 from tests.support.tls import self_signed
@@ -127,6 +129,16 @@ def azurite(tmp_path_factory):
 @pytest.fixture
 def azure(azurite):
     return f"az://{BUCKET}/{uuid.uuid4().hex}", dict(azurite.options)
+
+
+@pytest.fixture(scope="session")
+def nginx(tmp_path_factory):
+    if not nginx_binary():
+        pytest.skip("needs nginx")
+    server = Nginx(tmp_path_factory.mktemp("nginx"))
+    server.start()
+    yield server
+    server.stop()
 
 
 @pytest.fixture(scope="session")

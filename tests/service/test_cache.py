@@ -1,5 +1,6 @@
 """What the service keeps for all its clients, counted in requests to the store."""
 
+import itertools
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -60,6 +61,22 @@ def test_many_clients_at_once_cause_one_fetch(place, route):
         answers = [*pool.map(lambda _: place.get(route, "s3", rest, **headers), range(12))]
     assert [answer.body for answer in answers] == [DATA] * 12
     assert len(DATA) <= fetched(place.requests()) < 2 * len(DATA)
+
+
+@pytest.mark.parametrize("mount", ["s3", "web"])
+@pytest.mark.parametrize("routes", [*itertools.permutations(ASKS)], ids="-".join)
+def test_the_routes_fetch_each_byte_once_between_them(place, mount, routes):
+    values = np.zeros(200 * len(DATA), "u1")  # a shard so large that it is never taken whole
+    values[: 2 * len(DATA)] = np.frombuffer(DATA + DATA[::-1], "u1")
+    place.array(values, chunks=(len(DATA),), shards=values.shape, compressors=None)
+    shard, index = (place.folder / "c/0").read_bytes(), 16 * 200 + 4
+    for route in routes:
+        rest = f"?select=:{len(DATA)}&format=raw" if route == "slice" else "c/0"
+        if route == "raw":  # as a client that knows shards
+            assert place.get(route, mount, rest, Range=f"bytes=-{index}").body == shard[-index:]
+        headers = {"Range": f"bytes=0-{len(DATA) - 1}"} if route == "raw" else {}
+        assert place.get(route, mount, rest, **headers).body == DATA
+    assert fetched(place.requests()) == index + len(DATA)
 
 
 def test_neighbouring_planes_come_from_the_chunks_of_the_first(place):

@@ -29,6 +29,8 @@ class Request:
     """None while it is in flight, and if the connection was reset before it was performed."""
     target: str = field(default="", repr=False)
     """Path and query, as they were sent."""
+    connection: int = 0
+    """Connections are numbered in the order of their arrival."""
 
     @property
     def range(self):
@@ -113,7 +115,7 @@ class Objects:
         self.etags = "strong"
         """Of the web host: "strong", "weak", "unquoted", "dated" (as nginx makes them) or None."""
         self.second = None
-        """If set, the web host's clock: it dates its replies, and the objects put from then on."""
+        """If set, the clock: it dates the web host's replies, and the objects put from then on."""
         self.longest_part = 2**62
         """The web host sends no more of a range than this."""
         self._generations = itertools.count(time.time_ns() // 1000)
@@ -158,6 +160,8 @@ class Objects:
 
     def _describe(self, bucket, stored):
         headers = {"ETag": stored.etag, "Last-Modified": "Thu, 01 Jan 2026 00:00:00 GMT"}
+        if stored.second is not None:
+            headers["Last-Modified"] = formatdate(stored.second, usegmt=True)
         if bucket == GCS:
             headers["x-goog-generation"] = stored.generation
         if bucket == WEB:

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import fnmatch
+import itertools
 import random
 import re
 import socket
@@ -33,6 +34,7 @@ class Server(Objects):
     - a float: wait that many seconds, then answer
     - "reset": drop the connection; "lost": perform the request, then drop it
     - "short": send half of the body, then hang up
+    - bytes: send them as they are, and hang up if they say "Connection: close"
     - a function: call it with the request first; it may return another fault
     """
 
@@ -45,7 +47,9 @@ class Server(Objects):
         self.probe_fault = lambda request: None
         self.latency = 0.0
         self.in_flight = self.most_in_flight = 0
-        self._rules = []
+        self.before_body = None
+        """If set, it is awaited with each request before that one's body is taken."""
+        self._rules, self._streams, self._numbers = [], {}, itertools.count()
         self._socket = _fresh_socket()
         self.address = f"{'https' if tls else 'http'}://127.0.0.1:{self._socket.getsockname()[1]}"
         self._loop, self._stop = asyncio.new_event_loop(), asyncio.Event()
@@ -83,6 +87,22 @@ class Server(Objects):
         log, self.log = self.log, []
         return log
 
+    @property
+    def open_connections(self):
+        """Their numbers, as in `Request.connection`."""
+        streams = self._streams.copy().items()
+        return {
+            n for n, (reader, writer) in streams if not (reader.at_eof() or writer.is_closing())
+        }
+
+    def send_unasked(self, data):
+        for _, writer in [*self._streams.values()]:
+            self._loop.call_soon_threadsafe(writer.write, data)
+
+    def hang_up(self):
+        for _, writer in [*self._streams.values()]:
+            self._loop.call_soon_threadsafe(writer.close)
+
     def close(self):
         if self._thread.is_alive():
             self._loop.call_soon_threadsafe(self._stop.set)
@@ -101,20 +121,28 @@ class Server(Objects):
 
     async def _talk(self, reader, writer):
         writer.get_extra_info("socket").setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        self._streams[number := next(self._numbers)] = reader, writer
         with contextlib.suppress(OSError, asyncio.IncompleteReadError, asyncio.CancelledError):
-            while await self._exchange(reader, writer):
+            while await self._exchange(reader, writer, number):
                 pass
+        del self._streams[number]
         writer.close()
 
-    async def _exchange(self, reader, writer):
+    async def _exchange(self, reader, writer, number):
         """Answer one request, and say whether the connection lives on."""
         request = _parse(await reader.readuntil(b"\r\n\r\n"))
+        request.connection = number
+        if self.before_body:
+            await self.before_body(request)
         body = await reader.readexactly(request.received)
         if request.key.endswith(".shardwise-partial"):
             self.probes.append(request)
             fault = self.probe_fault(request) or None
         else:
             fault = await self._admit(request)
+        if isinstance(fault, bytes):
+            writer.write(fault)
+            return b"Connection: close" not in fault
         if fault != "reset":
             answer = error(fault) if isinstance(fault, int) else fault
             answer = answer if isinstance(answer, Answer) else self.answer(request, body)

@@ -17,6 +17,7 @@ import numpy as np
 import shardwise
 from shardwise.errors import CorruptDataError, InvalidArgumentError, ShardwiseError
 from shardwise.plan.text import parse_selection
+from tests.trust.replies import reply
 from tests.trust.samples import (
     BYTES,
     CHECKED,
@@ -253,7 +254,7 @@ def selection(dice):
     return True
 
 
-FUZZERS = {fuzzer.__name__: fuzzer for fuzzer in (metadata, index, chunk, selection)}
+FUZZERS = {fuzzer.__name__: fuzzer for fuzzer in (metadata, index, chunk, selection, reply)}
 
 
 def fuzz(name, seeds):

@@ -177,3 +177,22 @@ class Lives(Scenario):
         own = whole_model.document_of(self.medium.history)
         if listed is not None and listed.get("shape") != own["shape"]:
             raise WrongArrayError(f"the consolidated copy has {json.dumps(listed)}, not {own}")
+
+
+class Remakes(Lives):
+    """Reads meet replacements with the very same metadata, which `Lives` seldom brings about."""
+
+    def choose_acts(self):
+        self.layouts[1:] = []
+        return [self.replace, self.keep_reading]
+
+    async def create(self, client, overwrite=False):
+        values, layout = self.new_values(3), self.layouts[0] | {"overwrite": overwrite}
+        with self.noting("replace" if overwrite else "create", values=values, extra={}):
+            client.array[:] = [await client.root.create_array("a", data=values, **layout)]
+
+    async def keep_reading(self, client):
+        for _ in range(8):
+            with contextlib.suppress(NotFoundError):
+                await self.read(client)
+            await asyncio.sleep(self.dice.choice([0, 0.3]) * self.dice.random())

@@ -128,8 +128,11 @@ def kind_of(seed):
     return [*KINDS][seed % len(KINDS)]
 
 
-def simulate(seed, without=None):
-    """Returns how often each event happened. `without` names a guard to switch off."""
+def simulate(seed, without=None, other_scenario=None):
+    """Returns how often each event happened. `without` names a guard to switch off.
+
+    `other_scenario` takes the place of the seed's own, on the same medium.
+    """
     dice, (make_scenario, make_medium) = random.Random(seed), KINDS[kind_of(seed)]
     internals = Internals(dice, without)
     with (
@@ -137,7 +140,7 @@ def simulate(seed, without=None):
         internals.watching(),
         contextlib.closing(VirtualLoop()) as loop,
     ):
-        scenario = make_scenario(medium)
+        scenario = (other_scenario or make_scenario)(medium)
         try:
             loop.run_until_complete(Simulation(scenario, internals).run())
         except Exception as error:

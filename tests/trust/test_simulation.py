@@ -4,6 +4,7 @@ from collections import Counter
 import pytest
 
 from shardwise import ShardwiseError
+from tests.trust.lives import Remakes
 from tests.trust.model import LostWriteError, WrongMetadataError, WrongReadError
 from tests.trust.simulation import KINDS, kind_of, simulate
 from tests.trust.whole_model import WrongArrayError
@@ -83,3 +84,10 @@ def test_the_model_objects_when_a_guard_is_switched_off(kind, without, objection
         if objections:
             break
     assert objections
+
+
+def test_the_model_objects_to_the_gaps_of_an_array_that_is_made_again():
+    with pytest.raises(WrongReadError, match="was read as"):
+        for seed in seeds("lives-disk", 300)[20:]:
+            simulate(seed, "gaps", Remakes)
+    assert simulate(seed, None, Remakes)["keep_reading"]

@@ -87,6 +87,18 @@ async def test_a_slow_appender_does_not_hide_an_append_as_it_begins(store):
     assert array.shape == (4, 4)
 
 
+async def test_a_partial_write_does_not_bring_back_a_shard_that_was_cleared(minio):
+    """MinIO lets a write with If-Match land on a key that has been deleted."""
+    rival, expected = create(minio, data=counting((8, 8))), counting((8, 8))
+    array = await aio.open_array(store := Pausing(*minio), "r+")
+    writing = await start(array.write((0, 0), 99), store, "write", "c/0/0")
+    rival[:4, :4] = expected[:4, :4] = 0
+    store.go_on.set()
+    await writing
+    expected[0, 0] = 99
+    np.testing.assert_array_equal(reopen(minio)[...], expected)
+
+
 def test_a_thread_that_is_late_to_notice_a_fork_spares_an_open_batch(tmp_path, monkeypatch):
     array, real = create(tmp_path), array_handle.Batch
     late, go_on = threading.Event(), threading.Event()

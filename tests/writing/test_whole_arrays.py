@@ -5,6 +5,7 @@ import contextlib
 import json
 import math
 import threading
+import time
 from unittest import mock
 
 import numpy as np
@@ -17,6 +18,8 @@ import shardwise
 from shardwise import MetadataError, StoreError, aio
 from shardwise.nodes import replacing
 from shardwise.nodes.claim import MARKER
+from shardwise.storage.local import LocalStorage
+from tests.service.running import until
 from tests.support.objects import error
 from tests.writing.helpers import counting, create, files, reopen, traffic
 
@@ -95,6 +98,66 @@ def test_a_retried_write_does_not_land_in_the_array_that_came_meanwhile(server):
         old[:4, :4] = 1
     replacer.join()
     assert_array_equal(reopen(server.gcs())[...], NEW)
+
+
+@pytest.mark.usefixtures("steady")
+@pytest.mark.parametrize("shards", [(4, 4), None])
+@pytest.mark.parametrize("kind", ["s3", "http"])
+def test_an_array_that_is_made_again_during_a_read_shows_no_gap(server, kind, shards):
+    def absent_with_its_array(request):
+        time.sleep(0.4)  # the grace that whoever deletes an array leaves to its readers
+        metadata, server.second = server.objects["data/zarr.json"], server.second + 2
+        server.objects["data/zarr.json"] = metadata._replace(second=server.second - 1)
+        return error(404, "NoSuchKey")
+
+    server.second = int(time.time())
+    create(server.s3(), data=OLD, shards=shards)
+    server.second += 1
+    array = reopen(getattr(server, kind)(), "r")
+    server.inject(absent_with_its_array, key="data/c/0/0")
+    assert_array_equal(array[:2, :2], OLD[:2, :2])
+
+
+@pytest.mark.parametrize(("shards", "step"), [((4, 4), "open"), (None, "get_small")])
+def test_an_array_that_is_made_again_during_a_read_shows_no_gap_on_disk(
+    tmp_path, monkeypatch, shards, step
+):
+    def absent_with_its_array(*arguments):
+        monkeypatch.undo()
+        for key in (stored := files(tmp_path)):
+            (tmp_path / key).unlink()
+        found = getattr(LocalStorage, step)(*arguments)
+        time.sleep(0.02)  # for the file system's clock to move on
+        for key, data in stored.items():
+            (tmp_path / key).write_bytes(data)
+        return found
+
+    create(tmp_path, data=OLD, shards=shards)
+    array = reopen(tmp_path, "r")
+    monkeypatch.setattr(LocalStorage, step, absent_with_its_array)
+    assert_array_equal(array[:2, :2], OLD[:2, :2])
+
+
+@pytest.mark.parametrize("size", [7 << 20, 9 << 20], ids=["buffered", "streamed"])
+def test_an_upload_is_broken_off_when_its_array_is_withdrawn(server, size):
+    """The shard is larger than what the sockets hold, so the client can still take it back."""
+    array = create(
+        server.s3(), shape=size, dtype="u1", chunks=1 << 20, shards=size, compressors=None
+    )
+    uploads, has_failed = [], threading.Event()
+
+    async def withdraw_and_stall(request):
+        if (request.method, request.key) == ("PUT", "data/c/0"):
+            uploads.append(request.connection)
+            del server.objects["data/zarr.json"]
+            await asyncio.to_thread(has_failed.wait, 3)
+
+    server.before_body = withdraw_and_stall
+    with pytest.raises(FileNotFoundError, match="no longer exists"):
+        array[...] = 1
+    has_failed.set()
+    until(lambda: server.objects or uploads[0] not in server.open_connections)
+    assert not server.objects
 
 
 def test_a_data_set_with_only_consolidated_metadata_is_checked_by_that(tmp_path):
