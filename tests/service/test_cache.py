@@ -1,5 +1,6 @@
 """What the service keeps for all its clients, counted in requests to the store."""
 
+import itertools
 import random
 import shutil
 from concurrent.futures import ThreadPoolExecutor
@@ -12,6 +13,7 @@ import shardwise
 from shardwise.concurrency import runtime
 from shardwise.engine.options import Options
 from shardwise.nodes.finding import find
+from shardwise.service.datasets import nodes as open_nodes
 from shardwise.service.datasets.nodes import MOST_NODES, OpenNodes
 from shardwise.storage.opening import resolve
 from tests.service.conftest import STEADY
@@ -59,6 +61,22 @@ def test_many_clients_at_once_cause_one_fetch(place, route):
         answers = [*pool.map(lambda _: place.get(route, "s3", rest, **headers), range(12))]
     assert [answer.body for answer in answers] == [DATA] * 12
     assert len(DATA) <= fetched(place.requests()) < 2 * len(DATA)
+
+
+@pytest.mark.parametrize("mount", ["s3", "web"])
+@pytest.mark.parametrize("routes", [*itertools.permutations(ASKS)], ids="-".join)
+def test_the_routes_fetch_each_byte_once_between_them(place, mount, routes):
+    values = np.zeros(200 * len(DATA), "u1")  # a shard so large that it is never taken whole
+    values[: 2 * len(DATA)] = np.frombuffer(DATA + DATA[::-1], "u1")
+    place.array(values, chunks=(len(DATA),), shards=values.shape, compressors=None)
+    shard, index = (place.folder / "c/0").read_bytes(), 16 * 200 + 4
+    for route in routes:
+        rest = f"?select=:{len(DATA)}&format=raw" if route == "slice" else "c/0"
+        if route == "raw":  # as a client that knows shards
+            assert place.get(route, mount, rest, Range=f"bytes=-{index}").body == shard[-index:]
+        headers = {"Range": f"bytes=0-{len(DATA) - 1}"} if route == "raw" else {}
+        assert place.get(route, mount, rest, **headers).body == DATA
+    assert fetched(place.requests()) == index + len(DATA)
 
 
 def test_neighbouring_planes_come_from_the_chunks_of_the_first(place):
@@ -254,6 +272,6 @@ def test_metadata_that_was_under_way_during_a_change_is_not_kept(server, tmp_pat
 
     store((2,))
     nodes = OpenNodes(resolve(*server.s3()), Options.checked(writable=False, max_age=600))
-    monkeypatch.setattr("shardwise.service.datasets.nodes.find", overtaken)
+    monkeypatch.setattr(open_nodes, "find", overtaken)
     loaded = [runtime.current().block(nodes.load(""))[1] for _ in range(2)]
     assert [array.metadata.chunks for array in loaded] == [(2,), (4,)]

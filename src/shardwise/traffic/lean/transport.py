@@ -105,7 +105,10 @@ class _Exchange:
     def on_headers(self, status: int, headers: Headers) -> int | None:
         attempt, self._status, self._headers = self._attempt, status, headers
         if status >= 300:  # its body may state the cause
-            return 0
+            if self.is_head or not replies.hides_cause(headers):
+                return 0
+            self._hand_over(replies.reason_for(status), is_habit=status != 416)
+            return None
         request = attempt.request
         content = replies.content_of(status, headers, request.start, request.stop)
         if isinstance(content, str) or (self.is_head and not content.size):
@@ -143,7 +146,8 @@ class _Exchange:
         elif replies.may_pass(status, code) and not (is_failed_suffix and store.may_fail_suffixes):
             error = refusal(name, status, denials.stated_cause(body), reading=True)
             if isinstance(error, ThrottledError):
-                error.retry_after = seconds_to_wait(self._headers.get(b"retry-after", b"").decode())
+                wait = self._headers.get(b"retry-after", b"").decode("latin-1")
+                error.retry_after = seconds_to_wait(wait)
             attempt.on_error(error)
         else:
             self._hand_over(replies.reason_for(status), is_habit=status != 416)
@@ -171,7 +175,12 @@ class _Exchange:
         attempt, route = self._attempt, self._attempt.request.route
         route.counts.requests += 1
         attempt.sent_at = route.endpoint.link.clock()
-        general.send(attempt, reason, self._avoid if is_habit else None)
+        general.send(attempt, reason, self._note_habit if is_habit else None)
+
+    def _note_habit(self, reason: str) -> None:
+        info = getattr(self._attempt.request, "info", None)
+        if info and info.size != 0:  # any host may answer oddly for an empty object
+            self._avoid(reason)
 
     def _avoid(self, reason: str) -> None:
         endpoint = self._attempt.request.route.endpoint
