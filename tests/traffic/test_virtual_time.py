@@ -2,6 +2,7 @@
 
 import asyncio
 import itertools
+import time
 
 import pytest
 
@@ -253,3 +254,25 @@ def test_connections_are_opened_once_and_within_the_limit(wanted, opened):
         assert [client.endpoint.connections_to_warm(wanted) for _ in range(2)] == [opened, 0]
 
     simulate(ModelStore(lambda _: 0.2), scenario)
+
+
+def test_a_busy_thread_of_the_users_does_not_make_a_thin_link_look_fat(monkeypatch):
+    async def scenario(client, loop):
+        monkeypatch.setattr(time, "process_time", loop.time)  # some thread never rests
+        await burst(100, 200_000)(client, loop)
+        assert client.endpoint.link.rate == pytest.approx(50e6, rel=0.2)
+
+    simulate(ModelStore(lambda _: 0.03, 50e6), scenario)
+
+
+def test_a_loop_that_never_rests_does_not_make_a_fat_link_look_thin():
+    async def scenario(client, loop):
+        async def read_and_decode(key):
+            await client.fetch(key, 0, 30_000)
+            loop.compute(0.0005)
+
+        await client.fetch("zarr.json")
+        await asyncio.gather(*(read_and_decode(str(n)) for n in range(1000)))
+        assert client.endpoint.link.rate > 500e6
+
+    simulate(ModelStore(lambda _: 0.03), scenario)

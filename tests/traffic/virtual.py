@@ -24,7 +24,7 @@ class _Selector(selectors.SelectSelector):
 
 class VirtualLoop(asyncio.SelectorEventLoop):
     def __init__(self):
-        self.clock = _Selector()
+        self.clock, self.computed = _Selector(), 0.0
         super().__init__(self.clock)
 
     def time(self):
@@ -33,6 +33,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def compute(self, seconds):
         """As if the loop were busy."""
         self.clock.now += seconds
+        self.computed += seconds
 
 
 class _Zeros(Reply):
@@ -92,7 +93,9 @@ def simulate(store, scenario, tls=False):
         loop = asyncio.get_running_loop()
         tuning = Tuning(cores=1, inline_work=1 << 30)  # virtual time does not wait for a worker
         own = runtime.Runtime(
-            loop, tuning=tuning, clock=Clock(lambda: 1e9 + loop.time(), loop.time)
+            loop,
+            tuning=tuning,
+            clock=Clock(lambda: 1e9 + loop.time(), loop.time, lambda: loop.computed),
         )
         own.random = _Middle()
         runtime.in_this_context.set(own)

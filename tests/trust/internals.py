@@ -59,7 +59,9 @@ class _Runtime(runtime.Runtime):
 
     def __init__(self, dice, tuning):
         loop, self.held = asyncio.get_running_loop(), []
-        super().__init__(loop, tuning=tuning, clock=Clock(lambda: 1e9 + loop.time(), loop.time))
+        super().__init__(
+            loop, tuning=tuning, clock=Clock(lambda: 1e9 + loop.time(), loop.time, float)
+        )
         self.pool, self.random = VirtualPool(dice), dice
 
     def new_budget(self, memory):

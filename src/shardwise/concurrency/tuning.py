@@ -42,6 +42,7 @@ class Clock(NamedTuple):
     wall: Callable[[], float] = time.time
     """For ages, since other clocks stand still while a laptop sleeps, or differ by process."""
     monotonic: Callable[[], float] = time.perf_counter
+    cpu: Callable[[], float] = time.thread_time
 
 
 @dataclass(frozen=True, kw_only=True)

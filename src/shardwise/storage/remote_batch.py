@@ -88,7 +88,8 @@ class RemoteBatch(Batch):
         self._ends = current.shared(RemoteBatch, Coalescer)
         self._delay, self._has_priorities = delay + 0.01, self._link.uses(Rule.PRIORITY)
         self._trial_bytes, self._expected_requests, self._reading = 0.0, 0, 0
-        self._per_item = 1
+        self._per_item, self._began = 1, now()
+        self._refused_whole: object = None
         self._warming: list[asyncio.Task[None]] = []
 
     async def run(self, work: Callable[[Batch], Coroutine[Any, Any, T]]) -> T:
@@ -133,7 +134,16 @@ class RemoteBatch(Batch):
     # An object's index
 
     def takes_whole(self, size: int, needed: float) -> bool:
-        """It does if that beats two round trips, with the needless bytes counted at their price."""
+        # Hundreds of shards ask alike, and a "no" holds until the link is known better.
+        question = size >> 12, int(needed) >> 10, self._link.samples >> 3, self._limiter.throttled
+        if question == self._refused_whole:
+            return False
+        if not (pays := self._whole_pays(size, needed)):
+            self._refused_whole = question
+        return pays
+
+    def _whole_pays(self, size: int, needed: float) -> bool:
+        """Whether one request beats two round trips, with its needless bytes at their price."""
         link, count, waste = self._link, self.count, size - needed
         # Without its index, nobody knows how large the chunks are that would come unasked.
         is_capped = waste > 0 and self._options.max_overfetch < math.inf
@@ -199,10 +209,9 @@ class RemoteBatch(Batch):
             fetch = functools.partial(
                 self._fetch_end, self._folder + key, at_start, length, least, replans
             )
-            began = now()
             while True:  # an earlier call's answer will do only if it can be checked, or trusted
                 reply, state = await self._ends.get((name, replans), fetch)
-                if state.validated_at.tick > began.tick or self._versions.is_usable(state):
+                if state.validated_at.tick > self._began.tick or self._versions.is_usable(state):
                     break
         except BaseException:
             if memory:
@@ -218,11 +227,10 @@ class RemoteBatch(Batch):
     async def _fetch_end(
         self, key: str, at_start: bool, length: int, least: int, replans: bool
     ) -> tuple[Request | None, ObjectState]:
-        sent, seen = now(), list[Timestamp]()
+        sent = now()
 
         def request_for(start: int, stop: int | None) -> Request:
             request = Request(self._route, key, start, stop, None, (length + least) // 2)
-            request.check = lambda _: seen.append(now())
             request.is_urgent = True
             # Under a throttle, one request for the whole shard may be quicker.
             request.replans = replans and length == least and self._may_replan()
@@ -240,7 +248,7 @@ class RemoteBatch(Batch):
         info = reply.info
         if info.size is None and not at_start and reply.start >= 0:
             info = info._replace(size=reply.start + len(reply.data))
-        return reply, self._versions.state_of(info, sent, max(seen or [now()]), False)
+        return reply, self._versions.state_of(info, sent, now(), False)
 
     def _may_replan(self) -> bool:
         return self._link.uses(Rule.REPLAN) and not self._limiter.throttled

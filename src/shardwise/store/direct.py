@@ -1,6 +1,5 @@
 """What a store tells the lean transport, so that this can read from it by plain HTTP."""
 
-import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping
@@ -18,15 +17,14 @@ class Trust(NamedTuple):
 
     file: str | None
     folder: str | None
-    more: str = ""
+    more: str | bytes = ""
     """In PEM."""
     as_python: bool = False
 
     @classmethod
     def of(cls, variables: Mapping[str, str], more: str | bytes = "", **how: bool) -> "Trust":
         """From a snapshot of the environment."""
-        text = os.fsdecode(more).encode("ascii", "ignore").decode()
-        return cls(variables.get("SSL_CERT_FILE"), variables.get("SSL_CERT_DIR"), text, **how)
+        return cls(variables.get("SSL_CERT_FILE"), variables.get("SSL_CERT_DIR"), more, **how)
 
 
 class Origin(NamedTuple):

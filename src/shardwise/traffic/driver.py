@@ -19,7 +19,7 @@ from shardwise.traffic.request import Request
 
 T = TypeVar("T")
 
-SLICE = 0.001  # seconds; a longer one would keep replies, and the requests behind them, waiting
+SLICE = 0.003  # seconds; a longer one would keep replies, and the requests behind them, waiting
 BACKLOG = 2  # jobs for each thread, from which it pays to wake another
 _END: Any = object()
 

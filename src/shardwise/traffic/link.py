@@ -13,6 +13,7 @@ BYTE_PRICE = 3
 FASTEST_RATE = 1e9  # bytes a second; past it, copying is what a needless byte costs
 FLOOR_MEMORY = 10.0  # seconds after which the least latency is learned anew
 SHORTEST_SPLIT = 512 << 10
+LONGEST_LAG = 0.03  # seconds of a body's time that may be put down to our own busy loop
 TIMED_BODY = 16 << 10  # a smaller body comes with its headers, and says nothing of the rate
 
 
@@ -21,6 +22,7 @@ class Body(NamedTuple):
     under_way: int
     """The bytes of all bodies that were under way when it began."""
     began: float
+    cpu: float
 
 
 class Link:
@@ -64,7 +66,7 @@ class Link:
         if size < TIMED_BODY or not self.uses(Rule.MEASURE_RATE):
             return None
         self._under_way += size
-        return Body(size, self._under_way, now)
+        return Body(size, self._under_way, now, self._runtime.clock.cpu())
 
     def end_body(self, body: Body, complete: bool) -> None:
         """Learns from a body, which takes as long as the link needs for all that was under way."""
@@ -72,9 +74,10 @@ class Link:
         if not complete:
             return
         seconds = self.clock() - body.began
+        own_lag = min(self._runtime.clock.cpu() - body.cpu, LONGEST_LAG)
         one_stream = min(body.size / 50e6, 0.003)  # what it may take even on an empty link
         self._carried = 0.95 * self._carried + body.under_way
-        self._waited = 0.95 * self._waited + max(seconds - one_stream, 0)
+        self._waited = 0.95 * self._waited + max(seconds - own_lag - one_stream, 0)
         self._timed_bytes += body.size
         if body.size >= 1 << 19:
             rate = body.size / max(seconds, 1e-4)

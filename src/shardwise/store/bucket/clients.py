@@ -221,6 +221,8 @@ class BucketClients(DeclaringStore):
                 # Loading the root certificates takes 10 to 60 ms. Without them, TLS always fails.
                 options["disable_system_certificates"] = True
         options.update(given)
+        if role == "sign":
+            options.pop("root_certificate", None)
         if "read_timeout" not in timeouts:
             options.pop("read_timeout", None)
         arguments = {**config, "client_options": options, "retry_config": retries}

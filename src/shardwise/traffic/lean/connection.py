@@ -36,6 +36,8 @@ class Exchange(Protocol):
 
 
 class Owner(Protocol):
+    def on_data(self, connection: "Connection") -> None: ...
+
     def on_idle(self, connection: "Connection") -> None: ...
 
     def on_closed(self, connection: "Connection") -> None: ...
@@ -78,6 +80,7 @@ class Connection(asyncio.Protocol):
         """Counted up by the pool's one timer, and cleared by any sign of life."""
         self._received, self._allowed, self._is_judged = 0, LONGEST_HEAD, False
         self.is_closed = False
+        self._unread: bytes | None = None
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         self._transport = transport  # type: ignore[assignment]
@@ -86,10 +89,26 @@ class Connection(asyncio.Protocol):
         self.exchange, self.silent_ticks = exchange, 0
         self._received, self._allowed, self._is_judged = 0, LONGEST_HEAD, False
         exchange.on_sent(self.close)
-        if not self._transport.is_closing():  # else `connection_lost` is about to be called
+        if self._unread is not None:  # it came before the request, so is no answer to it
+            self.fail("the connection was out of step")
+        elif not self._transport.is_closing():  # else `connection_lost` is about to be called
             self._transport.write(exchange.request)
 
     def data_received(self, data: bytes) -> None:
+        if self._unread is None:
+            self._unread = data
+            self._owner.on_data(self)
+        else:
+            self.read_on()
+            self._parse(data)
+
+    def read_on(self) -> None:
+        """Handles what has come. Its owner calls this for all its connections in a row."""
+        data, self._unread = self._unread, None
+        if data is not None:
+            self._parse(data)
+
+    def _parse(self, data: bytes) -> None:
         if (exchange := self.exchange) is None:  # nobody asked, so the stream is out of step
             return self.close()
         message, self.silent_ticks = self._message, 0
@@ -147,4 +166,5 @@ class Connection(asyncio.Protocol):
         self.connection_lost(None)
 
     def connection_lost(self, error: Exception | None) -> None:
+        self.read_on()
         self.fail("the body was cut short" if self._is_judged else "the connection was closed")

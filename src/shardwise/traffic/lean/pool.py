@@ -7,7 +7,7 @@ import itertools
 import math
 import socket
 import ssl
-from typing import Protocol
+from typing import Any, Protocol
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.waiting import cancel_all
@@ -37,11 +37,12 @@ class Pool:
         self._loop = asyncio.get_running_loop()
         self._open, self._idle = set[Connection](), dict[Connection, None]()
         self._waiting = collections.deque[Exchange]()
-        self._connecting = set[asyncio.Task[None]]()
+        self._connecting: dict[Any, float] = {}
+        """The tasks that open connections, and when each began."""
         self._addresses: asyncio.Task[list[str]] | None = None
         self._resolved_at, self._turns = -math.inf, itertools.count()
         self._timer: asyncio.TimerHandle | None = None
-        self._requests = 0
+        self._requests, self._readable = 0, list[Connection]()
 
     def send(self, exchange: Exchange) -> None:
         self._requests += 1
@@ -55,8 +56,7 @@ class Pool:
             exchange.on_no_connection("too many connections are open")
         else:
             self._waiting.append(exchange)
-            self._connecting.add(task := self._loop.create_task(self._connect()))
-            task.add_done_callback(self._connecting.discard)
+            self._connecting[self._loop.create_task(self._connect())] = self._loop.time()
             self._timer = self._timer or self._loop.call_later(TICK, self._tick)
 
     @property
@@ -67,23 +67,22 @@ class Pool:
         """Opens a connection. If that fails, one exchange is told."""
         origin, opened = self._origin, None
         try:
-            async with asyncio.timeout(CONNECT_TIMEOUT):
-                _, opened = await self._loop.create_connection(
-                    functools.partial(Connection, self),
-                    await self._next_address(),
-                    origin.port,
-                    ssl=client_context(origin.tls) if origin.tls else None,
-                    server_hostname=origin.host if origin.tls else None,
-                )
-        except Exception as error:
+            _, opened = await self._loop.create_connection(
+                functools.partial(Connection, self),
+                await self._next_address(),
+                origin.port,
+                ssl=client_context(origin.tls) if origin.tls else None,
+                server_hostname=origin.host if origin.tls else None,
+            )
+        except (Exception, asyncio.CancelledError) as error:  # the timer cancels a slow one
             failure = type(error)
-        self._connecting.discard(asyncio.current_task())
+        self._connecting.pop(asyncio.current_task(), None)
         if opened and not opened.is_closed:
             self._open.add(opened)
             self.on_idle(opened)
         elif len(self._waiting) > len(self._connecting):
             exchange = self._waiting.pop()
-            if opened or failure is TimeoutError:
+            if opened or failure in (TimeoutError, asyncio.CancelledError):
                 exchange.on_lost("no connection could be made in time")
             elif issubclass(failure, ssl.SSLError):
                 exchange.on_no_connection("the TLS handshake failed", has_failed=True)
@@ -106,6 +105,17 @@ class Pool:
         preferred = [it for it in found if it[0] == socket.AF_INET] or found
         return [str(it[4][0]) for it in preferred]
 
+    def on_data(self, readable: Connection) -> None:
+        if not self._readable:
+            self._loop.call_soon(self._read_all)
+        self._readable.append(readable)
+
+    def _read_all(self) -> None:
+        """Parses apart from the system calls, whose code would push ours out of the CPU's cache."""
+        readable, self._readable = self._readable, []
+        for each in readable:
+            each.read_on()
+
     def on_idle(self, idle: Connection) -> None:
         while self._waiting:
             if (exchange := self._waiting.popleft()).is_wanted:
@@ -122,6 +132,9 @@ class Pool:
         return oldest is not None
 
     def _tick(self) -> None:
+        for task, began in self._connecting.items():
+            if self._loop.time() - began > CONNECT_TIMEOUT:
+                task.cancel()
         for each in [*self._open]:
             each.silent_ticks += 1
             if each.silent_ticks * TICK > (SILENCE_TIMEOUT if each.exchange else KEEP_ALIVE):
@@ -130,6 +143,7 @@ class Pool:
 
     async def aclose(self) -> None:
         await cancel_all([*self._connecting, *filter(None, [self._addresses])])
+        self._connecting.clear()
         for each in [*self._open]:
             each.fail("the process is ending")
         if self._timer:

@@ -35,5 +35,6 @@ def client_context(trust: Trust) -> ssl.SSLContext:
     else:
         context.load_default_certs()
     if trust.more:
-        context.load_verify_locations(cadata=trust.more)
+        pem = os.fsdecode(trust.more).encode("ascii", "ignore").decode()  # comments may not be
+        context.load_verify_locations(cadata=pem)
     return context

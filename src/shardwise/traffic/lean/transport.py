@@ -13,7 +13,7 @@ from shardwise.store.remote import missing, refusal, seconds_to_wait, timestamp
 from shardwise.traffic import general
 from shardwise.traffic.lean import replies
 from shardwise.traffic.lean.connection import Headers
-from shardwise.traffic.lean.pool import Pools
+from shardwise.traffic.lean.pool import Pool, Pools
 from shardwise.traffic.link import GENERAL_REQUEST_CPU, LEAN_REQUEST_CPU
 from shardwise.traffic.request import Attempt, Kind, Request
 
@@ -24,36 +24,49 @@ AVOIDED_FOR = 60.0  # seconds, after the general path has done what the lean one
 class LeanTransport:
     def __init__(self, store: DirectStore) -> None:
         self._store, self._pools = store, runtime.current().shared(Pools, Pools)
-        self._unprepared: list[Attempt] = []
+        self._outbox: list[Attempt] = []
         self._preparing = set[asyncio.Task[None]]()
 
-    def send(self, attempt: Attempt, may_prepare: bool = True) -> None:
-        request = attempt.request
-        if reason := _reason_against(request):
+    def send(self, attempt: Attempt) -> None:
+        """Sends an attempt at the end of this turn of the loop, together with the others."""
+        if reason := _reason_against(attempt.request):
             return general.send(attempt, reason)
-        target = self._store.target(_method(request), request.key)
-        if type(target) is Target:
-            self._pools[target.origin].send(_Exchange(self._store, attempt, target))
-        elif target or not may_prepare:
-            general.send(attempt, str(target or "no URL could be signed"))
-        else:
-            if not self._unprepared:
-                self._preparing.add(task := asyncio.create_task(self._prepare()))
-                task.add_done_callback(self._preparing.discard)
-            self._unprepared.append(attempt)
+        if not self._outbox:
+            asyncio.get_running_loop().call_soon(self._flush)
+        self._outbox.append(attempt)
 
-    async def _prepare(self) -> None:
-        """Has the store make the targets of all attempts that came in one turn of the loop."""
-        attempts, self._unprepared = self._unprepared, []
+    def _flush(self) -> None:
+        attempts, self._outbox = self._outbox, []
+        if unprepared := self._send_all(attempts):
+            self._preparing.add(task := asyncio.create_task(self._prepare(unprepared)))
+            task.add_done_callback(self._preparing.discard)
+
+    def _send_all(self, attempts: list[Attempt]) -> list[Attempt]:
+        """Returns those without a target. Each stage is done for all, while its code is cached."""
+        store, ready, unprepared = self._store, list[tuple[Pool, _Exchange]](), list[Attempt]()
+        live = [attempt for attempt in attempts if attempt.is_live]
+        targets = [store.target(_method(it.request), it.request.key) for it in live]
+        for attempt, target in zip(live, targets):
+            if type(target) is Target:
+                ready.append((self._pools[target.origin], _Exchange(store, attempt, target)))
+            elif target:
+                general.send(attempt, str(target))
+            else:
+                unprepared.append(attempt)
+        for pool, exchange in ready:
+            pool.send(exchange)
+        return unprepared
+
+    async def _prepare(self, attempts: list[Attempt]) -> None:
+        """Has the store make the targets of attempts, and sends them."""
         try:
             await self._store.prepare({(_method(it.request), it.request.key) for it in attempts})
         except Exception as error:
             if isinstance(error, ShardwiseError):  # such as a login that has expired
                 for attempt in attempts:
                     attempt.on_error(copy.copy(error))
-        for attempt in attempts:
-            if attempt.is_live:
-                self.send(attempt, may_prepare=False)
+        for attempt in self._send_all(attempts):
+            general.send(attempt, "no URL could be signed")
 
 
 def _method(request: Request) -> str:
