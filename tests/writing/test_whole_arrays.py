@@ -118,7 +118,7 @@ def test_an_array_that_is_made_again_during_a_read_shows_no_gap(server, kind, sh
     assert_array_equal(array[:2, :2], OLD[:2, :2])
 
 
-@pytest.mark.parametrize(("shards", "step"), [((4, 4), "open"), (None, "get_small")])
+@pytest.mark.parametrize(("shards", "step"), [((128, 128), "open"), (None, "get_small")])
 def test_an_array_that_is_made_again_during_a_read_shows_no_gap_on_disk(
     tmp_path, monkeypatch, shards, step
 ):
@@ -132,10 +132,12 @@ def test_an_array_that_is_made_again_during_a_read_shows_no_gap_on_disk(
             (tmp_path / key).write_bytes(data)
         return found
 
-    create(tmp_path, data=OLD, shards=shards)
+    values = counting((128, 128))
+    create(tmp_path, data=values, shape=values.shape, chunks=64, shards=shards)
     array = reopen(tmp_path, "r")
     monkeypatch.setattr(LocalStorage, step, absent_with_its_array)
-    assert_array_equal(array[:2, :2], OLD[:2, :2])
+    assert_array_equal(array[:2, :2], values[:2, :2])
+    assert getattr(LocalStorage, step) is not absent_with_its_array
 
 
 @pytest.mark.parametrize("size", [7 << 20, 9 << 20], ids=["buffered", "streamed"])
