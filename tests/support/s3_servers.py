@@ -133,5 +133,4 @@ class SeaweedServer(S3Server):
         }
         command = [seaweedfs_binary(), f"-logdir={self._folder}", "server"]
         command += [f"-{name}={value}" for name, value in flags.items()]
-        keys = {"AWS_ACCESS_KEY_ID": ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": SECRET_KEY}
-        return command, keys | {"WEED_MASTER_VOLUME_GROWTH_COPY_1": "1"}  # writes wait for all 7
+        return command, {"AWS_ACCESS_KEY_ID": ACCESS_KEY, "AWS_SECRET_ACCESS_KEY": SECRET_KEY}
