@@ -64,12 +64,13 @@ async def test_no_error_log_or_repr_shows_one(server, store, caplog):
 
 
 async def test_a_redirect_takes_none_to_another_host(server, other, store, request):
-    if request.node.callspec.id == "azure sas":
-        reason = "obstore follows the redirect, and names the first URL in Referer"
-        request.applymarker(pytest.mark.xfail(reason=reason, strict=True))
     other.put("there", DATA)
     server.inject(Answer(307, {"Location": f"{other.address}/gcs-bucket/there"}), times=None)
-    assert await fetch(store) == DATA and "lean" in paths(store)
+    if request.node.callspec.id == "azure sas":
+        with pytest.raises(errors.StoreError, match="redirects"):
+            await fetch(store)
+    else:
+        assert await fetch(store) == DATA and "lean" in paths(store)
     assert_kept_secret(server, repr([(it.target, it.headers) for it in other.log]))
 
 

@@ -61,11 +61,6 @@ def test_a_stray_refusal_costs_little_concurrency():
     assert store.refused > 10 and stats.limit > 80
 
 
-def test_the_limit_falls_when_the_server_queues():
-    stats, _ = simulate(ModelStore(lambda s: 0.03 * max(1, s.in_flight / 20)), burst(4000))
-    assert stats.limit < 70
-
-
 def test_our_own_lag_neither_lowers_the_limit_nor_fires_hedges():
     async def scenario(client, loop):
         async def read_and_decode(key):
@@ -245,15 +240,6 @@ async def test_what_exceeds_the_budget_runs_alone_and_a_cancelled_waiter_holds_n
 def test_the_start_is_narrower_where_connecting_is_dear(tls, limits):
     stats, _ = simulate(ModelStore(lambda _: 0.034), in_turn(1), tls=tls)
     assert stats.limit in limits
-
-
-@pytest.mark.parametrize(("wanted", "opened"), [(100, 100), (9000, 384), (20, 0)])
-def test_connections_are_opened_once_and_within_the_limit(wanted, opened):
-    async def scenario(client, loop):
-        await client.fetch("zarr.json")
-        assert [client.endpoint.connections_to_warm(wanted) for _ in range(2)] == [opened, 0]
-
-    simulate(ModelStore(lambda _: 0.2), scenario)
 
 
 def test_a_busy_thread_of_the_users_does_not_make_a_thin_link_look_fat(monkeypatch):

@@ -191,8 +191,11 @@ class Reader:
         for attempt in range(runtime.current().tuning.pinned_attempts):
             try:
                 return await self._read_version(call, request, key, afresh or attempt > 0)
-            except (ConflictError, ReplanError):
+            except ConflictError:
                 self.versions.drop(key)
+            except ReplanError:
+                async with call.batch.replanning():
+                    return await self._read_tile(call, True, request)
         await self._read_version(call, request, key, afresh=True, at_once=True)
 
     async def _read_small_objects(self, call: _Call, request: ChunkRequest) -> None:
@@ -217,7 +220,9 @@ class Reader:
         is_trusted = known is not None and versions.is_fresh(known)
         call.check.begins(is_trusted)
         try:
-            state, index, rest = await self._begin(call, request, source, key, known, at_once)
+            state, index, rest = await self._begin(
+                call, request, source, key, known, afresh, at_once
+            )
             is_fresh = call.ahead or (is_trusted and state is known)
             is_fresh = is_fresh or versions.is_fresh(state, call.began)
             asked = None
@@ -245,6 +250,7 @@ class Reader:
         source: Source,
         key: str,
         known: ObjectState | None,
+        afresh: bool,
         at_once: bool,
     ) -> tuple[ObjectState, ShardIndex | None, Located | None]:
         """Gets an object's index, and delivers all that needs no further request.
@@ -269,7 +275,7 @@ class Reader:
             layout.check_size(tile, size)
 
         if layout.ranged and not at_once:
-            fetching = self._fetch_index(batch, source, request, key)
+            fetching = self._fetch_index(batch, source, request, key, replans=not afresh)
         else:
             size, extra = self.expected_size, self._unwrapped
             fetching = source.get_whole(key, size, on_headers, extra, layout.ranged, at_once)
@@ -286,7 +292,7 @@ class Reader:
         return state, index, rest
 
     async def _fetch_index(
-        self, batch: Batch, source: Source, request: ChunkRequest, key: str
+        self, batch: Batch, source: Source, request: ChunkRequest, key: str, replans: bool
     ) -> Fetched:
         """Asks for a shard's index or, where that is quicker, for all of the shard."""
         sharding, size, length = self.layout.sharding, self.expected_size, self._index_size
@@ -297,14 +303,7 @@ class Reader:
             wanted = len(np.unique(request.cells) if is_capped else request.cells)
             if batch.takes_whole(size, size * min(1, wanted / cells)):
                 length = min(sharding.largest, 2 * size + length + (1 << 16))
-            else:
-                batch.expect(key, functools.partial(self._likely_requests, request.cells))
-        return await source.get_end(key, sharding.at_start, length, self._index_size, replans=True)
-
-    def _likely_requests(self, cells: Ints, gap: int) -> int:
-        """A guess: each run of wanted chunks takes one, unless the gaps are short."""
-        runs = 1 + int(np.count_nonzero(np.diff(np.sort(self.layout.usual_places[cells])) > 1))
-        return min(runs, self.expected_size // max(gap, 1) + 1)
+        return await source.get_end(key, sharding.at_start, length, self._index_size, replans)
 
     async def _index_in(
         self, batch: Batch, fetched: Fetched, position: Position, key: str, keeps: bool

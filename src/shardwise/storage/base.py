@@ -227,7 +227,8 @@ class Storage(Store):
         stamps, name, moment = self._stamps(), (self.features.identity, self.folder + key), now()
         if (before := stamps.get(name)) and before[0] == (version, modified):
             return before[1]
-        since = NEVER if modified and modified < moment.time - LONG_AGO else moment
+        is_old = not before and modified and modified < moment.time - LONG_AGO
+        since = NEVER if is_old else moment
         stamps.put(name, ((version, modified), since), len(name[1]))
         return since
 
@@ -346,8 +347,8 @@ class Storage(Store):
         """As `put`. Each attempt iterates `body` anew."""
 
         def send(if_absent: bool, version: str | None) -> Coroutine[Any, Any, str | None]:
-            key_in_full = self.folder + key
-            return send_stream(self._target, key_in_full, body, if_absent, version, self._ask_guard)
+            guards = self._ask_guard, self.guard if self.latency else None
+            return send_stream(self._target, self.folder + key, body, if_absent, version, *guards)
 
         return await self._put(send, if_absent, version, is_stream=True)
 

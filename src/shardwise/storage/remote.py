@@ -253,7 +253,7 @@ class RemoteStorage(Storage):
         async def attempt() -> T:
             self.counts.requests += 1
             if is_stream:
-                return await (self.guard.watch(change()) if self.guard else change())
+                return await change()
             await self._ask_guard()
             began = endpoint.link.clock()
             done = await shield_with_grace(self.guard.watch(change()) if self.guard else change())

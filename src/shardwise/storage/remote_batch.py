@@ -1,6 +1,5 @@
 """From a call's ranges to requests: near ones are merged and long ones split, as suits the link."""
 
-import asyncio
 import contextlib
 import functools
 import hashlib
@@ -16,8 +15,7 @@ from shardwise.concurrency.budget import Budget, Use
 from shardwise.concurrency.coalescing import Coalescer
 from shardwise.concurrency.semaphore import Lease, Semaphore
 from shardwise.concurrency.tuning import Rule
-from shardwise.concurrency.waiting import cancel_all
-from shardwise.errors import ConflictError, NotFoundError, ShardwiseError, ThrottledError
+from shardwise.errors import ConflictError, NotFoundError
 from shardwise.format.chunk import Ints
 from shardwise.plan.ranges import Located, Span, merge, split, widest_gap
 from shardwise.storage.batch import Batch, Consume, Fetched, OnHeaders
@@ -87,16 +85,13 @@ class RemoteBatch(Batch):
         self._ends: Coalescer[tuple[Request | None, ObjectState]]
         self._ends = current.shared(RemoteBatch, Coalescer)
         self._delay, self._has_priorities = delay + 0.01, self._link.uses(Rule.PRIORITY)
-        self._trial_bytes, self._expected_requests, self._reading = 0.0, 0, 0
+        self._trial_bytes, self._reading = 0.0, 0
         self._per_item, self._began = 1, now()
         self._refused_whole: object = None
-        self._warming: list[asyncio.Task[None]] = []
+        self._replanning = Semaphore(0)
 
     async def run(self, work: Callable[[Batch], Coroutine[Any, Any, T]]) -> T:
-        try:
-            return await self._driver.run(work(self))
-        finally:
-            await cancel_all(self._warming)
+        return await self._driver.run(work(self))
 
     async def each(
         self, function: Callable[[T], Coroutine[Any, Any, object]], items: Iterable[T], most: int
@@ -158,7 +153,8 @@ class RemoteBatch(Batch):
             rate = FASTEST_RATE
         stream_rate = link.stream_rate
         whole = max(size / stream_rate, count * size / rate)
-        whole += (BYTE_PRICE - 1) * count * waste / rate
+        if not self._limiter.throttled:  # then it is requests that the store has asked us to save
+            whole += (BYTE_PRICE - 1) * count * waste / rate
         longest = min(needed, link.longest(count * needed))
         each_more = needed / rate + link.request_cost(self._limiter.bottleneck)
         if whole > link.latency + max(longest / stream_rate, count * each_more):
@@ -166,33 +162,9 @@ class RemoteBatch(Batch):
         self._trial_bytes += waste
         return True
 
-    def expect(self, key: str, requests: Callable[[int], int]) -> None:
-        if self._route.endpoint.warming_pays and self._options.max_overfetch == math.inf:
-            self._expected_requests += requests(self._link.gap(self._limiter.limit))
-            if not self._warming:
-                self._warming.append(asyncio.create_task(self._warm(self._folder + key)))
-
-    async def _warm(self, key: str) -> None:
-        """Opens connections, each with a read of one byte. A failure only turns this off."""
-        route, driver = self._route._replace(hedges=False), Driver()
-
-        async def touch(_: int) -> None:
-            request = Request(route, key, 0, 1)
-            request.retries = False
-            try:
-                await request
-            except NotFoundError:
-                pass
-            except ShardwiseError as error:
-                route.endpoint.warming_failed = True
-                if isinstance(error, ThrottledError):
-                    self._limiter.note_refusal()
-
-        expected = 0
-        while expected < (expected := self._expected_requests):  # until all indexes are asked for
-            await asyncio.sleep(0)
-        count = route.endpoint.connections_to_warm(expected)
-        await driver.run(driver.each(touch, range(count), lambda: count))
+    def replanning(self) -> Lease:
+        self._replanning.capacity = self._limiter.limit + 4
+        return Lease(self._replanning, 1)
 
     async def get_end(
         self, key: str, at_start: bool, length: int, least: int, replans: bool = False
@@ -233,7 +205,7 @@ class RemoteBatch(Batch):
             request = Request(self._route, key, start, stop, None, (length + least) // 2)
             request.is_urgent = True
             # Under a throttle, one request for the whole shard may be quicker.
-            request.replans = replans and length == least and self._may_replan()
+            request.replans = replans and length == least and self._link.uses(Rule.REPLAN)
             return request
 
         try:
@@ -249,9 +221,6 @@ class RemoteBatch(Batch):
         if info.size is None and not at_start and reply.start >= 0:
             info = info._replace(size=reply.start + len(reply.data))
         return reply, self._versions.state_of(info, sent, now(), False)
-
-    def _may_replan(self) -> bool:
-        return self._link.uses(Rule.REPLAN) and not self._limiter.throttled
 
     async def _fetch_tail(
         self, request_for: Callable[[int, int | None], Request], length: int

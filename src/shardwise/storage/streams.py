@@ -6,6 +6,7 @@ from typing import Any, TypeVar
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.waiting import shield_with_grace
+from shardwise.store.blocking import Guard
 from shardwise.store.contract import Buffer, Store
 
 T = TypeVar("T")
@@ -45,11 +46,12 @@ async def send_stream(
     if_absent: bool,
     version: str | None,
     before_end: Callable[[], Awaitable[None]] | None = None,
+    guard: Guard | None = None,
 ) -> str | None:
     """Writes a stream so that it does not land after the call has ended.
 
     Cancelling stops it at once while the body streams. After that, it may be at the server.
-    `before_end` can still abort it, by raising.
+    `before_end` can still abort it, by raising, and the `guard` can hang up at any time.
     """
     taken = False
 
@@ -63,7 +65,7 @@ async def send_stream(
         taken = True
 
     write = store.write(key, Hinted(pieces(), body), if_absent=if_absent, version=version)
-    return await shield_with_grace(write, worth_it=lambda: taken)
+    return await shield_with_grace(guard.watch(write) if guard else write, worth_it=lambda: taken)
 
 
 async def _next(items: AsyncIterator[T]) -> list[T]:

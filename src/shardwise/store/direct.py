@@ -71,6 +71,11 @@ class DirectStore(ABC):
     may_fail_suffixes = False
     """Whether a 500 may be its answer to every suffix range, which the general path finds out."""
 
+    @property
+    def may_follow_redirects(self) -> bool:
+        """False if the general path would show a secret to the host that it is led to."""
+        return True
+
     @abstractmethod
     def target(self, method: str, key: str) -> Target | str | None:
         """Where to send a request; or why it cannot be sent; or None, until after `prepare`."""

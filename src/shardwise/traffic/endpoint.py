@@ -2,11 +2,9 @@
 
 import asyncio
 import itertools
-import math
 from typing import Protocol
 
 from shardwise.concurrency.runtime import Runtime
-from shardwise.concurrency.tuning import Rule
 from shardwise.errors import ThrottledError, TransientError
 from shardwise.traffic.limiter import Limiter
 from shardwise.traffic.link import Link
@@ -16,12 +14,7 @@ HEDGE_SHARE = 0.05  # of requests; AWS suggests sending the slowest 1 to 5% agai
 FIRST_HEDGES = 5.0  # before any request has earned its share
 MOST_HEDGES_SAVED = 32.0  # a large wave of requests earns its share before it needs any
 SETTLING = 0.002  # seconds; a reply that seems late may be waiting for our own loop to get to it
-LONGEST_LAG = 0.01
-# Seconds to a first byte. A store answers well within this, so the rest is distance, which
-# connecting crosses twice more. Nearer, warming takes longer than it saves.
-FAR = 0.08
-KEEP_ALIVE = 15.0  # seconds that an idle connection is likely to last; S3 closes it after about 20
-FEW_CONNECTIONS = 32  # which are not worth requests of their own
+LONGEST_LAG = 0.01  # seconds by which the timer may be late, and still hedge
 
 
 class Hedgeable(Protocol):
@@ -41,8 +34,6 @@ class Endpoint:
         self._hedges_saved = FIRST_HEDGES
         self._watched: dict[Hedgeable, None] = {}  # the oldest first
         self._timer: asyncio.TimerHandle | None = None
-        self._warmed, self._warmed_at = 0, -math.inf
-        self.warming_failed = False
 
     def pause_after(self, error: TransientError, failed: Failures) -> float:
         """The seconds before another attempt. Raises if there is to be none."""
@@ -83,19 +74,3 @@ class Endpoint:
         self._timer = None
         if oldest := next(iter(self._watched), None):
             self._look_in(max(oldest.last_sent - due, SETTLING))
-
-    @property
-    def warming_pays(self) -> bool:
-        is_far = self.link.latency > FAR and self.link.uses(Rule.WARM)
-        return is_far and not (self.limiter.throttled or self.warming_failed)
-
-    def connections_to_warm(self, wanted: int) -> int:
-        """How many to open now, for the `wanted` requests that will follow those in flight."""
-        now, wanted = self.link.clock(), min(wanted, self.limiter.limit)
-        if now - self._warmed_at > KEEP_ALIVE:
-            self._warmed = 0
-        self._warmed_at = now
-        if wanted - max(self._warmed, self.limiter.used) < FEW_CONNECTIONS:
-            return 0
-        self._warmed = wanted
-        return wanted - self.limiter.used

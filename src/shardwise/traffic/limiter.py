@@ -1,14 +1,13 @@
 """How many requests may be in flight to one endpoint."""
 
 import math
-import statistics
 
 from shardwise.concurrency.semaphore import Semaphore
 from shardwise.concurrency.tuning import Rule
 from shardwise.traffic.link import Link
 
 FEWEST = 2  # so that one straggler does not stop everything
-FEWEST_UNTHROTTLED = 16  # a server that is slow at this many would be slow at fewer
+FEW = 16  # a refusal with fewer in flight says little about how many the server takes
 FIRST = 64  # at the least; few servers refuse that many
 USUAL_LATENCY = 0.03  # of a bucket; it stands in where another library has read the metadata
 WIDEST_START = 384  # connections; opening more at once takes longer than a distant round trip
@@ -24,8 +23,6 @@ class Limiter(Semaphore):
         self._link, self._most = link, most
         super().__init__(min(self._first_limit(USUAL_LATENCY), most))
         self._refused_at = -math.inf
-        self._round: list[float] = []
-        self._round_began, self._slow_rounds = link.clock(), 0
 
     @property
     def limit(self) -> int:
@@ -58,17 +55,8 @@ class Limiter(Semaphore):
         link = self._link
         if link.samples == 1 and not self.throttled:
             self._set(self._first_limit(link.latency))
-        if not self.reached:
-            return  # a limit that is not reached teaches nothing
-        if seconds < 1.25 * link.latency:
+        if self.reached and seconds < 1.25 * link.latency:  # one not reached teaches nothing
             self._grow()
-        self._round.append(seconds)
-        if len(self._round) >= 8 and link.clock() - self._round_began > seconds:
-            slow = statistics.median(self._round) > 2 * link.latency + 0.002
-            self._slow_rounds = self._slow_rounds + 1 if slow else 0
-            if self._slow_rounds > 1 and link.uses(Rule.BACK_OFF):
-                self._set(max(self.capacity * 0.8, min(self.capacity, FEWEST_UNTHROTTLED)))
-            self._round, self._round_began = [], link.clock()
 
     def note_write(self, seconds: float) -> None:
         """Learns from a write. One that took about a round trip has met no queue."""
@@ -87,7 +75,7 @@ class Limiter(Semaphore):
         """
         if not self._link.uses(Rule.THROTTLE):
             return
-        if not self.throttled and self.used > FEWEST_UNTHROTTLED:
+        if not self.throttled and self.used > FEW:
             self.capacity = min(self.capacity, self.used)
         self._refused_at = self._link.clock()
         self._set(self.capacity - 1)

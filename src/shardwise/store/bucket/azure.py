@@ -90,6 +90,10 @@ class AzureStore(BucketStore):
             return url, headers
         return None
 
+    @property
+    def may_follow_redirects(self) -> bool:
+        return not self._setting("sas_key")  # obstore names the first URL in Referer
+
     def _targets_with(
         self, settings: Mapping[str, Any], config: Mapping[str, Any], *setting: Any
     ) -> Targets | str:

@@ -13,12 +13,12 @@ from shardwise.concurrency import runtime
 from shardwise.concurrency.waiting import cancel_all
 from shardwise.store.direct import Origin
 from shardwise.store.remote import CONNECT_TIMEOUT, SILENCE_TIMEOUT
-from shardwise.traffic.endpoint import KEEP_ALIVE
 from shardwise.traffic.lean import connection
 from shardwise.traffic.lean.connection import Connection
 from shardwise.traffic.lean.tls import client_context, requests_to_repay
 
 TICK = 1.0  # seconds between looks for connections that have been silent or idle too long
+KEEP_ALIVE = 15.0  # seconds that a connection is kept idle; S3 closes it after about 20
 RESOLVED_FOR = 10.0  # seconds; a bucket's addresses change often
 
 

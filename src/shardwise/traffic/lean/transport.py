@@ -5,7 +5,7 @@ import copy
 from collections.abc import Callable
 
 from shardwise.concurrency import runtime
-from shardwise.errors import ShardwiseError, ThrottledError, TransientError
+from shardwise.errors import ShardwiseError, StoreError, ThrottledError, TransientError
 from shardwise.store import denials
 from shardwise.store.contract import Buffer, ObjectInfo
 from shardwise.store.direct import DirectStore, Target
@@ -117,6 +117,12 @@ class _Exchange:
 
     def on_headers(self, status: int, headers: Headers) -> int | None:
         attempt, self._status, self._headers = self._attempt, status, headers
+        if 300 <= status < 400 and not self._store.may_follow_redirects:
+            name = attempt.request.route.store.locate(attempt.request.key)
+            attempt.on_error(
+                StoreError(f"{name}: redirects; give the final address as the endpoint")
+            )
+            return None
         if status >= 300:  # its body may state the cause
             if self.is_head or not replies.hides_cause(headers):
                 return 0
