@@ -220,7 +220,7 @@ class ReadCheck:
         self._asks_store |= not is_trusted
         self._begun += 1
         if self._asks and self._asks_store and self._begun >= self._count:
-            self._asks.ask(self._since, now(), self._asks.slack / (1 + self._ahead))
+            self._asks.ask(self._since, now(), self._asks.slack / 2)  # the rest is for the reply
 
     def has_seen(self, seen: Timestamp, more_follows: bool) -> None:
         """Notes an object's first reply."""
