@@ -256,6 +256,16 @@ def test_a_large_masked_dask_array_is_stored_whole_or_not_at_all(tmp_path):
     assert not whole.stored_chunks()
 
 
+def test_a_mask_survives_in_a_list_of_dask_arrays_and_in_blocks_that_are_broadcast(tmp_path):
+    values = da.ma.masked_equal(da.arange(40_000.0, chunks=10_000), 39_999)
+    layout = {"shape": (2, 40_000), "chunks": (2, 10_000), "shards": None, "max_memory": "1MiB"}
+    array = shardwise.create_array(tmp_path, dtype="f4", **layout)
+    for given in [values, values], values.map_blocks(np.ma.copy, meta=np.empty(0)):
+        array[:] = 0
+        array[:] = given
+        assert_array_equal(array[:, -2:], [[39_998, np.nan]] * 2)
+
+
 @pytest.mark.parametrize("library", [zarr, shardwise])
 def test_a_stored_array_as_data_gives_its_description(tmp_path, library):
     about = {"fill_value": -1, "attributes": {"units": "K"}, "dimension_names": ("y", "x")}

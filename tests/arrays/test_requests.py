@@ -79,7 +79,7 @@ def test_neighbours_merge_always_and_gaps_only_on_a_fat_link(make, server, link)
     assert asked(server)[1:] == [("GET", "c/0/0", chunks(0, 2))]
     array[:128, 0]
     assert sorted(asked(server)) == [("GET", "c/0/0", chunks(n, n)) for n in (0, 4)]
-    link(0.03, 1e9, 1e8)
+    link(0.03, 2e9, 1e8)
     assert (array[:128, 0] == VALUES[:128, 0]).all()
     assert asked(server) == [("GET", "c/0/0", chunks(0, 4))]
 

@@ -114,6 +114,24 @@ def test_a_host_without_versions(server, shards, max_age, cached):
     assert bool(server.take_log()) != cached
 
 
+def test_an_index_without_a_version_is_not_passed_to_a_reader_that_expects_change(server, tmp_path):
+    shape, key = (64, 256, 256), "data/c/0/0/0"
+    layout = {"chunks": (1, 256, 256), "shards": shape, "compressors": None}
+    create(server.s3(), data=np.ones(shape, "u1"), shape=shape, dtype="u1", **layout)
+    server.etags, url = None, server.http()[0]
+    shardwise.open_array(url, max_age=math.inf, cache_dir=tmp_path, cache_bytes=0)[0]
+    server.put(key, b"\2" * math.prod(shape) + server.get(key)[math.prod(shape) :])
+    array = shardwise.open_array(url, max_age=60, cache_dir=tmp_path, cache_bytes=0)
+    assert array[[0, 40], 0, 0].tolist() == [2, 2]
+
+
+def test_a_cache_on_the_way_to_a_web_host_is_told_to_check(server):
+    Bucket(server)
+    server.take_log()
+    shardwise.open_array(server.http()[0])[0]
+    assert {request.headers.get("cache-control") for request in server.log} == {"max-age=0"}
+
+
 def test_overwriting_a_group_ends_the_trust_in_its_members(server):
     url, account = server.s3()
     root = shardwise.create_group(url, storage_options=account, max_age=np.timedelta64(5, "m"))

@@ -1,12 +1,14 @@
 import asyncio
 import math
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 
 import shardwise
 from shardwise.concurrency.tuning import Rule
+from shardwise.engine.read_ahead import ReadAhead
 from tests.caching.conftest import CHUNK, VALUES, Bucket, same, settle
 from tests.service.running import until
 from tests.support.faces import as_aio
@@ -187,3 +189,26 @@ def test_steps_ask_nothing_until_they_are_too_old_or_written_to(bucket):
     assert loop_at(105, [4]) == -1
     array[5] = -2
     assert loop_at(105, [5]) == -2
+
+
+def test_steps_that_were_read_as_one_serve_a_loop_along_another_axis(bucket):
+    array = bucket.open(max_age=60)
+    for z in range(3):
+        array[z, ::2]
+    for y in range(0, 10, 2):
+        same(array[2:8, y], VALUES[2:8, y])
+
+
+def test_a_read_of_another_thread_within_a_step_does_not_move_it(bucket, monkeypatch):
+    def begin_and_be_overtaken(ahead, selection):
+        monkeypatch.undo()
+        began = ahead._begin(selection)
+        with ThreadPoolExecutor(1) as pool:
+            same(pool.submit(array.__getitem__, 19).result(), VALUES[19])
+        return began
+
+    array = bucket.open(max_age=60)
+    for z in 17, 18, 19, 16, 17:
+        array[z]
+    monkeypatch.setattr(ReadAhead, "_begin", begin_and_be_overtaken)
+    same(array[18], VALUES[18])

@@ -1,5 +1,6 @@
 import asyncio
 import collections
+import json
 import sys
 import uuid
 
@@ -248,12 +249,27 @@ def test_a_task_may_open_the_array_by_a_name_that_it_works_out(tmp_path, in_bloc
     np.testing.assert_array_equal(array[...], VALUES[::-1, ::-1])
 
 
-def test_your_own_function_fills_new_shards_directly(server, in_blocks):
-    array = create(server.s3(), shape=(10, 10), chunks=5, shards=(5, 10))
-    array[:5] = 1
-    server.take_log()
-    array[5:] = da.ones((5, 10)).map_blocks(lambda it: it + 1)
-    assert [r.key for r in server.log if r.method == "PUT"] == ["data/c/1/0"]
+def test_a_task_that_opens_the_empty_array_sees_none_of_the_new_values(tmp_path, in_blocks):
+    array = shardwise.create_array(tmp_path / "v1", shape=(8,), dtype="i8", chunks=1, shards=1)
+
+    def one_more(block):
+        return block + shardwise.open(tmp_path / f"v{block.ndim}")[...].sum() + 1
+
+    with dask.config.set(scheduler="synchronous"):
+        array[...] = da.zeros(8, chunks=1, dtype="i8").map_blocks(one_more, dtype="i8")
+    assert array[...].tolist() == [1] * 8
+
+
+def test_your_own_function_may_give_records_that_only_v2_has(tmp_path, in_blocks):
+    values = np.zeros(6, [("n", ">i2"), ("xy", "<f4", (2,))])
+    values["n"], values["xy"] = range(6), np.arange(12).reshape(6, 2)
+    document = {"zarr_format": 2, "shape": [6], "chunks": [2], "dtype": values.dtype.descr}
+    document |= {"order": "C", "filters": None, "compressor": None, "fill_value": None}
+    (tmp_path / ".zarray").write_text(json.dumps(document))
+    array = shardwise.open_array(tmp_path, "r+")
+    array[...] = da.from_array(values, chunks=2).map_blocks(lambda it: it, dtype=values.dtype)
+    for name in values.dtype.names:
+        np.testing.assert_array_equal(array[...][name], values[name])
 
 
 def test_another_array_of_the_same_name_is_copied_directly(server, in_blocks, tmp_path):

@@ -1,5 +1,6 @@
 """What the service keeps for all its clients, counted in requests to the store."""
 
+import asyncio
 import itertools
 import random
 import shutil
@@ -11,13 +12,18 @@ import zarr
 
 import shardwise
 from shardwise.concurrency import runtime
+from shardwise.concurrency.budget import Budget
+from shardwise.concurrency.tuning import Rule
 from shardwise.engine.options import Options
 from shardwise.nodes.finding import find
 from shardwise.service.datasets import nodes as open_nodes
 from shardwise.service.datasets.nodes import MOST_NODES, OpenNodes
+from shardwise.service.datasets.objects import WHOLE, CachedObjects
 from shardwise.storage.opening import resolve
+from shardwise.storage.versions import ReadOptions
 from tests.service.conftest import STEADY
 from tests.service.running import Running, s3_environment, until
+from tests.support.tuning import tune
 
 DATA = random.Random(0).randbytes(100_000)
 ASKS = {
@@ -61,6 +67,21 @@ def test_many_clients_at_once_cause_one_fetch(place, route):
         answers = [*pool.map(lambda _: place.get(route, "s3", rest, **headers), range(12))]
     assert [answer.body for answer in answers] == [DATA] * 12
     assert len(DATA) <= fetched(place.requests()) < 2 * len(DATA)
+
+
+def test_many_clients_at_once_cause_one_fetch_with_a_cache_on_disk(server, tmp_path):
+    server.put("data/object", DATA)
+    server.latency, store = 0.05, resolve(*server.s3())
+
+    async def read_together():
+        options = ReadOptions(cache_dir=str(tmp_path), has_many_readers=True)
+        objects = CachedObjects(store, options, Budget(64 << 20))
+        replies = await asyncio.gather(*(objects.read("object", WHOLE, bool) for _ in range(12)))
+        return [bytes(await reply.read()) for reply in replies]
+
+    tune(without={Rule.HEDGE})
+    assert runtime.current().block(read_together()) == [DATA] * 12
+    assert [request.method for request in server.log].count("GET") == 1
 
 
 @pytest.mark.parametrize("mount", ["s3", "web"])

@@ -43,7 +43,7 @@ def test_the_limit_finds_a_throttle_and_keeps_it_full():
     store = ModelStore(lambda _: 0.03, capacity=40)
     stats, seconds = simulate(store, burst(2000))
     assert 36 <= stats.limit <= 44
-    assert store.refused == stats.retries < 200
+    assert store.refused == stats.retries < 300  # the first 250 leave at once
     assert seconds < 1.2 * 0.03 * 2000 / 40
 
 
@@ -236,7 +236,7 @@ async def test_what_exceeds_the_budget_runs_alone_and_a_cancelled_waiter_holds_n
     assert gate.used == 1
 
 
-@pytest.mark.parametrize(("tls", "limits"), [(False, range(190, 210)), (True, range(64, 100))])
+@pytest.mark.parametrize(("tls", "limits"), [(False, range(275, 295)), (True, range(64, 100))])
 def test_the_start_is_narrower_where_connecting_is_dear(tls, limits):
     stats, _ = simulate(ModelStore(lambda _: 0.034), in_turn(1), tls=tls)
     assert stats.limit in limits

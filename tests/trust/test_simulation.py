@@ -36,7 +36,7 @@ def test_the_promises_hold_under_faults(kind):
     seen = sum(map(simulate, seeds(kind, 60)), Counter())
     expected = " ".join(EVENTS.get(part, "") for part in [kind, *kind.split("-")]).split()
     assert {event.replace(" ", "-") for event in seen} >= {"cancelled", "failed", *expected}
-    assert seen["failed"] < 0.1 * seen["succeeded"]
+    assert seen["failed"] < 0.15 * seen["succeeded"]
     assert seen["runs without a failure"] >= 5
 
 

@@ -9,6 +9,7 @@ import pytest
 from shardwise import aio
 from shardwise.concurrency.tuning import Rule
 from shardwise.handles import array as array_handle
+from tests.service.running import until
 from tests.support.tuning import tune
 from tests.writing.helpers import counting, create, reopen
 from tests.writing.stores import Wrapped
@@ -97,6 +98,22 @@ async def test_a_partial_write_does_not_bring_back_a_shard_that_was_cleared(mini
     await writing
     expected[0, 0] = 99
     np.testing.assert_array_equal(reopen(minio)[...], expected)
+
+
+async def test_clearing_a_shard_does_not_erase_a_write_that_saw_it_cleared(minio):
+    rival = create(minio, data=counting((8, 8)))
+    tune(grace=2.0)
+    elsewhere = minio[1] | {"endpoint": minio[1]["endpoint"] + "/"}  # or the two would take turns
+    array = await aio.open_array(minio[0], "r+", storage_options=elsewhere)
+    rival[7, 7] = 1  # so that the endpoint has been checked
+    clearing = asyncio.create_task(array.write(np.s_[:4, :4], 0))
+
+    def write_after_it():
+        until(lambda: not rival[:4, :4].any())
+        rival[0, 0] = 5
+
+    await asyncio.gather(clearing, asyncio.to_thread(write_after_it))
+    assert rival[0, :2].tolist() == [5, 0]
 
 
 def test_a_thread_that_is_late_to_notice_a_fork_spares_an_open_batch(tmp_path, monkeypatch):

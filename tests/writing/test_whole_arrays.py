@@ -19,6 +19,7 @@ from shardwise import MetadataError, StoreError, aio
 from shardwise.nodes import replacing
 from shardwise.nodes.claim import MARKER
 from shardwise.storage.local import LocalStorage
+from shardwise.store.threaded import ThreadedStore
 from tests.service.running import until
 from tests.support.objects import error
 from tests.writing.helpers import counting, create, files, reopen, traffic
@@ -118,15 +119,18 @@ def test_an_array_that_is_made_again_during_a_read_shows_no_gap(server, kind, sh
     assert_array_equal(array[:2, :2], OLD[:2, :2])
 
 
-@pytest.mark.parametrize(("shards", "step"), [((128, 128), "open"), (None, "get_small")])
+@pytest.mark.parametrize(
+    ("shards", "owner", "step"),
+    [((128, 128), LocalStorage, "open"), (None, ThreadedStore, "get_many")],
+)
 def test_an_array_that_is_made_again_during_a_read_shows_no_gap_on_disk(
-    tmp_path, monkeypatch, shards, step
+    tmp_path, monkeypatch, shards, owner, step
 ):
     def absent_with_its_array(*arguments):
         monkeypatch.undo()
         for key in (stored := files(tmp_path)):
             (tmp_path / key).unlink()
-        found = getattr(LocalStorage, step)(*arguments)
+        found = getattr(owner, step)(*arguments)
         time.sleep(0.02)  # for the file system's clock to move on
         for key, data in stored.items():
             (tmp_path / key).write_bytes(data)
@@ -135,9 +139,9 @@ def test_an_array_that_is_made_again_during_a_read_shows_no_gap_on_disk(
     values = counting((128, 128))
     create(tmp_path, data=values, shape=values.shape, chunks=64, shards=shards)
     array = reopen(tmp_path, "r")
-    monkeypatch.setattr(LocalStorage, step, absent_with_its_array)
+    monkeypatch.setattr(owner, step, absent_with_its_array)
     assert_array_equal(array[:2, :2], values[:2, :2])
-    assert getattr(LocalStorage, step) is not absent_with_its_array
+    assert getattr(owner, step) is not absent_with_its_array
 
 
 @pytest.mark.parametrize("size", [7 << 20, 9 << 20], ids=["buffered", "streamed"])
@@ -160,6 +164,45 @@ def test_an_upload_is_broken_off_when_its_array_is_withdrawn(server, size):
     has_failed.set()
     until(lambda: server.objects or uploads[0] not in server.open_connections)
     assert not server.objects
+
+
+def test_an_append_is_broken_off_when_another_writer_takes_over(server):
+    size = 9 << 20
+    layout = {"chunks": (1, 1 << 20), "shards": (1, size), "compressors": None}
+    array = create(server.s3(), shape=(0, size), dtype="u1", **layout)
+    uploads, has_failed = [], threading.Event()
+
+    async def take_over_and_stall(request):
+        if (request.method, request.key) == ("PUT", "data/c/0/0"):
+            uploads.append(request.connection)
+            server.put(f"data/{MARKER}", b'{"run": "another", "renewal": 1}')
+            await asyncio.to_thread(has_failed.wait, 3)
+
+    server.before_body = take_over_and_stall
+    with pytest.raises(StoreError, match="took this one's turn"):
+        array.append(np.ones((1, size), "u1"))
+    has_failed.set()
+    until(lambda: "data/c/0/0" in server.objects or uploads[0] not in server.open_connections)
+    assert "data/c/0/0" not in server.objects
+
+
+def test_an_array_that_is_made_again_during_every_attempt_gives_no_fill(server):
+    def absent_with_its_array(request):
+        server.second += 2
+        server.put("data/zarr.json", server.get("data/zarr.json"))
+        return error(404, "NoSuchKey")
+
+    def after_the_shard(request):
+        time.sleep(0.02)
+        absent_with_its_array(request)
+
+    server.second = int(time.time())
+    create(server.s3(), data=OLD)
+    array = reopen(server.s3(), "r")
+    server.inject(after_the_shard, key="data/zarr.json", times=None)
+    server.inject(absent_with_its_array, key="data/c/0/0", times=None)
+    with pytest.raises(StoreError, match="again and again"):
+        array[:2, :2]
 
 
 def test_a_data_set_with_only_consolidated_metadata_is_checked_by_that(tmp_path):

@@ -54,14 +54,14 @@ def assign(
     if 0 in selection.shape:
         return
     block(handle.flush())
-    dtype, keeps_nan, may_be_refused = handle.metadata.dtype, handle.metadata.keeps_nan, False
-    if isinstance(source._meta, np.ma.MaskedArray):  # noqa: SLF001
-        # Before it is broadcast, which drops a mask.
+    dtype, keeps_nan = handle.metadata.dtype, handle.metadata.keeps_nan
+    is_masked = isinstance(source._meta, np.ma.MaskedArray)  # noqa: SLF001
+    may_be_refused = is_masked and (not keeps_nan or dtypes.no_value(dtype) is None)
+    if is_masked or source.shape != selection.shape:  # broadcasting drops a mask
         meta = np.empty((0,) * source.ndim, dtype)
         source = source.map_blocks(_unmasked, dtype, keeps_nan, meta=meta)
-        may_be_refused = not keeps_nan or dtypes.no_value(dtype) is None
     with contextlib.ExitStack() as stack:
-        if may_be_refused or _may_read(source, handle, selection):
+        if may_be_refused or _may_read(source, handle.store):
             source = stack.enter_context(_staged(source, handle, lazily))
         store(source, handle, selection, stack.enter_context(tracking(progress, "write")))
 
@@ -131,25 +131,8 @@ class _Target:
             self._changed.wait_for(lambda: not self._writing)
 
 
-def _may_read(source: Any, handle: ArrayHandle, selection: Selection) -> bool:
-    """Whether a computation may read what the assignment overwrites."""
-    is_mentioned, is_opaque = _search(source, handle.store)
-    return is_mentioned or (is_opaque and _has_objects(handle, selection))
-
-
-def _has_objects(handle: ArrayHandle, selection: Selection) -> bool:
-    """Whether anything is stored within the bounds of a selection of slices."""
-    try:
-        positions = block(handle.stored.inventory(most_probes=0)).positions
-    except StoreError:  # without a listing, assume so
-        return True
-    picks, sides = list[Any](selection.picks), handle.metadata.object_shape
-    first, last = np.array([sorted((it[0], it[-1])) for it in picks]).reshape(-1, 2).T // sides
-    return bool(((first <= positions) & (positions <= last)).all(axis=1).any())
-
-
-def _search(source: Any, store: Storage) -> tuple[bool, bool]:
-    """Whether a graph mentions an array, and whether it has code that could open it unseen.
+def _may_read(source: Any, store: Storage) -> bool:
+    """Whether a graph mentions an array, or has code that could open it unseen.
 
     A mention is an open array at that place, or text that ends in its name. The user's own
     functions and classes count as part of the graph, with the globals that they use.
@@ -185,8 +168,8 @@ def _search(source: Any, store: Storage) -> tuple[bool, bool]:
     try:
         Search(io.BytesIO()).dump(source.dask)
     except Exception:  # a lock, say, cannot be pickled, so assume the worst of the rest
-        return True, True
-    return found, bool(packages - _TRANSPARENT - sys.stdlib_module_names)
+        return True
+    return found or bool(packages - _TRANSPARENT - sys.stdlib_module_names)
 
 
 def _is_users_code(thing: object) -> bool:
@@ -212,13 +195,16 @@ def _contents(code: Any) -> object:
 def _staged(source: Any, handle: ArrayHandle, lazily: Lazily) -> Iterator[Any]:
     """The same values, computed into a scratch array first."""
     dtype = handle.metadata.dtype
-    dtype = dtype if dtype.isnative else dtype.newbyteorder("=")
-    document = array_document(source.shape, dtype, chunks_per_shard=64)
+    kept = dtype if dtype.isnative else dtype.newbyteorder("=")
+    if dtype.names:  # Zarr v3 has no type for some records, so they are kept as bytes
+        kept = np.dtype((np.void, dtype.itemsize))
+        source = source.astype(dtype).view(kept)
+    document = array_document(source.shape, kept, chunks_per_shard=64)
     scratch = ArrayHandle(handle.store.child(scratch_name()), document, handle.options)
     try:
         block(scratch.store.write("zarr.json", documents.serialize(document)))
         store(source, scratch, scratch.select(...))
-        yield lazily(scratch)
+        yield lazily(scratch).view(dtype) if dtype.names else lazily(scratch)
     finally:
         with contextlib.suppress(StoreError):
             block(folder_of(scratch.store).remove())

@@ -125,7 +125,7 @@ class Copier:
         objects = [*grids.grouped(chunks // np.array(metadata.grid, np.int64))]
         keys = keys_of(target, (position for position, _ in objects))
         # On a disk, an array with no object yet has no folder either, and cannot be read.
-        is_blank = not target.store.latency and not await exists(target.store, *keys)
+        is_blank = bool(target.store.features.disk) and not await exists(target.store, *keys)
 
         async def check_indexes() -> None:
             for key, (position, rows) in zip(keys, objects):

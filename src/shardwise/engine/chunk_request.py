@@ -32,7 +32,7 @@ class ChunkRequest(ABC):
     def on_chunks(self, found: Located, data: ObjectReader) -> None: ...
 
     def on_missing_objects(self, positions: Iterable[Position]) -> None:  # noqa: B027
-        """These objects do not exist. Their entries come to `absent` as well."""
+        """These objects do not exist. Their entries come to `on_missing_chunks` as well."""
 
     def reduce(self, found: Located, label: str | None) -> Located:
         """Leave out what is cached under this version's label, and rows that are not needed."""

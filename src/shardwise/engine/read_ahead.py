@@ -90,7 +90,7 @@ class Step:
         pick, held = picks[axis], ours[axis]
         if picks != [*ours[:axis], pick, *ours[axis + 1 :]]:
             return None
-        if not (pick and pick.start in held and pick[-1] in held):
+        if not (pick and held.step == 1 and pick.start in held and pick[-1] in held):
             return None
         before = [slice(None)] * axis
         onwards = values[(*before, slice(pick.start - held.start, None, pick.step))]
@@ -123,8 +123,12 @@ class ReadAhead:
             return False
         target[...] = values
         self._storage.counts.checks_saved += 1
-        if self._move_to(picks) == (loop.axis, loop.stride):
-            self._follow(picks)
+        if self._stepping_now.acquire(blocking=False):
+            try:
+                if self._move_to(picks) == (loop.axis, loop.stride):
+                    self._follow(picks)
+            finally:
+                self._stepping_now.release()
         return True
 
     @contextlib.contextmanager

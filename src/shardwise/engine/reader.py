@@ -14,7 +14,7 @@ from shardwise.concurrency.semaphore import Lease
 from shardwise.engine.chunk_request import ChunkRequest, deliver, locate
 from shardwise.engine.layout import ShardIndex, ShardLayout
 from shardwise.engine.small_objects import read_small_objects
-from shardwise.errors import ConflictError, CorruptDataError, ShardwiseError
+from shardwise.errors import ConflictError, CorruptDataError, ShardwiseError, TransientError
 from shardwise.format.chunk import Ints
 from shardwise.plan.ranges import NOTHING, Located
 from shardwise.plan.tiling import Position
@@ -60,7 +60,9 @@ class Reader:
         self.layout, self._budget, self._check = layout, budget, check
         self._metadata, self._storage = layout.metadata, (storage := layout.store)
         scope = hashlib.blake2s(repr((layout.identity, layout.metadata.shape)).encode()).hexdigest()
-        self.versions = Versions(storage.features, storage.prefix, budget, options, scope)
+        self.versions = Versions(
+            storage.features, storage.prefix, budget, options, scope, layout.ranged
+        )
         self._bytes = ByteCache.of(storage, self.versions)
         self._index_size = layout.sharding.index_size if layout.sharding else 0
         self._unwrapped = layout.metadata.object_bytes * layout.wrapped
@@ -108,7 +110,7 @@ class Reader:
         """Reads all tiles, and again those that may have been absent only with their array."""
         check = self._check if self.versions.options.max_age or not ahead else None
         doubtful: set[Position] | None = None
-        as_of = ALWAYS
+        as_of, metadata_seen = ALWAYS, set[bytes | None]()
         for attempt in range(MOST_READS):
             tiles, batch.count = requests()
             if doubtful and len(doubtful) < MOST_ABSENCES_NOTED:
@@ -127,7 +129,11 @@ class Reader:
                 await read_check.finish()
             as_of, doubtful = _earlier(as_of, call.as_of), call.absent_tiles
             if not (check and shows_gap(check, call.first_absence)):
-                break
+                return as_of
+            metadata_seen.add(check.data)
+        # An appender changes the metadata again and again too, but never to the same.
+        if len(metadata_seen) == 1:
+            raise TransientError(f"{self._storage.url}: was replaced again and again during a read")
         return as_of
 
     @functools.cached_property
@@ -194,6 +200,7 @@ class Reader:
             except ConflictError:
                 self.versions.drop(key)
             except ReplanError:
+                call.check.is_put_off()
                 async with call.batch.replanning():
                     return await self._read_tile(call, True, request)
         await self._read_version(call, request, key, afresh=True, at_once=True)

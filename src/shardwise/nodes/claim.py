@@ -11,9 +11,9 @@ import functools
 import hashlib
 import math
 import os
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Coroutine
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.waiting import cancel_all, shield_with_grace
@@ -23,8 +23,10 @@ from shardwise.format.documents import Document
 from shardwise.nodes.files import File, read_bytes, swap_if_possible
 from shardwise.storage.base import Storage
 from shardwise.storage.check import Check
-from shardwise.storage.versions import now
+from shardwise.storage.versions import NEVER, now
 from shardwise.traffic import retry
+
+T = TypeVar("T")
 
 MARKER = ".shardwise-unfinished.json"
 MOST_REFUSALS = 20
@@ -86,6 +88,10 @@ class ClaimCheck(Check):
     @contextlib.asynccontextmanager
     async def writing(self) -> AsyncIterator[None]:
         yield  # nothing counts before the commit, which checks again
+
+    async def watch(self, change: Coroutine[Any, Any, T]) -> T:
+        async with self.asking(NEVER, _lease() / 10):
+            return await super().watch(change)
 
 
 class Claim:
@@ -162,12 +168,11 @@ class Claim:
             return True
         if "renewal" not in marker:  # a conversion of format 2, which never renewed its marker
             return True
-        # Not in a bucket, where the last requests of a killed writer may still be on their way.
-        return not self.store.latency and _has_ended(marker)
+        return not self.store.changes_outlive_writer and _has_ended(marker)
 
     async def _write(self, holder: bool = True) -> None:
         self._renewals, sent = self._renewals + 1, now().time
-        process = [_machine(), os.getpid()] if not self.store.latency else None
+        process = None if self.store.changes_outlive_writer else [_machine(), os.getpid()]
         ours = dict(zip(_HOLDER, (self.run, self._renewals, process))) if holder else {}
         data = documents.serialize(self.task | ours)
         self._renewed_at = -math.inf

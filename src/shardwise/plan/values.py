@@ -13,6 +13,7 @@ from shardwise.plan.slabs import SLAB, slabs
 
 Wanted = list[tuple[Selection, Array]]
 """Selections that are not empty, each with its aligned array."""
+_LAZY = "dask.", "xarray.", "netCDF4"
 _WITH_NAN = float, complex, np.inexact, np.datetime64, np.timedelta64
 
 
@@ -91,6 +92,10 @@ def computed(values: Any) -> Any:
     """Lazy values as an array, with the mask that `np.asarray` would drop."""
     if isinstance(values, np.ndarray | np.generic):
         return values
+    if isinstance(values, list | tuple):
+        kinds = {*map(type, values)}
+        if any(it in (list, tuple) or it.__module__.startswith(_LAZY) for it in kinds):
+            return (list if isinstance(values, list) else tuple)(map(computed, values))
     dask_array = sys.modules.get("dask.array")
     if dask_array and isinstance(lazy := unwrapped(values), dask_array.Array):
         return lazy.compute()

@@ -65,6 +65,8 @@ class Storage(Store):
 
     deletes_on_condition = False
     """Whether `remove` takes a version."""
+    changes_outlive_writer = True
+    """Whether the last changes of a killed process may still be on their way."""
     may_hide = True
     """Whether a listing may leave objects out, and a denial may stand for absence."""
 

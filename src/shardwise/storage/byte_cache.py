@@ -352,8 +352,10 @@ class _CachingSource:
         at_once: bool = False,
     ) -> Fetched:
         names = [(self._cache.name, key)]
-        await self._cache.under_way.wait_for(names)
-        if found := await self._cached(key, slice(None), extra):
+        found = await self._cached(key, slice(None), extra)
+        if not found and await self._cache.under_way.wait_for(names):
+            found = await self._cached(key, slice(None), extra)
+        if found:
             self._cache.count(found[1], found[0].holds[1])
             return found[0]
         with self._cache.under_way.leading(names):
@@ -375,8 +377,9 @@ class _CachingSource:
             return [(cache.name, key, label, start) for start in found.starts.tolist()]
 
         if label and self._may_read:
-            await cache.under_way.wait_for(names())
             found = await cache.read_ranges(self._batch, key, label, found, consume)
+            if await cache.under_way.wait_for(names()):
+                found = await cache.read_ranges(self._batch, key, label, found, consume)
         if not len(found.entries):
             return None
         with cache.under_way.leading(names()):

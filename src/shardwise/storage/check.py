@@ -71,6 +71,11 @@ class Check(ABC):
             return self._file.unchanged_since
         return self._holder.unchanged_since(self._name) or NEVER
 
+    @property
+    def data(self) -> bytes | None:
+        """The file, as it last passed."""
+        return self._file.data if self._file else None
+
     def at_once(self) -> None:
         runtime.inline(self._look())
 
@@ -147,14 +152,24 @@ class Check(ABC):
                 await cancel_all([question.task for question in self._asking])
 
     @contextlib.asynccontextmanager
-    async def writing(self) -> AsyncIterator[None]:
-        """Around a write. It asks ahead, so that no change has to wait for an answer."""
+    async def asking(self, began: Timestamp, interval: float) -> AsyncIterator[None]:
+        """Asks every so many seconds while the block runs."""
 
         async def keep_asking() -> None:
             while True:
-                await asyncio.sleep(INTERVAL)
-                self.ask(began, now(), INTERVAL / 2)
+                await asyncio.sleep(interval)
+                self.ask(began, now(), interval / 2)
 
+        async with self.in_use():
+            task = asyncio.create_task(keep_asking())
+            try:
+                yield
+            finally:
+                await cancel_all([task])
+
+    @contextlib.asynccontextmanager
+    async def writing(self) -> AsyncIterator[None]:
+        """Around a write. It asks ahead, so that no change has to wait for an answer."""
         self._write_began = began = now()
         if self.is_immediate:
             await self._look()
@@ -162,11 +177,8 @@ class Check(ABC):
             return
         async with self.in_use():
             self.ask(began, began, self.slack)
-            asking = asyncio.create_task(keep_asking())
-            try:
+            async with self.asking(began, INTERVAL):
                 yield
-            finally:
-                await cancel_all([asking])
             await self.before_store()
 
     async def before_swap(self) -> None:
@@ -221,6 +233,10 @@ class ReadCheck:
         self._begun += 1
         if self._asks and self._asks_store and self._begun >= self._count:
             self._asks.ask(self._since, now(), self._asks.slack / 2)  # the rest is for the reply
+
+    def is_put_off(self) -> None:
+        """Notes that an object's turn will come again, as it had no reply."""
+        self._begun -= 1
 
     def has_seen(self, seen: Timestamp, more_follows: bool) -> None:
         """Notes an object's first reply."""

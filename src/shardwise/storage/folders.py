@@ -1,6 +1,5 @@
 """Work on a folder as a whole. On a disk it is a real one; elsewhere, a prefix of keys."""
 
-import asyncio
 import contextlib
 import errno
 import hashlib
@@ -12,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from shardwise.concurrency import runtime
+from shardwise.concurrency.semaphore import Lease, Semaphore
 from shardwise.concurrency.tasks import each
 from shardwise.errors import StoreError
 from shardwise.format.documents import METADATA_NAMES, NODE_NAMES
@@ -146,11 +146,11 @@ class Folder:
     async def move_up(self, staged: str, roots: bool) -> None:
         """Moves out of a subfolder the file that makes it a node if `roots`, or else all others."""
         store, source = self._store, self._store.child(staged)
-        streaming = asyncio.Semaphore(STREAMED_AT_ONCE)
+        streaming = Semaphore(STREAMED_AT_ONCE)
 
         async def copy(entry: Entry) -> None:
             if not await store.copy_within(source, entry.key, entry.size):
-                async with streaming:
+                async with Lease(streaming, 1):
                     await store.put_stream(entry.key, ObjectBody(source, entry.key))
             if not roots:  # so that the bucket never holds all of it twice
                 with contextlib.suppress(StoreError):

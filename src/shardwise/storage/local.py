@@ -30,7 +30,7 @@ _ABSENT = ObjectState(None, None, ALWAYS, NEVER)
 
 class LocalStorage(Storage):
     deletes_on_condition = True
-    may_hide = False
+    changes_outlive_writer = may_hide = False
     _guarded: ThreadedStore | None = None
 
     @property

@@ -171,19 +171,15 @@ class RemoteBatch(Batch):
     ) -> Fetched:
         memory = await self.reserve(length) if length > min(least, FREE_INDEX) else None
         try:
-            name = (
-                self._versions.namespace,
-                self._versions.scope,
-                self._folder + key,
-                at_start,
-                least,
-            )
+            versions = self._versions
+            readers = versions.namespace, versions.scope, versions.takes_tokens
+            name = readers, self._folder + key, at_start, least
             fetch = functools.partial(
                 self._fetch_end, self._folder + key, at_start, length, least, replans
             )
             while True:  # an earlier call's answer will do only if it can be checked, or trusted
                 reply, state = await self._ends.get((name, replans), fetch)
-                if state.validated_at.tick > self._began.tick or self._versions.is_usable(state):
+                if state.validated_at.tick > self._began.tick or versions.is_usable(state):
                     break
         except BaseException:
             if memory:
@@ -216,11 +212,11 @@ class RemoteBatch(Batch):
             else:
                 reply = await self._fetch_tail(request_for, length)
         except NotFoundError:
-            return None, self._versions.state_of(None, sent, now(), True)
+            return None, self._versions.state_of(None, sent, now())
         info = reply.info
         if info.size is None and not at_start and reply.start >= 0:
             info = info._replace(size=reply.start + len(reply.data))
-        return reply, self._versions.state_of(info, sent, now(), False)
+        return reply, self._versions.state_of(info, sent, now())
 
     async def _fetch_tail(
         self, request_for: Callable[[int, int | None], Request], length: int
@@ -342,9 +338,9 @@ class RemoteBatch(Batch):
                 seen.clear()
                 data = await self._fetch_to_file(key, at_once, most, check)
         except NotFoundError:
-            return Fetched(self._versions.state_of(None, sent, now(), True))
+            return Fetched(self._versions.state_of(None, sent, now()))
         info = ObjectInfo(data.size, data.version)
-        return Fetched(self._versions.state_of(info, sent, seen[0], True), data, (0, data.size))
+        return Fetched(self._versions.state_of(info, sent, seen[0]), data, (0, data.size))
 
     async def _fetch_to_memory(self, key: str, expected: int, check: OnHeaders) -> ObjectReader:
         longest, delay = self._link.longest(expected), self._next_delay()

@@ -116,6 +116,7 @@ class Versions:
 
     What was validated for another `scope` is never trusted: a chunk that was absent before an
     append is there after it. A reader that knows nothing of arrays has no scope, and trusts all.
+    One that reads objects `in_parts` could mix two of them where there are no versions.
     """
 
     def __init__(
@@ -125,8 +126,11 @@ class Versions:
         budget: Budget,
         options: ReadOptions,
         scope: str | None = None,
+        in_parts: bool = True,
     ) -> None:
         self.budget, self.options, self.scope = budget, options, scope
+        self.takes_tokens = options.max_age == math.inf or (options.max_age > 0 and not in_parts)
+        """Whether `max_age` may stand in for the version that an object lacks."""
         self._features, self._prefix, self._folder = features, prefix, prefix and f"{prefix}/"
         # On disk an index is quickly had again, so sharing it would cost more than it saves.
         is_shared = options.cache_bytes == "auto" and not features.blocking
@@ -161,24 +165,19 @@ class Versions:
     def drop(self, key: str) -> None:
         self.budget.indexes.drop((self.namespace, self._folder + key))
 
-    def state_of(
-        self, info: ObjectInfo | None, sent: Timestamp, seen: Timestamp, is_whole: bool
-    ) -> ObjectState:
-        """The state that a reply shows. Without a version, only `max_age` lets it be cached.
-
-        An old part with a new one would give wrong values, so parts need a `max_age` without end.
-        """
-        label, max_age = None, self.options.max_age
+    def state_of(self, info: ObjectInfo | None, sent: Timestamp, seen: Timestamp) -> ObjectState:
+        """The state that a reply shows."""
+        label = None
         if info and is_settled(info.version):
             label = info.version
-        elif info and (max_age == math.inf or (max_age and is_whole)):
+        elif info and self.takes_tokens:
             label = secrets.token_hex(16)
         return ObjectState(info, label, sent, seen, self.scope)
 
     def is_usable(self, state: ObjectState) -> bool:
         if state.info and is_settled(state.info.version):
             return True
-        return bool(state.label or not state.info) and self.is_fresh(state)
+        return bool(not state.info or (state.label and self.takes_tokens)) and self.is_fresh(state)
 
     def is_fresh(self, state: ObjectState, began: Timestamp = ALWAYS) -> bool:
         """Whether a call that `began` then may use it unasked. Without one, only by `max_age`."""

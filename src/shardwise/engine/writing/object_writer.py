@@ -1,6 +1,5 @@
 """Storing one object within the budget: whole or streamed, anew or over its old chunks."""
 
-import asyncio
 import contextlib
 import copy
 import functools
@@ -116,15 +115,12 @@ class ObjectWriter:
     async def _delete_values(self, position: Position) -> None:
         """Deletes an object whose values are all fill now.
 
-        Where a rival's swap could bring it back, it is emptied first, which that swap then meets.
+        Where a rival's swap could bring it back, it is emptied instead, which that swap then meets.
         """
-        key = self._metadata.key(position)
-        if not await self.store.deleting_erases(key):
-            if (await self.state(position)).absent:
-                return
+        if await self.store.deleting_erases(key := self._metadata.key(position)):
+            await self.store.remove(key)
+        elif not (await self.state(position)).absent:
             await self.store_empty(position)
-            await asyncio.sleep(self._tuning.grace / 4)
-        await self.store.remove(key)
 
     async def _create(self, position: Position, batches: Batches, among: int) -> None:
         """Stores a new object, on condition where that is free, so a lost run replaces nothing."""

@@ -43,7 +43,7 @@ class CachedObjects:
     def _note(self, key: str, info: ObjectInfo | None, sent: Timestamp) -> ObjectState:
         if key.endswith(METADATA_NAMES) and (old := self._versions.get(key)) and old.info != info:
             self.note_change()
-        self._versions.put(key, state := self._versions.state_of(info, sent, now(), False))
+        self._versions.put(key, state := self._versions.state_of(info, sent, now()))
         return state
 
     def peek(self, key: str, spec: Spec) -> tuple[ObjectInfo, BufferReader] | None:
@@ -78,8 +78,10 @@ class CachedObjects:
         if not (cache := self._cache):
             return await self._store.read(key, *spec)
         began, names = now(), [(cache.name, key, spec)]
-        await cache.under_way.wait_for(names)
-        if cached := await self._from_cache(cache, key, spec, has_room, began):
+        cached = await self._from_cache(cache, key, spec, has_room, began)
+        if not cached and await cache.under_way.wait_for(names):
+            cached = await self._from_cache(cache, key, spec, has_room, began)
+        if cached:
             return cached
         with cache.under_way.leading(names):
             return await self._fetch(cache, key, spec, has_room)

@@ -156,7 +156,7 @@ class HTTPStore(DeclaringStore, DirectStore):
     async def _request(
         self, method: str, key: str, span: str = "", version: str | None = None
     ) -> aiohttp.ClientResponse:
-        headers = {"Accept-Encoding": "identity"}
+        headers = {**web.COMMON_HEADERS}
         if span:
             headers["Range"] = f"bytes={span}"
         if version and (etag := _to_match(version)):

@@ -15,6 +15,8 @@ from shardwise.store import denials, environment
 from shardwise.store.direct import Host, Target, Trust
 from shardwise.store.remote import CONNECT_TIMEOUT, SILENCE_TIMEOUT
 
+# A cache on the way is to ask the host whether its copy is still good.
+COMMON_HEADERS = {"Accept-Encoding": "identity", "Cache-Control": "max-age=0"}
 FAILURES = (aiohttp.ClientError, OSError)
 _REDIRECTS = (301, 302, 303, 307, 308)
 _MOST_REDIRECTS = 10
@@ -32,7 +34,7 @@ class HttpSession:
     def _direct(self) -> Host | str:
         if self._proxy(self._home):
             return "a proxy is set"
-        headers = {"Accept-Encoding": "identity", **self._own_headers}
+        headers = {**COMMON_HEADERS, **self._own_headers}
         try:
             return Host(str(self._home), headers, Trust.of(os.environ, as_python=True))
         except ValueError:

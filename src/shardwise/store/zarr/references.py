@@ -72,7 +72,10 @@ def _as_given(fo: Any, *_: Any, **options: Any) -> Any:
         with fsspec.open(fo, "rb", protocol=options.get("target_protocol"), **access) as file:
             text = file.read()
     except FileNotFoundError:  # which must not pass for an absent chunk
-        raise StoreError("the JSON file of these references has gone") from None
+        raise StoreError(
+            'the JSON file of these references has gone, so it cannot be searched for "gen" '
+            "entries, which fsspec leaves out; open them with simple_templates=False"
+        ) from None
     return json.loads(text) if b'"gen"' in text else {}
 
 
