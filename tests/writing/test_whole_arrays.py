@@ -19,7 +19,7 @@ from shardwise import MetadataError, StoreError, aio
 from shardwise.nodes import replacing
 from shardwise.nodes.claim import MARKER
 from shardwise.storage.local import LocalStorage
-from shardwise.store.threaded import ThreadedStore
+from shardwise.store.local.store import LocalStore
 from tests.service.running import until
 from tests.support.objects import error
 from tests.writing.helpers import counting, create, files, reopen, traffic
@@ -121,7 +121,7 @@ def test_an_array_that_is_made_again_during_a_read_shows_no_gap(server, kind, sh
 
 @pytest.mark.parametrize(
     ("shards", "owner", "step"),
-    [((128, 128), LocalStorage, "open"), (None, ThreadedStore, "get_many")],
+    [((128, 128), LocalStorage, "open"), (None, LocalStore, "get_many")],
 )
 def test_an_array_that_is_made_again_during_a_read_shows_no_gap_on_disk(
     tmp_path, monkeypatch, shards, owner, step
