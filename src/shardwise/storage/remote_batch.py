@@ -108,7 +108,9 @@ class RemoteBatch(Batch):
     async def compute(self, work: float, function: Callable[..., T], *args: Any) -> T:
         if work > self._tuning.inline_work:
             return await runtime.current().work(function, *args)
-        return function(*args) if work < TINY_WORK else await self._driver.compute(function, *args)
+        if work < TINY_WORK:
+            return function(*args)
+        return await self._driver.compute(work, function, *args)
 
     def _next_delay(self, requests: int = 1) -> float:
         self._delay = min(self._delay + 0.002 * requests, MOST_DELAY + 0.01)

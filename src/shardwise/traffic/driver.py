@@ -21,6 +21,7 @@ T = TypeVar("T")
 
 SLICE = 0.003  # seconds; a longer one would keep replies, and the requests behind them, waiting
 BACKLOG = 2  # jobs for each thread, from which it pays to wake another
+WORTH_A_WORKER = 64 << 10  # bytes of a job; a smaller one holds the GIL for most of its time
 _END: Any = object()
 
 
@@ -78,9 +79,9 @@ class Driver:
         if idle and not idle.done():
             idle.set_result(None)
 
-    async def compute(self, function: Callable[..., T], *args: Any) -> T:
+    async def compute(self, work: float, function: Callable[..., T], *args: Any) -> T:
         """Calls a function that takes less than a slice, on a worker if there is a backlog."""
-        return await _Job(function, args)  # type: ignore[no-any-return]
+        return await _Job(function, args, work >= WORTH_A_WORKER)  # type: ignore[no-any-return]
 
     def add_job(self, job: "_Job", strand: "_Strand") -> None:
         def run() -> None:
@@ -89,7 +90,8 @@ class Driver:
 
         self._jobs.append(run)
         helpers = len(self._helpers)
-        if len(self._jobs) > BACKLOG * (helpers + 1) and helpers < self._runtime.tuning.cores - 1:
+        has_backlog = job.is_long and len(self._jobs) > BACKLOG * (helpers + 1)
+        if has_backlog and helpers < self._runtime.tuning.cores - 1:
             self._helpers.add(name := object())
             loop = asyncio.get_running_loop()
             self._runtime.pool.submit(lambda: self._help(name, loop))
@@ -212,10 +214,10 @@ class _Strand:
 
 
 class _Job:
-    __slots__ = ("_args", "_error", "_function", "_result")
+    __slots__ = ("_args", "_error", "_function", "_result", "is_long")
 
-    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...]) -> None:
-        self._function, self._args = function, args
+    def __init__(self, function: Callable[..., Any], args: tuple[Any, ...], is_long: bool) -> None:
+        self._function, self._args, self.is_long = function, args, is_long
         self._error: BaseException | None = None
 
     def __await__(self) -> Generator[Self, None, Any]:
