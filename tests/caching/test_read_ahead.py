@@ -70,7 +70,7 @@ def test_a_loop_that_ends_has_wasted_at_most_half_as_much_again(server, steps):
 @pytest.mark.usefixtures("steady")
 def test_it_goes_further_on_a_slower_link(server):
     bucket, ahead = Bucket(server, chunks=(2, 32, 32)), []
-    tune(without={Rule.WHOLE_SHARD}, rate=1e12, stream_rate=1e9, gap=0)
+    tune(without={Rule.WHOLE_SHARD, Rule.WARM}, rate=1e12, stream_rate=1e9, gap=0)
     for latency in 1e-9, 10:
         tune(latency=latency)
         array = bucket.open(cache_bytes="1MiB")

@@ -9,8 +9,9 @@ import pytest
 import shardwise
 from shardwise import aio
 from shardwise.engine.decoding import Decode
-from shardwise.errors import ThrottledError
+from shardwise.errors import ThrottledError, TransientError
 from shardwise.store.contract import ObjectInfo, Reply, Store
+from shardwise.traffic.warming import warming_pays
 from tests.support.tuning import tune
 from tests.traffic.virtual import simulate
 
@@ -90,6 +91,40 @@ def test_max_overfetch_holds_under_a_throttle(shards):
     stats, _ = read(Distant(shards, 0.05, 20), np.s_[:, 0], max_overfetch=1)
     metadata = stats.bytes - 200 * (4096 + 16 * 16 + 4)  # opening, and one check or two
     assert metadata / (shards / "zarr.json").stat().st_size in (2, 3)
+
+
+@pytest.mark.parametrize(
+    ("latency", "selection", "warms"),
+    [(0.2, np.s_[::2], True), (0.03, np.s_[::2], False), (0.2, np.s_[:100], False)],
+)
+def test_connections_open_early_for_a_scattered_read_on_a_distant_link(
+    tmp_path, latency, selection, warms
+):
+    shardwise.create_array(
+        tmp_path, data=VALUES, chunks=(1, 16, 4096), shards=VALUES.shape, compressors=None
+    )
+    read(store := Distant(tmp_path, latency), selection)
+    touches = [bounds == (0, 1) for bounds in store.log if bounds[1]]
+    assert any(touches) == warms
+    assert touches == sorted(touches, reverse=True)
+
+
+def test_no_more_connections_are_opened_early_once_that_has_failed(tmp_path):
+    class Crowded(Distant):
+        async def read(self, key, start=0, stop=None, *, version=None):
+            if (start, stop) == (0, 1):
+                raise TransientError("too many connections")
+            return await super().read(key, start, stop)
+
+    async def scenario(client, loop):
+        array = await aio.open_array(store)
+        assert warming_pays(client.endpoint)
+        np.testing.assert_array_equal(await array.read(np.s_[::2]), VALUES[::2])
+        assert not warming_pays(client.endpoint) and not array.stats.retries
+
+    layout = {"chunks": (1, 16, 4096), "shards": VALUES.shape, "compressors": None}
+    shardwise.create_array(tmp_path, data=VALUES, **layout)
+    simulate(store := Crowded(tmp_path, 0.2), scenario)
 
 
 @pytest.mark.parametrize(("selection", "off_the_loop"), [(np.s_[:], True), (np.s_[0], False)])

@@ -8,6 +8,7 @@ import pytest
 
 from shardwise.concurrency.semaphore import Semaphore
 from shardwise.errors import ConflictError, NotFoundError, ThrottledError, TransientError
+from shardwise.traffic.warming import warm
 from tests.traffic.virtual import ModelStore, simulate
 
 
@@ -240,6 +241,23 @@ async def test_what_exceeds_the_budget_runs_alone_and_a_cancelled_waiter_holds_n
 def test_the_start_is_narrower_where_connecting_is_dear(tls, limits):
     stats, _ = simulate(ModelStore(lambda _: 0.034), in_turn(1), tls=tls)
     assert stats.limit in limits
+
+
+@pytest.mark.parametrize(("wanted", "opened"), [(100, 100), (9000, 384), (20, 0)])
+def test_connections_are_opened_once_and_within_the_limit(wanted, opened):
+    async def scenario(client, loop):
+        await client.fetch("zarr.json")
+        for _ in range(2):
+            await warm(client.storage.route(), "zarr.json", lambda: wanted)
+
+    stats, _ = simulate(ModelStore(lambda _: 0.2), scenario)
+    assert stats.requests == 1 + opened
+
+
+@pytest.mark.parametrize(("count", "grows"), [(500, False), (2000, True)])
+def test_on_a_distant_link_the_limit_grows_only_for_a_long_queue(count, grows):
+    stats, _ = simulate(ModelStore(lambda _: 0.2), burst(count))
+    assert (stats.limit > 384) == grows
 
 
 def test_a_busy_thread_of_the_users_does_not_make_a_thin_link_look_fat(monkeypatch):

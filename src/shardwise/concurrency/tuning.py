@@ -25,6 +25,7 @@ class Rule(enum.Enum):
     THROTTLE = "throttle-series", "allow only as many requests as a throttling server accepts"
     REPLAN = "throttle-series", "plan a shard anew after a throttle"
     PRIORITY = "beside-scan", "let indexes and short reads pass a long read"
+    WARM = "wan-patches", "open connections to a distant store while the indexes are under way"
     HEDGE = "tail-tiles", "send a late request again"
     LEAN = "near-unsharded", "send small reads over our own connections"
     ARENA = "plane", "keep decoded chunks side by side, in huge pages"

@@ -13,7 +13,7 @@ from shardwise.format import limits
 from shardwise.format.chunk import DamagedChunkError, Ints
 from shardwise.format.dtypes import Array
 from shardwise.format.metadata import ArrayMetadata
-from shardwise.format.shard import DamagedShardError
+from shardwise.format.shard import DamagedShardError, cells_in_order
 from shardwise.plan.strings import total_length
 from shardwise.plan.tiling import Position
 from shardwise.storage.base import Storage
@@ -56,6 +56,11 @@ class ShardLayout:
     def identity(self) -> str:
         """Equal only where stored objects mean the same. For the names in caches."""
         return repr({**self.metadata.document, "attributes": None, "shape": None})
+
+    @functools.cached_property
+    def usual_places(self) -> Ints:
+        """Each cell's place in the order that zarr-python and shardwise write by default."""
+        return cells_in_order(self.metadata.grid, self.metadata.strides, "morton").argsort()
 
     def objects_per_tile(self, writing: bool) -> int:
         # Behind a link, a shard's index may save fetching the rest of it.

@@ -310,7 +310,14 @@ class Reader:
             wanted = len(np.unique(request.cells) if is_capped else request.cells)
             if batch.takes_whole(size, size * min(1, wanted / cells)):
                 length = min(sharding.largest, 2 * size + length + (1 << 16))
+            else:
+                batch.expect(key, functools.partial(self._likely_requests, request.cells))
         return await source.get_end(key, sharding.at_start, length, self._index_size, replans)
+
+    def _likely_requests(self, cells: Ints, gap: int) -> int:
+        """A guess: each run of wanted chunks takes one, unless the gaps are short."""
+        runs = 1 + int(np.count_nonzero(np.diff(np.sort(self.layout.usual_places[cells])) > 1))
+        return min(runs, self.expected_size // max(gap, 1) + 1)
 
     async def _index_in(
         self, batch: Batch, fetched: Fetched, position: Position, key: str, keeps: bool

@@ -147,6 +147,9 @@ class Batch(Source, ABC):
         """Whether to fetch an object of about that size with its index, for the bytes `needed`."""
         return False
 
+    def expect(self, key: str, requests: Callable[[int], int]) -> None:
+        """Notes the requests that will follow an index, given the gap that they merge across."""
+
     def replanning(self) -> AbstractAsyncContextManager[object]:
         """Around an object's second plan. It waits for a free slot, to plan with more known."""
         return nullcontext()

@@ -1,5 +1,6 @@
 """From a call's ranges to requests: near ones are merged and long ones split, as suits the link."""
 
+import asyncio
 import contextlib
 import functools
 import hashlib
@@ -15,6 +16,7 @@ from shardwise.concurrency.budget import Budget, Use
 from shardwise.concurrency.coalescing import Coalescer
 from shardwise.concurrency.semaphore import Lease, Semaphore
 from shardwise.concurrency.tuning import Rule
+from shardwise.concurrency.waiting import cancel_all
 from shardwise.errors import ConflictError, NotFoundError
 from shardwise.format.chunk import Ints
 from shardwise.plan.ranges import Located, Span, merge, split, widest_gap
@@ -29,6 +31,7 @@ from shardwise.store.suffixes import WORTH_A_REQUEST
 from shardwise.traffic.driver import Driver
 from shardwise.traffic.link import BYTE_PRICE, FASTEST_RATE, SHORTEST_SPLIT
 from shardwise.traffic.request import Kind, Request, Route
+from shardwise.traffic.warming import warm, warming_pays
 
 T = TypeVar("T")
 
@@ -85,13 +88,18 @@ class RemoteBatch(Batch):
         self._ends: Coalescer[tuple[Request | None, ObjectState]]
         self._ends = current.shared(RemoteBatch, Coalescer)
         self._delay, self._has_priorities = delay + 0.01, self._link.uses(Rule.PRIORITY)
-        self._trial_bytes, self._reading = 0.0, 0
+        self._trial_bytes, self._expected_requests, self._reading = 0.0, 0, 0
+        self._warming: list[asyncio.Task[None]] = []
         self._per_item, self._began = 1, now()
         self._refused_whole: object = None
         self._replanning = Semaphore(0)
 
     async def run(self, work: Callable[[Batch], Coroutine[Any, Any, T]]) -> T:
-        return await self._driver.run(work(self))
+        try:
+            return await self._driver.run(work(self))
+        finally:
+            if self._warming:
+                await cancel_all(self._warming)
 
     async def each(
         self, function: Callable[[T], Coroutine[Any, Any, object]], items: Iterable[T], most: int
@@ -163,6 +171,13 @@ class RemoteBatch(Batch):
             return False
         self._trial_bytes += waste
         return True
+
+    def expect(self, key: str, requests: Callable[[int], int]) -> None:
+        if warming_pays(self._route.endpoint) and self._options.max_overfetch == math.inf:
+            self._expected_requests += requests(self._link.gap(self._limiter.limit))
+            if not self._warming:
+                warming = warm(self._route, self._folder + key, lambda: self._expected_requests)
+                self._warming.append(asyncio.create_task(warming))
 
     def replanning(self) -> Lease:
         self._replanning.capacity = self._limiter.limit + 4

@@ -31,6 +31,8 @@ class Endpoint:
         self.limiter = Limiter(self.link, min(most, runtime.tuning.most_requests))
         self.avoids_lean: dict[str, tuple[float, str]] = {}
         """By kind of request: until when it takes the general path, and why."""
+        self.warmed, self.warming_failed = (0, 0.0), False
+        """How many connections were opened ahead of need, and when they were last needed."""
         self._hedges_saved = FIRST_HEDGES
         self._watched: dict[Hedgeable, None] = {}  # the oldest first
         self._timer: asyncio.TimerHandle | None = None

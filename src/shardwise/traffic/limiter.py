@@ -55,7 +55,8 @@ class Limiter(Semaphore):
         link = self._link
         if link.samples == 1 and not self.throttled:
             self._set(self._first_limit(link.latency))
-        if self.reached and seconds < 1.25 * link.latency:  # one not reached teaches nothing
+        is_prompt = self.reached and seconds < 1.25 * link.latency  # else it teaches nothing
+        if is_prompt and (not link.is_far or len(self.queue) > self.capacity / 2):
             self._grow()
 
     def note_write(self, seconds: float) -> None:

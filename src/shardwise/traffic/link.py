@@ -10,6 +10,9 @@ from shardwise.concurrency.tuning import Rule
 LEAN_REQUEST_CPU, GENERAL_REQUEST_CPU = 0.00012, 0.0003
 # Needless bytes cost money, so they must save this many times the time that they take.
 BYTE_PRICE = 3
+# Seconds to a first byte. A store answers well within this, so the rest is distance, which
+# connecting crosses twice more.
+FAR = 0.08
 FASTEST_RATE = 1e9  # bytes a second; past it, copying is what a needless byte costs
 FLOOR_MEMORY = 10.0  # seconds after which the least latency is learned anew
 SHORTEST_SPLIT = 512 << 10
@@ -89,6 +92,11 @@ class Link:
     def latency(self) -> float:
         """Seconds to the first byte, without the queueing that our own load adds."""
         return self._runtime.tuning.latency or self._latency
+
+    @property
+    def is_far(self) -> bool:
+        """Whether a new connection takes longer than waiting for one that is in use."""
+        return self.latency > FAR
 
     @property
     def late_after(self) -> float:
