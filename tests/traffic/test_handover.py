@@ -1,5 +1,6 @@
 """What the lean transport leaves to the general one, and whom it trusts."""
 
+import asyncio
 import gzip
 import os
 import ssl
@@ -10,6 +11,7 @@ import pytest
 import trustme
 
 from shardwise import errors
+from shardwise.traffic.lean import tls
 from tests.support.objects import Answer, error
 from tests.support.server import Server
 from tests.traffic.helpers import DATA, fetch, opened, paths, raw
@@ -209,3 +211,38 @@ async def test_a_passing_fault_is_retried_on_the_lean_path(server, fault):
     server.inject(fault)
     assert await fetch(store := opened(server.s3())) == DATA
     assert (store.stats.retries, paths(store)) == (1, {"lean"})
+
+
+@pytest.mark.parametrize("exempt", [{"no_proxy": "*"}, {"no_proxy": "127.0.0.1", "NO_PROXY": "a"}])
+async def test_both_paths_agree_on_which_hosts_are_exempt(server, other, monkeypatch, exempt):
+    for name, value in ({"http_proxy": other.address, "NO_PROXY": "*"} | exempt).items():
+        monkeypatch.setenv(name, value)
+    server.put("data/k", b"direct")
+    other.put("data/k", b"by proxy")
+    store = opened(server.s3())
+    assert await fetch(store) == await fetch(store, stop=None)
+
+
+@pytest.mark.parametrize("kind", ["gcs", "http"])
+async def test_a_key_that_cannot_be_sent_is_refused(server, kind):
+    with pytest.raises((errors.ShardwiseError, UnicodeError)):
+        await asyncio.wait_for(opened(getattr(server, kind)()).child("caf\udce9").stat("k"), 5)
+
+
+async def test_forbidden_as_missing_leaves_other_stores_on_the_lean_path(server):
+    server.put("data/k", DATA)
+    stores = opened(server.s3(), forbidden_as_missing=True), opened(server.s3())
+    assert [(await fetch(store), "lean" in paths(store)) for store in stores] == [
+        (DATA, False),
+        (DATA, True),
+    ]
+
+
+async def test_a_signature_is_guarded_where_handshakes_are_slow(tls_server, other, monkeypatch):
+    monkeypatch.setattr(tls, "_IS_SLOW", True)
+    tls_server.inject(Answer(307, {"Location": f"{other.address}/gcs-bucket/k"}), times=None)
+    options = {"endpoint": tls_server.address, "account_name": "dummy", "sas_key": "sig=hush"}
+    options["client_options"] = {"root_certificate": tls_server.certificate, "allow_http": True}
+    with pytest.raises(errors.StoreError, match="redirects"):
+        await fetch(opened(("az://s3-bucket/data", options)))
+    assert not other.log

@@ -28,11 +28,15 @@ def find_proxy(scheme: str, host: str) -> str | None:
 
 def has_proxy(variables: Mapping[str, str], origin: str) -> bool:
     """Whether obstore, given that snapshot, may reach an origin through a proxy."""
-    scheme, _, host = origin.partition("://")
+    scheme = origin.partition("://")[0]
     settings = {name.lower(): value for name, value in variables.items() if value}
     if not settings.keys() & {f"{scheme}_proxy", "all_proxy"}:
         return False
     import urllib.request  # slow to import
 
     bypass = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
-    return not bypass(host, {"no": settings.get("no_proxy", "")})
+    exempt = variables.get("NO_PROXY", variables.get("no_proxy", ""))  # obstore's order
+    name = urllib.parse.urlsplit(origin).hostname or ""  # it matches no port
+    if ":" in name or name.replace(".", "").isdigit():  # nor an address by "*" or a suffix
+        return name not in map(str.strip, exempt.split(","))
+    return not bypass(name, {"no": exempt})

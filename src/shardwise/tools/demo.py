@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 import tempfile
 import time
 from collections.abc import AsyncIterator
@@ -36,6 +37,8 @@ async def run() -> list[DemoRead]:
     patches = [tuple(slice(at, at + PATCH_SIDE) for at in corner) for corner in corners]
     with tempfile.TemporaryDirectory(prefix="shardwise-demo-") as folder:
         await aio.create_array(folder, data=volume, chunks=CHUNKS, shards=SHARDS)
+        for file in Path(folder).rglob("*"):  # a file of this very second would be read twice
+            os.utime(file, (time.time() - 60,) * 2)
         async with _serving(Path(folder)) as url:
             return [
                 await _read("one plane", url, [[(100,)]], volume),

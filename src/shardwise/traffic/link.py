@@ -129,7 +129,8 @@ class Link:
         """The most needless bytes that cost less than a request."""
         if (fixed := self._runtime.tuning.gap) is not None or not self.uses(Rule.MERGE):
             return fixed or 0
-        worth = self.request_cost(limit) * self.rate / price
+        cold = 0 if self.rate_is_measured else GENERAL_REQUEST_CPU  # each needs a new connection
+        worth = max(self.request_cost(limit), cold) * self.rate / price
         return int(min(worth, self.latency * self.stream_rate))
 
     def longest(self, total: float) -> int:

@@ -92,7 +92,8 @@ class AzureStore(BucketStore):
 
     @property
     def may_follow_redirects(self) -> bool:
-        return not self._setting("sas_key")  # obstore names the first URL in Referer
+        """obstore would name the first URL, with its SAS, in Referer. Azure never redirects."""
+        return str(self._address).endswith(".core.windows.net") or not self._setting("sas_key")
 
     def _targets_with(
         self, settings: Mapping[str, Any], config: Mapping[str, Any], *setting: Any

@@ -196,8 +196,6 @@ class BucketClients(DeclaringStore):
         settings = self._respell({k: v for k, v in variables.items() if k.startswith(self._prefix)})
         odd = given.keys() - {"allow_http", "root_certificate"}
         odd |= {name for name, value in (settings | {**config}).items() if value} & _NOT_LEAN
-        if self._forbidden_as_missing:
-            odd.add("forbidden_as_missing")
         if not is_on(given.get("allow_http", True)) and (self._address or "").startswith("http:"):
             odd.add("allow_http")
         if odd:

@@ -66,6 +66,8 @@ class BucketStore(BucketClients, DirectStore):
         return self._connection().conditions.revives
 
     def target(self, method: str, key: str) -> Target | str | None:
+        if self._forbidden_as_missing:
+            return "the option forbidden_as_missing is set"
         targets: Targets | str | None = self._ref.get().clients.get("lean")
         return targets.target(method, key) if isinstance(targets, Targets) else targets
 

@@ -26,6 +26,10 @@ class Exchange(connection.Exchange, Protocol):
     @property
     def is_wanted(self) -> bool: ...
 
+    @property
+    def guards_secret(self) -> bool:
+        """Whether the general path might pass a secret on, so that it is no mere alternative."""
+
     def on_no_connection(self, reason: str, has_failed: bool = False) -> None: ...
 
 
@@ -50,7 +54,7 @@ class Pool:
             self._idle.popitem()[0].send(exchange)  # the newest, so that spare ones age out
         elif len(self._waiting) < len(self._connecting):
             self._waiting.append(exchange)
-        elif self._origin.tls and self._requests < requests_to_repay(self.size + 1):
+        elif not (self._repays_handshake() or exchange.guards_secret):
             exchange.on_no_connection("a handshake would cost more than it saves")
         elif not self._all.has_room():
             exchange.on_no_connection("too many connections are open")
@@ -58,6 +62,9 @@ class Pool:
             self._waiting.append(exchange)
             self._connecting[self._loop.create_task(self._connect())] = self._loop.time()
             self._timer = self._timer or self._loop.call_later(TICK, self._tick)
+
+    def _repays_handshake(self) -> bool:
+        return not self._origin.tls or self._requests >= requests_to_repay(self.size + 1)
 
     @property
     def size(self) -> int:

@@ -22,11 +22,11 @@ def requests_to_repay(connections: int) -> int:
 @functools.lru_cache(8)
 def client_context(trust: Trust) -> ssl.SSLContext:
     """Verifies certificates and host names, against the authorities of the general path."""
+    if trust.as_python:
+        return ssl.create_default_context()  # as aiohttp's
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
     context.hostname_checks_common_name = False
-    if trust.as_python:
-        context.load_default_certs()
-    elif trust.file or trust.folder:
+    if trust.file or trust.folder:
         context.load_verify_locations(trust.file, trust.folder)
     elif os.path.exists(_SYSTEM_FILE):
         context.load_verify_locations(_SYSTEM_FILE)

@@ -45,7 +45,7 @@ class LeanTransport:
         """Returns those without a target. Each stage is done for all, while its code is cached."""
         store, ready, unprepared = self._store, list[tuple[Pool, _Exchange]](), list[Attempt]()
         live = [attempt for attempt in attempts if attempt.is_live]
-        targets = [store.target(_method(it.request), it.request.key) for it in live]
+        targets = [_target(store, it.request) for it in live]
         for attempt, target in zip(live, targets):
             if type(target) is Target:
                 ready.append((self._pools[target.origin], _Exchange(store, attempt, target)))
@@ -67,6 +67,13 @@ class LeanTransport:
                     attempt.on_error(copy.copy(error))
         for attempt in self._send_all(attempts):
             general.send(attempt, "no URL could be signed")
+
+
+def _target(store: DirectStore, request: Request) -> Target | str | None:
+    try:
+        return store.target(_method(request), request.key)
+    except Exception:  # the general path will say what is wrong
+        return "the URL is unusual"
 
 
 def _method(request: Request) -> str:
@@ -110,6 +117,10 @@ class _Exchange:
     @property
     def is_wanted(self) -> bool:
         return self._attempt.is_live
+
+    @property
+    def guards_secret(self) -> bool:
+        return not self._store.may_follow_redirects
 
     def on_sent(self, hang_up: Callable[[], None]) -> None:
         self._attempt.abort = hang_up
