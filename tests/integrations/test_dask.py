@@ -272,6 +272,14 @@ def test_your_own_function_may_give_records_that_only_v2_has(tmp_path, in_blocks
         np.testing.assert_array_equal(array[...][name], values[name])
 
 
+@pytest.mark.filterwarnings("ignore:Duplicate name")
+def test_your_own_function_fills_a_zip_of_zarrs(tmp_path, in_blocks):
+    with zarr.storage.ZipStore(tmp_path / "a.zip", mode="w") as store:
+        array = shardwise.create_array(store, shape=(10, 10), dtype="i8", chunks=5, shards=5)
+        array[...] = da.from_array(VALUES, 5).map_blocks(lambda it: it + 1)
+        np.testing.assert_array_equal(array[...], VALUES + 1)
+
+
 def test_another_array_of_the_same_name_is_copied_directly(server, in_blocks, tmp_path):
     url, options = server.s3()
     array = shardwise.create_array(url, shape=(10, 10), dtype="i8", storage_options=options)

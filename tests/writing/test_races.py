@@ -117,7 +117,7 @@ async def test_clearing_a_shard_does_not_erase_a_write_that_saw_it_cleared(minio
 
 
 def test_a_thread_that_is_late_to_notice_a_fork_spares_an_open_batch(tmp_path, monkeypatch):
-    array, real = create(tmp_path), array_handle.Batch
+    array, real = create(tmp_path), array_handle.HeldWrites
     late, go_on = threading.Event(), threading.Event()
 
     def slow_at_first(budget):
@@ -127,7 +127,7 @@ def test_a_thread_that_is_late_to_notice_a_fork_spares_an_open_batch(tmp_path, m
         return real(budget)
 
     array._handle.stored.runtime = None  # another than this process's, as in a forked child
-    monkeypatch.setattr(array_handle, "Batch", slow_at_first)
+    monkeypatch.setattr(array_handle, "HeldWrites", slow_at_first)
     (reader := threading.Thread(target=array.read)).start()
     assert late.wait(30)
     with array.batch():

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import itertools
 import json
 import math
 import threading
@@ -203,6 +204,19 @@ def test_an_array_that_is_made_again_during_every_attempt_gives_no_fill(server):
     server.inject(absent_with_its_array, key="data/c/0/0", times=None)
     with pytest.raises(StoreError, match="again and again"):
         array[:2, :2]
+
+
+def test_a_long_read_of_a_sparse_array_outlasts_rewrites_of_the_same_attributes(server):
+    def rewrite_at_every_fifth(request):
+        if next(asked) % 5 == 0:
+            server.second += 2
+            server.put("data/zarr.json", server.get("data/zarr.json"))
+
+    server.second, asked = int(time.time()), itertools.count()
+    create(server.s3(), shape=(8, 32), fill_value=7)
+    array = reopen(server.s3(), "r")
+    server.inject(rewrite_at_every_fifth, times=None)
+    assert (array[...] == 7).all()
 
 
 def test_a_data_set_with_only_consolidated_metadata_is_checked_by_that(tmp_path):

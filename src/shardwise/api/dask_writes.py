@@ -6,6 +6,7 @@ import itertools
 import math
 import sys
 import threading
+import warnings
 from collections.abc import Callable, Iterator
 from types import BuiltinFunctionType, FunctionType, ModuleType
 from typing import Any
@@ -169,7 +170,9 @@ def _may_read(source: Any, store: Storage) -> bool:
         Search(io.BytesIO()).dump(source.dask)
     except Exception:  # a lock, say, cannot be pickled, so assume the worst of the rest
         return True
-    return found or bool(packages - _TRANSPARENT - sys.stdlib_module_names)
+    is_opaque = bool(packages - _TRANSPARENT - sys.stdlib_module_names)
+    # Only a zip that is being written cannot delete, and nothing can open that by its name.
+    return found or (is_opaque and store.features.deletes)
 
 
 def _is_users_code(thing: object) -> bool:
@@ -206,5 +209,7 @@ def _staged(source: Any, handle: ArrayHandle, lazily: Lazily) -> Iterator[Any]:
         store(source, scratch, scratch.select(...))
         yield lazily(scratch).view(dtype) if dtype.names else lazily(scratch)
     finally:
-        with contextlib.suppress(StoreError):
+        try:
             block(folder_of(scratch.store).remove())
+        except StoreError as error:
+            warnings.warn(f"{scratch.store.url}: is left over; delete it: {error}", stacklevel=2)

@@ -4,7 +4,7 @@ import errno
 import functools
 import hashlib
 import math
-from collections.abc import Callable, Iterable
+from collections.abc import Awaitable, Callable, Iterable
 
 import numpy as np
 
@@ -30,6 +30,7 @@ Requests = Callable[[], tuple[Iterable[ChunkRequest], int]]
 """Makes the requests of a read, one for each tile, and tells their number."""
 
 MOST_READS = 4  # of an absent object, while its array's metadata keeps changing
+MOST_READS_OF_ONE = 32
 MOST_ABSENCES_NOTED = 10_000
 MOST_TILES_FROM_MEMORY = 256
 AHEAD_DELAY = 1.0  # seconds for which a read ahead lets the requests of real reads go first
@@ -111,7 +112,7 @@ class Reader:
         check = self._check if self.versions.options.max_age or not ahead else None
         doubtful: set[Position] | None = None
         as_of, metadata_seen = ALWAYS, set[bytes | None]()
-        for attempt in range(MOST_READS):
+        for attempt in range(MOST_READS_OF_ONE):
             tiles, batch.count = requests()
             if doubtful and len(doubtful) < MOST_ABSENCES_NOTED:
                 tiles, batch.count = (it for it in tiles if it.tile in doubtful), len(doubtful)
@@ -131,10 +132,27 @@ class Reader:
             if not (check and shows_gap(check, call.first_absence)):
                 return as_of
             metadata_seen.add(check.data)
-        # An appender changes the metadata again and again too, but never to the same.
-        if len(metadata_seen) == 1:
-            raise TransientError(f"{self._storage.url}: was replaced again and again during a read")
-        return as_of
+            if attempt + 1 < MOST_READS:
+                continue
+            if len(metadata_seen) > 1:  # as under an appender; replacements would keep it the same
+                return as_of
+            if batch.count > 1:
+                return _earlier(as_of, await self._read_halves(requests, doubtful, ahead, batch))
+        raise TransientError(
+            f"{self._storage.url}: was replaced, or its metadata rewritten, again and again "
+            "during a read"
+        )
+
+    async def _read_halves(
+        self, requests: Requests, tiles: set[Position], ahead: bool, batch: Batch
+    ) -> Timestamp:
+        """Reads tiles in two shorter reads, which may fit between two changes of the metadata."""
+        left = [it for it in requests()[0] if it.tile in tiles or len(tiles) >= MOST_ABSENCES_NOTED]
+
+        def read(half: list[ChunkRequest]) -> Awaitable[Timestamp]:
+            return self._read_checked(lambda: (half, len(half)), ahead, batch)
+
+        return _earlier(await read(left[::2]), await read(left[1::2]))
 
     @functools.cached_property
     def _most_threads(self) -> int:

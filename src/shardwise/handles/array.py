@@ -22,7 +22,7 @@ from shardwise.format.documents import Document
 from shardwise.format.dtypes import Array
 from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
-from shardwise.handles.batch import Batch
+from shardwise.handles.batch import HeldWrites
 from shardwise.handles.batch_scope import BatchScope
 from shardwise.handles.iterating import read_in_order
 from shardwise.handles.node import NodeHandle
@@ -93,9 +93,9 @@ class ArrayHandle(NodeHandle):
             self._has_only_grown &= all(map(operator.ge, shape, self.metadata.shape))
             self._use(self.document | {"shape": list(shape)})
 
-    def _new_state(self) -> tuple[Batch, tuple[ArrayMetadata, StoredArray]]:
+    def _new_state(self) -> tuple[HeldWrites, tuple[ArrayMetadata, StoredArray]]:
         stored = self._stored_as(metadata := self.metadata, None)
-        return Batch(stored.budget), (metadata, stored)
+        return HeldWrites(stored.budget), (metadata, stored)
 
     def _reset_after_fork(self) -> None:
         """Gives a forked child its own state. The parent's batch is the parent's to store."""
@@ -131,7 +131,7 @@ class ArrayHandle(NodeHandle):
         return stored
 
     @property
-    def batch(self) -> Batch:
+    def batch(self) -> HeldWrites:
         if self._current[1].runtime is not runtime.current():
             self._reset_after_fork()
         return self._batch

@@ -28,7 +28,7 @@ class _HeldWrite(NamedTuple):
     bookkeeping: int
 
 
-class Batch:
+class HeldWrites:
     """The writes that an array's open scopes hold. Past the budget, values wait in files."""
 
     def __init__(self, budget: Budget) -> None:
