@@ -5,6 +5,7 @@ import contextlib
 import itertools
 import json
 import math
+import shutil
 import threading
 import time
 from unittest import mock
@@ -19,6 +20,7 @@ import shardwise
 from shardwise import MetadataError, StoreError, aio
 from shardwise.nodes import replacing
 from shardwise.nodes.claim import MARKER
+from shardwise.storage.folders import DiskFolder
 from shardwise.storage.local import LocalStorage
 from shardwise.store.local.store import LocalStore
 from tests.service.running import until
@@ -217,6 +219,18 @@ def test_a_long_read_of_a_sparse_array_outlasts_rewrites_of_the_same_attributes(
     array = reopen(server.s3(), "r")
     server.inject(rewrite_at_every_fifth, times=None)
     assert (array[...] == 7).all()
+
+
+def test_a_replacement_that_was_deleted_during_a_pause_is_not_acknowledged(tmp_path, monkeypatch):
+    async def after_a_rival(*arguments):
+        monkeypatch.undo()
+        shutil.rmtree(tmp_path / "a")
+        await DiskFolder.move_up(*arguments)
+
+    create(tmp_path / "a", data=OLD)
+    monkeypatch.setattr(DiskFolder, "move_up", after_a_rival)
+    with pytest.raises(StoreError, match="taken over"):
+        replace(tmp_path / "a")
 
 
 def test_a_data_set_with_only_consolidated_metadata_is_checked_by_that(tmp_path):

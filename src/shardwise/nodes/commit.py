@@ -120,6 +120,7 @@ class Commit:
                 await self.guarded_target.write(name, documents.serialize(content))
             await replacing.withdraw(claim)
             await replacing.replace(claim, staged)
+            await claim.check.afresh()  # after a rival's deletion, there was nothing to move
             await replacing.tell_of_replacement(store)
             await recovery.discard(self.target)
         await claim.release(finished=True)

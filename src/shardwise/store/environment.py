@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Collection, Mapping
+from urllib.parse import urlsplit
 
 _PREFIXES = ("AWS_", "AZURE_", "GOOGLE_", "GCE_", "CLOUDSDK_", "SSL_CERT_")
 _NAMES = ("HOME", "REQUESTS_CA_BUNDLE", "SERVICE_ACCOUNT")
@@ -36,7 +37,7 @@ def has_proxy(variables: Mapping[str, str], origin: str) -> bool:
 
     bypass = urllib.request.proxy_bypass_environment  # type: ignore[attr-defined]
     exempt = variables.get("NO_PROXY", variables.get("no_proxy", ""))  # obstore's order
-    name = urllib.parse.urlsplit(origin).hostname or ""  # it matches no port
+    name = urlsplit(origin).hostname or ""  # it matches no port
     if ":" in name or name.replace(".", "").isdigit():  # nor an address by "*" or a suffix
         return name not in map(str.strip, exempt.split(","))
     return not bypass(name, {"no": exempt})
