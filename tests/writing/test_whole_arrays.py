@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import errno
 import itertools
 import json
 import math
@@ -18,13 +19,14 @@ from numpy.testing import assert_array_equal
 
 import shardwise
 from shardwise import MetadataError, StoreError, aio
-from shardwise.nodes import replacing
+from shardwise.nodes import claim, replacing
 from shardwise.nodes.claim import MARKER
 from shardwise.storage.folders import DiskFolder
 from shardwise.storage.local import LocalStorage
 from shardwise.store.local.store import LocalStore
 from tests.service.running import until
 from tests.support.objects import error
+from tests.support.tuning import tune
 from tests.writing.helpers import counting, create, files, reopen, traffic
 
 OLD, NEW = counting((8, 8)), -counting((8, 8), "float32")
@@ -222,15 +224,33 @@ def test_a_long_read_of_a_sparse_array_outlasts_rewrites_of_the_same_attributes(
 
 
 def test_a_replacement_that_was_deleted_during_a_pause_is_not_acknowledged(tmp_path, monkeypatch):
-    async def after_a_rival(*arguments):
-        monkeypatch.undo()
-        shutil.rmtree(tmp_path / "a")
-        await DiskFolder.move_up(*arguments)
+    async def after_a_rival(folder, staged, roots, real=DiskFolder.move_up):
+        if roots:
+            shutil.rmtree(tmp_path / "a")
+        await real(folder, staged, roots)
 
     create(tmp_path / "a", data=OLD)
     monkeypatch.setattr(DiskFolder, "move_up", after_a_rival)
     with pytest.raises(StoreError, match="taken over"):
         replace(tmp_path / "a")
+
+
+async def test_deleting_on_a_full_disk_ends_a_paused_writers_claim(tmp_path, monkeypatch):
+    async def refuse(*_):
+        raise StoreError(errno.ENOSPC, "no space left")
+
+    async def after_a_look(*arguments, real=replacing.withdraw):
+        markers.append((tmp_path / "a" / MARKER).exists())
+        await real(*arguments)
+
+    markers, root = [], await aio.create_group(tmp_path)
+    await root.create_array("a", data=OLD)
+    (tmp_path / "a" / MARKER).write_text('{"creating": 3, "run": "paused", "renewal": 1}')
+    tune(lease=0.05)
+    monkeypatch.setattr(claim, "swap_if_possible", refuse)
+    monkeypatch.setattr(replacing, "withdraw", after_a_look)
+    await root.delitem("a")
+    assert markers == [False] and not (tmp_path / "a").exists()
 
 
 def test_a_data_set_with_only_consolidated_metadata_is_checked_by_that(tmp_path):

@@ -226,8 +226,12 @@ class Claim:
         Its check then passes until another writer takes the claim.
         """
         if is_free := self._may_hold:
-            left = _parse(self._file.data).get("run")
+            file = self._file
             await self.release(finished=False)
+            left = _parse(file.data).get("run")
+            if left and not self.task.keys() & TURNS:  # or a holder that only paused would go on
+                await self.store.remove_once(MARKER, file.version)
+                left = None
             self._is_real, self.check = False, ClaimCheck(self.store, left, is_leased=False)
         return is_free
 
