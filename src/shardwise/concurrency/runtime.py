@@ -251,7 +251,7 @@ def inline(coroutine: Coroutine[Any, Any, T]) -> T:
     try:
         coroutine.send(None)
     except StopIteration as done:
-        return cast(T, done.value)
+        return done.value  # type: ignore[no-any-return]
     raise AssertionError(f"{coroutine} had to wait")
 
 

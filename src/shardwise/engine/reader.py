@@ -458,6 +458,8 @@ class Reader:
 
 
 def _earlier(one: Timestamp, other: Timestamp) -> Timestamp:
+    if one is ALWAYS:
+        return other
     return Timestamp(min(one.tick, other.tick), min(one.time, other.time))
 
 

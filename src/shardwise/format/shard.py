@@ -19,6 +19,8 @@ from shardwise.format.compressors import Buffer, CodecStep
 
 WriteOrder: TypeAlias = Literal["morton", "lexicographic", "colexicographic", "unordered"]
 
+FEW_ROWS = 24
+
 
 class DamagedShardError(Exception):
     """A shard's index cannot be right. The caller knows its name."""
@@ -108,12 +110,19 @@ class Sharding:
 
     def check(self, rows: Ints, size: int | Ints) -> None:
         """Each chunk must be absent, or lie within the shard's data and have a plausible size."""
-        first, lone = self.index_size if self.at_start else 0, len(rows) == 1
-        offsets, lengths = rows[0].tolist() if lone else rows.T  # plain integers are quicker
-        room = size - self.index_size + first - offsets
-        wrong = (offsets < first) | (lengths < 0) | (lengths > room) | (lengths > self._longest)
-        wrong &= (offsets & lengths) != -1  # an absent chunk has -1 in both
-        if wrong if lone else wrong.any():
+        first = self.index_size if self.at_start else 0
+        end = size - self.index_size + first
+
+        def is_wrong(offset: Any, length: Any) -> Any:
+            is_outside = (offset < first) | (length < 0) | (length > end - offset)
+            return (is_outside | (length > self._longest)) & ((offset & length) != -1)  # not absent
+
+        if len(rows) <= FEW_ROWS and isinstance(end, int):  # plain integers are quicker
+            is_sound = not any(itertools.starmap(is_wrong, rows.tolist()))
+        else:
+            is_sound = not is_wrong(*np.ascontiguousarray(rows.T)).any()
+        if not is_sound:
+            wrong = is_wrong(*rows.T)
             offset, length = rows[np.argmax(wrong)].view(np.uint64).tolist()
             inside = first <= offset <= int(np.max(size)) - self.index_size + first - length
             where = "to far more than a chunk can need" if inside else "outside its data"

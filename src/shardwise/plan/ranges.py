@@ -22,6 +22,13 @@ class Located(NamedTuple):
         return Located(self.entries[which], self.starts[which], self.stops[which])
 
     @property
+    def total(self) -> int:
+        """The bytes of all entries' ranges."""
+        if len(self.entries) > 32:
+            return int((self.stops - self.starts).sum())
+        return sum(self.stops.tolist()) - sum(self.starts.tolist())
+
+    @property
     def size(self) -> int:
         """In bytes. A range counts once, however many entries want it."""
         lengths = self.stops - self.starts

@@ -77,12 +77,13 @@ class Check(ABC):
         return self._file.data if self._file else None
 
     def at_once(self) -> None:
-        runtime.inline(self._look())
+        runtime.inline(self.look())
 
     async def _fetch(self) -> SmallFile | None:
         return await self._holder.read_file(self._name, documents.check_size, is_check=True)
 
-    async def _look(self) -> None:
+    async def look(self) -> None:
+        """Reads the file now, sharing no question."""
         if self._file and not await self._holder.has_changed(self._name, self._file):
             return
         file = await self._fetch()
@@ -99,7 +100,7 @@ class Check(ABC):
 
     async def _answer(self, question: _Question) -> None:
         question.sent = now()
-        await self._look()
+        await self.look()
         question.answered, self._passed = now(), question
 
     def ask(self, began: Timestamp, seen: Timestamp, slack: float) -> _Question:
@@ -121,7 +122,7 @@ class Check(ABC):
     async def confirm(self, began: Timestamp, seen: Timestamp, slack: float) -> None:
         """As `ask`, and waits for the answer."""
         if self.is_immediate:
-            return await self._look()
+            return await self.look()
         async with self.in_use():
             if not (task := self.ask(began, seen, slack).task).done():
                 await asyncio.wait([task])  # which, if cancelled, leaves it to the other calls
@@ -172,7 +173,7 @@ class Check(ABC):
         """Around a write. It asks ahead, so that no change has to wait for an answer."""
         self._write_began = began = now()
         if self.is_immediate:
-            await self._look()
+            await self.look()
             yield
             return
         async with self.in_use():
@@ -259,7 +260,7 @@ class ReadCheck:
     async def finish(self) -> None:
         """Raises unless all that was seen is this array's."""
         if not (check := self._asks):
-            return await self._check.afresh() if self._check else None
+            return await self._check.look() if self._check else None
         vouched = self._versions.place.vouched
         if self._asks_store:
             await check.confirm(self._since, max(self._since, self._seen), check.slack)

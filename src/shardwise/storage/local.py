@@ -35,7 +35,7 @@ class LocalStorage(Storage):
 
     @property
     def _target(self) -> ThreadedStore:
-        return self._guarded or cast(ThreadedStore, self.backend)
+        return self._guarded or self.backend  # type: ignore[return-value]
 
     def guarded(self, guard: Guard | None) -> Self:
         target = cast(ThreadedStore, self.backend)
@@ -176,7 +176,7 @@ class _OpenFile(Fetched):
     counts: Stats
 
     def split(self, found: Located) -> tuple[Located, Located | None]:
-        self.counts.bytes += int((found.stops - found.starts).sum())
+        self.counts.bytes += found.total
         return found, None
 
 
@@ -194,7 +194,10 @@ class LocalBatch(Batch):
                 raise InterruptedError
             runtime.inline(function(item))
 
-        runtime.current().spread(serve, items, most)
+        if self.count > 1:
+            return runtime.current().spread(serve, items, most)
+        for item in items:
+            serve(item)
 
     async def compute(self, work: float, function: Callable[..., T], *args: Any) -> T:
         return function(*args)

@@ -56,7 +56,7 @@ class Limiter(Semaphore):
         if link.samples == 1 and not self.throttled:
             self._set(self._first_limit(link.latency))
         is_prompt = self.reached and seconds < 1.25 * link.latency  # else it teaches nothing
-        if is_prompt and (not link.is_far or len(self.queue) > self.capacity / 2):
+        if is_prompt and (not link.is_far or len(self.queue) > 2 * self.capacity):
             self._grow()
 
     def note_write(self, seconds: float) -> None:
