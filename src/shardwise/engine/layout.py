@@ -14,6 +14,7 @@ from shardwise.format.chunk import DamagedChunkError, Ints
 from shardwise.format.dtypes import Array
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.shard import DamagedShardError, cells_in_order
+from shardwise.plan.blocks import as_slice
 from shardwise.plan.strings import total_length
 from shardwise.plan.tiling import Position
 from shardwise.storage.base import Storage
@@ -118,7 +119,8 @@ class ShardLayout:
 
     def rows(self, position: Position, index: ShardIndex, cells: Ints | None = None) -> Ints:
         """An index's rows for some cells or all, once they are known to lie within the shard."""
-        rows = index.rows if cells is None else index.rows.take(cells, 0)
+        which = slice(None) if cells is None else as_slice(cells) if len(cells) > 256 else cells
+        rows = index.rows[which] if isinstance(which, slice) else index.rows.take(which, 0)
         try:
             if self.sharding:
                 self.sharding.check(rows, 2**62 if index.size is None else index.size)
