@@ -117,12 +117,14 @@ class Sharding:
             is_outside = (offset < first) | (length < 0) | (length > end - offset)
             return (is_outside | (length > self._longest)) & ((offset & length) != -1)  # not absent
 
-        if len(rows) <= FEW_ROWS and isinstance(end, int):  # plain integers are quicker
-            is_sound = not any(itertools.starmap(is_wrong, rows.tolist()))
-        else:
-            is_sound = not is_wrong(*np.ascontiguousarray(rows.T)).any()
-        if not is_sound:
-            wrong = is_wrong(*rows.T)
+        if isinstance(end, int) and len(rows) <= FEW_ROWS:  # plain integers are quicker
+            if not any(itertools.starmap(is_wrong, rows.tolist())):
+                return
+        elif isinstance(end, int) and not first and rows.view(np.uint64).max() <= end:
+            offsets, lengths = rows.T  # none is absent, so the extremes tell
+            if (offsets - (end - lengths)).max() <= 0 and lengths.max() <= self._longest:
+                return
+        if (wrong := is_wrong(*rows.T)).any():
             offset, length = rows[np.argmax(wrong)].view(np.uint64).tolist()
             inside = first <= offset <= int(np.max(size)) - self.index_size + first - length
             where = "to far more than a chunk can need" if inside else "outside its data"
