@@ -11,6 +11,7 @@ import numpy as np
 import pytest
 import xarray
 import zarr
+from dask.callbacks import Callback
 from zarr.storage import LocalStore, WrapperStore
 
 import shardwise
@@ -197,14 +198,13 @@ def test_a_large_one_is_stored_as_it_is_computed(tmp_path):
     )
     stored_before, shares = [], []
 
-    def compute(block):
+    def before_a_task(*_):
         stored_before.append(len(shares))
-        return block
 
-    source = da.ones(array.shape, dtype="u1", chunks=(1, -1)).map_blocks(compute, meta=VALUES)
-    with dask.config.set(scheduler="synchronous"):
+    source = da.ones(array.shape, dtype="u1", chunks=(1, -1)) + 1
+    with dask.config.set(scheduler="synchronous"), Callback(pretask=before_a_task):
         array.write(..., xarray.DataArray(source), progress=shares.append)
-    assert stored_before == [0, 1, 2, 3] and shares[:4] == [0.25, 0.5, 0.75, 1]
+    assert {*stored_before} == {0, 1, 2, 3} and shares[:4] == [0.25, 0.5, 0.75, 1]
     assert array[...].all()
 
 
