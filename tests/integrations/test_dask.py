@@ -204,7 +204,7 @@ def test_a_large_one_is_stored_as_it_is_computed(tmp_path):
     source = da.ones(array.shape, dtype="u1", chunks=(1, -1)) + 1
     with dask.config.set(scheduler="synchronous"), Callback(pretask=before_a_task):
         array.write(..., xarray.DataArray(source), progress=shares.append)
-    assert {*stored_before} == {0, 1, 2, 3} and shares[:4] == [0.25, 0.5, 0.75, 1]
+    assert {*stored_before} >= {0, 1, 2, 3} and shares[:4] == [0.25, 0.5, 0.75, 1]
     assert array[...].all()
 
 

@@ -95,6 +95,29 @@ def test_a_script_exits_cleanly_with_requests_in_flight(server):
 
 
 @linux
+@pytest.mark.parametrize("in_a_handler", [False, True])
+def test_a_timer_that_is_due_after_python_has_ended_does_no_harm(in_a_handler):
+    script = f"""if True:
+    import asyncio, atexit, ctypes
+
+    async def set_timer():
+        asyncio.get_running_loop().call_later(0.4, int)
+
+    def wait():
+        runtime.current().block(set_timer())
+
+    if {in_a_handler}:
+        atexit.register(wait)  # before the import, so that it runs after our handler
+    from shardwise.concurrency import runtime
+    wait()
+    libc = ctypes.CDLL(None)  # as a large library, which is slow to unload
+    libc["__cxa_atexit"](libc.usleep, ctypes.c_void_p(600_000), None)
+    """
+    done = subprocess.run([sys.executable, "-c", script], capture_output=True, text=True)
+    assert (done.returncode, done.stderr) == (0, "")
+
+
+@linux
 @pytest.mark.parametrize("memfd", [True, False])
 def test_each_generation_loads_one_copy_and_leaves_no_trace(server, tmp_path, monkeypatch, memfd):
     monkeypatch.setenv("TMPDIR", str(tmp_path))

@@ -91,10 +91,9 @@ def test_the_check_stops_early_and_copies_nothing(layout, shape):
 def test_chunks_and_shards_of_fill_are_not_stored(writable, shards, fill):
     # A bucket cannot delete on condition, as a chunk that overhangs the array would need.
     shape = (8, 8) if writable[1] and not shards else (7, 7)
-    alone = {"single_writer": writable[0].startswith("s3:")}  # or MinIO would keep emptied chunks
-    array = create(
-        writable, shape=shape, dtype="f4", fill_value=fill, shards=shards, data=1, **alone
-    )
+    given = {"shape": shape, "dtype": "f4", "fill_value": fill, "shards": shards, "data": 1}
+    is_minio = writable[0].startswith("s3:")  # which keeps emptied chunks beside other writers
+    array = create(writable, single_writer=is_minio, **given)
     values = np.full(shape, fill, "f4")
     values[0, 3] = values[6, 6] = 1
     array[...] = values

@@ -49,7 +49,7 @@ class Runtime:
         self._closers: list[Callable[[], Awaitable[object]]] = []
         self.finishers = set[Callable[[], Coroutine[Any, Any, None]]]()
         """What must run to its end before the process exits."""
-        self._exiting = False
+        self._exiting = self._dozing = False
         self._background: dict[Job[None], None] = {}
 
     def new_budget(self, memory: int) -> Budget:
@@ -163,6 +163,9 @@ class Runtime:
         self._exiting = True
         if self._thread is None:
             return
+        if not self._dozing:
+            self._dozing = True
+            self.loop.call_soon_threadsafe(self._doze)
 
         async def wind_down() -> None:
             if others := asyncio.all_tasks() - {asyncio.current_task()}:
@@ -175,6 +178,14 @@ class Runtime:
         concurrent.futures.wait([Job(wind_down(), self.loop).start().outcome], timeout=5)
         # obstore's threads abort the process if they still want the GIL during finalization.
         time.sleep(0.02)
+
+    def _doze(self) -> None:
+        """Makes the loop's thread wait in Python from now on, where finalization ends it.
+
+        In libuv it would live on, and crash the process at the next timer or packet.
+        """
+        time.sleep(0.0005)
+        self.loop.call_soon(self._doze)
 
 
 class Job(Generic[T]):
