@@ -6,7 +6,13 @@ import random
 
 import pytest
 
-from shardwise.errors import ConflictError, NotFoundError, NotListableError, ReadOnlyError
+from shardwise.errors import (
+    ConflictError,
+    NotFoundError,
+    NotListableError,
+    ReadOnlyError,
+    TransientError,
+)
 from shardwise.storage.opening import storage_for
 from shardwise.store.bucket import extension
 from tests.store.helpers import DATA, MIB, Stream, backend, fetch
@@ -150,10 +156,14 @@ async def test_a_store_with_conditions_passes_the_check_and_keeps_nothing_of_it(
 @pytest.mark.parametrize("subject", [kind for kind in WRITABLE if kind != "s3"], indirect=True)
 async def test_one_racer_wins_and_none_after_a_delete(subject, request):
     store, key, _ = subject
-    version = await store.write(key, b"old")
     count = 2 if "seaweedfs" in request.node.name else 8  # there, each waits seconds for a lock
-    racers = [store.write(key, b"%d" % n, version=version) for n in range(count)]
-    outcomes = await asyncio.gather(*racers, return_exceptions=True)
+    for _ in range(4):  # a contested lock makes SeaweedFS answer 500 at times
+        version = await store.write(key, b"old")
+        racers = [store.write(key, b"%d" % n, version=version) for n in range(count)]
+        outcomes = await asyncio.gather(*racers, return_exceptions=True)
+        assert sum(isinstance(outcome, str) for outcome in outcomes) <= 1
+        if not any(isinstance(outcome, TransientError) for outcome in outcomes):
+            break
     [winner] = [n for n, outcome in enumerate(outcomes) if not isinstance(outcome, ConflictError)]
     assert await fetch(store, key) == b"%d" % winner
     await store.delete(key)
