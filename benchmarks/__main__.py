@@ -11,7 +11,6 @@ import argparse
 import sys
 import time
 from fnmatch import fnmatch
-from pathlib import Path
 
 from benchmarks import results, rounds, servers
 from benchmarks.cases import PRODUCT, SUITES, Case
@@ -60,20 +59,15 @@ def main() -> int:
     )
     add = parser.add_argument
     add("patterns", nargs="*", default=["*"], help=f"{', '.join(SUITES)}; case names; or report")
-    add("--rounds", type=int, help="3 by default; with --standard, how many that run had")
+    add("--rounds", type=int, default=3)
     add("--clients", help="only these, comma-separated; the results are not saved")
     add("--list", action="store_true", help="describe the cases, and run nothing")
-    add("--standard", type=Path, metavar="JSON", help="report: take the standard cases from here")
     options = parser.parse_args()
-    if options.rounds is not None and options.rounds < 1:
+    if options.rounds < 1:
         parser.error("--rounds must be at least 1")
-    if options.standard and not (options.rounds and options.patterns == ["report"]):
-        parser.error("--standard goes with report and --rounds, which the file does not record")
     if options.patterns == ["report"]:
         from benchmarks.report import rewrite
 
-        if options.standard:
-            results.adopt(options.standard, options.rounds)
         rewrite()
         return 0
     rounds.isolate()
@@ -85,9 +79,8 @@ def main() -> int:
         if case.place == "minio" and not servers.MINIO:
             print("  skipped: put minio on PATH, or name it in SHARDWISE_TEST_MINIO")
             continue
-        result = rounds.compare(
-            case, options.rounds or 3, options.clients and options.clients.split(",")
-        )
+        only = options.clients and options.clients.split(",")
+        result = rounds.compare(case, options.rounds, only)
         result |= {"machine": results.machine()} | (
             rounds.floor(case) if suite == "latency" else {}
         )

@@ -39,6 +39,8 @@ class Case:
     """Whether the peak of memory is recorded."""
     tls: bool = False
     max_age: float = 0
+    through_zarr: bool = False
+    """Whether the product is zarr-python with our pipeline."""
     kind: str = ""
     """The kind of work, which is a row of the README's table or of the loop thread's."""
 
@@ -241,6 +243,19 @@ def loops() -> list[Case]:
     ]
 
 
+def pipeline() -> list[Case]:
+    """Some standard cases as a program of zarr-python's, beside its other pipelines."""
+    cases = {case.name: case for case in standard()}
+    remote = ("plane", "series", "patches", "scan", "tail-tiles", "upload")
+    # On a link, zarrs takes minutes.
+    others = {"zarr-tuned": remote, "zarrs": ("local-volume-read", "local-volume-write")}
+    return [
+        replace(cases[name], name=f"zarr-{name}", rivals=("zarr-fused", other), through_zarr=True)
+        for other, names in others.items()
+        for name in names
+    ]
+
+
 def cpu() -> list[Case]:
     """Some standard cases with shardwise alone, for what they cost its loop thread."""
     cases = {case.name: case for case in standard()}
@@ -255,4 +270,6 @@ def cpu() -> list[Case]:
     ]
 
 
-SUITES = {suite.__name__: suite for suite in (standard, loops, cpu, variety, latency, scaling)}
+SUITES = {
+    suite.__name__: suite for suite in (standard, loops, pipeline, cpu, variety, latency, scaling)
+}

@@ -17,11 +17,13 @@ import zarrista
 import zarrista.store
 from zarr.core.sync import sync
 
-import shardwise
+import shardwise.zarr
 from benchmarks.servers import ACCESS_KEY, SECRET_KEY
 from shardwise.concurrency import runtime
 
 TUNED, WIDE = 128, 256  # requests in flight, for the peers with these words in their names
+ZARR_TUNED = {"async.concurrency": TUNED}
+FUSED = "zarr.core.codec_pipeline.FusedCodecPipeline"
 
 
 class Remote(NamedTuple):
@@ -96,6 +98,12 @@ class Zarr(Client):
     def read_many(self, array, selections):
         limit = zarr.config.get("async.concurrency")
         return sync(gather(array.async_array.getitem, selections, limit))
+
+
+class ZarrOnShardwise(Zarr):
+    def __init__(self) -> None:
+        super().__init__(ZARR_TUNED)  # for `read_many`, which is zarr's own
+        shardwise.zarr.enable()
 
 
 class Tensorstore(Client):
@@ -183,11 +191,12 @@ async def gather(read, selections, limit: int) -> list:
     return await asyncio.gather(*map(one, selections))
 
 
-ZARR_TUNED = {"async.concurrency": TUNED}
 CLIENTS = {
     "shardwise": Shardwise,
     "zarr": lambda: Zarr({}),
     "zarr-tuned": lambda: Zarr(ZARR_TUNED),
+    "zarr-fused": lambda: Zarr(ZARR_TUNED | {"codec_pipeline.path": FUSED}),
+    "zarr-on-shardwise": ZarrOnShardwise,
     "zarrs": lambda: Zarr(ZARR_TUNED | {"codec_pipeline.path": "zarrs.ZarrsCodecPipeline"}),
     "tensorstore": Tensorstore,
     "tensorstore-tuned": lambda: Tensorstore(TUNED),

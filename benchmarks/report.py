@@ -107,7 +107,8 @@ def headline(found: Results) -> str:
 def comparison(found: Results) -> list[str]:
     times, traffic = [], []
     for name, result, best, ours, theirs in _pairs(found):
-        times.append([name, _ms(median(ours)), best.rival, _ms(median(theirs)), _marked(best)])
+        speed = _ms(median(ours)), best.rival, _ms(median(theirs)), _marked(best)
+        times.append([name, *speed, f"{median(ours, 'cpu') / median(theirs, 'cpu'):.2f}x"])
         if more := excess(result):
             sides = ours, result["runs"][more[0]]
             megabytes, requests = (
@@ -116,7 +117,7 @@ def comparison(found: Results) -> list[str]:
             )
             traffic.append([name, more[0], f"{more[1]:.2f}x", megabytes, requests])
     return [
-        table("Case|shardwise, ms|Fastest peer|Peer, ms|Peer / shardwise", times),
+        table("Case|shardwise, ms|Fastest peer|Peer, ms|Peer / shardwise|CPU time", times),
         table("Case|Thriftiest peer|Bytes, shardwise / peer|MB|Requests", traffic),
     ]
 
@@ -192,17 +193,8 @@ def _machines(found: Results, versions: bool = True) -> str:
 
 
 def _conditions(suite: str, found: Results) -> str:
-    command = f"`python -m benchmarks {suite}`"
-    run = f"{_rounds(found)}, on {_machines(found)}."
-    if not (imported := [name for name, result in found.items() if "imported" in result]):
-        return _wrapped(f"From {command} with {run}")
-    which = "These cases" if len(imported) == len(found) else f"The cases {', '.join(imported)}"
     return _wrapped(
-        f"Medians of {run} {which} were timed by a separate harness, which is not in this "
-        "repository. It kept only each client's median run, with that run's bytes and requests, so "
-        "their ratios have no interval, and any ratio below 1x counts as lost. It starts a new "
-        "interpreter for each timing, so what a library imports on first use is timed too. "
-        f"{command} times the same work with the same clients."
+        f"From `python -m benchmarks {suite}` with {_rounds(found)}, on {_machines(found)}."
     )
 
 
@@ -213,6 +205,7 @@ def _wrapped(text: str) -> str:
 SECTIONS = {
     "standard": comparison,
     "loops": comparison,
+    "pipeline": comparison,
     "cpu": cpu,
     "variety": comparison,
     "latency": latency,

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from benchmarks.cases import PRODUCT, standard
+from benchmarks.cases import PRODUCT
 from benchmarks.data import HOME
 
 FOLDER = HOME / "results"
@@ -82,27 +82,3 @@ def save(suite: str, name: str, result: dict) -> None:
     """The suite's other cases keep their last results."""
     FOLDER.mkdir(parents=True, exist_ok=True)
     (FOLDER / f"{suite}.json").write_text(json.dumps(load(suite) | {name: result}))
-
-
-def adopt(file: Path, rounds: int) -> None:
-    """Replace the saved standard results with `{case: {client: its median run}}` from elsewhere.
-
-    Cases and clients that the suite does not have are left out.
-    """
-    measured, found = json.loads(file.read_text()), {}
-    for case in standard():
-        given = measured.get(case.name, {})
-        if PRODUCT in given:
-            runs = {name: given[name] for name in (PRODUCT, *case.rivals) if name in given}
-            found[case.name] = {
-                "about": str(case),
-                "machine": machine(),
-                "rounds": rounds,
-                "imported": True,
-                "runs": {name: [run] for name, run in runs.items() if "failed" not in run},
-                "failed": {name: run["failed"] for name, run in runs.items() if "failed" in run},
-            }
-    if not found:
-        raise SystemExit(f"{file} has no standard case with a client named {PRODUCT}")
-    FOLDER.mkdir(parents=True, exist_ok=True)
-    (FOLDER / "standard.json").write_text(json.dumps(found))

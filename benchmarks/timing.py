@@ -14,7 +14,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 
-from benchmarks.cases import Case
+from benchmarks.cases import PRODUCT, Case
 from benchmarks.clients import CLIENTS, Remote, Tensorstore
 from benchmarks.data import HOME
 from benchmarks.link import Link
@@ -32,6 +32,8 @@ def measure(case: Case, name: str, port: int, seed: int, trace: bool = False) ->
     name, _, rule = name.partition(" without ")
     if rule:
         runtime.current().tuning = Tuning(without=frozenset([Rule[rule]]))
+    if case.through_zarr and name == PRODUCT:
+        name = "zarr-on-shardwise"
     client, writing, truth = CLIENTS[name](), case.action == "write", case.data.truth()
     client.options = {"max_age": case.max_age}
     values = case.data.values() if writing else None

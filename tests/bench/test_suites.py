@@ -1,6 +1,5 @@
 """The parts of benchmarks/ that need no peer but tensorstore and zarr-python."""
 
-import json
 import re
 import shutil
 import ssl
@@ -16,15 +15,16 @@ from benchmarks.cases import SUITES, Case, standard
 def docs(tmp_path, monkeypatch):
     """Reports into a copy of the pages, and gives their texts."""
     monkeypatch.setattr(results, "FOLDER", tmp_path / "results")
-    monkeypatch.setattr(results, "machine", lambda: "some machine; some versions")
     (tmp_path / "docs").mkdir()
     for page in report.PAGES:
         shutil.copy(report.ROOT / page, tmp_path / page)
 
     def rewritten(measured=None):
-        if measured:
-            (file := tmp_path / "measured.json").write_text(json.dumps(measured))
-            results.adopt(file, 5)
+        for name, given in (measured or {}).items():
+            runs = {client: [run] for client, run in given.items() if "failed" not in run}
+            failed = {client: run["failed"] for client, run in given.items() if "failed" in run}
+            about = {"about": "a; b; c", "machine": "some machine; some versions", "rounds": 5}
+            results.save("standard", name, about | {"runs": runs, "failed": failed})
         report.rewrite(tmp_path)
         pages = report.PAGES[:3]
         return [" ".join((tmp_path / page).read_text("utf-8").split()) for page in pages]
@@ -33,7 +33,7 @@ def docs(tmp_path, monkeypatch):
 
 
 def run(seconds, megabytes=1, requests=10):
-    return {"seconds": seconds, "bytes": megabytes * 1e6, "requests": requests}
+    return {"seconds": seconds, "cpu": seconds**2, "bytes": megabytes * 1e6, "requests": requests}
 
 
 def ties():
@@ -80,15 +80,15 @@ def test_the_link_speaks_tls_to_those_who_trust_it(tmp_path, monkeypatch):
 
 def test_the_headline_is_against_the_fastest_and_the_thriftiest_peer(docs, tmp_path):
     measured = ties()
-    measured["upload"] |= {"shardwise": run(0.5, 4), "not-a-peer": run(0.01)}
+    measured["upload"] |= {"shardwise": run(0.5, 4)}
     measured["upload-many"] |= {"shardwise": run(4, 9, 7), "tensorstore-wide": run(0.5, 3)}
     measured["not-a-case"] = {"shardwise": run(1), "tensorstore": run(1000)}
     readme, findings, tables = docs(measured)
     assert "uploads | **0.50x, slower** | 0.12 to 2.00x | 1 of 2 | 6.00x, at most 9.00x |" in readme
     assert "Medians of 5 rounds, on some machine. <!-- /headline -->" in readme
-    assert "| upload-many | 4,000 | tensorstore-wide | 500 | **0.12x, lost** |" in tables
+    assert "| upload-many | 4,000 | tensorstore-wide | 500 | **0.12x, lost** | 64.00x |" in tables
     assert "| upload-many | tensorstore | 9.00x | 9.0 / 1.0 | 7 / 10 |" in tables
-    assert "separate harness" in tables and "not-a-" not in tables
+    assert "not-a-" not in tables
     assert "(img/standard.png)" in findings and (tmp_path / "docs/img/standard.png").exists()
 
 
@@ -100,8 +100,6 @@ def test_the_report_names_what_failed_or_is_missing(docs):
     assert "were not run:** plane, scan." in readme
     assert "without some of the peers:** box." in readme
     assert "**shardwise failed** on plane" in tables
-    with pytest.raises(SystemExit, match="no standard case"):
-        docs({"box": {"another-name": run(1)}})
 
 
 def test_the_loop_thread_is_shown_for_a_request_and_a_gigabyte(docs):
