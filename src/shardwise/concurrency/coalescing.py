@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import math
+import time
 from collections.abc import Awaitable, Callable, Hashable, Iterable, Iterator
 from typing import Any, Generic, TypeVar
 
@@ -18,8 +20,7 @@ class Coalescer(Generic[T]):
 
     def __init__(self) -> None:
         self._followers: dict[Hashable, list[asyncio.Future[list[Any]]]] = {}
-        self._gathering: dict[Hashable, dict[object, Any]] = {}
-        self._members = 0
+        self._gathering: dict[Hashable, tuple[dict[object, Any], float]] = {}
 
     @contextlib.contextmanager
     def leading(self, keys: Iterable[Hashable]) -> Iterator[list[Any]]:
@@ -84,25 +85,24 @@ class Coalescer(Generic[T]):
         key: Hashable,
         item: Any,
         run: Callable[[list[Any]], Awaitable[T]],
-        window: float = 0.0,
+        longest: float = math.inf,
         shield: bool = False,
     ) -> T:
         """The outcome of one `run` for the items of all who come together, begun after this call.
 
-        They gather for as long as more keep arriving, and for `window` seconds if others are busy.
+        They gather for as long as more keep arriving, but at most for `longest` seconds.
         """
-        items, ticket = self._gathering.setdefault(key, {}), object()
+        gathering = self._gathering.get(key) or ({}, time.monotonic() + longest)
+        (items, deadline), ticket, self._gathering[key] = gathering, object(), gathering
 
         def close() -> None:
-            if self._gathering.get(key) is items:
+            if self._gathering.get(key) is gathering:
                 del self._gathering[key]
 
         async def lead() -> T:
             try:
-                if window and self._members > 1:
-                    await asyncio.sleep(window)
                 count = 1
-                while count < len(items):
+                while count < len(items) and time.monotonic() < deadline:
                     count = len(items)
                     await asyncio.sleep(0)
             finally:
@@ -110,12 +110,11 @@ class Coalescer(Generic[T]):
             return await run([*items.values()])
 
         items[ticket] = item
-        self._members += 1
         try:
-            await asyncio.sleep(0)  # for those who come in the same turn of the loop
+            if time.monotonic() < deadline:
+                await asyncio.sleep(0)  # for those who come in the same turn of the loop
             return await self.get((key, id(items)), lead, shield=shield)
         finally:
-            self._members -= 1
             del items[ticket]
             if not items:
                 close()

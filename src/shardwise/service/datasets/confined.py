@@ -1,5 +1,6 @@
 """A folder on disk that no symbolic link leads out of."""
 
+import functools
 import os
 from collections.abc import Iterable, Iterator
 from typing import cast
@@ -11,6 +12,15 @@ from shardwise.store.contract import Entry
 from shardwise.store.local import LocalStore, OpenFile
 
 _HAS_PROC_FD = os.path.isdir("/proc/self/fd")
+
+
+@functools.cache
+def _own_descriptors() -> int:
+    """The folder that lists them. Finding it takes longer than reading a link in it."""
+    return os.open("/proc/self/fd", os.O_RDONLY)
+
+
+os.register_at_fork(after_in_child=_own_descriptors.cache_clear)
 
 
 class ConfinedStore(LocalStore):
@@ -33,7 +43,7 @@ class ConfinedStore(LocalStore):
             return None
         # Asking where the open file is leaves no moment in which a link could be swapped.
         if _HAS_PROC_FD:
-            place = os.readlink(f"/proc/self/fd/{cast(OpenFile, reader).descriptor}")
+            place = os.readlink(str(cast(OpenFile, reader).descriptor), dir_fd=_own_descriptors())
         else:
             place = os.path.realpath(self._root + key)
         if not place.startswith(self._root):

@@ -16,7 +16,9 @@ from shardwise.store.contract import ObjectInfo, Reply
 from shardwise.store.remote import HeldReply
 
 LARGEST = 16 << 20  # bytes of a range; a longer one is streamed
-WINDOW = 0.002  # seconds in which busy clients gather, to share one request to the store
+# Seconds for which a crowd gathers, to share one request to the store. A larger crowd would be
+# answered all at once, ask again all at once, and so keep waiting for each other.
+GATHERING = 0.0003
 WHOLE: Spec = 0, None
 
 
@@ -68,7 +70,7 @@ class CachedObjects:
 
         state = self._versions.get(key)
         if not (state and self._versions.is_fresh(state, began or now())):
-            state = await self._checks.gather(key, None, ask, WINDOW)
+            state = await self._checks.gather(key, None, ask, GATHERING)
         if state.info is None:
             raise NotFoundError
         return state.info

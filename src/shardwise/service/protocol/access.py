@@ -46,6 +46,7 @@ class Access:
         self._is_local = not (self._token or "*" in settings.cors) and _is_loopback(settings.host)
         origins = (origin.partition("://")[2] for origin in settings.cors)
         self._hosts = {"", "localhost", *map(_name_in, (settings.host, *origins))}
+        self._last_host: str | None = None  # that passed
 
     def headers(self, request: web.BaseRequest) -> dict[str, str]:
         """The headers for every answer to this request, errors too."""
@@ -59,15 +60,16 @@ class Access:
 
     def check_host(self, request: web.BaseRequest) -> None:
         """Stops DNS rebinding, by which a web page points its own name at this machine."""
-        if not self._is_local:
+        if not self._is_local or (host := request.headers.get("Host", "")) == self._last_host:
             return
-        name = _name_in(request.headers.get("Host", ""))
+        name = _name_in(host)
         if not (name in self._hosts or name.endswith(".localhost") or _ADDRESS.fullmatch(name)):
             raise HTTPError(
                 403,
                 "without a token, a service on loopback answers only to localhost; for another "
                 "name, give its origin to --cors, or set SHARDWISE_TOKEN",
             )
+        self._last_host = host
 
     def check_token(self, request: web.BaseRequest) -> None:
         if self._token is None:

@@ -42,4 +42,5 @@ class SmallResponse:
             raise ConnectionResetError
         transport.writelines((head.encode(errors="surrogateescape"), self._body))
         self._body = b""  # an idle connection keeps its last response
-        await request.writer.drain()
+        if transport.get_write_buffer_size():
+            await request.writer.drain()

@@ -16,7 +16,6 @@ from shardwise.nodes.files import naming, read_file
 from shardwise.plan.tiling import Position
 from shardwise.service.datasets.folders import nodes_below
 from shardwise.service.datasets.mounts import Mount
-from shardwise.service.datasets.objects import WINDOW
 from shardwise.service.protocol.content import BINARY, JSON, ResponsePlan, send_bytes, version_of
 from shardwise.service.protocol.exchange import PIECE, Answer, Exchange, Response
 from shardwise.service.protocol.small_response import SmallResponse
@@ -126,9 +125,7 @@ async def _read_gathered(mount: Mount, array: StoredArray, chunk: Position) -> B
     if not array.store.latency:
         return (await array.read_encoded([chunk]))[0]
     area = array, array.metadata.find_chunk(chunk)[0], tuple(at // NEAR for at in chunk)
-    chunks: dict[Position, Buffer | None] = await mount.under_way.gather(
-        area, chunk, read_all, WINDOW
-    )
+    chunks: dict[Position, Buffer | None] = await mount.under_way.gather(area, chunk, read_all)
     return chunks[chunk]
 
 
