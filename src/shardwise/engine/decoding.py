@@ -91,8 +91,8 @@ class Decode(ChunkRequest):
         edges = [*dict.fromkeys(found.starts.searchsorted(found.starts[::step]).tolist()), count]
         batches = map(found.pick, map(slice, edges, edges[1:]))
         most = self._context.budget.capacity // (2 * step * self.work)
-        if self.work <= TINY and not self._codec.raw:  # threads would only fight over the GIL
-            most = 1
+        if self.work <= TINY and not self._codec.decodes_in_place:  # which takes one call
+            most = 1  # threads would only fight over the GIL
         runtime.current().spread(lambda batch: decode(batch, data), batches, most)
 
     def _decode_leased(self, found: Located, data: ObjectReader) -> None:

@@ -6,12 +6,13 @@ from typing import Any, NamedTuple, TypeAlias
 
 import numcodecs
 import numpy as np
+from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 
 from shardwise.errors import MetadataError
 from shardwise.format import limits
 from shardwise.format.bits import ClearSpareBits
-from shardwise.format.compressors import Buffer, CodecStep, Zstd
+from shardwise.format.compressors import Buffer, CodecStep, Crc32c, Zstd
 from shardwise.format.dtypes import Array, DType
 from shardwise.format.filters import flat_bytes
 
@@ -95,6 +96,10 @@ class ChunkCodec:
         self._to_stored = (0, *(axis + 1 for axis in axes))
         self._from_stored = (0, *(axes.index(axis) + 1 for axis in range(len(axes))))
         self._zstd = steps[0] if len(steps) == 1 and isinstance(steps[0], Zstd) else None
+        # As the indexes of small shards are. Many of them are checked, or made, in one go.
+        self._is_tiny_with_checksum = [*map(type, steps)] == [Crc32c] and (
+            self.nbytes <= TINY and not stored.hasobject
+        )
         # `plain`: the steps decode to the bytes of a native, C-ordered array.
         # `raw`: there are no steps either, so the stored bytes are that array.
         self.plain = list(axes) == sorted(axes) and stored.isnative and not stored.hasobject
@@ -132,7 +137,9 @@ class ChunkCodec:
         elif count == 1 and (target is None or not self._zstd):
             data = self._decode_one(0, chunks.pieces()[0])
         elif size <= TINY and not self._zstd:  # one join is quicker than a copy for each
-            data = b"".join(map(self._decode_one, range(count), chunks.pieces()))
+            data = self._checked_together(chunks) or b"".join(
+                map(self._decode_one, range(count), chunks.pieces())
+            )
         else:
             target = np.empty(count * size, np.uint8).data if target is None else target
             pieces = chunks.pieces()
@@ -143,6 +150,14 @@ class ChunkCodec:
         if target is not None:
             np.frombuffer(target, np.uint8)[:] = np.frombuffer(data, np.uint8)  # frees the GIL
         return data
+
+    def _checked_together(self, chunks: Packed) -> bytes | None:
+        """None if they need `_decode_one`, which also names a damaged one."""
+        length = self.nbytes + 4
+        if not (self._is_tiny_with_checksum and (chunks.stops - chunks.starts == length).all()):
+            return None
+        rows = sliding_window_view(np.frombuffer(chunks.data, np.uint8), length)[chunks.starts]
+        return rows[:, :-4].tobytes() if Crc32c.are_sound(rows) else None
 
     def _decode_one(self, row: int, piece: Buffer) -> Buffer:
         try:
@@ -166,6 +181,9 @@ class ChunkCodec:
             return repeats, np.full(count, len(piece))
         if not self.chain.steps and not self.stored.hasobject:
             return [self._stored_bytes(stack)], np.full(count, size)
+        if self._is_tiny_with_checksum and count >= MANY:
+            rows = np.frombuffer(self._stored_bytes(stack), np.uint8).reshape(count, size)
+            return [flat_bytes(Crc32c.encode_rows(rows))], np.full(count, size + 4)
         if self._zstd and count >= MANY:
             pieces = self._zstd.encode_many(self._serialize(stack))
         else:

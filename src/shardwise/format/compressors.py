@@ -22,6 +22,7 @@ from shardwise.format import limits
 from shardwise.format.documents import Document, expect
 
 Buffer: TypeAlias = bytes | bytearray | memoryview
+Bytes: TypeAlias = np.ndarray[Any, np.dtype[np.uint8]]
 
 BLOSC_SHUFFLES = ("noshuffle", "shuffle", "bitshuffle")
 _per_thread = threading.local()  # a zstd context is slow to make, and not thread-safe
@@ -294,3 +295,18 @@ class Crc32c(CodecStep):
         if self._checksum(body) != data[-4:]:
             raise ValueError("its crc32c checksum does not match")
         return body
+
+    @staticmethod
+    def encode_rows(rows: Bytes) -> Bytes:
+        """As `encode`, for each row."""
+        checksums = np.array(_checksums(rows), "<u4").view(np.uint8)
+        return np.concatenate([rows, checksums.reshape(-1, 4)], axis=1)
+
+    @staticmethod
+    def are_sound(rows: Bytes) -> bool:
+        """Whether `decode` would take each row."""
+        return {*_checksums(rows)} == {0x48674BC7}  # that of any bytes which end in their own
+
+
+def _checksums(rows: Bytes) -> list[int]:
+    return [*map(google_crc32c.value, rows.view((np.void, rows.shape[1])).ravel().tolist())]

@@ -52,7 +52,7 @@ class LocalStorage(Storage):
 
     def objects_per_tile(self, size: int, writing: bool) -> int:
         if writing:
-            return max(1, min(128, runtime.current().tuning.batch_bytes // size))
+            return max(1, min(512, runtime.current().tuning.batch_bytes // size))
         return min(1024, (4 << 20) // size) if size <= SMALL_OBJECT else 1
 
     async def run(self, work: Work[T], versions: Versions, delay: float = 0.0) -> T:
@@ -147,10 +147,10 @@ class LocalStorage(Storage):
     def put_small(
         self, bodies: Iterable[tuple[str, Sequence[Buffer] | None]], if_absent: bool = False
     ) -> None:
-        store, plain = self._target, []
-        for key, body in bodies:
-            self.counts.requests += 1
-            self.counts.bytes_written += sum(map(len, body or ()))
+        store, plain, files = self._target, [], [*bodies]
+        self.counts.requests += len(files)
+        self.counts.bytes_written += sum([len(it) for _, body in files for it in body or ()])
+        for key, body in files:
             if body is None:
                 store.remove(self.folder + key)
             elif if_absent:

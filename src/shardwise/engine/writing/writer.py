@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterable, Sequence
+import itertools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +27,8 @@ from shardwise.plan.tiling import Position, Tiling
 from shardwise.plan.values import Wanted
 from shardwise.storage.check import Check
 from shardwise.store.contract import Buffer, NoConditionsError
+
+FEW_OBJECTS = 64  # for a tile; its planning takes as long as writing a dozen
 
 
 class _Write(NamedTuple):
@@ -72,9 +75,16 @@ class Writer:
         """As `StoredArray.write`."""
         if not (is_aligned := all(self._is_aligned(selection) for selection, _ in wanted)):
             await self._refuse_early(wanted)
-        most = self._reader.layout.objects_per_tile(writing=True) if is_aligned else 1
+        most = self._objects_per_tile(wanted) if is_aligned else 1
         async with self._check.writing() if self._check else contextlib.nullcontext():
             return await self._write(wanted, most, advance, keep_going)
+
+    def _objects_per_tile(self, wanted: Wanted) -> int:
+        """As many as the store takes together, yet so that each core gets a tile."""
+        if (most := self._reader.layout.objects_per_tile(writing=True)) <= FEW_OBJECTS:
+            return most
+        count = sum(selection.touched(self._metadata.object_shape) for selection, _ in wanted)
+        return min(most, max(FEW_OBJECTS, -(-count // runtime.current().tuning.cores)))
 
     async def _write(
         self, wanted: Wanted, most: int, advance: Advance, keep_going: bool
@@ -161,20 +171,18 @@ class Writer:
         spare_edges = bool(self._edges) and any(
             map(int.__mod__, metadata.shape, metadata.object_shape)
         )
-        return self._put_small(zip(positions, bodies), spare_edges)
-
-    def _put_small(
-        self, bodies: Iterable[tuple[Position, Sequence[Buffer] | None]], spare_edges: bool
-    ) -> list[Position]:
-        store, key_of, plain, spared = self.objects.store, self._metadata.key, [], []
-        for position, body in bodies:
-            if not (spare_edges and self._metadata.overhangs(position)):
-                plain.append((key_of(position), body))
-                continue
-            with contextlib.suppress(ConflictError, NoConditionsError):
-                if body is not None:
-                    store.put_small([(key_of(position), body)], if_absent=True)
-                    continue
-            spared.append(position)
-        store.put_small(plain)
+        files, spared = [*zip(map(metadata.key, positions), bodies)], list[Position]()
+        if spare_edges:
+            edges = [*map(metadata.overhangs, positions)]
+            tried = itertools.compress(zip(positions, files), edges)
+            spared = [position for position, file in tried if not self._put_if_new(file)]
+            files = [file for file, is_edge in zip(files, edges) if not is_edge]
+        self.objects.store.put_small(files)
         return spared
+
+    def _put_if_new(self, file: tuple[str, Sequence[Buffer] | None]) -> bool:
+        with contextlib.suppress(ConflictError, NoConditionsError):
+            if file[1] is not None:
+                self.objects.store.put_small([file], if_absent=True)
+                return True
+        return False

@@ -3,6 +3,8 @@
 import contextlib
 import errno
 import fcntl
+import itertools
+import operator
 import os
 import time
 from collections.abc import Callable, Iterator, Sequence
@@ -138,23 +140,28 @@ class StagedFile(Draft):
                 os.unlink(self._name)
 
 
-def create_quickly(inside: int, own: int, key: str, buffers: Sequence[Buffer]) -> bool:
-    """Create a file that does not exist yet. False, with nothing changed, on any failure.
+def create_quickly(top: str, files: Sequence[tuple[str, Sequence[Buffer]]]) -> int:
+    """Creates files below a folder, with four system calls each, and returns how many it made.
 
-    `inside` is a descriptor of the folder that `key` is relative to, and `own` of /proc/self/fd.
+    It stops at the first that exists already or fails, and leaves no trace of that one.
     """
-    try:
-        folder = key.rpartition("/")[0] or "."
-        descriptor = os.open(folder, NAMELESS | os.O_WRONLY, 0o666, dir_fd=inside)
-        try:
-            if os.writev(descriptor, buffers) != sum(map(len, buffers)):
-                return False
-            os.link(str(descriptor), key, src_dir_fd=own, dst_dir_fd=inside)
-        finally:
-            os.close(descriptor)
-    except OSError:
-        return False
-    return True
+    count, flags = 0, NAMELESS | os.O_WRONLY
+    named = [(*key.rpartition("/"), body) for key, body in files]
+    with opened(top), opened("/proc/self/fd") as own, contextlib.suppress(OSError):
+        for folder, run in itertools.groupby(named, operator.itemgetter(0)):
+            if not os.access(path := top + folder, os.F_OK):
+                _make_folder(path, fsync=False)
+            with opened(path) as inside:
+                for _, _, name, body in run:
+                    descriptor = os.open(".", flags, 0o666, dir_fd=inside)
+                    try:
+                        if os.writev(descriptor, body) != sum(map(len, body)):
+                            return count
+                        os.link(str(descriptor), name, src_dir_fd=own, dst_dir_fd=inside)
+                    finally:
+                        os.close(descriptor)
+                    count += 1
+    return count
 
 
 @contextlib.contextmanager

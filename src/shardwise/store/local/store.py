@@ -95,22 +95,12 @@ class LocalStore(ThreadedStore, Disk):
         return bodies
 
     def put_many(self, folder: str, bodies: Iterable[tuple[str, Sequence[Buffer]]]) -> None:
-        """New files take four system calls each. On any failure, `put` takes over."""
-        rest = iter(bodies)
-        while NAMELESS and not self.fsync:
-            with (
-                guarded(self._guard),
-                opened(self._root + folder) as inside,
-                opened("/proc/self/fd") as own,
-            ):
-                failed = next((it for it in rest if not create_quickly(inside, own, *it)), None)
-            if not failed:
-                return
-            existed = os.path.lexists(self._root + folder + failed[0])
-            self.put(folder + failed[0], failed[1])
-            if existed:  # the others probably exist too
-                break
-        super().put_many(folder, rest)
+        """From the first file that exists already or fails, `put` takes over."""
+        files, count = [*bodies], 0
+        if NAMELESS and not self.fsync:
+            with guarded(self._guard):
+                count = create_quickly(self._root + folder, files)
+        super().put_many(folder, files[count:])
 
     def check_absent(self, folder: str, keys: Iterable[str]) -> None:
         top = self._root + folder
