@@ -1,6 +1,7 @@
 """What a read does with the chunks that it finds: decode them into arrays, or hand them over."""
 
-from collections.abc import Callable, Iterable, Iterator
+import collections
+from collections.abc import Callable, Iterable
 from typing import NamedTuple
 
 import numpy as np
@@ -24,6 +25,10 @@ DECODED_AT_ONCE = 1 << 20  # decoded in one go, by one thread
 # Chunks are decoded and moved as a stack, unless they are this large or this few.
 SINGLY, FEW = 256 << 10, 6
 LARGE = 32 << 10  # from here on, it pays to keep a chunk from being copied whole
+
+_Chunk = tuple[tuple[int, int], list[int]]
+"""A chunk's range of bytes, and the entries that want it."""
+_Keep = Callable[[int, Array], None] | None
 
 
 class Context(NamedTuple):
@@ -87,6 +92,8 @@ class Decode(ChunkRequest):
         size = min(max(-(-count // tuning.cores) * self.work, tuning.inline_work), DECODED_AT_ONCE)
         if count <= (step := max(1, size * (4 if self._codec.raw else 1) // self.work)):
             return decode(found, data)
+        if step > 1 and self._part.singles and self.work >= self._singly:
+            return self._decode_singly(found, data, -(-count // step))
         # Entries that want one chunk stay in one batch, which decodes it once.
         edges = [*dict.fromkeys(found.starts.searchsorted(found.starts[::step]).tolist()), count]
         batches = map(found.pick, map(slice, edges, edges[1:]))
@@ -111,11 +118,7 @@ class Decode(ChunkRequest):
             else:
                 self._decode_stack(found, data, into)
         elif count <= FEW or self._trimmed or self.work >= self._singly:
-            for entry, chunk in self._each_decoded(found, data):
-                self._context.layout.note_decoded(chunk)
-                self._part.store_one(entry, chunk, self._trimmed)
-                if keep:
-                    keep(entry, chunk)
+            self._decode_each(_by_chunk(found), data, keep)
         else:
             new = np.ones(count, bool)
             new[1:] = (found.starts[1:] != found.starts[:-1]) | (
@@ -128,7 +131,7 @@ class Decode(ChunkRequest):
                     keep(entry, stack[row, ...])
         self._done(found.entries)
 
-    def _keeper(self, settled: bool) -> Callable[[int, Array], None] | None:
+    def _keeper(self, settled: bool) -> _Keep:
         """What takes each entry's decoded chunk to a cache."""
         return None
 
@@ -138,22 +141,49 @@ class Decode(ChunkRequest):
         except DamagedChunkError as error:
             raise self._damaged(found.entries[error.row], error) from error
 
-    def _each_decoded(self, found: Located, data: ObjectReader) -> Iterator[tuple[int, Array]]:
+    def _decode_each(self, chunks: Iterable[_Chunk], data: ObjectReader, keep: _Keep) -> None:
         """One by one, so that each chunk is copied out while it is still in the CPU's cache."""
-        decode, last = self._codec.view_rows if self._trimmed else self._codec.decode_one, None
-        columns = found.entries.tolist(), found.starts.tolist(), found.stops.tolist()
-        for entry, start, stop in zip(*columns):
-            if (start, stop) != last:
-                try:
-                    chunk, last = decode(data.read(start, stop)), (start, stop)
-                except DamagedChunkError as error:
-                    raise self._damaged(entry, error) from error
-            yield entry, chunk
+        store, trimmed = self._part.store_one, self._trimmed
+        decode = self._codec.view_rows if trimmed else self._codec.decode_one
+        for (start, stop), entries in chunks:
+            try:
+                chunk = decode(data.read(start, stop))
+            except DamagedChunkError as error:
+                raise self._damaged(entries[0], error) from error
+            if not self._singly:
+                self._context.layout.note_decoded(chunk)
+            for entry in entries:
+                store(entry, chunk, trimmed)
+                if keep:
+                    keep(entry, chunk)
+
+    def _decode_singly(self, found: Located, data: ObjectReader, threads: int) -> None:
+        """Each thread takes the next chunk when it is free, so one that starts late does less."""
+        chunks, budget = iter(_by_chunk(found)), self._context.budget
+        keep, size = self._keeper(data.settled), 2 * self._context.layout.chunk_bytes
+
+        def take_some(_: int) -> None:
+            try:
+                with budget.lease(Use.DECODE, size):
+                    self._decode_each(chunks, data, keep)
+            finally:
+                collections.deque(chunks, 0)  # after an error, the others stop too
+
+        runtime.current().spread(take_some, range(threads), budget.capacity // size)
+        self._done(found.entries)
 
     def _damaged(self, entry: int, error: DamagedChunkError) -> Exception:
         number, cell = divmod(int(self.cells[entry]), self._metadata.cells)
         (position,) = self.tiling.positions(self.tile, np.array([number]))
         return self._context.layout.damaged(position, error, cell)
+
+
+def _by_chunk(found: Located) -> list[_Chunk]:
+    chunks: dict[tuple[int, int], list[int]] = {}
+    ranges = zip(found.starts.tolist(), found.stops.tolist())
+    for entry, span in zip(found.entries.tolist(), ranges):
+        chunks.setdefault(span, []).append(entry)
+    return [*chunks.items()]
 
 
 def _tile_exactly(starts: Ints, stops: Ints, size: int) -> bool:
