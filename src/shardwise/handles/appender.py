@@ -311,11 +311,14 @@ class AppenderHandle:
         slab.close()
 
     async def _take_turns(self) -> None:
-        """Holds the turn only while it has rows to store, so that an idle stream stops nobody."""
+        """Holds the turn only while it has rows to store, so that an idle stream stops nobody.
+
+        It is taken while a row is still being encoded, which hides its round trips.
+        """
         array, axis = self._array, self._axis
         await asyncio.wait([self._checks])
+        self._checks.result()
         while self._rows:
-            await self._encoded(self._rows[0])
             task = growth.appending(axis, self._rows[-1].stop - self._shape[axis])
             async with growth.take_turn(array.store, self._document, task) as turn:
                 if turn.shape != self._shape:
@@ -326,11 +329,6 @@ class AppenderHandle:
                 finally:
                     await cancel_all([row.storing for row in self._rows if row.storing])
         self._has_turn = False
-
-    async def _encoded(self, row: _Row) -> None:
-        await asyncio.wait([self._checks, *row.encoding])
-        for task in self._checks, *row.encoding:
-            task.result()
 
     async def _grow(self, turn: growth.Turn) -> None:
         """Starts to store new rows, and grows the shape over the first ones that are stored."""
@@ -352,7 +350,10 @@ class AppenderHandle:
         self._progress.set()
 
     async def _store(self, turn: growth.Turn, row: _Row) -> None:
-        await self._encoded(row)
+        if row.encoding:
+            await asyncio.wait(row.encoding)
+        for task in row.encoding:
+            task.result()
         await turn.store(row.shards, self._axis, row.stop)
         row.close()
 

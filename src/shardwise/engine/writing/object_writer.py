@@ -162,10 +162,16 @@ class ObjectWriter:
         among: int,
         expected: Expected = ANY,
         may_be_empty: bool = False,
+        is_encoded: bool = False,
     ) -> bool:
-        """Stores one of `among` objects, of up to `size` decoded bytes. False if it is empty."""
+        """Stores one of `among` objects, of up to `size` decoded bytes. False if it is empty.
+
+        If all of it `is_encoded` already, `size` is that of its chunks, which are only copied.
+        """
         streaming = self._stream_memory(size, among, expected is not ANY)
-        async with self._budget.lease(Use.WRITE, self._encoding + (streaming or size), QUEUE_DELAY):
+        only_copies = is_encoded and not (streaming or self._layout.wrapped)
+        memory = CELL_BYTES * self._metadata.cells if only_copies else self._encoding
+        async with self._budget.lease(Use.WRITE, memory + (streaming or size), QUEUE_DELAY):
             return await self._encode_and_store(
                 position, batches, streaming, expected, may_be_empty
             )

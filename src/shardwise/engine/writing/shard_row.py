@@ -117,7 +117,9 @@ class ShardRow:
         metadata, writer = self._metadata, self._writer
         batches = writer.batches(part, chunks.alone(metadata.cells), keep=not metadata.sharding)
         size = chunks.size + len(part.cells) * metadata.codec.nbytes
-        put = functools.partial(writer.put, part.tile, batches, size, 1, may_be_empty=True)
+        put = functools.partial(
+            writer.put, part.tile, batches, size, 1, may_be_empty=True, is_encoded=not part.blocks
+        )
         with contextlib.suppress(ConflictError):
             await put(Expected(absent=True))
             return
