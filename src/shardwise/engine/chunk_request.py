@@ -51,7 +51,7 @@ def locate(
         order = starts.argsort(kind="stable")
         entries, starts, lengths = entries[order], starts[order], lengths[order]
     found, absent = Located(entries, starts, starts + lengths), NO_ENTRIES
-    if starts[0] < 0:
+    if starts.item(0) < 0:
         count = int(starts.searchsorted(0))
         found, absent = found.pick(slice(count, None)), entries[:count]
     return request.reduce(found, label), absent

@@ -1,7 +1,7 @@
 """What a read does with the chunks that it finds: decode them into arrays, or hand them over."""
 
 import collections
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from typing import NamedTuple
 
 import numpy as np
@@ -26,9 +26,8 @@ DECODED_AT_ONCE = 1 << 20  # decoded in one go, by one thread
 SINGLY, FEW = 256 << 10, 6
 LARGE = 32 << 10  # from here on, it pays to keep a chunk from being copied whole
 
-_Chunk = tuple[tuple[int, int], list[int]]
+Chunk = tuple[tuple[int, int], list[int]]
 """A chunk's range of bytes, and the entries that want it."""
-_Keep = Callable[[int, Array], None] | None
 
 
 class Context(NamedTuple):
@@ -88,6 +87,8 @@ class Decode(ChunkRequest):
             and on_a_loop()
         ):
             return self._decode(found, data)  # a loop must never wait for memory
+        if count == 1:
+            return decode(found, data)
         # A small read is shared out too, as far as that is worth waking a worker.
         size = min(max(-(-count // tuning.cores) * self.work, tuning.inline_work), DECODED_AT_ONCE)
         if count <= (step := max(1, size * (4 if self._codec.raw else 1) // self.work)):
@@ -118,7 +119,7 @@ class Decode(ChunkRequest):
             else:
                 self._decode_stack(found, data, into)
         elif count <= FEW or self._trimmed or self.work >= self._singly:
-            self._decode_each(_by_chunk(found), data, keep)
+            self._decode_each(by_chunk(found), data)
         else:
             new = np.ones(count, bool)
             new[1:] = (found.starts[1:] != found.starts[:-1]) | (
@@ -131,7 +132,7 @@ class Decode(ChunkRequest):
                     keep(entry, stack[row, ...])
         self._done(found.entries)
 
-    def _keeper(self, settled: bool) -> _Keep:
+    def _keeper(self, settled: bool) -> Callable[[int, Array], None] | None:
         """What takes each entry's decoded chunk to a cache."""
         return None
 
@@ -141,31 +142,36 @@ class Decode(ChunkRequest):
         except DamagedChunkError as error:
             raise self._damaged(found.entries[error.row], error) from error
 
-    def _decode_each(self, chunks: Iterable[_Chunk], data: ObjectReader, keep: _Keep) -> None:
+    def _decode_each(self, chunks: Iterable[Chunk], data: ObjectReader) -> None:
         """One by one, so that each chunk is copied out while it is still in the CPU's cache."""
-        store, trimmed = self._part.store_one, self._trimmed
-        decode = self._codec.view_rows if trimmed else self._codec.decode_one
+        keep = self._keeper(data.settled) if self.keeps else None
+        for entry, chunk in self._each_decoded(chunks, data):
+            self._part.store_one(entry, chunk, self._trimmed)
+            if keep:
+                keep(entry, chunk)
+
+    def _each_decoded(
+        self, chunks: Iterable[Chunk], data: ObjectReader
+    ) -> Iterator[tuple[int, Array]]:
+        decode = self._codec.view_rows if self._trimmed else self._codec.decode_one
         for (start, stop), entries in chunks:
             try:
                 chunk = decode(data.read(start, stop))
             except DamagedChunkError as error:
                 raise self._damaged(entries[0], error) from error
-            if not self._singly:
-                self._context.layout.note_decoded(chunk)
+            self._context.layout.note_decoded(chunk)
             for entry in entries:
-                store(entry, chunk, trimmed)
-                if keep:
-                    keep(entry, chunk)
+                yield entry, chunk
 
     def _decode_singly(self, found: Located, data: ObjectReader, threads: int) -> None:
         """Each thread takes the next chunk when it is free, so one that starts late does less."""
-        chunks, budget = iter(_by_chunk(found)), self._context.budget
-        keep, size = self._keeper(data.settled), 2 * self._context.layout.chunk_bytes
+        chunks, budget = iter(by_chunk(found)), self._context.budget
+        size = 2 * self._context.layout.chunk_bytes
 
         def take_some(_: int) -> None:
             try:
                 with budget.lease(Use.DECODE, size):
-                    self._decode_each(chunks, data, keep)
+                    self._decode_each(chunks, data)
             finally:
                 collections.deque(chunks, 0)  # after an error, the others stop too
 
@@ -178,7 +184,8 @@ class Decode(ChunkRequest):
         return self._context.layout.damaged(position, error, cell)
 
 
-def _by_chunk(found: Located) -> list[_Chunk]:
+def by_chunk(found: Located) -> list[Chunk]:
+    """Groups the entries, so that each chunk is decoded once."""
     chunks: dict[tuple[int, int], list[int]] = {}
     ranges = zip(found.starts.tolist(), found.stops.tolist())
     for entry, span in zip(found.entries.tolist(), ranges):

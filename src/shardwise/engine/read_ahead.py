@@ -18,7 +18,7 @@ from shardwise.concurrency import runtime
 from shardwise.concurrency.tuning import Rule
 from shardwise.engine.caching import CachePolicy, CachingDecode, ChunkCache, Pattern
 from shardwise.engine.chunk_request import ChunkRequest
-from shardwise.engine.decoding import Context
+from shardwise.engine.decoding import Chunk, Context, by_chunk
 from shardwise.engine.reader import Reader
 from shardwise.errors import ShardwiseError
 from shardwise.format.chunk import Ints
@@ -54,11 +54,17 @@ class Prefetch(CachingDecode):
         self._hits, self.cached_bytes = None, 0
         return found
 
-    def _decode(self, found: Located, data: ObjectReader) -> None:
+    def on_chunks(self, found: Located, data: ObjectReader) -> None:
         if self._name:
-            for entry, chunk in self._each_decoded(found, data):
-                self._keep(entry, chunk)
+            super().on_chunks(found, data)
         self._context.layout.store.counts.bytes_ahead += found.size
+
+    def _decode(self, found: Located, data: ObjectReader) -> None:
+        self._decode_each(by_chunk(found), data)
+
+    def _decode_each(self, chunks: Iterable[Chunk], data: ObjectReader) -> None:
+        for entry, chunk in self._each_decoded(chunks, data):
+            self._keep(entry, chunk)
 
 
 class _Loop:

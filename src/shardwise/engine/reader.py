@@ -43,7 +43,8 @@ class _Call:
     def __init__(self, batch: Batch, source: Source, check: ReadCheck, ahead: bool) -> None:
         self.batch, self.source, self.check, self.ahead = batch, source, check, ahead
         self.began = self.as_of = check.began
-        self.absent_tiles, self.first_absence = set[Position](), ALWAYS
+        self.absent_tiles: set[Position] = set()
+        self.first_absence = ALWAYS
 
     def note_absence(self, tile: Position, asked: Timestamp) -> None:
         if asked.tick:  # another process has vouched for what it saved
@@ -111,7 +112,8 @@ class Reader:
         """Reads all tiles, and again those that may have been absent only with their array."""
         check = self._check if self.versions.options.max_age or not ahead else None
         doubtful: set[Position] | None = None
-        as_of, metadata_seen = ALWAYS, set[bytes | None]()
+        metadata_seen: set[bytes | None] = set()
+        as_of = ALWAYS
         for attempt in range(MOST_READS_OF_ONE):
             tiles, batch.count = requests()
             if doubtful and len(doubtful) < MOST_ABSENCES_NOTED:
@@ -129,7 +131,7 @@ class Reader:
                     raise
                 await read_check.finish()
             as_of, doubtful = _earlier(as_of, call.as_of), call.absent_tiles
-            if not (check and shows_gap(check, call.first_absence)):
+            if not (check and doubtful and shows_gap(check, call.first_absence)):
                 return as_of
             metadata_seen.add(check.data)
             if attempt + 1 < MOST_READS:
@@ -248,6 +250,8 @@ class Reader:
             state, index, rest = await self._begin(
                 call, request, source, key, known, afresh, at_once
             )
+            if state.validated_at is ALWAYS:  # an open file, which held all that was wanted
+                return
             is_fresh = call.ahead or (is_trusted and state is known)
             is_fresh = is_fresh or versions.is_fresh(state, call.began)
             asked = None

@@ -112,19 +112,21 @@ class Sharding:
         """Each chunk must be absent, or lie within the shard's data and have a plausible size."""
         first = self.index_size if self.at_start else 0
         end = size - self.index_size + first
-
-        def is_wrong(offset: Any, length: Any) -> Any:
-            is_outside = (offset < first) | (length < 0) | (length > end - offset)
-            return (is_outside | (length > self._longest)) & ((offset & length) != -1)  # not absent
-
         if isinstance(end, int) and len(rows) <= FEW_ROWS:  # plain integers are quicker
-            if not any(itertools.starmap(is_wrong, rows.tolist())):
+            for offset, length in rows.tolist():
+                is_inside = first <= offset <= end - length and 0 <= length <= self._longest
+                if not (is_inside or offset == length == -1):
+                    break
+            else:
                 return
         elif isinstance(end, int) and not first and rows.view(np.uint64).max() <= end:
             offsets, lengths = rows.T  # none is absent, so the extremes tell
             if (offsets - (end - lengths)).max() <= 0 and lengths.max() <= self._longest:
                 return
-        if (wrong := is_wrong(*rows.T)).any():
+        offsets, lengths = rows.T
+        wrong = (offsets < first) | (lengths < 0) | (lengths > end - offsets)
+        wrong = (wrong | (lengths > self._longest)) & ((offsets & lengths) != -1)  # not absent
+        if wrong.any():
             offset, length = rows[np.argmax(wrong)].view(np.uint64).tolist()
             inside = first <= offset <= int(np.max(size)) - self.index_size + first - length
             where = "to far more than a chunk can need" if inside else "outside its data"

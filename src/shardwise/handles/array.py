@@ -46,7 +46,8 @@ class Results:
         self, selections: list[Selection], dtype: np.dtype[Any], outs: Sequence[Array] | None
     ) -> None:
         self._scalars = [selection.scalar and outs is None for selection in selections]
-        self.wanted, self._arrays = Wanted(), list[Array]()
+        self.wanted: Wanted = []
+        self._arrays: list[Array] = []
         for selection, out in zip(selections, outs or itertools.repeat(None)):
             array, pairs = allocate(selection, dtype, out)
             self._arrays.append(array)

@@ -27,11 +27,11 @@ _END: Any = object()
 
 class Driver:
     def __init__(self) -> None:
-        self._urgent = collections.deque[Callable[[], None]]()
-        self._ready = collections.deque[Callable[[], None]]()
-        self._jobs = collections.deque[Callable[[], None]]()
+        self._urgent: collections.deque[Callable[[], None]] = collections.deque()
+        self._ready: collections.deque[Callable[[], None]] = collections.deque()
+        self._jobs: collections.deque[Callable[[], None]] = collections.deque()
         """For whoever is free first: a worker, or the loop once it has nothing else to do."""
-        self._helpers = set[object]()
+        self._helpers: set[object] = set()
         self._idle: asyncio.Future[None] | None = None
         self._runtime = runtime.current()
 
