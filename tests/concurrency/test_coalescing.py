@@ -31,9 +31,9 @@ async def test_a_crowd_that_takes_too_long_to_arrive_is_split():
     assert max(map(len, runs)) <= 2 and sorted(itertools.chain(*runs)) == [0, 1, 2, 3, 4, 5]
 
 
-async def test_a_caller_sets_no_timer_beside_another_that_is_busy(monkeypatch):
+async def test_a_caller_waits_its_window_only_behind_a_run_for_its_key(monkeypatch):
     coalescer, is_over = Coalescer(), asyncio.Event()
-    busy = asyncio.create_task(coalescer.gather("key", 0, lambda _: is_over.wait(), 60))
+    busy = asyncio.create_task(coalescer.gather("key", 0, lambda _: is_over.wait()))
     for _ in range(5):
         await asyncio.sleep(0)
 
@@ -42,6 +42,10 @@ async def test_a_caller_sets_no_timer_beside_another_that_is_busy(monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(asyncio.get_running_loop(), "call_later", None)
-        assert await coalescer.gather("key", 1, run, 60) == [1]
+        assert await coalescer.gather("other", 1, run, window=60) == [1]
+    early = asyncio.create_task(coalescer.gather("key", 2, run, window=0.2))
+    for _ in range(20):
+        await asyncio.sleep(0)
+    assert await coalescer.gather("key", 3, run) == await early == [2, 3]
     is_over.set()
     await busy

@@ -21,6 +21,8 @@ class Coalescer(Generic[T]):
     def __init__(self) -> None:
         self._followers: dict[Hashable, list[asyncio.Future[list[Any]]]] = {}
         self._gathering: dict[Hashable, tuple[dict[object, Any], float]] = {}
+        self._running: dict[Hashable, object] = {}
+        """Each key's latest run, while it lasts."""
 
     @contextlib.contextmanager
     def leading(self, keys: Iterable[Hashable]) -> Iterator[list[Any]]:
@@ -86,11 +88,13 @@ class Coalescer(Generic[T]):
         item: Any,
         run: Callable[[list[Any]], Awaitable[T]],
         longest: float = math.inf,
+        window: float = 0.0,
         shield: bool = False,
     ) -> T:
         """The outcome of one `run` for the items of all who come together, begun after this call.
 
-        They gather for as long as more keep arriving, but at most for `longest` seconds.
+        They gather for as long as more keep arriving, but at most for `longest` seconds. While
+        an earlier run for the key lasts, more are likely to come, so they first wait a `window`.
         """
         gathering = self._gathering.get(key) or ({}, time.monotonic() + longest)
         (items, deadline), ticket, self._gathering[key] = gathering, object(), gathering
@@ -101,13 +105,20 @@ class Coalescer(Generic[T]):
 
         async def lead() -> T:
             try:
+                if window and key in self._running:
+                    await asyncio.sleep(window)
                 count = 1
                 while count < len(items) and time.monotonic() < deadline:
                     count = len(items)
                     await asyncio.sleep(0)
             finally:
                 close()
-            return await run([*items.values()])
+            self._running[key] = ticket
+            try:
+                return await run([*items.values()])
+            finally:
+                if self._running.get(key) is ticket:
+                    del self._running[key]
 
         items[ticket] = item
         try:

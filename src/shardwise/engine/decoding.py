@@ -87,18 +87,17 @@ class Decode(ChunkRequest):
             and on_a_loop()
         ):
             return self._decode(found, data)  # a loop must never wait for memory
-        if count == 1:
-            return decode(found, data)
         # A small read is shared out too, as far as that is worth waking a worker.
-        size = min(max(-(-count // tuning.cores) * self.work, tuning.inline_work), DECODED_AT_ONCE)
-        if count <= (step := max(1, size * (4 if self._codec.raw else 1) // self.work)):
+        weight = self.work if self._codec.raw else self._codec.weight
+        size = min(max(-(-count // tuning.cores) * weight, tuning.inline_work), DECODED_AT_ONCE)
+        if count <= (step := max(1, size * (4 if self._codec.raw else 1) // weight)):
             return decode(found, data)
         if step > 1 and self._part.singles and self.work >= self._singly:
             return self._decode_singly(found, data, -(-count // step))
         # Entries that want one chunk stay in one batch, which decodes it once.
         edges = [*dict.fromkeys(found.starts.searchsorted(found.starts[::step]).tolist()), count]
         batches = map(found.pick, map(slice, edges, edges[1:]))
-        most = self._context.budget.capacity // (2 * step * self.work)
+        most = self._context.budget.capacity // (2 * step * weight)
         if self.work <= TINY and not self._codec.decodes_in_place:  # which takes one call
             most = 1  # threads would only fight over the GIL
         runtime.current().spread(lambda batch: decode(batch, data), batches, most)

@@ -67,7 +67,7 @@ class ShardLayout:
         # Behind a link, a shard's index may save fetching the rest of it.
         if self.wrapped or self._has_strings or (self.sharding and self.store.latency):
             return 1
-        return self.store.objects_per_tile(self.metadata.object_bytes, writing)
+        return self.store.objects_per_tile(self.metadata.object_weight, writing)
 
     def name(self, position: Position) -> str:
         return self.store.locate(self.metadata.key(position))

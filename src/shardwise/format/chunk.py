@@ -105,6 +105,8 @@ class ChunkCodec:
         self.plain = list(axes) == sorted(axes) and stored.isnative and not stored.hasobject
         self.raw = self.plain and not steps
         self.decodes_in_place = self.raw or (self.plain and self._zstd is not None)
+        self.weight = max(self.nbytes, 256 if steps else 64)
+        """What a chunk counts as in a batch. The bookkeeping of a tiny one outweighs its bytes."""
 
     @property
     def identity(self) -> object:

@@ -47,6 +47,7 @@ class ArrayMetadata:
         self.strides = self.sharding.strides if self.sharding else self.grid
         self.cells = math.prod(self.grid)
         self.object_bytes = self.cells * self.codec.nbytes
+        self.object_weight = self.cells * self.codec.weight
         self.object_counts = tuple(-(-n // step) for n, step in zip(self.shape, self.object_shape))
 
     def _read_v3(self, document: Document) -> None:

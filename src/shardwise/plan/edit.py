@@ -42,7 +42,7 @@ class Edit:
         self._covers[part.cells[part.covers == WHOLE]] = WHOLE
         # Strings may be of any length, so each chunk of them is a batch.
         most = runtime.current().tuning.batch_bytes
-        weight = most if metadata.dtype.hasobject else self._codec.nbytes
+        weight = most if metadata.dtype.hasobject else self._codec.weight
         weights = np.where(self._covers >= 0, weight, old.index[:, 1] if old else -1)
         self.cells = order[weights[order] >= 0]
         places = np.empty(len(order), np.int64)

@@ -62,10 +62,10 @@ class ObjectWriter:
         # Without a fill value, other readers would leave an absent chunk undefined.
         self.keep_empty = options.write_empty_chunks or metadata.document.get("fill_value") is None
         self._tuning = tuning = runtime.current().tuning
-        batch = min(max(tuning.batch_bytes, metadata.codec.nbytes), metadata.object_bytes)
+        batch = min(max(tuning.batch_bytes, metadata.codec.nbytes), metadata.object_weight)
         self.batches_ahead = max(1, min(tuning.cores + 1, budget.limits.batches // batch))
         self.batch_memory = 2 * batch + CELL_BYTES * metadata.cells
-        self._in_flight = min(self.batches_ahead * batch, metadata.object_bytes)
+        self._in_flight = min(self.batches_ahead * batch, metadata.object_weight)
 
     @property
     def _encoding(self) -> int:
@@ -169,8 +169,10 @@ class ObjectWriter:
         If all of it `is_encoded` already, `size` is that of its chunks, which are only copied.
         """
         streaming = self._stream_memory(size, among, expected is not ANY)
-        only_copies = is_encoded and not (streaming or self._layout.wrapped)
-        memory = CELL_BYTES * self._metadata.cells if only_copies else self._encoding
+        memory = self._encoding
+        if is_encoded and not (streaming or self._layout.wrapped):
+            # A batch is held twice as it is gathered, and so is a small body as it is sent.
+            memory = min(size, self._tuning.batch_bytes) + CELL_BYTES * self._metadata.cells
         async with self._budget.lease(Use.WRITE, memory + (streaming or size), QUEUE_DELAY):
             return await self._encode_and_store(
                 position, batches, streaming, expected, may_be_empty

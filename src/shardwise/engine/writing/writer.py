@@ -100,7 +100,7 @@ class Writer:
             await self._combiner.submit((self._place, part.tile), self._kind, write, self._commit)
 
         async def write_tile(part: Part) -> None:
-            async with self._budget.lease(Use.WRITE, 3 * tiling.objects * metadata.object_bytes):
+            async with self._budget.lease(Use.WRITE, 3 * tiling.objects * metadata.object_weight):
                 spared.update(await runtime.current().work(self._put_tile, tiling, part))
 
         async def write_part(part: Part) -> None:

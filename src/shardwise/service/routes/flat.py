@@ -25,6 +25,7 @@ from shardwise.store.blocking import BufferReader
 from shardwise.store.contract import Buffer
 
 NEAR = 16  # chunks along each axis; those further apart would only wait for one another
+WINDOW = 0.002  # seconds in which the rest of a viewer's burst gathers, behind its first request
 CONSOLIDATING_SECONDS = 2.0  # how long a group's metadata may wait for that of its members
 
 
@@ -125,7 +126,9 @@ async def _read_gathered(mount: Mount, array: StoredArray, chunk: Position) -> B
     if not array.store.latency:
         return (await array.read_encoded([chunk]))[0]
     area = array, array.metadata.find_chunk(chunk)[0], tuple(at // NEAR for at in chunk)
-    chunks: dict[Position, Buffer | None] = await mount.under_way.gather(area, chunk, read_all)
+    chunks: dict[Position, Buffer | None] = await mount.under_way.gather(
+        area, chunk, read_all, window=WINDOW
+    )
     return chunks[chunk]
 
 
