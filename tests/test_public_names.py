@@ -45,8 +45,12 @@ ADDED_SINCE_THE_RELEASE = {
     "aio.Array.refresh(self) async",
     "Array.appender(self, axis=0)",
     "aio.Array.appender(self, axis=0)",
-    "shardwise.batches(arrays, batch_size, *, shuffle=True, seed=0, epoch=0, rank=0, "
-    "world_size=1, start=0)",
+    "shardwise.batches(arrays, batch_size, *, rows=None, drop_last=False, shuffle=True, seed=0, "
+    "epoch=0, rank=0, world_size=1, start=0)",
+    "shardwise.verify(url, against=None, *, storage_options=None, progress=False)",
+    "shardwise bench --json default=False",
+    "shardwise verify --json default=False",
+    "shardwise convert --variable VALUE default=None repeated",
     *(
         f"shardwise {command} --forbidden-as-missing default=False $SHARDWISE_FORBIDDEN_AS_MISSING"
         for command in ("bench", "convert", "info", "read", "serve", "verify")
@@ -70,7 +74,7 @@ PINNED = {
     "shardwise": (
         lambda: [name for name in shardwise.__all__ if hasattr(shardwise, name)],
         f"""{OPENING} {ERRORS} Array Entry Group ObjectInfo Reply Store aio batches convert
-        from_dask open_store""",
+        from_dask open_store verify""",
     ),
     "aio": (lambda: aio.__all__, f"{OPENING} Array Group"),
     "zarr": (lambda: shardwise.zarr.__all__, "CodecPipeline enable stats"),
@@ -102,6 +106,10 @@ PINNED = {
         lambda: fields(sample().explain()),
         "absent_chunks bytes chunks index_requests needed_bytes requests shards",
     ),
+    "verify": (
+        lambda: public(shardwise.verify(sample().url)),
+        "arrays chunks left_out objects ok problems without_checksum",
+    ),
     "open(...)": (lambda: OpenArguments.__optional_keys__, OPTIONS),
     "create_array(...)": (
         lambda: CreateArguments.__optional_keys__,
@@ -111,7 +119,7 @@ PINNED = {
     "convert(...)": (
         lambda: inspect.signature(shardwise.convert).parameters,
         """chunk compression destination dry_run labels levels max_memory overwrite progress resume
-        scheduler shard source storage_options verify write_v2""",
+        scheduler shard source storage_options variables verify write_v2""",
     ),
 }
 
@@ -132,6 +140,7 @@ def test_parameters_flags_variables_and_routes_are_pinned():
     widened = {re.sub(r"(read_many.*\*, )", r"\1out=None, ", line) for line in released()}
     keywords = "write_v2=False, levels=None, labels=False,"
     widened = {line.replace("write_v2=False,", keywords) for line in widened}
+    widened = {line.replace("*, chunk=", "*, variables=None, chunk=") for line in widened}
     assert surface() == widened | ADDED_SINCE_THE_RELEASE
 
 

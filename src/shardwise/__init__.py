@@ -31,6 +31,7 @@ if TYPE_CHECKING:
     from shardwise.integrations.dask import from_dask
     from shardwise.storage.opening import open_store
     from shardwise.store.contract import Entry, ObjectInfo, Reply, Store
+    from shardwise.tools.verify import verify
 else:
     # Names load on first use, since zarr-python imports every installed pipeline, used or not.
     _HOMES = {
@@ -40,6 +41,7 @@ else:
         "convert": "conversion.convert",
         "from_dask": "integrations.dask",
         "open_store": "storage.opening",
+        "verify": "tools.verify",
         **dict.fromkeys(("Entry", "ObjectInfo", "Reply", "Store"), "store.contract"),
     }
 
@@ -83,4 +85,5 @@ __all__ = [
     "open_array",
     "open_group",
     "open_store",
+    "verify",
 ]

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -89,6 +90,14 @@ def test_the_command_prints_and_plots(stocked, tmp_path):
     for words in ("p99", "By range size", "By concurrency", "merge ranges"):
         assert words in done.stdout
     assert plot.read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_command_prints_json(stocked):
+    stocked.latency = 0.02
+    done = run(stocked.http("data/full")[0], "--max-bytes", "2MiB", "--seconds", 4, "--json")
+    found = json.loads(done.stdout)
+    assert found["objects"] == 4 and found["latency"]["first_byte_seconds"]["p50"] >= 0.019
+    assert found["by_size"][0]["range_bytes"] == 4096 and found["planner"]["limit"] > 0
 
 
 def test_a_data_sets_data_is_read_and_not_its_coordinates(server, tmp_path):

@@ -16,7 +16,6 @@ from shardwise.conversion.options import ConvertOptions
 from shardwise.conversion.steps import Flags
 from shardwise.conversion.survey import node_at
 from shardwise.nodes.claim import MARKER
-from shardwise.tools.verify import verify
 from tests.conversion.helpers import (
     assert_holds,
     counting,
@@ -65,7 +64,9 @@ def test_a_member_that_is_named_but_not_there(src, tmp_path, server, plate, path
     shutil.rmtree(src / path)
     server.load(src, "data")
     for number, url in enumerate([str(src), server.http()[0]]):
-        assert verify(url).problems == [f"{url}/{path}: is named in the metadata, but is not there"]
+        assert shardwise.verify(url).problems == [
+            f"{url}/{path}: is named in the metadata, but is not there"
+        ]
         with pytest.raises(shardwise.MetadataError, match=f"{path}: is named"):
             shardwise.convert(url, tmp_path / str(number))
         assert_holds(tmp_path / f"{number}/A/1/0/0", counting((4, 4)))
@@ -76,7 +77,7 @@ def test_a_consolidated_member_that_is_not_there(src, zarr_format):
     zarr.create_group(src, zarr_format=zarr_format).create_array("a", data=counting((4,)))
     zarr.consolidate_metadata(src)
     shutil.rmtree(src / "a")
-    assert "a: is named" in verify(src).problems[0]
+    assert "a: is named" in shardwise.verify(src).problems[0]
 
 
 @pytest.mark.parametrize("key", ["member", "docs/notes.txt", "a/notes.txt", "a/0", "a/1/1"])
@@ -89,7 +90,9 @@ def test_a_broken_link_anywhere(src, dst, key):
     (src / key).unlink(missing_ok=True)
     (src / key).parent.mkdir(exist_ok=True)
     (src / key).symlink_to(src.with_name("unmounted"))
-    assert verify(src).problems == [f"{src / key}: is a link to something that is not there"]
+    assert shardwise.verify(src).problems == [
+        f"{src / key}: is a link to something that is not there"
+    ]
     with pytest.raises(shardwise.ShardwiseError, match=f"{key}: is a link"):
         shardwise.convert(src, dst)
 
@@ -98,7 +101,7 @@ def test_chunks_under_another_separator_than_the_declared_one(src, dst):
     v2_array(src, counting((4, 4)), (2, 2))
     header = document(src, ".zarray") | {"dimension_separator": "/"}
     (src / ".zarray").write_text(json.dumps(header))
-    assert "such as 0.0" in verify(src).problems[0]
+    assert "such as 0.0" in shardwise.verify(src).problems[0]
     with pytest.raises(shardwise.MetadataError, match=r"such as 0\.0"):
         shardwise.convert(src, dst)
 
@@ -115,7 +118,7 @@ def test_another_separator_on_a_web_host(src, dst, server, zarr_format, stored, 
     header = src / (".zarray" if zarr_format == 2 else "zarr.json")
     header.write_text(header.read_text().replace(f'"{stored}"', f'"{declared}"'))
     server.load(src, "data")
-    assert f"3{stored}0, but its keys" in verify(server.http()[0]).problems[0]
+    assert f"3{stored}0, but its keys" in shardwise.verify(server.http()[0]).problems[0]
     with pytest.raises(shardwise.MetadataError, match="but its keys"):
         shardwise.convert(server.http()[0], dst)
 
@@ -125,10 +128,10 @@ def test_a_misnamed_chunk_is_a_leftover_only_beside_the_right_one(src, dst, tmp_
     shardwise.create_array(src, data=counting((4, 4)), chunks=2, shards=None)
     (src / misnamed).parent.mkdir(exist_ok=True)
     shutil.copy(src / "c/1/1", src / misnamed)
-    assert not verify(src).problems
+    assert not shardwise.verify(src).problems
     shardwise.convert(src, tmp_path / "whole")
     (src / "c/1/1").unlink()
-    assert f"such as {misnamed}" in verify(src).problems[0]
+    assert f"such as {misnamed}" in shardwise.verify(src).problems[0]
     with pytest.raises(shardwise.MetadataError, match=f"such as {misnamed}"):
         shardwise.convert(src, dst)
 
@@ -143,7 +146,7 @@ def test_a_listed_shard_that_cannot_be_had(src, dst, server, status, times):
     options |= {"forbidden_as_missing": True}
     shardwise.convert(url, dst, storage_options=options)
     server.inject(status, method="GET", key="data/c/0", times=times)
-    assert "c/0: is listed, but" in verify(url, options).problems[0]
+    assert "c/0: is listed, but" in shardwise.verify(url, storage_options=options).problems[0]
     server.inject(status, method="GET", key="data/c/0", times=times)
     with pytest.raises(shardwise.StoreError, match="c/0: is listed, but"):
         shardwise.convert(url, dst, overwrite=True, storage_options=options)
@@ -157,7 +160,7 @@ def test_a_shard_with_no_chunks_in_bounds_is_sound(src, dst):
     no_chunks = b"\xff" * 32
     (src / "c/0").write_bytes(no_chunks + google_crc32c.value(no_chunks).to_bytes(4, "little"))
     (src / "zarr.json").write_text(json.dumps(document(src) | {"shape": [6]}))
-    assert (src / "c/0").exists() and not verify(src).problems
+    assert (src / "c/0").exists() and not shardwise.verify(src).problems
     shardwise.convert(src, dst, verify=True)
     assert_holds(dst, np.zeros(6))
 
@@ -182,17 +185,17 @@ def test_a_scratch_folder_is_not_data(src, dst, tmp_path, server, pair):
     for url, options in ((src, None), server.s3()):
         shardwise.convert(url, dst, overwrite=True, storage_options=options)
         assert files(dst) == files(tmp_path / "clean")
-        assert verify(url, options).arrays == 2
+        assert shardwise.verify(url, storage_options=options).arrays == 2
 
 
 @pytest.mark.parametrize(("key", "end"), [("c", "."), ("c/1", "."), ("c/1", ".."), ("c/1/1", "..")])
 def test_chunks_replaced_by_a_link_to_a_folder_above(src, dst, key, end):
     shardwise.create_array(src, data=counting((4, 4)), chunks=2, shards=None)
     (src / "latest").symlink_to(".")
-    assert not verify(src).problems
+    assert not shardwise.verify(src).problems
     (src / key).rename(src.with_name("aside"))
     (src / key).symlink_to(end)
-    assert verify(src).problems == [f"{src / key}: is a link to a folder that holds it"]
+    assert shardwise.verify(src).problems == [f"{src / key}: is a link to a folder that holds it"]
     with pytest.raises(shardwise.StoreError, match="is a link to a folder"):
         shardwise.convert(src, dst)
 
@@ -201,7 +204,7 @@ def test_an_unfinished_conversion_inside_a_hierarchy(src, dst):
     v2_array(src, counting((4,)), (2,))
     shardwise.create_group(dst)
     interrupted(src, dst / "inner")
-    assert f"{dst}/inner: is unfinished" in verify(dst).problems
+    assert f"{dst}/inner: is unfinished" in shardwise.verify(dst).problems
 
 
 def test_a_web_host_with_a_blank_array_and_undeclared_nesting(src, dst, server):
@@ -216,7 +219,7 @@ def test_a_web_host_with_a_blank_array_and_undeclared_nesting(src, dst, server):
     shardwise.convert(server.http()[0], dst, verify=True)
     assert_holds(dst / "0", values)
     assert_holds(dst / "1", np.zeros((2, 2)))
-    assert verify(server.http()[0]).chunks == 4
+    assert shardwise.verify(server.http()[0]).chunks == 4
 
 
 def test_a_scene_on_a_web_host_names_no_members(src, dst, server):
@@ -267,7 +270,7 @@ def test_resuming_names_a_file_that_the_source_has_lost(src, dst, pair, key, fin
         shardwise.convert(src, dst, resume=True)
     (dst / key).unlink()
     shardwise.convert(src, dst, resume=True)
-    assert not verify(dst).problems
+    assert not shardwise.verify(dst).problems
 
 
 @pytest.mark.parametrize("change", [*CHANGES][:4])

@@ -9,7 +9,6 @@ from click.testing import CliRunner
 
 import shardwise
 from shardwise.cli import commands
-from shardwise.tools.verify import verify
 from tests.conversion.helpers import assert_holds, counting, image, inner_codecs, run
 
 
@@ -81,7 +80,10 @@ def test_verify_names_each_damaged_shard(dst, server):
     assert named == [f"{dst}/{key}" for key in damage]
     server.load(dst, "data")
     for url, options in (server.http(), server.s3()):
-        named = [line.partition(": ")[0] for line in verify(url, options).problems]
+        named = [
+            line.partition(": ")[0]
+            for line in shardwise.verify(url, storage_options=options).problems
+        ]
         assert named == [f"{url}/{key}" for key in damage]
 
 
@@ -97,7 +99,7 @@ def test_verify_names_consolidated_metadata_that_would_misread(src):
     shardwise.create_group(src).create_array("a", data=counting((8,)))
     shardwise.consolidate_metadata(src)
     zarr.open_array(src / "a").resize((4,))
-    assert "consolidated metadata for 'a'" in verify(src).problems[0]
+    assert "consolidated metadata for 'a'" in shardwise.verify(src).problems[0]
 
 
 @pytest.mark.parametrize("spoiled", [b"a loose file", bytes(range(20, 30))])
@@ -106,6 +108,6 @@ def test_a_flipped_bit_that_only_the_zips_checksum_shows(src, dst, tmp_path, spo
     (src / "notes.txt").write_bytes(b"a loose file")
     shardwise.convert(src, file := tmp_path / "a.zip", verify=True)
     file.write_bytes(file.read_bytes().replace(spoiled, spoiled[:-1] + b"\0"))
-    assert len(verify(file).problems) == 1
+    assert len(shardwise.verify(file).problems) == 1
     with pytest.raises(shardwise.CorruptDataError, match="checksum"):
         shardwise.convert(file, dst)

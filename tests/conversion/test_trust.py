@@ -14,7 +14,6 @@ import pytest
 
 import shardwise
 from shardwise.nodes.claim import MARKER
-from shardwise.tools.verify import verify
 from tests.conversion.helpers import assert_holds, command, counting, files, image, v2_array
 from tests.support.server import ACCESS_KEY, SECRET_KEY
 from tests.support.tuning import tune
@@ -101,7 +100,7 @@ def test_a_killed_command_resumes(src, dst, server, levels, expected):
     for path in (dst, dst / "0"):
         with pytest.raises(FileNotFoundError):
             shardwise.open(path)
-    assert "unfinished" in verify(dst).problems[0]
+    assert "unfinished" in shardwise.verify(dst).problems[0]
     before = {file: file.stat().st_mtime_ns for file in dst.glob("*/c/*/*")}
     for options, message in [
         ({}, "--resume finishes it"),

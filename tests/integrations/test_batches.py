@@ -129,7 +129,7 @@ def test_bad_arguments_are_refused_at_once(arrays, tmp_path):
         ({"arrays": [arrays[0], short]}, "equally many rows, but .* has 1003, .* has 8"),
         ({"arrays": []}, "at least one"),
         ({"arrays": scalar}, "no rows"),
-        ({"arrays": [arrays[0], LABELS]}, "not ndarray"),
+        ({"arrays": [arrays[0], "labels"]}, "not str"),
         ({"batch_size": 0}, "batch_size"),
         ({"seed": -1}, "seed"),
         ({"start": 1.5}, "start"),
@@ -168,3 +168,90 @@ def test_a_window_of_long_strings_fits_in_the_budget(tmp_path):
     with traced():
         assert sum(map(len, shardwise.batches(array, 1, shuffle=False))) == 256
         assert peak_so_far() < 12 << 20
+
+
+def test_a_dict_gives_dicts_and_labels_in_memory_stay_aligned(arrays):
+    weights = np.ma.masked_less(LABELS / 2, 100)
+    found = [*shardwise.batches({"w": weights, "x": arrays[0], "y": LABELS}, 32)]
+    for batch in found:
+        assert [*batch] == ["w", "x", "y"]
+        np.testing.assert_array_equal(batch["x"], IMAGES[batch["y"]], strict=True)
+        assert batch["w"].tolist() == weights[batch["y"]].tolist()
+    alone = np.concatenate([*shardwise.batches(arrays[0], 32)])
+    np.testing.assert_array_equal(np.concatenate([batch["x"] for batch in found]), alone)
+
+
+SPLITS = {
+    "slice": slice(900, 100, -3),
+    "range": range(5, 500),
+    "mask": LABELS % 7 > 1,
+    "list": np.random.default_rng(0).permutation(ROWS)[:400].tolist(),
+    "negative": [-1, 0, -ROWS + 1],
+    "repeated": np.repeat([3, 1002, 4], 700),
+    "empty": [],
+}
+
+
+@pytest.mark.parametrize("rows", SPLITS.values(), ids=SPLITS)
+@pytest.mark.parametrize("in_memory", [False, True])
+def test_rows_chooses_as_numpy_does(arrays, rows, in_memory):
+    arrays, wanted = [arrays[0], LABELS if in_memory else arrays[1]], LABELS[rows].tolist()
+    assert order(arrays, rows=rows, shuffle=False) == wanted
+    assert sorted(shuffled := order(arrays, rows=rows)) == sorted(wanted)
+    assert len(wanted) < 9 or shuffled not in (wanted, order(arrays, rows=rows, epoch=1))
+    assert order(arrays, rows=rows, start=3) == shuffled[96:]
+    shares = [order(arrays, rows=rows, rank=rank, world_size=3) for rank in range(3)]
+    assert {*map(len, shares)} == {-(-len(wanted) // 3)}
+    assert {*itertools.chain(*shares)} == {*wanted}
+
+
+@pytest.mark.usefixtures("steady")
+def test_rows_fetches_each_chunk_that_it_needs_once_and_no_other(server):
+    make(server.s3(), shards=None, chunks=(10, 8, 8))
+    array = reopen(server.s3(), max_memory=200_000, cache_bytes=0)
+    server.take_log()
+    rows = np.random.default_rng(0).permutation(ROWS)[:60]
+    assert sum(map(len, shardwise.batches(array, 8, rows=rows))) == 60
+    fetched = [request.key for request in server.take_log() if request.is_for_chunks]
+    assert sorted(fetched) == sorted({f"data/c/{row // 10}/0/0" for row in rows})
+
+
+@pytest.mark.parametrize(
+    ("size", "given", "count"),
+    [
+        (32, {}, 32),
+        (32, {"drop_last": True}, 31),
+        (17, {"drop_last": True}, 59),
+        (5000, {"drop_last": True}, 0),
+        (32, {"start": 30}, 2),
+        (32, {"start": 99}, 0),
+        (32, {"rank": 1, "world_size": 2, "drop_last": True, "start": 5}, 10),
+        (32, {"rows": range(65)}, 3),
+    ],
+)
+def test_the_length_is_the_number_of_batches(arrays, size, given, count):
+    epoch = shardwise.batches(arrays, size, **given)
+    found = [labels for _, labels in epoch]
+    assert len(epoch) == len(found) == count
+    if given.get("drop_last"):
+        everything = order(arrays, size, **given | {"drop_last": False})
+        assert [*itertools.chain(*found)] == everything[: count * size]
+
+
+@pytest.mark.parametrize(
+    ("given", "words"),
+    [
+        ({"rows": [ROWS]}, "has 1003, but"),
+        ({"rows": np.array([2**63 + 1], "u8")}, "has 9223372036854775809"),
+        ({"rows": [True, False]}, "mask of 2, for 1003"),
+        ({"rows": [0.5]}, "not float64"),
+        ({"rows": 7}, "must be a slice"),
+        ({"arrays": {"y": LABELS}}, "at least one"),
+        ({"arrays": {"y": [1, 2]}}, "not list"),
+    ],
+)
+def test_bad_rows_and_columns_are_refused_at_once(arrays, given, words):
+    with pytest.raises(ValueError, match=words):
+        shardwise.batches(**{"arrays": arrays, "batch_size": 4} | given)
+    with pytest.raises(ValueError, match="NumPy array 'y' has 5"):
+        shardwise.batches({"x": arrays[0], "y": LABELS[:5]}, 4)

@@ -16,7 +16,6 @@ from shardwise import errors
 from shardwise.store.bucket.store import BucketStore
 from shardwise.store.contract import folders_above
 from shardwise.store.local import mounts
-from shardwise.tools.verify import verify
 from tests.support.objects import WEB, Answer, error
 from tests.writing.helpers import counting, create, reopen
 
@@ -31,7 +30,7 @@ def test_markers_of_folders_are_no_data(server, tmp_path, suffix):
     for folder in {folder for key in keys for folder in folders_above(key)}:
         server.put(folder + suffix, b"")
     store = shardwise.open_store(url, storage_options=options)
-    assert not verify(store).problems
+    assert not shardwise.verify(store).problems
     shardwise.convert(store, tmp_path / "copy", verify=True)
     assert not [file for file in tmp_path.rglob("*") if file.is_file() and not file.stat().st_size]
     del (group := shardwise.open_group(store, "r+"))["a"]

@@ -19,7 +19,6 @@ from shardwise.conversion.survey import node_at
 from shardwise.errors import CorruptDataError, ReadOnlyError, StoreError
 from shardwise.store.zip import inflating
 from shardwise.tools.comparison import compare
-from shardwise.tools.verify import verify
 from tests.service.running import Running, until
 from tests.trust.samples import in_memory
 from tests.writing.helpers import counting, create, files, reopen
@@ -78,7 +77,7 @@ def test_a_hierarchy_is_read_and_listed(tree, make, where, server, tmp_path):
     inside = pickle.loads(pickle.dumps(reopen((f"{url}/x.ozx/é/a", options), "r")))
     assert_array_equal(inside[60:66, 3], [*VALUES[60:, 3], 0, 0])
     assert len(inside.stored_chunks()) == 64
-    assert verify(f"{url}/x.ozx", options).problems == []
+    assert shardwise.verify(f"{url}/x.ozx", storage_options=options).problems == []
     with pytest.raises(ReadOnlyError):
         reopen((f"{url}/x.ozx/b", options))[0, 0] = 1
     with pytest.raises(ReadOnlyError):
@@ -171,7 +170,7 @@ def test_a_remote_folder_with_such_a_name_has_no_checksums_of_a_zip(server, tmp_
     shardwise.create_array(tmp_path / "a", data=[1], compressors=None)
     server.load(tmp_path / "a", "data/x.zip")
     url, _ = server.http("data/x.zip")
-    assert verify(url).unchecked == 1
+    assert shardwise.verify(url).without_checksum == 1
     shardwise.convert(url, tmp_path / "copy")
     assert shardwise.open(tmp_path / "copy")[0] == 1
 
@@ -227,7 +226,7 @@ def test_a_changed_byte_of_a_stored_member_is_damage(tmp_path):
     (file := tmp_path / "a.zip").write_bytes(data)
     with pytest.raises(CorruptDataError, match="wrong checksum"):
         shardwise.open(file)[...]
-    assert "wrong checksum" in verify(file).problems[0]
+    assert "wrong checksum" in shardwise.verify(file).problems[0]
 
 
 def test_a_member_that_cannot_be_unpacked_hides_no_other(tree, tmp_path):
@@ -278,7 +277,7 @@ def test_no_flipped_bit_gives_other_values_or_passes_for_sound(tmp_path, make):
             except shardwise.ShardwiseError:
                 is_readable = False
         with contextlib.suppress(shardwise.ShardwiseError):
-            assert is_readable or verify(url).problems, number
+            assert is_readable or shardwise.verify(url).problems, number
 
 
 def test_a_damaged_name_is_not_absence_on_a_host(server, tmp_path):
@@ -352,7 +351,7 @@ def test_deflate64_is_named_with_a_way_out(tree, tmp_path):
 def test_verify_checks_the_members_that_no_array_reads(tree, tmp_path):
     data = zipped(tree | {"notes.txt": b"calibrated"}).replace(b"calibrated", b"calibrates")
     (tmp_path / "x.zip").write_bytes(data)
-    assert "notes.txt: damaged member" in verify(tmp_path / "x.zip").problems[0]
+    assert "notes.txt: damaged member" in shardwise.verify(tmp_path / "x.zip").problems[0]
 
 
 @pytest.mark.parametrize("where", ["disk", "http"])
@@ -372,7 +371,7 @@ def test_whatever_reads_everything_checks_a_large_member(server, tmp_path, where
     server.load(place, "data")
     top = place if where == "disk" else server.http()[0]
     urls = (f"{top}/{number}.zip" for number in range(4))
-    assert "wrong checksum" in verify(next(urls)).problems[0]
+    assert "wrong checksum" in shardwise.verify(next(urls)).problems[0]
     with pytest.raises(CorruptDataError, match="wrong checksum"):
         shardwise.convert(next(urls), tmp_path / "copy")
     assert not (tmp_path / "copy/a/zarr.json").exists()

@@ -1,5 +1,6 @@
 """`shardwise bench`."""
 
+import json
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -21,14 +22,21 @@ if TYPE_CHECKING:
 )
 @click.option("--max-bytes", default="256MiB", show_default=True, help="Read no more than this.")
 @click.option("--seconds", default=20.0, show_default=True, help="Take no longer than this.")
+@click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
 @account_options
-def bench(url: str, plot: Path | None, max_bytes: str, seconds: float, account: Account) -> None:
+def bench(
+    url: str, plot: Path | None, max_bytes: str, seconds: float, as_json: bool, account: Account
+) -> None:
     """Measure the link to an array: latency and throughput. Only reads."""
     from shardwise.tools.bench import measure, plotter
 
     save = plotter(plot) if plot else None
     most = parse_size(max_bytes, "--max-bytes")
-    _show(found := measure(url, account.storage_options(url), most, seconds))
+    found = measure(url, account.storage_options(url), most, seconds)
+    if as_json:
+        click.echo(json.dumps(found.to_json(), indent=2, allow_nan=False))
+    else:
+        _show(found)
     if save:
         save(found)
 

@@ -17,6 +17,12 @@ if TYPE_CHECKING:
 @click.argument("source")
 @click.argument("destination")
 @click.option(
+    "--variable",
+    metavar="NAME",
+    multiple=True,
+    help="Copy only this array or group, with its coordinates; repeated or with commas.",
+)
+@click.option(
     "--chunk",
     metavar="SHAPE",
     help="Such as 1,64,64 or time=-1,lat=10, where -1 is the whole axis. [default: the source's]",
@@ -65,6 +71,7 @@ if TYPE_CHECKING:
 def convert(
     source: str,
     destination: str,
+    variable: tuple[str, ...],
     chunk: str | None,
     shard: str,
     compression: tuple[str, ...],
@@ -87,13 +94,16 @@ def convert(
     from shardwise.conversion.convert import Conversion
     from shardwise.conversion.options import ConvertOptions
     from shardwise.conversion.steps import Flags, Step
+    from shardwise.conversion.variables import parse_variables
 
     began = time.monotonic()
     options = ConvertOptions.parse(chunk, shard, compression, write_v2, levels, labels)
     stores = account.source_and_copy(source, destination)
     with logging_at(log_level) as log:
         flags = Flags(resume, overwrite, verify, dry_run)
-        conversion = Conversion(*stores, options, flags, max_memory)
+        conversion = Conversion(
+            *stores, options, flags, max_memory, parse_variables(variable or None)
+        )
         if dry_run:
             _print_table(conversion.describe())
             conversion.dry_run()

@@ -1,9 +1,13 @@
 """`shardwise verify`."""
 
+import dataclasses
+import json
+
 import click
 
 from shardwise.cli.options import Account, account_options
 from shardwise.cli.reporting import byte_bar, logging_at, printable
+from shardwise.tools.report import Report
 
 
 @click.command()
@@ -13,23 +17,29 @@ from shardwise.cli.reporting import byte_bar, logging_at, printable
     metavar="SOURCE",
     help="Compare members, attributes and every value with those of this hierarchy.",
 )
+@click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
 @account_options
-def verify(url: str, against: str | None, account: Account) -> None:
+def verify(url: str, against: str | None, as_json: bool, account: Account) -> None:
     """Decode every chunk and name each damaged shard, or compare a copy with its source."""
-    if against is None:
-        _check(url, account)
-    else:
-        _compare(url, against, account)
-
-
-def _compare(url: str, against: str, account: Account) -> None:
+    from shardwise.conversion.survey import node_at
     from shardwise.tools.comparison import compare
+    from shardwise.tools.damage import find_damage
 
-    source, copy = account.source_and_copy(against, url)
     with logging_at("WARN"), byte_bar() as advance:
-        found = compare(copy, source, advance)
+        if against is None:
+            found = find_damage(node_at(url, account.storage_options(url)), advance)
+        else:
+            source, copy = account.source_and_copy(against, url)
+            found = compare(copy, source, advance)
+    if as_json:
+        click.echo(json.dumps({"ok": found.ok} | dataclasses.asdict(found), indent=2))
+        raise click.exceptions.Exit(0 if found.ok else 1)
     for problem in found.problems:
         click.echo(printable(problem))
+    (_sum_up_check if against is None else _sum_up_comparison)(found)
+
+
+def _sum_up_comparison(found: Report) -> None:
     if found.problems:
         raise click.ClickException(
             f"problems found: {len(found.problems):,}; arrays with equal values: {found.arrays:,}"
@@ -39,22 +49,16 @@ def _compare(url: str, against: str, account: Account) -> None:
         click.echo(f"Not compared: {printable(what)}.")
 
 
-def _check(url: str, account: Account) -> None:
-    from shardwise.tools.verify import verify as check
-
-    with logging_at("WARN"), byte_bar() as advance:
-        found = check(url, account.storage_options(url), advance)
-    for problem in found.problems:
-        click.echo(printable(problem))
+def _sum_up_check(found: Report) -> None:
     sound = f"{found.chunks:,} chunks in {found.objects:,} objects of {found.arrays:,} arrays"
     if found.problems:
         raise click.ClickException(f"problems found: {len(found.problems):,}; decoded {sound}")
-    if found.unchecked:
+    if found.without_checksum:
         click.echo(
-            f"Decoded {sound}. The metadata of {found.unchecked:,} of them names no checksum, so "
-            "a changed byte may not show; --against compares them with another copy."
+            f"Decoded {sound}. The metadata of {found.without_checksum:,} of them names no "
+            "checksum, so a changed byte may not show; --against compares them with another copy."
         )
     else:
         click.echo(f"No damage: decoded {sound}.")
-    if not found.is_listed:
-        click.echo("Not checked: members that no metadata names, since the host lists nothing.")
+    for what in found.left_out:
+        click.echo(f"Not checked: {what}.")

@@ -3,9 +3,8 @@
 import collections
 import contextlib
 import math
-import os
 import posixpath
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 from shardwise.concurrency import runtime
@@ -22,7 +21,8 @@ from shardwise.conversion.paths import ancestors
 from shardwise.conversion.plan import ConversionPlan
 from shardwise.conversion.runner import Runner
 from shardwise.conversion.steps import Flags, Step
-from shardwise.conversion.survey import Survey, log, node_at
+from shardwise.conversion.survey import Survey, log, source_and_copy
+from shardwise.conversion.variables import keep_only, parse_variables
 from shardwise.engine.progress import Progress, tracking
 from shardwise.errors import (
     AlreadyExistsError,
@@ -38,7 +38,6 @@ from shardwise.storage.base import Storage
 from shardwise.storage.opening import StoreLike
 from shardwise.storage.streams import COPY_MEMORY, ObjectBody
 from shardwise.storage.zips import inside_of
-from shardwise.store.registry import BUCKET_SCHEMES, scheme_of
 
 LEAST_MEMORY = 1 << 20
 MOST_NAMED = 5  # problems in an error's message; all of them are logged
@@ -64,6 +63,7 @@ def convert(
     source: StoreLike,
     destination: StoreLike,
     *,
+    variables: str | Iterable[str] | None = None,
     chunk: ShapeText | None = None,
     shard: ShapeText | None = "auto",
     compression: Compression = None,
@@ -85,16 +85,12 @@ def convert(
     names a bucket; for two accounts, pass stores from `open_store`. Warnings go to the logger
     "shardwise". What cannot be converted raises, after all else has been converted.
     """
-    buckets = [
-        isinstance(url, str | os.PathLike) and scheme_of(url) in BUCKET_SCHEMES
-        for url in (source, destination)
-    ]
     conversion = Conversion(
-        node_at(source, storage_options if buckets[0] or not buckets[1] else None),
-        node_at(destination, storage_options if buckets[1] else None),
+        *source_and_copy(source, destination, storage_options),
         ConvertOptions.parse(chunk, shard, compression, write_v2, levels, labels),
         Flags(resume, overwrite, verify, dry_run),
         max_memory,
+        parse_variables(variables),
     )
     if dry_run:
         conversion.dry_run()
@@ -115,6 +111,7 @@ class Conversion:
         options: ConvertOptions,
         flags: Flags,
         max_memory: int | str,
+        variables: list[str] | None = None,
     ) -> None:
         self._budget = runtime.current().new_budget(parse_size(max_memory, "max_memory"))
         if self._budget.capacity < LEAST_MEMORY:
@@ -125,6 +122,8 @@ class Conversion:
         location = block(Location.of(target, flags.resume))
         overlap.check_names(source, location.store)
         survey = block(Survey.of(source))
+        if variables:
+            keep_only(survey, variables)
         self.is_listed = survey.is_listed
         """False if the source shows only what its metadata names."""
         self._destination = block(Destination.inspect(location, flags))

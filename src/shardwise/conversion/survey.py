@@ -4,6 +4,7 @@ import collections
 import contextlib
 import itertools
 import logging
+import os
 import posixpath
 import re
 from collections.abc import Iterable, Mapping
@@ -29,6 +30,7 @@ from shardwise.nodes.finding import Found, find, node_folder
 from shardwise.storage.base import Storage
 from shardwise.storage.opening import StoreLike, resolve
 from shardwise.store.contract import check_key, is_scratch
+from shardwise.store.registry import BUCKET_SCHEMES, scheme_of
 
 OME_XML = "OME/METADATA.ome.xml"
 PROBE = ".shardwise-probe-"
@@ -41,6 +43,20 @@ log = logging.getLogger("shardwise")
 def node_at(url: StoreLike, storage_options: Mapping[str, Any] | None) -> Storage:
     """Finds the folder that opening the URL would look in."""
     return node_folder(resolve(url, storage_options))
+
+
+def source_and_copy(
+    source: StoreLike, copy: StoreLike, storage_options: Mapping[str, Any] | None
+) -> tuple[Storage, Storage]:
+    """The options go to each URL that names a bucket; if neither does, to the source."""
+    source_is_bucket, copy_is_bucket = (
+        isinstance(url, str | os.PathLike) and scheme_of(url) in BUCKET_SCHEMES
+        for url in (source, copy)
+    )
+    return (
+        node_at(source, storage_options if source_is_bucket or not copy_is_bucket else None),
+        node_at(copy, storage_options if copy_is_bucket else None),
+    )
 
 
 async def exists(store: Storage, *keys: str) -> bool:
@@ -97,7 +113,8 @@ class Survey:
     """False on a host that shows only what is asked for by name."""
     _named: set[str] = field(default_factory=set)
     """Paths at which the metadata promises a node."""
-    _reported: set[str] = field(default_factory=set)
+    unreadable: set[str] = field(default_factory=set)
+    """The paths of the nodes that have an entry in `problems`."""
 
     @classmethod
     async def of(cls, store: Storage, likely: Iterable[str] = ()) -> "Survey":
@@ -115,7 +132,7 @@ class Survey:
                 await self._follow("", root)
                 if "" not in self.nodes:
                     raise NotListableError(self.problems[0]) from None
-                await each(lambda path: self._ask("", path), {*likely} - self._reported)
+                await each(lambda path: self._ask("", path), {*likely} - self.unreadable)
                 log.warning("%s cannot be listed: only what its metadata names is seen", store.url)
         published = [*self.nodes]
         parents = {parent for path in self.nodes for parent in ancestors(path)}
@@ -129,6 +146,15 @@ class Survey:
         self._name_missing()
         self.nodes = dict(sorted(self.nodes.items()))
         return self
+
+    def narrow(self, kept: set[str], above: set[str]) -> None:
+        """Forgets all but these nodes with what they hold, and the bare groups `above` them."""
+        urls = tuple(self.store.locate(path) + end for path in kept for end in "/:")
+        self.nodes = {path: it for path, it in self.nodes.items() if path in kept or path in above}
+        self.consolidated = {p: it for p, it in self.consolidated.items() if p in self.nodes}
+        self.files = [key for key in self.files if not kept.isdisjoint(ancestors(key))]
+        self.problems = [problem for problem in self.problems if problem.startswith(urls)]
+        self.missing = {path: it for path, it in self.missing.items() if path in kept}
 
     def _add(self, path: str, found: Found) -> bool:
         """Records a node, and returns whether it is a group."""
@@ -151,7 +177,7 @@ class Survey:
         return named - {"", "."}
 
     def _report(self, path: str, problem: object) -> None:
-        self._reported.add(path)
+        self.unreadable.add(path)
         self.problems.append(str(problem))
 
     def _name_missing(self) -> None:
@@ -159,7 +185,7 @@ class Survey:
             series = ome.texts(self._fields(path, node).get("series")) if path else []
             self._named |= {posixpath.join(posixpath.dirname(path), name) for name in series}
         for path in sorted(self._named - self.nodes.keys()):
-            if self._reported.isdisjoint((path, *ancestors(path))):
+            if self.unreadable.isdisjoint((path, *ancestors(path))):
                 where = self.store.locate(path)
                 self.missing[path] = f"{where}: is named in the metadata, but is not there"
                 self._report(path, self.missing[path])

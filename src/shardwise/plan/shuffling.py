@@ -27,7 +27,7 @@ TOLERATED = 1.1  # smaller blocks may cost this many times the fewest bytes poss
 
 class Window(NamedTuple):
     runs: list[range]
-    """The ranges of the arrays' rows that make up the window, end to end."""
+    """The ranges of the epoch's rows that make up the window, end to end."""
     order: Ints
     """The numbers within the window of the rows to be used, in the order of use."""
 
@@ -53,9 +53,14 @@ class Epoch:
         memory: int,
         seed: tuple[int, ...] | None,
         longest_text: int = 0,
+        chosen: Ints | None = None,
     ) -> None:
-        """`longest_text` is the greatest mean length of strings that a sample has shown."""
-        self._rows, self._seed = arrays[0].shape[0], seed
+        """`longest_text` is the greatest mean length of strings that a sample has shown.
+
+        The epoch has the `chosen` rows, or else all.
+        """
+        self._chosen = np.sort(chosen) if seed and chosen is not None else chosen
+        self._rows, self._seed = arrays[0].shape[0] if chosen is None else len(chosen), seed
         text_bytes = max(TEXT_BYTES, longest_text)
         self.row_bytes = sum(row_bytes(array, text_bytes) for array in arrays) + ROW_OVERHEAD
         self._fitting = fitting = max(1, memory // self.row_bytes)
@@ -84,10 +89,10 @@ class Epoch:
         """Where the rows do not divide evenly, neighbouring ranks have one in common."""
         if not self._rows:
             return
-        block_at, row_at = self._shuffled_blocks()
+        blocks, start_at, row_at = self._shuffled_blocks()
         first = rank * self._rows // world_size
         last = first + self.rows_each(world_size)
-        places = range(-(-self._rows // self._block))
+        places = range(blocks)
         head = bisect.bisect_right(places, first, key=row_at) - 1
         places = places[head : bisect.bisect_left(places, last, key=row_at)]
         count = -(-len(places) // self._window_blocks)
@@ -99,7 +104,7 @@ class Epoch:
             return min(row_at(places_of(number).stop), last)
 
         def run_at(place: int) -> range:
-            start, row = block_at(place) * self._block, row_at(place)
+            start, row = start_at(place), row_at(place)
             return range(start + max(first - row, 0), start + min(row_at(place + 1), last) - row)
 
         for number in range(bisect.bisect_right(range(count), first + skipped, key=end_of), count):
@@ -107,8 +112,17 @@ class Epoch:
             order = self._permutation(size := sum(map(len, runs)), 1, rank, number)
             yield Window(runs, order[max(first + skipped - (end_of(number) - size), 0) :])
 
-    def _shuffled_blocks(self) -> tuple[Callable[[int], int], Callable[[int], int]]:
-        """For a place in the order of blocks: which block is there, and the rows before it."""
+    def index_of(self, run: range) -> slice | Ints:
+        """The arrays' rows that some of the epoch's stand for."""
+        place = slice(run.start, run.stop)
+        return place if self._chosen is None else self._chosen[place]
+
+    def _shuffled_blocks(self) -> tuple[int, Callable[[int], int], Callable[[int], int]]:
+        """The number of blocks; and for a place in their order, its start and the rows before."""
+        if self._seed and self._chosen is not None:
+            edges = _block_edges(self._chosen, self._block)
+            order = self._permutation(len(edges) - 1, 0)
+            return len(order), edges[order].item, np.r_[0, np.diff(edges)[order].cumsum()].item
         count = -(-self._rows // self._block)
         lacking, short_at = count * self._block - self._rows, count - 1
         block_at: Callable[[int], int] = int
@@ -118,7 +132,20 @@ class Epoch:
         elif self._seed:  # the last block, which may be short, stays last
             keys = np.random.SeedSequence(self._seed, spawn_key=(0,)).generate_state(4, np.uint64)
             block_at = functools.partial(_scrambled, count - 1, keys.tolist())
-        return block_at, lambda place: place * self._block - lacking * (place > short_at)
+        return (
+            count,
+            lambda place: block_at(place) * self._block,
+            lambda place: place * self._block - lacking * (place > short_at),
+        )
+
+
+def _block_edges(rows: Ints, block: int) -> Ints:
+    """Where sorted rows pass into another block. Repeated rows make no block longer."""
+    starts = np.r_[0, np.flatnonzero(np.diff(rows // block)) + 1]
+    stops = np.r_[starts[1:], len(rows)]
+    too_long = stops - starts > block
+    cuts = [np.arange(a, b, block) for a, b in zip(starts[too_long], stops[too_long])]
+    return np.unique(np.concatenate([starts, stops[-1:], *cuts]))
 
 
 def _scrambled(count: int, keys: list[int], number: int) -> int:

@@ -66,6 +66,19 @@ class Trial:
         """NaN if no request was answered."""
         return float(np.percentile(self.first_bytes or [math.nan], percentile))
 
+    def to_json(self) -> dict[str, Any]:
+        answered = len(self.first_bytes)
+        return {
+            "range_bytes": self.size,
+            "concurrency": self.concurrency,
+            "answered": answered,
+            "failed": self.failures,
+            "bytes_per_second": self.rate if answered else None,
+            "first_byte_seconds": {
+                f"p{it}": self.first_byte(it) if answered else None for it in (50, 95, 99)
+            },
+        }
+
 
 class Conclusions(NamedTuple):
     """The traffic layer's estimates of the link after a few reads, and the settings it derives."""
@@ -86,6 +99,24 @@ class Measurement(NamedTuple):
     by_size: list[Trial]
     by_concurrency: list[Trial]
     conclusions: Conclusions
+
+    def to_json(self) -> dict[str, Any]:
+        plan = self.conclusions
+        return {
+            "url": self.url,
+            "objects": self.objects,
+            "latency": self.latency.to_json(),
+            "by_size": [trial.to_json() for trial in self.by_size],
+            "by_concurrency": [trial.to_json() for trial in self.by_concurrency],
+            "planner": {
+                "latency_seconds": plan.latency,
+                "bytes_per_second": plan.rate,
+                "gap_bytes": plan.gap,
+                "request_bytes": plan.longest,
+                "hedge_after_seconds": plan.hedge_after,
+                "limit": plan.limit,
+            },
+        }
 
 
 def measure(

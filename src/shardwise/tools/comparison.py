@@ -4,7 +4,6 @@ import itertools
 import posixpath
 from collections.abc import Callable, Iterable, Iterator
 from copy import deepcopy
-from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,7 +28,8 @@ from shardwise.format.documents import Document
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.nodata import NoData
 from shardwise.storage.base import Storage
-from shardwise.tools.verify import ByteProgress, as_text, outdated_entries, why_unfinished
+from shardwise.tools.damage import as_text, outdated_entries, why_unfinished
+from shardwise.tools.report import ByteProgress, Report
 
 ARRAYS_AT_ONCE = 8
 SHOWN = 80  # characters of a value
@@ -37,19 +37,12 @@ NAMES = "list of dimension names"
 _INHERITED_FACTS = {"data type", NAMES, *(f"attribute {name!r}" for name in INHERITED)}
 
 
-@dataclass
-class Comparison:
-    arrays: int = 0
-    """Those whose values were compared, and found equal."""
-    problems: list[str] = field(default_factory=list)
-    left_out: list[str] = field(default_factory=list)
-    """What could not be compared."""
-
-    def count(self, problem: str | None) -> None:
-        if problem:
-            self.problems.append(problem)
-        else:
-            self.arrays += 1
+def _count(found: Report, problem: str | None) -> None:
+    """Notes how the comparison of one array came out."""
+    if problem:
+        found.problems.append(problem)
+    else:
+        found.arrays += 1
 
 
 class Tree:
@@ -137,20 +130,20 @@ def _excerpts(*texts: str) -> list[str]:
     return ["..." * (start > 0) + text[start:end] + "..." * (len(text) > end) for text in texts]
 
 
-def compare(copy: Storage, source: Storage, progress: ByteProgress = lambda *_: None) -> Comparison:
+def compare(copy: Storage, source: Storage, progress: ByteProgress = lambda *_: None) -> Report:
     return runtime.current().block(_compare(copy, source, progress))
 
 
-async def _compare(copy: Storage, source: Storage, progress: ByteProgress) -> Comparison:
+async def _compare(copy: Storage, source: Storage, progress: ByteProgress) -> Report:
     for store in copy, source:
         if why := await why_unfinished(store):
-            return Comparison(problems=[why])
+            return Report(problems=[why])
     budget = runtime.current().new_budget(runtime.DEFAULT_MEMORY)
     old = await Tree.of(source, budget)
     new = await Tree.of(copy, budget, old.documents)
     if not old.survey.is_listed and new.documents.keys() - old.documents.keys():
         old = await Tree.of(source, budget, new.documents)
-    found = Comparison()
+    found = Report()
     for store in copy, source:
         found.problems += [it.problem for it in await damaged_members(store)]
     # A copy that has the source's very metadata is true, however outdated that is.
@@ -191,7 +184,9 @@ async def _compare(copy: Storage, source: Storage, progress: ByteProgress) -> Co
         differing = _differing_facts(copy.below(path).url, mine, theirs, "in the source")
         found.problems += differing.values()
         if has_values and differing.keys().isdisjoint({"shape", "data type"}):
-            found.count(await _unequal(new.views[path], old.views[path], "in the source", advance))
+            _count(
+                found, await _unequal(new.views[path], old.views[path], "in the source", advance)
+            )
 
     async def compare_level(level: AddedLevel) -> None:
         found.problems += level.problems
@@ -201,7 +196,7 @@ async def _compare(copy: Storage, source: Storage, progress: ByteProgress) -> Co
             if not problems[-1]:
                 break
         if problems:
-            found.count(problems[-1] and problems[0])
+            _count(found, problems[-1] and problems[0])
 
     await each(compare_node, shared, lambda: ARRAYS_AT_ONCE)
     await each(compare_level, levels, lambda: ARRAYS_AT_ONCE)
