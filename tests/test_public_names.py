@@ -25,7 +25,7 @@ GROUP = f"{NODE} create_array create_group keys members require_group"
 ERRORS = """ConflictError CorruptDataError MetadataError NotFoundError ShardwiseError StoreError
     TransientError"""
 OPTIONS = """cache_bytes cache_dir cache_dir_bytes fsync max_age max_memory max_overfetch
-    single_writer storage_options subchunk_write_order write_empty_chunks"""
+    missing single_writer storage_options subchunk_write_order write_empty_chunks"""
 ADDED_SINCE_THE_RELEASE = {
     "shardwise convert --labels default=False",
     "shardwise convert --levels VALUE default=None",

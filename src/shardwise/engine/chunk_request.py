@@ -41,6 +41,12 @@ class ChunkRequest(ABC):
     def deliver_cached(self) -> None:  # noqa: B027
         pass
 
+    def start_again(self) -> None:  # noqa: B027
+        """What was delivered so far came from an outdated index, and all comes again."""
+
+    def finish(self) -> None:  # noqa: B027
+        """All is delivered, and the store has confirmed it. Only now is an absence certain."""
+
 
 def locate(
     request: ChunkRequest, entries: Ints, rows: Ints, label: str | None

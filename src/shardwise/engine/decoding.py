@@ -40,9 +40,14 @@ class Context(NamedTuple):
     """Takes the share of a tile that was just done."""
     missing: set[Position] | None = None
     """Takes the objects that do not exist."""
+    needs_all: bool = False
+    """Whether an absent chunk is an error."""
 
 
 class Decode(ChunkRequest):
+    _absent_entry: int | None = None
+    _absent_objects: tuple[Position, ...] = ()
+
     def __init__(self, context: Context, part: Part) -> None:
         self._context, self._part = context, part
         self._metadata = context.layout.metadata
@@ -59,11 +64,22 @@ class Decode(ChunkRequest):
 
     def on_missing_chunks(self, entries: Ints) -> None:
         self._part.fill(entries, self._metadata.fill)
+        if self._context.needs_all:
+            self._absent_entry = int(entries.min())
         self._done(entries)
 
     def on_missing_objects(self, positions: Iterable[Position]) -> None:
         if self._context.missing is not None:
-            self._context.missing.update(positions)
+            self._absent_objects += tuple(positions)
+
+    def start_again(self) -> None:
+        self._absent_entry, self._absent_objects = None, ()
+
+    def finish(self) -> None:
+        if self._context.missing is not None:
+            self._context.missing.update(self._absent_objects)
+        if self._absent_entry is not None:
+            raise self._context.layout.absent(*self._place_of(self._absent_entry))
 
     def reduce(self, found: Located, label: str | None) -> Located:
         worth_trimming = self._codec.raw and self.work >= LARGE and len(found.entries)
@@ -178,9 +194,13 @@ class Decode(ChunkRequest):
         self._done(found.entries)
 
     def _damaged(self, entry: int, error: DamagedChunkError) -> Exception:
-        number, cell = divmod(int(self.cells[entry]), self._metadata.cells)
-        (position,) = self.tiling.positions(self.tile, np.array([number]))
+        position, cell = self._place_of(entry)
         return self._context.layout.damaged(position, error, cell)
+
+    def _place_of(self, entry: int) -> tuple[Position, int]:
+        """An entry's object, and its cell in that."""
+        number, cell = divmod(int(self.cells[entry]), self._metadata.cells)
+        return self.tiling.positions(self.tile, np.array([number]))[0], cell
 
 
 def by_chunk(found: Located) -> list[Chunk]:
@@ -200,8 +220,7 @@ class DecodeListed(Decode):
     """Reads chunks that were seen in the store, so an absent one is an error and not fill."""
 
     def on_missing_chunks(self, entries: Ints) -> None:
-        number = self.cells[entries[:1]] // self._metadata.cells
-        raise vanished(self._context.layout.name(self.tiling.positions(self.tile, number)[0]))
+        raise vanished(self._context.layout.name(self._place_of(entries[0])[0]))
 
 
 class Collect(ChunkRequest):

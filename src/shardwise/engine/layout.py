@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwise.errors import CorruptDataError
+from shardwise.errors import CorruptDataError, NotFoundError
 from shardwise.format import limits
 from shardwise.format.chunk import DamagedChunkError, Ints
 from shardwise.format.dtypes import Array
@@ -79,6 +79,13 @@ class ShardLayout:
         if self.sharding and cell is not None:
             cause = f"chunk {self.metadata.chunk_position(position, cell)}: {cause}"
         return CorruptDataError(f"{self.name(position)}: damaged {what}: {cause}")
+
+    def absent(self, position: Position, cell: int) -> NotFoundError:
+        chunk = self.metadata.chunk_position(position, cell)
+        return NotFoundError(
+            f'{self.name(position)}: chunk {chunk} is not stored, and missing="raise". Most '
+            "writers store no chunk that holds only the fill value"
+        )
 
     @contextlib.contextmanager
     def naming(self, position: Position) -> Iterator[None]:

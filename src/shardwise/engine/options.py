@@ -15,6 +15,8 @@ from shardwise.plan.text import parse_size
 from shardwise.storage.versions import ReadOptions
 from shardwise.store.registry import scheme_of
 
+Missing = Literal["fill", "raise"]
+
 SMALLEST_CACHE_DIR = 64 << 10  # bytes; its folders alone take a good part of that
 
 
@@ -25,6 +27,7 @@ class Options(ReadOptions):
     """None for the budget that the whole process shares."""
     order: WriteOrder = "morton"
     write_empty_chunks: bool = False
+    missing: Missing = "fill"
     is_unpublished: bool = False
     """Whether the array is still being made, so that no object is expected to be there yet."""
 
@@ -40,7 +43,10 @@ class Options(ReadOptions):
         max_age: float | datetime.timedelta = 0,
         cache_dir: str | os.PathLike[str] | None = None,
         cache_dir_bytes: int | str = ReadOptions.cache_dir_bytes,
+        missing: Missing = "fill",
     ) -> "Options":
+        if not isinstance(missing, str) or missing not in get_args(Missing):
+            raise InvalidArgumentError(f'missing must be "fill" or "raise", not {missing!r:.80}')
         if subchunk_write_order not in (orders := get_args(WriteOrder)):
             raise InvalidArgumentError(
                 f"subchunk_write_order must be one of {orders}, not {subchunk_write_order!r}"
@@ -55,7 +61,8 @@ class Options(ReadOptions):
             writable,
             memory,
             subchunk_write_order,
-            bool(write_empty_chunks),
+            bool(write_empty_chunks) or missing == "raise",  # or it could not read what it wrote
+            missing,
             cache_bytes=_cache_size(cache_bytes),
             max_age=_at_least(0, max_age, 'max_age is in seconds, or float("inf")'),
             cache_dir=None if cache_dir is None else _cache_folder(cache_dir),

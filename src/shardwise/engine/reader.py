@@ -14,7 +14,13 @@ from shardwise.concurrency.semaphore import Lease
 from shardwise.engine.chunk_request import ChunkRequest, deliver, locate
 from shardwise.engine.layout import ShardIndex, ShardLayout
 from shardwise.engine.small_objects import read_small_objects
-from shardwise.errors import ConflictError, CorruptDataError, ShardwiseError, TransientError
+from shardwise.errors import (
+    ConflictError,
+    CorruptDataError,
+    NotFoundError,
+    ShardwiseError,
+    TransientError,
+)
 from shardwise.format.chunk import Ints
 from shardwise.plan.ranges import NOTHING, Located
 from shardwise.plan.tiling import Position
@@ -181,6 +187,7 @@ class Reader:
             as_of = _earlier(as_of, state.validated_at)
         for request, absent in zip(requests, absences):
             deliver(request, NOTHING, absent, None)
+            request.finish()
         counts = self._storage.counts
         counts.cache_hits += len(requests)
         counts.checks_saved += len(requests)
@@ -212,18 +219,24 @@ class Reader:
 
     async def _read_tile(self, call: _Call, afresh: bool, request: ChunkRequest) -> None:
         if request.tiling.objects > 1:
-            return await self._read_small_objects(call, request)
+            await self._read_small_objects(call, request)
+            return request.finish()
         key = self._metadata.key(request.tile)
         for attempt in range(runtime.current().tuning.pinned_attempts):
             try:
-                return await self._read_version(call, request, key, afresh or attempt > 0)
+                await self._read_version(call, request, key, afresh or attempt > 0)
+                break
             except ConflictError:
+                request.start_again()
                 self.versions.drop(key)
             except ReplanError:
+                request.start_again()
                 call.check.is_put_off()
                 async with call.batch.replanning():
                     return await self._read_tile(call, True, request)
-        await self._read_version(call, request, key, afresh=True, at_once=True)
+        else:
+            await self._read_version(call, request, key, afresh=True, at_once=True)
+        request.finish()
 
     async def _read_small_objects(self, call: _Call, request: ChunkRequest) -> None:
         def on_replies() -> None:
@@ -469,4 +482,4 @@ def _earlier(one: Timestamp, other: Timestamp) -> Timestamp:
 
 def _may_be_another_array(error: ShardwiseError) -> bool:
     is_gone = getattr(error, "errno", None) == errno.ENOENT
-    return is_gone or isinstance(error, CorruptDataError | ConflictError)
+    return is_gone or isinstance(error, CorruptDataError | ConflictError | NotFoundError)

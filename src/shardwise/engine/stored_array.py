@@ -118,11 +118,14 @@ class StoredArray:
         tiling = self._tiling
         if self._scanning and self._scanning is not tiling and self._is_scan(wanted, pattern):
             tiling = self._scanning
+        needs_all = self.options.missing == "raise" and not self._may_be_nested
 
         def make() -> tuple[Iterable[ChunkRequest], int]:
             count, parts = tiling.parts(wanted)
             per_tile = advance and (lambda share: advance(share / count))
-            context = Context(self._reader.layout, tiling, self.budget, per_tile, missing)
+            context = Context(
+                self._reader.layout, tiling, self.budget, per_tile, missing, needs_all
+            )
             cache = self._cache if tiling is self._tiling else None
             if cache and (policy := cache.policy(wanted, count, pattern)):
                 return map(functools.partial(CachingDecode, context, policy), parts), count
@@ -140,10 +143,12 @@ class StoredArray:
         is_many = selection.touched(self.metadata.chunks) >= LEAST_SCANNED
         return is_many and (not self._cache or self._cache.is_useless(selection, pattern))
 
-    def _uncached(self, reader: Reader, kind: type[Decode], wanted: Wanted) -> Requests:
+    def _uncached(
+        self, reader: Reader, kind: type[Decode], wanted: Wanted, needs_all: bool = False
+    ) -> Requests:
         def make() -> tuple[Iterable[ChunkRequest], int]:
             count, parts = self._tiling.parts(wanted)
-            context = Context(reader.layout, self._tiling, self.budget)
+            context = Context(reader.layout, self._tiling, self.budget, needs_all=needs_all)
             return (kind(context, part) for part in parts), count
 
         return make
@@ -165,8 +170,8 @@ class StoredArray:
         A caller that makes its reads ahead of their use turns `reads_ahead` off. So does one
         that needs `missing` to be complete.
         """
-        reader = self._reader
-        if self._ahead and reads_ahead and not self._may_be_nested:
+        reader, may_be_nested = self._reader, self._may_be_nested
+        if self._ahead and reads_ahead and not may_be_nested:
             if not advance and self._ahead.take(wanted):
                 return
             with self._ahead.step(wanted, may_gather=not advance) as step:
@@ -181,6 +186,8 @@ class StoredArray:
             await nested.read(self._uncached(nested, Decode, wanted))
             if nested.any_found:
                 self._use(nested.layout.metadata)
+        if may_be_nested and self.options.missing == "raise":  # only now are the keys known
+            await self._reader.read(self._uncached(self._reader, Decode, wanted, needs_all=True))
 
     def read_blocking(self, wanted: Wanted, advance: Advance = None) -> None:
         """As `read`, for any thread but the loop's."""

@@ -6,7 +6,7 @@ import os
 from collections.abc import Mapping
 from typing import Any, Literal, TypedDict
 
-from shardwise.engine.options import Options
+from shardwise.engine.options import Missing, Options
 from shardwise.errors import AlreadyExistsError, InvalidArgumentError, NotFoundError, ShardwiseError
 from shardwise.format.shard import WriteOrder
 from shardwise.handles.array import ArrayHandle
@@ -34,6 +34,7 @@ class StoreArguments(TypedDict, total=False):
     cache_dir_bytes: int | str
     max_memory: int | str | None
     max_overfetch: float | None
+    missing: Missing
 
 
 class OpenArguments(StoreArguments, total=False):

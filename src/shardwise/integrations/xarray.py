@@ -19,7 +19,10 @@ from shardwise.storage.base import Storage
 from shardwise.storage.opening import resolve
 from shardwise.store.registry import is_supported
 
-_OPTIONS = ("cache_bytes", "cache_dir", "cache_dir_bytes", "max_age", "max_memory", "max_overfetch")
+_OPTIONS = (
+    *("cache_bytes", "cache_dir", "cache_dir_bytes"),
+    *("max_age", "max_memory", "max_overfetch", "missing"),
+)
 
 
 class _Contents(AbstractDataStore):
