@@ -25,7 +25,8 @@ GROUP = f"{NODE} create_array create_group keys members require_group"
 ERRORS = """ConflictError CorruptDataError MetadataError NotFoundError ShardwiseError StoreError
     TransientError"""
 OPTIONS = """cache_bytes cache_dir cache_dir_bytes fsync max_age max_memory max_overfetch
-    missing single_writer storage_options subchunk_write_order write_empty_chunks"""
+    max_requests missing single_writer storage_options subchunk_write_order timeout
+    write_empty_chunks"""
 ADDED_SINCE_THE_RELEASE = {
     "shardwise convert --labels default=False",
     "shardwise convert --levels VALUE default=None",
@@ -51,9 +52,14 @@ ADDED_SINCE_THE_RELEASE = {
     "shardwise bench --json default=False",
     "shardwise verify --json default=False",
     "shardwise convert --variable VALUE default=None repeated",
+    "shardwise convert --update default=False",
     *(
-        f"shardwise {command} --forbidden-as-missing default=False $SHARDWISE_FORBIDDEN_AS_MISSING"
-        for command in ("bench", "convert", "info", "read", "serve", "verify")
+        f"shardwise {command} {flag}"
+        for command in ("bench", "convert", "info", "levels", "read", "serve", "verify")
+        for flag in (
+            "--forbidden-as-missing default=False $SHARDWISE_FORBIDDEN_AS_MISSING",
+            "--references VALUE default=None repeated $SHARDWISE_REFERENCES",
+        )
     ),
 }
 
@@ -73,8 +79,8 @@ def sample():
 PINNED = {
     "shardwise": (
         lambda: [name for name in shardwise.__all__ if hasattr(shardwise, name)],
-        f"""{OPENING} {ERRORS} Array Entry Group ObjectInfo Reply Store aio batches convert
-        from_dask open_store verify""",
+        f"""{OPENING} {ERRORS} Array Entry Group ObjectInfo Reply Store add_levels aio
+        batches convert from_dask open_store verify""",
     ),
     "aio": (lambda: aio.__all__, f"{OPENING} Array Group"),
     "zarr": (lambda: shardwise.zarr.__all__, "CodecPipeline enable stats"),
@@ -82,7 +88,7 @@ PINNED = {
     "errors": (
         lambda: public(errors),
         f"""{ERRORS} AccessDeniedError AlreadyExistsError InvalidArgumentError MissingExtraError
-        NoSuchMemberError NotListableError ReadOnlyError ThrottledError""",
+        NoSuchMemberError NotListableError ReadOnlyError ThrottledError TimedOutError""",
     ),
     "Array": (lambda: public(sample()), f"{ARRAY} to_dask"),
     "aio.Array": (lambda: public(aio.Array), ARRAY),
@@ -119,7 +125,7 @@ PINNED = {
     "convert(...)": (
         lambda: inspect.signature(shardwise.convert).parameters,
         """chunk compression destination dry_run labels levels max_memory overwrite progress resume
-        scheduler shard source storage_options variables verify write_v2""",
+        scheduler shard source storage_options update variables verify write_v2""",
     ),
 }
 
@@ -141,6 +147,7 @@ def test_parameters_flags_variables_and_routes_are_pinned():
     keywords = "write_v2=False, levels=None, labels=False,"
     widened = {line.replace("write_v2=False,", keywords) for line in widened}
     widened = {line.replace("*, chunk=", "*, variables=None, chunk=") for line in widened}
+    widened = {line.replace("False, verify=", "False, update=False, verify=") for line in widened}
     assert surface() == widened | ADDED_SINCE_THE_RELEASE
 
 

@@ -1,34 +1,18 @@
-"""Time whole conversion commands on local disk: `python -m benchmarks.conversion`.
-
-This process imports nothing large, since a child's peak memory starts from its parent's.
-"""
+"""Time whole conversion commands on local disk: `python -m benchmarks.conversion`."""
 
 import argparse
 import os
 import re
 import shutil
 import statistics
-import subprocess
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 from benchmarks.conversion import programs
+from benchmarks.conversion.measuring import PROGRAM, measure
 
-PROGRAM = [sys.executable, programs.__file__]
 SHARDED = ["--shard", ",".join(map(str, programs.SHARD))]
-
-
-def measure(command: list) -> tuple[float, float]:
-    """Seconds, and peak resident MiB."""
-    began = time.perf_counter()
-    process = subprocess.Popen(command)
-    _, status, usage = os.wait4(process.pid, 0)
-    seconds, process.returncode = time.perf_counter() - began, os.waitstatus_to_exitcode(status)
-    if process.returncode:
-        sys.exit(f"failed: {command}")
-    return seconds, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 def megabytes(folder: Path) -> float:

@@ -7,6 +7,7 @@ import sys
 from pathlib import Path
 
 SIDE, PLANES, SHARD = 4096, 32, [1, 1, 4, 4096, 4096]
+MAP = 720, 1440  # a quarter of a degree
 LEVELS, HALVED = 3, [1, 1, 2, 2, 2]
 
 
@@ -45,6 +46,26 @@ def make(folder, times, tile):
         },
     }.items():
         (root / name).write_text(json.dumps(content))
+
+
+def make_days(folder, start, stop):
+    """Adds daily maps to a Zarr v2 array, a chunk for each. Later ones link to the first 32."""
+    import numcodecs
+    import numpy as np
+
+    root, blosc = Path(folder), numcodecs.Blosc("lz4", 5, 1)
+    root.mkdir(exist_ok=True)
+    for day in range(int(start), int(stop)):
+        if day >= PLANES:
+            os.link(root / f"{day % PLANES}.0.0", root / f"{day}.0.0")
+            continue
+        noise = np.random.default_rng(day).normal(0, 1, MAP).round(1)
+        heat = 290 - 40 * np.linspace(-1, 1, MAP[0])[:, None] ** 2 + noise
+        (root / f"{day}.0.0").write_bytes(blosc.encode(heat.astype("<f4")))
+    layout = {"shape": [int(stop), *MAP], "chunks": [1, *MAP], "dtype": "<f4", "order": "C"}
+    codecs = {"compressor": blosc.get_config(), "filters": None, "fill_value": "NaN"}
+    (root / ".zarray").write_text(json.dumps({"zarr_format": 2} | layout | codecs))
+    (root / ".zattrs").write_text(json.dumps({"_ARRAY_DIMENSIONS": ["time", "lat", "lon"]}))
 
 
 def _open(driver, folder, **spec):
@@ -123,6 +144,24 @@ def check(source, target):
     for z in (0, old.shape[2] // 2 + 1, old.shape[2] - 1):
         corner = 0, 0, z, slice(SIDE - 1100, SIDE), slice(SIDE - 1100, SIDE)
         assert (old[corner].read().result() == new[corner].read().result()).all()
+
+
+def check_days(source, target):
+    old, new = _open("zarr", source), _open("zarr3", target)
+    assert old.shape == new.shape
+    for day in (0, old.shape[0] - 2, old.shape[0] - 1):
+        assert (old[day].read().result() == new[day].read().result()).all()
+
+
+def check_levels(image):
+    """The last plane of each added level, against tensorstore's mean of the level before."""
+    import tensorstore
+
+    for level in range(1, LEVELS):
+        new = _open("zarr", f"{image}/{level}")
+        old = tensorstore.downsample(_open("zarr", f"{image}/{level - 1}"), HALVED, "mean")
+        plane = 0, 0, new.shape[2] - 1
+        assert (old[plane].read().result() == new[plane].read().result()).all()
 
 
 if __name__ == "__main__":

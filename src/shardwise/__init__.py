@@ -18,6 +18,7 @@ if TYPE_CHECKING:
         open_group,
     )
     from shardwise.conversion.convert import convert
+    from shardwise.conversion.in_place import add_levels
     from shardwise.errors import (
         ConflictError,
         CorruptDataError,
@@ -37,6 +38,7 @@ else:
     _HOMES = {
         "Array": "api.array",
         "Group": "api.group",
+        "add_levels": "conversion.in_place",
         "batches": "integrations.batches",
         "convert": "conversion.convert",
         "from_dask": "integrations.dask",
@@ -74,6 +76,7 @@ __all__ = [
     "Store",
     "StoreError",
     "TransientError",
+    "add_levels",
     "aio",
     "batches",
     "consolidate_metadata",

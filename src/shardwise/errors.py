@@ -61,3 +61,7 @@ class ThrottledError(TransientError):
     """The store asked for fewer requests (429 or 503)."""
 
     retry_after: float | None = None
+
+
+class TimedOutError(TransientError, TimeoutError):
+    """A call took longer than its `timeout`, and was cancelled."""

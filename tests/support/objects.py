@@ -247,6 +247,7 @@ class Objects:
         names = sorted(name for name in names if name > query.get("continuation-token", ""))
         rows = [
             f"<Contents><Key>{escape(name)}</Key><Size>{len(self.get(name))}</Size>"
+            f"<ETag>{escape(self.objects[name].etag)}</ETag>"
             "<LastModified>2026-01-01T00:00:00.000Z</LastModified></Contents>"
             for name in names[:PAGE]
             if name in self.objects and not (name.endswith(delimiter) and name != prefix)

@@ -67,7 +67,7 @@ class Array(AsyncNode[ArrayHandle], ArrayProperties):
 
     async def explain(self, selection: Any = ...) -> Explanation:
         """The shards, requests and bytes of a read. Fetches indexes, but no chunks."""
-        return await call(self._handle.stored.explain(self._handle.select(selection)))
+        return await call(self._handle.explain(self._handle.select(selection)))
 
     async def stored_chunks(self) -> list[Shape]:
         """The stored chunks, by their place in the grid of chunks. Lists the store."""

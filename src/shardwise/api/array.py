@@ -95,7 +95,7 @@ class Array(Node[ArrayHandle], ArrayProperties):
 
     def explain(self, selection: Any = ...) -> Explanation:
         """The shards, requests and bytes of a read. Fetches indexes, but no chunks."""
-        return block(self._handle.stored.explain(self._handle.select(selection)))
+        return block(self._handle.explain(self._handle.select(selection)))
 
     def stored_chunks(self) -> list[Shape]:
         """The stored chunks, by their place in the grid of chunks. Lists the store."""

@@ -7,7 +7,8 @@ from typing import Any
 
 from shardwise.errors import MissingExtraError
 from shardwise.format.layout import Shape
-from shardwise.handles.properties import ArrayProperties
+from shardwise.format.rectilinear import Edges
+from shardwise.handles.properties import ArrayProperties, handle_of
 
 
 def import_dask_array() -> ModuleType:
@@ -42,6 +43,15 @@ def _cut(length: int, shard: int, block: int) -> Shape:
     ) or (0,)
 
 
+def _joined(edges: Edges, block: int) -> Shape:
+    """Lengths along an axis of a rectilinear grid: as many whole objects as fit a block."""
+    lengths = [0]
+    for side in edges.sides_within():
+        lengths += [0] * (0 < lengths[-1] > block - side)
+        lengths[-1] += side
+    return tuple(lengths)
+
+
 def to_dask(array: ArrayProperties, chunks: Any) -> Any:
     """Makes a dask array. A block is whole shards or, if one is too large, whole chunks of one."""
     dask_array = import_dask_array()
@@ -51,7 +61,10 @@ def to_dask(array: ArrayProperties, chunks: Any) -> Any:
         block = _grown(array.chunks, inside, itemsize)
         if block == inside:
             block = _grown(shard, array.shape, itemsize)
-        chunks = tuple(map(_cut, array.shape, shard, block))
+        edges = handle_of(array).metadata.edges
+        chunks = tuple(
+            map(_joined, edges, block) if edges else map(_cut, array.shape, shard, block)
+        )
     # A fresh name, since a scheduler would take a rewritten array for the one that it has cached.
     name = f"shardwise-{uuid.uuid4().hex}"
     meta = dask_array.utils.meta_from_array(None, array.ndim, array.dtype)

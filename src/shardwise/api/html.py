@@ -17,8 +17,9 @@ def array_html(array: ArrayProperties, metadata: ArrayMetadata) -> str:
         "Shape": f"{shape_text(array.shape)} ({size_text(array.nbytes)})",
         "Dimensions": ", ".join(name or "-" for name in array.dimension_names or ()),
         "Type": f"{array.dtype}, fill value {array.fill_value}",
-        "Shards": _pieces(array, array.shards) if array.shards else "none",
-        "Chunks": _pieces(array, array.chunks),
+        "Shards": _pieces(array, array.shards, metadata) if array.shards else "none",
+        "Chunks": _pieces(array, array.chunks, metadata),
+        "Grid": "rectilinear; the shapes above are the largest" if metadata.edges else "",
         "Codecs": ", ".join(codec_names(metadata)),
         "Format": f"Zarr v{array.zarr_format}",
     }
@@ -30,12 +31,15 @@ def array_html(array: ArrayProperties, metadata: ArrayMetadata) -> str:
     return (
         f"<div><b>shardwise.Array</b> <code>{escape(array.url)}</code>"
         '<div style="display:flex;flex-wrap:wrap;gap:2em;align-items:center">'
-        f"<table>{cells}</table>{_drawing(array)}</div></div>"
+        f"<table>{cells}</table>{'' if metadata.edges else _drawing(array)}</div></div>"
     )
 
 
-def _pieces(array: ArrayProperties, shape: tuple[int, ...]) -> str:
-    count = math.prod(-(-length // side) for length, side in zip(array.shape, shape))
+def _pieces(array: ArrayProperties, shape: tuple[int, ...], metadata: ArrayMetadata) -> str:
+    counts = (-(-length // side) for length, side in zip(array.shape, shape))
+    count = math.prod(
+        metadata.object_counts if shape is metadata.object_shape or not array.shards else counts
+    )
     return (
         f"{count:,} of {shape_text(shape)} ({size_text(math.prod(shape) * array.dtype.itemsize)})"
     )

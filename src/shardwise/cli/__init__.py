@@ -9,6 +9,7 @@ from shardwise.cli.bench import bench
 from shardwise.cli.convert import convert
 from shardwise.cli.demo import demo
 from shardwise.cli.info import info
+from shardwise.cli.levels import levels
 from shardwise.cli.read import read
 from shardwise.cli.reporting import printable
 from shardwise.cli.serve import serve
@@ -25,6 +26,7 @@ commands.add_command(bench)
 commands.add_command(convert)
 commands.add_command(demo)
 commands.add_command(info)
+commands.add_command(levels)
 commands.add_command(read)
 commands.add_command(serve)
 commands.add_command(verify)

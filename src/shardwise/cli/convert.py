@@ -54,6 +54,7 @@ if TYPE_CHECKING:
 @click.option("--write-v2", is_flag=True, help="Write Zarr v2 and OME-Zarr 0.4.")
 @click.option("--resume", is_flag=True, help="Finish a conversion that was cut short.")
 @click.option("--overwrite", is_flag=True, help="Replace the Zarr at DESTINATION.")
+@click.option("--update", is_flag=True, help="Bring a copy level with its source, or make it.")
 @click.option("--verify", is_flag=True, help="Compare the decoded values with the source's.")
 @click.option("--dry-run", is_flag=True, help="Print each array's layout, and write nothing.")
 @click.option("--max-memory", metavar="SIZE", default="512MiB", show_default=True)
@@ -80,6 +81,7 @@ def convert(
     write_v2: bool,
     resume: bool,
     overwrite: bool,
+    update: bool,
     verify: bool,
     dry_run: bool,
     max_memory: str,
@@ -100,7 +102,7 @@ def convert(
     options = ConvertOptions.parse(chunk, shard, compression, write_v2, levels, labels)
     stores = account.source_and_copy(source, destination)
     with logging_at(log_level) as log:
-        flags = Flags(resume, overwrite, verify, dry_run)
+        flags = Flags(resume, overwrite, verify, dry_run, update)
         conversion = Conversion(
             *stores, options, flags, max_memory, parse_variables(variable or None)
         )
@@ -110,13 +112,18 @@ def convert(
             return
         with byte_bar(log.isEnabledFor(LOG_LEVELS["INFO"])) as advance:
             conversion.run(scheduler, lambda done: advance(done, conversion.total_work))
+        state = "is complete" if Step.WRITE in conversion.steps else "was complete already"
+        amount = f"{conversion.total_bytes / 1e6:,.1f} MB of values"
+        if updated := conversion.update:
+            state = "is up to date"
+            amount = f"{updated.written:,} objects written and {updated.deleted:,} deleted"
         log.info(
-            "%s %s%s%s: %s MB of values in %.1f s",
+            "%s %s%s%s: %s in %.1f s",
             stores[1].url,
-            "is complete" if Step.WRITE in conversion.steps else "was complete already",
-            ", and equal to the source" * verify,
+            state,
+            ", and equal to the source" * (verify and not (updated and updated.keeps_others)),
             ", as far as the source's metadata names its members" * (not conversion.is_listed),
-            f"{conversion.total_bytes / 1e6:,.1f}",
+            amount,
             time.monotonic() - began,
         )
 

@@ -53,6 +53,8 @@ def _array_facts(node: dict[str, Any]) -> dict[str, str]:
         "chunks": shape_text(node["chunks"]),
         "codecs": ", ".join(node["codecs"]) or "none",
     }
+    if node["chunk_grid"] != "regular":
+        facts["shards" if node["shards"] else "chunks"] += " at most, on a rectilinear grid"
     if stored := node["stored"]:
         facts["stored"] = (
             f"{size_text(stored['bytes'])} in {stored['objects']:,} of "

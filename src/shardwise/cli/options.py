@@ -22,9 +22,17 @@ class Account:
     region: str | None
     profile: str | None
     forbidden_as_missing: bool = False
+    references: tuple[str, ...] = ()
 
-    def storage_options(self, url: str) -> dict[str, Any]:
-        """The flags that apply to a URL, since one command may name stores of several kinds."""
+    def storage_options(self, url: str, is_served: bool = False) -> dict[str, Any]:
+        """The flags that apply to a URL, and to the places that references in it may name."""
+        places = {prefix: self._flags_for(prefix) for prefix in self.references}
+        if scheme_of(url) in (None, "file") and not is_served:
+            places |= {it: flags for it in ("s3://", "gs://") if (flags := self._flags_for(it))}
+        return self._flags_for(url) | ({"references": places} if places else {})
+
+    def _flags_for(self, url: str) -> dict[str, Any]:
+        """One command may name stores of several kinds."""
         options: dict[str, Any] = {"skip_signature": self.anonymous}
         scheme = scheme_of(url)
         if scheme == "s3":
@@ -68,6 +76,13 @@ def account_options(command: Callable[..., Any]) -> Callable[..., Any]:
         is_flag=True,
         envvar="SHARDWISE_FORBIDDEN_AS_MISSING",
         help="Take a bare 403 for an absent key, as from a bucket that you may not list.",
+    )
+    @click.option(
+        "--references",
+        metavar="PREFIX",
+        multiple=True,
+        envvar="SHARDWISE_REFERENCES",
+        help="Let references and virtual chunks open what lies here, with your credentials.",
     )
     @functools.wraps(command)
     def with_account(**arguments: Any) -> Any:

@@ -105,7 +105,7 @@ def serve(
     )
     reading = dataclasses.replace(options, has_many_readers=True)
     settings = Settings(token=token, max_slice=largest, cache_bytes=cache, reading=reading, **flags)
-    stores = open_stores(mounts, account.storage_options)
+    stores = open_stores(mounts, lambda url: account.storage_options(url, is_served=True))
 
     def announce(address: str) -> None:
         lines = [f"  {address}/raw/{quote(name)}  {store.url}" for name, store in stores.items()]

@@ -1,8 +1,10 @@
 """Waiting through a cancellation, so that nothing of a call runs on after it has ended."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Collection, Coroutine
+from contextvars import ContextVar
 from typing import Any, TypeVar
 
 T = TypeVar("T")
@@ -11,6 +13,9 @@ T = TypeVar("T")
 # enough that a dead one does not make Ctrl-C look broken.
 GRACE = 10.0
 STUCK_AFTER = 30  # seconds of cleaning up, after which another Ctrl-C gives up on it
+
+longest_grace = ContextVar("longest_grace", default=math.inf)
+"""Shortens `GRACE` for a call with a timeout."""
 
 
 class ShieldedFuture(asyncio.Future[None]):
@@ -49,11 +54,11 @@ async def shield_with_grace(
     coroutine: Coroutine[Any, Any, T], worth_it: Callable[[], bool] = lambda: True
 ) -> T:
     """Runs a coroutine. If the caller is cancelled, it first gets `GRACE` seconds to end."""
-    task = asyncio.ensure_future(coroutine)
+    task, seconds = asyncio.ensure_future(coroutine), min(GRACE, longest_grace.get())
 
     def start_grace() -> None:
         if worth_it():
-            timer = task.get_loop().call_later(GRACE, task.cancel)
+            timer = task.get_loop().call_later(seconds, task.cancel)
             task.add_done_callback(lambda _: timer.cancel())
         else:
             task.cancel()

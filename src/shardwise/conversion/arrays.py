@@ -30,6 +30,8 @@ class Context(NamedTuple):
     """Whether its values are new, so that no chunk can be copied."""
     is_plain: bool = False
     """Whether it was no level of an image, and becomes one."""
+    existing: ArrayMetadata | None = None
+    """The copy that is being updated, which keeps its layout unless the options say otherwise."""
 
 
 class Converted(NamedTuple):
@@ -49,14 +51,11 @@ def converted(
     rank = len(source.shape)
     attributes = dict(source.document.get("attributes") or {})
     names = _dimension_names(source, attributes, context.axes, warn)
-    if isinstance(options.chunk, str):
-        chunks = layout.auto_chunks(source.shape, source.dtype.itemsize, layout.AUTO_CHUNK_BYTES)
-    else:
-        chunks = _by_place(options.chunk or source.chunks, names, source.chunks, source.shape)
-    if len(chunks) != rank:
-        warn(f"has {rank} axes, so keeps its chunks {source.chunks} rather than take {chunks}")
-        chunks = source.chunks
-    copies = chunks == source.chunks and not context.is_computed
+    existing = (
+        context.existing if context.existing and len(context.existing.shape) == rank else None
+    )
+    chunks = _chunks(source, existing, options.chunk, names, warn)
+    copies = chunks == source.chunks and not (context.is_computed or source.has_uneven_chunks)
     codecs, repack = encoding.choose(source, options, copies, warn)
     if names is None and not rank and context.in_dataset and source.zarr_format == 3:
         names = []  # which v3 need not spell out
@@ -82,12 +81,7 @@ def converted(
         document = fields | grid | codecs.to_v2(source.dtype)
         document["fill_value"] = v2.spell_fill(fill, codecs.big_endian, warn)
         return Converted(document, repack, fills_gaps)
-    shard = options.shard
-    if isinstance(shard, dict) and not (source.shards or any(axis_named(n, names) for n in shard)):
-        shard = "auto"
-    if not isinstance(shard, str):
-        shard = _by_place(shard, names, source.object_shape, source.shape)
-    shards = _shards(source, chunks, shard, warn)
+    shards = _shards(source, existing, chunks, options, names, warn)
     document = creation.array_document(
         source.shape,
         source.dtype,
@@ -152,15 +146,55 @@ def _by_place(given: Sides, names: list[Any] | None, kept: Shape, shape: Shape) 
     return tuple(max(1, length) if side == -1 else side for side, length in zip(given, shape))
 
 
-def _shards(source: ArrayMetadata, chunks: Shape, given: Shape | str, warn: Warn) -> Shape | None:
+def time_axes(names: list[Any] | None) -> list[int]:
+    spelled = (str(name).lower() for name in names or ())
+    return [axis for axis, name in enumerate(spelled) if name == "t" or "time" in name]
+
+
+def _chunks(
+    source: ArrayMetadata,
+    existing: ArrayMetadata | None,
+    given: Sides | str | None,
+    names: list[Any] | None,
+    warn: Warn,
+) -> Shape:
+    kept = (existing or source).chunks
+    if isinstance(given, str) and not existing:
+        return layout.auto_chunks(source.shape, source.dtype.itemsize, layout.AUTO_CHUNK_BYTES)
+    if not given or isinstance(given, str):
+        return kept
+    if len(chunks := _by_place(given, names, kept, source.shape)) != len(kept):
+        warn(f"has {len(kept)} axes, so keeps its chunks {kept} rather than take {chunks}")
+        return kept
+    return kept if existing and _cut_alike(chunks, kept, source.shape) else chunks
+
+
+def _shards(
+    source: ArrayMetadata,
+    existing: ArrayMetadata | None,
+    chunks: Shape,
+    options: ConvertOptions,
+    names: list[Any] | None,
+    warn: Warn,
+) -> Shape | None:
+    given, can_stay = options.shard, existing and existing.chunks == chunks
+    if isinstance(given, dict) and not (source.shards or any(axis_named(n, names) for n in given)):
+        given = "auto"
+    if not isinstance(given, str):
+        given = _by_place(given, names, (existing or source).object_shape, source.shape)
+        if len(given) != len(chunks):
+            warn(f"has {len(chunks)} axes, so gets automatic shards rather than {given}")
+            given = "auto"
     if given == "none":
         return None
-    if not isinstance(given, str) and len(given) != len(chunks):
-        warn(f"has {len(chunks)} axes, so gets automatic shards rather than {given}")
-        given = "auto"
+    growing = {*(time_axes(names) if names else [0])} if options.grows else set()
+    if existing:
+        growing |= {at for at, length in enumerate(existing.shape) if length != source.shape[at]}
     if given == "auto":
+        room = tuple(0 if at in growing else length for at, length in enumerate(source.shape))
         count = layout.chunks_per_auto_shard(chunks, source.dtype.itemsize)
-        return layout.auto_shards(source.shape, chunks, count)
+        new = layout.auto_shards(room, chunks, count)
+        return existing.shards if existing and can_stay else new
     counts = grids.counts(source.shape, chunks)
     if given == "single":
         grid = counts
@@ -168,7 +202,17 @@ def _shards(source: ArrayMetadata, chunks: Shape, given: Shape | str, warn: Warn
         grid = ({"chunk": 1, "superchunk": 2}[given],) * len(chunks)
     else:
         grid = grids.counts(given, chunks)
-    return grids.times(tuple(max(1, min(pair)) for pair in zip(grid, counts)), chunks)
+    cut = (side if at in growing else min(side, counts[at]) for at, side in enumerate(grid))
+    new = grids.times(tuple(max(1, side) for side in cut), chunks)
+    stays = (
+        can_stay and existing and existing.shards and _cut_alike(new, existing.shards, source.shape)
+    )
+    return existing.shards if existing and stays else new
+
+
+def _cut_alike(one: Shape, other: Shape, shape: Shape) -> bool:
+    """Whether pieces of the two shapes divide an array in the same way."""
+    return [*map(min, one, shape)] == [*map(min, other, shape)]
 
 
 def _dimension_names(

@@ -14,7 +14,6 @@ from shardwise.conversion.overlap import probe
 from shardwise.conversion.partition import Region, Transfer
 from shardwise.conversion.steps import Step
 from shardwise.conversion.survey import exists, log
-from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import InvalidArgumentError, MissingExtraError, StoreError
 from shardwise.nodes.claim import MARKER
 from shardwise.storage.base import Storage
@@ -105,9 +104,6 @@ def _run_task(transfer: Transfer, regions: list[Region], steps: Step, memory: in
     if claim := transfer.target.check:  # a worker may have joined late
         _check_seen(claim.store, MARKER)
     budget = runtime.current().new_budget(memory)
-    source, target = (
-        StoredArray(it.store, it.metadata, it.options, budget, it.check)
-        for it in (transfer.source, transfer.target)
-    )
+    source, target = (it.with_budget(budget) for it in (transfer.source, transfer.target))
     work = [(transfer._replace(source=source, target=target), regions)]
     return runtime.current().block(Copier(steps, lambda _: None).run(work))

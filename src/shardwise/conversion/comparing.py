@@ -77,21 +77,52 @@ async def compare_boxes(
 
 def _first_unequal(one: Array, other: Array) -> list[int] | None:
     """Finds the first place where they differ. Bit for bit, so that a NaN equals itself."""
+    differs = _unequal(one, other)
+    return [*map(int, np.unravel_index(differs.argmax(), one.shape))] if differs.any() else None
+
+
+def _unequal(one: Array, other: Array) -> Array:
     if one.dtype.hasobject:
-        differs = np.ravel(one != other)
-    else:
-        differs = np.asarray(flat_bytes(one)) != np.asarray(flat_bytes(other))
-    if not differs.any():
+        return np.asarray(one != other)
+    differs = np.asarray(flat_bytes(one)) != np.asarray(flat_bytes(other))
+    return differs.reshape(*one.shape, -1).any(-1) if differs.any() else np.zeros(one.shape, bool)
+
+
+async def differing_objects(copy: ArrayView, source: ArrayView) -> Ints:
+    """Finds the copy's objects that are damaged, or hold other values than the source."""
+    found, piece = [np.zeros((0, len(copy.metadata.shape)), np.int64)], copy.metadata.object_shape
+
+    async def note(box: grids.Box, views: list[ArrayView]) -> None:
+        (old,) = await views[1].read([box])
+        try:
+            (new,) = await views[0].read([box])
+        except CorruptDataError:  # which is in one of its objects; each is then read alone
+            places = grids.with_any(box, np.ones(box.shape, bool), piece)
+            for place in places if len(places) > 1 else ():
+                part = box.around(place[None], piece)
+                await note(part, [view.within(part) for view in views])
+            return found.append(places[: len(places) == 1])
+        work = runtime.current().work
+        found.append(await work(lambda: grids.with_any(box, _unequal(new, old), piece)))
         return None
-    return [*map(int, np.unravel_index(differs.argmax() // (differs.size // one.size), one.shape))]
+
+    await compare_arrays(copy, source, compare=note)
+    return np.concatenate(found)
+
+
+async def _raise_if_unequal(box: grids.Box, views: list[ArrayView]) -> None:
+    await compare_boxes(views[0], views[1], [box], at_once=2)
 
 
 async def compare_arrays(
-    copy: ArrayView, source: ArrayView, advance: Callable[[float], object] = lambda _: None
+    copy: ArrayView,
+    source: ArrayView,
+    advance: Callable[[float], object] = lambda _: None,
+    compare: Callable[[grids.Box, list[ArrayView]], Awaitable[None]] = _raise_if_unequal,
 ) -> None:
     """Raises unless two arrays of one shape, type and budget have the same values.
 
-    `advance` is told the share that was just done.
+    `advance` is told the share that was just done. `compare` gets each box that may differ.
     """
     whole = grids.whole(copy.metadata.shape)
     if not whole.size:
@@ -137,9 +168,6 @@ async def compare_arrays(
 
         places = np.ndindex(counts) if places is None else places
         await each(visit_block, places, lambda: BLOCKS_AT_ONCE)
-
-    async def compare(box: grids.Box, views: list[ArrayView]) -> None:
-        await compare_boxes(views[0], views[1], [box], at_once=2)
 
     # Blocks of one array's whole chunks, in the shape in which the other is cheapest to read.
     ours = blocks.cheapest(source.layout, copy.metadata.chunks, budget.limits.compared_block)

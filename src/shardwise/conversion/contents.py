@@ -15,11 +15,18 @@ from shardwise.concurrency.budget import Budget, Use
 from shardwise.concurrency.tasks import each, gather
 from shardwise.conversion import blocks, grids
 from shardwise.conversion.downsampling import Downsampling
-from shardwise.conversion.survey import LIKE_A_CHUNK, check_attributes, is_leftover, split_copyable
+from shardwise.conversion.survey import (
+    LIKE_A_CHUNK,
+    check_attributes,
+    is_leftover,
+    log,
+    split_copyable,
+)
 from shardwise.engine.inventory import Inventory, vanished
 from shardwise.engine.options import Options
+from shardwise.engine.rectilinear import open_stored
 from shardwise.engine.stored_array import StoredArray
-from shardwise.errors import CorruptDataError
+from shardwise.errors import CorruptDataError, StoreError
 from shardwise.format import dtypes
 from shardwise.format.chain import Codec
 from shardwise.format.chunk import Ints
@@ -34,6 +41,7 @@ from shardwise.nodes.files import naming
 from shardwise.plan.selection import select
 from shardwise.storage.base import Storage
 from shardwise.storage.check import Check
+from shardwise.storage.streams import COPY_MEMORY, ObjectBody
 from shardwise.storage.zips import is_in_zip
 from shardwise.store.contract import UnreadableObjectError
 
@@ -67,18 +75,46 @@ class Damage(NamedTuple):
 def array_at(store: Storage, document: Document, budget: Budget) -> StoredArray:
     with naming(store.locate(own_file(document))):
         metadata = ArrayMetadata(document)
-    return StoredArray(store, metadata, _EXACT_READS, budget, ArrayCheck(store, document))
+    return open_stored(store, metadata, _EXACT_READS, budget, ArrayCheck(store, document))
 
 
 def new_array_at(
-    store: Storage, document: Document, budget: Budget, claim: Check | None
+    store: Storage, document: Document, budget: Budget, claim: Check | None, is_empty: bool = True
 ) -> StoredArray:
-    """Opens an array whose metadata is not stored yet. It takes writes while `claim` passes."""
+    """Opens an array with metadata that is not stored yet. It takes writes while `claim` passes."""
     # Spelled out, since with null the writer would store the chunks that hold only the fill value.
     with naming(store.locate(own_file(document))):
         fill = dtypes.fill_to_json(ArrayMetadata(document).fill)
         metadata = ArrayMetadata(document | {"fill_value": fill})
-    return StoredArray(store, metadata, _UNPUBLISHED, budget, claim)
+    return StoredArray(store, metadata, _UNPUBLISHED if is_empty else _EXACT_READS, budget, claim)
+
+
+def has_begun(array: StoredArray) -> bool:
+    """Whether a new array can be read. On a disk, its folder comes with its first object."""
+    try:
+        array.store.check_still_there()
+    except StoreError:
+        return False
+    return True
+
+
+async def listing_of_new(array: StoredArray) -> Inventory:
+    if has_begun(array):
+        return await array.inventory()
+    nothing = np.zeros((0, len(array.metadata.shape)), np.int64)
+    return Inventory(array.metadata, nothing, np.zeros(0, np.int64), [], True, 0, np.zeros(0, "u8"))
+
+
+async def chunks_of_new(array: StoredArray) -> Ints:
+    return await array.stored_chunks((await listing_of_new(array)).positions, listed=True)
+
+
+async def copy_files(source: Storage, target: Storage, keys: list[str], budget: Budget) -> None:
+    async def copy_file(key: str) -> None:
+        log.debug("%s: copied as it is", source.locate(key))
+        await target.put_stream(key, ObjectBody(source, key))
+
+    await each(copy_file, keys, lambda: min(16, budget.limits.copied_files // COPY_MEMORY))
 
 
 def keys_of(array: StoredArray, positions: Iterable[Ints]) -> list[str]:
@@ -147,6 +183,12 @@ class ArrayView(NamedTuple):
     def layout(self) -> blocks.Layout:
         is_remote = self.array.store.latency > 0
         return blocks.Layout.of(self.metadata, is_remote, self.itemsize)
+
+    def within(self, box: grids.Box) -> "ArrayView":
+        """The view of those of its chunks that reach into a box."""
+        starts = self.chunks * np.array(self.metadata.chunks, np.int64)
+        reaches = (starts < box.stop) & (starts + self.metadata.chunks > box.start)
+        return self._replace(chunks=self.chunks[reaches.all(axis=1)])
 
     async def read(self, boxes: list[grids.Box], listed: bool = False) -> list[Array]:
         """Reads boxes into which all of `chunks` reach. A `listed` chunk must be there."""

@@ -5,23 +5,27 @@ import contextlib
 import math
 import posixpath
 from collections.abc import Iterable, Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 from shardwise.concurrency import runtime
+from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.tasks import each
 from shardwise.conversion import cluster, overlap
-from shardwise.conversion.arrays import names_of
+from shardwise.conversion.arrays import names_of, time_axes
 from shardwise.conversion.comparing import differing_files
-from shardwise.conversion.contents import damaged_members
+from shardwise.conversion.contents import copy_files, damaged_members
 from shardwise.conversion.copier import Advance
-from shardwise.conversion.destination import Destination, Location
-from shardwise.conversion.jobs import Schedule
+from shardwise.conversion.destination import Destination, Location, SourceChangedError
+from shardwise.conversion.existing import ExistingCopy
+from shardwise.conversion.jobs import CopyJob, Schedule
 from shardwise.conversion.options import Compression, ConvertOptions, ShapeText
 from shardwise.conversion.paths import ancestors
 from shardwise.conversion.plan import ConversionPlan
 from shardwise.conversion.runner import Runner
 from shardwise.conversion.steps import Flags, Step
 from shardwise.conversion.survey import Survey, log, source_and_copy
+from shardwise.conversion.updating import Update
 from shardwise.conversion.variables import keep_only, parse_variables
 from shardwise.engine.progress import Progress, tracking
 from shardwise.errors import (
@@ -36,7 +40,6 @@ from shardwise.format.summary import size_text
 from shardwise.plan.text import parse_size
 from shardwise.storage.base import Storage
 from shardwise.storage.opening import StoreLike
-from shardwise.storage.streams import COPY_MEMORY, ObjectBody
 from shardwise.storage.zips import inside_of
 
 LEAST_MEMORY = 1 << 20
@@ -58,6 +61,18 @@ class ConvertedArray(NamedTuple):
     memory: int
     """The bytes that making one object needs."""
 
+    @classmethod
+    def of(cls, job: CopyJob, memory: int) -> "ConvertedArray":
+        new = job.transfer.target.metadata
+        layout = new.shape, new.chunks, new.shards, len(job.objects)
+        return cls(job.path, *layout, job.transfer.repack, memory)
+
+
+def budget_of(max_memory: int | str) -> Budget:
+    if (size := parse_size(max_memory, "max_memory")) < LEAST_MEMORY:
+        raise InvalidArgumentError(f"max_memory must be 1MiB or more, not {max_memory} bytes")
+    return runtime.current().new_budget(size)
+
 
 def convert(
     source: StoreLike,
@@ -72,6 +87,7 @@ def convert(
     labels: bool = False,
     resume: bool = False,
     overwrite: bool = False,
+    update: bool = False,
     verify: bool = False,
     dry_run: bool = False,
     max_memory: int | str = "512MiB",
@@ -88,7 +104,7 @@ def convert(
     conversion = Conversion(
         *source_and_copy(source, destination, storage_options),
         ConvertOptions.parse(chunk, shard, compression, write_v2, levels, labels),
-        Flags(resume, overwrite, verify, dry_run),
+        Flags(resume, overwrite, verify, dry_run, update),
         max_memory,
         parse_variables(variables),
     )
@@ -113,10 +129,7 @@ class Conversion:
         max_memory: int | str,
         variables: list[str] | None = None,
     ) -> None:
-        self._budget = runtime.current().new_budget(parse_size(max_memory, "max_memory"))
-        if self._budget.capacity < LEAST_MEMORY:
-            raise InvalidArgumentError(f"max_memory must be 1MiB or more, not {max_memory} bytes")
-        self._url = target.url
+        self._budget, self._url = budget_of(max_memory), target.url
         block = runtime.current().block
         overlap.check_names(source, target)
         location = block(Location.of(target, flags.resume))
@@ -126,15 +139,14 @@ class Conversion:
             keep_only(survey, variables)
         self.is_listed = survey.is_listed
         """False if the source shows only what its metadata names."""
-        self._destination = block(Destination.inspect(location, flags))
-        self.steps = self._destination.steps
-        self._options = self._destination.adapt(options)
-        if Step.CHECK_OVERLAP in self.steps:
-            overlap.check_places_are_known(source, location.store)
-        elif location.old_zip:
-            overlap.check_places_are_known(source, location.old_zip)
-        overlap.check_links(source, location.store, erasing=Step.CHECK_OVERLAP in self.steps)
-        self._plan = block(self._make_plan(survey))
+        self.update: Update | None = None
+        options = options._replace(grows=flags.update or None)
+        try:
+            self._prepare(survey, location, options, flags)
+        except SourceChangedError:
+            if not flags.update:
+                raise
+            self._prepare(survey, location, options, replace(flags, update=False, overwrite=True))
         self._schedule = Schedule(self._plan.jobs, self._plan.target)
         self.total_bytes = sum(job.weight for job in self._schedule.from_source)
         """The decoded size of the source's stored chunks."""
@@ -148,8 +160,30 @@ class Conversion:
                 name = job.transfer.source.store.url
                 log.warning("%s: needs %d MiB, more than max_memory", name, needed >> 20)
 
-    async def _make_plan(self, survey: Survey) -> ConversionPlan:
+    def _prepare(
+        self, survey: Survey, location: Location, options: ConvertOptions, flags: Flags
+    ) -> None:
+        block, source = runtime.current().block, survey.store
+        self._destination = block(Destination.inspect(location, flags))
+        self.steps = self._destination.steps
+        self._options = self._destination.adapt(options)
+        if Step.CHECK_OVERLAP in self.steps:
+            overlap.check_places_are_known(source, location.store)
+        elif location.old_zip:
+            overlap.check_places_are_known(source, location.old_zip)
+        overlap.check_links(source, location.store, erasing=Step.CHECK_OVERLAP in self.steps)
+        self._plan = block(self._make_plan(survey, flags))
+
+    async def _make_plan(self, survey: Survey, flags: Flags) -> ConversionPlan:
         commit = self._destination.commit
+        if Step.UPDATE in self.steps:
+            existing = await ExistingCopy.inspect(commit.store, flags)
+            await existing.check_direction(survey)
+            self._options = existing.adapt(self._options, survey)
+            arguments = survey, commit.store, self._options, self._budget
+            plan = await ConversionPlan(*arguments, existing=existing).make()
+            self.update = Update(plan, existing, flags.verify)
+            return plan
         if Step.WRITE in self.steps:
             plan = await ConversionPlan(
                 survey, commit.target, self._options, self._budget, commit.claim.check
@@ -168,23 +202,22 @@ class Conversion:
         )
 
     def describe(self) -> list[ConvertedArray]:
-        found = []
-        for job in self._plan.jobs:
-            new = job.transfer.target.metadata
-            layout = new.shape, new.chunks, new.shards, len(job.objects)
-            memory = self._memory[job.path]
-            found.append(ConvertedArray(job.path, *layout, job.transfer.repack, memory))
-        return found
+        found = (ConvertedArray.of(job, self._memory[job.path]) for job in self._plan.jobs)
+        return [it._replace(objects=self._plan.unchanged.get(it.path, it.objects)) for it in found]
 
     def dry_run(self) -> None:
         """Logs what a run would read and cost, and raises for what it would leave out."""
-        jobs = self._schedule.from_source
+        jobs = [job for job in self._schedule.from_source if job.path not in self._plan.unchanged]
+        if self.update:
+            log.info(
+                "%d arrays may have changed, and %d have not", len(jobs), len(self._plan.unchanged)
+            )
         sizes = [self._plan.stored_bytes.get(job.path, job.weight) for job in jobs]
         read = sum(size * job.partition.passes for job, size in zip(jobs, sizes))
         known = all(job.path in self._plan.stored_bytes for job in jobs)
         log.info(
             "reads %s %s of the source, which %s %s",
-            "about" if known else "at most about",
+            "about" if known and not self.update else "at most about",
             size_text(round(read)),
             "stores" if known else "cannot be listed and decodes to",
             size_text(sum(sizes)),
@@ -214,14 +247,18 @@ class Conversion:
         if Step.LIST in steps and not is_known:
             log.info("%s: comparing what is there with the source", plan.target.url)
             steps |= Step.COMPARE
-        block(self._check_zip())
+        if len(plan.unchanged) < len(self._schedule.from_source) or not self.update:
+            block(self._check_zip())
         if Step.KEEP_OLD in steps:
             self._keep_old_copy()
         with cluster.connect(scheduler) if scheduler else contextlib.nullcontext() as client:
             if Step.CHECK_OVERLAP in steps:
                 block(overlap.check_before_erasing(plan.source, destination.store))
-            if client and Step.WRITE in steps:
+            if client and steps & (Step.WRITE | Step.UPDATE):
                 block(cluster.check_shared(client, destination.store))
+            if self.update:
+                self.update.run(client, advance)
+                return self._raise_problems(f"{self._url} is not up to date" * bool(plan.damage))
             try:
                 if Step.WRITE in steps:
                     block(destination.begin(plan))
@@ -242,7 +279,7 @@ class Conversion:
         file = destination.zip_file
         if Step.COMPARE in steps and file and not plan.damage:
             plan.damage += block(damaged_members(inside_of(file)))
-        self._raise_problems()
+        return self._raise_problems()
 
     async def _check_zip(self) -> None:
         """Checks each member of a source in a zip, as copying may read only parts of it."""
@@ -257,17 +294,12 @@ class Conversion:
         """Deletes the objects that resuming must write again, and copies the other files."""
         source, target = self._plan.source, self._destination.commit.guarded_target
 
-        async def copy_file(key: str) -> None:
-            log.debug("%s: copied as it is", source.locate(key))
-            await target.put_stream(key, ObjectBody(source, key))
-
         await self._destination.commit.claim.check.afresh()
         damaged = [
             posixpath.join(it.path, key) for it in self._plan.damage for key in it.to_rewrite
         ]
         await each(target.remove, damaged)
-        at_once = min(16, self._budget.limits.copied_files // COPY_MEMORY)
-        await each(copy_file, self._plan.files, lambda: at_once)
+        await copy_files(source, target, self._plan.files, self._budget)
 
     async def _finish(self) -> None:
         """Writes the metadata of each node that has no damage in it or below it."""
@@ -277,7 +309,14 @@ class Conversion:
             self._keep_old_copy()
         held_back = {node for it in plan.damage for node in (it.path, *ancestors(it.path))}
         ready = {path: plan.metadata_files(path) for path in plan.nodes.keys() - held_back}
+        if not (self._destination.zip_file or plan.damage):
+            await each(self._write_ledger, plan.jobs, lambda: 16)
         await self._destination.finish(ready, plan.nodes[""])
+
+    async def _write_ledger(self, job: CopyJob) -> None:
+        ledger = await self._plan.ledger_of(job)
+        if ledger.array or ledger.options:
+            await ledger.write(self._destination.commit.guarded_target.below(job.path))
 
     def _keep_old_copy(self) -> None:
         self._raise_problems(f"{self._url} is left as it was, as it cannot be replaced in full")
@@ -295,7 +334,7 @@ class Conversion:
                 log.error("%s", problem)
         if not plan.damage:
             raise MetadataError(f"{result or 'cannot be converted, and is left out'}: {named}")
-        if Step.WRITE not in self.steps:
+        if not self.steps & (Step.WRITE | Step.UPDATE):
             named += "; --overwrite replaces it"
         raise CorruptDataError(f"{result or f'{self._url} is not complete'}: {named}")
 
@@ -305,7 +344,7 @@ def _warn_of_costly_updates(
 ) -> None:
     """Warns if an object holds many time steps. `is_chosen` says that the user gave the layout."""
     names = [str(name).lower() for name in names_of(new) or ()]
-    times = [axis for axis, name in enumerate(names) if name == "t" or "time" in name]
+    times = time_axes(names_of(new))
     if len(new.shape) < 2 or not (times or (is_chosen and not names)):
         return
     axis = times[0] if times else 0

@@ -196,10 +196,14 @@ class _ChunkMaker:
 
         if SPARSE * len(portion.chunks) >= len(objects) * self._new.cells:
             await target.write(await self._read(portion, objects, self._new.object_shape))
-        elif len(portion.chunks):
-            waiting = {*map(tuple, objects.tolist())}
+            return
+        waiting = {*map(tuple, objects.tolist())}
+        if len(portion.chunks):
             parts = (part for part in await self._parts(portion) if part.tile in waiting)
             await each(write, parts, lambda: transfer.width)
+        if not target.options.is_unpublished:  # it may hold values that have since been erased
+            is_empty = ~grids.among(objects, portion.chunks // np.array(self._new.grid, np.int64))
+            await each(target.erase_object, map(tuple, objects[is_empty].tolist()))
 
     def _looks_truncated(self, piece: Buffer) -> bool:
         """Judges a chunk by its length. Other damage is not seen."""
@@ -238,11 +242,7 @@ class _ChunkMaker:
     def _with_values(self, box: grids.Box, values: Array) -> Ints:
         """Finds the new chunks in which these values are not all the fill value."""
         has_value = ~all_fill(values.ravel(), self._new.fill).reshape(values.shape)
-        for axis, (start, stop, side) in enumerate(zip(*box, self._new.chunks)):
-            edges = np.arange(start // side * side, stop, side).clip(start) - start
-            has_value = np.logical_or.reduceat(has_value, edges, axis)
-        found: Ints = np.argwhere(has_value) + np.array(box.start) // self._new.chunks
-        return found
+        return grids.with_any(box, has_value, self._new.chunks)
 
     async def _parts(self, portion: Portion) -> Iterable[Part]:
         """Reads the values of a portion's new chunks, and groups them by object."""

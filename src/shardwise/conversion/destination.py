@@ -40,6 +40,10 @@ UNPACKED = ".shardwise-unfinished"
 _MAY_DIFFER = ("metadata", "chunks", "versions", "checksum")
 
 
+class SourceChangedError(InvalidArgumentError):
+    """An unfinished first copy cannot be resumed, only because its source has changed."""
+
+
 class Location(NamedTuple):
     """Where a run works. A zip is made in a folder beside it, which is packed at the end."""
 
@@ -106,6 +110,10 @@ class Destination:
     @classmethod
     async def inspect(cls, location: Location, flags: Flags) -> "Destination":
         """Finds the state. Unless in a dry run, it first finishes what is past resuming."""
+        if location.old_zip and flags.update:
+            raise InvalidArgumentError(
+                f"{location.old_zip.url}: a zip file cannot be updated; --overwrite makes it anew"
+            )
         if location.old_zip:
             steps_for(await Location(location.old_zip).state(), flags)  # raises if it must stay
         state = await location.state()
@@ -123,7 +131,7 @@ class Destination:
         task = self._state.task
         resumes = Step.RESUME in self.steps
         if resumes:
-            options = options._replace(checksum=bool(task.get("checksum")))
+            options = options._replace(checksum=bool(task.get("checksum")), grows=task.get("grows"))
         if not self._parents.group:
             return options
         is_v2 = self._parents.zarr_format == 2
@@ -159,10 +167,11 @@ class Destination:
         same = old.get("metadata") == new["metadata"] or (
             "versions" not in old and before.keys() <= plan.nodes.keys()
         )
+        kind = InvalidArgumentError if changes or self._state.is_node else SourceChangedError
         if not changes and (grown or not same):
             changes.append("the source has changed since")
         if changes:
-            raise InvalidArgumentError(
+            raise kind(
                 f"{self.store.url}: cannot resume, as {' and '.join(changes)}; "
                 "--overwrite starts again"
             )

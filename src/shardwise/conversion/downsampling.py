@@ -37,11 +37,17 @@ class Downsampling(NamedTuple):
 
     def reached(self, chunks: Ints, old: ArrayMetadata, new: ArrayMetadata) -> Ints:
         """The new level's chunks into which these chunks of the level before reach."""
-        finer = tuple(factor.denominator for factor in self.factors)
-        covered = grids.times(new.chunks, tuple(factor.numerator for factor in self.factors))
-        box = grids.whole(grids.times(old.shape, finer))
-        found = grids.overlapping(chunks, grids.times(old.chunks, finer), box, covered)[1]
+        found = self.overlapping(chunks, old.chunks, old, new.chunks)[1]
         return grids.distinct(found[(found < grids.counts(new.shape, new.chunks)).all(axis=1)])
+
+    def overlapping(
+        self, pieces: Ints, piece: Shape, old: ArrayMetadata, part: Shape
+    ) -> tuple[Ints, Ints]:
+        """As `grids.overlapping`, for pieces of the level before and parts of the new one."""
+        finer = tuple(factor.denominator for factor in self.factors)
+        covered = grids.times(part, tuple(factor.numerator for factor in self.factors))
+        box = grids.whole(grids.times(old.shape, finer))
+        return grids.overlapping(pieces, grids.times(piece, finer), box, covered)
 
     def apply(self, old: Array, new: Array, start: Shape = ()) -> None:
         """Fills `new`, which begins at `start` in its level, from `source_of` its box."""

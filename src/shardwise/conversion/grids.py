@@ -10,7 +10,10 @@ import numpy as np
 
 from shardwise.format.chunk import Ints
 from shardwise.format.layout import Shape
+from shardwise.format.rectilinear import Edges
 from shardwise.plan.axes import group
+
+Sides = tuple[int | Edges, ...]
 
 
 class Box(NamedTuple):
@@ -84,12 +87,13 @@ def times(grid: Shape, piece: Shape) -> Shape:
     return tuple(n * side for n, side in zip(grid, piece))
 
 
-def overlapping(pieces: Ints, piece: Shape, box: Box, part: Shape) -> tuple[Ints, Ints]:
+def overlapping(pieces: Ints, piece: Sides, box: Box, part: Shape) -> tuple[Ints, Ints]:
     """For each overlap of a piece with a part of the box: the piece's row, the part's position."""
     rows = np.arange(len(pieces))
     found = pieces.astype(np.int64)
     for axis, (side, start, stop, step) in enumerate(zip(piece, box.start, box.stop, part)):
-        edges = found[:, axis] * side
+        at = found[:, axis]
+        edges, side = side.span(at) if isinstance(side, Edges) else (at * side, side)
         last = (np.minimum(edges + side, stop) - 1 - start) // step
         found[:, axis] = (np.maximum(edges, start) - start) // step
         repeats = last - found[:, axis] + 1
@@ -109,6 +113,29 @@ def grouped(positions: Ints) -> Iterator[tuple[Ints, Ints]]:
 def distinct(positions: Ints) -> Ints:
     order, edges = _sorted(positions)
     return positions[order[edges[:-1]]]
+
+
+def numbered(positions: Ints) -> Ints:
+    """Numbers the rows, so that equal positions get equal numbers."""
+    order, edges = _sorted(positions)
+    numbers = np.empty(len(positions), np.int64)
+    numbers[order] = np.arange(len(edges) - 1).repeat(np.diff(edges))
+    return numbers
+
+
+def among(positions: Ints, others: Ints) -> Any:
+    """Whether each position is one of the others."""
+    numbers = numbered(np.concatenate([positions, others]).astype(np.int64))
+    return np.isin(numbers[: len(positions)], numbers[len(positions) :])
+
+
+def with_any(box: Box, is_set: Any, piece: Shape) -> Ints:
+    """The pieces of an array that hold a true value of a box."""
+    for axis, (start, stop, side) in enumerate(zip(*box, piece)):
+        edges = np.arange(start // side * side, stop, side).clip(start) - start
+        is_set = np.logical_or.reduceat(is_set, edges, axis)
+    found: Ints = np.argwhere(is_set) + np.array(box.start, np.int64) // np.array(piece, np.int64)
+    return found
 
 
 def _sorted(positions: Ints) -> tuple[Ints, Ints]:

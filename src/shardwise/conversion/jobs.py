@@ -5,6 +5,8 @@ import hashlib
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import numpy as np
+
 from shardwise.conversion import blocks, grids
 from shardwise.conversion.contents import new_array_at
 from shardwise.conversion.partition import Partition, Transfer
@@ -23,6 +25,23 @@ class CopyJob:
     transfer: Transfer
     chunks: Ints
     """The chunks to read from the source."""
+
+    @classmethod
+    def over(cls, transfer: Transfer, stored: Ints) -> "CopyJob":
+        """The job for these stored chunks. Uneven ones are read by way of a regular grid."""
+        old = transfer.source.metadata
+        if old.edges and old.has_uneven_chunks:
+            whole = grids.whole(old.shape)
+            stored = grids.distinct(grids.overlapping(stored, old.edges, whole, old.chunks)[1])
+        return cls(transfer, stored)
+
+    def only(self, objects: Ints) -> "CopyJob":
+        """The job for those of its chunks that reach into these new objects."""
+        new, piece = self.partition.target, self.partition.source_chunks
+        rows, places = grids.overlapping(
+            self.chunks, piece, grids.whole(new.shape), new.object_shape
+        )
+        return CopyJob(self.transfer, self.chunks[np.unique(rows[grids.among(places, objects)])])
 
     @functools.cached_property
     def partition(self) -> Partition:

@@ -1,16 +1,17 @@
 """What `--levels` adds to a hierarchy: for each image, the arrays that it lacks."""
 
 import copy
+import itertools
 import posixpath
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any, NamedTuple
 
 from shardwise.conversion import arrays, ome
-from shardwise.conversion.contents import new_array_at
 from shardwise.conversion.downsampling import Downsampling
 from shardwise.conversion.jobs import CopyJob
 from shardwise.conversion.options import ConvertOptions
 from shardwise.conversion.partition import Transfer
+from shardwise.conversion.paths import ancestors
 from shardwise.conversion.pyramid import Pyramid, image_around
 from shardwise.conversion.survey import Survey
 from shardwise.engine.stored_array import StoredArray
@@ -21,7 +22,6 @@ from shardwise.format.documents import Document
 from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.nodata import NoData
-from shardwise.storage.base import Storage
 
 _FLAGS = {"flag_values", "flag_masks", "flag_meanings"}  # CF's classes, which have no mean
 INHERITED = {*nodata.ATTRIBUTES, *masks.PACKING, *_FLAGS, "units"}
@@ -57,6 +57,15 @@ class NewLevel(NamedTuple):
     downsampling: Downsampling
 
 
+NewArray = Callable[[NewLevel, ArrayMetadata, ConvertOptions, arrays.Context], StoredArray]
+"""Makes a level's array from metadata like that of its base, and notes its document."""
+
+
+def level_facts(transfer: Transfer, document: Document) -> object:
+    """What a level follows from, besides the objects of its base."""
+    return v2.as_stored(transfer.source.metadata.document), document, repr(transfer.downsampling)
+
+
 class Levels:
     """Adds levels to `nodes`, the new documents. Images must be given before their labels."""
 
@@ -67,7 +76,17 @@ class Levels:
         survey: Survey,
         options: ConvertOptions,
         plain: PlainImage | None,
+        new_array: NewArray,
+        taken: Iterable[str] = (),
     ) -> None:
+        """No level gets a path that is `taken`, or at which the source has anything."""
+        self._new_array = new_array
+        self._taken = {
+            *taken,
+            *survey.files,
+            *(it for key in survey.files for it in ancestors(key)),
+        }
+        self._taken |= survey.unreadable - survey.missing.keys()
         self._nodes = nodes
         self._old = old
         self._options = options
@@ -78,8 +97,12 @@ class Levels:
         self._all_are_labels = options.labels or "labels" in folders
         self._pyramids: dict[str, Pyramid] = {}
 
-    def add_to(self, group: str, warn: ome.Warn) -> tuple[list[NewLevel], list[str]]:
+    def add_to(
+        self, group: str, warn: ome.Warn, least: int = 0, labels: bool = False
+    ) -> tuple[list[NewLevel], list[str]]:
         """Names new levels in the group's document, which stays as it was if this raises.
+
+        It gets the `least` number whatever the options say, and with `labels` it counts as such.
 
         Returns them, and the survey's problems that are now gone: levels that were named but
         never written.
@@ -89,13 +112,15 @@ class Levels:
         added: list[NewLevel] = []
         named = {*ome.members(fields)}
         parent, in_labels, _ = f"/{group}".rpartition("/labels/")
-        labels = bool(self._all_are_labels or "image-label" in fields or in_labels)
+        labels = bool(labels or self._all_are_labels or "image-label" in fields or in_labels)
         guide = self._pyramids.get(parent[1:]) if in_labels else None
-        count = None if isinstance(self._options.levels, str) else self._options.levels
+        count = None if isinstance(self._options.levels, str) else self._options.levels or 1
         if guide:  # the specification asks for as many levels as the image has
             count = len(guide.shapes)
         for image in ome.objects(fields.get("multiscales")):
-            added += self._grow(group, image, count, labels, guide, {it.path for it in added})
+            added += self._grow(
+                group, image, (least or 1, count), labels, guide, {it.path for it in added}
+            )
             if count and len(image["datasets"]) < count:
                 warn(f"is one pixel wide at {len(image['datasets'])} levels, so gets no more")
         self._nodes[group] = document
@@ -103,18 +128,17 @@ class Levels:
         mended = (dropped | {level.path for level in added}) & self._missing.keys()
         return added, [self._missing[path] for path in mended]
 
-    def job_for(self, level: NewLevel, base: CopyJob, axes: list[Any], store: Storage) -> CopyJob:
+    def job_for(self, level: NewLevel, base: CopyJob, axes: list[Any]) -> CopyJob:
         """Gives a level a document like that of its base, and finds the chunks it will have."""
         old = base.transfer.target
         before = self._nodes[level.base]
         chunks = tuple(map(min, old.metadata.chunks, (max(1, n) for n in level.shape)))
-        kept = {name: value for name, value in before["attributes"].items() if name in INHERITED}
+        kept = {
+            name: it for name, it in (before.get("attributes") or {}).items() if name in INHERITED
+        }
         like = ArrayMetadata(before | {"shape": [*level.shape], "attributes": kept})
         context = arrays.Context(axes, in_group=True, is_computed=True)
-        options = self._options._replace(chunk=chunks)
-        document = arrays.converted(like, options, context, warn=lambda _: None).document
-        self._nodes[level.path] = v2.as_stored(document)
-        target = new_array_at(store, document, old.budget, old.check)
+        target = self._new_array(level, like, self._options._replace(chunk=chunks), context)
         reached = level.downsampling.reached(base.new_chunks, old.metadata, target.metadata)
         return CopyJob(Transfer(level.path, old, target, downsampling=level.downsampling), reached)
 
@@ -122,7 +146,7 @@ class Levels:
         self,
         group: str,
         image: Document,
-        count: int | None,
+        counts: tuple[int, int | None],
         labels: bool,
         guide: Pyramid | None,
         added: set[str],
@@ -131,7 +155,7 @@ class Levels:
 
         def is_taken(name: str) -> bool:
             path = posixpath.join(group, name)
-            return path in self._nodes or path in added
+            return path in self._nodes or path in added or path in self._taken
 
         image["datasets"] = datasets = ome.objects(image.get("datasets"))
         paths = [posixpath.join(group, ome.path_of(dataset)) for dataset in datasets]
@@ -149,7 +173,8 @@ class Levels:
         gaps = NoData.of(metadata, self._old.get(base, {}), pyramid.names)
         if len(datasets) == 1:
             image.setdefault("type", "mode" if labels else "mean")
-        for name, shape, factors in pyramid.grow(count, metadata.chunks, is_taken, guide):
+        steps = (pyramid.grow(count, metadata.chunks, is_taken, guide) for count in counts)
+        for name, shape, factors in itertools.chain.from_iterable(steps):
             path = posixpath.join(group, name)
             yield NewLevel(path, base, shape, Downsampling(factors, labels, gaps))
             base = path

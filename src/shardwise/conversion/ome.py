@@ -93,6 +93,14 @@ def is_only_ome(nodes: Nodes, path: str, name: str) -> bool:
     )
 
 
+def is_image(nodes: Nodes, path: str, name: str) -> bool:
+    """Whether a node is an image that may get levels. `name` is that of its folder."""
+    is_group = nodes[path]["node_type"] == "group"
+    return (
+        is_group and "multiscales" in fields_of(nodes[path], "") and is_only_ome(nodes, path, name)
+    )
+
+
 def members(fields: Document) -> list[str]:
     """The paths of the nodes that a group's fields name."""
     return [

@@ -19,6 +19,8 @@ Compression: TypeAlias = Codec | Sequence[Codec] | None
 SHARD_WORDS = ("auto", "none", "single", "chunk", "superchunk")
 MOST_LEVELS = 64
 _SIDE = "-1|[0-9]{1,18}"
+# The options that hold for later updates, with their defaults.
+_LASTING: Document = {"shard": "auto"} | dict.fromkeys(("chunk", "compression", "levels", "labels"))
 _ALIASES = {"crc32": "crc32c", "auto": "zstd"}
 
 
@@ -40,6 +42,8 @@ class ConvertOptions(NamedTuple):
     """Whether the destination lies in one, where xarray takes a fill value for a mask. As above."""
     checksum: bool = True
     """Whether chunks that are encoded to zstd get one. An earlier release gave them none."""
+    grows: bool | None = None
+    """Whether the copy is to be updated, so that shards leave room for it to grow. As `labels`."""
 
     @classmethod
     def parse(
@@ -67,6 +71,21 @@ class ConvertOptions(NamedTuple):
             codec if _is_bare_name(codec) else _in_full(codec) for codec in self.compression
         ]
         return self._asdict() | {"compression": codecs}
+
+    def asked(self) -> Document:
+        """Those that were given, of the options that hold for later updates too."""
+        given = {name: self.to_json()[name] for name in _LASTING}
+        return {name: it for name, it in given.items() if it is not None and it != _LASTING[name]}
+
+    def over(self, earlier: Document) -> "ConvertOptions":
+        """Takes those that were not given from what was `asked` before."""
+        try:
+            given = _LASTING | {name: earlier[name] for name in earlier.keys() & _LASTING}
+            given["compression"] = "none" if given["compression"] == [] else given["compression"]
+            before = ConvertOptions.parse(**given, write_v2=False)
+        except (TypeError, ValueError):
+            return self
+        return self._replace(**{it: getattr(before, it) for it in _LASTING.keys() - self.asked()})
 
     def configures(self, name: str) -> bool:
         """Whether the user chose the settings of that codec."""

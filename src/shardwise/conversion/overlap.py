@@ -9,6 +9,7 @@ from shardwise.conversion.survey import PROBE
 from shardwise.errors import AccessDeniedError, InvalidArgumentError, NotFoundError
 from shardwise.storage.base import Storage
 from shardwise.storage.folders import folder_of
+from shardwise.storage.opening import storage_for
 from shardwise.storage.zips import container_of
 from shardwise.store.local import links
 
@@ -68,6 +69,8 @@ async def probe(store: Storage) -> AsyncIterator[str]:
 
 async def check_before_erasing(source: Storage, target: Storage) -> None:
     """Raises if source and destination overlap under two addresses, as probe files show."""
+    for place in await source.features.referenced() if source.features.referenced else ():
+        check_names(storage_for(*place), target)
     if _place_of(source) and folder_of(target).real_path():
         return
     if container := container_of(source):  # no file of ours can show up inside a zip

@@ -82,7 +82,9 @@ class Partition:
         self.target = target = transfer.target.metadata
         self._source = source = target if transfer.downsampling else transfer.source.metadata
         self._box = grids.whole(source.shape)
-        self.rechunks = source.chunks != target.chunks or transfer.fills_gaps
+        self.source_chunks = source.chunks
+        is_regrouped = source.chunks != target.chunks or source.has_uneven_chunks
+        self.rechunks = is_regrouped or transfer.fills_gaps
         remote = transfer.source.store.latency > 0
         stored = blocks.Layout.of(source, remote, transfer.itemsize)
         room = transfer.source.budget.limits.copied_block

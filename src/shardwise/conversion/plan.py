@@ -1,5 +1,6 @@
 """What a conversion will write, worked out before it writes anything."""
 
+import asyncio
 import functools
 import hashlib
 import json
@@ -9,6 +10,7 @@ from typing import Any
 
 import numpy as np
 
+from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.tasks import each
 from shardwise.conversion import arrays, grids, ome
@@ -20,11 +22,19 @@ from shardwise.conversion.contents import (
     list_contents,
     new_array_at,
 )
+from shardwise.conversion.existing import ExistingCopy
 from shardwise.conversion.jobs import CopyJob
-from shardwise.conversion.levels import Levels, PlainImage
+from shardwise.conversion.ledger import (
+    Ledger,
+    digest_of_array,
+    digest_of_listing,
+    stamped_listing,
+    with_stamps,
+)
+from shardwise.conversion.levels import Levels, NewLevel, PlainImage, level_facts
 from shardwise.conversion.options import ConvertOptions
 from shardwise.conversion.partition import Transfer
-from shardwise.conversion.paths import within
+from shardwise.conversion.paths import ancestors, within
 from shardwise.conversion.survey import Survey, log
 from shardwise.engine.inventory import Inventory
 from shardwise.engine.stored_array import StoredArray
@@ -32,18 +42,22 @@ from shardwise.errors import CorruptDataError, InvalidArgumentError, MetadataErr
 from shardwise.format import consolidated, documents, dtypes, masks, v2
 from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document
+from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.nodata import NoData
 from shardwise.nodes.files import naming
 from shardwise.storage.base import Storage
 from shardwise.storage.check import Check
 from shardwise.storage.folders import folder_of
 
+CLOCK_TICK = 0.011  # seconds; of the slowest clock that Linux stamps files with
+
 
 class ConversionPlan:
     """The new documents, the jobs that copy the arrays, and the other files. Call `make` first.
 
     The new arrays take writes while the `claim` passes. A plan that is made only `to_compare` is
-    never carried out, so it gives no warnings and allows types that v3 lacks.
+    never carried out, so it gives no warnings and allows types that v3 lacks. One for an
+    `existing` copy keeps what it can of that.
     """
 
     def __init__(
@@ -54,12 +68,14 @@ class ConversionPlan:
         budget: Budget,
         claim: Check | None = None,
         to_compare: bool = False,
+        existing: ExistingCopy | None = None,
     ) -> None:
+        self._existing = existing
         self.source = survey.store
         self.target = target
         self._survey = survey
         self._options = options
-        self._budget = budget
+        self.budget = budget
         self._claim = claim
         self._to_compare = to_compare
         self.nodes: Nodes = {}
@@ -72,6 +88,17 @@ class ConversionPlan:
         """The size of each source array that can be listed."""
         self.bases: dict[str, str] = {}
         """For each new level, the level that it is made from."""
+        self.listings: dict[str, Inventory] = {}
+        """For each new array, the objects that it is made from."""
+        self.unchanged: dict[str, int] = {}
+        """The arrays that are known to be level with their source, with their counts of objects."""
+        self.kept: list[str] = []
+        """The members and files of an existing copy that the source lacks."""
+        self._consolidated = {
+            *survey.consolidated,
+            *(existing.survey.consolidated if existing else ()),
+        }
+        self._transfers: dict[str, Transfer] = {}
         self._sources: dict[str, StoredArray] = {}
         self._axes: dict[str, list[Any]] = {}
         self._counts: dict[str, int] = {}
@@ -90,25 +117,67 @@ class ConversionPlan:
         if self._options.write_v2:
             self._warn_of_v2()
         groups = [path for path, node in self._old.items() if node["node_type"] == "group"]
+        if self._existing:
+            self._refuse_other_kinds(self._existing)
         for path in sorted(self._old.keys() - groups):
             self._open_source(path)
         for path in groups:
             self._add_group(path)
         await each(self._add_array, self._sources, lambda: 16)
         self._check_axis_names()
-        if self._options.levels:
+        if self._options.levels or self._existing:
             self._add_levels(groups)
         self.jobs.sort(key=lambda job: job.path)
+        if self._existing:
+            self._keep_others(self._existing)
+        if self.source.features.disk and not self._to_compare:
+            await asyncio.sleep(CLOCK_TICK)  # so that any later change gives a file a new version
         if not self._options.write_v2:
             for path in sorted(self.nodes):
                 self._check_strict_json(path)
-            for path in sorted(self._survey.consolidated, reverse=True):
+            for path in sorted(self._consolidated, reverse=True):
                 members = within(self.nodes, path)
                 self.nodes[path] = consolidated.into_group(self.nodes[path], members)
         for path in self.nodes:  # so that none turns out too large when the rest is written
             for content in self.metadata_files(path).values():
                 documents.serialize(content)
         return self
+
+    def _refuse_other_kinds(self, existing: ExistingCopy) -> None:
+        for path in self._old.keys() & existing.nodes.keys():
+            if (kind := existing.nodes[path]["node_type"]) != self._old[path]["node_type"]:
+                raise InvalidArgumentError(
+                    f"{self.target.below(path).url}: is {'an' if kind == 'array' else 'a'} {kind}, "
+                    "and not so in the source; delete it, or use --overwrite"
+                )
+
+    def _keep_others(self, existing: ExistingCopy) -> None:
+        """Keeps the copy's nodes that the source lacks, or that are left out this time."""
+        others = {path for path, node in existing.nodes.items() if "zarr_format" in node}
+        others -= self.nodes.keys()
+        lengths = {it: size for path in self.nodes for it, size in self._dimensions(path)}
+        for path in sorted(others):
+            self.nodes[path] = existing.nodes[path]
+            for (group, name), length in self._dimensions(path):
+                if lengths.get((group, name), length) != length:
+                    url = self.target.below(path).url
+                    log.warning(
+                        "%s: is not updated, so its %s no longer fits the others", url, name
+                    )
+        if not self._survey.is_narrowed:
+            gone = others | ({*existing.survey.files} - {*self.files})
+            self.kept = sorted(path for path in gone if others.isdisjoint(ancestors(path)))
+            for path in self.kept:
+                log.warning("%s: is not in the source, and stays", self.target.locate(path))
+
+    def _dimensions(self, path: str) -> list[tuple[tuple[str, str], int]]:
+        """The length of each named axis of a new array, by its group and its name."""
+        node = self.nodes[path]
+        names = node.get("dimension_names") or (node.get("attributes") or {}).get(
+            "_ARRAY_DIMENSIONS"
+        )
+        sides = zip(names if isinstance(names, list) else (), node.get("shape", ()))
+        return [((posixpath.dirname(path), str(name)), length) for name, length in sides if name]
 
     def _warn_of_v2(self) -> None:
         if self._options.shard not in ("auto", "none"):
@@ -119,7 +188,7 @@ class ConversionPlan:
 
     def _open_source(self, path: str) -> None:
         try:
-            array = array_at(self._store_of(path), self._old[path], self._budget)
+            array = array_at(self._store_of(path), self._old[path], self.budget)
             if not (self._options.write_v2 or self._to_compare):
                 with naming(array.store.url):
                     dtypes.to_v3(array.metadata.dtype)
@@ -152,22 +221,31 @@ class ConversionPlan:
                 )
 
     def _add_levels(self, groups: list[str]) -> None:
-        images = [
-            path
-            for path in groups
-            if "multiscales" in ome.fields_of(self.nodes[path], "")
-            and ome.is_only_ome(self._old, path, self._name(path))
-        ]
-        if not images:
+        images = [path for path in groups if ome.is_image(self._old, path, self._name(path))]
+        existing = self._existing
+        known = {it: existing.added_levels(it, self._old[it]) for it in images} if existing else {}
+        if not self._options.levels:
+            images = [path for path in images if known[path][0]]
+        elif not images:
             raise InvalidArgumentError(
                 f"{self.source.url}: holds no OME-Zarr image to add levels to; for a plain array, "
                 "give its own URL"
             )
-        levels = Levels(self.nodes, self._old, self._survey, self._options, self._plain)
+        levels = Levels(
+            self.nodes,
+            self._old,
+            self._survey,
+            self._options,
+            self._plain,
+            self._new_level,
+            existing.apart_from_levels() if existing else (),
+        )
         jobs = {job.path: job for job in self.jobs}
         for group in images:
             try:
-                added, mended = levels.add_to(group, functools.partial(self._warn, group))
+                added, mended = levels.add_to(
+                    group, functools.partial(self._warn, group), *known.get(group, ())
+                )
             except MetadataError as error:
                 problem = f"{self._store_of(group).url}: cannot get levels: {error}"
                 if self._plain:
@@ -181,11 +259,38 @@ class ConversionPlan:
                     path = level.path
                     self.bases[path] = level.base
                     self._axes[path] = axes = self._axes[level.base]
-                    store = self.target.below(path)
-                    jobs[path] = levels.job_for(level, jobs[level.base], axes, store)
+                    jobs[path] = levels.job_for(level, jobs[level.base], axes)
+                    self._transfers[path] = jobs[path].transfer
                     if level.downsampling.nodata != NoData():  # the level's values depend on it too
                         self._versions[path] = repr(level.downsampling.nodata)
         self.jobs = [*jobs.values()]
+
+    def _new_level(
+        self, level: NewLevel, like: ArrayMetadata, options: ConvertOptions, context: arrays.Context
+    ) -> StoredArray:
+        if existing := self._existing and self._existing.metadata(level.path):
+            options, context = options._replace(chunk=None), context._replace(existing=existing)
+        document = arrays.converted(like, options, context, warn=lambda _: None).document
+        return self._new_array(level.path, document)
+
+    def _new_array(self, path: str, document: Document) -> StoredArray:
+        """Notes an array's new document, and opens it where its objects go."""
+        store, claim, is_empty = self.target.below(path), self._claim, True
+        if existing := self._existing:
+            if path in self.bases:
+                may_differ = self.bases[path] in existing.replacements
+            else:
+                before = existing.ledgers.get(path, Ledger({})).source
+                may_differ = not before or before != digest_of_listing(self.listings[path])
+            compares_codecs = self._options_for(path).compression is not None
+            commit, document = existing.place(path, document, compares_codecs, may_differ)
+            is_empty, claim = commit is not existing.commit, commit.claim.check
+            store = commit.target if is_empty else store
+        self.nodes[path] = v2.as_stored(document)
+        return new_array_at(store, document, self.budget, claim, is_empty)
+
+    def _options_for(self, path: str) -> ConvertOptions:
+        return self._existing.options_for(path, self._options) if self._existing else self._options
 
     def _check_strict_json(self, path: str) -> None:
         for name, value in self.nodes[path]["attributes"].items():
@@ -228,6 +333,8 @@ class ConversionPlan:
     async def _add_array(self, path: str) -> None:
         source = self._sources[path]
         found = await self._list(path)
+        if self._existing and await self._keep_if_unchanged(path, self._existing):
+            return
         try:
             chunks = await source.stored_chunks(found.positions, found.certain)
         except CorruptDataError as error:
@@ -241,8 +348,9 @@ class ConversionPlan:
             in_dataset=in_group and posixpath.dirname(path) not in self._not_datasets,
             stored_chunks=len(chunks) if listed and chunks is not None else None,
             is_plain=self._plain is not None,
+            existing=self._existing and self._existing.metadata(path),
         )
-        options = self._options
+        options = self._options_for(path)
         if self._to_compare and source.metadata.dtype.names:
             options = options._replace(write_v2=True)
         try:
@@ -253,12 +361,15 @@ class ConversionPlan:
                 if not self._to_compare:
                     raise MetadataError(masks.lost_in_v3(lost_mask, "--write-v2"))
                 document["attributes"][masks.MASK] = repr(lost_mask.item())  # so v3 differs
-            target = new_array_at(self.target.below(path), document, self._budget, self._claim)
+            target = self._new_array(path, document)
         except MetadataError as error:
             raise InvalidArgumentError(
                 f"{source.store.url}: with these options, {error}"
             ) from error
-        self.nodes[path] = v2.as_stored(document)
+        repack &= (
+            not self._existing
+            or ArrayMetadata(document).codec.identity == target.metadata.codec.identity
+        )
         if chunks is None:
             return
         self._counts[path] = len(chunks)
@@ -268,7 +379,38 @@ class ConversionPlan:
             listed = False
         itemsize = await item_size(source, found)
         transfer = Transfer(path, source, target, repack, listed, fills_gaps, itemsize)
-        self.jobs.append(CopyJob(transfer, chunks))
+        self.jobs.append((CopyJob if fills_gaps else CopyJob.over)(transfer, chunks))
+
+    async def _keep_if_unchanged(self, path: str, existing: ExistingCopy) -> bool:
+        """Whether the versions show that an array is level. Then not even an index is read."""
+        source = self._sources[path]
+        if not (existing.metadata(path) and (recorded := existing.ledgers[path].array)):
+            return False
+        self.nodes[path], claim = existing.nodes[path], existing.commit.claim.check
+        target = new_array_at(self.target.below(path), self.nodes[path], self.budget, claim, False)
+        stored = await stamped_listing(target)
+        if recorded != digest_of_array(self.facts(path), self.listings[path], stored):
+            return False
+        self.unchanged[path] = len(stored.positions)
+        self.jobs.append(CopyJob(Transfer(path, source, target), stored.positions[:0]))
+        return True
+
+    def facts(self, path: str) -> object:
+        """What a new array follows from, besides the objects of its source."""
+        if path in self.bases:
+            return level_facts(self._transfers[path], self.nodes[path])
+        layout = {
+            name: it for name, it in self._options_for(path).asked().items() if name != "levels"
+        }
+        return self._old[path], self.nodes[path], self._axes.get(path), layout
+
+    async def ledger_of(self, job: CopyJob, target: Inventory | None = None) -> Ledger:
+        """For an array that is level with its source now. `target` is its listing, if at hand."""
+        path, base = job.path, job.transfer.source
+        source = await stamped_listing(base) if path in self.bases else self.listings[path]
+        if target is None:
+            target = source if source.stamps is None else await stamped_listing(job.transfer.target)
+        return Ledger.of(job, source, target, self._options_for(path).asked(), self.facts(path))
 
     async def _list(self, path: str) -> Inventory:
         source = self._sources[path]
@@ -281,16 +423,21 @@ class ConversionPlan:
         self.files += [key if self._plain else posixpath.join(path, key) for key in files]
         if found.certain:
             self.stored_bytes[path] = int(found.sizes.sum())
-        self.unsupported += problems
-        keys = (found.metadata.key(tuple(position.tolist())) for position in found.positions)
-        if digest := await folder_of(source.store).digest(keys):
-            self._versions[path] = digest
+        if self._existing:  # or the copy would lose the chunks that are not found
+            self.damage += [Damage(path, problem) for problem in problems]
+        else:
+            self.unsupported += problems
+        # On a web host this takes a request for each possible object, which only updates repay.
+        if self._options.grows or (found.certain and not self._to_compare):
+            found = await with_stamps(source, found)
+        self.listings[path] = found
+        self._versions[path] = digest_of_listing(found) or runtime.current().token()
         return found
 
     def metadata_files(self, path: str) -> dict[str, Document]:
         """A node's metadata files by name, in the order of writing."""
         files = documents.stored_files(self.nodes[path])
-        if self._options.write_v2 and path in self._survey.consolidated:
+        if self._options.write_v2 and path in self._consolidated:
             listed = consolidated.to_zmetadata(within(self.nodes, path) | {"": self.nodes[path]})
             files |= {".zmetadata": listed}
         return {name: content for name, content in files.items() if content}

@@ -1,32 +1,47 @@
 """Running a schedule's jobs, without what the destination holds already."""
 
 import dataclasses
-from collections.abc import Iterator
-from typing import Any
-
-import numpy as np
+from collections.abc import Iterator, Mapping
+from typing import Any, Protocol
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.tasks import each, gather
-from shardwise.conversion import cluster
+from shardwise.conversion import cluster, grids
 from shardwise.conversion.comparing import BadCopyError, blaming_the_copy, compare_arrays
-from shardwise.conversion.contents import ArrayView, Damage, keys_of
+from shardwise.conversion.contents import ArrayView, Damage, chunks_of_new, has_begun, keys_of
 from shardwise.conversion.copier import Advance, Copier, Work
 from shardwise.conversion.jobs import CopyJob, Schedule, TwoPass
 from shardwise.conversion.partition import Region
-from shardwise.conversion.plan import ConversionPlan
 from shardwise.conversion.steps import Step
 from shardwise.conversion.survey import TEMPORARY, log
 from shardwise.engine.stored_array import StoredArray
-from shardwise.errors import CorruptDataError, StoreError
+from shardwise.errors import CorruptDataError
 from shardwise.format.chunk import Ints
+from shardwise.storage.base import Storage
 from shardwise.storage.folders import folder_of
 
 
-class Runner:
-    """Runs jobs here, or on the cluster of a dask `client`. It notes damage in the plan."""
+class Plan(Protocol):
+    target: Storage
+    bases: dict[str, str]
+    damage: list[Damage]
 
-    def __init__(self, plan: ConversionPlan, steps: Step, client: Any, advance: Advance) -> None:
+
+class Runner:
+    """Runs jobs here, or on the cluster of a dask `client`. It notes damage in the plan.
+
+    Of an array that is in `wanted`, only those objects are written.
+    """
+
+    def __init__(
+        self,
+        plan: Plan,
+        steps: Step,
+        client: Any,
+        advance: Advance,
+        wanted: Mapping[StoredArray, Ints] | None = None,
+    ) -> None:
+        self._wanted = wanted or {}
         self._plan = plan
         self._steps = steps
         self._client = client
@@ -66,9 +81,9 @@ class Runner:
         if len(self._block(self._finished_objects(whole))) < len(whole.objects):
             self._copy([first], steps)
             if whole.path not in self._damaged():
-                chunks = self._block(_stored_chunks(temporary))
-                if second.transfer.fills_gaps:  # an empty temporary array cannot be read
-                    job = second if len(chunks) else whole
+                chunks = self._block(chunks_of_new(temporary))
+                if second.transfer.fills_gaps or self._wanted:  # absent chunks count too
+                    job = second if len(chunks) else whole  # an empty array cannot be read
                 else:
                     job = CopyJob(second.transfer._replace(listed=True), chunks)
                     self._advance(max(0, second.weight - job.weight))
@@ -83,7 +98,7 @@ class Runner:
         target = job.transfer.target
         try:
             with blaming_the_copy():
-                copy = ArrayView(target, await _stored_chunks(target), job.transfer.itemsize)
+                copy = ArrayView(target, await chunks_of_new(target), job.transfer.itemsize)
             await compare_arrays(copy, job.transfer.source_view(job.chunks))
         except BadCopyError as error:
             self._mark_for_rewrite(job, str(error))  # only the first fault is known
@@ -102,7 +117,7 @@ class Runner:
                     continue
                 if bases[level.path] in damaged:
                     self._fail_level(level)
-                elif _has_begun(level.transfer.source):
+                elif has_begun(level.transfer.source):
                     ready.append(level)
                 else:
                     ready.append(dataclasses.replace(level, chunks=level.chunks[:0]))
@@ -131,12 +146,13 @@ class Runner:
         One that the source has no chunks for is deleted, or in a complete destination named.
         """
         target = job.transfer.target
-        if Step.LIST not in self._steps or not _has_begun(target):
+        if target in self._wanted:
+            return job.objects[~grids.among(job.objects, self._wanted[target])]
+        if Step.LIST not in self._steps or not has_begun(target):
             return job.chunks[:0]
         found = await target.inventory()
         wanted = job.objects
-        known = {row.tobytes() for row in wanted}
-        is_wanted = np.array([row.tobytes() in known for row in found.positions], bool)
+        is_wanted = grids.among(found.positions, wanted)
         extra = keys_of(target, found.positions[~is_wanted])
         if Step.RESUME in self._steps:
             beyond = [key for key in found.other_keys if target.metadata.position(key) is not None]
@@ -146,19 +162,3 @@ class Runner:
             problem = f"{target.store.locate(key)}: holds chunks that the source does not"
             self._plan.damage.append(Damage(job.path, problem))
         return wanted
-
-
-def _has_begun(array: StoredArray) -> bool:
-    """Whether a new array can be read. On a disk, its folder comes with its first object."""
-    try:
-        array.store.check_still_there()
-    except StoreError:
-        return False
-    return True
-
-
-async def _stored_chunks(array: StoredArray) -> Ints:
-    """Lists the chunks that a new array holds."""
-    if not _has_begun(array):
-        return np.zeros((0, len(array.metadata.shape)), np.int64)
-    return await array.stored_chunks((await array.inventory()).positions, listed=True)

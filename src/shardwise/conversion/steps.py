@@ -16,10 +16,11 @@ class Flags:
     overwrite: bool = False
     verify: bool = False
     dry_run: bool = False
+    update: bool = False
 
     def __post_init__(self) -> None:
-        if self.resume and self.overwrite:
-            raise InvalidArgumentError("resume and overwrite exclude each other")
+        if len(given := [it for it in ("resume", "overwrite", "update") if getattr(self, it)]) > 1:
+            raise InvalidArgumentError(f"{given[0]} and {given[1]} exclude each other")
 
 
 class State(NamedTuple):
@@ -75,11 +76,14 @@ class Step(enum.Flag):
     """Decode the whole source, and at any problem keep the old copy: it may be the last one."""
     COMPARE = enum.auto()
     """Compare values and files with the source's."""
+    UPDATE = enum.auto()
+    """Change a finished copy where it differs. No other step goes with it but COMPARE."""
 
 
 def steps_for(state: State, flags: Flags) -> Step:
     """Returns the steps of a run. Raises if the flags do not allow one."""
     replacing = Step.CHECK_OVERLAP | Step.KEEP_OLD
+    resumes = flags.resume or (flags.update and state.is_unfinished)
     if not (state.names or state.task):
         steps = Step.CREATE | Step.WRITE
     elif not state.task and state.names.isdisjoint(METADATA_NAMES):
@@ -87,16 +91,19 @@ def steps_for(state: State, flags: Flags) -> Step:
             f"{state.url}: holds files such as {min(state.names)!r} but is no Zarr, so it is left "
             "alone even with --overwrite; choose a new or empty folder"
         )
-    elif not (flags.resume or flags.overwrite):
+    elif flags.update and state.is_node and not state.is_unfinished:
+        steps = Step.UPDATE
+    elif not (resumes or flags.overwrite):
         raise AlreadyExistsError(
             f"{state.url}: holds an unfinished conversion; --resume finishes it, --overwrite "
             "starts again"
             if state.is_unfinished
             else f"{state.url}: there is data already; --overwrite replaces it"
+            + ", --update brings it level with the source" * (state.is_node and not flags.update)
         )
     elif flags.resume and not state.is_unfinished:
         steps = Step.LIST | Step.COMPARE
-    elif flags.resume and state.task.get("source"):
+    elif resumes and state.task.get("source"):
         steps = Step.RESUME | Step.LIST | Step.WRITE
         if state.task.get("staged"):
             steps |= replacing

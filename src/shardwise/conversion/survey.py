@@ -26,13 +26,15 @@ from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import METADATA_NAMES, NODE_NAMES, Document
 from shardwise.nodes.claim import MARKER
 from shardwise.nodes.files import read_file
-from shardwise.nodes.finding import Found, find, node_folder
+from shardwise.nodes.finding import Found, find, here_or_inside, node_folder
 from shardwise.storage.base import Storage
-from shardwise.storage.opening import StoreLike, resolve
+from shardwise.storage.opening import StoreLike, frozen, resolve
 from shardwise.store.contract import check_key, is_scratch
+from shardwise.store.references.grants import OPTION
 from shardwise.store.registry import BUCKET_SCHEMES, scheme_of
 
 OME_XML = "OME/METADATA.ome.xml"
+LEDGER = ".shardwise-source.json"
 PROBE = ".shardwise-probe-"
 TEMPORARY = ".shardwise-temporary"
 LIKE_A_CHUNK = re.compile(r"(c|[0-9]+)([./][0-9]+)*")
@@ -53,8 +55,11 @@ def source_and_copy(
         isinstance(url, str | os.PathLike) and scheme_of(url) in BUCKET_SCHEMES
         for url in (source, copy)
     )
+    for_source = storage_options
+    if copy_is_bucket and not source_is_bucket and isinstance(storage_options, Mapping):
+        for_source = {name: it for name, it in storage_options.items() if name == OPTION}
     return (
-        node_at(source, storage_options if source_is_bucket or not copy_is_bucket else None),
+        node_at(source, for_source),
         node_at(copy, storage_options if copy_is_bucket else None),
     )
 
@@ -69,9 +74,9 @@ async def exists(store: Storage, *keys: str) -> bool:
 
 
 def is_leftover(key: str) -> bool:
-    """Whether a file or folder is ours, and only there because a program was killed."""
+    """Whether a file or folder is our own bookkeeping, or what a killed program has left."""
     is_temporary = key.partition("/")[0] == TEMPORARY
-    return is_scratch(key) or is_temporary or posixpath.basename(key).startswith(PROBE)
+    return is_scratch(key) or is_temporary or posixpath.basename(key).startswith((LEDGER, PROBE))
 
 
 async def check_attributes(store: Storage, node: Document, listed_size: int) -> None:
@@ -111,6 +116,7 @@ class Survey:
     """For each node that the metadata names but that is not there, its entry in `problems`."""
     is_listed: bool = True
     """False on a host that shows only what is asked for by name."""
+    is_narrowed: bool = False
     _named: set[str] = field(default_factory=set)
     """Paths at which the metadata promises a node."""
     unreadable: set[str] = field(default_factory=set)
@@ -118,12 +124,21 @@ class Survey:
 
     @classmethod
     async def of(cls, store: Storage, likely: Iterable[str] = ()) -> "Survey":
-        """Surveys a store. One that cannot be listed is also asked for the `likely` nodes."""
-        self = cls(store)
-        if (root := await find(store)) is None:
+        """Surveys a store. One that cannot be listed is also asked for the `likely` nodes.
+
+        The survey's own `store` is the one to go on with.
+        """
+
+        async def search(where: Storage) -> tuple[Storage, Found] | None:
+            found = await find(where := await frozen(where))
+            return (where, found) if found else None
+
+        if (outcome := (await here_or_inside(store, search))[1]) is None:
             raise NotFoundError(
                 f"{store.url}: no Zarr array or group there (no zarr.json, .zgroup or .zarray)"
             )
+        store, root = outcome
+        self = cls(store)
         if self._add("", root):
             try:
                 await self._list("")
@@ -149,6 +164,7 @@ class Survey:
 
     def narrow(self, kept: set[str], above: set[str]) -> None:
         """Forgets all but these nodes with what they hold, and the bare groups `above` them."""
+        self.is_narrowed = True
         urls = tuple(self.store.locate(path) + end for path in kept for end in "/:")
         self.nodes = {path: it for path, it in self.nodes.items() if path in kept or path in above}
         self.consolidated = {p: it for p, it in self.consolidated.items() if p in self.nodes}

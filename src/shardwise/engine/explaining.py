@@ -1,5 +1,6 @@
 """What a read would fetch, worked out by the steps that a read takes."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -12,6 +13,7 @@ from shardwise.plan.blocks import Part
 from shardwise.plan.ranges import merge
 from shardwise.plan.selection import Selection
 from shardwise.plan.tiling import Tiling
+from shardwise.plan.values import Wanted
 from shardwise.storage.batch import Batch
 
 
@@ -20,7 +22,7 @@ class Explanation:
     """What a read would fetch, now that the indexes are known."""
 
     shards: int = 0
-    """ShardLayout touched, stored or not. In an unsharded array they are the chunks."""
+    """Shards touched, stored or not. In an unsharded array they are the chunks."""
     chunks: int = 0
     absent_chunks: int = 0
     index_requests: int = 0
@@ -38,15 +40,24 @@ class Explanation:
         )
 
 
+def placeholder(selection: Selection) -> Wanted:
+    """A selection with an array that takes no memory."""
+    nothing = np.broadcast_to(np.uint8(0), selection.shape)
+    return [(selection, selection.align(nothing))] if nothing.size else []
+
+
 async def explain(
-    reader: Reader, budget: Budget, selection: Selection, batch: Batch
-) -> Explanation:
-    if 0 in selection.shape:
-        return Explanation()
+    reader: Reader,
+    budget: Budget,
+    tiles: tuple[int, Iterable[Part]],
+    told: Explanation,
+    batch: Batch,
+) -> None:
+    """Adds to `told` what reading these parts would fetch."""
     layout, tiling = reader.layout, Tiling(reader.layout.metadata)
-    nothing = selection.align(np.broadcast_to(np.uint8(0), selection.shape))
-    batch.count, parts = tiling.parts([(selection, nothing)])
-    told = Explanation(batch.count, index_requests=batch.count if layout.ranged else 0)
+    batch.count, parts = tiles
+    told.shards += batch.count
+    told.index_requests += batch.count * layout.ranged
 
     async def add(part: Part) -> None:
         chunks = len(np.unique(part.cells))
@@ -71,4 +82,3 @@ async def explain(
             told.needed_bytes += sum(b - a for a, b, _ in merge(*found[1:], 0, 2**62))
 
     await batch.each(add, parts, 1)
-    return told

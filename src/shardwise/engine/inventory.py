@@ -2,11 +2,13 @@
 
 import array as compact
 import contextlib
+import hashlib
 import itertools
 import math
 from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.tasks import gather
@@ -16,9 +18,10 @@ from shardwise.format.documents import METADATA_NAMES
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.storage.base import Storage
 from shardwise.storage.folders import LOOP, folder_of
-from shardwise.store.contract import is_scratch
+from shardwise.store.contract import is_scratch, listed_version
 
 MOST_PROBES = 20_000_000  # objects of one array to ask for, on a host that lists nothing
+Stamps = NDArray[np.uint64]
 _OTHER_SEPARATOR = str.maketrans("./", "/.")
 
 
@@ -35,6 +38,13 @@ class Inventory(NamedTuple):
     """False on a host that cannot list."""
     attributes_size: int = 0
     """The size of the array's .zattrs, if one was listed."""
+    stamps: Stamps | None = None
+    """By row, a digest of the object's key and version. None unless the listing gives all."""
+
+
+def stamp(key: str, version: str) -> int:
+    text = f"{key}\n{version}".encode(errors="surrogateescape")
+    return int.from_bytes(hashlib.blake2b(text, digest_size=8).digest())
 
 
 async def inventory(
@@ -55,7 +65,7 @@ async def _listed(store: Storage, metadata: ArrayMetadata) -> Inventory:
     numbers, sizes, others = compact.array("q"), compact.array("q"), list[str]()
     grid = metadata.object_counts
     first = metadata.key((0,) * len(grid))
-    attributes_size = 0
+    attributes_size, stamps = 0, compact.array("Q")
     doubtful = [first]  # which also shows whether the array's folder is still there
 
     def place(key: str) -> tuple[int, ...] | None:
@@ -65,13 +75,16 @@ async def _listed(store: Storage, metadata: ArrayMetadata) -> Inventory:
     def first_inside(key: str) -> str:
         return key + "/0" * (first.count("/") - key.count("/"))
 
-    async for key, size in folder_of(store).walk():
+    async for entry in folder_of(store).walk():
+        key, size = entry
         if size == LOOP:
             if place(first_inside(key)) is not None:
                 raise StoreError(f"{store.locate(key)}: is a link to a folder that holds it")
         elif (position := place(key)) is not None:
             numbers.extend(position)
             sizes.append(size)
+            if version := listed_version(entry):
+                stamps.append(stamp(key, version))
             if not size:  # as a broken link is listed
                 doubtful.append(key)
         elif key.endswith("/"):
@@ -86,7 +99,10 @@ async def _listed(store: Storage, metadata: ArrayMetadata) -> Inventory:
                 doubtful.append(inside)
     await runtime.current().work(store.check_absent, doubtful)
     positions = np.array(numbers, np.int64).reshape(len(sizes), len(grid))
-    return Inventory(metadata, positions, np.array(sizes, np.int64), others, True, attributes_size)
+    found = Inventory(metadata, positions, np.array(sizes, np.int64), others, True, attributes_size)
+    return (
+        found._replace(stamps=np.array(stamps, np.uint64)) if len(stamps) == len(sizes) else found
+    )
 
 
 async def _unlisted(store: Storage, metadata: ArrayMetadata, most: int) -> Inventory:

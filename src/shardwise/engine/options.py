@@ -18,6 +18,7 @@ from shardwise.store.registry import scheme_of
 Missing = Literal["fill", "raise"]
 
 SMALLEST_CACHE_DIR = 64 << 10  # bytes; its folders alone take a good part of that
+LONGEST_TIMEOUT = 1e9  # seconds, which a timer still takes
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,7 @@ class Options(ReadOptions):
     order: WriteOrder = "morton"
     write_empty_chunks: bool = False
     missing: Missing = "fill"
+    timeout: float | None = None
     is_unpublished: bool = False
     """Whether the array is still being made, so that no object is expected to be there yet."""
 
@@ -44,6 +46,7 @@ class Options(ReadOptions):
         cache_dir: str | os.PathLike[str] | None = None,
         cache_dir_bytes: int | str = ReadOptions.cache_dir_bytes,
         missing: Missing = "fill",
+        timeout: float | datetime.timedelta | None = None,
     ) -> "Options":
         if not isinstance(missing, str) or missing not in get_args(Missing):
             raise InvalidArgumentError(f'missing must be "fill" or "raise", not {missing!r:.80}')
@@ -55,22 +58,33 @@ class Options(ReadOptions):
         if memory is not None and memory < 1:
             raise InvalidArgumentError("max_memory must be more than 0")
         cap = math.inf if max_overfetch is None else max_overfetch
-        if isinstance(max_age, datetime.timedelta | np.timedelta64):
-            max_age = float(np.timedelta64(max_age) / np.timedelta64(1, "s"))
         return cls(
             writable,
             memory,
             subchunk_write_order,
             bool(write_empty_chunks) or missing == "raise",  # or it could not read what it wrote
             missing,
+            None if timeout is None else _timeout(timeout),
             cache_bytes=_cache_size(cache_bytes),
-            max_age=_at_least(0, max_age, 'max_age is in seconds, or float("inf")'),
+            max_age=_at_least(0, _seconds(max_age), 'max_age is in seconds, or float("inf")'),
             cache_dir=None if cache_dir is None else _cache_folder(cache_dir),
             cache_dir_bytes=_cache_folder_size(cache_dir_bytes),
             max_overfetch=_at_least(
                 1, cap, "max_overfetch is the most bytes fetched over bytes needed"
             ),
         )
+
+
+def _seconds(time: float | datetime.timedelta) -> float:
+    if isinstance(time, datetime.timedelta | np.timedelta64):
+        return float(np.timedelta64(time) / np.timedelta64(1, "s"))
+    return time
+
+
+def _timeout(given: float | datetime.timedelta) -> float | None:
+    if not (seconds := _at_least(0, _seconds(given), "timeout is in seconds")):
+        raise InvalidArgumentError("timeout must be more than 0; None stands for no timeout")
+    return None if seconds > LONGEST_TIMEOUT else seconds
 
 
 def _at_least(least: int, number: float, meaning: str) -> float:

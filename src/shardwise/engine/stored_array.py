@@ -17,7 +17,7 @@ from shardwise.engine import read_ahead
 from shardwise.engine.caching import CachingDecode, ChunkCache, Pattern
 from shardwise.engine.chunk_request import ChunkRequest
 from shardwise.engine.decoding import Collect, Context, Decode, DecodeListed
-from shardwise.engine.explaining import Explanation, explain
+from shardwise.engine.explaining import Explanation, explain, placeholder
 from shardwise.engine.inventory import MOST_PROBES, Inventory, inventory, vanished
 from shardwise.engine.layout import ShardLayout
 from shardwise.engine.options import Options
@@ -28,7 +28,7 @@ from shardwise.engine.writing.edges import ShapeReader
 from shardwise.engine.writing.shard_row import ShardRow
 from shardwise.engine.writing.shard_stream import Batches
 from shardwise.engine.writing.writer import Writer
-from shardwise.errors import CorruptDataError
+from shardwise.errors import CorruptDataError, MetadataError
 from shardwise.format.chunk import DamagedChunkError, Ints, Packed
 from shardwise.format.compressors import Buffer
 from shardwise.format.dtypes import Array
@@ -69,9 +69,14 @@ class StoredArray:
         self._use(metadata)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _unpickle, (self.store, self.metadata.document, self.options, self.check)
+        return _unpickle, (type(self), self.store, self.metadata.document, self.options, self.check)
+
+    def with_budget(self, budget: Budget) -> "StoredArray":
+        return StoredArray(self.store, self.metadata, self.options, budget, self.check)
 
     def _use(self, metadata: ArrayMetadata) -> None:
+        if metadata.edges:
+            raise MetadataError("the chunk grid 'rectilinear' is not supported here")
         self.metadata = metadata
         self._reader = self._reader_for(metadata)
         self._tiling, self._cache, self._ahead = Tiling(metadata), None, None
@@ -211,8 +216,10 @@ class StoredArray:
         await self._reader.read(self._uncached(self._reader, DecodeListed, wanted))
 
     async def explain(self, selection: Selection) -> Explanation:
-        work = functools.partial(explain, self._reader, self.budget, selection)
-        return await self.store.run(work, self._reader.versions)
+        told, tiles = Explanation(), Tiling(self.metadata).parts(placeholder(selection))
+        work = functools.partial(explain, self._reader, self.budget, tiles, told)
+        await self.store.run(work, self._reader.versions)
+        return told
 
     async def write(
         self, wanted: Wanted, advance: Advance = None, keep_going: bool = False
@@ -319,7 +326,7 @@ class StoredArray:
     async def stored_chunks(self, positions: Ints, listed: bool = False) -> Ints:
         """Those in the objects of an inventory, in any order, and the smallest type that fits."""
         counts = [-(-n // side) for n, side in zip(self.metadata.shape, self.metadata.chunks)]
-        small = np.min_scalar_type(max(counts, default=0))
+        small = np.min_scalar_type(max([*counts, *self.metadata.object_counts], default=0))
         if not self.metadata.sharding:
             return positions.astype(small)
         found = [positions[:0].astype(small)]
@@ -332,6 +339,10 @@ class StoredArray:
 
 
 def _unpickle(
-    store: Storage, document: dict[str, Any], options: Options, check: Check | None
+    kind: type[StoredArray],
+    store: Storage,
+    document: dict[str, Any],
+    options: Options,
+    check: Check | None,
 ) -> StoredArray:
-    return StoredArray(store, ArrayMetadata(document), options, check=check)
+    return kind(store, ArrayMetadata(document), options, check=check)

@@ -28,6 +28,11 @@ def into_group(document: Document, nodes: Nodes) -> Document:
     return document | {"consolidated_metadata": field}
 
 
+def is_for_references(zmetadata: Document) -> bool:
+    """Whether it belongs to kerchunk's Parquet files, beside which no chunk is stored."""
+    return "record_size" in zmetadata
+
+
 def from_zmetadata(zmetadata: Document) -> Nodes:
     """The nodes of a v2 `.zmetadata`, the root among them under ""."""
     files = expect(zmetadata.get("metadata"), dict, "consolidated metadata")

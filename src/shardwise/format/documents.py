@@ -151,6 +151,7 @@ _SETTINGS = {
     "cast_value": {"data_type", "out_of_range", "rounding", "scalar_map"},
     "default": {"separator"},
     "packbits": {"padding_encoding", "first_bit", "last_bit", "start_bit", "end_bit"},
+    "rectilinear": {"chunk_shapes", "kind"},
     "regular": {"chunk_shape"},
     "scale_offset": {"offset", "scale"},
     "sharding_indexed": {"chunk_shape", "codecs", "index_codecs", "index_location"},

@@ -7,15 +7,22 @@ import operator
 import numpy as np
 
 from shardwise.errors import MetadataError
-from shardwise.format import chain, codecs, dtypes
+from shardwise.format import chain, codecs, dtypes, rectilinear
 from shardwise.format.documents import Document, expect, extension, lengths, optional
+from shardwise.format.rectilinear import Edges
 from shardwise.format.shard import Sharding
 
 _WITHOUT_NAN = {"astype", "delta", "fixedscaleoffset", "imagecodecs_lerc", "zfpy"}
 
 
 class ArrayMetadata:
-    """An *object* is what one key holds: a shard, or the chunk of an unsharded array."""
+    """An *object* is what one key holds: a shard, or the chunk of an unsharded array.
+
+    On a rectilinear grid, `object_shape` and all that follows from it are those of the largest.
+    """
+
+    edges: tuple[Edges, ...] | None = None
+    """For each axis, if the grid is rectilinear."""
 
     def __init__(self, document: Document) -> None:
         self.document = document
@@ -49,6 +56,14 @@ class ArrayMetadata:
         self.object_bytes = self.cells * self.codec.nbytes
         self.object_weight = self.cells * self.codec.weight
         self.object_counts = tuple(-(-n // step) for n, step in zip(self.shape, self.object_shape))
+        if self.edges:
+            self._use_edges(self.edges)
+
+    def _use_edges(self, edges: tuple[Edges, ...]) -> None:
+        self.object_counts = tuple(axis.count for axis in edges)
+        for axis, chunk in zip(edges, self.chunks if self.sharding else ()):
+            if odd := [side for side in axis.distinct_sides if side % chunk]:
+                raise MetadataError(f"a shard's side of {odd[0]} is no whole number of {chunk}")
 
     def _read_v3(self, document: Document) -> None:
         for needed in expect(document.get("storage_transformers") or [], list, "transformers"):
@@ -56,9 +71,15 @@ class ArrayMetadata:
                 name, _ = extension(needed, "a storage transformer")
                 raise MetadataError(f"storage transformer {name!r:.80} is not supported")
         name, options = extension(document.get("chunk_grid"), "chunk_grid")
-        if name != "regular":
-            raise MetadataError(f"chunk grid {name!r:.80} is not supported, only 'regular'")
-        self.object_shape = self._chunk_shape(options.get("chunk_shape"))
+        if name == "rectilinear":
+            self.edges = rectilinear.parse(options, self.shape) or None
+            self.object_shape = tuple(it.largest for it in self.edges or ())
+        elif name == "regular":
+            self.object_shape = self._chunk_shape(options.get("chunk_shape"))
+        else:
+            raise MetadataError(
+                f"chunk grid {name!r:.80} is not supported, only 'regular' and 'rectilinear'"
+            )
         if "fill_value" not in document:
             raise MetadataError("fill_value is missing")
         dtype = dtypes.from_v3(document.get("data_type"))
@@ -99,7 +120,13 @@ class ArrayMetadata:
         """Equal for arrays that can read each other's objects, however the metadata differs."""
         fill = self.fill.item() if self.dtype.hasobject else self.fill.tobytes()
         sharding = self.sharding and self.sharding.identity
-        return self.object_shape, self._key_format, fill, self.codec.identity, sharding
+        grid = [axis.identity for axis in self.edges] if self.edges else self.object_shape
+        return repr(grid), self._key_format, fill, self.codec.identity, sharding
+
+    @property
+    def has_uneven_chunks(self) -> bool:
+        """Whether `chunks` is only the shape of the largest."""
+        return bool(self.edges) and not self.sharding
 
     @functools.cached_property
     def keeps_nan(self) -> bool:
@@ -123,17 +150,42 @@ class ArrayMetadata:
 
     def chunk_position(self, position: tuple[int, ...], cell: int) -> tuple[int, ...]:
         """Where an object's cell is in the array's grid of chunks."""
+        if self.edges and self.sharding:
+            sides = zip(self._chunks_of(position), self.strides_of(position))
+            return tuple(along.start + cell // stride % len(along) for along, stride in sides)
         return tuple(p * n + cell // s % n for p, n, s in zip(position, self.grid, self.strides))
 
     def find_chunk(self, chunk: tuple[int, ...]) -> tuple[tuple[int, ...], int]:
         """The reverse of `chunk_position`."""
+        if self.edges and self.sharding:
+            position = tuple(int(e.index(c * n)) for e, c, n in zip(self.edges, chunk, self.chunks))
+            within = map(range.index, self._chunks_of(position), chunk)
+            return position, sum(map(operator.mul, within, self.strides_of(position)))
         position = tuple(map(operator.floordiv, chunk, self.grid))
         return position, sum(map(operator.mul, map(operator.mod, chunk, self.grid), self.strides))
 
     def cells_in_bounds(self, position: tuple[int, ...]) -> int:
         """How many of an object's chunks reach into the array."""
+        if self.edges:
+            spans = zip(self._chunks_of(position), self.shape, self.chunks)
+            counts = (min(len(it), -(-length // side) - it.start) for it, length, side in spans)
+            return math.prod(counts) if self.sharding else 1
         sides = zip(position, self.grid, self.shape, self.chunks)
         return math.prod(min(n, -(-length // chunk) - p * n) for p, n, length, chunk in sides)
+
+    def shape_of(self, position: tuple[int, ...]) -> tuple[int, ...]:
+        """The shape of one object of a rectilinear grid."""
+        return tuple(int(axis.span(at)[1]) for axis, at in zip(self.edges or (), position))
+
+    def strides_of(self, position: tuple[int, ...]) -> tuple[int, ...]:
+        """As `strides`, for one object of a rectilinear grid."""
+        grid = tuple(map(len, self._chunks_of(position)))
+        return self.sharding.strides_for(grid) if self.sharding else self.strides
+
+    def _chunks_of(self, position: tuple[int, ...]) -> list[range]:
+        """Along each axis, the chunks of one shard of a rectilinear grid."""
+        spans = map(Edges.span, self.edges or (), position)
+        return [range(at // n, (at + side) // n) for (at, side), n in zip(spans, self.chunks)]
 
     def overhangs(self, position: tuple[int, ...]) -> bool:
         return any((p + 1) * n > end for p, n, end in zip(position, self.object_shape, self.shape))

@@ -50,16 +50,21 @@ class Sharding:
         wrappers: Sequence[CodecStep],
     ) -> None:
         self.grid, self.count, self.at_start = grid, math.prod(grid), at_start
-        self.strides = tuple(
-            math.prod(grid[later] for later in axes[axes.index(axis) + 1 :])
-            for axis in range(len(grid))
-        )
+        self._axes = axes
+        self.strides = self.strides_for(grid)
         if not index_codec.chain.exact:
             raise MetadataError("index_codecs must give an index of fixed size, so not compress")
         self._index_codec, self.index_size = index_codec, index_codec.chain.encoded_size
         self.largest = self.count * chunk_codec.chain.encoded_size + self.index_size
         self._longest = min(limits.stored_bytes(chunk_codec.chain.encoded_size), 2**62)
         self.wrappers = CodecSteps(wrappers, self.largest) if wrappers else None
+
+    def strides_for(self, grid: tuple[int, ...]) -> tuple[int, ...]:
+        """The steps in a cell's number along each axis, in a shard of that many chunks."""
+        return tuple(
+            math.prod(grid[later] for later in self._axes[self._axes.index(axis) + 1 :])
+            for axis in range(len(grid))
+        )
 
     @property
     def identity(self) -> object:

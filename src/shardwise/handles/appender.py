@@ -28,6 +28,7 @@ from shardwise.format.dtypes import Array, DType
 from shardwise.format.filters import flat_bytes
 from shardwise.format.layout import Shape
 from shardwise.handles.array import ArrayHandle
+from shardwise.handles.timeouts import timed
 from shardwise.nodes import growth
 from shardwise.nodes.checks import shape_in
 from shardwise.nodes.claim import ClaimLostError
@@ -110,8 +111,9 @@ class AppenderHandle:
     _slab: _Slab | None = None
 
     def __init__(self, array: ArrayHandle, axis: int) -> None:
-        array.check_writable()
-        self._axis = np.lib.array_utils.normalize_axis_index(axis, len(array.metadata.shape))
+        with array.checking_a_write():
+            self._axis = np.lib.array_utils.normalize_axis_index(axis, len(array.metadata.shape))
+        self.store, self.options = array.store, array.options
         self._array, self._owner, self._budget = array, runtime.current(), array.stored.budget
         self._shape: Shape = ()
         """The array's, as this appender found it or last set it."""
@@ -166,7 +168,7 @@ class AppenderHandle:
         self.check_not_forked()
         self._raise_failure()
         if self._closed:
-            raise InvalidArgumentError(f"{self._array.store.url}: this appender is closed")
+            raise InvalidArgumentError(f"{self.store.url}: this appender is closed")
 
     def _raise_failure(self) -> None:
         if self._failure:
@@ -175,11 +177,12 @@ class AppenderHandle:
 
     # On the loop, while the caller waits
 
+    @timed
     async def begin(self) -> None:
         if self._begun:
             return
         await self._array.flush()
-        store = self._array.store
+        store = self.store
         async with self._array.metadata_lock():
             self._document = document = self._array.document
             self._layout = self._array.metadata.layout
@@ -187,10 +190,11 @@ class AppenderHandle:
             self._array.use_shape(shape := shape_in(store, document, file.document))
         self._shape, self._end = shape, shape[self._axis]
         endless = *shape[: self._axis], limits.LENGTH, *shape[self._axis + 1 :]
-        self._stored = await self._array.stored.with_shape(endless)
+        self._stored = await self.stored.with_shape(endless)
         await self._owner.before_exit(self._close_unwatched)
         self._checks, self._begun = self._start(growth.check_can_grow(store, document)), True
 
+    @timed
     async def _open_slab(self) -> None:
         metadata, axis, start = self._stored.metadata, self._axis, self._end
         frame = (*metadata.shape[:axis], *metadata.shape[axis + 1 :])
@@ -234,6 +238,7 @@ class AppenderHandle:
             await self._progress.wait()
         self._raise_failure()
 
+    @timed
     async def _pass_on_slab(self) -> None:
         self._raise_failure()
         slab, self._slab = self._slab, None
@@ -261,6 +266,7 @@ class AppenderHandle:
                 self._has_turn = True
                 self._start(self._take_turns())
 
+    @timed
     async def flush(self) -> None:
         await self._pass_on_slab()
         self._end_row()
@@ -300,7 +306,7 @@ class AppenderHandle:
 
     def _lost(self) -> ConflictError:
         return ConflictError(
-            f"{self._array.store.url}: another writer has appended to it or resized it, so this "
+            f"{self.store.url}: another writer has appended to it or resized it, so this "
             f"appender has stopped; it has stored its frames up to the shape {self._shape}"
         )
 

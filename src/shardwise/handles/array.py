@@ -12,8 +12,10 @@ import numpy as np
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
+from shardwise.engine.explaining import Explanation
 from shardwise.engine.options import Options
 from shardwise.engine.progress import Progress, tracking
+from shardwise.engine.rectilinear import READ_ONLY, open_stored
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import InvalidArgumentError, NotFoundError, ShardwiseError
 from shardwise.format import documents
@@ -27,6 +29,7 @@ from shardwise.handles.batch_scope import BatchScope
 from shardwise.handles.iterating import read_in_order
 from shardwise.handles.node import NodeHandle
 from shardwise.handles.rewrites import Rewrites
+from shardwise.handles.timeouts import timed
 from shardwise.nodes import growth
 from shardwise.nodes.checks import ArrayCheck, OutdatedError
 from shardwise.nodes.claim import ClaimCheck
@@ -111,7 +114,7 @@ class ArrayHandle(NodeHandle):
             return StoredArray(store, metadata, self.options, budget, self._claim)
         check = ArrayCheck(store, document, self._listed_in)
         read_shape = functools.partial(growth.stored_shape, store, document)
-        return StoredArray(store, metadata, self.options, budget, check, read_shape)
+        return open_stored(store, metadata, self.options, budget, check, read_shape)
 
     @property
     def stored(self) -> StoredArray:
@@ -140,6 +143,7 @@ class ArrayHandle(NodeHandle):
     def select(self, index: Any, mode: Mode = "numpy") -> Selection:
         return select(index, self.metadata.shape, mode)
 
+    @timed
     async def read(
         self,
         selections: list[Selection],
@@ -160,6 +164,8 @@ class ArrayHandle(NodeHandle):
         outs: Sequence[Array] | None = None,
         progress: Progress = False,
     ) -> list[Any]:
+        if self.options.timeout:  # only the loop can cancel it
+            return runtime.current().block(self.read(selections, outs, progress))
         results = Results(selections, self.metadata.dtype, outs)
         if self.batch:
             runtime.current().block(self.flush(results.wanted))
@@ -173,6 +179,11 @@ class ArrayHandle(NodeHandle):
             map(self.select, indexes), read, self.stored.budget, self.metadata.dtype
         )
 
+    @timed
+    async def explain(self, selection: Selection) -> Explanation:
+        return await self.stored.explain(selection)
+
+    @timed
     async def stored_chunks(self) -> list[Shape]:
         await self.flush()
         found = await (stored := self.stored).inventory(most_probes=0)
@@ -199,10 +210,13 @@ class ArrayHandle(NodeHandle):
         """Refuses a read-only array, and adds the URL to errors about the arguments."""
         self.check_writable()
         try:
+            if self.metadata.edges:
+                raise InvalidArgumentError(READ_ONLY)
             yield
         except InvalidArgumentError as error:
             raise InvalidArgumentError(f"{self.store.url}: {error}") from None
 
+    @timed
     async def _write(self, wanted: Wanted, progress: Progress) -> None:
         await self.flush(wanted)  # another thread's batch may hold earlier writes to these cells
         with tracking(progress, "write") as advance:
@@ -221,6 +235,7 @@ class ArrayHandle(NodeHandle):
         finally:
             self.batch.leave(scope)
 
+    @timed
     async def flush(self, before: Wanted | None = None) -> None:
         """Store the writes that open batches hold.
 
@@ -240,6 +255,7 @@ class ArrayHandle(NodeHandle):
             if before is None or objects_of(before) & objects_of(self.batch.held):
                 raise
 
+    @timed
     async def refresh(self) -> None:
         await self.flush()
         async with self.metadata_lock():
@@ -256,6 +272,7 @@ class ArrayHandle(NodeHandle):
                 self.use_shape(tuple(map(max, grown.shape, self.metadata.shape)))
             self.stored.note_change()
 
+    @timed
     async def resize(self, wish: ShapeLike) -> None:
         with self.checking_a_write():
             new = growth.resized(seen := self.metadata.shape, wish)
@@ -281,6 +298,7 @@ class ArrayHandle(NodeHandle):
         self._warn_of_rewrites()
         return self._append(array, axis)
 
+    @timed
     async def _append(self, values: Array, axis: int) -> Shape:
         task = growth.appending(axis, values.shape[axis] if axis < values.ndim else 0)
 

@@ -19,6 +19,7 @@ from shardwise.format.shard import WriteOrder
 from shardwise.handles.array import ArrayHandle
 from shardwise.handles.node import checked_attributes
 from shardwise.handles.properties import NodeProperties, handle_of
+from shardwise.handles.timeouts import timed
 from shardwise.nodes.commit import Commit, files_of
 from shardwise.nodes.parents import parents_of
 from shardwise.nodes.replacing import is_published
@@ -59,7 +60,7 @@ class NewArray:
             raise TypeError(f"create_array() got an unexpected keyword argument {min(unknown)!r}")
         rest: dict[str, Any] = dict(arguments)
         shape, dtype, data = (rest.pop(name, None) for name in ("shape", "dtype", "data"))
-        self._store, self._overwrite = store, rest.pop("overwrite", False)
+        self.store, self._overwrite = store, rest.pop("overwrite", False)
         if (wish := rest.pop("zarr_format", None)) not in (None, 2, 3):
             raise InvalidArgumentError(f"zarr_format must be 2, 3 or None, not {wish!r:.80}")
         self._zarr_format: int | None = wish and int(wish)
@@ -68,7 +69,7 @@ class NewArray:
             subchunk_write_order=rest.pop("subchunk_write_order", options.order),
             write_empty_chunks=rest.pop("write_empty_chunks", options.write_empty_chunks),
         )
-        self._options = dataclasses.replace(
+        self.options = dataclasses.replace(
             options, writable=True, order=chosen.order, write_empty_chunks=chosen.write_empty_chunks
         )
         if data is None and (shape is None or dtype is None):
@@ -100,7 +101,7 @@ class NewArray:
         except MissingExtraError:
             raise
         except (MetadataError, TypeError, ValueError) as error:
-            raise InvalidArgumentError(f"{self._store.url}: {error}") from error
+            raise InvalidArgumentError(f"{self.store.url}: {error}") from error
 
     def _document_in(self, zarr_format: int) -> Document:
         shape, dtype, rest = self._layout
@@ -133,26 +134,28 @@ class NewArray:
     @property
     def replaces_first(self) -> bool:
         """Whether an array that is there would go before the new values are stored."""
-        is_at_risk = self._overwrite and self._store.features.transactional
-        return bool(is_at_risk and self._store.block(is_published(self._store)))
+        is_at_risk = self._overwrite and self.store.features.transactional
+        return bool(is_at_risk and self.store.block(is_published(self.store)))
 
+    @timed
     async def begin(self) -> ArrayHandle:
         """The array that takes the values. Call `publish` then, or after any failure `abandon`."""
-        await refuse_new_zip(self._store)
-        parents = await parents_of(self._store)
-        zarr_format = parents.format_for(self._store, self._zarr_format)
+        await refuse_new_zip(self.store)
+        parents = await parents_of(self.store)
+        zarr_format = parents.format_for(self.store, self._zarr_format)
         if zarr_format != self._document["zarr_format"]:
             self._document = self._document_in(zarr_format)
-        self._files = files_of(self._store, self._document)
-        self._commit = commit = Commit(self._store, parents)
+        self._files = files_of(self.store, self._document)
+        self._commit = commit = Commit(self.store, parents)
         await commit.begin(self._document, self._overwrite)
-        options = dataclasses.replace(self._options, is_unpublished=True)
+        options = dataclasses.replace(self.options, is_unpublished=True)
         return ArrayHandle(commit.target, self._document, options, claim=commit.claim.check)
 
+    @timed
     async def publish(self) -> ArrayHandle:
         assert self._commit
         await self._commit.publish(self._files)
-        array = ArrayHandle(self._store, self._document, self._options)
+        array = ArrayHandle(self.store, self._document, self.options)
         array.stored.note_change()  # the caches may hold chunks of an array that was replaced
         return array
 
@@ -160,6 +163,7 @@ class NewArray:
         if self._commit:
             await self._commit.abandon(error)
 
+    @timed
     async def create(self) -> ArrayHandle:
         try:
             array, values = await self.begin(), self._values
@@ -201,14 +205,15 @@ def _inherited(data: Any, shape: Shape, dtype: dtypes.DType, given: Document) ->
     """The arguments that an xarray object, or a stored array, gives along with its values."""
     found: Document = {}
     names = names_of(data)
-    if hasattr(data, "shards") and hasattr(data, "fill_value"):  # ours, or zarr-python's
+    if hasattr(type(data), "shards") and hasattr(data, "fill_value"):  # ours, or zarr-python's
         found = {"attributes": dict(data.attrs), "fill_value": _stated_fill(data, dtype)}
         names = getattr(getattr(data, "metadata", data), "dimension_names", None)
         names = names or found["attributes"].get("_ARRAY_DIMENSIONS")
         if shape == data.shape and given.keys().isdisjoint(("chunks", "shards", "chunk_bytes")):
-            found["chunks"] = tuple(max(side, 1) for side in data.chunks)
-            if data.shards and "chunks_per_shard" not in given:
-                found["shards"] = data.shards
+            with contextlib.suppress(NotImplementedError):  # zarr's word on a rectilinear grid
+                found["chunks"] = tuple(max(side, 1) for side in data.chunks)
+                if data.shards and "chunks_per_shard" not in given:
+                    found["shards"] = data.shards
     if names and len(names) == len(shape):  # unless it is broadcast to more axes
         found["dimension_names"] = names
     return found

@@ -20,6 +20,7 @@ from shardwise.format.documents import Document
 from shardwise.handles.array import ArrayHandle
 from shardwise.handles.creation import ArrayArguments, NewArray
 from shardwise.handles.node import NodeHandle, checked_attributes
+from shardwise.handles.timeouts import timed
 from shardwise.nodes import commit
 from shardwise.nodes.claim import read_task
 from shardwise.nodes.files import naming
@@ -70,6 +71,7 @@ class GroupHandle(NodeHandle):
             nodes = {p.removeprefix(inside): node for p, node in below if p.startswith(inside)}
         return GroupHandle(store, document, self.options, nodes, listed_in)
 
+    @timed
     async def member(self, path: str) -> "ArrayHandle | GroupHandle":
         """Opens a member. Unless it is writable it awaits only reads, and may run off the loop."""
         if not (path := self._path(path)):
@@ -82,6 +84,7 @@ class GroupHandle(NodeHandle):
             raise NoSuchMemberError(f"{self.store.url} has no array or group {path!r}{why}")
         return self._member(path, *found)
 
+    @timed
     async def _children(self, unreadable: dict[str, str]) -> Nodes:
         if self.nodes is None:
             return await children(self.store, unreadable)
@@ -117,6 +120,7 @@ class GroupHandle(NodeHandle):
 
         return finish()
 
+    @timed
     async def create_group(
         self, name: str, attributes: Mapping[str, Any] | None = None, overwrite: bool = False
     ) -> "GroupHandle":
@@ -125,6 +129,7 @@ class GroupHandle(NodeHandle):
         document = await commit.create_group(store, checked, overwrite)
         return GroupHandle(store, document, self.options)
 
+    @timed
     async def require_group(self, name: str) -> "GroupHandle":
         with contextlib.suppress(NoSuchMemberError):
             return _as_group(await self.member(name))
@@ -134,6 +139,7 @@ class GroupHandle(NodeHandle):
             await commit.create_group(store, {}, False)
         return _as_group(await self.member(name))
 
+    @timed
     async def delete(self, name: str) -> None:
         store = self._child_to_change(name)
         with contextlib.suppress(MetadataError):  # a damaged node can go too
@@ -162,6 +168,7 @@ class GroupHandle(NodeHandle):
             raise InvalidArgumentError(f"{self.store.url}: Zarr allows no node named {name!r}")
         return self.store.child("/".join(parts))
 
+    @timed
     async def _check_parents(self, name: str) -> None:
         """Raises if the nearest node above is an array. The commit makes the groups between."""
         for parent in reversed(folders_above(self._path(name))):

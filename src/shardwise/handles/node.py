@@ -10,6 +10,7 @@ from shardwise.engine.options import Options
 from shardwise.errors import InvalidArgumentError, MetadataError, ReadOnlyError
 from shardwise.format import documents
 from shardwise.format.documents import Document
+from shardwise.handles.timeouts import timed
 from shardwise.nodes import changes
 from shardwise.storage.base import Storage
 
@@ -37,6 +38,7 @@ class NodeHandle:
     def attributes(self) -> Document:
         return self.document.get("attributes") or {}
 
+    @timed
     async def change_attributes(self, change: Callable[[Document], Document]) -> None:
         self.check_writable()
         async with self.metadata_lock():

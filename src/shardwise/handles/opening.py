@@ -2,6 +2,7 @@
 
 import contextlib
 import datetime
+import numbers
 import os
 from collections.abc import Mapping
 from typing import Any, Literal, TypedDict
@@ -13,12 +14,14 @@ from shardwise.handles.array import ArrayHandle
 from shardwise.handles.creation import ArrayArguments, NewArray, refuse_new_zip
 from shardwise.handles.group import GroupHandle
 from shardwise.handles.node import checked_attributes
+from shardwise.handles.timeouts import in_time
 from shardwise.nodes import commit
 from shardwise.nodes.consolidation import consolidate
-from shardwise.nodes.finding import Found, node_folder
+from shardwise.nodes.finding import Found, here_or_inside, node_folder
 from shardwise.nodes.recovery import find_or_explain
 from shardwise.storage.base import Storage
 from shardwise.storage.opening import StoreLike, resolve
+from shardwise.storage.request_cap import RequestCap
 
 Mode = Literal["r", "r+"]
 GroupMode = Literal["r", "r+", "a", "w", "w-"]
@@ -35,6 +38,8 @@ class StoreArguments(TypedDict, total=False):
     max_memory: int | str | None
     max_overfetch: float | None
     missing: Missing
+    timeout: float | datetime.timedelta | None
+    max_requests: int | None
 
 
 class OpenArguments(StoreArguments, total=False):
@@ -60,6 +65,12 @@ def prepare(url: StoreLike, mode: str, arguments: Mapping[str, Any]) -> tuple[St
     store = node_folder(resolve(url, rest.pop("storage_options", None), *flags))
     if mode == "r+":
         store.check_writable()
+    if (most := rest.pop("max_requests", None)) is not None:
+        if type(most) is bool or not (isinstance(most, numbers.Integral) and int(most) > 0):
+            raise InvalidArgumentError(
+                f"max_requests must be a whole number from 1 up, or None; not {most!r:.80}"
+            )
+        store = store.capped(RequestCap(int(most)))
     return store, Options.checked(mode == "r+", **rest)
 
 
@@ -68,7 +79,13 @@ async def load(
 ) -> ArrayHandle | GroupHandle:
     """Opens a node. Unless it is to be writable it awaits only reads, and may run off the loop."""
     is_eager = expect_group and use_consolidated and not options.writable
-    found = await find_or_explain(store, options.writable, is_eager, search_above=store.writable)
+
+    async def search(where: Storage) -> Found | str | None:
+        if options.writable:
+            where.check_writable()
+        return await find_or_explain(where, options.writable, is_eager, search_above=where.writable)
+
+    store, found = await in_time(store, options, lambda: here_or_inside(store, search))
     if not isinstance(found, Found):
         why = found or "no Zarr array or group there (no zarr.json or .zarray)"
         raise NotFoundError(f"{store.url}: {why}")
@@ -122,7 +139,8 @@ async def create_group(
 ) -> GroupHandle:
     store, options = prepare(url, "r+", arguments)
     await refuse_new_zip(store)
-    document = await commit.create_group(store, checked_attributes(attributes), overwrite)
+    checked = checked_attributes(attributes)
+    document = await in_time(store, options, lambda: commit.create_group(store, checked, overwrite))
     return GroupHandle(store, document, options)
 
 

@@ -21,7 +21,7 @@ from shardwise.store.registry import is_supported
 
 _OPTIONS = (
     *("cache_bytes", "cache_dir", "cache_dir_bytes"),
-    *("max_age", "max_memory", "max_overfetch", "missing"),
+    *("max_age", "max_memory", "max_overfetch", "max_requests", "missing", "timeout"),
 )
 
 

@@ -75,6 +75,9 @@ class Member:
             "shards": array.shards,
             "preferred_chunks": dict(zip(self.dimensions, preferred)),
         }
+        if edges := handle.metadata.edges:  # which xarray could not write again
+            sides = (axis.sides_within() for axis in edges)
+            self._encoding = {"preferred_chunks": dict(zip(self.dimensions, sides))}
         if array.dtype.kind == "T":
             self._encoding["dtype"] = array.dtype
         if array.zarr_format == 2:

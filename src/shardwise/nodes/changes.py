@@ -15,7 +15,22 @@ async def change_attributes(
     store: Storage, document: Document, change: Callable[[Document], Document]
 ) -> Document:
     """Change them and their consolidated copies, and return them. All other fields stay."""
-    name, zarr_format = documents.own_file(document), document["zarr_format"]
+
+    async def make() -> Document:
+        stored = await store_attributes(store, document, change)
+        await tell_ancestors(store, document["zarr_format"])
+        return stored
+
+    # Check first: the change cannot be undone, as others may build on it at once.
+    await check_ancestors(store, document["zarr_format"])
+    return await shield_with_grace(make())
+
+
+async def store_attributes(
+    store: Storage, document: Document, change: Callable[[Document], Document]
+) -> Document:
+    """As `change_attributes`, in the node's own file alone."""
+    name = documents.own_file(document)
 
     async def change_zattrs(old: Document | None) -> Document:
         check_same_node(store, document, (await read_file(store, name)).document)
@@ -25,14 +40,7 @@ async def change_attributes(
         old = check_same_node(store, document, old)
         return old | {"attributes": change(old.get("attributes") or {})}
 
-    async def make() -> Document:
-        if zarr_format == 2:
-            stored = await change_file(store, ".zattrs", change_zattrs) or {}
-        else:
-            stored = (await change_file(store, name, change_own) or {})["attributes"]
-        await tell_ancestors(store, zarr_format)
-        return stored
-
-    # Check first: the change cannot be undone, as others may build on it at once.
-    await check_ancestors(store, zarr_format)
-    return await shield_with_grace(make())
+    if document["zarr_format"] == 2:
+        return await change_file(store, ".zattrs", change_zattrs) or {}
+    stored: Document = (await change_file(store, name, change_own) or {})["attributes"]
+    return stored

@@ -33,10 +33,17 @@ def check_same_node(store: Storage, known: Document, stored: Document | None) ->
         now = {"node_type": known["node_type"]} | stored
         if same and known["node_type"] == "array" and _fixed_part(now) != _fixed_part(known):
             documents.check_node(now)
-            same = ArrayMetadata(now).layout == ArrayMetadata(known).layout
+            same = _has_same_layout(ArrayMetadata(now), ArrayMetadata(known))
         if not same:
             raise OutdatedError(f"was replaced after it was opened; {_WAY_OUT}")
     return stored
+
+
+def _has_same_layout(now: ArrayMetadata, known: ArrayMetadata) -> bool:
+    if now.edges and known.edges and len(now.shape) == len(known.shape):  # the grid grows with it
+        shared = {"shape": [*map(min, now.shape, known.shape)]}
+        now, known = (ArrayMetadata(it.document | shared) for it in (now, known))
+    return now.layout == known.layout
 
 
 def _fixed_part(document: Document) -> str:

@@ -3,8 +3,8 @@
 import contextlib
 import html
 import re
-from collections.abc import Sequence
-from typing import NamedTuple
+from collections.abc import Awaitable, Callable, Sequence
+from typing import NamedTuple, TypeVar
 from urllib.parse import unquote
 
 from shardwise.concurrency.tasks import gather
@@ -15,12 +15,15 @@ from shardwise.format.documents import NODE_NAMES, Document
 from shardwise.nodes.files import naming, read_bytes, read_file
 from shardwise.storage.base import Storage
 from shardwise.storage.folders import folder_of
+from shardwise.storage.opening import look_inside
 from shardwise.store.contract import (
     SCRATCH_SUFFIX,
     Entry,
     UnreadableObjectError,
     is_bare_denial,
 )
+
+T = TypeVar("T")
 
 _TITLE = re.compile(r"<title>\s*(Index of|Directory listing)", re.IGNORECASE)
 _LINK = re.compile(r"""<a\s[^<>]*?href=["'](?:\./)?([^"'/?#:]+/?)["']""", re.IGNORECASE)
@@ -79,6 +82,8 @@ async def find(
             await read_all([".zmetadata"])
     nodes = None
     if (zmetadata := take(".zmetadata")) is not None:
+        if consolidated.is_for_references(zmetadata) and not store.features.adapted:
+            return None
         with naming(store.locate(".zmetadata")):
             nodes = consolidated.from_zmetadata(zmetadata)
             if (root := nodes.pop("", None)) and ".zgroup" not in files:
@@ -95,6 +100,23 @@ async def find(
                 return Found(documents.check_node(document), nodes)
     take("zarr.json", is_strict=True)
     return None
+
+
+async def here_or_inside(
+    store: Storage, search: Callable[[Storage], Awaitable[T | None]]
+) -> tuple[Storage, T | None]:
+    """Searches a path, and failing that the zip file, references or repository that it leads into.
+
+    Returns where it searched last, and what it found. A local path was looked into when resolved.
+    """
+    try:
+        if (found := await search(store)) is not None or not store.latency:
+            return store, found
+        inside = await look_inside(store)
+    except AccessDeniedError as error:  # as some hosts answer for what is absent
+        if not (store.latency and is_bare_denial(error) and (inside := await look_inside(store))):
+            raise
+    return await here_or_inside(inside, search) if inside else (store, None)
 
 
 async def children(store: Storage, unreadable: dict[str, str] | None = None) -> Nodes:

@@ -9,6 +9,7 @@ A marker's task is one of these:
 - `staged`: a new node is being made in this scratch folder; its `step` tells how far it has
   been put in place.
 - `erasing`: the node is being deleted.
+- `updating`: a copy is being updated, or gets levels. It is whole at every moment.
 - `source`, with or without `staged`: a conversion, which only the converter can finish.
 
 A task also says if the v2 group that it withdraws `was_consolidated`, in case that group stays.

@@ -68,11 +68,17 @@ class Tiling:
         picks: list[Any] = selection.picks
         if not _ONLY_RANGES.issuperset(map(type, picks)):
             return self._cut_lists(selection, array)
-        tiles = [*map(by_tile, map(Axis.cut_range, self._axes, picks))]
+        tiles = [by_tile(axis.cut_range(pick)) for axis, pick in zip(self._axes, picks)]
         return math.prod(map(len, tiles)), (
             _part([_place(array, segments) for segments in itertools.product(*tile)])
             for tile in itertools.product(*tiles)
         )
+
+    def _cut_points(self, axes: list[Axis], picks: list[Ints], *shapes: Any) -> Cut:
+        return cut_points(axes, picks, *shapes)
+
+    def _cut_mask(self, axes: list[Axis], mask: Mask) -> Cut:
+        return cut_mask(axes, mask)
 
     def _cut_lists(self, selection: Selection, array: Array) -> tuple[int, Iterator[Part]]:
         picks: list[Any] = selection.picks
@@ -93,9 +99,10 @@ class Tiling:
                 cuts.append((len(tiles), ([*zip(segments)] for segments in tiles)))
             elif type(pick) is Mask:
                 make = functools.partial(MaskedBlock, pick, slice(group[0], group[-1] + 1), shape)
-                cuts.append(cut_mask(axes, pick))
+                cuts.append(self._cut_mask(axes, pick))
             else:
-                cuts.append(cut_points(axes, [picks[a] for a in group], shape, folds.get(group[0])))
+                points = [picks[axis] for axis in group]
+                cuts.append(self._cut_points(axes, points, shape, folds.get(group[0])))
         owners = [axis for group in groups for axis in group]
         order = sorted(range(len(owners)), key=owners.__getitem__)
 

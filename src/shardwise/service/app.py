@@ -28,6 +28,7 @@ from shardwise.service.settings import Settings
 from shardwise.storage.base import Storage
 from shardwise.storage.remote import current_client
 from shardwise.storage.zips import container_of
+from shardwise.store.references.grants import NotGrantedError
 
 HUNG_UP = 499  # as in nginx's logs; never sent
 PROBES = ("/healthz", "/readyz")
@@ -132,7 +133,16 @@ class Service:
         if (mount := self._mounts.get(name)) is None:
             raise HTTPError(404, "no data set has that name")
         exchange.data_set = name
-        return self._routes[route](exchange, mount, key if route in KEY_ROUTES else key.rstrip("/"))
+        answer, key = self._routes[route], key if route in KEY_ROUTES else key.rstrip("/")
+        if mount.is_identified:
+            return answer(exchange, mount, key)
+
+        async def identify_first() -> Response:
+            await mount.identify()
+            made = answer(exchange, mount, key)
+            return made if isinstance(made, SmallResponse) else await made
+
+        return identify_first()
 
     def _share(self, exchange: Exchange, mount: Mount, path: str) -> SmallResponse:
         """Without a token the prefix is empty, since the routes are open to all."""
@@ -191,6 +201,8 @@ class Service:
             return HTTPError(503, "the array was replaced or deleted, or is unfinished"), None
         if isinstance(error, NotFoundError):
             return HTTPError(404, "not found"), None
+        if isinstance(error, NotGrantedError):
+            return HTTPError(403, "this refers to data that the service may not open"), str(error)
         if isinstance(error, TimeoutError):
             return HTTPError(504, "the store did not answer in time"), "timed out"
         if isinstance(error, CorruptDataError | MetadataError):
@@ -222,7 +234,9 @@ class Service:
         while True:
             try:
                 async with asyncio.timeout(self._settings.timeout):
-                    await check_holds_something(self._mounts[name].store)
+                    if (mount := self._mounts[name]).store.latency:
+                        await mount.identify()
+                    await check_holds_something(mount.store)
                 self._unreached.remove(name)
                 return
             except Exception as error:

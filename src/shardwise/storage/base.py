@@ -20,6 +20,7 @@ from shardwise.concurrency.cache import Cache
 from shardwise.concurrency.waiting import shield_with_grace
 from shardwise.errors import ConflictError, ReadOnlyError, ThrottledError, TransientError
 from shardwise.storage.batch import Batch
+from shardwise.storage.request_cap import RequestCap
 from shardwise.storage.streams import Hinted, from_runtime, send_stream, to_runtime
 from shardwise.storage.versions import NEVER, Timestamp, Versions, now
 from shardwise.store.blocking import Guard, ObjectReader
@@ -32,11 +33,14 @@ from shardwise.store.contract import (
     Ranges,
     ResentConflictError,
     Store,
+    Versioned,
     as_folder,
     check_key,
     check_ranges,
+    listed_version,
 )
 from shardwise.store.features import features_of
+from shardwise.store.references.grants import Grants
 from shardwise.traffic import retry
 from shardwise.traffic.stats import Stats
 
@@ -69,6 +73,9 @@ class Storage(Store):
     """Whether the last changes of a killed process may still be on their way."""
     may_hide = True
     """Whether a listing may leave objects out, and a denial may stand for absence."""
+    cap: RequestCap | None = None
+    grants: Grants | None = None
+    """For the references that its path may turn out to lead into."""
 
     def __init__(self, backend: Store, prefix: str, single_writer: bool, top: str) -> None:
         self.backend, self.features, self.writable = backend, features_of(backend), backend.writable
@@ -81,7 +88,8 @@ class Storage(Store):
         return self.backend.locate(prefix) if prefix else self.backend.url
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self), (self.backend, self.prefix, self.single_writer, self.top)
+        arguments = self.backend, self.prefix, self.single_writer, self.top
+        return type(self), arguments, {"cap": self.cap, "grants": self.grants}
 
     def _with(self, **changes: Any) -> Self:
         vars(other := object.__new__(type(self))).update(vars(self), **changes)
@@ -108,6 +116,9 @@ class Storage(Store):
 
     def parent(self) -> Self | None:
         return self._at(self.prefix.rpartition("/")[0]) if self.prefix else None
+
+    def root(self) -> Self:
+        return self._at("")
 
     def as_object(self) -> tuple[Self, str]:
         """The folder and the key by which this path is an object, such as a zip file."""
@@ -144,6 +155,13 @@ class Storage(Store):
     def guarded(self, guard: Guard | None) -> Self:
         """The same folder. Changes in it, and below it, are made only while the guard passes."""
         return self._with(guard=guard)
+
+    def capped(self, cap: RequestCap | None) -> Self:
+        """The same folder, with no more requests in flight behind a link than the cap allows."""
+        return self._with(cap=cap)
+
+    def granting(self, grants: Grants | None) -> Self:
+        return self._with(grants=grants)
 
     def with_quota(self, requests: int) -> Self:
         """The same folder, whose requests are limited and counted apart from all others."""
@@ -350,7 +368,8 @@ class Storage(Store):
 
         def send(if_absent: bool, version: str | None) -> Coroutine[Any, Any, str | None]:
             guards = self._ask_guard, self.guard if self.latency else None
-            return send_stream(self._target, self.folder + key, body, if_absent, version, *guards)
+            conditions, parts = (if_absent, version), self.cap and self.cap.parts
+            return send_stream(self._target, self.folder + key, body, *conditions, *guards, parts)
 
         return await self._put(send, if_absent, version, is_stream=True)
 
@@ -445,5 +464,5 @@ class Storage(Store):
 
     async def list(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[Entry]:
         below = self.folder + check_key(prefix.removesuffix("/")) if prefix else self.prefix
-        async for key, size in from_runtime(runtime.current(), self._list(below, recursive)):
-            yield Entry(key.removeprefix(self.folder), size)
+        async for entry in from_runtime(runtime.current(), self._list(below, recursive)):
+            yield Versioned(entry.key.removeprefix(self.folder), entry.size, listed_version(entry))

@@ -2,7 +2,6 @@
 
 import contextlib
 import errno
-import hashlib
 import itertools
 import os
 import posixpath
@@ -18,7 +17,7 @@ from shardwise.format.documents import METADATA_NAMES, NODE_NAMES
 from shardwise.storage.base import Storage
 from shardwise.storage.streams import ObjectBody
 from shardwise.store.blocking import Disk
-from shardwise.store.contract import Entry, folders_above, is_scratch
+from shardwise.store.contract import Entry, Versioned, folders_above, is_scratch, listed_version
 from shardwise.store.local.paths import is_worth_listing
 
 LOOP = -1  # as the size of a link to a folder that holds it
@@ -71,10 +70,6 @@ class Folder:
     def walk(self) -> AsyncIterator[Entry]:
         """Lists all that could stand in an object's place: on a disk, folders and loops too."""
         return self._store.list()
-
-    async def digest(self, keys: Iterable[str]) -> str | None:
-        """Makes a digest that changes when any of the objects does, if that costs little."""
-        return None
 
     # Making and removing
 
@@ -198,26 +193,15 @@ class DiskFolder(Folder):
 
     def _entries(self, subfolder: str) -> Iterator[Entry]:
         top = self._store.folder
-        for whole_key, size in self._disk.scan(top + subfolder, recursive=False):
-            key = whole_key.removeprefix(top)
-            yield Entry(key, size)
+        for entry in self._disk.scan(top + subfolder, recursive=False):
+            key = entry.key.removeprefix(top)
+            yield Versioned(key, entry.size, listed_version(entry))
             if key.endswith("/") and not is_scratch(key):
                 yield from self._entries(key)
         with contextlib.suppress(FileNotFoundError, NotADirectoryError):
             for link in [*os.scandir(self._path(subfolder))]:
                 if link.is_symlink() and not is_worth_listing(link.path):  # the scan skipped it
                     yield Entry(subfolder + link.name, LOOP)
-
-    async def digest(self, keys: Iterable[str]) -> str:
-        folder = self.real_path()
-
-        def of_file(key: str) -> int:
-            it = os.stat(f"{folder}/{key}")
-            text = f"{key} {it.st_ino} {it.st_size} {it.st_mtime_ns} {it.st_ctime_ns}"
-            return int.from_bytes(hashlib.sha256(text.encode()).digest())
-
-        total = await runtime.current().work(lambda: sum(map(of_file, keys)))  # in any order
-        return f"{total:x}"
 
     def make(self) -> None:
         os.makedirs(self._path(), exist_ok=True)

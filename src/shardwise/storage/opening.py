@@ -2,16 +2,22 @@
 
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any, Protocol, TypeAlias
 
+from shardwise.concurrency import runtime
 from shardwise.errors import InvalidArgumentError
+from shardwise.format.documents import NODE_NAMES
 from shardwise.storage.base import Storage
+from shardwise.storage.containers import container_at
 from shardwise.storage.local import LocalStorage
 from shardwise.storage.remote import RemoteStorage
+from shardwise.store import pipeline
 from shardwise.store.contract import Store
 from shardwise.store.features import features_of
-from shardwise.store.registry import open_backend
+from shardwise.store.references.grants import OPTION, Grants
+from shardwise.store.registry import open_backend, scheme_of
 
 
 class ZarrStore(Protocol):
@@ -43,9 +49,11 @@ def resolve(
     storage_options: Mapping[str, Any] | None = None,
     fsync: bool = False,
     single_writer: bool = False,
+    confine: Callable[[str], Store] | None = None,
 ) -> Storage:
+    """Makes no request. `confine` is as for `Grants`."""
     if not (isinstance(url, Store) or is_zarrs(url)):
-        return storage_for(*open_backend(url, storage_options, fsync=fsync), single_writer)
+        return _from_url(url, storage_options, fsync, single_writer, confine)
     if storage_options or fsync:
         raise InvalidArgumentError("storage_options and fsync go with a URL, not with a Store")
     if not isinstance(url, Store):
@@ -53,8 +61,48 @@ def resolve(
 
         return storage_for(*open_zarr_store(url), single_writer)
     if isinstance(url, Storage):
-        return storage_for(url.backend, url.prefix, single_writer, url.top)
+        again = storage_for(url.backend, url.prefix, single_writer, url.top)
+        return again.capped(url.cap).granting(url.grants)
     return storage_for(url, "", single_writer)
+
+
+def _from_url(
+    url: object,
+    options: Mapping[str, Any] | None,
+    fsync: bool,
+    single_writer: bool,
+    confine: Callable[[str], Store] | None,
+) -> Storage:
+    text = os.fspath(url) if isinstance(url, os.PathLike) else url
+    root, steps = pipeline.split(text) if isinstance(text, str) and "|" in text else (url, [])
+    grants = Grants(confine=confine)
+    if isinstance(options, Mapping) and options:
+        options = dict(options)
+        grants = replace(Grants.of(options.pop(OPTION, {})), confine=confine)
+        if isinstance(text, str) and scheme_of(text) in (None, "file"):
+            grants, options = replace(grants, for_buckets=options), None
+    backend, prefix = pipeline.follow(*open_backend(root, options, fsync=fsync), steps, grants)
+    store = storage_for(backend, prefix, single_writer).granting(grants)
+    if (files := store.features.blocking) and not any(
+        files.version(store.folder + name) for name in NODE_NAMES
+    ):
+        store = runtime.inline(look_inside(store)) or store
+    if grants.for_buckets and not store.features.referenced:
+        open_backend(root, grants.for_buckets)  # which refuses them
+    return store
+
+
+async def look_inside(store: Storage) -> Storage | None:
+    """The same path within the zip file, references or repository that it leads into, if any."""
+    if (found := await container_at(store)) is None:
+        return None
+    return storage_for(*found, store.single_writer).capped(store.cap).granting(store.grants)
+
+
+async def frozen(store: Storage) -> Storage:
+    """The same folder without later commits, if its store has such."""
+    freeze = store.features.frozen
+    return storage_for(await freeze(), store.prefix, top=store.top) if freeze else store
 
 
 def is_zarrs(url: object) -> bool:

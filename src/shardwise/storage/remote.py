@@ -4,18 +4,19 @@ import asyncio
 import contextlib
 import dataclasses
 import weakref
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Sequence
+from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Iterable, Sequence
 from contextvars import ContextVar
 from typing import Any, Self, TypeVar
 
 from shardwise.concurrency import runtime
-from shardwise.concurrency.semaphore import Semaphore
+from shardwise.concurrency.semaphore import Lease, Semaphore
 from shardwise.concurrency.tasks import gather
 from shardwise.concurrency.tuning import Rule
 from shardwise.concurrency.waiting import shield_with_grace
 from shardwise.errors import ConflictError, NotFoundError, StoreError, TransientError
 from shardwise.storage.base import SmallFile, Storage, Work
 from shardwise.storage.remote_batch import RemoteBatch, read_ranges
+from shardwise.storage.request_cap import RequestCap
 from shardwise.storage.streams import from_runtime
 from shardwise.storage.versions import Changes, Versions
 from shardwise.store.contract import (
@@ -43,6 +44,7 @@ R = TypeVar("R")
 # Round trips that a read ahead begins early: two for an index and its chunks, and as many in hand.
 TRIPS_AHEAD = 4
 WRITE_DELAY = 0.01  # seconds for which later requests for indexes may go ahead of a write
+CHECK_DELAY = -3600.0  # so that a check goes ahead of all that is queued
 LARGEST_REFETCHED = 64 << 10  # bytes; of a larger small file, only the version is asked for
 LARGEST_HELD = 256 << 10  # bytes of a range that `read` fetches at once, rather than streams
 SMALL_OBJECT = 64 << 10  # decoded bytes; the handling of a larger one is little beside its decoding
@@ -103,13 +105,21 @@ class RemoteStorage(Storage):
             return self._quota.gates(takes_slot)
         return (self._endpoint.limiter,) if takes_slot else ()
 
-    def route(self, may_hedge: bool = True, takes_slot: bool = True) -> Route:
-        """The way for requests, whose keys are the backend's own."""
+    def route(
+        self, may_hedge: bool = True, takes_slot: bool = True, is_awaited: bool = False
+    ) -> Route:
+        """The way for requests, whose keys are the backend's own.
+
+        A change that is under way may wait for one that `is_awaited`, or that takes no slot.
+        """
         endpoint, lean = self._endpoint, self._known and self._known[2]
         transport = lean if lean and endpoint.link.uses(Rule.LEAN) else _send_generally
         hedges = may_hedge and endpoint.link.uses(Rule.HEDGE)
         gates = self._gates(takes_slot)
-        return Route(self.backend, endpoint, transport, gates, self.counts, hedges)
+        if not (cap := self.cap):
+            return Route(self.backend, endpoint, transport, gates, self.counts, hedges)
+        gates = *cap.for_read(is_awaited or not takes_slot), *gates
+        return Route(self.backend, endpoint, transport, gates, self.counts, False, cap.most)
 
     @property
     def stats(self) -> Stats:
@@ -121,7 +131,8 @@ class RemoteStorage(Storage):
 
     @property
     def width(self) -> int:
-        return self._endpoint.limiter.limit
+        limit = self._endpoint.limiter.limit
+        return min(limit, self.cap.most) if self.cap else limit
 
     def objects_per_tile(self, size: int, writing: bool) -> int:
         return 1 if writing or size > SMALL_OBJECT else min(MOST_PER_TILE, (1 << 19) // size)
@@ -134,7 +145,7 @@ class RemoteStorage(Storage):
         return 0.0 if endpoint.limiter.throttled else TRIPS_AHEAD * link.latency + size / link.rate
 
     def gap(self) -> int:
-        return self._endpoint.link.gap(self._endpoint.limiter.bottleneck)
+        return self._endpoint.link.gap(self.route().bottleneck)
 
     async def run(self, work: Work[T], versions: Versions, delay: float = 0.0) -> T:
         route = self.route(may_hedge=versions.options.max_overfetch == float("inf"))
@@ -163,7 +174,7 @@ class RemoteStorage(Storage):
             name = self.backend.locate(key)
             return await read_tail(name, lambda a, b: self._open(key, a, b, version), -start)
         length = -start if start < 0 else 2**62 if stop is None else stop - start
-        request = Request(self.route(), key, start, stop, version, length)
+        request = Request(self.route(is_awaited=True), key, start, stop, version, length)
         if length > LARGEST_HELD:
             request.kind = Kind.STREAM
             return (await send_alone(request)).reply
@@ -173,7 +184,8 @@ class RemoteStorage(Storage):
     async def read_file(
         self, key: str, check: Callable[[int], object], is_check: bool = False
     ) -> SmallFile | None:
-        request = Request(self.route(takes_slot=not is_check), self.folder + key)
+        route, delay = self.route(takes_slot=not is_check), CHECK_DELAY * is_check
+        request = Request(route, self.folder + key, delay=delay)
         request.check = lambda size: check(size or 0)
         try:
             await send_alone(request)
@@ -186,8 +198,10 @@ class RemoteStorage(Storage):
     async def has_changed(self, key: str, file: SmallFile) -> bool:
         if len(file.data) <= LARGEST_REFETCHED or file.version is None:
             return True  # fetching it costs no more than asking
-        try:  # only a GET tells every transport when the file was written
-            asked = await send_alone(Request(self.route(takes_slot=False), self.folder + key, 0, 1))
+        # Only a GET tells every transport when the file was written.
+        request = Request(self.route(takes_slot=False), self.folder + key, 0, 1, delay=CHECK_DELAY)
+        try:
+            asked = await send_alone(request)
         except NotFoundError:
             return True
         since = self._note_stamp(key, asked.info.version, asked.modified)
@@ -207,7 +221,8 @@ class RemoteStorage(Storage):
         while True:
             try:
                 self.counts.requests += 1
-                async for entry in self.backend.list(prefix, recursive=recursive):
+                entries = self.backend.list(prefix, recursive=recursive)
+                async for entry in _within_cap(entries, self.cap) if self.cap else entries:
                     if entry.key not in seen:  # a retry begins at the top
                         seen.add(entry.key)
                         yield entry
@@ -229,13 +244,22 @@ class RemoteStorage(Storage):
         self.counts.retries += 1
         return seconds
 
-    async def _retry(self, attempt: Callable[[], Awaitable[T]], takes_slot: bool) -> T:
-        failed = Failures()
+    async def _hold(
+        self, held: contextlib.ExitStack, gates: Iterable[Semaphore], slots: int
+    ) -> None:
+        for gate in gates:
+            await gate.acquire(slots, WRITE_DELAY)
+            held.callback(gate.release, slots)
+
+    async def _retry(
+        self, attempt: Callable[[], Awaitable[T]], takes_slot: bool, is_stream: bool = False
+    ) -> T:
+        failed, cap = Failures(), self.cap
         while True:
             with contextlib.ExitStack() as held:
-                for gate in self._gates(takes_slot):
-                    await gate.acquire(1, WRITE_DELAY)
-                    held.callback(gate.release)
+                if cap:
+                    await self._hold(held, cap.for_change(), cap.parts if is_stream else 1)
+                await self._hold(held, self._gates(takes_slot), 1)
                 try:
                     return await attempt()
                 except TransientError as error:
@@ -260,7 +284,12 @@ class RemoteStorage(Storage):
             endpoint.limiter.note_write(endpoint.link.clock() - began)
             return done
 
-        return await self._retry(attempt, takes_slot=not is_stream)
+        return await self._retry(attempt, not is_stream, is_stream)
+
+    async def remove_once(self, key: str, version: str | None) -> None:
+        with contextlib.ExitStack() as held:
+            await self._hold(held, self.cap.for_change() if self.cap else (), 1)
+            await super().remove_once(key, version)
 
     async def _probe(self, check: Callable[[], Awaitable[None]]) -> None:
         async def probe() -> None:
@@ -284,6 +313,17 @@ class RemoteStorage(Storage):
             raise
         except StoreError:
             return False
+
+
+async def _within_cap(entries: AsyncIterator[Entry], cap: RequestCap) -> AsyncIterator[Entry]:
+    """Holds a slot only while a listing moves on, as its consumer may need one too."""
+    (gate,) = cap.for_read(is_awaited=False)
+    while True:
+        async with Lease(gate, 1):
+            entry = await anext(entries, None)
+        if entry is None:
+            return
+        yield entry
 
 
 def _send_generally(attempt: Attempt) -> None:

@@ -108,7 +108,7 @@ class RemoteBatch(Batch):
 
     def _objects_at_once(self) -> int:
         """More than the request limit, so that a slot that comes free finds a request waiting."""
-        limit = self._limiter.limit
+        limit = int(min(self._limiter.limit, self._route.cap))
         if self._per_item > 1:  # a tile stays open until its last reply has come
             return 4 * limit // self._per_item + 2
         return limit + 4 if self._limiter.throttled else 2 * limit
@@ -166,14 +166,15 @@ class RemoteBatch(Batch):
         if not self._limiter.throttled:  # then it is requests that the store has asked us to save
             whole += (BYTE_PRICE - 1) * count * waste / rate
         longest = min(needed, link.longest(count * needed))
-        each_more = needed / rate + link.request_cost(self._limiter.bottleneck)
+        each_more = needed / rate + link.request_cost(self._route.bottleneck)
         if whole > link.latency + max(longest / stream_rate, count * each_more):
             return False
         self._trial_bytes += waste
         return True
 
     def expect(self, key: str, requests: Callable[[int], int]) -> None:
-        if warming_pays(self._route.endpoint) and self._options.max_overfetch == math.inf:
+        is_free = self._options.max_overfetch == self._route.cap == math.inf
+        if is_free and warming_pays(self._route.endpoint):
             self._expected_requests += requests(self._link.gap(self._limiter.limit))
             if not self._warming:
                 warming = warm(self._route, self._folder + key, lambda: self._expected_requests)
@@ -495,14 +496,14 @@ def _spans(
     if len(starts) == 1:
         yield Span(int(starts[0]), int(stops[0]), slice(0, 1))
         return
-    link, limiter = route.endpoint.link, route.endpoint.limiter
+    link = route.endpoint.link
     total, done = alike * float((stops - starts).sum(dtype=float)), 0
     while (first := done) < len(starts):
-        gap, longest = link.gap(limiter.bottleneck, price), min(link.longest(total), largest)
+        gap, longest = link.gap(route.bottleneck, price), min(link.longest(total), largest)
         planned = merge(starts[first:], stops[first:], min(gap, widest), longest)
         for number, (start, stop, ranges) in enumerate(planned, 1):
             yield Span(start, stop, slice(done, done := first + ranges.stop))
-            if not number % 16 and not gap / 2 <= link.gap(limiter.bottleneck, price) <= gap * 2:
+            if not number % 16 and not gap / 2 <= link.gap(route.bottleneck, price) <= gap * 2:
                 break
 
 

@@ -17,8 +17,10 @@ COPY_MEMORY = 16 << 20
 class Hinted:
     """`pieces`, with the attributes by which `body` tells a store how to upload it."""
 
-    def __init__(self, pieces: AsyncIterator[Buffer], body: object) -> None:
-        self._pieces = pieces
+    def __init__(
+        self, pieces: AsyncIterator[Buffer], body: object, most_parts: int | None = None
+    ) -> None:
+        self._pieces, self.most_parts = pieces, most_parts
         self.size_hint: int | None = getattr(body, "size_hint", None)
         self.memory: int | None = getattr(body, "memory", None)
 
@@ -47,11 +49,13 @@ async def send_stream(
     version: str | None,
     before_end: Callable[[], Awaitable[None]] | None = None,
     guard: Guard | None = None,
+    most_parts: int | None = None,
 ) -> str | None:
     """Writes a stream so that it does not land after the call has ended.
 
     Cancelling stops it at once while the body streams. After that, it may be at the server.
     `before_end` can still abort it, by raising, and the `guard` can hang up at any time.
+    `most_parts` are sent at once.
     """
     taken = False
 
@@ -64,7 +68,8 @@ async def send_stream(
             await before_end()
         taken = True
 
-    write = store.write(key, Hinted(pieces(), body), if_absent=if_absent, version=version)
+    hinted = Hinted(pieces(), body, most_parts)
+    write = store.write(key, hinted, if_absent=if_absent, version=version)
     return await shield_with_grace(guard.watch(write) if guard else write, worth_it=lambda: taken)
 
 

@@ -66,6 +66,20 @@ class Entry(NamedTuple):
     size: int
 
 
+class Versioned(Entry):
+    """A row of a listing that also tells a version. It may be spelled unlike `ObjectInfo`'s."""
+
+    version: str | None
+
+    def __new__(cls, key: str, size: int, version: str | None = None) -> Self:
+        (entry := super().__new__(cls, key, size)).version = version
+        return entry
+
+
+def listed_version(entry: Entry) -> str | None:
+    return entry.version if isinstance(entry, Versioned) else None
+
+
 class Reply(ABC):
     """A read whose headers have come. Take its body once, or close it."""
 

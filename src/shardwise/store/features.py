@@ -40,7 +40,11 @@ class Features:
     immutable: bool = False
     """No object changes while it is open."""
     container: tuple[Store, str] | None = None
-    """The store and the key of the zip file that may hold all of its objects."""
+    """The store and the key of the zip file, references or repository that it may lie in."""
+    referenced: Callable[[], Awaitable[list[tuple[Store, str]]]] | None = None
+    """Lists the other files that hold its objects, each by its store and key."""
+    frozen: Callable[[], Awaitable[Store]] | None = None
+    """Gives the store as it is now, without later commits."""
     process_local: bool = False
     """No other process sees the objects."""
     check_conditions: Callable[[str], Awaitable[None]] | None = None

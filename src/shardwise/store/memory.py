@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from shardwise.errors import ConflictError
 from shardwise.store.blocking import BufferReader, Draft, ObjectReader
-from shardwise.store.contract import Buffer, Entry, as_folder
+from shardwise.store.contract import Buffer, Entry, Versioned, as_folder
 from shardwise.store.features import Features
 from shardwise.store.threaded import ThreadedStore
 
@@ -68,12 +68,12 @@ class MemoryStore(ThreadedStore):
 
     def scan(self, prefix: str, recursive: bool) -> Iterator[Entry]:
         folder, seen = as_folder(prefix), set()
-        for key, (data, _) in self.objects.copy().items():
+        for key, (data, version) in self.objects.copy().items():
             if not key.startswith(folder):
                 continue
             name, slash, _ = key[len(folder) :].partition("/")
             if recursive or not slash:
-                yield Entry(key, len(data))
+                yield Versioned(key, len(data), version)
             elif name not in seen:
                 seen.add(name)
                 yield Entry(f"{folder}{name}/", 0)

@@ -4,6 +4,7 @@ import contextlib
 import email.utils
 import functools
 import os
+import re
 import time
 from collections.abc import AsyncIterator, Collection, Mapping
 from typing import Any
@@ -22,6 +23,7 @@ from shardwise.store.contract import Buffer, ObjectInfo, Reply
 CONNECT_TIMEOUT = 10
 SILENCE_TIMEOUT = 30
 """Seconds that a read waits for its next byte."""
+_SECRET = re.compile(r"(://)(?:[^\s/]*@)?([^\s'\"?]*)(?:\?[^\s'\"]*)?")
 
 
 class GaveUpError(TransientError):
@@ -86,6 +88,11 @@ def check_options(url: str, options: Mapping[str, Any], known: Collection[str]) 
         # obstore panics on a header that holds a line break. Only the key file's JSON may.
         if isinstance(value, str) and not value.isprintable() and name != "service_account_key":
             raise InvalidArgumentError(f"{url}: the storage option {name!r} must be one line")
+
+
+def without_secrets(message: str) -> str:
+    """Takes the login and the query out of each URL in another library's message."""
+    return _SECRET.sub(r"\1\2", message)
 
 
 def copied(value: Any) -> Any:

@@ -10,7 +10,7 @@ import time
 from collections.abc import Callable, Coroutine, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 
@@ -138,12 +138,12 @@ async def _measure(
         raise InvalidArgumentError(f"{name}: is local, so there is no link to measure")
     try:
         async with asyncio.timeout(seconds):
-            targets = await _find_targets(await load(*prepare(store, "r", {})))
+            targets = await _find_targets(node := await load(*prepare(store, "r", {})))
     except TimeoutError:
         raise StoreError(f"{name}: found nothing to read within {seconds:g} s") from None
     if not targets:
         raise NotFoundError(f"{name}: found no stored chunks to read")
-    prober = _Prober(store, targets)
+    prober = _Prober(cast(RemoteStorage, node.store), targets)
     left = deadline - time.perf_counter()
     largest = min(target.size for target in targets)
 

@@ -62,7 +62,7 @@ class Tree:
     async def of(cls, store: Storage, budget: Budget, likely: Iterable[str] = ()) -> "Tree":
         survey = await Survey.of(store, likely)
         options = ConvertOptions(None, "none", (), write_v2=False)
-        plan = ConversionPlan(survey, store, options, budget, to_compare=True)
+        plan = ConversionPlan(survey, survey.store, options, budget, to_compare=True)
         return cls(survey, await plan.make())
 
     @property
@@ -141,6 +141,7 @@ async def _compare(copy: Storage, source: Storage, progress: ByteProgress) -> Re
     budget = runtime.current().new_budget(runtime.DEFAULT_MEMORY)
     old = await Tree.of(source, budget)
     new = await Tree.of(copy, budget, old.documents)
+    copy, source = new.survey.store, old.survey.store
     if not old.survey.is_listed and new.documents.keys() - old.documents.keys():
         old = await Tree.of(source, budget, new.documents)
     found = Report()

@@ -36,7 +36,7 @@ async def _find_damage(store: Storage, progress: ByteProgress) -> Report:
     if why := await why_unfinished(store):
         return Report(problems=[why])
     survey = await Survey.of(store)
-    found = Report()
+    store, found = survey.store, Report()
     if not survey.is_listed:
         found.left_out.append("members that no metadata names, since the host lists nothing")
     found.problems += [*survey.problems, *outdated_entries(survey, layouts_only=True)]

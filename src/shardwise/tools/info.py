@@ -77,6 +77,7 @@ def _layout(array: ArrayMetadata) -> Report:
         "nbytes": math.prod(array.shape) * array.dtype.itemsize,
         "chunks": array.chunks,
         "shards": array.shards,
+        "chunk_grid": "rectilinear" if array.edges else "regular",
         "codecs": codec_names(array),
         "fill_value": array.document.get("fill_value"),
         "dimension_names": array.dimension_names,

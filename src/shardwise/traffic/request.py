@@ -5,6 +5,7 @@ A request is a state machine that callbacks drive, so it needs no task and no ti
 
 import asyncio
 import enum
+import math
 from collections.abc import AsyncIterator, Awaitable, Callable, Generator
 from typing import NamedTuple, Self
 
@@ -37,6 +38,13 @@ class Route(NamedTuple):
     """A request holds one of each while it is in flight."""
     counts: Stats
     hedges: bool
+    cap: float = math.inf
+    """The most requests in flight that the user allows."""
+
+    @property
+    def bottleneck(self) -> float:
+        """The number of requests in flight, if that is what holds them back."""
+        return min(self.endpoint.limiter.bottleneck, self.cap)
 
 
 class ReplanError(Exception):

@@ -30,6 +30,8 @@ def describe(theirs: Any) -> ArrayMetadata:
     if theirs.zarr_format == 2:
         document = documents.from_v2("array", document, None)
     metadata = ArrayMetadata(documents.check_node(document))
+    if metadata.edges:
+        raise MetadataError("its chunk grid is rectilinear")
     if document["fill_value"] is None:  # zarr then leaves out chunks of its default, and so must we
         return ArrayMetadata(document | {"fill_value": dtypes.fill_to_json(metadata.fill)})
     return metadata

@@ -1,5 +1,6 @@
 """The data sets: their names, their stores, and which keys may be asked of them."""
 
+import contextlib
 import functools
 import os
 import posixpath
@@ -11,9 +12,9 @@ from urllib.parse import unquote
 from shardwise.concurrency import runtime
 from shardwise.concurrency.coalescing import Coalescer
 from shardwise.engine.options import Options
-from shardwise.errors import InvalidArgumentError, NotFoundError
+from shardwise.errors import AccessDeniedError, InvalidArgumentError, MetadataError, NotFoundError
 from shardwise.format.documents import Document
-from shardwise.nodes.finding import node_folder
+from shardwise.nodes.finding import find, here_or_inside, node_folder
 from shardwise.service.datasets.confined import ConfinedStore
 from shardwise.service.datasets.memory import Memory
 from shardwise.service.datasets.nodes import OpenNodes
@@ -63,8 +64,12 @@ def open_stores(
     for argument in arguments:
         named = None if os.path.exists(argument) else _NAMED.fullmatch(argument)
         url = named[2] if named else argument.strip()
-        store = node_folder(resolve(url, options_for(url)))
-        name = named[1] if named else store.url.rstrip("/").rpartition("/")[2]
+        store = node_folder(resolve(url, options_for(url), confine=ConfinedStore))
+        name = (
+            named[1]
+            if named
+            else store.url.partition("|icechunk:")[0].rstrip("/").rpartition("/")[2]
+        )
         if path := folder_of(store).real_path():
             if not folder_of(store).is_made():
                 raise NotFoundError(f"{store.url}: no such folder")
@@ -81,13 +86,31 @@ class Mount:
     def __init__(
         self, name: str, store: Storage, memory: Memory, options: Options, sockets: int
     ) -> None:
-        store, budget = store.with_quota(sockets), runtime.current().budget.share()
-        self.name, self.store, self.memory = name, store, memory
-        self.counts = store.counts
-        self.nodes = OpenNodes(store, options, budget)
-        self.objects = CachedObjects(store, options, budget)
+        self.name, self.memory, self._options, self._sockets = name, memory, options, sockets
+        self._budget = runtime.current().budget.share()
         self.under_way = Coalescer[Any]()
         """Work that a second client may wait for, rather than repeat."""
+        self.is_identified = not store.latency or bool(store.features.referenced)
+        """False until the store has shown whether the URL leads into a zip file or the like."""
+        self._use(store)
+
+    def _use(self, store: Storage) -> None:
+        self.store = store = store.with_quota(self._sockets)
+        self.counts = store.counts
+        self.nodes = OpenNodes(store, self._options, self._budget)
+        self.objects = CachedObjects(store, self._options, self._budget)
+
+    async def identify(self) -> None:
+        """Looks into the zip file, references or repository that the URL may lead into."""
+
+        async def look() -> None:
+            with contextlib.suppress(AccessDeniedError, MetadataError):
+                store, _ = await here_or_inside(self.store, find)
+                if store is not self.store:
+                    self._use(store)
+            self.is_identified = True
+
+        await self.under_way.get(Mount.identify, look)
 
     def note_shown(self, key: str, version: str, document: Document) -> None:
         """/flat is sending metadata made from this stored document.

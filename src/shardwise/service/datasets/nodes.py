@@ -9,6 +9,7 @@ from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.cache import Cache
 from shardwise.concurrency.coalescing import Coalescer
 from shardwise.engine.options import Options
+from shardwise.engine.rectilinear import open_stored
 from shardwise.engine.stored_array import StoredArray
 from shardwise.format.documents import Document, own_file
 from shardwise.format.metadata import ArrayMetadata
@@ -79,7 +80,7 @@ class OpenNodes:
 
     def _open(self, store: Storage, document: Document) -> StoredArray:
         check = ArrayCheck(store, document)
-        return StoredArray(store, ArrayMetadata(document), self._options, self._budget, check)
+        return open_stored(store, ArrayMetadata(document), self._options, self._budget, check)
 
     def differs(self, path: str, document: Document) -> bool:
         """Whether an array is open at that path with other metadata than this."""

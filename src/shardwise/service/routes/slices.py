@@ -9,6 +9,7 @@ from shardwise.errors import InvalidArgumentError, NotFoundError
 from shardwise.format import dtypes, limits
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.nodes.checks import GoneError, OutdatedError
+from shardwise.plan.rectilinear import objects_touched
 from shardwise.plan.selection import Selection, select
 from shardwise.plan.text import parse_selection
 from shardwise.plan.values import allocate
@@ -109,12 +110,16 @@ def weight(metadata: ArrayMetadata, chosen: Selection, memory: int) -> int:
 def _work(metadata: ArrayMetadata, chosen: Selection) -> int:
     """The bytes to decode. A codec around the whole shard leaves no chunk readable alone."""
     if metadata.sharding and metadata.sharding.wrappers:
-        return chosen.touched(metadata.object_shape) * metadata.object_bytes
-    return chosen.touched(metadata.chunks) * metadata.codec.nbytes
+        return objects_touched(metadata, chosen) * metadata.object_bytes
+    return _chunks_touched(metadata, chosen) * metadata.codec.nbytes
+
+
+def _chunks_touched(metadata: ArrayMetadata, chosen: Selection) -> int:
+    return chosen.touched(metadata.chunks) if metadata.shards else objects_touched(metadata, chosen)
 
 
 def _check_limits(metadata: ArrayMetadata, chosen: Selection, largest: int) -> None:
-    chunks, objects = chosen.touched(metadata.chunks), chosen.touched(metadata.object_shape)
+    chunks, objects = _chunks_touched(metadata, chosen), objects_touched(metadata, chosen)
     for amount, limit, what in (
         (len(chosen.shape), limits.RANK, "axes"),
         (math.prod(chosen.shape) * metadata.dtype.itemsize, largest, "bytes"),

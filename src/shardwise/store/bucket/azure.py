@@ -80,7 +80,7 @@ class AzureStore(BucketStore):
     async def _signed(self, key: str) -> tuple[str, dict[str, str]] | None:
         """The address and the headers of a plain DELETE, if our credentials can make one."""
         client, settings = await self._client("write"), self._settings()
-        url, headers = f"{self._address}/{self._bucket}/{quote(key)}", _API_VERSION
+        url, headers = f"{self._address}/{self.bucket}/{quote(key)}", _API_VERSION
         if signature := settings.get("sas_key"):
             return f"{url}?{signature.lstrip('?')}", headers
         if token := settings.get("token"):
@@ -98,7 +98,7 @@ class AzureStore(BucketStore):
     def _targets_with(
         self, settings: Mapping[str, Any], config: Mapping[str, Any], *setting: Any
     ) -> Targets | str:
-        url, kinds = f"{str(self._address).rstrip('/')}/{self._bucket}", _credentials_in(config)
+        url, kinds = f"{str(self._address).rstrip('/')}/{self.bucket}", _credentials_in(config)
         if "skip_signature" in kinds:
             return PlainTargets(*setting, url=url, headers=_API_VERSION)
         if kinds == {"sas_key"} and isinstance(config["sas_key"], str):
@@ -110,6 +110,9 @@ class AzureStore(BucketStore):
             client = self._build(config, "sign")
             return SignedTargets(*setting, client=client, has_keys=True, headers=_API_VERSION)
         return "only obstore has the token"
+
+    def server_options(self) -> dict[str, Any]:
+        return super().server_options() | {"account_name": self._account}
 
     def _setting(self, name: str) -> Any:
         return self._settings().get(name)

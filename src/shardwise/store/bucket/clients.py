@@ -92,7 +92,7 @@ class BucketClients(DeclaringStore):
     """By option, the others without which obstore would ignore it."""
 
     def __init__(self, bucket: str, options: Mapping[str, Any]) -> None:
-        self.url, self._bucket = f"{self.scheme}://{bucket}", bucket
+        self.url, self.bucket = f"{self.scheme}://{bucket}", bucket
         self._options = options = self._respell(options)
         check_options(self.url, options, self._known)
         self._forbidden_as_missing = is_on(options.pop("forbidden_as_missing", False))
@@ -148,7 +148,21 @@ class BucketClients(DeclaringStore):
         if not (address := self._address):
             return self.url
         scheme, _, rest = address.partition("://")
-        return f"{scheme}://{rest.rpartition('@')[2].partition('/')[0]}/{self._bucket}"
+        return f"{scheme}://{rest.rpartition('@')[2].partition('/')[0]}/{self.bucket}"
+
+    def server_options(self) -> dict[str, Any]:
+        """The options that name the same server for another bucket. Its address is the first."""
+        return {self._address_option: self._address} if self._address else {}
+
+    async def settings(self) -> dict[str, Any]:
+        """The options, the variables and the credentials that were found, for another client."""
+        await self._client("read")
+        variables = self._variables_for_obstore()
+        found = self._respell({k: v for k, v in variables.items() if k.startswith(self._prefix)})
+        config = self._connection().config or {}
+        if "access_key_id" in config:  # the environment's token goes with its own keys
+            found.pop("session_token", None)
+        return found | config
 
     def _find_address(self) -> str | None:
         named = filter(None, map(os.environ.get, self._address_variables))
@@ -228,7 +242,7 @@ class BucketClients(DeclaringStore):
         try:
             with forks.no_fork, extension.with_environment(self._variables_for_obstore()):
                 # A signature covers the path with Ceph's "tenant:bucket" escaped.
-                return make(quote(self._bucket, "$"), **arguments)
+                return make(quote(self.bucket, "$"), **arguments)
         except Exception as error:
             cause = str(error).splitlines()[0]
             raise InvalidArgumentError(f"{self.url}: bad storage_options: {cause}") from None

@@ -75,7 +75,7 @@ class GCSStore(BucketStore):
     def _targets_with(
         self, settings: Mapping[str, Any], config: Mapping[str, Any], *setting: Any
     ) -> Targets | str:
-        url = f"{(self._address or 'https://storage.googleapis.com').rstrip('/')}/{self._bucket}"
+        url = f"{(self._address or 'https://storage.googleapis.com').rstrip('/')}/{self.bucket}"
         if is_on(settings.get("skip_signature")):
             return PlainTargets(*setting, url=url)
         if provide := config.get("credential_provider"):

@@ -109,7 +109,7 @@ class S3Store(BucketStore):
             client = self._build(config, "sign") if has_keys else self._reading_client(config)
             provider = config.get("credential_provider")
             return SignedTargets(*setting, client=client, has_keys=has_keys, provider=provider)
-        bucket, region = quote(self._bucket, "$"), self._region(config) or "us-east-1"
+        bucket, region = quote(self.bucket, "$"), self._region(config) or "us-east-1"
         if is_on(settings.get("virtual_hosted_style_request")):
             url = self._address or f"https://{bucket}.s3.{region}.amazonaws.com"
         else:
@@ -249,7 +249,7 @@ class S3Store(BucketStore):
             address = config.get("endpoint", "https://s3.amazonaws.com").rstrip("/")
             region, used = "auto", self._region(config) or "us-east-1"
             if failure.code != R2_REGION:
-                url = f"{address}/{quote(self._bucket)}"
+                url = f"{address}/{quote(self.bucket)}"
                 authorities = config.get("client_options", {}).get("root_certificate")
                 region = await header_of(url, "x-amz-bucket-region", authorities)
             if region == used or not re.fullmatch(r"[\w-]+", region):

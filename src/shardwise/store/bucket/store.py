@@ -19,7 +19,16 @@ from shardwise.store.bucket.conditions import Condition, TooLargeForConditionsEr
 from shardwise.store.bucket.failures import Failure, request_of
 from shardwise.store.bucket.targets import Targets, Wanted
 from shardwise.store.bucket.upload import MIN_PART, Streamed, Upload
-from shardwise.store.contract import Body, Buffer, Entry, ObjectInfo, Reply, Store, folders_above
+from shardwise.store.contract import (
+    Body,
+    Buffer,
+    Entry,
+    ObjectInfo,
+    Reply,
+    Store,
+    Versioned,
+    folders_above,
+)
 from shardwise.store.denials import NO_BUCKET
 from shardwise.store.direct import DirectStore, Target, if_match
 from shardwise.store.features import Features
@@ -338,7 +347,7 @@ class BucketStore(BucketClients, DirectStore):
                 async for page in extension.obstore.list(client, prefix, chunk_size=1000):
                     for meta in page:
                         if meta["path"] != itself:
-                            yield Entry(meta["path"], meta["size"])
+                            yield Versioned(meta["path"], meta["size"], meta["e_tag"])
                 return
             found = await extension.obstore.list_with_delimiter_async(client, prefix)
         except Exception as error:

@@ -25,7 +25,8 @@ class Upload:
         size = getattr(body, "size_hint", None) or UNHINTED_SIZE
         memory = getattr(body, "memory", None) or MEMORY
         self._part = max(MIN_PART, -(-size // MAX_PARTS))
-        self._in_flight = max(1, memory // self._part - 1)  # one more is being filled
+        fitting = max(1, memory // self._part - 1)  # one more is being filled
+        self._in_flight = min(fitting, getattr(body, "most_parts", None) or fitting)
         self._source = aiter(body)
         self._queue: asyncio.Queue[Buffer | None] = asyncio.Queue(1)
         self._given_up = self._handed_over = False

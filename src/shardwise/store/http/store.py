@@ -116,6 +116,12 @@ class HTTPStore(DeclaringStore, DirectStore):
     def _url_of(self, key: str) -> str:
         return f"{self.url}/{quote(key, safe='/:@=,')}{self._query}"
 
+    def plain_address(self, key: str) -> tuple[str, dict[str, str]]:
+        """A folder's URL and the headers for it, for another client."""
+        if self._query:
+            raise InvalidArgumentError(f"{self.locate(key)}: this cannot be read with a query")
+        return self._url_of(key), self._headers
+
     def target(self, method: str, key: str) -> Target | str:
         if self._forbidden_as_missing:
             return "the option forbidden_as_missing is set"

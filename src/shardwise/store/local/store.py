@@ -13,7 +13,14 @@ import numpy as np
 
 from shardwise.errors import StoreError
 from shardwise.store.blocking import Disk, Draft, ObjectReader
-from shardwise.store.contract import SCRATCH_SUFFIX, Buffer, Entry, as_folder, scratch_name
+from shardwise.store.contract import (
+    SCRATCH_SUFFIX,
+    Buffer,
+    Entry,
+    Versioned,
+    as_folder,
+    scratch_name,
+)
 from shardwise.store.features import Features
 from shardwise.store.local import paths
 from shardwise.store.local.staging import (
@@ -181,11 +188,18 @@ class LocalStore(ThreadedStore, Disk):
             if (broken := entry.is_symlink() and not os.path.exists(entry)) or not entry.is_dir():
                 with contextlib.suppress(FileNotFoundError):
                     if not key.endswith(SCRATCH_SUFFIX):
-                        yield Entry(key, 0 if broken else entry.stat().st_size)
+                        yield Entry(key, 0) if broken else _listed(key, entry.stat())
             elif recursive:
                 yield from self.scan(key, recursive)
             else:
                 yield Entry(f"{key}/", 0)
+
+
+def _listed(key: str, status: os.stat_result) -> Entry:
+    """Where the clock counts whole seconds, a young file could change and keep its version."""
+    changed = status.st_ctime_ns
+    is_known = changed % 10**9 or time.time() - changed / 1e9 > 2
+    return Versioned(key, status.st_size, f"{version_of(status)}-{changed:x}" if is_known else None)
 
 
 def _retire(folder: str, markers: Collection[str]) -> str:

@@ -2,7 +2,6 @@
 
 import asyncio
 import contextlib
-import re
 from collections.abc import AsyncIterable, AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
@@ -25,13 +24,12 @@ from shardwise.store.contract import (
     as_folder,
 )
 from shardwise.store.features import DeclaringStore, Features, SameObject
-from shardwise.store.remote import HeldReply, empty_reply, missing
+from shardwise.store.remote import HeldReply, empty_reply, missing, without_secrets
 from shardwise.store.zarr.listing import has_members, keys_below, members
 from shardwise.store.zarr.reading import get, get_size
 
 T = TypeVar("T")
 
-_SECRET = re.compile(r"(://)(?:[^\s/]*@)?([^\s'\"?]*)(?:\?[^\s'\"]*)?")  # a URL's login and query
 _IS_BEFORE_3_4 = tuple(map(int, zarr.__version__.split(".")[:2])) < (3, 4)
 
 
@@ -80,7 +78,7 @@ class ZarrAdapter(DeclaringStore):
             return await Job(coroutine, loop).finish()
         except Exception as error:  # fsspec's errors show the URL as it was given
             text = "; ".join(f"{type(it).__name__}: {it}" for it in (error, error.__cause__) if it)
-            if (safe := _SECRET.sub(r"\1\2", text)) == text:
+            if (safe := without_secrets(text)) == text:
                 raise
             kind = NotFoundError if isinstance(error, FileNotFoundError) else StoreError
         raise kind(f"{self.url}: {safe}")

@@ -35,6 +35,8 @@ from shardwise.store.contract import (
     Reply,
     Store,
     UnreadableObjectError,
+    Versioned,
+    is_settled,
 )
 from shardwise.store.features import DeclaringStore, Features, features_of
 from shardwise.store.remote import changed, empty_reply, missing
@@ -109,7 +111,7 @@ class ZipStore(DeclaringStore):
                 None, self._renew_directory, fresh=afresh and bool(archive.directory)
             )
         if archive.directory is None and self._is_zip:
-            raise StoreError(f"{self._name}: the zip file has gone, or is no longer to be had")
+            raise StoreError(f"{self._name}: the zip file is not there, or is no longer to be had")
         self._is_zip = archive.directory is not None
         return archive.directory
 
@@ -304,8 +306,9 @@ class ZipStore(DeclaringStore):
         if recursive:  # callers take what is not listed for absent, and never ask for it
             with self._retried_if_changed():
                 await self._ref.get().fetches.get(directory, lambda: self._check_all(directory))
+        version = directory.version if is_settled(directory.version) else None
         for path, size in directory.entries(self._path(prefix).strip("/"), recursive):
-            yield Entry(f"{self._key}/{path}", size)
+            yield Versioned(f"{self._key}/{path}", size, version)
 
     async def _check_all(self, directory: Directory) -> None:
         await self._check_headers(directory, directory.unchecked)

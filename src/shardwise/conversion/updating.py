@@ -1,0 +1,244 @@
+"""Bringing a finished copy level with its source: first its objects, and last its metadata.
+
+Each object is replaced whole, so a reader meanwhile finds its old values or its new ones.
+"""
+
+import dataclasses
+from collections.abc import Iterator
+from typing import Any
+
+from shardwise.concurrency import runtime
+from shardwise.concurrency.tasks import each, gather
+from shardwise.concurrency.waiting import shield_with_grace
+from shardwise.conversion import overlap
+from shardwise.conversion.changes import Changes, changes_in, differing_among
+from shardwise.conversion.comparing import differing_files
+from shardwise.conversion.contents import Damage, chunks_of_new, copy_files
+from shardwise.conversion.copier import Advance
+from shardwise.conversion.existing import ExistingCopy
+from shardwise.conversion.jobs import CopyJob, Schedule
+from shardwise.conversion.ledger import Ledger, as_text, digest_of_array, stamped_listing
+from shardwise.conversion.paths import ancestors, within
+from shardwise.conversion.plan import ConversionPlan
+from shardwise.conversion.runner import Runner
+from shardwise.conversion.steps import Step
+from shardwise.conversion.survey import TEMPORARY, Survey, log
+from shardwise.engine.options import Options
+from shardwise.errors import ConflictError, CorruptDataError
+from shardwise.format import documents
+from shardwise.format.consolidated import Nodes
+from shardwise.format.layout import Shape
+from shardwise.format.summary import shape_text
+from shardwise.handles.array import ArrayHandle
+from shardwise.nodes import recovery, replacing
+from shardwise.nodes.claim import Claim
+from shardwise.nodes.commit import Files
+from shardwise.nodes.consolidation import check_ancestors
+from shardwise.storage.base import Storage
+from shardwise.storage.folders import folder_of
+from shardwise.storage.opening import resolve
+
+ARRAYS_AT_ONCE = 8
+UPDATING = {"updating": True}
+
+
+async def claim_tree(claim: Claim, nodes: Nodes) -> None:
+    """Claims a hierarchy for an update, and raises if another is running above or below it."""
+    await recovery.take(claim, UPDATING, read_first=True)
+    store = claim.store
+    below = [store.child(path) for path in nodes if path and nodes[path]["node_type"] == "group"]
+    others = [*zip(below, await gather(recovery.task_left, below))]
+    others += (await recovery.tasks_above(store, "", recovery.MOST_ABOVE))[1:]
+    for folder, task in others:
+        if "updating" in task:
+            await (theirs := Claim(folder)).take(UPDATING, True)  # which a live one refuses
+            await theirs.release(finished=False)
+
+
+class Update:
+    """Carries out a plan that was made for an existing copy. It notes damage in the plan."""
+
+    def __init__(self, plan: ConversionPlan, copy: ExistingCopy, reads_back: bool) -> None:
+        self._plan, self._copy, self._reads_back = plan, copy, reads_back
+        self._block, self._store = runtime.current().block, copy.store
+        self._shapes: dict[str, Shape] = {
+            path: old.shape for path in copy.ledgers if (old := copy.metadata(path))
+        }
+        """Of the copy's arrays, as they are stored now."""
+        self.written = self.deleted = 0
+        self.keeps_others = bool(plan.kept)
+
+    def run(self, client: Any, advance: Advance) -> None:
+        """With nothing to do, it writes nothing at all."""
+        plan, block = self._plan, self._block
+        jobs, metadata = block(self._outdated_jobs()), dict(self._changed_metadata())
+        files = block(self._changed_files())
+        if plan.damage or not (jobs or metadata or files or self._copy.was_interrupted):
+            return
+        try:
+            block(self._begin())
+            while jobs and not plan.damage:  # each level after the one that it is made from
+                waiting = {job.path for job in jobs}
+                ready = [job for job in jobs if plan.bases.get(job.path) not in waiting]
+                jobs = [job for job in jobs if plan.bases.get(job.path) in waiting]
+                self._update_objects(ready, client, advance)
+            if not plan.damage:
+                block(self._publish(files, metadata))
+        except BaseException as error:
+            block(self._end(error))
+            raise
+        block(self._end(None))
+
+    # What is to do
+
+    async def _outdated_jobs(self) -> list[CopyJob]:
+        plan = self._plan
+
+        async def has_changed(job: CopyJob) -> bool:
+            if job.path not in plan.bases:
+                return job.path not in plan.unchanged
+            recorded = self._ledger(job.path).array
+            sides = await gather(stamped_listing, [job.transfer.source, job.transfer.target])
+            return not recorded or recorded != digest_of_array(plan.facts(job.path), *sides)
+
+        changes = await gather(has_changed, plan.jobs)
+        outdated = {job.path for job, is_outdated in zip(plan.jobs, changes) if is_outdated}
+        while above := {level for level, base in plan.bases.items() if base in outdated} - outdated:
+            outdated |= above
+        return [job for job in plan.jobs if job.path in outdated]
+
+    def _ledger(self, path: str) -> Ledger:
+        is_of_use = path not in self._copy.replacements
+        return (is_of_use and self._copy.ledgers.get(path)) or Ledger({})
+
+    def _changed_metadata(self) -> Iterator[tuple[str, Files]]:
+        copy, plan = self._copy, self._plan
+        for path in plan.nodes.keys() - copy.replacements.keys():
+            node, files = copy.nodes.get(path, {}), plan.metadata_files(path)
+            old = documents.stored_files(node) if "zarr_format" in node else {}
+            if old.get(".zattrs"):
+                files = {".zattrs": {}} | files
+            changed = {
+                name: it for name, it in files.items() if as_text(it) != as_text(old.get(name))
+            }
+            listed = as_text(copy.survey.consolidated.get(path)) == as_text(
+                within(plan.nodes, path)
+            )
+            if listed and changed.keys() == {".zmetadata"} and not copy.was_interrupted:
+                continue
+            if changed:
+                yield path, changed
+
+    async def _changed_files(self) -> list[str]:
+        plan, replaced = self._plan, self._copy.replacements.keys()
+        kept = [key for key in plan.files if replaced.isdisjoint(ancestors(key))]
+        return [
+            it.path for it in await differing_files(plan.source, dict.fromkeys(kept, self._store))
+        ]
+
+    # Doing it
+
+    async def _begin(self) -> None:
+        copy, plan = self._copy, self._plan
+        await overlap.check_before_erasing(plan.source, self._store)
+        await check_ancestors(self._store)
+        if "" in self._shapes:  # resizing takes the same claim
+            await self._shrink("")
+        if "" not in copy.replacements:
+            await claim_tree(copy.commit.claim, copy.nodes)
+        for commit in copy.replacements.values():
+            log.info("%s: has a new type, packing or layout, and is made anew", commit.store.url)
+            await recovery.take(commit.claim, {"staged": commit.staged}, True, overwrite=True)
+        await self._check_untouched()
+        await each(self._shrink, [*self._shapes], lambda: 1)
+        await folder_of(self._store.child(TEMPORARY)).remove()  # a killed run's is outdated
+
+    async def _shrink(self, path: str) -> None:
+        """Readers must not see what goes, so here the shape comes first."""
+        if path in self._plan.nodes and path not in self._copy.replacements:
+            kept = tuple(map(min, self._shapes[path], self._plan.nodes[path]["shape"]))
+            if kept != self._shapes[path]:
+                store = resolve(self._store.below(path), single_writer=True)
+                log.warning("%s: shrinks to %s, as its source has", store.url, shape_text(kept))
+                await ArrayHandle(store, self._copy.nodes[path], Options(True)).resize(kept)
+                self._shapes[path] = kept
+
+    async def _check_untouched(self) -> None:
+        """Raises if another writer has replaced or resized an array since the plan was made."""
+        now = ExistingCopy(await Survey.of(self._store), self._copy.ledgers, False)
+        for path in self._shapes.keys() & {job.path for job in self._plan.jobs}:
+            old, new = self._copy.metadata(path), path in now.nodes and now.metadata(path)
+            if not (old and new and (old.layout, self._shapes[path]) == (new.layout, new.shape)):
+                raise ConflictError(
+                    f"{self._store.below(path).url}: another writer has changed it; update again"
+                )
+
+    def _update_objects(self, jobs: list[CopyJob], client: Any, advance: Advance) -> None:
+        plan, block = self._plan, self._block
+        found: dict[CopyJob, Changes] = {}
+
+        async def prepare(job: CopyJob) -> None:
+            weight, source, path = job.weight, job.transfer.source, job.path
+            if downsampling := job.transfer.downsampling:
+                plan.listings[path] = await stamped_listing(source)
+                metadata = source.metadata, job.transfer.target.metadata
+                chunks = downsampling.reached(await chunks_of_new(source), *metadata)
+                job = dataclasses.replace(job, chunks=chunks)
+            shape = self._shapes.get(path) or job.transfer.target.metadata.shape
+            shape = job.transfer.target.metadata.shape if path in self._copy.replacements else shape
+            try:
+                found[job] = await changes_in(job, plan.listings[path], self._ledger(path), shape)
+                advance(max(0, weight - job.only(found[job].to_write).weight))
+            except CorruptDataError as error:
+                plan.damage.append(Damage(path, str(error)))
+
+        async def finish(job: CopyJob) -> None:
+            to_write, to_delete, _ = found[job]
+            folder = self._copy.replacements.get(job.path)
+            store = folder.guarded_target if folder else self._guarded(job.path)
+            await each(store.delete, to_delete)
+            log.debug(
+                "%s: %d objects written, %d deleted", store.url, len(to_write), len(to_delete)
+            )
+            self.written, self.deleted = self.written + len(to_write), self.deleted + len(to_delete)
+            if self._reads_back and len(await differing_among(job, to_write)):
+                plan.damage.append(Damage(job.path, f"{store.url}: differs from the source"))
+                return
+            ledger = await plan.ledger_of(job, now := await stamped_listing(job.transfer.target))
+            await (ledger if found[job].are_all(now, job) else ledger.without_digests()).write(
+                store
+            )
+
+        block(each(prepare, jobs, lambda: ARRAYS_AT_ONCE))
+        if not plan.damage:
+            wanted = {job.transfer.target: changes.to_write for job, changes in found.items()}
+            partial = [job.only(it.to_write) for job, it in found.items() if len(it.to_write)]
+            runner = Runner(plan, Step.WRITE | Step.KEEP_OLD, client, advance, wanted)
+            runner.run(Schedule(partial, plan.target))
+        if not plan.damage:
+            block(each(finish, [*found], lambda: ARRAYS_AT_ONCE))
+
+    def _guarded(self, path: str) -> Storage:
+        return self._copy.commit.guarded_target.below(path)
+
+    async def _publish(self, files: list[str], metadata: dict[str, Files]) -> None:
+        copy, plan = self._copy, self._plan
+        await self._check_untouched()
+        for path, commit in copy.replacements.items():
+            inside = [key[len(path) :].lstrip("/") for key in plan.files if path in ancestors(key)]
+            await copy_files(plan.source.below(path), commit.guarded_target, inside, plan.budget)
+            await commit.publish(plan.metadata_files(path))
+        if "" not in copy.replacements:
+            await copy_files(plan.source, copy.commit.guarded_target, files, plan.budget)
+            await copy.commit.write_nodes({path: it for path, it in metadata.items() if path})
+            await copy.commit.write_nodes({"": metadata.get("", {})})
+            await replacing.tell_of_replacement(self._store)
+
+    async def _end(self, error: BaseException | None) -> None:
+        """Gives up all claims. After an error the root's marker stays, for the next update."""
+        try:
+            for commit in self._copy.replacements.values():
+                if commit.claim.is_held:
+                    await commit.abandon(error or CorruptDataError())
+        finally:
+            await shield_with_grace(self._copy.commit.claim.release(finished=not error))

@@ -1,0 +1,430 @@
+"""`convert(update=True)`. zarr-python and xarray write the sources, and read the copies."""
+
+import json
+import shutil
+import threading
+
+import numpy as np
+import pytest
+import xarray
+import zarr
+from click.testing import CliRunner
+
+import shardwise
+from shardwise.cli import commands
+from shardwise.errors import InvalidArgumentError
+from tests.conversion.helpers import assert_holds, by_zarr, counting, files, image, v2_array
+
+LAYOUT = {"shard": {"time": 4, "y": 4}}
+
+
+def days(first, count):
+    time = np.arange(first, first + count)
+    values = (time[:, None, None] * 100 + np.arange(48).reshape(8, 6)).astype("f4")
+    return xarray.Dataset({"tas": (("time", "y", "x"), values)}, {"time": time}, {"title": "A run"})
+
+
+def start(src, count=10, **how):
+    encoding = {"tas": {"chunks": (1, 4, 6)}, "time": {"chunks": (2,)}}
+    days(0, count).to_zarr(src, encoding=encoding, **how)
+
+
+def add(src, first, count=1):
+    days(first, count).to_zarr(src, append_dim="time")
+
+
+def objects(folder):
+    found = (it for it in folder.rglob("[0-9]*") if it.is_file())
+    return {it.relative_to(folder).as_posix(): it.stat().st_ctime_ns for it in found}
+
+
+def updated(src, dst, **options):
+    """Returns the objects that were written or deleted."""
+    before = objects(dst)
+    shardwise.convert(src, dst, update=True, **options)
+    assert not [*dst.rglob(".shardwise-[ut]*"), *dst.rglob("*-partial")]
+    return {key for key, _ in before.items() ^ objects(dst).items()}
+
+
+def assert_level(src, dst):
+    assert shardwise.verify(dst, against=src).problems == []
+    for consolidated in True, False:
+        copy = xarray.open_zarr(dst, consolidated=consolidated).load()
+        xarray.testing.assert_identical(copy, xarray.open_zarr(src, consolidated=False).load())
+
+
+@pytest.mark.parametrize("zarr_format", [2, 3])
+@pytest.mark.parametrize("has_ledgers", [True, False])
+def test_only_what_changed_or_grew_is_written(src, dst, zarr_format, has_ledgers):
+    start(src, zarr_format=zarr_format)
+    shardwise.convert(src, dst, **LAYOUT)
+    for ledger in () if has_ledgers else dst.rglob(".shardwise-source.json"):
+        ledger.unlink()  # as an earlier release left it
+    assert updated(src, dst) == set()
+    add(src, 10)
+    assert updated(src, dst) == {"tas/c/2/0/0", "tas/c/2/1/0", "time/c/2"}
+    assert_level(src, dst)
+    tas = zarr.open_array(src / "tas", mode="r+")
+    tas[1, 5, 0] = -1
+    tas[4] = tas[4]  # written again, but the same
+    tas[4:8, :4] = tas.fill_value
+    tas[9, 4:] = tas.fill_value
+    assert updated(src, dst) == {"tas/c/0/1/0", "tas/c/1/0/0", "tas/c/2/1/0"}
+    assert not (dst / "tas/c/1/0/0").exists()
+    assert_level(src, dst)
+    before = files(dst)
+    assert updated(src, dst) == set() and files(dst) == before
+
+
+@pytest.mark.parametrize("write_v2", [False, True])
+def test_attributes_members_and_files_follow(src, dst, write_v2, caplog):
+    start(src)
+    (src / "notes.txt").write_text("first")
+    shardwise.convert(src, dst, write_v2=write_v2, **LAYOUT)
+    group = zarr.open_group(src, mode="r+", use_consolidated=False)
+    group.attrs.put({})
+    group["tas"].attrs["units"] = "K"
+    zarr.consolidate_metadata(src)
+    days(0, 10).rename(tas="pr").drop_attrs().to_zarr(src, mode="a")
+    (src / "notes.txt").write_text("second")
+    assert {key.partition("/")[0] for key in updated(src, dst)} == {"pr"}
+    assert_level(src, dst)
+    del group["pr"]
+    zarr.consolidate_metadata(src)
+    assert updated(src, dst) == set() and "pr: is not in the source, and stays" in caplog.text
+    assert {*xarray.open_zarr(dst, consolidated=True)} == {"tas", "pr"}
+
+
+@pytest.mark.parametrize("first_is_update", [False, True])
+def test_the_layout_that_was_asked_for_holds(src, dst, first_is_update):
+    start(src, 2)
+    shardwise.convert(src, dst, shard={"time": 6}, compression="gzip:3", update=first_is_update)
+    opened = shardwise.open_array(dst / "tas")
+    for first in range(2, 8):
+        add(src, first)
+        written = updated(src, dst)
+        copy = zarr.open_array(dst / "tas")
+        assert (copy.shards, copy.compressors[0].level) == ((6, 4, 6), 3)
+    assert written == {"tas/c/1/0/0", "tas/c/1/1/0", "time/c/1"}
+    assert_level(src, dst)
+    if first_is_update:  # it was never replaced
+        np.testing.assert_array_equal(opened[...], days(0, 2)["tas"])
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("face", ["s3", "http"])
+def test_with_nothing_to_do_no_chunk_is_read_and_nothing_written(src, server, face, sharded):
+    array = zarr.create_array(
+        src, data=counting((64, 64)), chunks=(8, 8), shards=(16, 16) if sharded else None
+    )
+    server.load(src, "source")
+    (url, options), copy = getattr(server, face)("source"), server.s3("copy")
+
+    def convert(**flags):
+        source = shardwise.open_store(url, storage_options=options)
+        server.take_log()
+        shardwise.convert(source, shardwise.open_store(copy[0], storage_options=copy[1]), **flags)
+        return server.take_log()
+
+    convert(shard=(32, 32), levels=3, update=face == "http")  # a web host is asked only then
+    log = convert(update=True)
+    assert {it.method for it in log} <= {"GET", "HEAD"}
+    assert not [it for it in log if "/c/" in it.key and it.method == "GET"]
+    array[0, 0] = 0
+    server.put("source/c/0/0", (src / "c/0/0").read_bytes())
+    log = [it for it in convert(update=True) if "/c/" in it.key]
+    assert sorted(it.key for it in log if it.method == "PUT") == [f"copy/{n}/c/0/0" for n in "012"]
+    assert {it.key for it in log if it.method == "GET" and it.key.startswith("copy/0")} >= {
+        "copy/0/c/0/0"
+    }
+    assert sharded or not [it for it in log if it.method == "GET" and it.key == "source/c/7/7"]
+
+
+@pytest.mark.parametrize("how", ["converted", "in place", "labels"])
+def test_levels_above_a_change_are_made_again(src, dst, tmp_path, how):
+    image(src, "tyx", [(2, 32, 30)], (1, 4, 4))
+    options = {"shard": (1, 8, 8), "levels": 3, "labels": how == "labels"}
+    shardwise.convert(src, dst, **options | ({"levels": None} if how == "in place" else {}))
+    assert len(shardwise.add_levels(dst, 3)) == 2 * (how == "in place")
+    base = zarr.open_array(src / "0", mode="r+")
+    base[1, 28:, :4] = 9000
+    assert updated(src, dst) == {"0/c/1/3/0", "1/c/1/1/0", "2/c/1/0/0"}
+    base.append(counting((1, 32, 30)))
+    base.append(counting((3, 32, 3)), axis=2)
+    base[0, :16] = 0
+    updated(src, dst)
+    shardwise.convert(src, tmp_path / "anew", **options)
+    for level in "012":
+        assert_holds(dst / level, by_zarr(tmp_path / "anew" / level))
+    assert dict(zarr.open_group(dst).attrs) == dict(zarr.open_group(tmp_path / "anew").attrs)
+
+
+@pytest.mark.parametrize("seed", range(24))
+def test_any_change_under_any_layout_ends_level(src, dst, seed):
+    dice = np.random.default_rng(seed)
+
+    def sides(low, high):
+        return tuple(dice.integers(low, high, 2).tolist())
+
+    chunks, dtype = sides(1, 9), ["u2", "f8", str][seed % 3]
+    shards = None if seed % 2 else (chunks[0] * 2, chunks[1] * 3)
+    array = zarr.create_array(src, shape=sides(5, 30), dtype=dtype, chunks=chunks, shards=shards)
+    array[...] = counting(array.shape).astype(dtype)
+    options = {"chunk": [None, sides(1, 9)][seed % 4 > 1], "write_v2": seed % 5 == 0}
+    options["shard"] = ["auto", "none", sides(4, 20), "single"][dice.integers(4)]
+    shardwise.convert(src, dst, update=True, **options)
+    for _ in range(5):
+        if dice.random() < 0.6:
+            array.resize(sides(0, 40))
+        for value in str(dice.integers(1, 9)), array.fill_value:
+            array[tuple(slice(*sorted(sides(0, 40))) for _ in "yx")] = np.array(value).astype(dtype)
+        updated(src, dst, verify=seed % 7 == 0)
+        np.testing.assert_array_equal(by_zarr(dst), array[...])
+
+
+def test_maps_that_become_series_by_way_of_a_temporary_array(src, dst):
+    array = zarr.create_array(src, data=counting((96, 128, 128), "f4"), chunks=(1, 128, 128))
+    options = {"chunk": (96, 4, 4), "shard": (96, 8, 8), "max_memory": "1MiB"}
+    shardwise.convert(src, dst, **options)
+    array[:, :64] = 0
+    array[5, 100:] = 3
+    assert len(updated(src, dst, max_memory="1MiB")) == 16 * (8 + 4)
+    assert_holds(dst, array[...])
+
+
+def test_a_large_sparse_array_loses_what_was_erased(src, dst):
+    array = zarr.create_array(src, shape=(2048, 2048), dtype="u1", chunks=(1, 2048))
+    array[0, 0] = array[0, 2000] = 1
+    shardwise.convert(src, dst, chunk=(2048, 1), shard=(2048, 16))
+    array[0, 2000] = 0
+    assert updated(src, dst) == {"c/0/125"}
+    assert shardwise.verify(dst, against=src).ok
+
+
+def test_a_copy_that_was_changed_or_damaged_is_mended(src, dst):
+    start(src)
+    shardwise.convert(src, dst, **LAYOUT)
+    shardwise.open_array(dst / "tas", "r+")[0, 0, 0] = -5
+    (dst / "tas/c/1/1/0").write_bytes(b"damaged")
+    data = (dst / "tas/c/1/0/0").read_bytes()
+    (dst / "tas/c/1/0/0").write_bytes(b"\0" * 8 + data[8:])
+    (dst / "time/c/1").unlink()
+    (dst / "time/.shardwise-source.json").write_text('{"objects": 5')
+    assert updated(src, dst) == {"tas/c/0/0/0", "tas/c/1/1/0", "tas/c/1/0/0", "time/c/1"}
+    assert_level(src, dst)
+
+
+@pytest.mark.parametrize("path", ["", "a"])
+def test_an_array_of_another_type_is_replaced(src, dst, path):
+    if path:
+        zarr.create_group(src)
+    zarr.create_array(src / path, data=counting((9, 9)), chunks=(3, 3))
+    shardwise.convert(src, dst)
+    zarr.create_array(src / path, data=counting((7, 9), "f4"), chunks=(3, 3), overwrite=True)
+    (src / path / "about.txt").write_text("new")
+    updated(src, dst)
+    assert shardwise.verify(dst, against=src).problems == []
+
+
+def test_damage_in_the_source_leaves_the_copy_as_it_was(src, dst):
+    start(src)
+    shardwise.convert(src, dst, **LAYOUT)
+    before = xarray.open_zarr(dst).load()
+    add(src, 10)
+    (src / "tas/c/0/0/0").write_bytes(b"damaged")
+    with pytest.raises(shardwise.CorruptDataError, match=r"not up to date: .*tas/c/0/0/0"):
+        shardwise.convert(src, dst, update=True)
+    xarray.testing.assert_identical(xarray.open_zarr(dst).load(), before)
+
+
+def test_what_is_no_copy_is_refused_and_left_alone(src, dst, tmp_path):
+    v2_array(src, counting((4, 4)), (2, 2))
+    zarr.create_group(dst)
+    shardwise.convert(src, tmp_path / "a.zip", update=True)
+    shardwise.convert(src, tmp_path / "b")
+    before = files(tmp_path)
+    for target, options, cause in (
+        (dst, {}, "is a group"),
+        (tmp_path / "a.zip", {}, "zip file cannot be updated"),
+        (tmp_path / "b", {"write_v2": True}, "is Zarr v3"),
+        (tmp_path / "b", {"levels": 2}, "is an array"),
+        (tmp_path / "b", {"overwrite": True}, "exclude each other"),
+        (src, {}, "overlaps"),
+    ):
+        with pytest.raises(InvalidArgumentError, match=cause):
+            shardwise.convert(src, target, update=True, **options)
+    zarr.open_array(src, mode="r+")[0] = 9
+    before = files(tmp_path)
+    shardwise.convert(src, tmp_path / "b", update=True, dry_run=True)
+    assert files(tmp_path) == before
+
+
+@pytest.mark.parametrize("change", ["grow", "shrink", "retype"])
+def test_after_a_failure_at_any_write_readers_see_old_or_new_and_a_rerun_finishes(
+    src, server, short_lease, change
+):
+    start(src, 6)
+    url, options = server.s3()
+    shardwise.convert(src, url, storage_options=options, **LAYOUT)
+    old, stored = days(0, 6)["tas"].values, dict(server.objects)
+    new = days(0, 9 if change == "grow" else 5) + 1
+    (new.astype("f8") if change == "retype" else new).to_zarr(
+        src, mode="w", encoding={"tas": {"chunks": (1, 4, 6)}}
+    )
+    step = 1 if change == "grow" else 4
+    for after in range(0, 100, step):
+        server.objects.clear()
+        server.objects.update(stored)
+        server.inject(403, method="PUT", after=after, times=None)
+        try:
+            shardwise.convert(src, url, update=True, storage_options=options)
+            break
+        except shardwise.StoreError:
+            server.clear_faults()
+        try:
+            seen = shardwise.open_array(f"{url}/tas", storage_options=options)[...]
+            assert np.isin(seen[:6] - old[: len(seen)], (0, 1)).all() and not np.isnan(seen).any()
+        except shardwise.NotFoundError as error:
+            assert change == "retype" and "replacement was interrupted" in str(error)
+        shardwise.convert(src, url, update=True, storage_options=options)
+        assert shardwise.verify(url, src, storage_options=options).problems == []
+    assert 4 < after < 90
+
+
+def test_a_reader_meanwhile_never_sees_fill(src, dst):
+    start(src, 6)
+    shardwise.convert(src, dst, **LAYOUT)
+    is_over, seen = threading.Event(), []
+
+    def read():
+        while not is_over.is_set():
+            seen.append(shardwise.open_group(dst)["tas"][...])
+
+    (reader := threading.Thread(target=read)).start()
+    try:
+        for first in range(6, 14):
+            add(src, first)
+            shardwise.convert(src, dst, update=True)
+        assert reader.is_alive()
+    finally:
+        is_over.set()
+        reader.join()
+    assert len({*map(len, seen)}) > 1
+    for values in {len(it): it for it in seen}.values():
+        np.testing.assert_array_equal(values, days(0, len(values))["tas"])
+    assert not any(np.isnan(values).any() for values in seen)
+
+
+def test_a_first_copy_that_was_cut_short_is_finished_even_if_the_source_has_grown(src, dst):
+    start(src)
+    good = (src / "tas/c/0/0/0").read_bytes()
+    (src / "tas/c/0/0/0").write_bytes(b"")
+    with pytest.raises(shardwise.CorruptDataError):
+        shardwise.convert(src, dst, update=True)
+    (src / "tas/c/0/0/0").write_bytes(good)
+    shutil.copytree(dst, dst.with_name("other"))
+    updated(src, dst.with_name("other"))
+    assert_level(src, dst.with_name("other"))
+    add(src, 10)
+    updated(src, dst)
+    assert_level(src, dst)
+
+
+def test_the_command_says_what_it_wrote(src, dst):
+    start(src)
+    words = ["convert", str(src), str(dst), "--update", "--shard", "time=4", "--variable", "tas"]
+    assert "is complete" in CliRunner().invoke(commands, words).stderr
+    add(src, 10)
+    assert (
+        "is up to date: 3 objects written and 0 deleted"
+        in CliRunner().invoke(commands, words).stderr
+    )
+    assert json.loads((dst / "tas/zarr.json").read_text())["shape"] == [11, 8, 6]
+
+
+def test_levels_of_labels_stay_so_through_many_updates(src, dst):
+    image(src, "yx", [(32, 32), (16, 16)], (4, 4))
+    shardwise.convert(src, dst)
+    shardwise.add_levels(dst, 3, labels=True)
+    for first in 100, 200:
+        zarr.open_array(src / "1", mode="r+")[:2, :2] = [[first, first], [first, 0]]
+        updated(src, dst)
+        assert by_zarr(dst / "2")[0, 0] == first
+
+
+def test_values_are_never_read_with_the_packing_of_others(src, server, short_lease):
+    def write(scale, count):
+        encoding = {"dtype": "i2", "scale_factor": scale, "_FillValue": -1, "chunks": (1, 4, 6)}
+        days(0, count).assign(crs=0).to_zarr(src, mode="w", encoding={"tas": encoding})
+
+    write(1.0, 6)
+    url, options = server.s3()
+    shardwise.convert(src, url, storage_options=options, **LAYOUT)
+    write(0.5, 7)
+    server.inject(403, method="PUT", key="*/c/1/1/0", times=None)
+    with pytest.raises(shardwise.StoreError):
+        shardwise.convert(src, url, update=True, storage_options=options)
+    server.clear_faults()
+    for count in 6, 7:
+        seen = xarray.open_dataset(url, engine="shardwise", storage_options=options)
+        np.testing.assert_array_equal(seen["tas"], days(0, count)["tas"])
+        shardwise.convert(src, url, update=True, storage_options=options)
+
+
+def test_a_new_scale_alone_writes_no_shard(src, dst):
+    start(src, consolidated=False)
+    shardwise.convert(src, dst, **LAYOUT)
+    zarr.open_array(src / "tas", mode="r+").attrs["scale_factor"] = 2.0
+    assert updated(src, dst) == set()
+    assert shardwise.verify(dst, against=src).ok
+
+
+def test_swapped_urls_leave_the_original_alone(src, dst):
+    start(src)
+    shardwise.convert(src, dst)
+    add(src, 10)
+    before = files(src)
+    with pytest.raises(InvalidArgumentError, match="is itself a copy of"):
+        shardwise.convert(dst, src, update=True)
+    assert files(src) == before
+
+
+def test_chunks_under_other_names_erase_nothing(src, dst):
+    v2_array(src, counting((4, 4)), (2, 2))
+    shardwise.convert(src, dst)
+    document = json.loads((src / ".zarray").read_text())
+    other = "." if document.get("dimension_separator") == "/" else "/"
+    (src / ".zarray").write_text(json.dumps(document | {"dimension_separator": other}))
+    with pytest.raises(shardwise.ShardwiseError, match="keys are like"):
+        shardwise.convert(src, dst, update=True)
+    assert_holds(dst, counting((4, 4)))
+
+
+def test_each_array_remembers_its_own_layout_and_automatic_shards_leave_room(src, dst, caplog):
+    days(0, 1).assign(pr=lambda it: it.tas).to_zarr(src)
+    shardwise.convert(src, dst, update=True, variables="pr", chunk={"y": 2})
+    shardwise.convert(src, dst, update=True, variables="tas", chunk={"y": 4})
+    days(1, 1).assign(pr=lambda it: it.tas).to_zarr(src, append_dim="time")
+    updated(src, dst, variables="tas")
+    assert "pr: is not updated, so its time no longer fits" in caplog.text
+    updated(src, dst)
+    pr, tas = (zarr.open_array(dst / name) for name in ("pr", "tas"))
+    assert (pr.chunks[1], tas.chunks[1]) == (2, 4) and pr.shards[0] > 100
+    assert_level(src, dst)
+
+
+def test_an_assignment_to_the_copy_during_an_update_is_found_by_the_next(src, server):
+    start(src)
+    url, options = server.s3()
+    shardwise.convert(src, url, storage_options=options, **LAYOUT)
+    add(src, 10)
+
+    def rival(request):
+        if request.method == "PUT" and request.key == "data/tas/c/2/0/0":
+            server.objects["data/tas/c/0/0/0"] = server.objects["data/tas/c/1/0/0"]
+
+    server.inject(rival, times=None)
+    for is_level in False, True:
+        shardwise.convert(src, url, update=True, storage_options=options)
+        server.clear_faults()
+        assert shardwise.verify(url, src, storage_options=options).ok == is_level
