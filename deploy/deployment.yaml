@@ -49,6 +49,7 @@ spec: # the autoscaler sets the replicas
             requests: { cpu: "1", memory: 512Mi }
             limits: { memory: 2Gi }
           volumeMounts:
+            - { name: mounts, mountPath: /etc/shardwise, readOnly: true }
             - { name: cache, mountPath: /cache }
             - { name: tmp, mountPath: /tmp } # for deflated members of zip files
           securityContext:
@@ -56,5 +57,6 @@ spec: # the autoscaler sets the replicas
             allowPrivilegeEscalation: false
             capabilities: { drop: [ALL] }
       volumes:
+        - { name: mounts, configMap: { name: shardwise-mounts } }
         - { name: cache, emptyDir: { sizeLimit: 10Gi } }
         - { name: tmp, emptyDir: {} }

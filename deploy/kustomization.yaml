@@ -12,11 +12,12 @@ images:
 configMapGenerator:
   - name: shardwise
     literals:
-      - SHARDWISE_MOUNTS=volume=s3://your-bucket/volume.zarr
-      - SHARDWISE_REGION=us-east-1
+      - SHARDWISE_CONFIG=/etc/shardwise/service.toml
       - SHARDWISE_DRAIN=20
       - SHARDWISE_CACHE_DIR=/cache
       - SHARDWISE_CACHE_DIR_BYTES=8GiB # below the volume's limit, past which a pod is evicted
+  - name: shardwise-mounts
+    files: [service.toml]
 secretGenerator:
   - name: shardwise
     envs: [secrets.env] # copy secrets.env.example

@@ -11,6 +11,6 @@ ENV PATH=/opt/shardwise/bin:$PATH SHARDWISE_HOST=0.0.0.0 SHARDWISE_PORT=8000
 USER 10001:10001
 EXPOSE 8000
 HEALTHCHECK --interval=15s --timeout=5s --start-period=15s \
-    CMD ["python", "-c", "import http.client, os; c = http.client.HTTPConnection('127.0.0.1', int(os.environ['SHARDWISE_PORT'])); c.request('GET', '/healthz'); assert c.getresponse().status == 200"]
+    CMD ["python", "-c", "import http.client as h, os, ssl; at = '127.0.0.1', int(os.environ['SHARDWISE_PORT']); c = h.HTTPSConnection(*at, context=ssl._create_unverified_context()) if os.environ.get('SHARDWISE_TLS_CERT') else h.HTTPConnection(*at); c.request('GET', '/healthz'); assert c.getresponse().status == 200"]
 ENTRYPOINT ["shardwise"]
 CMD ["serve"]

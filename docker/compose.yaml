@@ -34,7 +34,8 @@ services:
 
   shardwise:
     <<: *shardwise
-    command: [serve, "shells=s3://sample/shells.zarr", --cors, "*"]
+    command: [serve, --config, /etc/shardwise/service.toml, --cors, "*"]
+    volumes: ["./service.toml:/etc/shardwise/service.toml:ro"]
     ports: ["127.0.0.1:8000:8000"]
     stop_grace_period: 25s
     depends_on:

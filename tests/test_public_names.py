@@ -84,6 +84,11 @@ PINNED = {
     ),
     "aio": (lambda: aio.__all__, f"{OPENING} Array Group"),
     "zarr": (lambda: shardwise.zarr.__all__, "CodecPipeline enable stats"),
+    "service": (lambda: shardwise.service.__all__, "application"),
+    "application(...)": (
+        lambda: inspect.signature(shardwise.service.application).parameters,
+        "cache_bytes config cors max_age max_slice mounts storage_options token",
+    ),
     "zarr.stats": (lambda: fields(shardwise.zarr.stats()), "fallback native"),
     "errors": (
         lambda: public(errors),

@@ -1,4 +1,4 @@
-"""Mixed load on the service while its store fails and its shards are replaced.
+"""Mixed load on the service while its store fails, its shards are replaced and it reloads.
 
     python -m benchmarks.service.soak [--seconds 600] [--rate 40]
 
@@ -14,6 +14,7 @@ import io
 import os
 import random
 import shutil
+import signal
 import statistics
 import sys
 import tempfile
@@ -28,6 +29,7 @@ import psutil
 import zarr
 
 from tests.service.running import Running, multipart, s3_environment
+from tests.service.team import bearer, digest, events
 from tests.support.server import Server
 
 SHAPE, SHARD, CHUNK = (4, 1024, 1024), (1, 512, 1024), (1, 64, 64)
@@ -56,6 +58,17 @@ class Data:
         self.store.put(f"data/{key}", data)
         (self.folder / "next").write_bytes(data)
         os.replace(self.folder / "next", self.folder / "disk" / key)
+
+
+def configure(file, store, turn):
+    """One mount and one token come and go, so that the others are set up anew each time."""
+    urls = {"s3": store.s3()[0], "web": store.http()[0], "disk": "disk"}
+    urls |= {f"passing{turn}": store.http()[0]} if turn % 2 else {}
+    text = "".join(f'[mounts.{name}]\nurl = "{url}"\n' for name, url in urls.items())
+    for name in "soak", f"passing{turn}":
+        text += f'[tokens.{name}]\nsha256 = "{digest(f"secret of {name}")}"\nmounts = ["*"]\n'
+    file.with_suffix(".next").write_text(text + "[broken" * (turn % 10 == 9))
+    return file.with_suffix(".next").replace(file)
 
 
 class UnavailableError(Exception):
@@ -130,7 +143,10 @@ async def soak(service, store, data, seconds, rate):
     dice, outcomes, samples = random.Random(0), collections.Counter(), []
     process, began = psutil.Process(service.process.pid), time.monotonic()
     session = aiohttp.ClientSession(
-        service.url, connector=aiohttp.TCPConnector(limit=0), timeout=aiohttp.ClientTimeout(45)
+        service.url,
+        connector=aiohttp.TCPConnector(limit=0),
+        timeout=aiohttp.ClientTimeout(45),
+        headers=bearer("soak"),
     )
     async with session, asyncio.TaskGroup() as group:
         client, room = Client(session, data, dice), asyncio.Semaphore(64)
@@ -156,6 +172,9 @@ async def soak(service, store, data, seconds, rate):
                 data.replace(dice)
                 store.take_log()
                 samples.append((elapsed, process.memory_info().rss / 2**20, process.num_fds()))
+            if sent % (3 * rate) == 0:
+                configure(data.folder / "service.toml", store, sent // (3 * rate))
+                process.send_signal(signal.SIGHUP)
             if sent % 2400 == 1200:  # one shard is out for longer than retries last
                 store.inject(500, key=f"data/{dice.choice(KEYS)}", times=200)
             await asyncio.sleep(max(0, sent / rate - (time.monotonic() - began)))
@@ -171,13 +190,13 @@ def main():
         data = Data(Path(folder), store)
         store.latency = 0.005
         store.inject_randomly(0, FAULT_RATE, (503, 500, "reset", "short", 0.3))
-        mounts = f"s3={store.s3()[0]}", f"web={store.http()[0]}", f"disk={folder}/disk"
-        with Running(*mounts, env=s3_environment(store.address)) as service:
+        config = configure(data.folder / "service.toml", store, 0)
+        with Running(f"--config={config}", env=s3_environment(store.address)) as service:
             run = soak(service, store, data, options.seconds, options.rate)
             outcomes, samples, checked = asyncio.run(run)
-            retries = [
-                service.metric(f'upstream_retries_total{{mount="{m}"}}') for m in ("s3", "web")
-            ]
+            names = (f'upstream_retries_total{{mount="{m}"}}' for m in ("s3", "web"))
+            retries = [service.metric(name, **bearer("soak")) for name in names]
+            print(dict(collections.Counter(line["event"] for line in events(service))))
     store.close()
     print(dict(outcomes), f"{checked / 2**20:,.0f} MiB checked, {sum(retries):.0f} retries")
     if outcomes["WRONG"]:

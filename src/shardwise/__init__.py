@@ -48,7 +48,7 @@ else:
     }
 
     def __getattr__(name):
-        if name in ("aio", "errors", "zarr"):
+        if name in ("aio", "errors", "service", "zarr"):
             return importlib.import_module(f"shardwise.{name}")
         if name not in __all__:
             raise AttributeError(f"module 'shardwise' has no attribute {name!r}")

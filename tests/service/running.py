@@ -14,6 +14,8 @@ from typing import NamedTuple
 
 from tests.support.server import ACCESS_KEY, SECRET_KEY
 
+SERVE = sys.executable, "-m", "shardwise", "serve"
+
 
 class Response(NamedTuple):
     status: int
@@ -55,7 +57,9 @@ def until(condition, seconds=30):
 
 
 class Running:
-    def __init__(self, *arguments, env=None, command=(sys.executable, "-m", "shardwise", "serve")):
+    def __init__(self, *arguments, env=None, command=SERVE, trust=None, probe="/healthz"):
+        """`trust` is a client's SSL context, for a service with TLS."""
+        self.trust = trust
         self._folder = tempfile.TemporaryDirectory()
         self._out, self._err = (Path(self._folder.name, name) for name in ("out", "err"))
         settings = {"SHARDWISE_HOST": "127.0.0.1", "SHARDWISE_PORT": "0"}
@@ -67,18 +71,22 @@ class Running:
                 stderr=err,
             )
         try:
-            self.port = int(until(self._announced, 60)[1])
-            self.url = f"http://127.0.0.1:{self.port}"
-            assert self.get("/healthz").status == 200
+            self.url, port = until(self._announced, 60).groups()
+            self.port = int(port)
+            assert self.get(probe).status == 200
         except BaseException:
             self.process.kill()
             raise
 
     def _announced(self):
         assert self.process.poll() is None, self.errors()
-        return re.search(r"Serving on http://127\.0\.0\.1:(\d+)\n", self.errors())
+        return re.search(r"Serving on (https?://127\.0\.0\.1:(\d+))\n", self.errors())
 
     def connect(self):
+        if self.trust:
+            return http.client.HTTPSConnection(
+                "127.0.0.1", self.port, timeout=60, context=self.trust
+            )
         return http.client.HTTPConnection("127.0.0.1", self.port, timeout=60)
 
     def get(self, path, method="GET", **headers):
@@ -91,9 +99,11 @@ class Running:
         finally:
             connection.close()
 
-    def metric(self, name):
+    def metric(self, name, **headers):
         found = re.search(
-            rf"^shardwise_{re.escape(name)} (.*)", self.get("/metrics").body.decode(), re.M
+            rf"^shardwise_{re.escape(name)} (.*)",
+            self.get("/metrics", **headers).body.decode(),
+            re.M,
         )
         return float(found[1]) if found else 0
 

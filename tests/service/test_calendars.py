@@ -5,7 +5,7 @@ import pytest
 
 from shardwise.service.routes.calendars import Calendar
 
-CALENDARS = "standard", "proleptic_gregorian", "noleap", "all_leap", "360_day"
+CALENDARS = "standard", "proleptic_gregorian", "noleap", "all_leap", "360_day", "julian"
 
 
 @pytest.mark.parametrize("name", CALENDARS)
@@ -15,6 +15,7 @@ CALENDARS = "standard", "proleptic_gregorian", "noleap", "all_leap", "360_day"
         ("days since 1850-01-01", 0, 90_000),
         ("hours since 1-1-1 00:00:0.0", 15_000_000, 18_000_000),
         ("minutes since 2000-02-28T06:30:00Z", -(10**7), 10**7),
+        ("hours since 2000-01-01 00:00:00 -03:30", -(10**5), 10**5),
         ("seconds since 1970-01-01 00:00:00 +00:00", -(10**9), 10**9),
     ],
 )
@@ -29,8 +30,8 @@ def test_dates_are_those_of_cftime(name, units, low, high):
     ("units", "name"),
     [
         ("months since 2000-01-01", None),
-        ("days since 2000-01-01 00:00 +02:00", None),
-        ("days since 2000-01-01", "julian"),
+        ("days since 2000-01-01-02", None),
+        ("days since 2000-01-01", "lunar"),
         ("K", None),
     ],
 )

@@ -1,5 +1,6 @@
 """What can be checked of docker/ and deploy/ without a container engine or a cluster."""
 
+import base64
 import json
 import os
 import re
@@ -14,6 +15,7 @@ import yaml
 
 from tests.service.conftest import need, tool
 from tests.service.running import Running, s3_environment, until
+from tests.service.team import digest
 from tests.support.objects import S3
 from tests.support.s3_servers import BUCKET
 
@@ -22,10 +24,15 @@ ROOT = Path(__file__).parents[2]
 
 def test_manifests(tmp_path, server):
     folder = shutil.copytree(ROOT / "deploy", tmp_path / "deploy")
-    secrets = (folder / "secrets.env.example").read_text().replace("TOKEN=", "TOKEN=sesame")
+    secrets = (
+        (folder / "secrets.env.example").read_text().replace("LINK_KEY=", f"LINK_KEY={'7' * 64}")
+    )
     (folder / "secrets.env").write_text(secrets)
     rendered = subprocess.check_output([tool("kustomize"), "build", folder])
-    found = {item["kind"]: item for item in yaml.safe_load_all(rendered)}
+    found = {
+        "File" if "service.toml" in item.get("data", ()) else item["kind"]: item
+        for item in yaml.safe_load_all(rendered)
+    }
     for item in found.values():
         kubernetes_validate.validate(item, "1.31", strict=True)
     template = found["Deployment"]["spec"]["template"]
@@ -52,9 +59,16 @@ def test_manifests(tmp_path, server):
     settings["SHARDWISE_CACHE_DIR"] = str(tmp_path / "cache")
 
     server.put("volume.zarr/zarr.json", b"{}")
-    env = s3_environment(server.address) | settings | {"SHARDWISE_TOKEN": "sesame"}
-    env["SHARDWISE_MOUNTS"] = env["SHARDWISE_MOUNTS"].replace("your-bucket", S3)
+    place, name = os.path.split(settings["SHARDWISE_CONFIG"])
+    assert mounted[place]["configMap"]["name"] == found["File"]["metadata"]["name"]
+    config = found["File"]["data"][name].replace('""', f'"{digest("sesame")}"')
+    (tmp_path / name).write_text(config.replace("your-bucket", S3))
+    secret = {name: base64.b64decode(it).decode() for name, it in found["Secret"]["data"].items()}
+    env = s3_environment(server.address) | settings | secret
+    env |= {"SHARDWISE_CONFIG": str(tmp_path / name), "AWS_ENDPOINT": server.address}
     with Running(env=env) as service:
+        assert service.get("/raw/volume/zarr.json").status == 401
+        assert "end at a restart" not in service.errors()
         for probe in ("startupProbe", "livenessProbe", "readinessProbe"):
             path = container[probe]["httpGet"]["path"]
             until(lambda path=path: service.get(path).status == 200)
@@ -91,7 +105,13 @@ def test_the_image_and_the_compose_file(tmp_path, s3_server):
     assert swaps.keys() <= env.keys()
     env |= {"SHARDWISE_HOST": "127.0.0.1", "SHARDWISE_PORT": "0"}
 
+    (volume,) = services["shardwise"]["volumes"]
+    outside, inside, _ = volume.split(":")
+    config = (ROOT / "docker" / outside).read_text().replace("s3://sample/", f"s3://{BUCKET}/")
+    (tmp_path / outside).write_text(config)
+
     def here(command):
+        command = [word.replace(inside, str(tmp_path / outside)) for word in command]
         command = [word.replace("s3://sample/", f"s3://{BUCKET}/") for word in command]
         return [word.replace("/sample.py", str(ROOT / "docker/sample.py")) for word in command]
 

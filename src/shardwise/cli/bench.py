@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from shardwise.cli.options import Account, account_options
+from shardwise.cli.options import Account, account_options, token_option
 from shardwise.plan.text import parse_size
 
 if TYPE_CHECKING:
@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 @click.option("--max-bytes", default="256MiB", show_default=True, help="Read no more than this.")
 @click.option("--seconds", default=20.0, show_default=True, help="Take no longer than this.")
 @click.option("--json", "as_json", is_flag=True, help="Print the figures as JSON.")
+@token_option("url")
 @account_options
 def bench(
     url: str, plot: Path | None, max_bytes: str, seconds: float, as_json: bool, account: Account

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import click
 
-from shardwise.cli.options import Account, account_options
+from shardwise.cli.options import Account, account_options, token_option
 from shardwise.cli.reporting import LOG_LEVELS, byte_bar, logging_at, printable
 
 if TYPE_CHECKING:
@@ -68,6 +68,7 @@ if TYPE_CHECKING:
     default="INFO",
     help="INFO by default; DEBUG if no level follows.",
 )
+@token_option("source")
 @account_options
 def convert(
     source: str,

@@ -6,7 +6,7 @@ from typing import Any
 
 import click
 
-from shardwise.cli.options import Account, account_options
+from shardwise.cli.options import Account, account_options, token_option
 from shardwise.cli.reporting import printable
 from shardwise.format.summary import shape_text, size_text
 
@@ -17,6 +17,7 @@ LONGEST_ATTRIBUTES = 200  # characters
 @click.argument("url")
 @click.option("--json", "as_json", is_flag=True, help="Print JSON, with all attributes.")
 @click.option("--no-sizes", is_flag=True, help="Read metadata only; list no chunks or shards.")
+@token_option("url")
 @account_options
 def info(url: str, as_json: bool, no_sizes: bool, account: Account) -> None:
     """Show the tree, layout and stored size of an array or a group."""

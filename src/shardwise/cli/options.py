@@ -1,8 +1,10 @@
 """Options that several commands share."""
 
 import functools
+import re
 from collections.abc import Callable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
@@ -11,6 +13,9 @@ from shardwise.store.registry import scheme_of
 
 if TYPE_CHECKING:
     from shardwise.storage.base import Storage
+
+LONGEST_TOKEN = 8000  # characters, which a server still takes in a header
+_TOKEN = re.compile(r"[^\x00-\x1f\x7f\ufffd]+")
 
 
 @dataclass(frozen=True)
@@ -23,6 +28,8 @@ class Account:
     profile: str | None
     forbidden_as_missing: bool = False
     references: tuple[str, ...] = ()
+    token: tuple[str, str] | None = field(default=None, repr=False)
+    """The origin of a service, and the token for it."""
 
     def storage_options(self, url: str, is_served: bool = False) -> dict[str, Any]:
         """The flags that apply to a URL, and to the places that references in it may name."""
@@ -42,7 +49,8 @@ class Account:
         elif scheme == "az":
             options |= {"endpoint": self.endpoint}
         elif scheme in ("http", "https"):
-            options = {}
+            origin, token = self.token or (None, "")
+            options = {"headers": origin == _origin(url) and {"Authorization": f"Bearer {token}"}}
         else:
             return {}
         options["forbidden_as_missing"] = self.forbidden_as_missing
@@ -86,7 +94,39 @@ def account_options(command: Callable[..., Any]) -> Callable[..., Any]:
     )
     @functools.wraps(command)
     def with_account(**arguments: Any) -> Any:
-        account = Account(**{field.name: arguments.pop(field.name) for field in fields(Account)})
+        account = Account(**{it.name: arguments.pop(it.name, None) for it in fields(Account)})
         return command(account=account, **arguments)
 
     return with_account
+
+
+def token_option(*urls: str) -> Callable[[Callable[..., Any]], Callable[..., Any]]:
+    """Adds `--token-file`, above `account_options`. It is for the first of `urls` on the web."""
+
+    def decorate(command: Callable[..., Any]) -> Callable[..., Any]:
+        @click.option(
+            "--token-file",
+            type=click.Path(exists=True, dir_okay=False, path_type=Path),
+            help="A file with the token of a shardwise service. It is sent to that host alone.",
+        )
+        @functools.wraps(command)
+        def with_token(token_file: Path | None, **arguments: Any) -> Any:
+            if token_file is None:
+                return command(**arguments)
+            origin = next(filter(None, (_origin(arguments[name] or "") for name in urls)), None)
+            if origin is None:
+                raise click.UsageError("--token-file goes with an http:// or https:// URL")
+            with token_file.open(encoding="utf-8-sig", errors="replace") as file:
+                token = file.read(LONGEST_TOKEN + 1)
+            if len(token) > LONGEST_TOKEN or not _TOKEN.fullmatch(token := token.strip()):
+                raise click.UsageError(f"{token_file}: must hold a token on one line, in UTF-8")
+            return command(token=(origin, token), **arguments)
+
+        return with_token
+
+    return decorate
+
+
+def _origin(url: str) -> str | None:
+    found = re.match(r"\s*(https?://)(?:[^/?#]*@)?([^/?#|]*)", url, re.IGNORECASE)
+    return found and (found[1] + found[2]).lower()

@@ -6,7 +6,7 @@ from pathlib import Path
 import click
 
 from shardwise import open_array
-from shardwise.cli.options import Account, account_options
+from shardwise.cli.options import Account, account_options, token_option
 from shardwise.format.summary import shape_text, size_text
 from shardwise.plan.text import parse_selection
 
@@ -21,6 +21,7 @@ from shardwise.plan.text import parse_selection
     help="Save to this .npy file instead of printing.",
 )
 @click.option("--explain", is_flag=True, help="Print the plan; without -o, fetch no chunks.")
+@token_option("url")
 @account_options
 def read(url: str, select: str, output: Path | None, explain: bool, account: Account) -> None:
     """Print a selection from an array, or save it."""

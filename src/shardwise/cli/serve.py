@@ -1,9 +1,8 @@
 """`shardwise serve`."""
 
 import dataclasses
+import functools
 import ipaddress
-import os
-import re
 from collections.abc import Callable
 from typing import Any
 from urllib.parse import quote
@@ -13,8 +12,6 @@ import click
 from shardwise.cli.options import Account, account_options
 from shardwise.plan.text import parse_size
 
-_ORIGIN = re.compile(r"\*|[a-z][a-z0-9+.-]*://[a-z0-9.:\[\]_-]+")
-
 
 def _flag(name: str, default: object, text: str, kind: Any = None) -> Callable[..., Any]:
     variable = "SHARDWISE_" + name.partition("/")[0][2:].upper().replace("-", "_")
@@ -23,12 +20,12 @@ def _flag(name: str, default: object, text: str, kind: Any = None) -> Callable[.
 
 
 def _origins(_: object, __: object, given: tuple[str, ...]) -> tuple[str, ...]:
-    """As a browser sends them: in lower case, with no slash and no default port."""
-    typed = [origin.rstrip("/") for origin in " ".join(given).lower().replace(",", " ").split()]
-    for origin in typed:
-        if not _ORIGIN.fullmatch(origin):
-            raise click.BadParameter(f"{origin!r} is no origin, such as https://example.org or *")
-    return tuple(re.sub(r"^(http://.*):80$|^(https://.*):443$", r"\1\2", one) for one in typed)
+    from shardwise.service.settings import parse_origins
+
+    try:
+        return parse_origins(given)
+    except ValueError as error:
+        raise click.BadParameter(str(error)) from None
 
 
 def _networks(_: object, __: object, given: tuple[str, ...]) -> tuple[object, ...]:
@@ -40,9 +37,10 @@ def _networks(_: object, __: object, given: tuple[str, ...]) -> tuple[object, ..
 
 
 @click.command()
-@click.argument(
-    "mounts", metavar="[NAME=]URL...", nargs=-1, required=True, envvar="SHARDWISE_MOUNTS"
-)
+@click.argument("mounts", metavar="[NAME=]URL...", nargs=-1, envvar="SHARDWISE_MOUNTS")
+@_flag("--config", None, "A TOML file of mounts and tokens.", str)
+@_flag("--tls-cert", None, "Serve HTTPS with this certificate and its chain, in PEM.", str)
+@_flag("--tls-key", None, "Its private key, unless that is in the same file.", str)
 @_flag("--host", "127.0.0.1", "Address to listen on.")
 @_flag("--port", 8000, "0 picks a free one.", click.IntRange(0, 65535))
 @_flag("--workers", 1, "Processes.", click.IntRange(1, 256))
@@ -76,6 +74,8 @@ def _networks(_: object, __: object, given: tuple[str, ...]) -> tuple[object, ..
 @account_options
 def serve(
     mounts: tuple[str, ...],
+    config: str | None,
+    max_age: int,
     max_slice: str,
     cache_bytes: str,
     cache_dir: str | None,
@@ -86,29 +86,30 @@ def serve(
     """Serve arrays over HTTP, read-only.
 
     With SHARDWISE_TOKEN set, requests need it as a bearer token. SHARDWISE_MOUNTS may hold the
-    arguments.
+    arguments. SIGHUP reads --config and the TLS files again.
     """
-    from shardwise.engine.options import Options
     from shardwise.service import server
-    from shardwise.service.datasets.mounts import open_stores
-    from shardwise.service.settings import Settings
+    from shardwise.service.configuration import Configuration, Sources
+    from shardwise.service.datasets.mounts import open_arguments
+    from shardwise.service.settings import Listening, Settings, reading_options
 
-    if (token := os.environ.get("SHARDWISE_TOKEN")) is not None and not token.strip():
-        raise click.UsageError("SHARDWISE_TOKEN is empty; unset it to serve without a token")
+    if not (mounts or config):
+        raise click.UsageError("Missing argument '[NAME=]URL...', or --config FILE.")
+    listening = Listening(**{it.name: flags.pop(it.name) for it in dataclasses.fields(Listening)})
     largest, cache = parse_size(max_slice, "--max-slice"), parse_size(cache_bytes, "--cache-bytes")
-    options = Options.checked(
-        writable=False,
-        cache_bytes="auto" if cache else 0,
-        max_age=flags["max_age"],
-        cache_dir=cache_dir,
-        cache_dir_bytes=cache_dir_bytes,
+    reading = reading_options(cache, cache_dir=cache_dir, cache_dir_bytes=cache_dir_bytes)
+    settings = Settings(
+        host=listening.host, max_slice=largest, cache_bytes=cache, reading=reading, **flags
     )
-    reading = dataclasses.replace(options, has_many_readers=True)
-    settings = Settings(token=token, max_slice=largest, cache_bytes=cache, reading=reading, **flags)
-    stores = open_stores(mounts, lambda url: account.storage_options(url, is_served=True))
+    options_for = functools.partial(account.storage_options, is_served=True)
+    sources = Sources(
+        open_arguments(mounts, options_for, max_age), config, None, options_for, max_age
+    )
 
-    def announce(address: str) -> None:
-        lines = [f"  {address}/raw/{quote(name)}  {store.url}" for name, store in stores.items()]
+    def announce(address: str, configuration: Configuration) -> None:
+        served = configuration.mounts.items()
+        lines = [f"  {address}/raw/{quote(name)}  {mount.store.url}" for name, mount in served]
+        lines += sources.notices(configuration)
         click.echo("\n".join([f"Serving on {address}", *lines]), err=True)
 
-    server.serve(settings, stores, announce)
+    server.serve(settings, listening, sources, announce)

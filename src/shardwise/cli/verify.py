@@ -5,7 +5,7 @@ import json
 
 import click
 
-from shardwise.cli.options import Account, account_options
+from shardwise.cli.options import Account, account_options, token_option
 from shardwise.cli.reporting import byte_bar, logging_at, printable
 from shardwise.tools.report import Report
 
@@ -18,6 +18,7 @@ from shardwise.tools.report import Report
     help="Compare members, attributes and every value with those of this hierarchy.",
 )
 @click.option("--json", "as_json", is_flag=True, help="Print the report as JSON.")
+@token_option("url", "against")
 @account_options
 def verify(url: str, against: str | None, as_json: bool, account: Account) -> None:
     """Decode every chunk and name each damaged shard, or compare a copy with its source."""

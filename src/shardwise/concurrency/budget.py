@@ -50,6 +50,9 @@ class Budget:
         self._sharers.append(other)
         return other
 
+    def end_share(self) -> None:
+        self._sharers.remove(self)
+
     @property
     def capacity(self) -> int:
         total = self._limits.memory

@@ -17,6 +17,8 @@ class Pool:
 
     def __init__(self, size: int) -> None:
         self._size, self._threads = size, list[threading.Thread]()
+        self.on_start: Callable[[], object] = bool
+        """Called first on each thread."""
         self._tasks: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
         self._unfinished = set[object]()
 
@@ -33,6 +35,7 @@ class Pool:
         self._tasks.put(task)
 
     def _serve(self) -> None:
+        self.on_start()
         while task := self._tasks.get():
             task()
             self._unfinished.discard(task)

@@ -10,7 +10,15 @@ import os
 import random
 import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine, Hashable, Iterable
+from collections.abc import (
+    AsyncIterator,
+    Awaitable,
+    Callable,
+    Coroutine,
+    Hashable,
+    Iterable,
+    Iterator,
+)
 from typing import Any, Generic, TypeVar, cast
 
 from uvloop import new_event_loop
@@ -275,17 +283,39 @@ def current() -> Runtime:
     return in_this_context.get(_current)
 
 
-@contextlib.asynccontextmanager
-async def lend_loop(memory: int = DEFAULT_MEMORY) -> AsyncIterator[None]:
-    """Make the running loop the process's I/O loop, which saves a server two thread hops."""
-    global _current
-    previous, _current = _current, Runtime(asyncio.get_running_loop(), memory, _current.tuning)
+@contextlib.contextmanager
+def using(runtime: Runtime) -> Iterator[None]:
+    """Makes a runtime the current one here, and in the tasks that are started meanwhile."""
+    before = in_this_context.set(runtime)
     try:
         yield
     finally:
-        lent, _current = _current, previous
-        await lent.aclose()
-        lent.pool.shutdown()
+        in_this_context.reset(before)
+
+
+@contextlib.asynccontextmanager
+async def on_this_loop(memory: int) -> AsyncIterator[Runtime]:
+    """Gives a runtime whose I/O loop is the running one, which saves a server two thread hops."""
+    own = Runtime(asyncio.get_running_loop(), memory, _current.tuning)
+    own.pool.on_start = lambda: in_this_context.set(own)
+    try:
+        yield own
+    finally:
+        with using(own):
+            await own.aclose()
+        own.pool.shutdown()
+
+
+@contextlib.asynccontextmanager
+async def lend_loop(memory: int = DEFAULT_MEMORY) -> AsyncIterator[None]:
+    """Makes the running loop the I/O loop of the whole process."""
+    global _current
+    async with on_this_loop(memory) as own:
+        previous, _current = _current, own
+        try:
+            yield
+        finally:
+            _current = previous
 
 
 def _start_afresh() -> None:

@@ -7,12 +7,11 @@ import hashlib
 import math
 from collections.abc import AsyncIterator, Callable, Coroutine, Iterable, Iterator, Sequence
 from typing import Any, TypeVar
-from weakref import WeakKeyDictionary
 
 import numpy as np
 
 from shardwise.concurrency import runtime
-from shardwise.concurrency.budget import Budget, Use
+from shardwise.concurrency.budget import Use
 from shardwise.concurrency.coalescing import Coalescer
 from shardwise.concurrency.semaphore import Lease, Semaphore
 from shardwise.concurrency.tuning import Rule
@@ -82,7 +81,7 @@ class RemoteBatch(Batch):
         self._link, self._limiter = route.endpoint.link, route.endpoint.limiter
         current, budget = runtime.current(), versions.budget
         self._tuning, self._limits = current.tuning, budget.limits
-        shares = current.shared(self._link, WeakKeyDictionary[Budget, Semaphore])
+        shares = route.endpoint.shares
         self._share = shares.get(budget) or shares.setdefault(budget, Semaphore(0))
         self._share.capacity, self._fetch = self._limits.in_flight, budget.uses[Use.FETCH]
         self._ends: Coalescer[tuple[Request | None, ObjectState]]

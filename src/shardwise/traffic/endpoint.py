@@ -3,8 +3,11 @@
 import asyncio
 import itertools
 from typing import Protocol
+from weakref import WeakKeyDictionary
 
+from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.runtime import Runtime
+from shardwise.concurrency.semaphore import Semaphore
 from shardwise.errors import ThrottledError, TransientError
 from shardwise.traffic.limiter import Limiter
 from shardwise.traffic.link import Link
@@ -33,6 +36,8 @@ class Endpoint:
         """By kind of request: until when it takes the general path, and why."""
         self.warmed, self.warming_failed = (0, 0.0), False
         """How many connections were opened ahead of need, and when they were last needed."""
+        self.shares = WeakKeyDictionary[Budget, Semaphore]()
+        """The bytes that it has in flight, of each budget."""
         self._hedges_saved = FIRST_HEDGES
         self._watched: dict[Hedgeable, None] = {}  # the oldest first
         self._timer: asyncio.TimerHandle | None = None

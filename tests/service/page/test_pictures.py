@@ -8,6 +8,8 @@ import xarray as xr
 import zarr
 from playwright.sync_api import expect
 
+from tests.service.running import Running
+
 pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
 CELLS = np.arange(24, dtype="u1").reshape(4, 6) * 10
 
@@ -66,7 +68,7 @@ def test_a_world_map_is_whole_and_has_north_at_the_top(viewer):
     assert (viewer.gray((4, 8))[:, [0, -1]] == CELLS[::-1, [0, -1]]).all()
 
 
-def test_the_range_holds_across_planes_and_can_be_set(viewer):
+def test_the_range_follows_until_it_is_set(viewer):
     cube = np.stack([250 + CELLS / 8, 273 + CELLS / 8]).astype("f4")
     viewer.place.array(cube, dimension_names=["month", "y", "x"], attributes={"units": "K"})
     viewer.open(query="?colors=gray")
@@ -76,11 +78,14 @@ def test_the_range_holds_across_planes_and_can_be_set(viewer):
     assert abs(viewer.gray((4, 6)) - stretched(cube[0], 250, 278.75)).max() <= 1
     viewer.slide("month", 1)
     viewer.shows("[1,:,:]")
-    assert abs(viewer.gray((4, 6)) - stretched(cube[1], 250, 278.75)).max() <= 1
+    assert abs(viewer.gray((4, 6)) - stretched(cube[1], 273, 301.75)).max() <= 1
     expect(viewer.point((4, 6), 2, 1)).to_have_text("y [2], x [1]: 289.25 K")
     viewer["high"].fill("350")
     viewer["high"].press("Enter")
-    assert abs(viewer.gray((4, 6)) - stretched(cube[1], 250, 350)).max() <= 1
+    viewer.slide("month", 0)
+    viewer.shows("[0,:,:]")
+    assert abs(viewer.gray((4, 6)) - stretched(cube[0], 273, 350)).max() <= 1
+    expect(viewer["clipped"]).to_have_text("Clipped: 79% below the range")
     viewer["low"].fill("400")
     viewer["low"].press("Tab")
     expect(viewer["range-hint"]).to_be_visible()
@@ -102,7 +107,7 @@ def test_even_planes_differ_and_small_numbers_keep_their_exponent(viewer):
 
 
 def test_a_mask_is_not_black(viewer):
-    viewer.place.array(mask := CELLS % 3)
+    viewer.place.array(mask := CELLS % 3, attributes={"plate": "P0123"})
     viewer.open()
     viewer.shows("[:,:]")
     assert abs(viewer.gray((4, 6)) - stretched(mask, 0, 2)).max() <= 1
@@ -214,6 +219,7 @@ def test_axes_and_channels_of_ome_zarr_v2(viewer):
     group.create_array("0", data=np.broadcast_to(CELLS.astype("u2"), (2, 3, 4, 6)).copy())
     for path in "", "0":
         viewer.open(path)
+        viewer["overlay"].uncheck()
         viewer.shows("[0,1,:,:]")
         expect(viewer["layout"]).to_contain_text("c, z, y, x")
         assert (viewer.gray((4, 6)) == CELLS).all()
@@ -273,6 +279,60 @@ def test_a_slow_or_failing_store(viewer):
     place.upstream.inject(403, key=f"{place.prefix}/c/2/*", times=None)
     viewer.slide("t", 2)
     expect(viewer["problem"]).to_contain_text("[2,:,:] could not be loaded")
-    assert len(np.unique(viewer.seen((4, 6)).reshape(-1, 3), axis=0)) == 1
+    assert (np.ptp(viewer.seen((4, 6)), axis=-1) > 40).all()  # red stripes, and no value's gray
     viewer.slide("t", 0)
     expect(viewer["problem"]).to_be_hidden()
+
+
+def test_auto_fits_what_is_in_sight(viewer):
+    viewer.place.array(np.add.outer(np.arange(400.0) * 400, np.arange(400)))
+    viewer.open(query="?colors=gray&view=200,200,40")
+    viewer.shows(re.compile(r"\[19\d:20\d,19\d:20\d\]"))
+    viewer["high"].fill("1e6")
+    viewer["high"].press("Enter")
+    viewer["fit-range"].click()
+    in_sight = viewer.copied()["values"]
+    assert [float(viewer[it].input_value()) for it in ("low", "high")] == [
+        in_sight.min(),
+        in_sight.max(),
+    ]
+    assert np.ptp(viewer.gray((4, 4))) > 150
+
+
+def test_the_bar_has_ticks_where_their_colours_are(viewer):
+    viewer.place.array(250 + CELLS / 8)
+    viewer.open()
+    viewer.shows("[:,:]")
+    ticks, bar = viewer["ticks"].locator("span"), viewer["bar"].bounding_box()
+    expect(ticks).to_have_text(["250", "260", "270"])
+    box = ticks.nth(1).bounding_box()
+    assert box["x"] + box["width"] / 2 == pytest.approx(
+        bar["x"] + bar["width"] * 10 / 28.75, abs=1.5
+    )
+
+
+@pytest.mark.parametrize(("count", "side"), [(2, 200), (8, 50), (8, 200)])
+def test_a_damaged_shard_is_marked_and_the_rest_is_drawn(viewer, count, side):
+    cells = np.arange(count**2, dtype="u1").reshape(count, count) + 100
+    values = np.kron(cells, np.ones((side, side), "u1"))
+    viewer.place.array(values, chunks=(side // 2, side // 2), shards=(side, side))
+    (viewer.place.folder / "c/1/0").write_bytes(b"damaged" * 100)
+    viewer.open()
+    viewer.shows(re.compile(r"\[:.*"))
+    seen, is_sound = viewer.seen(cells.shape), cells != cells[1, 0]
+    assert (seen[is_sound] == cells[is_sound][:, None]).all() and np.ptp(seen[1, 0]) > 40
+    blamed = re.match(
+        r"\[(\d+):(\d+).*,(\d+):(\d+).*\] could not", viewer["problem"].text_content()
+    )
+    top, bottom, left, right = map(int, blamed.groups())
+    assert side <= top < bottom <= 2 * side and 0 <= left < right <= side
+    expect(viewer["problem"]).to_contain_text("c/1/0")
+
+
+def test_a_climate_data_set_opens_on_its_first_picture(page, tmp_path):
+    flat = ("lat", "lon"), CELLS
+    data = {"lat_bnds": (("lat", "ends"), np.zeros((4, 2))), "tas": flat, "crs": ((), 0)}
+    xr.Dataset(data, {"lat": range(4), "lon": range(6), "area": flat}).to_zarr(tmp_path)
+    with Running(f"d={tmp_path}") as service:
+        page.goto(service.url)
+        expect(page.locator("#title")).to_have_text("d/tas")

@@ -5,7 +5,9 @@ import functools
 import os
 import posixpath
 import re
+import weakref
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 from urllib.parse import unquote
 
@@ -20,9 +22,10 @@ from shardwise.service.datasets.memory import Memory
 from shardwise.service.datasets.nodes import OpenNodes
 from shardwise.service.datasets.objects import CachedObjects
 from shardwise.service.protocol.exchange import HTTPError
+from shardwise.service.protocol.tokens import ALL
 from shardwise.storage.base import Storage
 from shardwise.storage.folders import folder_of
-from shardwise.storage.opening import resolve, storage_for
+from shardwise.storage.opening import StoreLike, resolve, storage_for
 
 LONGEST_KEY = 1024  # bytes, as on S3
 MOST_KEY_PARTS = 64
@@ -56,38 +59,66 @@ def _check_key(key: str) -> None:
         )
 
 
-def open_stores(
-    arguments: Sequence[str], options_for: Callable[[str], Mapping[str, Any]]
-) -> dict[str, Storage]:
-    """From each `[NAME=]URL`. It sends no request, so workers may be forked afterwards."""
-    stores = {}
+@dataclass(frozen=True)
+class MountSpec:
+    """A data set as the operator named it. A reload leaves one that is equal as it is."""
+
+    store: Storage = field(compare=False)
+    identity: object = field(repr=False)
+    max_age: int
+
+
+def open_mount(url: StoreLike, options: Mapping[str, Any], max_age: int) -> MountSpec:
+    """It sends no request, so workers may be forked afterwards."""
+    store = node_folder(resolve(url, options, confine=ConfinedStore))
+    if path := folder_of(store).real_path():
+        if not folder_of(store).is_made():
+            raise NotFoundError(f"{store.url}: no such folder")
+        store = storage_for(ConfinedStore(str(path)), "")
+    return MountSpec(store, (str(url), options, str(path)), max_age)
+
+
+def is_name(text: object) -> bool:
+    """Whether it can be one part of a key."""
+    return isinstance(text, str) and bool(re.fullmatch(_PART, text))
+
+
+def check_name(name: str) -> str:
+    if not is_name(name) or name == ALL:
+        raise InvalidArgumentError(f"mounts.{name!r:.80}: a name must be one part of a URL's path")
+    return name
+
+
+def open_arguments(
+    arguments: Sequence[str], options_for: Callable[[str], Mapping[str, Any]], max_age: int
+) -> dict[str, MountSpec]:
+    """From each `[NAME=]URL`."""
+    mounts = {}
     for argument in arguments:
         named = None if os.path.exists(argument) else _NAMED.fullmatch(argument)
         url = named[2] if named else argument.strip()
-        store = node_folder(resolve(url, options_for(url), confine=ConfinedStore))
+        place = node_folder(resolve(url, options_for(url))).url
         name = (
-            named[1]
-            if named
-            else store.url.partition("|icechunk:")[0].rstrip("/").rpartition("/")[2]
+            named[1] if named else place.partition("|icechunk:")[0].rstrip("/").rpartition("/")[2]
         )
-        if path := folder_of(store).real_path():
-            if not folder_of(store).is_made():
-                raise NotFoundError(f"{store.url}: no such folder")
-            store = storage_for(ConfinedStore(str(path)), "")
-        if not name or name in stores:
-            raise InvalidArgumentError(f"{store.url}: needs a name of its own, as in NAME=URL")
-        stores[name] = store
-    return stores
+        mount = open_mount(url, options_for(url), max_age)
+        if not name or name in mounts:
+            raise InvalidArgumentError(f"{place}: needs a name of its own, as in NAME=URL")
+        mounts[name] = mount
+    return mounts
 
 
 class Mount:
     """A data set as one worker serves it."""
 
     def __init__(
-        self, name: str, store: Storage, memory: Memory, options: Options, sockets: int
+        self, name: str, spec: MountSpec, memory: Memory, options: Options, sockets: int
     ) -> None:
-        self.name, self.memory, self._options, self._sockets = name, memory, options, sockets
+        self.name, self.spec, self.memory, self.sockets = name, spec, memory, sockets
+        self._options, store = replace(options, max_age=spec.max_age), spec.store
         self._budget = runtime.current().budget.share()
+        weakref.finalize(self, self._budget.end_share)  # after a reload, and its last request
+        self._identity = object()  # in the cache, which must not keep a replaced mount alive
         self.under_way = Coalescer[Any]()
         """Work that a second client may wait for, rather than repeat."""
         self.is_identified = not store.latency or bool(store.features.referenced)
@@ -95,7 +126,7 @@ class Mount:
         self._use(store)
 
     def _use(self, store: Storage) -> None:
-        self.store = store = store.with_quota(self._sockets)
+        self.store = store = store.with_quota(self.sockets)
         self.counts = store.counts
         self.nodes = OpenNodes(store, self._options, self._budget)
         self.objects = CachedObjects(store, self._options, self._budget)
@@ -118,7 +149,7 @@ class Mount:
         Unless it is what was sent before, no older bytes or arrays may be trusted.
         """
         shown, path = runtime.current().budget.indexes, posixpath.dirname(key)
-        if shown.get((self, key)) != version or self.nodes.differs(path, document):
+        if shown.get((self._identity, key)) != version or self.nodes.differs(path, document):
             self.objects.note_change()
             self.nodes.invalidate()
-        shown.put((self, key), version, len(key))
+        shown.put((self._identity, key), version, len(key))

@@ -34,14 +34,22 @@ class Log:
     def _flush(self) -> None:
         lines = b""
         while self._waiting:
-            moment, fields = self._waiting.popleft()
-            stamp = datetime.fromtimestamp(moment, UTC).isoformat(timespec="milliseconds")
-            line = json.dumps({"time": stamp} | fields).encode() + b"\n"
+            line = _line(*self._waiting.popleft())
             if len(lines) + len(line) > select.PIPE_BUF:  # up to here, workers cannot interleave
                 _emit(lines)
                 lines = b""
             lines += line
         _emit(lines)
+
+
+def write_now(**fields: object) -> None:
+    """Writes a line without a thread, for a process that will fork."""
+    _emit(_line(time.time(), fields))
+
+
+def _line(moment: float, fields: dict[str, object]) -> bytes:
+    stamp = datetime.fromtimestamp(moment, UTC).isoformat(timespec="milliseconds")
+    return json.dumps({"time": stamp} | fields).encode() + b"\n"
 
 
 def _emit(lines: bytes) -> None:

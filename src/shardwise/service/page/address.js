@@ -19,6 +19,7 @@ export function linkTo(path, query = new URLSearchParams()) {
 /** What was chosen for one node. Browsers limit how often the address may change. */
 export class Choices {
   #timer;
+  changed() {}
 
   constructor(path, query, signal) {
     Object.assign(this, { path, query, signal });
@@ -36,6 +37,7 @@ export class Choices {
   set(name, value) {
     if (value === null) this.query.delete(name);
     else this.query.set(name, value);
+    this.changed();
     this.#timer ??= setTimeout(() => this.save(), 350);
   }
 

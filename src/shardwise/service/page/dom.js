@@ -18,6 +18,12 @@ export const clamp = (number, least, most) => Math.min(Math.max(number, least), 
 
 export const product = numbers => numbers.reduce((one, other) => one * other, 1);
 
+/** The greatest of 1, 2 and 5 times a power of ten that is no more than this. */
+export function roundBelow(number) {
+  const [first, exponent] = number.toExponential().split("e");
+  return Number(`${[5, 2, 1].find(round => round <= Number(first)) ?? 1}e${exponent}`);
+}
+
 /** A number as text. One that came from a float32 gets no more digits than that type needs. */
 export function digits(number) {
   if (Math.fround(number) !== number || !Number.isFinite(number)) return String(number);

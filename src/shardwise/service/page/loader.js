@@ -3,21 +3,30 @@
 import { numbers } from "./service.js";
 
 const AT_ONCE = 4, KEPT_VALUES = 24e6;
+const MOST_SPLITS = 100; // of tiles that failed, in search of their sound parts
+
+/** Any other failure may pass, and is tried again at the next move. */
+const isDamage = ({ status, message }) => status === 502 && !message.startsWith("the store failed");
 
 export class Loader {
-  #kept = new Map();
+  #kept = new Map(); // tiles with their `values`, their `halves` or an `error`
   #running = new Map();
   #wanted = [];
-  error = null;
+  #splits = 0;
 
   constructor(changed, signal) {
     this.changed = changed;
     signal.addEventListener("abort", () => this.want([]));
   }
 
-  /** The tile with its values, if they have come. */
-  get(tile) {
-    return this.#kept.get(tile.key);
+  /** A tile, or the smallest parts that it was split into, whether they have come or not. */
+  #leaves(tile) {
+    return this.#kept.get(tile.key)?.halves?.flatMap(half => this.#leaves(half)) ?? [tile];
+  }
+
+  /** The parts of a tile that have come or failed. */
+  parts(tile) {
+    return this.#leaves(tile).flatMap(part => this.#kept.get(part.key) ?? []);
   }
 
   get isBusy() {
@@ -26,23 +35,23 @@ export class Loader {
 
   /** Cancels the requests for all other tiles, so that dragging a slider builds no queue. */
   want(tiles) {
-    [this.#wanted, this.error] = [tiles, null];
-    const keys = new Set(tiles.map(tile => tile.key));
+    [this.#wanted, this.#splits] = [tiles, 0];
+    const keys = new Set(tiles.flatMap(tile => [tile, ...this.#leaves(tile)]).map(tile => tile.key));
     for (const [key, request] of this.#running) {
       if (!keys.has(key) && this.#running.delete(key)) request.abort();
     }
     let size = 0;
-    for (const [key, tile] of [...this.#kept].reverse()) {
-      if ((size += tile.values.length) > KEPT_VALUES && !keys.has(key)) this.#kept.delete(key);
+    for (const [key, { values, error }] of [...this.#kept].reverse()) {
+      const isSpare = error || (values && (size += values.length) > KEPT_VALUES);
+      if ((isSpare && !keys.has(key)) || (error && !isDamage(error))) this.#kept.delete(key);
     }
     this.#start();
   }
 
   #start() {
-    for (const tile of this.error ? [] : this.#wanted) {
-      if (this.#running.size === AT_ONCE) return;
-      if (!this.#kept.has(tile.key) && !this.#running.has(tile.key)) this.#load(tile);
-    }
+    const waiting = this.#wanted.flatMap(tile => this.#leaves(tile)).filter(({ key }) => !this.#kept.has(key) && !this.#running.has(key));
+    waiting.sort((one, other) => one.depth - other.depth); // large parts first, while splits are left
+    for (const tile of waiting.slice(0, AT_ONCE - this.#running.size)) this.#load(tile);
   }
 
   async #load(tile) {
@@ -53,7 +62,11 @@ export class Loader {
       if (values.length % (tile.counts[0] * tile.counts[1]) || !values.length) throw new Error("The array has changed; reload the page.");
       this.#kept.set(tile.key, { ...tile, values });
     } catch (error) {
-      if (!request.signal.aborted) this.error = error;
+      if (request.signal.aborted) return;
+      // A store fails for whole objects, but damage may lie in one chunk.
+      const halves = error.status === 502 && this.#splits < MOST_SPLITS && tile.split(isDamage(error));
+      this.#splits += Boolean(halves);
+      this.#kept.set(tile.key, halves ? { halves } : { ...tile, error });
     }
     if (request.signal.aborted) return;
     this.#running.delete(tile.key);

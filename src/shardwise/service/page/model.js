@@ -1,61 +1,45 @@
 // What there is to show of a node: its levels, its axes, and what they are called.
 
+import { factorsOf, imageOf, levelsOf } from "./ome.js";
 import { describe, known, texts } from "./service.js";
 
-const LABELS_AT_ONCE = 20000, MOST_LABELS = 400000;
+const LABELS_AT_ONCE = 20000, MOST_LABELS = 400000, MOST_OVERLAID = 64;
 const ROWS = /^(y|lat|latitude|rlat)$/i, COLUMNS = /^(x|lon|longitude|rlon)$/i;
 const CHANNELS = /^(c|ch|channels?|bands?|rgba?|colou?rs?|samples?)$/i;
 
-const list = value => Array.isArray(value) ? value : value ? [value] : [];
 export const parentOf = path => path.slice(0, Math.max(0, path.lastIndexOf("/")));
-
-/** The levels, axes and channels of an OME-Zarr image of any version; null for another node. */
-export function imageOf(node) {
-  const fields = node?.attributes.ome ?? node?.attributes, [image] = list(fields?.multiscales);
-  const levels = list(image?.datasets).filter(level => typeof level?.path === "string").map(level => ({
-    name: level.path.replace(/^\.?\//, ""),
-    scale: list(level.coordinateTransformations).find(step => step?.type === "scale")?.scale,
-  }));
-  if (!levels.length) return null;
-  const axes = list(image.axes ?? list(image.coordinateSystems)[0]?.axes);
-  return { levels, axes: axes.map(axis => axis?.name ? axis : { name: axis }), channels: list(fields.omero?.channels) };
-}
 
 /** Null for a group that is no image. The first level is the full size. */
 export async function modelOf(node, query, signal) {
   const group = node.shape ? known(parentOf(node.path)) : node;
-  let image = imageOf(group), levels = [node];
+  let image = imageOf(group), levels = [node], shrunk = null;
   if (node.shape) {
-    if (!image?.levels.some(level => `${group.path}/${level.name}` === node.path)) image = null;
-  } else {
-    if (!image) return null;
-    const found = await Promise.allSettled(image.levels.map(it => describe(`${node.path}/${it.name}`, signal)));
-    if (found[0].reason) throw Object.assign(found[0].reason, { status: null, message: `Its first level: ${found[0].reason.message}` });
-    const rank = found[0].value.shape?.length;
-    if (!rank) return null;
-    levels = found.map(({ value }, at) => ({ ...value, scale: image.levels[at].scale }))
-      .filter(level => level.shape?.length === rank);
+    const level = image?.levels.find(it => `${group.path}/${it.name}` === node.path);
+    if (level) shrunk = at => level.scale?.[at] / image.levels[0].scale?.[at];
+    else image = null;
+  } else if (!image || !(levels = await levelsOf(node, signal)).length) {
+    return null;
   }
-  const [full] = levels;
-  for (const level of levels) level.factors = full.shape.map((_, axis) => factor(full, level, axis));
-  const given = image?.axes.length === full.shape.length ? image.axes : [];
+  const [full] = levels, rank = full.shape.length;
+  for (const level of levels) level.factors = factorsOf(full, level);
+  // Before version 0.3, an image had these five axes and did not say so.
+  const given = image?.axes.length === rank ? image.axes : image && rank === 5 ? [..."tczyx"].map(name => ({ name })) : [];
   const axes = full.shape.map((length, at) => {
-    const name = given[at]?.name ?? full.dimension_names?.[at];
+    const name = given[at]?.name ?? full.dimension_names?.[at], size = given[at]?.size * (shrunk?.(at) ?? 1);
     const isChannel = given[at]?.type === "channel" || CHANNELS.test(name ?? "");
-    const channels = isChannel && image?.channels.length === length ? image.channels : null;
-    return {
-      length, isChannel, channels, isNamed: Boolean(name), name: String(name || `axis ${at}`),
-      labels: channels?.map(channel => channel?.label),
-    };
+    const usual = image?.usual?.[`default${String(name).toUpperCase()}`];
+    return { ...given[at], length, size, isChannel, usual, isNamed: Boolean(name), name: String(name || `axis ${at}`) };
   });
   if (node.shape) await Promise.all(axes.map(axis => addCoordinates(axis, node, signal)));
-  return { full, levels, axes, ...planeOf(full, axes, Boolean(image), query.get("rgb") !== "0") };
-}
-
-/** How much a level is shrunk along an axis: by the scales, or by the shapes if those disagree. */
-function factor(full, level, axis) {
-  const byShape = full.shape[axis] / level.shape[axis] || 1, byScale = level.scale?.[axis] / full.scale?.[axis];
-  return Math.abs(full.shape[axis] / byScale - level.shape[axis]) < 1 && byShape !== 1 ? byScale : byShape;
+  const plane = planeOf(full, axes, Boolean(image), query.get("rgb") !== "0");
+  const at = axes.findIndex((axis, at) => axis.isChannel && axis.length > 1 && at !== plane.colorAxis), count = axes[at]?.length ?? 1;
+  const channels = image?.channels.length === count ? image.channels : [];
+  if (at >= 0 && channels.length) axes[at].labels = channels.map(channel => channel?.label);
+  const mayOverlay = Boolean(image) && !image.label && at >= 0 && count <= MOST_OVERLAID;
+  return {
+    full, levels, axes, ...plane, isImage: Boolean(image), label: image?.label, channels,
+    channelAxis: at < 0 ? null : at, mayOverlay, overlays: mayOverlay && query.get("overlay") !== "0",
+  };
 }
 
 /** In xarray's data sets, an array with the name of an axis holds its coordinates. */

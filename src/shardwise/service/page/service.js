@@ -6,33 +6,46 @@ const ARRAYS = {
   u1: Uint8Array, i1: Int8Array, u2: Uint16Array, i2: Int16Array,
   u4: Uint32Array, i4: Int32Array, f4: Float32Array, f8: Float64Array,
 };
+// Services under several prefixes of one host must not get each other's tokens.
+const TOKEN = `token ${location.pathname}`;
+const nodes = new Map();
 
-/** `prefix` is that of a shared link, and `top` the path that it is for. */
-export const access = { token: sessionStorage.getItem("token") ?? "", prefix: "", top: "" };
+/** `prefix` is that of a shared link, and `top` the path that it is for. `refused` hears when neither is accepted. */
+export const access = { token: sessionStorage.getItem(TOKEN) ?? "", prefix: "", top: "", refused() {} };
+
+/** Forgets all that was seen with the token before. */
+export function useToken(token) {
+  sessionStorage.setItem(TOKEN, access.token = token);
+  nodes.clear();
+}
 
 export function url(route, path, prefix = access.prefix) {
   return new URL(`.${prefix}/${route}/${escaped(path)}`, location).href;
 }
 
+/** A header holds bytes, and no control character. */
+const asHeader = text => String.fromCharCode(...new TextEncoder().encode(text.replace(/\p{Cc}/gu, "\ufffd").slice(0, 2000)));
+
 async function get(address, signal) {
-  const headers = access.token ? { Authorization: `Bearer ${access.token}` } : {};
+  const { token, prefix } = access, headers = token && !prefix ? { Authorization: `Bearer ${asHeader(token)}` } : {};
   const response = await fetch(address, { signal, headers }).catch(error => {
     throw error.name === "AbortError" ? error : new Error("The service cannot be reached.");
   });
   if (response.ok) return response;
   const told = await response.json().then(body => body.error, () => `HTTP ${response.status}`);
   const message = String(told).replace(/^\/\S*: /, ""); // the route means nothing to a reader
-  throw Object.assign(new Error(message), { status: response.status });
+  const error = Object.assign(new Error(message), { status: response.status });
+  const isRefusal = error.status === 401 || (error.status === 403 && message.startsWith("this link"));
+  if (isRefusal && !signal?.aborted && token === access.token && prefix === access.prefix) access.refused(error);
+  throw error;
 }
-
-const nodes = new Map();
 
 /** What `describe` has told of a node before, if it has. */
 export const known = path => nodes.get(path);
 
 export async function describe(path, signal) {
-  const node = { attributes: {}, ...await (await get(url("catalog", path), signal)).json(), path };
-  nodes.set(path, node);
+  const { token } = access, node = { attributes: {}, ...await (await get(url("catalog", path), signal)).json(), path };
+  if (token === access.token) nodes.set(path, node);
   return node;
 }
 

@@ -3,10 +3,15 @@
 import { clamp, element } from "./dom.js";
 import { labelOf } from "./model.js";
 
-/** The index along each axis: as the address says, or else the start, and the middle of a stack. */
-export function indexesOf({ axes }, choices) {
-  const usual = axes.map(axis => /^z$/i.test(axis.name) ? axis.length >> 1 : 0);
-  return (choices.numbers("at", axes.length) ?? usual).map((at, axis) => clamp(Math.floor(at), 0, axes[axis].length - 1));
+const within = (axes, indexes) => indexes.map((at, axis) => clamp(Math.floor(at), 0, axes[axis].length - 1));
+
+/** The index along each axis that the image names; or else the start, and the middle of a stack. */
+export function usualIndexes({ axes }) {
+  return within(axes, axes.map(({ usual, name, length }) => Number.isInteger(usual) ? usual : /^z$/i.test(name) ? length >> 1 : 0));
+}
+
+export function indexesOf(model, choices) {
+  return within(model.axes, choices.numbers("at", model.axes.length) ?? usualIndexes(model));
 }
 
 export function slider(axis, value, change, step = 1) {

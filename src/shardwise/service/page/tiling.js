@@ -10,7 +10,6 @@ const THIN_WORK = 4 * 2 ** 30, DEEP_WORK = 512 << 20;
 export class Tiling {
   constructor(model, plane, colorAxis) {
     Object.assign(this, { model, plane, colorAxis });
-    this.size = plane.map(axis => model.full.shape[axis]);
   }
 
   /** The coarsest level with enough detail, for so many values of the full size to a pixel. */
@@ -32,7 +31,7 @@ export class Tiling {
     return { level, factors, shape, chunk, strides, spans, chunkBytes, budget: isThin ? THIN_WORK : DEEP_WORK };
   }
 
-  #part(grid, indexes, starts, stops) {
+  #part(grid, indexes, starts, stops, depth = 0) {
     const { level, strides, chunk, factors, shape } = grid;
     const picks = indexes.map((index, axis) => {
       const side = this.plane.indexOf(axis);
@@ -46,9 +45,24 @@ export class Tiling {
     const [from, to, step] = [starts, stops, strides].map(pair => pair.map((at, side) => at * factors[side]));
     const select = picks.join();
     return {
-      key: `${level.path}?${select}`, level, select, counts, from, to, step, chunks,
-      work: chunks * grid.chunkBytes, isExact: product(step) === 1,
+      key: `${level.path}?${select}`, level, picks, select, counts, from, to, step, chunks, depth,
+      work: chunks * grid.chunkBytes, isExact: level === this.model.full && product(strides) === 1,
+      split: intoChunks => this.#halves(grid, starts, stops, intoChunks)?.map(ends => this.#part(grid, indexes, ...ends, depth + 1)),
     };
+  }
+
+  /** The starts and stops of a part's halves: cut between shards or, if need be and allowed, between chunks. */
+  #halves({ level, chunk, strides }, starts, stops, intoChunks) {
+    const shard = this.plane.map(axis => (level.shards ?? level.chunks)[axis]);
+    for (const unit of intoChunks ? [shard, chunk] : [shard]) {
+      const lasts = stops.map((stop, side) => stop - 1 - (stop - 1 - starts[side]) % strides[side]);
+      const [first, last] = [starts, lasts].map(pair => pair.map((at, side) => Math.floor(at / unit[side])));
+      const side = Number(last[1] - first[1] > last[0] - first[0]);
+      if (first[side] === last[side]) continue;
+      const edge = Math.ceil((first[side] + last[side]) / 2) * unit[side];
+      const cut = starts[side] + Math.ceil((edge - starts[side]) / strides[side]) * strides[side];
+      return [[starts, stops.with(side, cut)], [starts.with(side, cut), stops]];
+    }
   }
 
   #bounds({ factors, shape }, { from, to }) {

@@ -1,7 +1,7 @@
 // The tree of data sets, which opens and folds a level at a time.
 
 import { $, element, report } from "./dom.js";
-import { imageOf } from "./model.js";
+import { imageOf } from "./ome.js";
 import { describe, known } from "./service.js";
 
 const natural = new Intl.Collator(undefined, { numeric: true }).compare;

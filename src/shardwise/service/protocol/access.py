@@ -1,100 +1,54 @@
-"""Who may ask: the bearer token, cross-origin access, and the host that a request names."""
+"""Who is asking, and which mounts they may know of."""
 
-import hashlib
-import hmac
-import ipaddress
-import re
-import socket
+from collections.abc import Iterable
 
-from aiohttp import web
+from shardwise.service.protocol import links
+from shardwise.service.protocol.exchange import Exchange, HTTPError
+from shardwise.service.protocol.tokens import Token, digest_of
 
-from shardwise.service.protocol.exchange import HTTPError
-from shardwise.service.protocol.links import Links
-from shardwise.service.settings import Settings
 
-METHODS = "GET, HEAD, OPTIONS"
-_EXPOSED = (
-    "Accept-Ranges, Content-Length, Content-Range, ETag, Retry-After, WWW-Authenticate, "
-    "X-Dtype, X-Shape"
-)
-_ADDRESS = re.compile(r"[0-9.]+|\[[0-9a-f:.]+\]")  # which a browser never looks up
-_PREFLIGHT = {
-    "Access-Control-Allow-Methods": METHODS,
-    # The wildcard covers all but Authorization. The others are for clients that know no wildcard.
-    "Access-Control-Allow-Headers": "Authorization, Range, If-Match, If-None-Match, If-Range, *",
-    "Access-Control-Allow-Private-Network": "true",
-    "Access-Control-Max-Age": "7200",
-}
+def unknown_mount() -> HTTPError:
+    """Also for a mount of someone else's, whose name must not show."""
+    return HTTPError(404, "no data set has that name")
+
+
+def bearer_of(exchange: Exchange) -> str:
+    """The token that a request holds, valid or not."""
+    scheme, _, given = exchange.request.headers.get("Authorization", "").partition(" ")
+    return given.strip() if scheme.lower() == "bearer" else ""
 
 
 class Access:
-    def __init__(self, settings: Settings) -> None:
-        self._token = None if settings.token is None else _digest(settings.token)
-        self.links = None if settings.token is None else Links(settings.token)
-        freshness = f"max-age={settings.max_age}" if settings.max_age else "no-cache"
-        self._common = {
-            "Server": "shardwise",
-            "X-Content-Type-Options": "nosniff",
-            "Cache-Control": f"private, {freshness}" if self._token else freshness,
-        }
-        self._by_origin: dict[str | None, dict[str, str]] = {}
-        if "*" in settings.cors:
-            self._common |= _allowing("*")
-        elif settings.cors:
-            self._common["Vary"] = "Origin"
-            self._by_origin = {origin: self._common | _allowing(origin) for origin in settings.cors}
-        self._is_local = not (self._token or "*" in settings.cors) and _is_loopback(settings.host)
-        origins = (origin.partition("://")[2] for origin in settings.cors)
-        self._hosts = {"", "localhost", *map(_name_in, (settings.host, *origins))}
-        self._last_host: str | None = None  # that passed
+    """The rights of one configuration. Its checks note the token in the exchange."""
 
-    def headers(self, request: web.BaseRequest) -> dict[str, str]:
-        """The headers for every answer to this request, errors too."""
-        if not self._by_origin:
-            return self._common
-        return self._by_origin.get(request.headers.get("Origin"), self._common)
+    def __init__(self, tokens: Iterable[Token], public: frozenset[str], is_open: bool) -> None:
+        self._by_digest = {token.digest: token for token in tokens}
+        self._by_link_id = {token.link_id: token for token in self._by_digest.values()}
+        self.public, self.is_open = public, is_open
 
-    def options(self, request: web.BaseRequest) -> dict[str, str]:
-        allowed = "Access-Control-Allow-Origin" in self.headers(request)
-        return {"Allow": METHODS} | (_PREFLIGHT if allowed else {})
+    def _identify(self, exchange: Exchange) -> Token | None:
+        if self._by_digest and (given := bearer_of(exchange)):
+            find = self._by_digest.get
+            # The second is what `echo $TOKEN | sha256sum` gives.
+            exchange.token = find(digest_of(given)) or find(digest_of(given + "\n"))
+        return exchange.token
 
-    def check_host(self, request: web.BaseRequest) -> None:
-        """Stops DNS rebinding, by which a web page points its own name at this machine."""
-        if not self._is_local or (host := request.headers.get("Host", "")) == self._last_host:
-            return
-        name = _name_in(host)
-        if not (name in self._hosts or name.endswith(".localhost") or _ADDRESS.fullmatch(name)):
-            raise HTTPError(
-                403,
-                "without a token, a service on loopback answers only to localhost; for another "
-                "name, give its origin to --cors, or set SHARDWISE_TOKEN",
-            )
-        self._last_host = host
-
-    def check_token(self, request: web.BaseRequest) -> None:
-        if self._token is None:
-            return
-        scheme, _, given = request.headers.get("Authorization", "").partition(" ")
-        if scheme.lower() != "bearer" or not hmac.compare_digest(_digest(given), self._token):
+    def check_token(self, exchange: Exchange) -> None:
+        if not (self.is_open or self._identify(exchange)):
             challenge = {"WWW-Authenticate": 'Bearer realm="shardwise"'}
             raise HTTPError(401, "send the token as 'Authorization: Bearer TOKEN'", challenge)
 
+    def check_mount(self, exchange: Exchange, name: str) -> None:
+        if name in self.public:
+            self._identify(exchange)
+            return
+        self.check_token(exchange)
+        if not (exchange.token and exchange.token.opens(name)):
+            raise unknown_mount()
 
-def _is_loopback(host: str) -> bool:
-    address = host.strip("[]") if ":" in host else socket.gethostbyname(host)
-    return ipaddress.ip_address(address).is_loopback
+    def check_link(self, exchange: Exchange, grant: str, name: str, key: str) -> None:
+        exchange.token, exchange.link_depth = links.check(self._by_link_id, grant, name, key)
 
-
-def _name_in(host: str) -> str:
-    """The name without its port."""
-    name, colon, port = host.lower().rpartition(":")
-    return (name if colon and "]" not in port else host.lower()).removesuffix(".")
-
-
-def _allowing(origin: str) -> dict[str, str]:
-    return {"Access-Control-Allow-Origin": origin, "Access-Control-Expose-Headers": _EXPOSED}
-
-
-def _digest(token: str) -> bytes:
-    """Digests have one length, so comparing them does not tell the token's."""
-    return hashlib.sha256(token.strip().encode(errors="surrogateescape")).digest()
+    def visible(self, exchange: Exchange, names: Iterable[str]) -> list[str]:
+        token = exchange.token
+        return [name for name in names if name in self.public or (token and token.opens(name))]

@@ -28,7 +28,7 @@ class ResponsePlan:
         self.headers = {"ETag": etag} if etag else {}
         self.has_body = self.status != 304 and not exchange.head
         if kind == JSON:
-            self.headers["Vary"] = "Origin, Accept-Encoding"
+            self.headers["Vary"] = f"{exchange.headers.get('Vary', 'Origin')}, Accept-Encoding"
         if self.status == 304:
             return
         if self.status == 412:

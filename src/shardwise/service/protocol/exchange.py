@@ -13,6 +13,7 @@ from aiohttp import web
 
 from shardwise.service.protocol.ranges import Asked, parse_ranges
 from shardwise.service.protocol.small_response import SmallResponse
+from shardwise.service.protocol.tokens import Token
 from shardwise.store.contract import Buffer
 
 PIECE = 256 << 10
@@ -38,6 +39,9 @@ class Exchange:
     """Set only for an answer that has to wait."""
     begun: web.StreamResponse | None = None
     """Set once it is too late for an error status."""
+    token: Token | None = None
+    link_depth: int | None = None
+    """For a request through a link: how many parts of the key the link fixes."""
     data_set = ""
     sent = 0
     waits_for_client = is_evicted = False

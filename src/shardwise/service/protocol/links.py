@@ -1,16 +1,18 @@
-"""Signed prefixes that stand in for the token, for one path and until a time, with no state."""
+"""Signed prefixes that stand in for a token, for one path and until a time, with no state."""
 
-import hashlib
 import hmac
 import json
 import re
 import time
+from collections.abc import Mapping
 
 from shardwise.service.protocol.exchange import HTTPError
+from shardwise.service.protocol.tokens import Token
 
 DEFAULT_SECONDS, MOST_SECONDS = 24 * 3600, 366 * 24 * 3600
-_GRANT = re.compile(r"([0-9]{1,12})\.([0-9]{1,2})\.([0-9a-f]{32})")
-_ANYWHERE = re.compile(r"(?<=^/s/)[^/?]+|[0-9]{10}(\.|%2[Ee])[0-9]{1,2}(\.|%2[Ee])[0-9a-f]{32}")
+# The end, the depth of the path, the token's id if it has one, and the signature.
+_GRANT = re.compile(r"([0-9]{1,12})\.([0-9]{1,2})\.([0-9a-f]{16}|)([0-9a-f]{32})")
+_ANYWHERE = re.compile(r"(?<=^/s/)[^/?]+|[0-9]{10}(\.|%2[Ee])[0-9]{1,2}(\.|%2[Ee])[0-9a-f]{32,48}")
 
 
 def hidden(address: str) -> str:
@@ -18,28 +20,28 @@ def hidden(address: str) -> str:
     return _ANYWHERE.sub("-", address)
 
 
-class Links:
-    def __init__(self, token: str) -> None:
-        # A slow derivation, since whoever holds a link could otherwise try tokens quickly.
-        secret = token.strip().encode(errors="surrogateescape")
-        self._key = hashlib.scrypt(secret, salt=b"shardwise links", n=2**14, r=8, p=1)
+def prefix(token: Token, name: str, path: str, seconds: int) -> str:
+    until, parts = str(int(time.time()) + 1 + seconds), _parts(name, path)
+    return f"/s/{until}.{len(parts)}.{token.link_id}{_signature(token, until, parts)}"
 
-    def _signature(self, until: str, parts: list[str]) -> str:
-        return hmac.digest(self._key, json.dumps([until, parts]).encode(), "sha256").hex()[:32]
 
-    def prefix(self, name: str, path: str, seconds: int) -> str:
-        until, parts = str(int(time.time()) + 1 + seconds), _parts(name, path)
-        return f"/s/{until}.{len(parts)}.{self._signature(until, parts)}"
+def check(tokens: Mapping[str, Token], grant: str, name: str, key: str) -> tuple[Token, int]:
+    """Returns the token that made a link, and how many parts of the key the link fixes.
 
-    def check(self, grant: str, name: str, key: str) -> None:
-        """A grant holds the depth of its path, so that much of the request's must be signed."""
-        match = _GRANT.fullmatch(grant)
-        parts = _parts(name, key)[: int(match[2])] if match else []
-        fits = match and match[2] == str(len(parts))
-        if not (match and fits and hmac.compare_digest(match[3], self._signature(match[1], parts))):
-            raise HTTPError(403, "this link is for another path, or is no longer valid")
-        if time.time() >= int(match[1]):
-            raise HTTPError(403, "this link has expired")
+    A grant holds the depth of its path, so that much of the request's must be signed.
+    """
+    if (match := _GRANT.fullmatch(grant)) and (token := tokens.get(match[3])) and token.opens(name):
+        parts = _parts(name, key)[: int(match[2])]
+        is_signed = hmac.compare_digest(match[4], _signature(token, match[1], parts))
+        if is_signed and match[2] == str(len(parts)):
+            if time.time() >= int(match[1]):
+                raise HTTPError(403, "this link has expired")
+            return token, len(parts) - 1
+    raise HTTPError(403, "this link is for another path, or is no longer valid")
+
+
+def _signature(token: Token, until: str, parts: list[str]) -> str:
+    return hmac.digest(token.link_key, json.dumps([until, parts]).encode(), "sha256").hex()[:32]
 
 
 def _parts(name: str, key: str) -> list[str]:

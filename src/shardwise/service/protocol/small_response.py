@@ -29,6 +29,12 @@ class SmallResponse:
     def __init__(self, status: int, headers: dict[str, str], body: Buffer) -> None:
         self.status, self._headers, self._body = status, headers, body
 
+    def for_aiohttp(self) -> web.Response:
+        """The same as a response that middleware can work with."""
+        return web.Response(
+            status=self.status, headers=self._headers, body=bytes(self._body) or None
+        )
+
     async def prepare(self, request: web.BaseRequest) -> None:
         self._request, self.keep_alive = request, request.keep_alive
 

@@ -71,7 +71,8 @@ async def _members(mount: Mount, path: str, found: Found | None) -> dict[str, An
 
 async def _values(largest: int, exchange: Exchange, mount: Mount, path: str) -> Response:
     query = exchange.request.query
-    array, chosen = await slices.choose(largest, mount, path, query["select"])
+    index, array = slices.parse_index(query["select"]), await slices.array_at(mount, path)
+    chosen = slices.choose(largest, array.metadata, index)
     meaning, count = Meaning(array.metadata), math.prod(chosen.shape)
     as_text = "text" in query or not meaning.has_numbers
     if as_text and count > MOST_TEXTS:

@@ -13,17 +13,17 @@ import numpy as np
 from shardwise.format.dtypes import Array, DType, is_low_precision, kind_of, widened
 from shardwise.service.protocol.content import BINARY, JSON
 from shardwise.service.protocol.exchange import HTTPError
-from shardwise.service.routes.meaning import Meaning
+from shardwise.service.routes import colormaps
 from shardwise.store.contract import Buffer
 
 MEDIA_TYPES = {"npy": BINARY, "raw": BINARY, "json": JSON, "png": "image/png"}
 MOST_VALUES = {"json": 1 << 20, "png": 1 << 24}
-_SCRATCH = {"json": 128, "png": 12}  # bytes for each value while it is encoded
+_SCRATCH = {"json": 128, "png": 20}  # bytes for each value while it is encoded
 
 Contrast = tuple[float, float] | str | None
 
 
-def check(name: str, shape: tuple[int, ...], dtype: DType) -> int:
+def check(name: str, shape: tuple[int, ...], dtype: DType, colormap: str | None = None) -> int:
     """Refuse, before reading, what cannot be encoded. Returns the memory that it will take."""
     count = math.prod(max(length, 1) for length in shape)  # empty lists take room too
     if count > MOST_VALUES.get(name, 2**62 // max(dtype.itemsize, 1)):
@@ -36,27 +36,32 @@ def check(name: str, shape: tuple[int, ...], dtype: DType) -> int:
             "format=png needs real numbers of shape (rows, columns) or (rows, columns, 3 or 4), "
             f"not {dtype} of shape {shape}",
         )
+    if colormap and len(_picture_shape(shape)) != 2:
+        raise HTTPError(400, f"colormap needs one value for each pixel, not the shape {shape}")
     copies = 9 if is_low_precision(dtype) else 2
     return copies * math.prod(shape) * dtype.itemsize + count * _SCRATCH.get(name, 0)
 
 
-def encode(name: str, values: Array, contrast: Contrast, meaning: Meaning | None = None) -> Buffer:
-    """Encodes a slice. Only a picture needs the `meaning`; other formats give the stored values."""
+def encode(name: str, values: Array) -> Buffer:
+    """Encodes a slice in any format but png."""
     if name == "raw":
         return values.astype(values.dtype.newbyteorder("<"), copy=False).tobytes()
     values = widened(values)  # .npy has no word for low precision either
     if name == "npy":
         np.save(file := io.BytesIO(), values, allow_pickle=False)
         return file.getbuffer()
-    if name == "json":
-        finite = values.dtype.kind in "biu" or (
-            values.dtype.kind == "f" and np.isfinite(values).all()
-        )
-        listed = (values.astype(str) if values.dtype.kind in "mM" else values).tolist()
-        return json.dumps(listed if finite else _strict(listed), separators=(",", ":")).encode()
-    assert meaning
-    pixels = _to_bytes(*meaning.flat_with_gaps(values), contrast)
-    return _png(pixels.reshape(_picture_shape(values.shape)))
+    finite = values.dtype.kind in "biu" or (values.dtype.kind == "f" and np.isfinite(values).all())
+    listed = (values.astype(str) if values.dtype.kind in "mM" else values).tolist()
+    return json.dumps(listed if finite else _strict(listed), separators=(",", ":")).encode()
+
+
+def picture(values: Array, gaps: Array, contrast: Contrast, colormap: str | None) -> Buffer:
+    """Encodes a PNG. A gap is black, or with a colour map transparent."""
+    pixels = _to_bytes(values, gaps, contrast).reshape(_picture_shape(values.shape))
+    if colormap:
+        pixels = colormaps.table(colormap)[pixels]
+        pixels[(gaps | np.isnan(values)).reshape(pixels.shape[:2])] = 0
+    return _png(pixels)
 
 
 def _strict(value: Any) -> Any:

@@ -25,8 +25,8 @@ class Meaning:
             number_in(it[0] if isinstance(it, list) and it else it, np.dtype(float))
             for it in map(attributes.get, ("scale_factor", "add_offset"))
         )
-        self._scale, self._offset = 1 if scale is None else scale, offset or 0
-        self._is_scaled = (self._scale, self._offset) != (1, 0)
+        self.scale, self.offset = 1 if scale is None else scale, offset or 0
+        self._is_scaled = (self.scale, self.offset) != (1, 0)
         self._no_data = NoData()
         if kind in "iuf":
             fill = metadata.document.get("fill_value")
@@ -34,19 +34,21 @@ class Meaning:
             is_mask = metadata.zarr_format == 2 and self.names and (fill or self._is_scaled)
             source = {"attributes": {MASK: fill} if is_mask else {}}
             self._no_data = NoData.of(metadata, source, self.names or [])
+        self.signed = self._no_data.meant
+        """The type of integers whose `_Unsigned` overrules the stored sign."""
         units = attributes.get("units", attributes.get("unit"))
         self.units = units if isinstance(units, str) else None
-        self._calendar = None
+        self.calendar = None
         if self.units and kind in "iuf":
-            self._calendar = Calendar.of(self.units, attributes.get("calendar"))
-        self.has_numbers = kind in "biufc" and not (self._calendar and len(metadata.shape) < 2)
+            self.calendar = Calendar.of(self.units, attributes.get("calendar"))
+        self.has_numbers = kind in "biufc" and not (self.calendar and len(metadata.shape) < 2)
         is_wide = kind in "iu" and dtype.itemsize == 8
-        self.numbers_are_exact = not (is_wide or kind == "c" or self._calendar)
+        self.numbers_are_exact = not (is_wide or kind == "c" or self.calendar)
 
     def flat_with_gaps(self, values: Array) -> tuple[Array, Array]:
         """The unscaled numbers in C order, and which of them stand for no value."""
         values = dtypes.widened(values).ravel()
-        values = values.view(self._no_data.meant or values.dtype)
+        values = values.view(self.signed or values.dtype)
         return values, self._no_data.among(values)
 
     def numbers(self, values: Array) -> Array:
@@ -58,7 +60,7 @@ class Meaning:
             if self._is_scaled:
                 # No more digits than so narrow a type can mean.
                 kind = np.float32 if values.itemsize <= 2 or values.dtype == "f4" else np.float64
-                values = (values.astype(np.float64) * self._scale + self._offset).astype(kind)
+                values = (values.astype(np.float64) * self.scale + self.offset).astype(kind)
             if gaps.any() or values.dtype == np.float16 or values.itemsize >= 8:
                 values = values.astype(np.promote_types(values.dtype, np.float32))
                 values[gaps] = np.nan
@@ -73,8 +75,8 @@ class Meaning:
         return [None if gap else self._text(value) for value, gap in zip(values, gaps)]
 
     def _text(self, value: Any) -> str:
-        if self._calendar:
-            return self._calendar.date(value.item()) or f"{value} {self.units}"
+        if self.calendar:
+            return self.calendar.date(value.item()) or f"{value} {self.units}"
         if isinstance(value, np.datetime64):
             return str(np.datetime_as_string(value, "auto")).replace("T", " ")
         text = repr(bytes(value)) if isinstance(value, bytes) else str(value)

@@ -5,6 +5,7 @@ from typing import Any
 
 from shardwise.service.protocol.content import BINARY, JSON
 from shardwise.service.protocol.links import DEFAULT_SECONDS
+from shardwise.service.routes import colormaps
 from shardwise.service.routes.formats import MEDIA_TYPES
 
 _CONDITIONS = ("Range", "If-Match", "If-None-Match", "If-Range")
@@ -16,11 +17,17 @@ _CONDITIONAL = {
 }
 _FAILURES = {
     "400": "A bad key, selection or parameter, or one past a limit",
-    "403": "A symbolic link leads outside the data set, or a shared prefix is not valid",
-    "404": "Not stored",
+    "403": "A link or a reference leads outside the data set, or a shared prefix is not valid",
+    "404": "Not stored, or no data set of this token's has that name",
     "502": "The store failed, or its data is damaged",
     "503": "Too many requests; see Retry-After",
     "504": "The store did not answer in time",
+}
+_TOKEN = {
+    "type": "http",
+    "scheme": "bearer",
+    "description": "Opens its own data sets. A public one needs none, nor does a path that has "
+    "a prefix from /share in front",
 }
 _ERROR = {"type": "object", "properties": {"error": {"type": "string"}}}
 
@@ -55,8 +62,13 @@ def describe() -> dict[str, Any]:
     stored = [name, key, *conditions]
     query = [
         _parameter("query", "select", "As between NumPy's brackets: 10:20,:,5", default="..."),
+        _parameter(
+            "query", "sel", "By the nearest coordinate, or a range: lat=48.1,time=2020-03..2020-05"
+        ),
+        _parameter("query", "decode", "Mask, scale and make dates as xarray does", enum=["cf"]),
         _parameter("query", "format", "Of the answer", enum=[*MEDIA_TYPES], default="npy"),
         _parameter("query", "range", "For png: the values of black and white, or 'auto'"),
+        _parameter("query", "colormap", "For png: colours in place of grey", enum=colormaps.NAMES),
         *conditions,
     ]
     expires = _parameter(
@@ -67,7 +79,8 @@ def describe() -> dict[str, Any]:
     return {
         "openapi": "3.1.0",
         "info": {"title": "shardwise", "version": version("shardwise")},
-        "components": {"securitySchemes": {"token": {"type": "http", "scheme": "bearer"}}},
+        "servers": [{"url": "."}],
+        "components": {"securitySchemes": {"token": _TOKEN}},
         "security": [{"token": []}, {}],
         "paths": {
             "/raw/{name}/{key}": _route("A stored object", [BINARY, *json], stored, objects),
@@ -85,7 +98,7 @@ def describe() -> dict[str, Any]:
             "/readyz": _route(
                 "Readiness", json, [], {"503": "A store is unreached or empty"}, True
             ),
-            "/metrics": _route("Prometheus metrics", ["text/plain"]),
+            "/metrics": _route("Prometheus metrics of the token's data sets", ["text/plain"]),
             "/openapi.json": _route("This description", json),
         },
     }

@@ -1,11 +1,13 @@
 """The page at / and its files, with a policy that lets it load nothing but those."""
 
 import hashlib
+import json
 from importlib import resources
 
 from shardwise.service.protocol.content import ResponsePlan
 from shardwise.service.protocol.exchange import Exchange
 from shardwise.service.protocol.small_response import SmallResponse
+from shardwise.service.routes.colormaps import STOPS
 
 _KINDS = {"html": "text/html", "css": "text/css", "js": "text/javascript"}
 _HEADERS = {
@@ -19,6 +21,7 @@ FILES = {
     for file in resources.files("shardwise.service").joinpath("page").iterdir()
     if (kind := _KINDS.get(file.name.rpartition(".")[2]))
 }
+FILES["/page/colormaps.js"] = _KINDS["js"], f"export const MAPS = {json.dumps(STOPS)};".encode()
 
 
 def answer(exchange: Exchange, path: str) -> SmallResponse:

@@ -1,9 +1,13 @@
 """/slice: decoded values."""
 
+import contextlib
 import json
 import math
+from collections.abc import Collection
+from typing import Any, NamedTuple
 
 from shardwise.concurrency import runtime
+from shardwise.concurrency.tasks import gather
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import InvalidArgumentError, NotFoundError
 from shardwise.format import dtypes, limits
@@ -13,53 +17,174 @@ from shardwise.plan.rectilinear import objects_touched
 from shardwise.plan.selection import Selection, select
 from shardwise.plan.text import parse_selection
 from shardwise.plan.values import allocate
-from shardwise.service.datasets.mounts import Mount
+from shardwise.service.datasets.mounts import Mount, is_name
 from shardwise.service.protocol.content import send_bytes
 from shardwise.service.protocol.exchange import Exchange, HTTPError, Response
-from shardwise.service.routes import formats
+from shardwise.service.routes import colormaps, coordinates, formats
+from shardwise.service.routes.decoding import DATE_TEXT, Decoder
 from shardwise.service.routes.meaning import Meaning
+from shardwise.store.contract import Buffer
 
+PARAMETERS = "select", "sel", "decode", "format", "range", "colormap"
+DECODING = 32  # bytes for each value while it is decoded or searched
 MOST_CHUNKS = 1 << 16
 MOST_OBJECTS = 1 << 12
 LEAST_WORK_LIMIT = 1 << 30  # decoded bytes; or 16 slices of the largest size, if that is more
 WORK_AS_MEMORY = 16  # bytes to decode that count as one of an answer
 
 
+class Query(NamedTuple):
+    index: tuple[Any, ...]
+    labels: dict[str, str]
+    format: str
+    decodes: bool
+    contrast: formats.Contrast
+    colormap: str | None
+
+    @classmethod
+    def of(cls, exchange: Exchange) -> "Query":
+        query = exchange.request.query
+        if not {*query} <= {*PARAMETERS} or any(
+            len(query.getall(it)) > 1 for it in {*query} - {"sel"}
+        ):
+            raise HTTPError(400, f"the parameters are {', '.join(PARAMETERS)}, each at most once")
+
+        def word(name: str, known: Collection[str]) -> str | None:
+            if name in query and query[name].strip().lower() not in known:
+                raise HTTPError(400, f"{name} must be one of {', '.join(known)}")
+            return query.get(name, "").strip().lower() or None
+
+        name, colormap = (
+            word("format", formats.MEDIA_TYPES) or "npy",
+            word("colormap", colormaps.NAMES),
+        )
+        if name != "png" and (given := {*query} & {"range", "colormap"}):
+            raise HTTPError(400, f"{min(given)} goes with format=png")
+        return cls(
+            parse_index(query.get("select", "")),
+            coordinates.parse_labels(",".join(query.getall("sel", ()))),
+            name,
+            bool(word("decode", ["cf"])),
+            _contrast(query.get("range")),
+            colormap,
+        )
+
+
 async def answer(largest: int, exchange: Exchange, mount: Mount, path: str) -> Response:
-    query = exchange.request.query
-    if not {*query} <= {"select", "format", "range"} or len({*query}) < len(query):
-        raise HTTPError(400, "the parameters are select, format and range, each at most once")
-    if (name := query.get("format", "npy").strip().lower()) not in formats.MEDIA_TYPES:
-        raise HTTPError(400, f"format must be one of {', '.join(formats.MEDIA_TYPES)}")
-    contrast = _contrast(query.get("range"), name)
+    query = Query.of(exchange)
     try:
-        return await _send(largest, exchange, mount, path, name, contrast)
+        return await _send(largest, exchange, mount, path, query)
     except (OutdatedError, GoneError):
         mount.nodes.invalidate()
-        return await _send(largest, exchange, mount, path, name, contrast)
+        return await _send(largest, exchange, mount, path, query)
 
 
 async def _send(
-    largest: int, exchange: Exchange, mount: Mount, path: str, name: str, contrast: formats.Contrast
+    largest: int, exchange: Exchange, mount: Mount, path: str, query: Query
 ) -> Response:
-    array, chosen = await choose(largest, mount, path, exchange.request.query.get("select", ""))
-    memory = formats.check(name, chosen.shape, dtype := array.metadata.dtype)
-    async with mount.memory.hold(exchange, weight(array.metadata, chosen, memory)) as lower:
+    array, index = await array_at(mount, path), query.index
+    metadata = array.metadata
+    if query.labels:
+        names = Meaning(metadata).names or [None] * len(metadata.shape)
+        picks = await _find_labels(largest, exchange, mount, path, metadata, query.labels)
+        index = coordinates.with_picks(index, picks, names)
+    decoder = (
+        Decoder(metadata, await _bounded(exchange, mount, path, metadata))
+        if query.decodes
+        else None
+    )
+    dtype = decoder.dtype if decoder else metadata.dtype
+    dtype = DATE_TEXT if decoder and decoder.meaning.calendar else dtype  # the most that it takes
+    chosen = choose(largest, metadata, index, dtype.itemsize)
+    memory = formats.check(query.format, chosen.shape, dtype, query.colormap)
+    memory += bool(decoder) * math.prod(chosen.shape) * DECODING
+    async with mount.memory.hold(exchange, weight(metadata, chosen, memory)) as lower:
         values = await read(array, chosen)
-        meaning = Meaning(array.metadata) if name == "png" else None
-        data = await runtime.current().work(formats.encode, name, values, contrast, meaning)
+        data, dtype = await runtime.current().work(_encode, values, metadata, query, decoder)
         del values
         lower(len(data))
         headers = {"X-Shape": ",".join(map(str, chosen.shape)), "X-Dtype": _spelled(dtype)}
-        return await send_bytes(exchange, data, formats.MEDIA_TYPES[name], headers)
+        return await send_bytes(exchange, data, formats.MEDIA_TYPES[query.format], headers)
 
 
-async def choose(largest: int, mount: Mount, path: str, text: str) -> tuple[StoredArray, Selection]:
-    """Refuses a selection that is wrong, or past a limit."""
+def _encode(
+    stored: dtypes.Array, metadata: ArrayMetadata, query: Query, decoder: Decoder | None
+) -> tuple[Buffer, dtypes.DType]:
+    values = decoder.values(stored) if decoder else stored
+    if query.format != "png":
+        return formats.encode(query.format, values), values.dtype
+    shown, gaps = (it.reshape(stored.shape) for it in Meaning(metadata).flat_with_gaps(stored))
+    shown = values if decoder else shown
+    return formats.picture(shown, gaps, query.contrast, query.colormap), values.dtype
+
+
+async def _find_labels(
+    largest: int,
+    exchange: Exchange,
+    mount: Mount,
+    path: str,
+    metadata: ArrayMetadata,
+    labels: dict[str, str],
+) -> dict[int, int | slice]:
+    """The index or slice for each label, by the number of its axis."""
+    names = Meaning(metadata).names or []
+
+    async def find(name: str) -> tuple[int, int | slice]:
+        if names.count(name) != 1:
+            there = ", ".join(filter(None, names)) or "none"
+            raise HTTPError(400, f"{name!r:.40} does not name one axis; the names are {there:.300}")
+        axis = names.index(name)
+        array = await _coordinate_of(exchange, mount, path, name, metadata.shape[axis])
+        whole = choose(largest, array.metadata, (...,))
+        memory = metadata.shape[axis] * (array.metadata.dtype.itemsize + DECODING)
+        async with mount.memory.hold(exchange, weight(array.metadata, whole, memory)):
+            values = await read(array, whole)
+            return axis, await runtime.current().work(
+                lambda: coordinates.Coordinate(name, array.metadata, values).pick(labels[name])
+            )
+
+    return dict(await gather(find, labels))
+
+
+async def _coordinate_of(
+    exchange: Exchange, mount: Mount, path: str, name: str, length: int
+) -> StoredArray:
+    """The array that is named like an axis, in the same group or the nearest one above."""
+    parts = path.split("/") if path and is_name(name) else []
+    for depth in reversed(range(len(parts))):
+        place = "/".join([*parts[:depth], name])
+        if depth < (exchange.link_depth or 0) and place != path:
+            raise HTTPError(403, "coordinates lie outside this link; share the whole group")
+        if array := (await mount.nodes.load(place))[1]:
+            if array.metadata.shape != (length,):
+                raise HTTPError(400, f"the array {name!r:.40} does not have the length of its axis")
+            return array
+    raise HTTPError(400, f"the axis {name!r:.40} has no coordinates; choose by index with select")
+
+
+async def _bounded(
+    exchange: Exchange, mount: Mount, path: str, metadata: ArrayMetadata
+) -> ArrayMetadata | None:
+    """The coordinate that names an array as its bounds, if any."""
+    names = Meaning(metadata).names
+    if names and names[0] and metadata.shape[1:] == (2,):
+        with contextlib.suppress(HTTPError):
+            found = (
+                await _coordinate_of(exchange, mount, path, names[0], metadata.shape[0])
+            ).metadata
+            if (found.document.get("attributes") or {}).get("bounds") == path.rpartition("/")[2]:
+                return found
+    return None
+
+
+def parse_index(text: str) -> tuple[Any, ...]:
     try:
-        index = parse_selection(text)
+        return parse_selection(text)
     except InvalidArgumentError as error:
         raise HTTPError(400, str(error)) from None
+
+
+async def array_at(mount: Mount, path: str) -> StoredArray:
     found, array = await mount.nodes.load(path)
     if found is None:
         await mount.nodes.check_not_unfinished(path)
@@ -68,12 +193,19 @@ async def choose(largest: int, mount: Mount, path: str, text: str) -> tuple[Stor
         raise NotFoundError
     if array is None:
         raise HTTPError(400, "this is a group; add the path of one of its arrays")
+    return array
+
+
+def choose(
+    largest: int, metadata: ArrayMetadata, index: tuple[Any, ...], itemsize: int = 0
+) -> Selection:
+    """Refuses a selection that is wrong, or past a limit. `itemsize` is that of decoded values."""
     try:
-        chosen = select(index, array.metadata.shape)
+        chosen = select(index, metadata.shape)
     except (IndexError, OverflowError) as error:
         raise HTTPError(400, str(error)) from None
-    _check_limits(array.metadata, chosen, largest)
-    return array, chosen
+    _check_limits(metadata, chosen, largest, max(itemsize, metadata.dtype.itemsize))
+    return chosen
 
 
 async def read(array: StoredArray, chosen: Selection) -> dtypes.Array:
@@ -88,9 +220,7 @@ def _spelled(dtype: dtypes.DType) -> str:
     return spelled if isinstance(spelled, str) else json.dumps(spelled)
 
 
-def _contrast(text: str | None, name: str) -> formats.Contrast:
-    if text is not None and name != "png":
-        raise HTTPError(400, "range goes with format=png")
+def _contrast(text: str | None) -> formats.Contrast:
     if text is None or text == "auto":
         return text
     try:
@@ -118,11 +248,11 @@ def _chunks_touched(metadata: ArrayMetadata, chosen: Selection) -> int:
     return chosen.touched(metadata.chunks) if metadata.shards else objects_touched(metadata, chosen)
 
 
-def _check_limits(metadata: ArrayMetadata, chosen: Selection, largest: int) -> None:
+def _check_limits(metadata: ArrayMetadata, chosen: Selection, largest: int, itemsize: int) -> None:
     chunks, objects = _chunks_touched(metadata, chosen), objects_touched(metadata, chosen)
     for amount, limit, what in (
         (len(chosen.shape), limits.RANK, "axes"),
-        (math.prod(chosen.shape) * metadata.dtype.itemsize, largest, "bytes"),
+        (math.prod(chosen.shape) * itemsize, largest, "bytes"),
         (chunks, MOST_CHUNKS, "chunks"),
         (objects, MOST_OBJECTS, "stored objects"),
         (_work(metadata, chosen), max(LEAST_WORK_LIMIT, 16 * largest), "bytes of decoding"),
