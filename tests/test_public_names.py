@@ -53,6 +53,35 @@ ADDED_SINCE_THE_RELEASE = {
     "shardwise verify --json default=False",
     "shardwise convert --variable VALUE default=None repeated",
     "shardwise convert --update default=False",
+    "shardwise.add_levels(url, levels='auto', labels=False, *, max_memory='512MiB', "
+    "storage_options=None, progress=False)",
+    "shardwise levels <url>",
+    "shardwise levels --anonymous default=False $SHARDWISE_ANONYMOUS",
+    "shardwise levels --endpoint VALUE default=None $SHARDWISE_ENDPOINT",
+    "shardwise levels --labels default=False",
+    "shardwise levels --levels VALUE default='auto'",
+    "shardwise levels --max-memory VALUE default='512MiB'",
+    "shardwise levels --profile VALUE default=None $SHARDWISE_PROFILE",
+    "shardwise levels --region VALUE default=None $SHARDWISE_REGION",
+    "errors.TimedOutError is TransientError, TimeoutError",
+    "$SHARDWISE_LINK_KEY",
+    "shardwise serve --config VALUE default=None $SHARDWISE_CONFIG",
+    "shardwise serve --tls-cert VALUE default=None $SHARDWISE_TLS_CERT",
+    "shardwise serve --tls-key VALUE default=None $SHARDWISE_TLS_KEY",
+    *(
+        f"shardwise {command} --token-file VALUE default=None"
+        for command in ("bench", "convert", "info", "read", "verify")
+    ),
+    *(
+        f"GET/HEAD /slice/{{name}}{path}?{query}"
+        for path in ("", "/{path}")
+        for query in (
+            "sel default=None",
+            "decode default=None cf",
+            "colormap default=None gray|gray_r|ocean|ocean_r|blue-red|blue-red_r|viridis|viridis_r|"
+            "magma|magma_r|inferno|inferno_r|plasma|plasma_r",
+        )
+    ),
     *(
         f"shardwise {command} {flag}"
         for command in ("bench", "convert", "info", "levels", "read", "serve", "verify")
@@ -153,6 +182,7 @@ def test_parameters_flags_variables_and_routes_are_pinned():
     widened = {line.replace("write_v2=False,", keywords) for line in widened}
     widened = {line.replace("*, chunk=", "*, variables=None, chunk=") for line in widened}
     widened = {line.replace("False, verify=", "False, update=False, verify=") for line in widened}
+    widened = {line.replace("<mounts ", "<mounts default=None ") for line in widened}
     assert surface() == widened | ADDED_SINCE_THE_RELEASE
 
 

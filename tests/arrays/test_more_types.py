@@ -59,7 +59,7 @@ def test_low_precision_is_widened_where_a_format_lacks_it(tmp_path):
     array = create(tmp_path / "a", dtype="bfloat16", data=1.5)
     save(array, 0, tmp_path / "a.npy", False)
     assert_array_equal(np.load(tmp_path / "a.npy"), np.full(8, 1.5, "f4"), strict=True)
-    assert formats.encode("json", array[0, :2], None) == b"[1.5,1.5]"
+    assert formats.encode("json", array[0, :2]) == b"[1.5,1.5]"
     with pytest.raises(ValueError, match="fill value"):
         create(tmp_path / "b", dtype="int4", fill_value=9)
 

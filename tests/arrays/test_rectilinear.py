@@ -37,9 +37,11 @@ def allowed():
 def written(path, layout, **more):
     values = np.arange(1, np.prod(SHAPE) + 1, dtype="i4").reshape(SHAPE)
     values[4:16, :12] = -1  # whole chunks and shards are absent
-    array = zarr.create_array(
-        path, shape=SHAPE, dtype="i4", fill_value=-1, **LAYOUTS[layout], **more
-    )
+    given = LAYOUTS[layout]
+    edges = given.get("shards", given["chunks"])
+    whole = [sum(sides) if type(sides) is list else size for sides, size in zip(edges, SHAPE)]
+    array = zarr.create_array(path, shape=whole, dtype="i4", fill_value=-1, **given, **more)
+    array.resize(SHAPE)  # so that the last ones overhang
     array[...] = values
     assert json.loads((path / "zarr.json").read_text())["chunk_grid"]["name"] == "rectilinear"
     return values
@@ -103,11 +105,13 @@ def test_shards_with_transposed_chunks(tmp_path):
     from zarr.codecs import BytesCodec, ShardingCodec, TransposeCodec
 
     values = written(tmp_path / "plain", "shards")
-    serializer = ShardingCodec(chunk_shape=(3, 2, 3), codecs=[BytesCodec()], index_location="start")
-    zarr.create_array(
-        tmp_path / "a", shape=SHAPE, dtype="i4", chunks=LAYOUTS["shards"]["shards"],
+    serializer = ShardingCodec(chunk_shape=(1, 1, 3), codecs=[BytesCodec()], index_location="start")
+    array = zarr.create_array(
+        tmp_path / "a", shape=(24, 15, 9), dtype="i4", chunks=LAYOUTS["shards"]["shards"],
         filters=[TransposeCodec(order=(2, 0, 1))], serializer=serializer, compressors=None,
-    )[...] = values  # fmt: skip
+    )  # fmt: skip
+    array.resize(SHAPE)
+    array[...] = values
     np.testing.assert_array_equal(shardwise.open_array(tmp_path / "a")[1:, ::-2], values[1:, ::-2])
 
 

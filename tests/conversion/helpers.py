@@ -12,6 +12,7 @@ import zarr
 from click.testing import CliRunner
 
 from shardwise.cli import commands
+from shardwise.conversion.survey import LEDGER
 
 
 def counting(shape, dtype="uint16"):
@@ -58,7 +59,8 @@ def inner_codecs(path):
 
 
 def files(folder):
-    found = (file for file in folder.rglob("*") if file.is_file())
+    """But for ledgers, which hold the versions of the others."""
+    found = (file for file in folder.rglob("*") if file.is_file() and file.name != LEDGER)
     return {file.relative_to(folder).as_posix(): file.read_bytes() for file in found}
 
 

@@ -7,6 +7,7 @@ import zarr
 
 import shardwise
 from shardwise.conversion import copier
+from shardwise.conversion.survey import LEDGER
 from shardwise.format.empty import all_fill
 from shardwise.plan import edit
 from tests.conversion.helpers import assert_holds, files, v2_array
@@ -99,7 +100,7 @@ def test_maps_become_series_in_one_pass_within_little_memory(src, dst, server, m
     read = [it.key for it in server.take_log() if it.method == "GET" and it.key.endswith(".0.0")]
     assert len(read) == len(set(read)) == 100 and shares[-2] == pytest.approx(1)
     assert_holds(dst, maps)
-    assert {path.name for path in dst.iterdir()} == {"c", "zarr.json"}
+    assert {path.name for path in dst.iterdir()} == {"c", "zarr.json", LEDGER}
 
 
 @pytest.mark.parametrize("share", [0.2, 0.8])
@@ -110,7 +111,7 @@ def test_two_passes_resume_with_any_memory(src, dst, maps, share, memory):
     assert (dst / ".shardwise-temporary").exists()
     shardwise.convert(src, dst, resume=True, verify=True, **SERIES | {"max_memory": memory})
     assert_holds(dst, maps)
-    assert {path.name for path in dst.iterdir()} == {"c", "zarr.json"}
+    assert {path.name for path in dst.iterdir()} == {"c", "zarr.json", LEDGER}
     before = files(dst)
     shardwise.convert(src, dst, resume=True, **SERIES)
     assert files(dst) == before

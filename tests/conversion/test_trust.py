@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 
 import shardwise
+from shardwise.conversion.survey import LEDGER
 from shardwise.nodes.claim import MARKER
 from tests.conversion.helpers import assert_holds, command, counting, files, image, v2_array
 from tests.support.server import ACCESS_KEY, SECRET_KEY
@@ -31,7 +32,8 @@ def expected(src, levels, tmp_path):
 
 
 def held(server, folder="out/"):
-    return {k.removeprefix(folder): server.get(k) for k in server.objects if k.startswith(folder)}
+    keys = (key for key in server.objects if key.startswith(folder) and not key.endswith(LEDGER))
+    return {key.removeprefix(folder): server.get(key) for key in keys}
 
 
 def to_bucket(src, server, **options):

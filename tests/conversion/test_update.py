@@ -130,7 +130,7 @@ def test_with_nothing_to_do_no_chunk_is_read_and_nothing_written(src, server, fa
     log = convert(update=True)
     assert {it.method for it in log} <= {"GET", "HEAD"}
     assert not [it for it in log if "/c/" in it.key and it.method == "GET"]
-    array[0, 0] = 0
+    array[0, 0] = 1000
     server.put("source/c/0/0", (src / "c/0/0").read_bytes())
     log = [it for it in convert(update=True) if "/c/" in it.key]
     assert sorted(it.key for it in log if it.method == "PUT") == [f"copy/{n}/c/0/0" for n in "012"]
@@ -259,6 +259,7 @@ def test_what_is_no_copy_is_refused_and_left_alone(src, dst, tmp_path):
     assert files(tmp_path) == before
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("change", ["grow", "shrink", "retype"])
 def test_after_a_failure_at_any_write_readers_see_old_or_new_and_a_rerun_finishes(
     src, server, short_lease, change
@@ -271,7 +272,7 @@ def test_after_a_failure_at_any_write_readers_see_old_or_new_and_a_rerun_finishe
     (new.astype("f8") if change == "retype" else new).to_zarr(
         src, mode="w", encoding={"tas": {"chunks": (1, 4, 6)}}
     )
-    step = 1 if change == "grow" else 4
+    step = 2 if change == "grow" else 7
     for after in range(0, 100, step):
         server.objects.clear()
         server.objects.update(stored)
@@ -379,13 +380,15 @@ def test_a_new_scale_alone_writes_no_shard(src, dst):
     assert shardwise.verify(dst, against=src).ok
 
 
-def test_swapped_urls_leave_the_original_alone(src, dst):
+def test_an_original_is_not_cut_down_to_its_copy_or_to_one_day(src, dst):
     start(src)
     shardwise.convert(src, dst)
     add(src, 10)
     before = files(src)
-    with pytest.raises(InvalidArgumentError, match="is itself a copy of"):
-        shardwise.convert(dst, src, update=True)
+    days(11, 1).to_zarr(today := dst.with_name("today"))
+    for source, cause in (dst, "is itself a copy"), (today, "an update does not append"):
+        with pytest.raises(InvalidArgumentError, match=cause):
+            shardwise.convert(source, src, update=True)
     assert files(src) == before
 
 

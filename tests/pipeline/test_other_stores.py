@@ -251,13 +251,12 @@ def test_a_listing_that_misses_what_is_there_is_not_believed(tmp_path):
 @pytest.mark.skipif(
     "rectilinear_chunks" not in zarr.config.get("array"), reason="needs a newer zarr"
 )
-def test_an_irregular_grid_is_refused_and_left_to_zarr(tmp_path):
+def test_an_irregular_grid_is_read_by_us_and_in_the_pipeline_left_to_zarr(tmp_path):
     with zarr.config.set({"array.rectilinear_chunks": True}), lenient():
         array = zarr.create_array(tmp_path, shape=(6,), dtype="u1", chunks=[[1, 2, 3]])
         array[:4] = 1
         assert array[:].tolist() == [1, 1, 1, 1, 0, 0]
-    with pytest.raises(shardwise.MetadataError, match="'rectilinear' is not supported"):
-        shardwise.open(tmp_path)
+    assert shardwise.open(tmp_path)[:].tolist() == [1, 1, 1, 1, 0, 0]
 
 
 @pytest.mark.filterwarnings("ignore")

@@ -88,4 +88,4 @@ def test_interrupted_conversions_resume(data, name):
 def test_an_overwrite_that_was_killed_as_it_erased_goes_on(data, flag):
     shardwise.convert(data / "source", copy := data / "half-erased", shard="4,4", **{flag: True})
     assert_array_equal(zarr.open_array(copy, mode="r")[...], IMAGE, strict=True)
-    assert sum(path.is_file() for path in copy.rglob("*")) == 5  # four shards, and the metadata
+    assert sum(path.is_file() for path in copy.rglob("*")) == 6  # four shards, two about them

@@ -90,7 +90,7 @@ def test_ranges_in_either_order_beside_select_and_without_decoding(place):
     for ends in "50.1..48.1", "48.1 .. 50.1":
         got = values(place, "heat", f"sel=lat={ends}&sel=lon=4&select=-1")
         np.testing.assert_array_equal(got, stored[-1, 10:13, 2], strict=True)
-    got = values(place, "heat", "sel=time=2020-03-01 07:00+01&select=...,1::-1&decode=cf")
+    got = values(place, "heat", "sel=time=2020-03-01 07:00 01:00&select=...,1::-1&decode=cf")
     np.testing.assert_array_equal(got, heat.sel(time="2020-03-01T06")[:, [1, 0]])
     assert values(place, "lat", "sel=lat=48") == np.float32(48.1)
 
@@ -125,9 +125,16 @@ def test_bounds_have_the_dates_of_their_coordinate(place):
     data = climate().isel(time=slice(3))
     data["ends"] = ("time", "two"), np.stack([data.time.values, data.time.values + 10**12], 1)
     data.time.attrs["bounds"], data.time.encoding["units"] = "ends", "seconds since 2000-01-01"
-    expected = store(place, data).ends.values
-    assert "units" not in zarr.open_array(place.folder / "ends").attrs
+    store(place, data, consolidated=False)
+    zarr.open_array(place.folder / "ends", mode="r+").attrs.put({})  # as in CMIP's files
+    expected = xr.open_zarr(place.folder, consolidated=False).ends.values
+    assert expected.dtype.kind == "M"
     np.testing.assert_array_equal(values(place, "ends", "decode=cf"), expected, strict=True)
+
+
+def test_durations_in_json_keep_their_unit(place):
+    place.array(np.array([6], "m8[h]").astype("m8[ns]"))
+    assert ask(place, "", "format=json").json() == ["21600000000000 nanoseconds"]
 
 
 def test_dates_that_numpy_lacks_are_spelled_out(place):
@@ -143,7 +150,7 @@ def test_names_native_dates_and_coordinates_of_a_group_above(place):
     group.create_array("g/v", data=np.arange(9).reshape(3, 3), dimension_names=["time", "site"])
     assert values(place, "g/v", "sel=time=2020-01-02T13,site=Köln") == 6
     assert values(place, "g/v", "sel=time=..2020-01-02,site=a..b").tolist() == [1, 4]
-    assert values(place, "g/v", "sel=time=2020,site=Köln..Oslo").tolist() == [0, 1, 2]
+    assert values(place, "g/v", "sel=time=2020,site=Oslo..Köln").tolist() == [0, 1, 2]
 
 
 def test_what_cannot_be_answered_says_why(place):
@@ -158,6 +165,7 @@ def test_what_cannot_be_answered_says_why(place):
         ("heat", "sel=lat=1e99", "too large"),
         ("heat", "sel=lat=1...2", "two dots"),
         ("heat", "sel=time=2021-02-29", "no date"),
+        ("heat", "sel=time=3..5", "use select"),
         ("heat", "sel=time=01/03/2020", "no date"),
         ("heat", "sel=time=2020-03&select=:,:,[1,0]", "no lists"),
         ("heat", "sel=lat=48&select=0,0", "both sel and select"),

@@ -110,7 +110,9 @@ def test_references_open_convert_and_verify(tmp_path, server, kind, face):
         assert group["gaps"][...].tolist() == [-1, -1, 5, 5, -1, -1, -1, -1]
         assert group["gaps"].stored_chunks() == [(1,)]
     assert shardwise.open_array(f"{url}/v", storage_options=options)[29, 19] == 600
-    found = xarray.open_dataset(url, engine="shardwise", storage_options=options)
+    found = xarray.open_dataset(
+        url, engine="shardwise", drop_variables="gaps", storage_options=options
+    )
     np.testing.assert_array_equal(found["v"], VALUES)
     for flags in {}, {"overwrite": True}, {"update": True}:
         shardwise.convert(url, tmp_path / "copy", storage_options=options, **flags)
@@ -182,7 +184,7 @@ def test_templates_generators_and_inline_chunks_read_as_in_fsspec(tmp_path):
     [
         ('{"version": 1, "refs": {".zarray"', "no sound file of references"),
         ('{"version": 2, "refs": {}}', "version 2"),
-        ('{"name": "package"}', "holds no references"),
+        ('{"name": "package"}', "no Zarr array or group"),
         *(
             (
                 json.dumps({"version": 1, "gen": [{"key": key, "url": "u", "dimensions": sides}]}),

@@ -134,7 +134,7 @@ def test_a_zip_that_is_replaced_or_removed_is_noticed(server, tmp_path, method):
     server.put("data/x.zip", zipped({"first": b"moves the rest"} | files(tmp_path), method))
     assert (ours[3], ours[1]) == (2, 2)
     del server.objects["data/x.zip"]
-    with pytest.raises(StoreError, match="has gone"):
+    with pytest.raises(StoreError, match="is not there"):
         pickle.loads(pickle.dumps(ours))[...]
 
 

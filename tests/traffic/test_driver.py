@@ -197,7 +197,7 @@ async def test_those_who_come_together_are_gathered_and_latecomers_are_not():
     for items, outcome in zip(work.calls, work.outcomes):
         outcome.set_result("".join(items))
     assert await asyncio.gather(*tasks) == ["12", "12", "3", "4"]
-    assert not (joined._gathering or joined._followers or joined._members)
+    assert not (joined._gathering or joined._followers or joined._running)
 
 
 async def test_a_gathering_goes_on_without_its_cancelled_leader():

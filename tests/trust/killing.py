@@ -22,6 +22,7 @@ import numpy as np
 import zarr
 
 import shardwise
+from shardwise.conversion.survey import LEDGER
 from tests.support.s3_servers import BUCKET, S3Server, minio_binary
 
 OLD = np.arange(1, 1 + 24 * 64 * 64, dtype="i4").reshape(24, 64, 64)
@@ -156,6 +157,7 @@ def carry_on(name, place, allowed):
     assert np.array_equal(place.values(), found), "values showed that nobody had stored there"
     # Where the disk has no files without a name, a killed writer leaves its temporary one.
     left = [it for it in place.copy().rglob(".*") if it.is_dir() or it.suffix == ".json"]
+    left = [it for it in left if it.name != LEDGER]
     assert not left, f"{left} is still there"
     return state
 

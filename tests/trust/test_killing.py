@@ -2,7 +2,7 @@ import pytest
 
 from tests.trust.killing import OPERATIONS, kill_once
 
-pytestmark = pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")]
 
 
 @pytest.mark.parametrize("seed", range(len(OPERATIONS)), ids=[*OPERATIONS])

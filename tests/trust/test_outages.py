@@ -18,6 +18,8 @@ from shardwise.errors import StoreError
 from tests.support.s3_servers import BUCKET, S3Server, minio_binary
 from tests.trust.samples import VALUES, files_of, sharded, v3
 
+pytestmark = pytest.mark.slow
+
 
 def noise(*shape):
     return np.random.default_rng(0).integers(1, 256, shape, "u1")

@@ -72,6 +72,7 @@ def test_a_seed_gives_the_same_run_again(kind):
         ("lives-bucket", "fence", WrongArrayError, "no call explains"),
     ],
 )
+@pytest.mark.slow
 def test_the_model_objects_when_a_guard_is_switched_off(kind, without, objection, words):
     objections = []
     for seed in seeds(kind, 1000):

@@ -10,6 +10,8 @@ from numpy.testing import assert_array_equal
 from tests.writing import workers
 from tests.writing.helpers import counting, create, files, reopen
 
+pytestmark = pytest.mark.slow
+
 EIGHT = range(8)
 
 

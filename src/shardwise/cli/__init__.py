@@ -1,5 +1,6 @@
 """The `shardwise` command. A mistake gets one line and a non-zero exit, never a traceback."""
 
+import os
 import sys
 
 import click
@@ -33,6 +34,7 @@ commands.add_command(verify)
 
 
 def main() -> None:
+    os.environ.setdefault("ICECHUNK_LOG", "error")  # it warns about commits, and we make none
     try:
         sys.exit(commands.main(prog_name="shardwise", standalone_mode=False))
     except click.exceptions.NoArgsIsHelpError as error:

@@ -68,4 +68,4 @@ async def differing_among(job: CopyJob, objects: Ints) -> Ints:
         found = await differing_objects(copy, transfer.source_view(job.only(objects).chunks))
     except BadCopyError:  # met while taking digests, which do not tell where
         return objects
-    return objects[grids.among(objects, np.concatenate([found, *damaged]))]
+    return objects.compress(grids.among(objects, np.concatenate([found, *damaged])), axis=0)

@@ -1,6 +1,7 @@
 """The finished copy that an update starts from, and what of its layout it keeps."""
 
 import contextlib
+import operator
 import posixpath
 
 from shardwise.concurrency.tasks import each, gather
@@ -8,11 +9,13 @@ from shardwise.conversion import ome
 from shardwise.conversion.ledger import Ledger, as_text, digest_of_address
 from shardwise.conversion.options import ConvertOptions
 from shardwise.conversion.steps import Flags
-from shardwise.conversion.survey import Survey
+from shardwise.conversion.survey import Survey, log
 from shardwise.errors import AccessDeniedError, InvalidArgumentError, MetadataError
 from shardwise.format import v2
 from shardwise.format.documents import Document
+from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
+from shardwise.format.summary import shape_text
 from shardwise.nodes import recovery
 from shardwise.nodes.claim import read_task
 from shardwise.nodes.commit import Commit
@@ -85,16 +88,29 @@ class ExistingCopy:
 
     async def check_direction(self, source: Survey) -> None:
         """Refuses to set an original back to its own copy, as when the two URLs are swapped."""
-        unknown = (path for path, ledger in self.ledgers.items() if not ledger.origin)
-        if (path := next((it for it in unknown if it in source.nodes), None)) is not None:
-            origin = None
+        paths = [path for path in self.ledgers if path in source.nodes]
+        if paths and not any(ledger.origin for ledger in self.ledgers.values()):
             with contextlib.suppress(AccessDeniedError):  # some hosts hide dot files
-                origin = (await Ledger.read(source.store.below(path))).origin
-            if origin == digest_of_address(self.store.below(path)):
+                theirs = await Ledger.read(source.store.below(paths[0]))
+                if theirs.origin and not theirs.is_level:
+                    raise InvalidArgumentError(
+                        f"{source.store.url}: is itself a copy, and {self.store.url} is not known "
+                        "to be one; put the source first, or use --overwrite"
+                    )
+
+    def check_shrinking(self, path: str, source: Storage, shape: Shape) -> None:
+        """Only what came from this very source may be cut off. Else it may be the only copy."""
+        if not (old := self.metadata(path)):
+            return
+        if len(shape) != len(old.shape) or any(map(operator.lt, shape, old.shape)):
+            url = self.store.below(path).url
+            sides = f"{shape_text(old.shape)} to {shape_text(shape)}"
+            if self.ledgers[path].origin != digest_of_address(source):
                 raise InvalidArgumentError(
-                    f"{source.store.url}: is itself a copy of {self.store.url}; put the source "
-                    "first, or use --overwrite to go back to the copy"
+                    f"{url}: would shrink from {sides}, but is not known to be a copy of "
+                    f"{source.url}; an update does not append, and --overwrite replaces it"
                 )
+            log.warning("%s: shrinks from %s, as its source has", url, sides)
 
     def added_levels(self, path: str, source: Document) -> tuple[int, bool]:
         """How many levels an image has, if more than in the source; and whether they are labels."""

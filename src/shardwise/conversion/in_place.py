@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import posixpath
 from collections.abc import Mapping
 from typing import Any
@@ -71,8 +72,8 @@ class AddingLevels:
         if levels is None:
             raise InvalidArgumentError("levels must be auto or a count, not None")
         self._options = ConvertOptions.parse(None, "auto", None, False, levels, labels)
-        self._budget, self._block = budget_of(memory), runtime.current().block
-        self._survey = survey = self._block(Survey.of(store))
+        self._budget = budget_of(memory)
+        self._survey = survey = runtime.current().block(Survey.of(store))
         self.target = store = resolve(survey.store, single_writer=True)
         if is_in_zip(store) or not store.writable or store.features.transactional:
             raise InvalidArgumentError(
@@ -85,7 +86,7 @@ class AddingLevels:
         self._jobs: list[CopyJob] = []
         self.bases: dict[str, str] = {}
         self.damage: list[Damage] = []
-        self._block(self._plan())
+        runtime.current().block(self._plan())
         self.total_work = sum(job.weight for job in self._jobs)
 
     async def _plan(self) -> None:
@@ -94,7 +95,7 @@ class AddingLevels:
         if not groups:
             raise InvalidArgumentError(
                 f"{store.url}: holds no OME-Zarr image to add levels to; `convert --levels` makes "
-                "one around a plain array"
+                "one around a plain array, and a level's image is the folder above it"
             )
         for path in await self._unfinished_levels(groups):
             nodes.pop(path, None)
@@ -106,9 +107,7 @@ class AddingLevels:
         for group in groups:
             where = store.below(group).url
             try:
-                new, _ = levels.add_to(
-                    group, lambda it, where=where: log.warning("%s: %s", where, it)
-                )  # type: ignore[misc]
+                new, _ = levels.add_to(group, functools.partial(log.warning, "%s: %s", where))
             except MetadataError as error:
                 raise InvalidArgumentError(f"{where}: cannot get levels: {error}") from None
             axes = ome.level_axes(ome.fields_of(nodes[group], ""))
@@ -163,8 +162,9 @@ class AddingLevels:
         return new_array_at(store, document, self._budget, self._commit.claim.check)
 
     def run(self, advance: Advance) -> list[ConvertedArray]:
-        block, claim = self._block, self._commit.claim
-        if not (self._jobs or block(read_task(self.target))):
+        claim, block = self._commit.claim, runtime.current().block
+        was_interrupted = bool(block(read_task(self.target)))
+        if not (self._jobs or was_interrupted):
             return []
         is_named = False
         try:

@@ -55,7 +55,8 @@ class Ledger(NamedTuple):
         with contextlib.suppress(MetadataError, KeyError, TypeError, ValueError):
             fields = (await read_file(store, LEDGER)).document or {}
             objects = np.frombuffer(base64.b64decode(fields["objects"]), "<u8")
-            return cls(**fields | {"options": dict(fields["options"]), "objects": objects})
+            fields |= {"options": dict(fields["options"]), "objects": objects}
+            return cls(**fields)
         return cls({})
 
     @classmethod

@@ -155,29 +155,26 @@ class ConversionPlan:
         """Keeps the copy's nodes that the source lacks, or that are left out this time."""
         others = {path for path, node in existing.nodes.items() if "zarr_format" in node}
         others -= self.nodes.keys()
-        lengths = {it: size for path in self.nodes for it, size in self._dimensions(path)}
-        for path in sorted(others):
-            self.nodes[path] = existing.nodes[path]
-            for (group, name), length in self._dimensions(path):
-                if lengths.get((group, name), length) != length:
-                    url = self.target.below(path).url
-                    log.warning(
-                        "%s: is not updated, so its %s no longer fits the others", url, name
-                    )
+        self.nodes |= {path: existing.nodes[path] for path in sorted(others)}
+        for path in self.nodes:
+            self._warn_of_misfit(path, "is not updated" if path in others else "follows the source")
         if not self._survey.is_narrowed:
             gone = others | ({*existing.survey.files} - {*self.files})
             self.kept = sorted(path for path in gone if others.isdisjoint(ancestors(path)))
             for path in self.kept:
                 log.warning("%s: is not in the source, and stays", self.target.locate(path))
 
-    def _dimensions(self, path: str) -> list[tuple[tuple[str, str], int]]:
-        """The length of each named axis of a new array, by its group and its name."""
+    def _warn_of_misfit(self, path: str, state: str) -> None:
+        """Warns if an array and a coordinate differ in length, since xarray then opens neither."""
         node = self.nodes[path]
         names = node.get("dimension_names") or (node.get("attributes") or {}).get(
             "_ARRAY_DIMENSIONS"
         )
-        sides = zip(names if isinstance(names, list) else (), node.get("shape", ()))
-        return [((posixpath.dirname(path), str(name)), length) for name, length in sides if name]
+        for name, length in zip(names if isinstance(names, list) else (), node.get("shape", ())):
+            coordinate = self.nodes.get(posixpath.join(posixpath.dirname(path), str(name)), {})
+            if len(shape := coordinate.get("shape", ())) == 1 and shape[0] != length:
+                url = self.target.below(path).url
+                log.warning("%s: %s, so its %s no longer fits the others", url, state, name)
 
     def _warn_of_v2(self) -> None:
         if self._options.shard not in ("auto", "none"):
@@ -332,6 +329,8 @@ class ConversionPlan:
 
     async def _add_array(self, path: str) -> None:
         source = self._sources[path]
+        if self._existing:
+            self._existing.check_shrinking(path, source.store, source.metadata.shape)
         found = await self._list(path)
         if self._existing and await self._keep_if_unchanged(path, self._existing):
             return
@@ -348,7 +347,7 @@ class ConversionPlan:
             in_dataset=in_group and posixpath.dirname(path) not in self._not_datasets,
             stored_chunks=len(chunks) if listed and chunks is not None else None,
             is_plain=self._plain is not None,
-            existing=self._existing and self._existing.metadata(path),
+            existing=self._existing.metadata(path) if self._existing else None,
         )
         options = self._options_for(path)
         if self._to_compare and source.metadata.dtype.names:

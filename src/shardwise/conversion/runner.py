@@ -147,7 +147,7 @@ class Runner:
         """
         target = job.transfer.target
         if target in self._wanted:
-            return job.objects[~grids.among(job.objects, self._wanted[target])]
+            return job.objects.compress(~grids.among(job.objects, self._wanted[target]), axis=0)
         if Step.LIST not in self._steps or not has_begun(target):
             return job.chunks[:0]
         found = await target.inventory()
@@ -157,7 +157,7 @@ class Runner:
         if Step.RESUME in self._steps:
             beyond = [key for key in found.other_keys if target.metadata.position(key) is not None]
             await each(target.store.delete, extra + beyond)
-            return found.positions[is_wanted]
+            return found.positions.compress(is_wanted, axis=0)
         for key in extra:
             problem = f"{target.store.locate(key)}: holds chunks that the source does not"
             self._plan.damage.append(Damage(job.path, problem))

@@ -28,7 +28,6 @@ from shardwise.errors import ConflictError, CorruptDataError
 from shardwise.format import documents
 from shardwise.format.consolidated import Nodes
 from shardwise.format.layout import Shape
-from shardwise.format.summary import shape_text
 from shardwise.handles.array import ArrayHandle
 from shardwise.nodes import recovery, replacing
 from shardwise.nodes.claim import Claim
@@ -159,7 +158,6 @@ class Update:
             kept = tuple(map(min, self._shapes[path], self._plan.nodes[path]["shape"]))
             if kept != self._shapes[path]:
                 store = resolve(self._store.below(path), single_writer=True)
-                log.warning("%s: shrinks to %s, as its source has", store.url, shape_text(kept))
                 await ArrayHandle(store, self._copy.nodes[path], Options(True)).resize(kept)
                 self._shapes[path] = kept
 

@@ -214,5 +214,7 @@ class RectilinearArray(StoredArray):
         chunks = await objects.chunks_in(position, listed)
         if not metadata.sharding:
             return chunks
-        chunks = chunks % np.array(objects.metadata.grid) + metadata.chunk_position(position, 0)
-        return chunks[(chunks * metadata.chunks < metadata.shape).all(axis=1)]
+        moved: Ints = chunks % np.array(objects.metadata.grid) + metadata.chunk_position(
+            position, 0
+        )
+        return moved.compress((moved * metadata.chunks < metadata.shape).all(axis=1), axis=0)

@@ -190,7 +190,7 @@ class AppenderHandle:
             self._array.use_shape(shape := shape_in(store, document, file.document))
         self._shape, self._end = shape, shape[self._axis]
         endless = *shape[: self._axis], limits.LENGTH, *shape[self._axis + 1 :]
-        self._stored = await self.stored.with_shape(endless)
+        self._stored = await self._array.stored.with_shape(endless)
         await self._owner.before_exit(self._close_unwatched)
         self._checks, self._begun = self._start(growth.check_can_grow(store, document)), True
 

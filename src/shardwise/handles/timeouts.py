@@ -45,6 +45,7 @@ async def in_time(
     if seconds is None or not loop or not (task := asyncio.current_task()):
         return await start()  # without a task it runs inline, and never waits
     others, ours = task.cancelling(), 0
+    timer: asyncio.TimerHandle
 
     def expire() -> None:
         nonlocal timer, ours

@@ -116,7 +116,7 @@ async def here_or_inside(
     except AccessDeniedError as error:  # as some hosts answer for what is absent
         if not (store.latency and is_bare_denial(error) and (inside := await look_inside(store))):
             raise
-    return await here_or_inside(inside, search) if inside else (store, None)
+    return (inside, await search(inside)) if inside else (store, None)
 
 
 async def children(store: Storage, unreadable: dict[str, str] | None = None) -> Nodes:

@@ -69,7 +69,7 @@ class RectilinearTiling(Tiling):
         for at, row in enumerate(rows):
             touched = np.logical_or.reduceat(touched, [segment[4].start for segment in row], at)
         for chunk in np.argwhere(touched).tolist():
-            segments = tuple((*row[at][:5], SOME) for row, at in zip(rows, chunk))
+            segments: Any = tuple((*row[at][:5], SOME) for row, at in zip(rows, chunk))
             tiles[tuple(segment[0] for segment in segments)].append(segments)
         return len(tiles), iter(tiles.values())
 

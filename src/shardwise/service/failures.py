@@ -19,7 +19,9 @@ def explain(error: Exception, mount: Mount | None) -> tuple[HTTPError, str | Non
     if isinstance(error, NotFoundError):
         return HTTPError(404, "not found"), None
     if isinstance(error, NotGrantedError):
-        return HTTPError(403, "this refers to data that the service may not open"), str(error)
+        return HTTPError(
+            403, "this refers to data that the service may not open; see --references"
+        ), str(error)
     if isinstance(error, TimeoutError):
         return HTTPError(504, "the store did not answer in time"), "timed out"
     if isinstance(error, CorruptDataError | MetadataError):

@@ -28,7 +28,7 @@ class Readiness:
         """Asks the stores that are new. Until one answers, the log says why it does not."""
         self._was_ready, old = self.is_ready, self._probes
         self._probes = {
-            mount: old.pop(mount, None) or asyncio.create_task(self._reach(mount))
+            mount: old.pop(mount) if mount in old else asyncio.create_task(self._reach(mount))
             for mount in mounts.values()
         }
         for probe in old.values():

@@ -368,7 +368,7 @@ class Storage(Store):
 
         def send(if_absent: bool, version: str | None) -> Coroutine[Any, Any, str | None]:
             guards = self._ask_guard, self.guard if self.latency else None
-            conditions, parts = (if_absent, version), self.cap and self.cap.parts
+            conditions, parts = (if_absent, version), self.cap.parts if self.cap else None
             return send_stream(self._target, self.folder + key, body, *conditions, *guards, parts)
 
         return await self._put(send, if_absent, version, is_stream=True)

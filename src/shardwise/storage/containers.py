@@ -22,6 +22,8 @@ async def container_at(store: Storage) -> tuple[Store, str] | None:
     if store.features.adapted or store.features.referenced:
         return None
     paths = ["", *folders_above(store.prefix), store.prefix][: -MOST_ABOVE - 2 : -1]
+    if container := store.features.container:  # its name has already led into that file
+        paths = [path for path in paths if path != container[1]]
     places = [(path, name) for path in dict.fromkeys(paths) for name in _NAMES if path or name]
     found = await store.together(lambda place: _kind_shown(store, *place), places)
     kinds = [(path, kind) for (path, _), kind in zip(places, found) if kind]

@@ -12,6 +12,8 @@ from tests.service import team
 from tests.service.page.conftest import Viewer
 from tests.service.running import Running, until
 
+pytestmark = pytest.mark.slow
+
 VALUES = np.arange(8 * 4 * 6, dtype="u1").reshape(8, 4, 6)
 
 

@@ -9,6 +9,8 @@ import pytest
 import zarr
 from playwright.sync_api import expect
 
+pytestmark = pytest.mark.slow
+
 MARKUP = "<img src=x onerror=alert(1)> #%?é\"'"
 GROUP = json.dumps({"zarr_format": 3, "node_type": "group"})
 

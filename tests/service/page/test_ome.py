@@ -9,6 +9,8 @@ from playwright.sync_api import expect
 
 from tests.service.page.test_pictures import CELLS, multiscales, stretched
 
+pytestmark = pytest.mark.slow
+
 SPACE = [{"name": name, "type": "space", "unit": "micrometer"} for name in "zyx"]
 AXES = [{"name": "c", "type": "channel"}, *SPACE]
 PLANES = np.stack([CELLS, CELLS[::-1], CELLS[:, ::-1]]).astype("u2")

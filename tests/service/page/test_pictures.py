@@ -10,7 +10,7 @@ from playwright.sync_api import expect
 
 from tests.service.running import Running
 
-pytestmark = pytest.mark.filterwarnings("ignore:Consolidated metadata")
+pytestmark = [pytest.mark.slow, pytest.mark.filterwarnings("ignore:Consolidated metadata")]
 CELLS = np.arange(24, dtype="u1").reshape(4, 6) * 10
 
 

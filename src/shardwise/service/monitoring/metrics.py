@@ -50,7 +50,7 @@ class Metrics:
         """Take a worker's row. One that replaces another counts on from where that one stopped."""
         self._own = self._table[worker]
         self._row: Any = self._own.data
-        self._published: dict[str, tuple[object, list[float]]] = {}
+        self._published: dict[str, tuple[Storage, list[Any]]] = {}
 
     def observe(self, route: str, status: int, sent: int, seconds: float) -> None:
         row, start = self._row, _STARTS[route]

@@ -1,13 +1,14 @@
 // A node's layout and attributes, and how to reach it from a viewer or from Python.
 
 import { $, element, report } from "./dom.js";
+import { isPlate } from "./ome.js";
 import { access, prefixFor, url } from "./service.js";
 
 const HOUR = 3600, FRESH = 60_000; // in seconds, and in ms
 
 function facts(node, model) {
   const times = shape => shape.join(" × ") || "one value", array = model?.full;
-  const kind = node.shape || !model ? node.kind : "multiscale image";
+  const kind = isPlate(node) ? "plate" : node.shape || !model ? node.kind : "multiscale image";
   const found = { Kind: node.zarr_format ? `Zarr v${node.zarr_format} ${kind}` : kind };
   if (array) Object.assign(found, {
     Shape: times(array.shape),

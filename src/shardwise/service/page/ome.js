@@ -43,7 +43,7 @@ export async function levelsOf(node, signal) {
   const { levels } = imageOf(node), found = await Promise.allSettled(levels.map(it => describe(`${node.path}/${it.name}`, signal)));
   if (found[0].reason) throw Object.assign(found[0].reason, { status: null, message: `Its first level: ${found[0].reason.message}` });
   const rank = found[0].value.shape?.length;
-  return found.map(({ value }, at) => ({ ...value, scale: levels[at].scale })).filter(level => rank && level.shape?.length === rank);
+  return found.map(({ value }, at) => ({ ...value, name: levels[at].name, scale: levels[at].scale })).filter(level => rank && level.shape?.length === rank);
 }
 
 /** How much a level is shrunk along each axis: by the scales, or by the shapes if those disagree. */

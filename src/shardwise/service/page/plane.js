@@ -119,7 +119,7 @@ export class PlaneView {
     const order = all.flatMap(layer => layer.tiles.map((tile, at) => ({ tile, at }))).sort((one, other) => one.at - other.at);
     this.loader.want(order.map(({ tile }) => tile));
     const select = picks.map((pick, axis) => axis === overlaid ? ":" : pick).join(), count = channels.length;
-    this.caption.textContent = `${this.model.levels.length > 1 ? `level ${level.path.split("/").at(-1)} ` : ""}[${select}]`;
+    this.caption.textContent = `${this.model.levels.length > 1 ? `level ${level.name} ` : ""}[${select}]`;
     const isPartial = this.isNarrowed || all.some(layer => layer.isPartial);
     this.note.textContent = [
       isPartial && "Only a window is loaded, since the whole plane would take too long with these chunks. Drag to move it.",

@@ -50,4 +50,4 @@ def table(name: str) -> Array:
     """The 256 colours of a map, as rows of red, green, blue and opacity."""
     stops = np.array(STOPS[name.removesuffix(REVERSED)])[:: -1 if name.endswith(REVERSED) else 1]
     parts = [np.interp(range(256), np.linspace(0, 255, len(stops)), part) for part in stops.T]
-    return np.rint([*parts, np.full(256, 255)]).T.astype(np.uint8)
+    return np.array(np.rint([*parts, np.full(256, 255)]).T, np.uint8)

@@ -77,8 +77,9 @@ class Coordinate:
             first, dots, last = map(str.strip, label.partition(".."))
             if not dots or (self._values == label).any():
                 return self._index_of(label)
-            ends = [self._index_of(end) if end else None for end in (first, last)]
-            return slice(ends[0], None if ends[1] is None else ends[1] + 1)
+            start = self._index_of(first) if first else 0
+            end = self._index_of(last) if last else len(self._values) - 1
+            return slice(min(start, end), max(start, end) + 1)
         if ".." not in label:
             return self._nearest(self._span(label)[0])
         if "..." in label:
@@ -88,11 +89,12 @@ class Coordinate:
     def _span(self, label: str) -> tuple[Any, Any]:
         """The least and the greatest value that a label stands for: a date may be a whole month."""
         if self._calendar:
-            if span := self._calendar.span(label):
+            # A short number is more likely an index than a year. A URL's plus comes as a space.
+            date = re.sub(r"(?<=:[0-9]{2}) (?=[0-9])", "+", label)
+            if not re.fullmatch("[0-9]{1,3}", date) and (span := self._calendar.span(date)):
                 return span
-            raise HTTPError(
-                400, f"{label!r:.40} is no date of {self._name}; write one as 2020-03-01T12:00"
-            )
+            how = "write one as 2020-03-01T12:00, or use select"
+            raise HTTPError(400, f"{label!r:.40} is no date of {self._name}; {how}")
         if not _NUMBER.fullmatch(text := label.lower().replace("\N{MINUS SIGN}", "-")):
             raise HTTPError(400, f"{label!r:.40} is no number, as {self._name} needs")
         number: Any = float(text.replace(" ", "+"))  # a URL's plus sign comes as a space

@@ -35,7 +35,8 @@ class Decoder:
         self._marks = {number_in(mark, stored, meaning.signed) for mark in marks} - {None}
         number = np.dtype(meaning.signed or dtypes.widened(metadata.fill).dtype)
         if "scale_factor" in attributes or "add_offset" in attributes:
-            number = np.dtype(np.float64)
+            is_only_nan = number.kind == "f" and not self._marks and marks != [None, None]
+            self._scaled = number = number if is_only_nan else np.dtype(np.float64)
         elif number.kind != "f" and any(mark is not None for mark in marks):
             number = np.promote_types(number, np.float32)
         self.dtype = number
@@ -58,7 +59,7 @@ class Decoder:
             gaps |= values == mark
         if (meaning.scale, meaning.offset) != (1, 0):
             with np.errstate(all="ignore"):
-                values = values.astype(np.float64) * meaning.scale + meaning.offset
+                values = values.astype(self._scaled) * meaning.scale + meaning.offset
         return values, gaps
 
     def values(self, stored: Array) -> Array:

@@ -51,7 +51,9 @@ def encode(name: str, values: Array) -> Buffer:
         np.save(file := io.BytesIO(), values, allow_pickle=False)
         return file.getbuffer()
     finite = values.dtype.kind in "biu" or (values.dtype.kind == "f" and np.isfinite(values).all())
-    listed = (values.astype(str) if values.dtype.kind in "mM" else values).tolist()
+    if values.dtype.kind == "m":  # `astype(str)` would cut a long one's unit off
+        values = np.array([*map(str, values.flat)]).reshape(values.shape)
+    listed = (values.astype(str) if values.dtype.kind == "M" else values).tolist()
     return json.dumps(listed if finite else _strict(listed), separators=(",", ":")).encode()
 
 

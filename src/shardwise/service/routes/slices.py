@@ -34,7 +34,7 @@ WORK_AS_MEMORY = 16  # bytes to decode that count as one of an answer
 
 
 class Query(NamedTuple):
-    index: tuple[Any, ...]
+    select: tuple[Any, ...]
     labels: dict[str, str]
     format: str
     decodes: bool
@@ -82,7 +82,7 @@ async def answer(largest: int, exchange: Exchange, mount: Mount, path: str) -> R
 async def _send(
     largest: int, exchange: Exchange, mount: Mount, path: str, query: Query
 ) -> Response:
-    array, index = await array_at(mount, path), query.index
+    array, index = await array_at(mount, path), query.select
     metadata = array.metadata
     if query.labels:
         names = Meaning(metadata).names or [None] * len(metadata.shape)
