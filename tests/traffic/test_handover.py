@@ -246,3 +246,15 @@ async def test_a_signature_is_guarded_where_handshakes_are_slow(tls_server, othe
     with pytest.raises(errors.StoreError, match="redirects"):
         await fetch(opened(("az://s3-bucket/data", options)))
     assert not other.log
+
+
+async def test_where_handshakes_are_slow_only_a_long_job_turns_lean(tls_server, monkeypatch):
+    monkeypatch.setattr(tls, "_IS_SLOW", True)
+    monkeypatch.setattr(tls, "_LOADING_IN_REQUESTS", 20)
+    tls_server.put("data/k", DATA)
+    trust = {"root_certificate": tls_server.certificate}
+    store = opened(tls_server.s3(), client_options=trust)
+    for count in 20, 40:
+        assert [await fetch(store) for _ in range(count)] == [DATA] * count
+        is_lean = ["X-Amz-Signature" in request.query for request in tls_server.take_log()]
+        assert is_lean[-1] == any(is_lean) == (count == 40)

@@ -34,6 +34,8 @@ class Endpoint:
         self.limiter = Limiter(self.link, min(most, runtime.tuning.most_requests))
         self.avoids_lean: dict[str, tuple[float, str]] = {}
         """By kind of request: until when it takes the general path, and why."""
+        self.small_reads = 0
+        """Those that the lean path could have taken, if the endpoint has TLS."""
         self.warmed, self.warming_failed = (0, 0.0), False
         """How many connections were opened ahead of need, and when they were last needed."""
         self.shares = WeakKeyDictionary[Budget, Semaphore]()

@@ -8,6 +8,7 @@ from shardwise.concurrency.tuning import Rule
 
 # Seconds of CPU for a request, whatever its size.
 LEAN_REQUEST_CPU, GENERAL_REQUEST_CPU = 0.00012, 0.0003
+GENERAL_TLS_CPU = 0.0009  # with its share of the handshakes, of which that client makes many
 # Needless bytes cost money, so they must save this many times the time that they take.
 BYTE_PRICE = 3
 # Seconds to a first byte. A store answers well within this, so the rest is distance, which
@@ -33,7 +34,8 @@ class Link:
 
     def __init__(self, runtime: Runtime, tls: bool) -> None:
         self._runtime, self.tls, self.clock = runtime, tls, runtime.clock.monotonic
-        self.request_cpu = GENERAL_REQUEST_CPU
+        self.general_cpu = GENERAL_TLS_CPU if tls else GENERAL_REQUEST_CPU
+        self.request_cpu = self.general_cpu
         """Of the transport that small reads take."""
         self.samples = 0
         self._latency, self._typical, self._spread = 0.05, 0.05, 0.0

@@ -10,13 +10,19 @@ from shardwise.store.direct import Trust
 _SYSTEM_FOLDER, _SYSTEM_FILE = "/etc/ssl/certs", "/etc/pki/tls/certs/ca-bundle.crt"
 _IS_SLOW = (3, 0) <= ssl.OPENSSL_VERSION_INFO[:2] < (3, 2)
 # Under those versions a handshake takes 4.5 ms, and loading the authorities 70 ms. A lean request
-# saves 0.15 ms.
-_HANDSHAKE_IN_REQUESTS, _LOADING_IN_REQUESTS = 30, 500
+# saves 0.15 ms. The loading waits until it is a twentieth of the work so far, since any request
+# may be the last.
+_HANDSHAKE_IN_REQUESTS, _LOADING_IN_REQUESTS = 30, 2000
 
 
 def requests_to_repay(connections: int) -> int:
     """After how many requests that many connections would have paid for themselves."""
-    return _LOADING_IN_REQUESTS + _HANDSHAKE_IN_REQUESTS * connections if _IS_SLOW else 0
+    return _HANDSHAKE_IN_REQUESTS * connections if _IS_SLOW else 0
+
+
+def repays_loading(requests: int) -> bool:
+    """Whether that many requests to an endpoint are worth loading the authorities."""
+    return not _IS_SLOW or requests > _LOADING_IN_REQUESTS
 
 
 @functools.lru_cache(8)

@@ -14,7 +14,8 @@ from shardwise.traffic import general
 from shardwise.traffic.lean import replies
 from shardwise.traffic.lean.connection import Headers
 from shardwise.traffic.lean.pool import Pool, Pools
-from shardwise.traffic.link import GENERAL_REQUEST_CPU, LEAN_REQUEST_CPU
+from shardwise.traffic.lean.tls import repays_loading
+from shardwise.traffic.link import LEAN_REQUEST_CPU
 from shardwise.traffic.request import Attempt, Kind, Request
 
 LARGEST = 1 << 20  # bytes; the general path spreads the TLS of larger replies over all cores
@@ -31,6 +32,10 @@ class LeanTransport:
         """Sends an attempt at the end of this turn of the loop, together with the others."""
         if reason := _reason_against(attempt.request):
             return general.send(attempt, reason)
+        if (endpoint := attempt.request.route.endpoint).link.tls:
+            endpoint.small_reads += 1  # decided here, so that no URL is signed in vain
+            if not repays_loading(endpoint.small_reads) and self._store.may_follow_redirects:
+                return general.send(attempt, "a handshake would cost more than it saves")
         if not self._outbox:
             asyncio.get_running_loop().call_soon(self._flush)
         self._outbox.append(attempt)
@@ -197,7 +202,8 @@ class _Exchange:
 
     def on_no_connection(self, reason: str, has_failed: bool = False) -> None:
         if self._attempt.is_live:
-            self._attempt.request.route.endpoint.link.request_cpu = GENERAL_REQUEST_CPU
+            link = self._attempt.request.route.endpoint.link
+            link.request_cpu = link.general_cpu
             general.send(self._attempt, reason, self._avoid if has_failed else None)
 
     def _hand_over(self, reason: str, is_habit: bool = True) -> None:
@@ -214,6 +220,6 @@ class _Exchange:
 
     def _avoid(self, reason: str) -> None:
         endpoint = self._attempt.request.route.endpoint
-        endpoint.link.request_cpu = GENERAL_REQUEST_CPU
+        endpoint.link.request_cpu = endpoint.link.general_cpu
         until = endpoint.link.clock() + AVOIDED_FOR
         endpoint.avoids_lean[_form(self._attempt.request)] = until, reason
