@@ -17,7 +17,7 @@ def test_each_command_reaches_the_service(cli, tmp_path, token):
     team.write_config(tmp_path)
     with team.serve(tmp_path) as service:
         url = f"{service.url}/raw/brain/a"
-        cli("info", url).refused("401")
+        cli("info", url).refused("401; a service's token goes in --token-file")
         for command in (
             ["info", url],
             ["read", url, "-o", "read.npy"],
