@@ -56,7 +56,7 @@ def make_days(folder, start, stop):
     root, blosc = Path(folder), numcodecs.Blosc("lz4", 5, 1)
     root.mkdir(exist_ok=True)
     for day in range(int(start), int(stop)):
-        if day >= PLANES:
+        if day >= PLANES and start == "0":  # a new link would change an old day's version
             os.link(root / f"{day % PLANES}.0.0", root / f"{day}.0.0")
             continue
         noise = np.random.default_rng(day).normal(0, 1, MAP).round(1)
