@@ -17,7 +17,6 @@ import xarray as xr
 import zarr
 from fsspec.implementations.dirfs import DirFileSystem
 from kerchunk.df import refs_to_dataframe
-from kerchunk.hdf import SingleHdf5ToZarr
 from kerchunk.utils import refs_as_store
 from numpy.testing import assert_array_equal
 from zarr.core.buffer.cpu import buffer_prototype
@@ -26,6 +25,7 @@ from zarr.storage import FsspecStore, LocalStore, StorePath, WrapperStore, ZipSt
 import shardwise
 from shardwise.store.zarr.adapter import ZarrAdapter
 from tests.pipeline.helpers import create, lenient, read_by_stock, stock
+from tests.support.hdf5 import references_of
 from tests.writing.helpers import counting
 
 VALUES = counting((8, 8))
@@ -81,7 +81,7 @@ def test_an_array_in_icechunk_grows_shrinks_and_goes(shards):
 def test_kerchunk(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("v", data=VALUES, chunks=(4, 4), compression="gzip", shuffle=True)
-    store = refs_as_store(SingleHdf5ToZarr(str(tmp_path / "a.h5")).translate())
+    store = refs_as_store(references_of(str(tmp_path / "a.h5")))
     assert shardwise.open(store).keys() == ["v"]
     assert_array_equal(shardwise.open(store)["v"][1:, 3:], VALUES[1:, 3:])
     assert_array_equal(zarr.open_array(store, path="v", mode="r")[...], VALUES)
@@ -96,7 +96,7 @@ def references_to(tmp_path, *names):
             file.create_dataset(name, data=VALUES, chunks=(4, 4))
         file.create_dataset("unwritten", shape=(4,), dtype="i4", chunks=(2,))
         file.create_group("empty")
-    return SingleHdf5ToZarr(str(tmp_path / "a.h5"), inline_threshold=0).translate()
+    return references_of(str(tmp_path / "a.h5"), inline_threshold=0)
 
 
 @pytest.mark.filterwarnings("ignore")
@@ -294,7 +294,7 @@ def test_damaged_references_are_neither_read_as_fill_nor_listed(
 def test_references_with_files_for_only_some_chunks_are_listed(tmp_path):
     with h5py.File(tmp_path / "a.h5", "w") as file:
         file.create_dataset("v", shape=(8,), dtype="i4", chunks=(1,))[5] = 7
-    references = SingleHdf5ToZarr(str(tmp_path / "a.h5"), inline_threshold=0).translate()
+    references = references_of(str(tmp_path / "a.h5"), inline_threshold=0)
     refs_to_dataframe(references, str(tmp_path / "a.parquet"), record_size=2)
     store = refs_as_store(str(tmp_path / "a.parquet"), remote_protocol="file")
     assert [it.name for it in (tmp_path / "a.parquet/v").iterdir()] == ["refs.2.parq"]

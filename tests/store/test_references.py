@@ -15,12 +15,12 @@ import xarray
 import zarr
 from click.testing import CliRunner
 from kerchunk.df import refs_to_dataframe
-from kerchunk.hdf import SingleHdf5ToZarr
 
 import shardwise
 from shardwise import errors
 from shardwise.cli import commands
 from tests.service.running import Running, s3_environment
+from tests.support.hdf5 import references_of
 from tests.support.objects import S3
 from tests.support.server import Server
 
@@ -34,7 +34,7 @@ def hdf5(path, values=VALUES, url=None):
         file.create_dataset("v", data=values, chunks=(7, 10), compression="gzip")
         file.create_dataset("gaps", (8,), "i4", chunks=(2,), fillvalue=-1)[2:4] = 5
     with path.open("rb") as file:
-        return SingleHdf5ToZarr(file, url or str(path), inline_threshold=0).translate()
+        return references_of(file, url or str(path), inline_threshold=0)
 
 
 def saved(references, path, kind):
