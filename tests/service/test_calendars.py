@@ -14,6 +14,8 @@ CALENDARS = "standard", "proleptic_gregorian", "noleap", "all_leap", "360_day", 
     [
         ("days since 1850-01-01", 0, 90_000),
         ("hours since 1-1-1 00:00:0.0", 15_000_000, 18_000_000),
+        ("days since 1582-10-15", -20, 200),
+        ("days since 0850-01-01", 0, 365_000),
         ("minutes since 2000-02-28T06:30:00Z", -(10**7), 10**7),
         ("hours since 2000-01-01 00:00:00 -03:30", -(10**5), 10**5),
         ("seconds since 1970-01-01 00:00:00 +00:00", -(10**9), 10**9),

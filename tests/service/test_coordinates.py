@@ -121,15 +121,25 @@ def test_decoding_is_that_of_xarray(place, zarr_format, given, encoding):
     np.testing.assert_array_equal(values(place, "v", "decode=cf"), expected, strict=True)
 
 
-def test_bounds_have_the_dates_of_their_coordinate(place):
-    data = climate().isel(time=slice(3))
-    data["ends"] = ("time", "two"), np.stack([data.time.values, data.time.values + 10**12], 1)
-    data.time.attrs["bounds"], data.time.encoding["units"] = "ends", "seconds since 2000-01-01"
-    store(place, data, consolidated=False)
-    zarr.open_array(place.folder / "ends", mode="r+").attrs.put({})  # as in CMIP's files
-    expected = xr.open_zarr(place.folder, consolidated=False).ends.values
-    assert expected.dtype.kind == "M"
-    np.testing.assert_array_equal(values(place, "ends", "decode=cf"), expected, strict=True)
+def with_bounds(folder, calendar, own):
+    """Stores `ends` with its `own` attributes, and returns its dates as xarray reads them."""
+    group, days = zarr.create_group(folder), np.array([[0, 59], [59, 400], [400, 800]])
+    time = {"units": "days since 2000-01-01", "calendar": calendar, "bounds": "ends"}
+    group.create_array("time", data=days[:, 0], dimension_names=["time"], attributes=time)
+    group.create_array("ends", data=days, dimension_names=["time", "two"], attributes=own)
+    ends = xr.open_zarr(folder, consolidated=False).ends.values
+    return [[str(date)[:10] for date in pair] for pair in ends]
+
+
+def days_in(got):
+    return [[str(date)[:10] for date in pair] for pair in got.json()]
+
+
+@pytest.mark.parametrize("calendar", ["standard", "360_day"])
+@pytest.mark.parametrize("own", [{}, {"units": "days since 1990-01-01"}, {"calendar": "noleap"}])
+def test_bounds_take_from_their_coordinate_what_they_do_not_say(place, calendar, own):
+    expected = with_bounds(place.folder, calendar, own)
+    assert days_in(ask(place, "ends", "decode=cf&format=json")) == expected
 
 
 def test_durations_in_json_keep_their_unit(place):
@@ -141,6 +151,14 @@ def test_dates_that_numpy_lacks_are_spelled_out(place):
     store(place, climate("360_day"))
     got = ask(place, "time", "sel=time=2020-02-30T12..2020-03-01T00&decode=cf&format=json").json()
     assert got == ["2020-02-30T12:00:00", "2020-02-30T18:00:00", "2020-03-01T00:00:00"]
+
+
+def test_a_date_that_cannot_be_spelled_is_not_called_missing(place):
+    attributes = {"units": "days since 0001-01-01", "calendar": "noleap", "_FillValue": -1}
+    place.array(np.array([0, -1, 365 * 10_000, -400]), attributes=attributes)
+    got = ask(place, "", "decode=cf&format=json&select=:3").json()
+    assert got == ["0001-01-01T00:00:00", "NaT", "10001-01-01T00:00:00"]
+    assert ask(place, "", "decode=cf").status == 400
 
 
 def test_names_native_dates_and_coordinates_of_a_group_above(place):
@@ -184,11 +202,12 @@ def test_what_cannot_be_answered_says_why(place):
 
 
 def test_a_link_to_an_array_does_not_open_its_coordinates(tmp_path):
-    climate().to_zarr(tmp_path)
+    dates = with_bounds(tmp_path, "noleap", {})
     with Running(f"d={tmp_path}", env={"SHARDWISE_TOKEN": "sesame"}) as service:
-        for shared, status in ("d/heat", 403), ("d", 200):
+        for shared, status in ("d/ends", 403), ("d", 200):
             prefix = service.get(f"/share/{shared}", Authorization="Bearer sesame").json()["prefix"]
-            assert service.get(f"{prefix}/slice/d/heat?sel=lat=48,lon=3").status == status
+            assert service.get(f"{prefix}/slice/d/ends?sel=time=2000-03").status == status
+            assert days_in(service.get(f"{prefix}/slice/d/ends?decode=cf&format=json")) == dates
 
 
 @pytest.mark.parametrize("name", ["viridis", "magma_r", "inferno", "plasma", "gray"])

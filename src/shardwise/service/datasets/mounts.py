@@ -118,7 +118,7 @@ class Mount:
         self._options, store = replace(options, max_age=spec.max_age), spec.store
         self._budget = runtime.current().budget.share()
         weakref.finalize(self, self._budget.end_share)  # after a reload, and its last request
-        self._identity = object()  # in the cache, which must not keep a replaced mount alive
+        self.identity = object()  # in the cache, which must not keep a replaced mount alive
         self.under_way = Coalescer[Any]()
         """Work that a second client may wait for, rather than repeat."""
         self.is_identified = not store.latency or bool(store.features.referenced)
@@ -149,7 +149,7 @@ class Mount:
         Unless it is what was sent before, no older bytes or arrays may be trusted.
         """
         shown, path = runtime.current().budget.indexes, posixpath.dirname(key)
-        if shown.get((self._identity, key)) != version or self.nodes.differs(path, document):
+        if shown.get((self.identity, key)) != version or self.nodes.differs(path, document):
             self.objects.note_change()
             self.nodes.invalidate()
-        shown.put((self._identity, key), version, len(key))
+        shown.put((self.identity, key), version, len(key))

@@ -1,6 +1,7 @@
 """The open arrays of a data set, kept for their shard indexes and checked against the store."""
 
 import functools
+import hashlib
 import posixpath
 import re
 from dataclasses import dataclass
@@ -11,9 +12,10 @@ from shardwise.concurrency.coalescing import Coalescer
 from shardwise.engine.options import Options
 from shardwise.engine.rectilinear import open_stored
 from shardwise.engine.stored_array import StoredArray
+from shardwise.format import masks, nodata
 from shardwise.format.documents import Document, own_file
 from shardwise.format.metadata import ArrayMetadata
-from shardwise.nodes.checks import ArrayCheck, GoneError
+from shardwise.nodes.checks import ArrayCheck, GoneError, OutdatedError
 from shardwise.nodes.files import naming
 from shardwise.nodes.finding import Found, find
 from shardwise.nodes.recovery import describe, tasks_above
@@ -25,6 +27,7 @@ MOST_NODES = 128
 REMEMBERED_PATHS = 4 << 20  # bytes, for those of about 9,000 arrays
 MOST_FOLDERS = 12  # folders that are tried, to find the array that a key belongs to
 
+_CODING = sorted({*masks.PACKING, *nodata.ATTRIBUTES, "units", "calendar"})
 _CHUNK_KEY_PART = re.compile(r"(?:c|[0-9]+)(?:\.[0-9]+)*")
 
 
@@ -34,6 +37,8 @@ class _Known:
     array: StoredArray | None
     """None for a group."""
     validated_at: Timestamp
+    unchanged_since: Timestamp | None
+    """Of its metadata file, as it was then."""
 
 
 class OpenNodes:
@@ -41,7 +46,8 @@ class OpenNodes:
         self._store, self._options, self._budget = store, options, budget
         self._max_age = options.max_age if store.latency else 0
         self._known: dict[str, _Known] = {}
-        self._was_array = Cache[bool](REMEMBERED_PATHS)
+        self._codings = Cache[bytes](REMEMBERED_PATHS)
+        """By path, also for arrays that are no longer open. Empty for a group."""
         self._loads = Coalescer[tuple[Found | None, StoredArray | None]]()
 
     def folder(self, path: str) -> Storage:
@@ -53,6 +59,13 @@ class OpenNodes:
         if known and is_fresh(known.validated_at, began, NEVER, self._max_age, began.time):
             return known.found, known.array
         return await self._load(path)
+
+    async def load_finished(self, path: str) -> tuple[Found | None, StoredArray | None]:
+        """As `load`, but raises for a node that is being made or replaced."""
+        if (node := await self.load(path))[0]:
+            return node
+        await self.check_not_unfinished(path)
+        return await self.load(path)  # a replacement may just have ended
 
     async def _load(self, path: str) -> tuple[Found | None, StoredArray | None]:
         """Asks the store. An array whose metadata is unchanged keeps its indexes."""
@@ -66,11 +79,32 @@ class OpenNodes:
             array = known.array if known and _same(known.found.document, found.document) else None
             with naming(store.locate(own_file(found.document))):
                 array = array or self._open(store, found.document)
-        self._was_array.put(path, array is not None, len(path))
-        table[path] = _Known(found, array, asked_at)
+        coding = _coding(found.document) if array else b""
+        if self._codings.get(path) not in (None, coding):
+            store.note_change()  # cached values may be packed in the old way
+        self._codings.put(path, coding, len(path))
+        table[path] = _Known(
+            found, array, asked_at, store.unchanged_since(own_file(found.document))
+        )
         if len(table) > MOST_NODES:
             del table[next(iter(table))]
         return found, array
+
+    async def check_coding(self, array: StoredArray) -> None:
+        """Raises if the values that were just read may have another scale, mask or units.
+
+        The read's own check lets attributes change, but has noted whether the file is another.
+        """
+        path, document = (
+            array.store.folder.removeprefix(self._store.folder),
+            array.metadata.document,
+        )
+        known = self._known.get(path := path.removesuffix("/"))
+        since = array.store.unchanged_since(own_file(document))
+        if not (known and known.array is array and known.unchanged_since == since):
+            found, _ = await self._load(path)
+            if not found or _coding(found.document) != _coding(document):
+                raise OutdatedError
 
     async def check_not_unfinished(self, path: str) -> None:
         """Raises if a path with no node, or a group above it, is being made or replaced."""
@@ -121,11 +155,17 @@ class OpenNodes:
             if array is not None:
                 return array, rest
         # A 404 would read as the fill value, and a shard that is left as a chunk.
-        if any(self._was_array.get(path) for path, _ in splits):
+        if any(self._codings.get(path) for path, _ in splits):
             raise GoneError
         if splits:
             await self.check_not_unfinished(posixpath.dirname(key))
         return None
+
+
+def _coding(document: Document) -> bytes:
+    """A digest of the attributes that say what an array's stored values stand for."""
+    attributes = document.get("attributes") or {}
+    return hashlib.blake2s(repr([*map(attributes.get, _CODING)]).encode()).digest()
 
 
 def _same(one: Document, other: Document) -> bool:

@@ -40,7 +40,7 @@ class Exchange:
     begun: web.StreamResponse | None = None
     """Set once it is too late for an error status."""
     token: Token | None = None
-    link_depth: int | None = None
+    link_depth = 0
     """For a request through a link: how many parts of the key the link fixes."""
     data_set = ""
     sent = 0

@@ -29,6 +29,9 @@ _MONTHS = {
     "360_day": (30,) * 12,
     "julian": _LEAP + 3 * _COMMON,
 }
+_JULIAN = 0, *itertools.accumulate(_MONTHS["julian"])
+_JULIAN_SHIFT = 367  # from a Gregorian ordinal to the Julian calendar's count of days
+_LAST_DAY = 360 * 100_000 - 1  # so that a year has five digits at most
 _REFORM = datetime.date(1582, 10, 15)  # before which the standard calendar is the Julian one
 _EPOCH = datetime.date(1970, 1, 1).toordinal() * DAY
 
@@ -133,15 +136,18 @@ class Calendar(NamedTuple):
         if not math.isfinite(thousandths := (float(self.origin) + value * self.step) * 1000):
             return None
         days, rest = divmod(round(thousandths), DAY * 1000)
-        if not self.first_day <= days <= datetime.date.max.toordinal():
-            return None
-        if self.months:
-            cycle, day = divmod(days, self.months[-1])
-            at = bisect.bisect(self.months, day) - 1
-            year, month = divmod(cycle * (len(self.months) - 1) + at, 12)
-            date = f"{year:04}-{month + 1:02}-{day - self.months[at] + 1:02}"
-        else:
+        months = self.months
+        if self.first_day > 1 and -1 <= days < self.first_day:  # from the year 1 to the reform
+            months, days = _JULIAN, days + _JULIAN_SHIFT
+        if months and 0 <= days <= _LAST_DAY:
+            cycle, day = divmod(days, months[-1])
+            at = bisect.bisect(months, day) - 1
+            year, month = divmod(cycle * (len(months) - 1) + at, 12)
+            date = f"{year:04}-{month + 1:02}-{day - months[at] + 1:02}"
+        elif not months and 1 <= days <= datetime.date.max.toordinal():
             date = datetime.date.fromordinal(days).isoformat()
+        else:
+            return None
         time = (datetime.datetime.min + datetime.timedelta(milliseconds=rest)).time()
         digits = (
             "milliseconds" if rest % 1000 else "seconds" if rest % 60_000 or whole else "minutes"

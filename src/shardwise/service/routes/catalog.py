@@ -21,8 +21,8 @@ MOST_TEXTS = 20_000
 
 async def answer(largest: int, exchange: Exchange, mount: Mount, path: str) -> Response:
     if "select" in exchange.request.query:
-        return await _values(largest, exchange, mount, path)
-    found, array = await mount.nodes.load(path)
+        return await slices.with_retry(mount, lambda: _values(largest, exchange, mount, path))
+    found, array = await mount.nodes.load_finished(path)
     document = found.document if found else {}
     attributes = document.get("attributes") or {}
     body: dict[str, Any] = {
@@ -79,7 +79,7 @@ async def _values(largest: int, exchange: Exchange, mount: Mount, path: str) -> 
         raise HTTPError(400, f"{count:,} values are past the limit of {MOST_TEXTS:,} for text")
     memory = count * (array.metadata.dtype.itemsize + (400 if as_text else 24))
     async with mount.memory.hold(exchange, slices.weight(array.metadata, chosen, memory)) as lower:
-        values, work = await slices.read(array, chosen), runtime.current().work
+        values, work = await slices.read(mount, array, chosen), runtime.current().work
         if as_text:
             data, kind, headers = json.dumps(await work(meaning.texts, values)).encode(), JSON, {}
         else:

@@ -13,6 +13,7 @@ from shardwise.plan.text import LONGEST_SELECTION
 from shardwise.service.protocol.exchange import HTTPError
 from shardwise.service.routes.calendars import UNIX
 from shardwise.service.routes.decoding import Decoder
+from shardwise.service.routes.meaning import Meaning
 
 _NUMBER = re.compile(r"[+-]?(?:[0-9]{1,40}\.?[0-9]{0,40}|\.[0-9]{1,40})(?:e[+ -]?[0-9]{1,3})?")
 
@@ -51,7 +52,7 @@ class Coordinate:
     """The values along one axis. Dates are counted in the calendar's ticks."""
 
     def __init__(self, name: str, metadata: ArrayMetadata, stored: Array) -> None:
-        self._name, self._calendar, decoder = f"{name!r:.40}", None, Decoder(metadata)
+        self._name, self._calendar, meaning = f"{name!r:.40}", None, Meaning(metadata)
         self._is_text = stored.dtype.kind in "SUT"
         if self._is_text:
             is_bytes = stored.dtype.kind == "S"
@@ -64,7 +65,7 @@ class Coordinate:
                 self._calendar = UNIX._replace(step=1e-9 if is_fine else 1e-6)
                 values = stored.astype("M8[ns]" if is_fine else "M8[us]").view(np.int64)
         elif dtypes.kind_of(stored.dtype) in "iuf":
-            (values, gaps), self._calendar = decoder.numbers(stored), decoder.meaning.calendar
+            (values, gaps), self._calendar = Decoder(meaning).numbers(stored), meaning.calendar
             values = self._calendar.ticks(np.where(gaps, 0, values)) if self._calendar else values
         else:
             raise HTTPError(400, f"sel cannot choose by {self._name}, which holds {stored.dtype}")

@@ -19,7 +19,7 @@ from shardwise.service.datasets.mounts import Mount
 from shardwise.service.protocol.content import BINARY, JSON, ResponsePlan, send_bytes, version_of
 from shardwise.service.protocol.exchange import PIECE, Answer, Exchange, Response
 from shardwise.service.protocol.small_response import SmallResponse
-from shardwise.service.routes import raw
+from shardwise.service.routes import listing, raw
 from shardwise.storage.versions import NEVER, now
 from shardwise.store.blocking import BufferReader
 from shardwise.store.contract import Buffer
@@ -68,7 +68,7 @@ def _from_memory(exchange: Exchange, mount: Mount, key: str) -> SmallResponse | 
     _check_length(array, chunk, len(data))
     mount.counts.bytes_from_memory += len(data)
     # The digest would take a fifth of the answer's time.
-    kept, name = runtime.current().budget.chunks, (mount, key, label, array.scope)
+    kept, name = runtime.current().budget.chunks, (mount.identity, key, label, array.scope)
     if (version := kept.get(name)) is None:
         kept.put(name, version := version_of(data), len(key))
     return ResponsePlan(exchange, len(data), version, BINARY).at_once(BufferReader(data))
@@ -92,6 +92,9 @@ async def _chunk(exchange: Exchange, mount: Mount, key: str) -> Response:
         except (CorruptDataError, OutdatedError, GoneError):
             if afresh or exchange.begun is not None:
                 raise
+    if listing.CHUNK_OF_V3.search(key):
+        await mount.objects.head(key)
+        raise GoneError  # it is stored ahead of its metadata, and may be a whole shard
     return await _as_stored(exchange, mount, key)
 
 

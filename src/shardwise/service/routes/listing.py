@@ -13,12 +13,12 @@ from shardwise.service.protocol.content import send_bytes
 from shardwise.service.protocol.exchange import Exchange, HTTPError, Response
 
 _HEADERS = {"Content-Security-Policy": "default-src 'none'", "Referrer-Policy": "no-referrer"}
-_CHUNK_OF_V3 = re.compile(r"(^|/)c([./][0-9]+)+$")
+CHUNK_OF_V3 = re.compile(r"(^|/)c([./][0-9]+)+$")
 
 
 def may_be_folder(exchange: Exchange, key: str) -> bool:
     """Whether a key that is no object is worth listing. fsspec leaves out a folder's slash."""
-    is_file = _CHUNK_OF_V3.search(key) or key.endswith(METADATA_NAMES)
+    is_file = CHUNK_OF_V3.search(key) or key.endswith(METADATA_NAMES)
     return not is_file and "Range" not in exchange.request.headers
 
 

@@ -5,7 +5,8 @@ from typing import Any
 import numpy as np
 
 from shardwise.format import dtypes
-from shardwise.format.dtypes import Array
+from shardwise.format.documents import Document
+from shardwise.format.dtypes import Array, DType
 from shardwise.format.masks import MASK
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.nodata import NoData, number_in
@@ -16,7 +17,8 @@ LONGEST_TEXT = 500
 
 class Meaning:
     def __init__(self, metadata: ArrayMetadata) -> None:
-        attributes, dtype = metadata.document.get("attributes") or {}, metadata.dtype
+        self.metadata, dtype = metadata, metadata.dtype
+        self.attributes = attributes = metadata.document.get("attributes") or {}
         self._kind = kind = dtypes.kind_of(dtype)
         names = metadata.dimension_names or attributes.get("_ARRAY_DIMENSIONS")
         fits = isinstance(names, list | tuple) and len(names) == len(metadata.shape)
@@ -25,8 +27,8 @@ class Meaning:
             number_in(it[0] if isinstance(it, list) and it else it, np.dtype(float))
             for it in map(attributes.get, ("scale_factor", "add_offset"))
         )
-        self.scale, self.offset = 1 if scale is None else scale, offset or 0
-        self._is_scaled = (self.scale, self.offset) != (1, 0)
+        self._scale, self._offset = 1 if scale is None else scale, offset or 0
+        self._is_scaled = (self._scale, self._offset) != (1, 0)
         self._no_data = NoData()
         if kind in "iuf":
             fill = metadata.document.get("fill_value")
@@ -36,20 +38,33 @@ class Meaning:
             self._no_data = NoData.of(metadata, source, self.names or [])
         self.signed = self._no_data.meant
         """The type of integers whose `_Unsigned` overrules the stored sign."""
-        units = attributes.get("units", attributes.get("unit"))
-        self.units = units if isinstance(units, str) else None
-        self.calendar = None
-        if self.units and kind in "iuf":
-            self.calendar = Calendar.of(self.units, attributes.get("calendar"))
+        self._set_units(attributes)
         self.has_numbers = kind in "biufc" and not (self.calendar and len(metadata.shape) < 2)
         is_wide = kind in "iu" and dtype.itemsize == 8
         self.numbers_are_exact = not (is_wide or kind == "c" or self.calendar)
 
-    def flat_with_gaps(self, values: Array) -> tuple[Array, Array]:
+    def _set_units(self, attributes: Document) -> None:
+        units = attributes.get("units", attributes.get("unit"))
+        self.units = units if isinstance(units, str) else None
+        self.calendar = None
+        if self.units and self._kind in "iuf":
+            self.calendar = Calendar.of(self.units, attributes.get("calendar"))
+
+    def inherit_dates(self, coordinate: "Meaning") -> None:
+        """Gives bounds their coordinate's units and calendar, where they name none."""
+        if " since " in (coordinate.units or ""):
+            self._set_units(coordinate.attributes | self.attributes)
+
+    def flat_with_gaps(self, values: Array, no_data: NoData | None = None) -> tuple[Array, Array]:
         """The unscaled numbers in C order, and which of them stand for no value."""
         values = dtypes.widened(values).ravel()
         values = values.view(self.signed or values.dtype)
-        return values, self._no_data.among(values)
+        return values, (no_data or self._no_data).among(values)
+
+    def scaled(self, values: Array, dtype: DType) -> Array:
+        """Applies the scale and the offset, in that type. Without them, the values stay."""
+        with np.errstate(all="ignore"):
+            return values.astype(dtype) * self._scale + self._offset if self._is_scaled else values
 
     def numbers(self, values: Array) -> Array:
         """Converts values for a browser: in C order, NaN for a gap, a complex one's magnitude."""
@@ -60,7 +75,7 @@ class Meaning:
             if self._is_scaled:
                 # No more digits than so narrow a type can mean.
                 kind = np.float32 if values.itemsize <= 2 or values.dtype == "f4" else np.float64
-                values = (values.astype(np.float64) * self.scale + self.offset).astype(kind)
+                values = self.scaled(values, np.dtype(np.float64)).astype(kind)
             if gaps.any() or values.dtype == np.float16 or values.itemsize >= 8:
                 values = values.astype(np.promote_types(values.dtype, np.float32))
                 values[gaps] = np.nan

@@ -1,9 +1,8 @@
 """/slice: decoded values."""
 
-import contextlib
 import json
 import math
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any, NamedTuple
 
 from shardwise.concurrency import runtime
@@ -70,37 +69,43 @@ class Query(NamedTuple):
         )
 
 
+class _OutOfStepError(HTTPError):
+    """Coordinates do not fit their axis, perhaps because only one is remembered from before."""
+
+
 async def answer(largest: int, exchange: Exchange, mount: Mount, path: str) -> Response:
     query = Query.of(exchange)
+    return await with_retry(mount, lambda: _send(largest, exchange, mount, path, query))
+
+
+async def with_retry(mount: Mount, send: Callable[[], Awaitable[Response]]) -> Response:
+    """Tries once more, with new metadata, if an array is not as it was remembered."""
     try:
-        return await _send(largest, exchange, mount, path, query)
-    except (OutdatedError, GoneError):
+        return await send()
+    except (OutdatedError, GoneError, _OutOfStepError):
         mount.nodes.invalidate()
-        return await _send(largest, exchange, mount, path, query)
+        return await send()
 
 
 async def _send(
     largest: int, exchange: Exchange, mount: Mount, path: str, query: Query
 ) -> Response:
     array, index = await array_at(mount, path), query.select
-    metadata = array.metadata
+    meaning = Meaning(metadata := array.metadata)
     if query.labels:
-        names = Meaning(metadata).names or [None] * len(metadata.shape)
-        picks = await _find_labels(largest, exchange, mount, path, metadata, query.labels)
-        index = coordinates.with_picks(index, picks, names)
-    decoder = (
-        Decoder(metadata, await _bounded(exchange, mount, path, metadata))
-        if query.decodes
-        else None
-    )
-    dtype = decoder.dtype if decoder else metadata.dtype
-    dtype = DATE_TEXT if decoder and decoder.meaning.calendar else dtype  # the most that it takes
+        picks = await _find_labels(largest, exchange, mount, path, meaning, query.labels)
+        index = coordinates.with_picks(index, picks, meaning.names or [])
+    decoder, dtype = None, metadata.dtype
+    if query.decodes:
+        await _date_bounds(mount, path, meaning)
+        decoder = Decoder(meaning)
+        dtype = DATE_TEXT if meaning.calendar else decoder.dtype  # the most that it takes
     chosen = choose(largest, metadata, index, dtype.itemsize)
     memory = formats.check(query.format, chosen.shape, dtype, query.colormap)
     memory += bool(decoder) * math.prod(chosen.shape) * DECODING
     async with mount.memory.hold(exchange, weight(metadata, chosen, memory)) as lower:
-        values = await read(array, chosen)
-        data, dtype = await runtime.current().work(_encode, values, metadata, query, decoder)
+        values = await read(mount, array, chosen)
+        data, dtype = await runtime.current().work(_encode, values, meaning, query, decoder)
         del values
         lower(len(data))
         headers = {"X-Shape": ",".join(map(str, chosen.shape)), "X-Dtype": _spelled(dtype)}
@@ -108,12 +113,12 @@ async def _send(
 
 
 def _encode(
-    stored: dtypes.Array, metadata: ArrayMetadata, query: Query, decoder: Decoder | None
+    stored: dtypes.Array, meaning: Meaning, query: Query, decoder: Decoder | None
 ) -> tuple[Buffer, dtypes.DType]:
     values = decoder.values(stored) if decoder else stored
     if query.format != "png":
         return formats.encode(query.format, values), values.dtype
-    shown, gaps = (it.reshape(stored.shape) for it in Meaning(metadata).flat_with_gaps(stored))
+    shown, gaps = (it.reshape(stored.shape) for it in meaning.flat_with_gaps(stored))
     shown = values if decoder else shown
     return formats.picture(shown, gaps, query.contrast, query.colormap), values.dtype
 
@@ -123,22 +128,28 @@ async def _find_labels(
     exchange: Exchange,
     mount: Mount,
     path: str,
-    metadata: ArrayMetadata,
+    meaning: Meaning,
     labels: dict[str, str],
 ) -> dict[int, int | slice]:
     """The index or slice for each label, by the number of its axis."""
-    names = Meaning(metadata).names or []
+    names, shape = meaning.names or [], meaning.metadata.shape
 
     async def find(name: str) -> tuple[int, int | slice]:
+        shown = f"{name!r:.40}"
         if names.count(name) != 1:
             there = ", ".join(filter(None, names)) or "none"
-            raise HTTPError(400, f"{name!r:.40} does not name one axis; the names are {there:.300}")
+            raise HTTPError(400, f"{shown} does not name one axis; the names are {there:.300}")
         axis = names.index(name)
-        array = await _coordinate_of(exchange, mount, path, name, metadata.shape[axis])
+        if not (array := await _coordinate_of(mount, path, name, exchange.link_depth)):
+            raise HTTPError(
+                400, f"the axis {shown} has no coordinates; choose by index with select"
+            )
+        if array.metadata.shape != (shape[axis],):
+            raise _OutOfStepError(400, f"the array {shown} does not have the length of its axis")
         whole = choose(largest, array.metadata, (...,))
-        memory = metadata.shape[axis] * (array.metadata.dtype.itemsize + DECODING)
+        memory = shape[axis] * (array.metadata.dtype.itemsize + DECODING)
         async with mount.memory.hold(exchange, weight(array.metadata, whole, memory)):
-            values = await read(array, whole)
+            values = await read(mount, array, whole)
             return axis, await runtime.current().work(
                 lambda: coordinates.Coordinate(name, array.metadata, values).pick(labels[name])
             )
@@ -147,34 +158,29 @@ async def _find_labels(
 
 
 async def _coordinate_of(
-    exchange: Exchange, mount: Mount, path: str, name: str, length: int
-) -> StoredArray:
+    mount: Mount, path: str, name: str, link_depth: int = 0
+) -> StoredArray | None:
     """The array that is named like an axis, in the same group or the nearest one above."""
     parts = path.split("/") if path and is_name(name) else []
     for depth in reversed(range(len(parts))):
         place = "/".join([*parts[:depth], name])
-        if depth < (exchange.link_depth or 0) and place != path:
+        if depth < link_depth and place != path:
             raise HTTPError(403, "coordinates lie outside this link; share the whole group")
         if array := (await mount.nodes.load(place))[1]:
-            if array.metadata.shape != (length,):
-                raise HTTPError(400, f"the array {name!r:.40} does not have the length of its axis")
             return array
-    raise HTTPError(400, f"the axis {name!r:.40} has no coordinates; choose by index with select")
-
-
-async def _bounded(
-    exchange: Exchange, mount: Mount, path: str, metadata: ArrayMetadata
-) -> ArrayMetadata | None:
-    """The coordinate that names an array as its bounds, if any."""
-    names = Meaning(metadata).names
-    if names and names[0] and metadata.shape[1:] == (2,):
-        with contextlib.suppress(HTTPError):
-            found = (
-                await _coordinate_of(exchange, mount, path, names[0], metadata.shape[0])
-            ).metadata
-            if (found.document.get("attributes") or {}).get("bounds") == path.rpartition("/")[2]:
-                return found
     return None
+
+
+async def _date_bounds(mount: Mount, path: str, meaning: Meaning) -> None:
+    """Gives an array the dates of the coordinate that names it as its bounds, if one does.
+
+    That one may lie outside a link: none of its values is read, and its units are the array's own.
+    """
+    names, is_pairs = meaning.names, meaning.metadata.shape[1:] == (2,)
+    if names and names[0] and is_pairs and (array := await _coordinate_of(mount, path, names[0])):
+        coordinate = Meaning(array.metadata)
+        if coordinate.attributes.get("bounds") == path.rpartition("/")[2]:
+            meaning.inherit_dates(coordinate)
 
 
 def parse_index(text: str) -> tuple[Any, ...]:
@@ -185,10 +191,7 @@ def parse_index(text: str) -> tuple[Any, ...]:
 
 
 async def array_at(mount: Mount, path: str) -> StoredArray:
-    found, array = await mount.nodes.load(path)
-    if found is None:
-        await mount.nodes.check_not_unfinished(path)
-        found, array = await mount.nodes.load(path)  # a replacement may just have ended
+    found, array = await mount.nodes.load_finished(path)
     if found is None:
         raise NotFoundError
     if array is None:
@@ -208,10 +211,11 @@ def choose(
     return chosen
 
 
-async def read(array: StoredArray, chosen: Selection) -> dtypes.Array:
+async def read(mount: Mount, array: StoredArray, chosen: Selection) -> dtypes.Array:
     values, wanted = allocate(chosen, array.metadata.dtype, None)
     if wanted:
         await array.read(wanted)
+        await mount.nodes.check_coding(array)
     return values
 
 
