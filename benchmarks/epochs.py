@@ -1,4 +1,4 @@
-"""What `cache_dir` saves, and how well `batches` shuffles. The figures are in the docs.
+"""What `cache_dir` saves, and how well `batches` shuffles. See benchmarks/measurements.md.
 
 python -m benchmarks.epochs disk       reads with no cache_dir, an empty one and a full one
 python -m benchmarks.epochs mixing     the classes in a batch, when rows are stored by class

@@ -1,4 +1,4 @@
-"""The plots of the docs. A plot's docstring is its alternative text."""
+"""The plots of results.md. A plot's docstring is its alternative text."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""Rewrites the plots, and what stands between `<!-- name -->` and `<!-- /name -->` in the docs."""
+"""Rewrites the plots, and what stands between `<!-- name -->` and `<!-- /name -->` in `PAGES`."""
 
 import re
 import textwrap
@@ -12,7 +12,7 @@ from benchmarks.cases import PRODUCT, SUITES
 from benchmarks.results import excess, lead, median
 
 ROOT = Path(__file__).resolve().parents[1]
-PAGES = ("README.md", "docs/performance.md", "docs/benchmark-results.md", "docs/caching.md")
+PAGES = ("README.md", "benchmarks/results.md")
 
 Results = dict[str, dict]
 
@@ -31,7 +31,7 @@ def rewrite(root: Path = ROOT) -> None:
         if suite == "standard":
             blocks["headline"] = headline(found)
         for name, draw in plots.BY_SUITE.get(suite, {}).items():
-            drawn = plots.save(draw, found, root / "docs" / "img" / f"{name}.png")
+            drawn = plots.save(draw, found, root / "benchmarks" / "img" / f"{name}.png")
             blocks[f"{name}.png"] = f"![{draw.__doc__}](img/{name}.png)" if drawn else ""
 
     def fill(marked: re.Match) -> str:

@@ -1,4 +1,4 @@
-"""What writing costs. The figures are in docs/writing.md and docs/layout.md.
+"""What writing costs. The figures are in benchmarks/measurements.md.
 
 python -m benchmarks.writes memory    resident memory for a 2 GiB local shard (Linux)
 python -m benchmarks.writes fill      the fill-value check's share of an uncompressed write

@@ -15,7 +15,7 @@ from benchmarks.cases import SUITES, Case, standard
 def docs(tmp_path, monkeypatch):
     """Reports into a copy of the pages, and gives their texts."""
     monkeypatch.setattr(results, "FOLDER", tmp_path / "results")
-    (tmp_path / "docs").mkdir()
+    (tmp_path / "benchmarks").mkdir()
     for page in report.PAGES:
         shutil.copy(report.ROOT / page, tmp_path / page)
 
@@ -26,8 +26,7 @@ def docs(tmp_path, monkeypatch):
             about = {"about": "a; b; c", "machine": "some machine; some versions", "rounds": 5}
             results.save("standard", name, about | {"runs": runs, "failed": failed})
         report.rewrite(tmp_path)
-        pages = report.PAGES[:3]
-        return [" ".join((tmp_path / page).read_text("utf-8").split()) for page in pages]
+        return [" ".join((tmp_path / page).read_text("utf-8").split()) for page in report.PAGES]
 
     return rewritten
 
@@ -83,20 +82,20 @@ def test_the_headline_is_against_the_fastest_and_the_thriftiest_peer(docs, tmp_p
     measured["upload"] |= {"shardwise": run(0.5, 4)}
     measured["upload-many"] |= {"shardwise": run(4, 9, 7), "tensorstore-wide": run(0.5, 3)}
     measured["not-a-case"] = {"shardwise": run(1), "tensorstore": run(1000)}
-    readme, findings, tables = docs(measured)
+    readme, tables = docs(measured)
     assert "uploads | **0.50x, slower** | 0.12 to 2.00x | 1 of 2 | 6.00x, at most 9.00x |" in readme
     assert "Medians of 5 rounds, on some machine. <!-- /headline -->" in readme
     assert "| upload-many | 4,000 | tensorstore-wide | 500 | **0.12x, lost** | 64.00x |" in tables
     assert "| upload-many | tensorstore | 9.00x | 9.0 / 1.0 | 7 / 10 |" in tables
     assert "not-a-" not in tables
-    assert "(img/standard.png)" in findings and (tmp_path / "docs/img/standard.png").exists()
+    assert "(img/standard.png)" in tables and (tmp_path / "benchmarks/img/standard.png").exists()
 
 
 def test_the_report_names_what_failed_or_is_missing(docs):
     measured = ties()
     measured["plane"]["shardwise"] = {"failed": "wrong result"}
     del measured["scan"], measured["box"]["tensorstore-wide"]
-    readme, _, tables = docs(measured)
+    readme, tables = docs(measured)
     assert "were not run:** plane, scan." in readme
     assert "without some of the peers:** box." in readme
     assert "**shardwise failed** on plane" in tables
@@ -108,11 +107,11 @@ def test_the_loop_thread_is_shown_for_a_request_and_a_gigabyte(docs):
     result = {"about": "a; b; c", "machine": "one", "rounds": 1, "runs": runs, "failed": {}}
     for name in ("cpu-patches", "cpu-scan"):
         results.save("cpu", name, result)
-    *others, tables = docs()
+    readme, tables = docs()
     assert "| cpu-patches | 1,000 | 500.0 | a request | 100 µs | 300 µs |" in tables
     assert "| cpu-scan | 1,000 | 500.0 | a GB | 200 ms | 600 ms |" in tables
-    assert others == before[:2]
-    assert tables.split("<!-- cpu -->")[0] == before[2].split("<!-- cpu -->")[0]
+    assert readme == before[0]
+    assert tables.split("<!-- cpu -->")[0] == before[1].split("<!-- cpu -->")[0]
 
 
 def test_the_pages_have_a_place_for_all_that_is_generated():
