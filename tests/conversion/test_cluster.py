@@ -74,3 +74,15 @@ def test_a_folder_that_the_workers_do_not_share(src, dst, tmp_path):
         assert files(dst) == before
         shardwise.convert(src, dst, shard="none", **options)
     assert_holds(dst, counting((4,)))
+
+
+def test_what_workers_write_in_an_update_is_not_read_back(src, server):
+    url, options = server.s3()
+    loopback = {"host": "127.0.0.1", "protocol": "tcp", "dashboard_address": None}
+    loopback["scheduler_kwargs"] = {"dashboard_address": "127.0.0.1:0"}
+    with distributed.LocalCluster(n_workers=1, processes=False, **loopback) as cluster:
+        how = {"scheduler": cluster.scheduler_address, "storage_options": options}
+        for rows in 4, 8:
+            v2_array(src, counting((rows, 4)), (2, 2), overwrite=True)
+            shardwise.convert(src, url, shard="4,4", update=True, **how)
+    assert {it.method for it in server.take_log() if it.key == "data/c/1/0"} == {"PUT", "HEAD"}

@@ -12,6 +12,7 @@ from click.testing import CliRunner
 
 import shardwise
 from shardwise.cli import commands
+from shardwise.conversion.runner import Runner
 from shardwise.errors import InvalidArgumentError
 from tests.conversion.helpers import (
     assert_holds,
@@ -183,3 +184,23 @@ def test_the_command_names_the_new_levels(src):
         )
         == 2
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("first", "second"), [("", "a"), ("a", "")])
+def test_a_second_run_above_or_below_the_first_is_refused(src, first, second, monkeypatch):
+    zarr.create_group(src)
+    values = in_version(src / "a", "0.5")
+    run, refusals = Runner.run, []
+
+    def run_beside_a_rival(*arguments):
+        monkeypatch.undo()
+        with pytest.raises(shardwise.ConflictError) as refusal:
+            shardwise.add_levels(src / second, 2, labels=True)
+        refusals.append(refusal)
+        run(*arguments)
+
+    monkeypatch.setattr(Runner, "run", run_beside_a_rival)
+    shardwise.add_levels(src / first, 2)
+    assert refusals
+    assert_holds(src / "a/1", halved(values))

@@ -3,7 +3,9 @@
 import json
 import shutil
 import threading
+from unittest.mock import Mock
 
+import icechunk
 import numpy as np
 import pytest
 import xarray
@@ -12,7 +14,9 @@ from click.testing import CliRunner
 
 import shardwise
 from shardwise.cli import commands
+from shardwise.conversion.runner import Runner
 from shardwise.errors import InvalidArgumentError
+from shardwise.nodes.commit import Commit
 from tests.conversion.helpers import assert_holds, by_zarr, counting, files, image, v2_array
 
 LAYOUT = {"shard": {"time": 4, "y": 4}}
@@ -403,31 +407,177 @@ def test_chunks_under_other_names_erase_nothing(src, dst):
     assert_holds(dst, counting((4, 4)))
 
 
-def test_each_array_remembers_its_own_layout_and_automatic_shards_leave_room(src, dst, caplog):
+def test_each_array_remembers_its_own_layout_and_automatic_shards_leave_room(src, dst):
     days(0, 1).assign(pr=lambda it: it.tas).to_zarr(src)
     shardwise.convert(src, dst, update=True, variables="pr", chunk={"y": 2})
     shardwise.convert(src, dst, update=True, variables="tas", chunk={"y": 4})
     days(1, 1).assign(pr=lambda it: it.tas).to_zarr(src, append_dim="time")
-    updated(src, dst, variables="tas")
-    assert "pr: is not updated, so its time no longer fits" in caplog.text
     updated(src, dst)
     pr, tas = (zarr.open_array(dst / name) for name in ("pr", "tas"))
     assert (pr.chunks[1], tas.chunks[1]) == (2, 4) and pr.shards[0] > 100
     assert_level(src, dst)
 
 
-def test_an_assignment_to_the_copy_during_an_update_is_found_by_the_next(src, server):
+@pytest.mark.parametrize("key", ["0/0/0", "2/0/0"], ids=["untouched", "just written"])
+@pytest.mark.parametrize("deletes", [False, True])
+def test_an_assignment_to_the_copy_during_an_update_is_found_by_the_next(src, server, key, deletes):
     start(src)
     url, options = server.s3()
     shardwise.convert(src, url, storage_options=options, **LAYOUT)
     add(src, 10)
+    key, written = f"data/tas/c/{key}", "data/tas/c/2/0/0"
+    before, done = server.objects[written], []
 
     def rival(request):
-        if request.method == "PUT" and request.key == "data/tas/c/2/0/0":
-            server.objects["data/tas/c/0/0/0"] = server.objects["data/tas/c/1/0/0"]
+        if server.objects.get(written) != before and not done:
+            done.append(server.objects.pop(key))
+            if not deletes:
+                server.objects[key] = server.objects["data/tas/c/1/0/0"]
 
     server.inject(rival, times=None)
     for is_level in False, True:
         shardwise.convert(src, url, update=True, storage_options=options)
         server.clear_faults()
         assert shardwise.verify(url, src, storage_options=options).ok == is_level
+
+
+@pytest.mark.parametrize("layout", [LAYOUT, {"shard": None, "chunk": (1, 2, 2)}])
+def test_so_is_one_on_disk(src, dst, layout, monkeypatch):
+    start(src)
+    shardwise.convert(src, dst, **layout)
+    zarr.open_array(src / "tas", mode="r+")[9] = 5
+    run = Runner.run
+
+    def run_and_assign(*arguments):
+        run(*arguments)
+        zarr.open_array(dst / "tas", mode="r+")[9, 0, 0] = -1
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Runner, "run", run_and_assign)
+        updated(src, dst)
+    assert len(updated(src, dst)) == 1
+    assert_level(src, dst)
+
+
+def test_so_is_one_before_a_first_copy_is_resumed(src, dst, monkeypatch):
+    start(src)
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="full"):
+        patch.setattr(Commit, "publish", Mock(side_effect=OSError("full")))
+        shardwise.convert(src, dst)
+    zarr.open_array(dst / "tas", mode="r+")[0, 0, 0] = -1
+    shardwise.convert(src, dst, resume=True)
+    assert updated(src, dst) == {"tas/c/0/0/0"}
+    assert_level(src, dst)
+
+
+def test_levels_in_place_follow_a_base_that_changed_while_they_were_made(src, dst, monkeypatch):
+    image(src, "yx", [(16, 16)], (4, 4))
+    shardwise.convert(src, dst)
+    run = Runner.run
+
+    def run_and_assign(*arguments):
+        run(*arguments)
+        for side in src, dst:
+            zarr.open_array(side / "0", mode="r+")[:2, :2] = 900
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Runner, "run", run_and_assign)
+        shardwise.add_levels(dst, 2)
+    updated(src, dst)
+    assert by_zarr(dst / "1")[0, 0] == 900
+
+
+def test_what_an_update_writes_is_not_read_back(src, server):
+    start(src, 8)
+    url, options = server.s3()
+    shardwise.convert(src, url, storage_options=options, **LAYOUT)
+    add(src, 8)
+    server.take_log()
+    for _ in range(2):
+        shardwise.convert(src, url, update=True, storage_options=options)
+    assert not [it for it in server.take_log() if it.method == "GET" and "/c/" in it.key]
+
+
+@pytest.mark.parametrize("made_by", ["zarr", "convert"])
+@pytest.mark.parametrize("change", [lambda it: it + 1, lambda it: it.astype("f8") / 7])
+def test_other_data_of_the_same_shape_is_not_overwritten(src, dst, tmp_path, made_by, change):
+    start(src)
+    change(days(0, 10)).to_zarr(dst if made_by == "zarr" else tmp_path / "other")
+    if made_by == "convert":
+        shardwise.convert(tmp_path / "other", dst)
+    before = files(dst)
+    for dry_run in True, False:
+        with pytest.raises(InvalidArgumentError, match=r"tas: .*not known to be a copy"):
+            shardwise.convert(src, dst, update=True, dry_run=dry_run)
+    assert files(dst) == before
+
+
+def test_empty_cells_make_no_copy_of_other_data(src, dst):
+    for side, at in (src, 3), (dst, 90):
+        zarr.create_array(side, shape=(100,), dtype="u1")[at] = 1
+    with pytest.raises(InvalidArgumentError, match="not known to be a copy"):
+        shardwise.convert(src, dst, update=True)
+
+
+def test_another_data_set_keeps_its_attributes(src, dst):
+    start(src)
+    zarr.create_group(dst, attributes={"mine": 1}).create_array("a", data=counting((4,)))
+    before = files(dst)
+    with pytest.raises(InvalidArgumentError, match="no array in common"):
+        shardwise.convert(src, dst, update=True)
+    assert files(dst) == before
+
+
+def test_a_source_that_has_moved_and_been_corrected_is_known_by_its_values(src, dst):
+    start(src)
+    shardwise.convert(src, dst, **LAYOUT)
+    moved = src.rename(src.with_name("moved"))
+    add(moved, 10)
+    zarr.open_array(moved / "tas", mode="r+")[:2] = 7
+    updated(moved, dst)
+    assert_level(moved, dst)
+    zarr.open_array(moved / "tas", mode="r+")[...] = 8  # and by its address from then on
+    updated(moved, dst)
+    assert_level(moved, dst)
+
+
+def test_a_copy_from_a_web_host_knows_its_source(src, dst, server):
+    for values in counting((4, 4)), counting((4, 4)) + 1:
+        zarr.create_array(src, data=values, chunks=(2, 2), overwrite=True)
+        server.load(src, "data")
+        shardwise.convert(server.http()[0], dst, update=dst.exists())
+        assert_holds(dst, values)
+
+
+@pytest.mark.parametrize("has_gone", [False, True])
+@pytest.mark.parametrize("has_coordinate", [False, True])
+def test_no_variable_is_left_behind_the_others(src, dst, has_gone, has_coordinate):
+    def write(count, *names):
+        data = days(0, count).assign(pr=lambda it: it.tas)[[*names]]
+        (data if has_coordinate else data.drop_vars("time")).to_zarr(src, mode="w")
+
+    write(2, "tas", "pr")
+    shardwise.convert(src, dst)
+    write(3, "tas", *["pr"] * (not has_gone))
+    before = files(dst)
+    with pytest.raises(InvalidArgumentError, match=r"pr: would keep 2 steps along time, .* 3"):
+        shardwise.convert(src, dst, update=True, variables=None if has_gone else "tas")
+    assert files(dst) == before
+
+
+def test_each_commit_of_an_icechunk_repository_is_the_same_source(src, dst):
+    repository = icechunk.Repository.create(icechunk.local_filesystem_storage(str(src)))
+    for values in counting((4, 4)), counting((4, 4)) + 1:
+        session = repository.writable_session("main")
+        zarr.create_array(session.store, name="a", data=values, chunks=(2, 2), overwrite=True)
+        session.commit("values")
+        shardwise.convert(src, dst, update=True)
+        assert_holds(dst / "a", values)
+
+
+def test_one_adapted_store_is_not_taken_for_another(dst):
+    one, other = (zarr.create_array({}, data=counting((4, 4)) + n).store for n in (0, 1))
+    shardwise.convert(one, dst)
+    shardwise.convert(one, dst, update=True)
+    with pytest.raises(InvalidArgumentError, match="not known to be a copy"):
+        shardwise.convert(other, dst, update=True)

@@ -4,16 +4,19 @@ from typing import NamedTuple
 
 import numpy as np
 
-from shardwise.concurrency.tasks import each
+from shardwise.concurrency.tasks import each, gather
 from shardwise.conversion import grids
 from shardwise.conversion.comparing import BadCopyError, differing_objects
 from shardwise.conversion.contents import ArrayView, keys_of
 from shardwise.conversion.jobs import CopyJob
 from shardwise.conversion.ledger import Ledger, digests_of_objects, stamped_listing
 from shardwise.engine.inventory import Inventory
-from shardwise.errors import CorruptDataError
+from shardwise.engine.stored_array import StoredArray
+from shardwise.errors import CorruptDataError, NotFoundError
 from shardwise.format.chunk import Ints
+from shardwise.format.dtypes import Array
 from shardwise.format.layout import Shape
+from shardwise.storage.base import DELETED
 
 
 class Changes(NamedTuple):
@@ -23,15 +26,33 @@ class Changes(NamedTuple):
     found: Inventory
     """The copy's objects, as they were compared."""
 
-    def are_all(self, now: Inventory, job: CopyJob) -> bool:
-        """Whether a later listing shows no other change than these."""
+    async def are_all(self, now: Inventory, job: CopyJob) -> bool:
+        """Whether a listing from after the work shows no other change than these."""
 
         def others(listing: Inventory) -> int:
             is_wanted = grids.among(listing.positions, job.objects) | (listing is now)
             is_other = is_wanted & ~grids.among(listing.positions, self.to_write)
             return 0 if listing.stamps is None else int(listing.stamps[is_other].sum())
 
-        return others(self.found) == others(now)
+        if now.stamps is None or others(self.found) != others(now):
+            return False
+        in_doubt = self.to_write[~await _are_ours(job.transfer.target, self.to_write)]
+        return not len(await differing_among(job, in_doubt))
+
+
+async def _are_ours(array: StoredArray, objects: Ints) -> Array:
+    """Whether each object is still as our own write or deletion left it."""
+    store, receipts = array.store, array.store.receipts or {}
+
+    async def is_ours(key: str) -> bool:
+        if store.folder + key not in receipts:
+            return False
+        try:  # a listing may spell the version otherwise
+            return ((await store.head(key)).version or "") == receipts[store.folder + key]
+        except NotFoundError:
+            return receipts[store.folder + key] == DELETED
+
+    return np.array(await gather(is_ours, keys_of(array, objects)), bool)
 
 
 async def changes_in(job: CopyJob, source: Inventory, ledger: Ledger, shape: Shape) -> Changes:

@@ -16,7 +16,7 @@ from shardwise.conversion.steps import Step
 from shardwise.conversion.survey import exists, log
 from shardwise.errors import InvalidArgumentError, MissingExtraError, StoreError
 from shardwise.nodes.claim import MARKER
-from shardwise.storage.base import Storage
+from shardwise.storage.base import Receipts, Storage
 
 TASK_BYTES = 64 << 20  # small regions travel together, up to this or to TASK_REGIONS
 TASK_REGIONS = 64
@@ -65,27 +65,30 @@ def run(client: Any, work: Work, steps: Step, advance: Advance) -> list[Damage]:
 
     tasks = ((transfer, some) for transfer, regions in work for some in _bundles(regions))
     running: Any = distributed.as_completed(loop=client.loop)  # type: ignore[no-untyped-call]
-    weights: dict[Any, float] = {}
+    pending: dict[Any, tuple[Transfer, float]] = {}
     damage: list[Damage] = []
     try:
         while True:
-            room = TASKS_PER_THREAD * max(1, sum(client.nthreads().values())) - len(weights)
+            room = TASKS_PER_THREAD * max(1, sum(client.nthreads().values())) - len(pending)
             for transfer, regions in itertools.islice(tasks, max(0, room)):
                 # Not as arguments, since dask searches tuples for futures and rebuilds them.
                 memory = transfer.source.budget.capacity
                 task = functools.partial(_run_task, transfer, regions, steps, memory)
                 future = client.submit(task, pure=False)
-                weights[future] = sum(region.weight for region in regions)
+                pending[future] = transfer, sum(region.weight for region in regions)
                 running.add(future)
-            if not weights:
+            if not pending:
                 return damage
             for future in running.next_batch():
-                damage += future.result()
-                advance(weights.pop(future))
+                (transfer, weight), (found, receipts) = pending.pop(future), future.result()
+                damage += found
+                if transfer.target.store.receipts is not None:
+                    transfer.target.store.receipts |= receipts
+                advance(weight)
     except (distributed.KilledWorker, concurrent.futures.CancelledError) as error:
         raise StoreError(f"the cluster gave up on a shard: {error}") from error
     finally:
-        client.cancel([*weights])
+        client.cancel([*pending])
 
 
 def _bundles(regions: Iterable[Region]) -> Iterator[list[Region]]:
@@ -99,11 +102,14 @@ def _bundles(regions: Iterable[Region]) -> Iterator[list[Region]]:
         yield bundle
 
 
-def _run_task(transfer: Transfer, regions: list[Region], steps: Step, memory: int) -> list[Damage]:
+def _run_task(
+    transfer: Transfer, regions: list[Region], steps: Step, memory: int
+) -> tuple[list[Damage], Receipts]:
     """Copies regions on a worker, with a budget of their own, as budgets are not pickled."""
     if claim := transfer.target.check:  # a worker may have joined late
         _check_seen(claim.store, MARKER)
     budget = runtime.current().new_budget(memory)
     source, target = (it.with_budget(budget) for it in (transfer.source, transfer.target))
     work = [(transfer._replace(source=source, target=target), regions)]
-    return runtime.current().block(Copier(steps, lambda _: None).run(work))
+    damage = runtime.current().block(Copier(steps, lambda _: None).run(work))
+    return damage, target.store.receipts or {}

@@ -37,6 +37,7 @@ from shardwise.errors import (
 from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.summary import size_text
+from shardwise.nodes import replacing
 from shardwise.plan.text import parse_size
 from shardwise.storage.base import Storage
 from shardwise.storage.opening import StoreLike
@@ -178,7 +179,6 @@ class Conversion:
         commit = self._destination.commit
         if Step.UPDATE in self.steps:
             existing = await ExistingCopy.inspect(commit.store, flags)
-            await existing.check_direction(survey)
             self._options = existing.adapt(self._options, survey)
             arguments = survey, commit.store, self._options, self._budget
             plan = await ConversionPlan(*arguments, existing=existing).make()
@@ -315,8 +315,10 @@ class Conversion:
 
     async def _write_ledger(self, job: CopyJob) -> None:
         ledger = await self._plan.ledger_of(job)
-        if ledger.array or ledger.options:
-            await ledger.write(self._destination.commit.guarded_target.below(job.path))
+        folder = self._destination.commit.guarded_target.below(job.path)
+        if Step.RESUME in self.steps and await replacing.is_published(folder):
+            ledger = ledger.without_digests()  # others have been able to assign to it
+        await ledger.write(folder)
 
     def _keep_old_copy(self) -> None:
         self._raise_problems(f"{self._url} is left as it was, as it cannot be replaced in full")

@@ -1,21 +1,18 @@
 """The finished copy that an update starts from, and what of its layout it keeps."""
 
 import contextlib
-import operator
 import posixpath
 
 from shardwise.concurrency.tasks import each, gather
 from shardwise.conversion import ome
-from shardwise.conversion.ledger import Ledger, as_text, digest_of_address
+from shardwise.conversion.ledger import Ledger, as_text
 from shardwise.conversion.options import ConvertOptions
 from shardwise.conversion.steps import Flags
-from shardwise.conversion.survey import Survey, log
-from shardwise.errors import AccessDeniedError, InvalidArgumentError, MetadataError
+from shardwise.conversion.survey import Survey
+from shardwise.errors import InvalidArgumentError, MetadataError
 from shardwise.format import v2
 from shardwise.format.documents import Document
-from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
-from shardwise.format.summary import shape_text
 from shardwise.nodes import recovery
 from shardwise.nodes.claim import read_task
 from shardwise.nodes.commit import Commit
@@ -41,6 +38,8 @@ class ExistingCopy:
         self.commit = Commit(self.store, Parents())
         self.replacements: dict[str, Commit] = {}
         """For the arrays whose objects cannot stay, by path."""
+        self.arrays = {path: it for path in ledgers if (it := _if_writable(self.nodes.get(path)))}
+        """Those that can be written as they are, by path."""
 
     @classmethod
     async def inspect(cls, store: Storage, flags: Flags) -> "ExistingCopy":
@@ -86,32 +85,6 @@ class ExistingCopy:
         own = self._given.over(ledger.options)
         return general._replace(chunk=own.chunk, shard=own.shard, compression=own.compression)
 
-    async def check_direction(self, source: Survey) -> None:
-        """Refuses to set an original back to its own copy, as when the two URLs are swapped."""
-        paths = [path for path in self.ledgers if path in source.nodes]
-        if paths and not any(ledger.origin for ledger in self.ledgers.values()):
-            with contextlib.suppress(AccessDeniedError):  # some hosts hide dot files
-                theirs = await Ledger.read(source.store.below(paths[0]))
-                if theirs.origin and not theirs.is_level:
-                    raise InvalidArgumentError(
-                        f"{source.store.url}: is itself a copy, and {self.store.url} is not known "
-                        "to be one; put the source first, or use --overwrite"
-                    )
-
-    def check_shrinking(self, path: str, source: Storage, shape: Shape) -> None:
-        """Only what came from this very source may be cut off. Else it may be the only copy."""
-        if not (old := self.metadata(path)):
-            return
-        if len(shape) != len(old.shape) or any(map(operator.lt, shape, old.shape)):
-            url = self.store.below(path).url
-            sides = f"{shape_text(old.shape)} to {shape_text(shape)}"
-            if self.ledgers[path].origin != digest_of_address(source):
-                raise InvalidArgumentError(
-                    f"{url}: would shrink from {sides}, but is not known to be a copy of "
-                    f"{source.url}; an update does not append, and --overwrite replaces it"
-                )
-            log.warning("%s: shrinks from %s, as its source has", url, sides)
-
     def added_levels(self, path: str, source: Document) -> tuple[int, bool]:
         """How many levels an image has, if more than in the source; and whether they are labels."""
         ours, theirs = (
@@ -137,13 +110,6 @@ class ExistingCopy:
             self.nodes.keys() - named - {path for path, it in self.ledgers.items() if it.is_level}
         )
 
-    def metadata(self, path: str) -> ArrayMetadata | None:
-        """Of the array at a path, if there is one that can be written."""
-        with contextlib.suppress(MetadataError):
-            if path in self.ledgers and not (found := ArrayMetadata(self.nodes[path])).edges:
-                return found
-        return None
-
     def place(
         self, path: str, new: Document, compares_codecs: bool, may_differ: bool
     ) -> tuple[Commit, Document]:
@@ -153,7 +119,7 @@ class ExistingCopy:
         """
         if path not in self.ledgers:
             return self.commit, new
-        old, is_repacked = self.metadata(path), _packing(self.nodes[path]) != _packing(new)
+        old, is_repacked = self.arrays.get(path), _packing(self.nodes[path]) != _packing(new)
         if (
             old
             and _can_hold(old, ArrayMetadata(new), compares_codecs)
@@ -165,6 +131,13 @@ class ExistingCopy:
             return self.commit, {name: new[name] for name in new if name not in _ENCODING} | kept
         self.replacements[path] = commit = Commit(self.store.below(path), Parents(), scratch_name())
         return commit, new
+
+
+def _if_writable(node: Document | None) -> ArrayMetadata | None:
+    with contextlib.suppress(MetadataError):
+        if node and node["node_type"] == "array" and not (found := ArrayMetadata(node)).edges:
+            return found
+    return None
 
 
 def _packing(array: Document) -> str:

@@ -15,7 +15,7 @@ from shardwise.conversion.contents import Damage, array_at, new_array_at
 from shardwise.conversion.convert import ConvertedArray, budget_of
 from shardwise.conversion.copier import Advance
 from shardwise.conversion.jobs import CopyJob, Schedule
-from shardwise.conversion.ledger import Ledger, stamped_listing
+from shardwise.conversion.ledger import Ledger, outlast_listing, stamped_listing, with_stamps
 from shardwise.conversion.levels import Levels, NewLevel, level_facts
 from shardwise.conversion.options import ConvertOptions
 from shardwise.conversion.partition import Transfer
@@ -23,6 +23,7 @@ from shardwise.conversion.runner import Runner
 from shardwise.conversion.steps import Step
 from shardwise.conversion.survey import Survey, log, node_at
 from shardwise.conversion.updating import claim_tree
+from shardwise.engine.inventory import Inventory
 from shardwise.engine.progress import Progress, tracking
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import (
@@ -84,6 +85,8 @@ class AddingLevels:
         self._images: dict[str, Document] = {}
         """The new `multiscales` of each image that changes."""
         self._jobs: list[CopyJob] = []
+        self._listings: dict[str, Inventory] = {}
+        """Of the stored levels that new ones are made from, before they were read."""
         self.bases: dict[str, str] = {}
         self.damage: list[Damage] = []
         runtime.current().block(self._plan())
@@ -141,7 +144,8 @@ class AddingLevels:
 
     async def _stored_level(self, path: str) -> CopyJob:
         array = array_at(self.target.below(path), self._nodes[path], self._budget)
-        found = await array.inventory()
+        found = self._listings[path] = await with_stamps(array, await array.inventory())
+        await outlast_listing(array.store)
         self._nodes[path] = found.metadata.document  # with the separator that its keys have
         chunks = await array.stored_chunks(found.positions, found.certain)
         return CopyJob.over(Transfer(path, array, array), chunks)
@@ -163,8 +167,7 @@ class AddingLevels:
 
     def run(self, advance: Advance) -> list[ConvertedArray]:
         claim, block = self._commit.claim, runtime.current().block
-        was_interrupted = bool(block(read_task(self.target)))
-        if not (self._jobs or was_interrupted):
+        if not self._jobs and not block(read_task(self.target)):  # a marker is a killed run's
             return []
         is_named = False
         try:
@@ -203,9 +206,8 @@ class AddingLevels:
     async def _publish_levels(self) -> None:
         async def record(job: CopyJob) -> None:
             facts = level_facts(job.transfer, self._nodes[job.path])
-            source, target = await gather(
-                stamped_listing, [job.transfer.source, job.transfer.target]
-            )
+            base, target = self.bases[job.path], await stamped_listing(job.transfer.target)
+            source = self._listings.get(base) or await stamped_listing(job.transfer.source)
             ledger = Ledger.of(job, source, target, self._options.asked(), facts)
             await ledger.write(self._folder(job.path))
 

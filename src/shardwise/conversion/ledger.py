@@ -1,9 +1,11 @@
 """The file in a converted array's folder by which an update knows what it need not read.
 
 Each digest in it covers versions on both sides: of the source's objects, and of the object that was
-made from them. So one that is outdated or lost costs a comparison, and never a wrong value.
+made from them. So one that is outdated or lost costs a comparison, and never a wrong value. For
+that, a version counts only if it was listed before the object was read, or our own write made it.
 """
 
+import asyncio
 import base64
 import contextlib
 import hashlib
@@ -31,6 +33,7 @@ from shardwise.nodes.files import read_file
 from shardwise.storage.base import Storage
 from shardwise.storage.folders import folder_of
 from shardwise.store.contract import is_settled
+from shardwise.store.local.staging import CLOCK_TICK
 
 MOST_OBJECTS = 8_000_000  # with a digest each; their text must fit a metadata file
 MOST_OVERLAPS = 4_000_000  # past it, every object counts as made from all of the source
@@ -105,14 +108,23 @@ async def stamped_listing(array: StoredArray) -> Inventory:
     return await with_stamps(array, await listing_of_new(array))
 
 
+async def outlast_listing(store: Storage) -> None:
+    """Waits until any change to a file that was just listed gives it a new version."""
+    if store.features.disk:
+        await asyncio.sleep(CLOCK_TICK)
+
+
 def as_text(value: object) -> str:
     """Equal for equal documents, in whatever order their fields stand."""
     return json.dumps(value, sort_keys=True, default=repr)
 
 
+def address_of(store: Storage) -> str:
+    return str(folder_of(store).real_path() or store.url)
+
+
 def digest_of_address(store: Storage) -> str:
-    address = str(folder_of(store).real_path() or store.url).encode(errors="replace")
-    return hashlib.sha256(address).hexdigest()[:16]
+    return hashlib.sha256(address_of(store).encode(errors="replace")).hexdigest()[:16]
 
 
 def digest_of_listing(found: Inventory) -> str | None:
@@ -121,10 +133,9 @@ def digest_of_listing(found: Inventory) -> str | None:
 
 def digest_of_array(facts: object, source: Inventory, target: Inventory) -> str | None:
     """`facts` is all else that the target follows from. None if a version is not known."""
-    if source.stamps is None or target.stamps is None:
+    if None in (sides := [digest_of_listing(source), digest_of_listing(target)]):
         return None
-    text = as_text([facts, int(source.stamps.sum()), int(target.stamps.sum())])
-    return hashlib.sha256(text.encode()).hexdigest()[:32]
+    return hashlib.sha256(as_text([facts, *sides]).encode()).hexdigest()[:32]
 
 
 def digests_of_objects(

@@ -74,8 +74,12 @@ class ConvertOptions(NamedTuple):
 
     def asked(self) -> Document:
         """Those that were given, of the options that hold for later updates too."""
-        given = {name: self.to_json()[name] for name in _LASTING}
-        return {name: it for name, it in given.items() if it is not None and it != _LASTING[name]}
+        given = self.to_json()
+        return {
+            name: given[name]
+            for name, usual in _LASTING.items()
+            if given[name] not in (None, usual)
+        }
 
     def over(self, earlier: Document) -> "ConvertOptions":
         """Takes those that were not given from what was `asked` before."""

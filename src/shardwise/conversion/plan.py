@@ -1,6 +1,5 @@
 """What a conversion will write, worked out before it writes anything."""
 
-import asyncio
 import functools
 import hashlib
 import json
@@ -13,7 +12,7 @@ import numpy as np
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.tasks import each
-from shardwise.conversion import arrays, grids, ome
+from shardwise.conversion import arrays, grids, ome, safeguards
 from shardwise.conversion.contents import (
     Damage,
     array_at,
@@ -26,8 +25,10 @@ from shardwise.conversion.existing import ExistingCopy
 from shardwise.conversion.jobs import CopyJob
 from shardwise.conversion.ledger import (
     Ledger,
+    address_of,
     digest_of_array,
     digest_of_listing,
+    outlast_listing,
     stamped_listing,
     with_stamps,
 )
@@ -48,8 +49,6 @@ from shardwise.nodes.files import naming
 from shardwise.storage.base import Storage
 from shardwise.storage.check import Check
 from shardwise.storage.folders import folder_of
-
-CLOCK_TICK = 0.011  # seconds; of the slowest clock that Linux stamps files with
 
 
 class ConversionPlan:
@@ -118,7 +117,8 @@ class ConversionPlan:
             self._warn_of_v2()
         groups = [path for path, node in self._old.items() if node["node_type"] == "group"]
         if self._existing:
-            self._refuse_other_kinds(self._existing)
+            await safeguards.check_direction(self._existing, self._survey)
+            safeguards.check_members(self._existing, self._survey, self._old)
         for path in sorted(self._old.keys() - groups):
             self._open_source(path)
         for path in groups:
@@ -130,8 +130,8 @@ class ConversionPlan:
         self.jobs.sort(key=lambda job: job.path)
         if self._existing:
             self._keep_others(self._existing)
-        if self.source.features.disk and not self._to_compare:
-            await asyncio.sleep(CLOCK_TICK)  # so that any later change gives a file a new version
+        if not self._to_compare:
+            await outlast_listing(self.source)
         if not self._options.write_v2:
             for path in sorted(self.nodes):
                 self._check_strict_json(path)
@@ -143,38 +143,17 @@ class ConversionPlan:
                 documents.serialize(content)
         return self
 
-    def _refuse_other_kinds(self, existing: ExistingCopy) -> None:
-        for path in self._old.keys() & existing.nodes.keys():
-            if (kind := existing.nodes[path]["node_type"]) != self._old[path]["node_type"]:
-                raise InvalidArgumentError(
-                    f"{self.target.below(path).url}: is {'an' if kind == 'array' else 'a'} {kind}, "
-                    "and not so in the source; delete it, or use --overwrite"
-                )
-
     def _keep_others(self, existing: ExistingCopy) -> None:
         """Keeps the copy's nodes that the source lacks, or that are left out this time."""
         others = {path for path, node in existing.nodes.items() if "zarr_format" in node}
         others -= self.nodes.keys()
         self.nodes |= {path: existing.nodes[path] for path in sorted(others)}
-        for path in self.nodes:
-            self._warn_of_misfit(path, "is not updated" if path in others else "follows the source")
+        safeguards.check_dimensions(existing, self.nodes, others)
         if not self._survey.is_narrowed:
             gone = others | ({*existing.survey.files} - {*self.files})
             self.kept = sorted(path for path in gone if others.isdisjoint(ancestors(path)))
             for path in self.kept:
                 log.warning("%s: is not in the source, and stays", self.target.locate(path))
-
-    def _warn_of_misfit(self, path: str, state: str) -> None:
-        """Warns if an array and a coordinate differ in length, since xarray then opens neither."""
-        node = self.nodes[path]
-        names = node.get("dimension_names") or (node.get("attributes") or {}).get(
-            "_ARRAY_DIMENSIONS"
-        )
-        for name, length in zip(names if isinstance(names, list) else (), node.get("shape", ())):
-            coordinate = self.nodes.get(posixpath.join(posixpath.dirname(path), str(name)), {})
-            if len(shape := coordinate.get("shape", ())) == 1 and shape[0] != length:
-                url = self.target.below(path).url
-                log.warning("%s: %s, so its %s no longer fits the others", url, state, name)
 
     def _warn_of_v2(self) -> None:
         if self._options.shard not in ("auto", "none"):
@@ -265,7 +244,7 @@ class ConversionPlan:
     def _new_level(
         self, level: NewLevel, like: ArrayMetadata, options: ConvertOptions, context: arrays.Context
     ) -> StoredArray:
-        if existing := self._existing and self._existing.metadata(level.path):
+        if existing := self._existing and self._existing.arrays.get(level.path):
             options, context = options._replace(chunk=None), context._replace(existing=existing)
         document = arrays.converted(like, options, context, warn=lambda _: None).document
         return self._new_array(level.path, document)
@@ -282,7 +261,7 @@ class ConversionPlan:
             compares_codecs = self._options_for(path).compression is not None
             commit, document = existing.place(path, document, compares_codecs, may_differ)
             is_empty, claim = commit is not existing.commit, commit.claim.check
-            store = commit.target if is_empty else store
+            store = commit.target if is_empty else store.with_receipts()
         self.nodes[path] = v2.as_stored(document)
         return new_array_at(store, document, self.budget, claim, is_empty)
 
@@ -329,11 +308,11 @@ class ConversionPlan:
 
     async def _add_array(self, path: str) -> None:
         source = self._sources[path]
-        if self._existing:
-            self._existing.check_shrinking(path, source.store, source.metadata.shape)
         found = await self._list(path)
-        if self._existing and await self._keep_if_unchanged(path, self._existing):
-            return
+        if self._existing:
+            await safeguards.check_array(self._existing, path, source)
+            if await self._keep_if_unchanged(path, self._existing):
+                return
         try:
             chunks = await source.stored_chunks(found.positions, found.certain)
         except CorruptDataError as error:
@@ -347,7 +326,7 @@ class ConversionPlan:
             in_dataset=in_group and posixpath.dirname(path) not in self._not_datasets,
             stored_chunks=len(chunks) if listed and chunks is not None else None,
             is_plain=self._plain is not None,
-            existing=self._existing.metadata(path) if self._existing else None,
+            existing=self._existing.arrays.get(path) if self._existing else None,
         )
         options = self._options_for(path)
         if self._to_compare and source.metadata.dtype.names:
@@ -383,7 +362,7 @@ class ConversionPlan:
     async def _keep_if_unchanged(self, path: str, existing: ExistingCopy) -> bool:
         """Whether the versions show that an array is level. Then not even an index is read."""
         source = self._sources[path]
-        if not (existing.metadata(path) and (recorded := existing.ledgers[path].array)):
+        if not (path in existing.arrays and (recorded := existing.ledgers[path].array)):
             return False
         self.nodes[path], claim = existing.nodes[path], existing.commit.claim.check
         target = new_array_at(self.target.below(path), self.nodes[path], self.budget, claim, False)
@@ -404,9 +383,12 @@ class ConversionPlan:
         return self._old[path], self.nodes[path], self._axes.get(path), layout
 
     async def ledger_of(self, job: CopyJob, target: Inventory | None = None) -> Ledger:
-        """For an array that is level with its source now. `target` is its listing, if at hand."""
-        path, base = job.path, job.transfer.source
-        source = await stamped_listing(base) if path in self.bases else self.listings[path]
+        """For an array that is level with its source now. `target` is its listing, if at hand.
+
+        Only an array that nobody can open yet may be listed here, after the work.
+        """
+        path = job.path
+        source = self.listings.get(path) or await stamped_listing(job.transfer.source)
         if target is None:
             target = source if source.stamps is None else await stamped_listing(job.transfer.target)
         return Ledger.of(job, source, target, self._options_for(path).asked(), self.facts(path))
@@ -450,7 +432,7 @@ class ConversionPlan:
             digest.update(documents.serialize(pair))
         versions = hashlib.sha256(repr(sorted(self._versions.items())).encode()).hexdigest()
         return {
-            "source": str(folder_of(self.source).real_path() or self.source.url),
+            "source": address_of(self.source),
             **self._options.to_json(),
             "metadata": digest.hexdigest(),
             "chunks": dict(sorted(self._counts.items())),

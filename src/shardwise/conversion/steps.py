@@ -77,7 +77,7 @@ class Step(enum.Flag):
     COMPARE = enum.auto()
     """Compare values and files with the source's."""
     UPDATE = enum.auto()
-    """Change a finished copy where it differs. No other step goes with it but COMPARE."""
+    """Change a finished copy where it differs."""
 
 
 def steps_for(state: State, flags: Flags) -> Step:

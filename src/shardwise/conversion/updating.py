@@ -60,9 +60,7 @@ class Update:
     def __init__(self, plan: ConversionPlan, copy: ExistingCopy, reads_back: bool) -> None:
         self._plan, self._copy, self._reads_back = plan, copy, reads_back
         self._block, self._store = runtime.current().block, copy.store
-        self._shapes: dict[str, Shape] = {
-            path: old.shape for path in copy.ledgers if (old := copy.metadata(path))
-        }
+        self._shapes: dict[str, Shape] = {path: old.shape for path, old in copy.arrays.items()}
         """Of the copy's arrays, as they are stored now."""
         self.written = self.deleted = 0
         self.keeps_others = bool(plan.kept)
@@ -165,8 +163,8 @@ class Update:
         """Raises if another writer has replaced or resized an array since the plan was made."""
         now = ExistingCopy(await Survey.of(self._store), self._copy.ledgers, False)
         for path in self._shapes.keys() & {job.path for job in self._plan.jobs}:
-            old, new = self._copy.metadata(path), path in now.nodes and now.metadata(path)
-            if not (old and new and (old.layout, self._shapes[path]) == (new.layout, new.shape)):
+            old, new = self._copy.arrays[path], now.arrays.get(path)
+            if not new or (old.layout, self._shapes[path]) != (new.layout, new.shape):
                 raise ConflictError(
                     f"{self._store.below(path).url}: another writer has changed it; update again"
                 )
@@ -203,9 +201,10 @@ class Update:
                 plan.damage.append(Damage(job.path, f"{store.url}: differs from the source"))
                 return
             ledger = await plan.ledger_of(job, now := await stamped_listing(job.transfer.target))
-            await (ledger if found[job].are_all(now, job) else ledger.without_digests()).write(
-                store
-            )
+            is_open_to_others = job.path in self._shapes and not folder
+            if ledger.array and is_open_to_others and not await found[job].are_all(now, job):
+                ledger = ledger.without_digests()
+            await ledger.write(store)
 
         block(each(prepare, jobs, lambda: ARRAYS_AT_ONCE))
         if not plan.damage:

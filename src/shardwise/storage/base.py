@@ -48,7 +48,10 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 Work = Callable[[Batch], Coroutine[Any, Any, T]]
+Receipts = dict[str, str | None]
+"""By the backend's key, the version that a write returned, or `DELETED`."""
 
+DELETED = "(deleted)"
 STAMP_BYTES = 1 << 20  # for those of about 2,000 small files
 LONG_AGO = 3600  # seconds; a store refuses a client whose clock is wrong by a quarter of that
 
@@ -76,6 +79,8 @@ class Storage(Store):
     cap: RequestCap | None = None
     grants: Grants | None = None
     """For the references that its path may turn out to lead into."""
+    receipts: Receipts | None = None
+    """Where they are kept, those of the objects that were changed one by one."""
 
     def __init__(self, backend: Store, prefix: str, single_writer: bool, top: str) -> None:
         self.backend, self.features, self.writable = backend, features_of(backend), backend.writable
@@ -89,7 +94,8 @@ class Storage(Store):
 
     def __reduce__(self) -> tuple[Any, ...]:
         arguments = self.backend, self.prefix, self.single_writer, self.top
-        return type(self), arguments, {"cap": self.cap, "grants": self.grants}
+        receipts: Receipts | None = None if self.receipts is None else {}
+        return type(self), arguments, {"cap": self.cap, "grants": self.grants, "receipts": receipts}
 
     def _with(self, **changes: Any) -> Self:
         vars(other := object.__new__(type(self))).update(vars(self), **changes)
@@ -162,6 +168,15 @@ class Storage(Store):
 
     def granting(self, grants: Grants | None) -> Self:
         return self._with(grants=grants)
+
+    def with_receipts(self) -> Self:
+        """The same folder, which keeps `receipts` from now on."""
+        return self._with(receipts={})
+
+    def _keep_receipt(self, key: str, version: str | None) -> str | None:
+        if self.receipts is not None:
+            self.receipts[self.folder + key] = version
+        return version
 
     def with_quota(self, requests: int) -> Self:
         """The same folder, whose requests are limited and counted apart from all others."""
@@ -355,7 +370,7 @@ class Storage(Store):
 
         written = await self._put(send, if_absent, version, is_stream=False)
         self.counts.bytes_written += sum(map(len, buffers))
-        return written
+        return self._keep_receipt(key, written)
 
     async def put_stream(
         self,
@@ -371,7 +386,7 @@ class Storage(Store):
             conditions, parts = (if_absent, version), self.cap.parts if self.cap else None
             return send_stream(self._target, self.folder + key, body, *conditions, *guards, parts)
 
-        return await self._put(send, if_absent, version, is_stream=True)
+        return self._keep_receipt(key, await self._put(send, if_absent, version, is_stream=True))
 
     async def _ask_guard(self) -> None:
         """Asks the guard before a change leaves, unless the backend does that."""
@@ -414,6 +429,7 @@ class Storage(Store):
     async def remove(self, key: str, version: str | None = None) -> None:
         """As `delete`. The `version` counts only with `deletes_on_condition`."""
         await self._send(lambda: self._target.delete(self.folder + key), is_stream=False)
+        self._keep_receipt(key, DELETED)
 
     async def remove_once(self, key: str, version: str | None) -> None:
         """As `remove`, without a retry, which could delete what another has stored since."""

@@ -11,7 +11,7 @@ from shardwise.concurrency.semaphore import Lease
 from shardwise.concurrency.waiting import shield_with_grace
 from shardwise.errors import NotFoundError
 from shardwise.plan.ranges import FILE_GAP, Located, Span, merge
-from shardwise.storage.base import SmallFile, Storage, Work
+from shardwise.storage.base import DELETED, SmallFile, Storage, Work
 from shardwise.storage.batch import Batch, Consume, Fetched, OnHeaders
 from shardwise.storage.versions import ALWAYS, NEVER, ObjectState, Timestamp, Versions
 from shardwise.store.blocking import Guard, ObjectReader
@@ -163,6 +163,7 @@ class LocalStorage(Storage):
     async def remove(self, key: str, version: str | None = None) -> None:
         self.counts.requests += 1
         await runtime.current().work(self._target.remove, self.folder + key, version)
+        self._keep_receipt(key, DELETED)
 
     async def remove_once(self, key: str, version: str | None) -> None:
         await runtime.current().work(self._target.remove, self.folder + key, version, True)
