@@ -41,6 +41,14 @@ def test_strings_are_saved_without_pickles(cli):
     assert np.load("out.npy").tolist() == ["a", "größer"]
 
 
+@pytest.mark.filterwarnings("ignore::zarr.errors.UnstableSpecificationWarning")
+def test_bytes_that_would_lose_their_last_zeros_are_not_saved(cli, tmp_path):
+    array = zarr.create_array("blobs", shape=(2,), dtype="variable_length_bytes")
+    array[:] = np.array([b"a", b"b\0"], object)
+    cli("read", "blobs", "-o", "out.npy").refused("end in a zero")
+    assert not (tmp_path / "out.npy").exists()
+
+
 @pytest.mark.usefixtures("steady")
 def test_explaining_fetches_no_chunks_unless_there_is_an_output(cli, source, server):
     server.load(source, "data")

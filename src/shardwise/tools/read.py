@@ -63,4 +63,8 @@ def _fixed_width(values: Any, dtype: np.dtype[Any]) -> Any:
     values = np.asarray(values, dtype)
     if not dtype.hasobject:
         return values
-    return np.array(values.tolist(), "U" if dtype.kind == "T" else "S").reshape(values.shape)
+    listed = values.ravel().tolist()
+    fixed = np.array(listed, "U" if dtype.kind == "T" else "S")
+    if fixed.tolist() != listed:
+        raise InvalidArgumentError("some values end in a zero byte, which a .npy file would drop")
+    return fixed.reshape(values.shape)
