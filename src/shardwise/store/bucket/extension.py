@@ -2,17 +2,18 @@
 
 obstore starts its threads once, so in a forked child it waits for ever on those of the parent.
 There we load a byte copy of its extension module, which has yet to start any. The copy has classes
-and exceptions of its own, so none of them may be imported by name.
+and exceptions of its own, so none of them may be imported by name. The same goes for icechunk.
 """
 
 import contextlib
 import ctypes
+import functools
 import importlib.util
 import os
 import shutil
 import sys
 import tempfile
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib.machinery import ExtensionFileLoader
 from types import ModuleType
 from typing import IO
@@ -25,6 +26,7 @@ from shardwise.store.bucket import forks
 
 _NAME = "obstore._obstore"
 _FILE = str(sys.modules[_NAME].__file__)
+_ICECHUNK = "icechunk._icechunk_python"
 _MFD_CLOEXEC = 1
 
 
@@ -36,21 +38,50 @@ def prepare(url: str) -> None:
             forks.needs_copy = False
 
 
+def icechunk(url: str) -> ModuleType:
+    """The icechunk that works in this process. It blocks, and raises `ImportError` without one."""
+    with forks.no_fork:
+        if forks.icechunk is None:
+            package = importlib.import_module("icechunk")
+            if forks.inherits_icechunk:
+                file = str(sys.modules[_ICECHUNK].__file__)
+                package = _from_copy(url, "icechunk", file, _import_icechunk)
+            forks.icechunk = package
+        return forks.icechunk
+
+
 def _load_copy(url: str) -> ModuleType:
+    copy = _from_copy(url, "obstore", _FILE, functools.partial(_load, _NAME))
+    vars(copy)["store"] = vars(copy)["_store"]  # the package's own only adds methods to these
+    return copy
+
+
+def _from_copy(
+    url: str, package: str, source: str, load: Callable[[str], ModuleType]
+) -> ModuleType:
+    """Calls `load` with the path of a copy of a package's extension module."""
     causes = []
+    # The copy registers its modules under the names of the user's.
+    theirs = _modules_of(package)
     for place, new_file in [("memory", _in_memory), ("the temporary directory", _on_disk)]:
         try:
-            with new_file() as (file, path), open(_FILE, "rb") as original:
+            with new_file() as (file, path), open(source, "rb") as original:
                 shutil.copyfileobj(original, file)
                 file.flush()
-                return _load(path)
+                return load(path)
         except (OSError, ImportError) as error:
             causes.append(f"from {place}: {error}")
+        finally:
+            sys.modules.update(theirs)
     raise StoreError(
-        f"{url}: a forked process needs a copy of obstore of its own, and none could be loaded "
+        f"{url}: a forked process needs a copy of {package} of its own, and none could be loaded "
         f"({'; '.join(causes)}). Start processes with the spawn or forkserver method, or set "
         "TMPDIR to a directory that has room and is not mounted noexec"
     )
+
+
+def _modules_of(package: str) -> dict[str, ModuleType]:
+    return {name: it for name, it in sys.modules.copy().items() if name.split(".")[0] == package}
 
 
 @contextlib.contextmanager
@@ -73,19 +104,21 @@ def _on_disk() -> Iterator[tuple[IO[bytes], str]]:
         yield file, file.name
 
 
-def _load(path: str) -> ModuleType:
-    loader = ExtensionFileLoader(_NAME, path)
-    spec = importlib.util.spec_from_loader(_NAME, loader)
+def _load(name: str, path: str) -> ModuleType:
+    loader = ExtensionFileLoader(name, path)
+    spec = importlib.util.spec_from_loader(name, loader)
     assert spec
-    # The copy registers its submodules under the names of the user's.
-    theirs = {name: each for name, each in sys.modules.copy().items() if name.startswith("obstore")}
-    try:
-        copy = importlib.util.module_from_spec(spec)
-        loader.exec_module(copy)
-    finally:
-        sys.modules.update(theirs)
-    vars(copy)["store"] = vars(copy)["_store"]  # the package's own only adds methods to these
+    copy = importlib.util.module_from_spec(spec)
+    loader.exec_module(copy)
     return copy
+
+
+def _import_icechunk(path: str) -> ModuleType:
+    """Imports its Python modules anew as well, since they hold the extension's classes."""
+    for name in _modules_of("icechunk"):
+        del sys.modules[name]
+    sys.modules[_ICECHUNK] = _load(_ICECHUNK, path)
+    return importlib.import_module("icechunk")
 
 
 @contextlib.contextmanager

@@ -1,16 +1,19 @@
-"""Whether obstore had threads when this process was forked. See `extension`."""
+"""Whether obstore or icechunk had threads when this process was forked. See `extension`."""
 
 import contextlib
 import glob
 import os
+import sys
 import threading
 from pathlib import Path
+from types import ModuleType
 
 no_fork = threading.RLock()
 """A fork waits for whoever holds this, so that no child inherits their work half done."""
 
 has_threads = False  # in this process, or in one that it was forked from
-needs_copy = False
+needs_copy = inherits_icechunk = False
+icechunk: ModuleType | None = None  # the one that this process uses
 
 
 def _before_fork() -> None:
@@ -23,8 +26,8 @@ def _before_fork() -> None:
 
 
 def _in_child() -> None:
-    global needs_copy
-    needs_copy = has_threads
+    global needs_copy, inherits_icechunk, icechunk
+    needs_copy, inherits_icechunk, icechunk = has_threads, "icechunk" in sys.modules, None
     no_fork.release()
 
 
