@@ -2,9 +2,15 @@
 
 import asyncio
 import base64
+import contextlib
+import http.client
 import json
+import multiprocessing
+import os
 import pickle
 import shutil
+import sys
+from datetime import UTC, datetime
 
 import fsspec
 import h5py
@@ -19,10 +25,18 @@ from kerchunk.df import refs_to_dataframe
 import shardwise
 from shardwise import errors
 from shardwise.cli import commands
+from shardwise.concurrency import runtime
+from shardwise.service.datasets.mounts import open_mount
+from shardwise.service.protocol.exchange import HTTPError
+from shardwise.storage.opening import frozen
+from shardwise.storage.request_cap import RequestCap
+from shardwise.store.references.grants import Grants, NotGrantedError, Targets
+from shardwise.store.references.icechunk_access import Access
+from shardwise.store.references.relay import Relay
+from shardwise.store.registry import open_backend
 from tests.service.running import Running, s3_environment
 from tests.support.hdf5 import references_of
-from tests.support.objects import S3
-from tests.support.server import Server
+from tests.support.objects import S3, error
 
 VALUES = np.arange(1, 601, dtype="i4").reshape(30, 20)
 RAW = {"shape": [4], "chunks": [2], "dtype": "|u1", "fill_value": 0, "order": "C", "zarr_format": 2}
@@ -51,12 +65,6 @@ def pointing(path, *urls, **more):
     refs = {".zarray": RAW} | {str(at): [str(url), 0, 2] for at, url in enumerate(urls)}
     path.write_text(json.dumps({"version": 1, "refs": refs} | more))
     return path
-
-
-@pytest.fixture
-def other():
-    yield (server := Server())
-    server.close()
 
 
 @pytest.mark.parametrize("face", ["disk", "s3", "gcs", "http"])
@@ -341,14 +349,14 @@ def test_a_branch_is_followed_and_a_tag_is_not(tmp_path):
         shardwise.open(f"{tmp_path}/copy|icechunk:")
 
 
-def virtual(path, prefix, server, location):
+def virtual(path, prefix, server, location, checksum=None):
     config = icechunk.RepositoryConfig.default()
     config.set_virtual_chunk_container(icechunk.VirtualChunkContainer(prefix, server))
     repository = icechunk.Repository.create(icechunk.local_filesystem_storage(str(path)), config)
     repository.save_config()
     session = repository.writable_session("main")
     zarr.create_group(session.store).create_array("v", shape=(2,), dtype="u1", compressors=None)
-    session.store.set_virtual_ref("v/c/0", location, offset=0, length=2)
+    session.store.set_virtual_ref("v/c/0", location, offset=0, length=2, checksum=checksum)
     session.commit("virtual")
     return path
 
@@ -358,9 +366,7 @@ def test_a_server_that_a_repository_names_gets_no_credentials(tmp_path, server, 
         it.put("x", b"ab")
 
     def read(at):
-        named = {"endpoint_url": at.address, "allow_http": True, "force_path_style": True}
-        theirs = icechunk.s3_store(region="us-east-1", **named)
-        path = virtual(tmp_path / at.address[-5:], f"s3://{S3}/", theirs, f"s3://{S3}/x")
+        path = virtual(tmp_path / at.address[-5:], f"s3://{S3}/", s3_at(at), f"s3://{S3}/x")
         assert bytes(shardwise.open(path / "v", storage_options=server.s3()[1])[...]) == b"ab"
         return {bool(it.signature) for it in at.take_log()}
 
@@ -420,3 +426,215 @@ def test_a_mount_opens_only_what_the_operator_allows(tmp_path, server, other):
                 assert reply.status == 403 and str(tmp_path).encode() not in reply.body, path
     assert not other.take_log()
     assert not [it for it in server.take_log() if it.key.startswith("private")]
+
+
+def served(url, **options):
+    """The store that the service reads a mount through."""
+    return open_mount(url, options, 0).store
+
+
+def fetch(store, key):
+    async def read():
+        return bytes(await (await store.read(key)).read())
+
+    return asyncio.run(read())
+
+
+def replace_by_link(path, outside):
+    shutil.move(path, outside)
+    path.symlink_to(outside)
+
+
+@pytest.mark.parametrize("linked", ["chunks", "chunks/*", "manifests/*"])
+def test_a_link_that_appears_in_a_served_repository_is_not_followed(tmp_path, linked):
+    config = icechunk.RepositoryConfig(inline_chunk_threshold_bytes=0)
+    storage = icechunk.local_filesystem_storage(str(tmp_path / "repo"))
+    session = icechunk.Repository.create(storage, config).writable_session("main")
+    for name in "uv":
+        zarr.create_array(session.store, name=name, data=np.ones(2, "u1"), compressors=None)
+    session.commit("first")
+    store = served(tmp_path / "repo")
+    assert fetch(store, "u/c/0") == b"\1\1"
+    for number, path in enumerate([*(tmp_path / "repo").glob(linked)]):
+        replace_by_link(path, tmp_path / f"outside{number}")
+    with pytest.raises(NotGrantedError, match="symbolic link"):
+        fetch(store, "v/c/0")
+
+
+def test_a_link_that_replaces_the_file_of_a_served_virtual_chunk_is_not_followed(tmp_path):
+    (folder := tmp_path / "open").mkdir()
+    (file := folder / "a b").write_bytes(b"ab")
+    files = icechunk.local_filesystem_store(str(folder))
+    path = virtual(tmp_path / "repo", f"{folder.as_uri()}/", files, file.as_uri())
+    store = served(path, references=folder)
+    assert fetch(store, "v/c/0") == b"ab"
+    replace_by_link(file, tmp_path / "outside")
+    with pytest.raises(HTTPError, match="leads outside"):
+        fetch(store, "v/c/0")
+
+
+def test_served_parquet_references_follow_no_link(tmp_path):
+    path = saved(hdf5(tmp_path / "a.h5"), tmp_path / "refs", "parquet")
+    store = served(path, references=tmp_path / "a.h5")
+    assert fetch(store, "gaps/1") == np.full(2, 5, "i4").tobytes()
+    replace_by_link(path / "v", tmp_path / "outside")
+    with pytest.raises(HTTPError, match="leads outside"):
+        fetch(store, "v/0.0")
+
+
+@pytest.mark.parametrize("array", ["../private", "/private"])
+def test_parquet_references_name_no_array_outside_their_folder(tmp_path, array):
+    metadata = {".zgroup": {"zarr_format": 2}, f"{array}/.zarray": RAW}
+    (tmp_path / ".zmetadata").write_text(json.dumps({"metadata": metadata, "record_size": 2}))
+    with pytest.raises(shardwise.MetadataError, match="no valid key"):
+        shardwise.open(tmp_path)
+
+
+def test_references_that_are_served_as_a_store_object_are_confined_too(tmp_path):
+    (tmp_path / "secret").write_bytes(b"ab")
+    store = shardwise.open_store(pointing(tmp_path / "refs", tmp_path / "secret"))
+    assert fetch(store, "0") == b"ab"
+    with pytest.raises(NotGrantedError):
+        fetch(served(store), "0")
+
+
+def s3_at(server):
+    named = {"endpoint_url": server.address, "allow_http": True, "force_path_style": True}
+    return icechunk.s3_store(region="us-east-1", **named)
+
+
+def test_a_served_virtual_chunk_does_not_leave_its_prefix_by_dots(tmp_path, server):
+    url, options = server.s3("open/")
+    server.put("open/a b", b"ab")
+
+    def read(name):
+        path = virtual(tmp_path / name, url, s3_at(server), url + name)
+        return fetch(served(path, references={url: options}), "v/c/0")
+
+    assert read("a%20b") == b"ab"
+    with pytest.raises(shardwise.StoreError, match="no valid key"):
+        read("..%2Fsecret")
+    assert {it.key for it in server.log} == {"open/a b"}
+
+
+def test_a_served_virtual_chunk_whose_file_has_changed_is_an_error(tmp_path):
+    (file := tmp_path / "x").write_bytes(b"ab")
+    os.utime(file, (0, 1e9))
+    files, then = icechunk.local_filesystem_store(str(tmp_path)), datetime(2020, 1, 1, tzinfo=UTC)
+    path = virtual(tmp_path / "repo", f"{tmp_path.as_uri()}/", files, file.as_uri(), then)
+    store = served(path, references=tmp_path)
+    assert fetch(store, "v/c/0") == b"ab"
+    file.write_bytes(b"cd")
+    with pytest.raises(shardwise.StoreError, match="has changed"):
+        fetch(store, "v/c/0")
+
+
+def test_the_relay_of_a_served_repository_answers_icechunk_alone(tmp_path, server, monkeypatch):
+    repository_with(icechunk.local_filesystem_storage(str(tmp_path)))
+    with monkeypatch.context() as patch:
+        patch.setenv("HTTP_PROXY", server.address)
+        assert b"group" in fetch(served(tmp_path), "zarr.json")
+    assert not server.log
+    address = runtime.current().shared(Relay, Relay)._socket.getsockname()
+    with contextlib.closing(http.client.HTTPConnection(*address)) as client:
+        client.request("GET", "/repository/repo", headers={"Authorization": "Bearer guess"})
+        assert client.getresponse().status == 403
+
+
+@pytest.mark.parametrize("is_served", [False, True])
+def test_a_grant_for_part_of_a_container_opens_that_part_alone(tmp_path, server, is_served):
+    prefix, files = f"{tmp_path.as_uri()}/", icechunk.local_filesystem_store(str(tmp_path))
+    for name in "open", "opened":
+        (tmp_path / name).mkdir()
+        (tmp_path / name / "x").write_bytes(b"ab")
+        server.load(virtual(tmp_path / f"{name}.repo", prefix, files, f"{prefix}{name}/x"), name)
+
+    def read(name):
+        grant = {"references": [tmp_path / "open"]}
+        if is_served:
+            return fetch(served(tmp_path / f"{name}.repo", **grant), "v/c/0")
+        return bytes(shardwise.open(server.http(f"{name}/v")[0], storage_options=grant)[...])
+
+    assert read("open") == b"ab"
+    with pytest.raises(NotGrantedError, match="--references PREFIX"):
+        read("opened")
+
+
+def test_a_container_without_an_endpoint_is_not_taken_for_the_repositorys_server(server):
+    config = icechunk.RepositoryConfig.default()
+    amazon = icechunk.s3_store(region="us-east-1")
+    config.set_virtual_chunk_container(icechunk.VirtualChunkContainer(f"s3://{S3}/", amazon))
+    access = Access(icechunk, Targets(*open_backend(*server.s3("repo")), Grants()))
+    config, credentials = runtime.current().block(access.virtual_chunks(config))  # reads nothing
+    assert config.virtual_chunk_containers[f"s3://{S3}/"].store._0.endpoint_url is None
+    assert isinstance(credentials[f"s3://{S3}/"]._0, icechunk.S3Credentials.Anonymous)
+
+
+def test_a_header_that_icechunk_would_pass_to_other_hosts_is_refused(tmp_path, server):
+    repository_with(icechunk.local_filesystem_storage(str(tmp_path)))
+    server.load(tmp_path, "data")
+    url = server.http("data/g/v")[0]
+    assert shardwise.open(url, storage_options={"headers": {"Authorization": "a"}})[0, 1] == 2
+    assert {it.signature for it in server.take_log()} == {"a"}
+    with pytest.raises(errors.InvalidArgumentError, match="would pass the header X-Key on"):
+        shardwise.open(url, storage_options={"headers": {"X-Key": "secret"}})
+
+
+def test_a_container_of_another_azure_account_or_server_is_not_read_from_ours(
+    tmp_path, azure, other
+):
+    url, options = azure
+    asyncio.run(shardwise.open_store(url, storage_options=options).write("x", b"ab"))
+
+    def read(name, account, endpoint, given=options):
+        theirs = icechunk.storage.azure_store(account=account, config={"endpoint": endpoint})
+        path = virtual(tmp_path / name, f"{url}/", theirs, f"{url}/x")
+        return bytes(shardwise.open(path / "v", storage_options=given)[...])
+
+    account, endpoint, grant = options["account_name"], options["endpoint"], {url: options}
+    assert read("ours", account, endpoint) == b"ab"
+    assert read("granted", account, other.address, {"references": grant}) == b"ab"
+    for case in (
+        ("server", account, other.address),
+        ("account", "theirs", endpoint),
+        ("granted account", "theirs", endpoint, {"references": grant}),
+    ):
+        with pytest.raises(NotGrantedError):
+            read(*case)
+    assert not other.log
+
+
+def test_a_grant_for_all_of_azure_covers_no_host_that_a_reference_names(tmp_path):
+    grants = Grants.of({"az://": {"token": "secret"}})
+    targets = Targets(*open_backend(tmp_path / "refs"), grants)
+    assert targets.open("abfs://data@account.blob.invalid/x").is_anonymous  # it sends nothing
+
+
+def test_an_error_that_merely_speaks_of_authorizing_is_no_missing_grant(tmp_path, server):
+    url, options = server.s3("x")
+    path = virtual(tmp_path, f"s3://{S3}/", s3_at(server), url)
+    server.inject(error(403, message="User is not authorized"), times=None)
+    with pytest.raises(shardwise.StoreError, match="not authorized") as raised:
+        shardwise.open(path / "v", storage_options=options)[...]
+    assert not isinstance(raised.value, NotGrantedError)
+
+
+def test_a_frozen_repository_keeps_its_cap_on_requests(tmp_path):
+    repository_with(icechunk.local_filesystem_storage(str(tmp_path)))
+    store = shardwise.open_store(tmp_path).capped(cap := RequestCap(2))
+    assert runtime.current().block(frozen(store)).cap is cap
+
+
+@pytest.mark.filterwarnings("ignore:This process:DeprecationWarning")
+def test_a_forked_child_reads_a_repository_that_its_parent_has_used(tmp_path):
+    repository_with(icechunk.local_filesystem_storage(str(tmp_path)))
+    inherited = shardwise.open(tmp_path / "g/v")
+
+    def read():
+        assert inherited[0, 1] == shardwise.open(tmp_path / "g/v")[0, 1] == 2
+        assert sys.modules["icechunk"] is icechunk
+
+    (child := multiprocessing.get_context("fork").Process(target=read, daemon=True)).start()
+    child.join(120)
+    assert child.exitcode == 0
+    read()

@@ -25,7 +25,7 @@ from shardwise.storage.remote_batch import RemoteBatch
 from shardwise.storage.versions import NEVER, ObjectState, Timestamp, Versions, now
 from shardwise.store.blocking import BufferReader, ObjectReader
 from shardwise.store.contract import Buffer, ObjectInfo
-from shardwise.store.features import features_of
+from shardwise.store.features import features_of, outermost
 
 T = TypeVar("T")
 
@@ -169,8 +169,7 @@ class ByteCache:
             return None
         if options.has_many_readers and options.cache_bytes:
             memory = _Memory(versions.budget, versions.namespace, storage.folder)
-        in_local_file = features.container and features_of(features.container[0]).blocking
-        if options.cache_dir and not in_local_file:
+        if options.cache_dir and not features_of(outermost(storage.backend)).blocking:
             if features.address is None:
                 raise InvalidArgumentError(
                     "cache_dir needs a name for the store that holds in every process: open it by "

@@ -17,6 +17,7 @@ from shardwise.store import pipeline
 from shardwise.store.contract import Store
 from shardwise.store.features import features_of
 from shardwise.store.references.grants import OPTION, Grants
+from shardwise.store.references.store import View
 from shardwise.store.registry import open_backend, scheme_of
 
 
@@ -60,10 +61,19 @@ def resolve(
         from shardwise.store.zarr.translation import open_zarr_store
 
         return storage_for(*open_zarr_store(url), single_writer)
-    if isinstance(url, Storage):
-        again = storage_for(url.backend, url.prefix, single_writer, url.top)
-        return again.capped(url.cap).granting(url.grants)
-    return storage_for(url, "", single_writer)
+    store = url if isinstance(url, Storage) else storage_for(url, "")
+    backend, grants = store.backend, store.grants
+    if confine:
+        grants = replace(grants or Grants(), confine=confine)
+        backend = backend.confined(confine) if isinstance(backend, View) else backend
+    again = storage_for(backend, store.prefix, single_writer, store.top)
+    return again.capped(store.cap).granting(grants)
+
+
+def storage_like(store: Storage, backend: Store, prefix: str, top: str | None = None) -> Storage:
+    """A folder of another backend, with the settings that the user gave for `store`."""
+    other = storage_for(backend, prefix, store.single_writer, top)
+    return other.capped(store.cap).granting(store.grants)
 
 
 def _from_url(
@@ -96,13 +106,13 @@ async def look_inside(store: Storage) -> Storage | None:
     """The same path within the zip file, references or repository that it leads into, if any."""
     if (found := await container_at(store)) is None:
         return None
-    return storage_for(*found, store.single_writer).capped(store.cap).granting(store.grants)
+    return storage_like(store, *found)
 
 
 async def frozen(store: Storage) -> Storage:
     """The same folder without later commits, if its store has such."""
     freeze = store.features.frozen
-    return storage_for(await freeze(), store.prefix, top=store.top) if freeze else store
+    return storage_like(store, await freeze(), store.prefix, store.top) if freeze else store
 
 
 def is_zarrs(url: object) -> bool:

@@ -71,6 +71,12 @@ def features_of(store: Store) -> Features:
     return Features(SameObject(store), address)
 
 
+def outermost(store: Store) -> Store:
+    """The store that holds the zip file, references or repository that one lies in; else itself."""
+    container = features_of(store).container
+    return container[0] if container else store
+
+
 class SameObject:
     """Compares by identity. A bare `id` could be reused while a cache still has it as a key."""
 

@@ -14,7 +14,7 @@ from urllib.parse import quote, unquote
 from shardwise.errors import InvalidArgumentError, StoreError
 from shardwise.store.bucket.clients import BucketClients
 from shardwise.store.contract import ExplainedDenialError, Store
-from shardwise.store.features import features_of
+from shardwise.store.features import features_of, outermost
 from shardwise.store.registry import BUCKET_SCHEMES, is_supported, open_backend, scheme_of
 
 OPTION = "references"
@@ -22,6 +22,11 @@ HOW_TO_GRANT = (
     'name its place in storage_options={"references": {PREFIX: its storage options}}, or with '
     "--references PREFIX"
 )
+
+
+def only_grants(options: Mapping[str, Any]) -> dict[str, Any]:
+    """Keeps the storage option that says where references may lead, and drops a store's own."""
+    return {OPTION: options[OPTION]} if OPTION in options else {}
 
 
 class NotGrantedError(ExplainedDenialError):
@@ -66,8 +71,8 @@ class Grants:
 
     def place_of(self, url: str) -> str | None:
         """The longest prefix that covers a URL."""
-        parts = _parts(url)
-        covering = (it for it in self.places if parts[: len(_parts(it))] == _parts(it))
+        parts, least = _parts(url), 2 if _names_host(url) else 1  # "az://" stands for Azure alone
+        covering = (it for it in self.places if parts[: max(len(_parts(it)), least)] == _parts(it))
         return max(covering, key=lambda prefix: len(_parts(prefix)), default=None)
 
 
@@ -83,7 +88,7 @@ class Targets:
 
     def __init__(self, home: Store, key: str, grants: Grants) -> None:
         self._key, self.grants = key, grants
-        self._home, self._outer = home, (features_of(home).container or (home,))[0]
+        self._home, self._outer = home, outermost(home)
         self.is_local = features_of(self._outer).blocking is not None
 
     def open(self, url: str) -> Target:
@@ -105,14 +110,14 @@ class Targets:
                 folder = place if os.path.isdir(place) else os.path.dirname(place)
                 return Target(grants.confine(folder), os.path.relpath(url, folder))
             return Target(*open_backend(url, grants.places[place]))
-        names_host = scheme == "az" and "@" in _parts(url)[1]
+        names_host = _names_host(url)
         if scheme in BUCKET_SCHEMES and self.is_local and not (names_host or grants.confine):
             return Target(*open_backend(url, grants.for_buckets))
         options: dict[str, Any] = {"skip_signature": True} if scheme in BUCKET_SCHEMES else {}
         if isinstance(outer := self._outer, BucketClients) and not names_host:
             options |= outer.server_options() if outer.scheme == scheme else {}
         store, key = open_backend(url, options)
-        is_here = features_of((features_of(store).container or (store,))[0]).blocking is not None
+        is_here = features_of(outermost(store)).blocking is not None
         if grants.confine or (is_here and not self.is_local):
             raise NotGrantedError(
                 f"refers to {store.locate(key)}, which it may not open; {HOW_TO_GRANT}"
@@ -141,6 +146,11 @@ def _absolute(url: str) -> str:
     if (scheme := scheme_of(url)) == "file":
         url = "/" + unquote(url.partition(":")[2]).removeprefix("//localhost").lstrip("/")
     return os.path.abspath(os.path.expanduser(url)) if scheme in (None, "file") else url
+
+
+def _names_host(url: str) -> bool:
+    """Whether a bucket's URL chooses the server, as abfs://container@account.domain does."""
+    return scheme_of(url) == "az" and "@" in url.partition("://")[2].partition("/")[0]
 
 
 def _parts(url: str) -> list[str]:

@@ -5,44 +5,55 @@ The package icechunk does the reading, with the credentials that our own store h
 
 import contextlib
 import dataclasses
-import os
+import math
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import Any, NamedTuple, TypeVar
-from urllib.parse import unquote
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from shardwise.concurrency import runtime
 from shardwise.errors import (
-    InvalidArgumentError,
     MetadataError,
     MissingExtraError,
     NotFoundError,
     ShardwiseError,
     StoreError,
 )
+from shardwise.store.bucket import extension
 from shardwise.store.contract import Entry, ObjectInfo, Reply, Store, Versioned, as_folder
-from shardwise.store.features import Features, features_of
+from shardwise.store.features import Features
 from shardwise.store.references.grants import HOW_TO_GRANT, Grants, NotGrantedError
 from shardwise.store.references.revalidated import Revalidated
 from shardwise.store.references.store import View
 from shardwise.store.remote import changed, without_secrets
 from shardwise.store.sharing import ClientRef
 
+if TYPE_CHECKING:
+    from shardwise.store.references.virtual_chunks import VirtualChunks
+
 T = TypeVar("T")
 
 ICECHUNK_FILES = "repo", "refs/branch.main/ref.json"  # one is in a repository of format 2, or 1
 LOGIN_SECONDS = 30  # after which credentials that can expire are asked for again
 
-_users: list[int] = []  # the first process that has used icechunk
+
+class _LeadsOutsideError(NotGrantedError):
+    """One of the repository's own files is a link that may not be followed."""
+
+
+class _Opened(NamedTuple):
+    repository: Any
+    with_virtual_chunks: Any
+    """None unless it is confined. Then `repository` opens no virtual chunk, and we read them."""
+    renew_at: float
 
 
 class _Snapshot(NamedTuple):
-    repository: Any
-    renew_at: float
+    opened: _Opened
     session: Any
     store: Store
     version: str | None
     """None if there may be virtual chunks, whose files can change by themselves."""
+    virtual: "VirtualChunks | None"
 
 
 class IcechunkStore(View):
@@ -90,8 +101,12 @@ class IcechunkStore(View):
         except ShardwiseError:
             raise
         except Exception as error:
+            from shardwise.store.references.relay import LEADS_OUTSIDE  # aiohttp is slow to import
+
             cause = without_secrets(" ".join(str(error).partition("context:")[0].split()))
-            if "authorize" in cause:
+            if LEADS_OUTSIDE in str(error):
+                raise _LeadsOutsideError(f"{self.url}: a symbolic link leads out of it") from None
+            if _is_not_authorized(error):
                 raise NotGrantedError(
                     f"{self.url}: has virtual chunks that it may not open; {HOW_TO_GRANT}. "
                     f"icechunk says: {cause:.200}"
@@ -99,25 +114,26 @@ class IcechunkStore(View):
             raise StoreError(f"{self.url}: {cause}") from None
 
     async def _renew(self, old: _Snapshot | None) -> _Snapshot:
-        if old and time.monotonic() < old.renew_at:
-            repository, renew_at = old.repository, old.renew_at
+        if old and time.monotonic() < old.opened.renew_at:
+            opened = old.opened
         else:
-            (repository, renew_at), old = await self._open(), None
-        kind, _, name = self._revision.partition(".")
+            opened, old = await self._open_repository(), None
+        from shardwise.store.references.virtual_chunks import VirtualChunks  # these import zarr
+        from shardwise.store.zarr.adapter import ZarrAdapter
+
+        (kind, _, name), repository = self._revision.partition("."), opened.repository
         with self._explaining():
             if old and (self._frozen_at or kind != "branch"):
                 return old
             wanted = self._frozen_at or await self._look_up(repository, kind, name)
             if old and old.session.snapshot_id == wanted:
                 return old
-            session = await repository.readonly_session_async(snapshot_id=wanted)
-            if self._grants.confine:
-                await self._check_confined(session)
-        from shardwise.store.zarr.adapter import ZarrAdapter
-
+            session, virtual = await repository.readonly_session_async(snapshot_id=wanted), None
+            if other := opened.with_virtual_chunks:
+                virtual = VirtualChunks(await other.readonly_session_async(snapshot_id=wanted))
         (store := ZarrAdapter(session.store, runtime.current().loop)).url = self.url
         version = None if repository.config.virtual_chunk_containers else wanted
-        return _Snapshot(repository, renew_at, session, store, version)
+        return _Snapshot(opened, session, store, version, virtual)
 
     async def _look_up(self, repository: Any, kind: str, name: str) -> str:
         if kind not in ("branch", "tag"):
@@ -133,56 +149,28 @@ class IcechunkStore(View):
         there = ", ".join(sorted(names)) or "none"
         raise MetadataError(f"{self._place}: has no {kind} {name!r}; there are {there:.300}")
 
-    async def _open(self) -> tuple[Any, float]:
-        """Returns the repository, and when to open it again."""
-        if not await self._is_there():
+    async def _open_repository(self) -> _Opened:
+        home, key = self._own_folder()
+        if not await _is_repository(home, key):
             raise MetadataError(f"{self._place}: no icechunk repository is there")
         try:
-            icechunk = await runtime.current().work(__import__, "icechunk")
+            icechunk = await runtime.current().work(extension.icechunk, self._place)
         except ImportError as error:
             raise MissingExtraError(
                 f"{self._place}: is an icechunk repository: pip install icechunk"
             ) from error
-        _users[:] = _users or [os.getpid()]
-        if _users != [os.getpid()]:
-            raise InvalidArgumentError(
-                f"{self._place}: icechunk hangs in a process that was forked after it was used; "
-                'start workers with the method "spawn" or "forkserver"'
-            )
         from shardwise.store.references.icechunk_access import Access  # aiohttp is slow to import
 
-        access = Access(icechunk, self._targets)
+        access, repositories = Access(icechunk, self._targets), icechunk.Repository
         with self._explaining():
-            storage = await access.storage(self._home, self._key)
-            config = await icechunk.Repository.fetch_config_async(storage)
+            storage = await access.storage(home, key)
+            config = await repositories.fetch_config_async(storage)
             config, credentials = await access.virtual_chunks(config)
-            repository = await icechunk.Repository.open_async(storage, config, credentials)
-        return repository, time.monotonic() + (LOGIN_SECONDS if access.may_expire else 1e9)
-
-    async def _is_there(self) -> bool:
-        for name in ICECHUNK_FILES:
-            with contextlib.suppress(NotFoundError):
-                return bool(await self._home.head(as_folder(self._key) + name))
-        return False
-
-    async def _check_confined(self, session: Any) -> None:
-        """Raises for a symbolic link that leads outside, as icechunk follows them all."""
-
-        def check(urls: set[str]) -> None:
-            for url in urls:
-                if ".." in unquote(url).split("/"):  # it may begin with a prefix that is granted
-                    raise NotGrantedError(f"{self.url}: a virtual chunk's path holds '..'")
-                with contextlib.suppress(NotGrantedError):  # which icechunk will not open
-                    store, key, _ = self._targets.open(url)
-                    if (disk := features_of(store).disk) and (file := disk.open(key)):
-                        file.close()
-            for folder, folders, files in os.walk(self._place) if is_local else ():
-                if any(os.path.islink(os.path.join(folder, it)) for it in (*folders, *files)):
-                    raise NotGrantedError(f"{folder}: a repository may hold no symbolic link")
-
-        is_local = features_of(self._home).disk is not None
-        urls = await session.all_virtual_chunk_locations_async() if self._grants.places else ()
-        await runtime.current().work(check, {*urls})
+            repository, other = await repositories.open_async(storage, config, credentials), None
+            if self._grants.confine and credentials:
+                repository, other = await repositories.open_async(storage, config), repository
+        seconds = LOGIN_SECONDS if access.may_expire else math.inf
+        return _Opened(repository, other, time.monotonic() + seconds)
 
     async def _urls(self) -> set[str]:
         return {
@@ -195,14 +183,32 @@ class IcechunkStore(View):
         async def read(snapshot: _Snapshot) -> Reply:
             if version not in (None, snapshot.version):
                 raise changed(self.locate(key))
-            reply = await snapshot.store.read(key, start, stop)
-            if reply.info.size is None:
-                reply.info = await snapshot.store.head(key)
+            try:
+                with self._explaining():
+                    reply = await snapshot.store.read(key, start, stop)
+                    if reply.info.size is None:
+                        reply.info = await snapshot.store.head(key)
+            except NotGrantedError as error:
+                if not snapshot.virtual or isinstance(error, _LeadsOutsideError):
+                    raise
+                reply = await self._read_virtual(snapshot.virtual, key, start, stop)
             reply.info = ObjectInfo(size := reply.info.size or 0, snapshot.version)
             reply.start = slice(reply.start, None).indices(size)[0]
             return reply
 
-        return await self._with_snapshot(read)
+        return await self._snapshot.get().use(self._renew, read)
+
+    async def _read_virtual(
+        self, virtual: "VirtualChunks", key: str, start: int, stop: int | None
+    ) -> Reply:
+        with self._explaining():
+            span = await virtual.span_of(key)
+        reply = await self._read(key, span, start, stop)
+        with contextlib.ExitStack() as unless_unchanged, self._explaining():
+            unless_unchanged.callback(reply.close)
+            await virtual.check_unchanged(key)
+            unless_unchanged.pop_all()
+        return reply
 
     async def head(self, key: str) -> ObjectInfo:
         async def head(snapshot: _Snapshot) -> ObjectInfo:
@@ -219,3 +225,17 @@ class IcechunkStore(View):
 
         for entry in await self._with_snapshot(entries):
             yield entry
+
+
+async def _is_repository(home: Store, key: str) -> bool:
+    for name in ICECHUNK_FILES:
+        with contextlib.suppress(NotFoundError):
+            return bool(await home.head(as_folder(key) + name))
+    return False
+
+
+def _is_not_authorized(error: Exception) -> bool:
+    """Whether icechunk may not open a virtual chunk's container. Older errors have no kind."""
+    if kind := getattr(error, "kind", None):
+        return bool(kind == "unauthorized-virtual-chunk-container")
+    return "a virtual chunk in this repository resolves to" in str(error)

@@ -1,15 +1,19 @@
 """From our stores and their credentials to icechunk's."""
 
 import inspect
+import re
+from collections.abc import Mapping
 from typing import Any
 
 from shardwise.concurrency import runtime
-from shardwise.errors import InvalidArgumentError, StoreError
+from shardwise.errors import InvalidArgumentError, MissingExtraError, StoreError
 from shardwise.store.bucket.clients import BucketClients
 from shardwise.store.contract import Store
 from shardwise.store.features import features_of
 from shardwise.store.http.store import HTTPStore
 from shardwise.store.references.grants import Targets
+from shardwise.store.references.relay import Relay
+from shardwise.store.registry import scheme_of
 from shardwise.store.remote import is_on
 
 # By scheme: icechunk's name for it, and for each of our credentials.
@@ -23,6 +27,7 @@ _CREDENTIALS = {
     "az": {"account_key": "access_key", "sas_key": "sas_token", "token": "bearer_token"},
 }
 _PROVIDED = {"s3": "session_token", "gs": "bearer_token", "az": "token"}  # as "token"
+_PROVIDER = re.compile("^(azure_(storage_)?|google_)")
 
 
 class Access:
@@ -36,9 +41,14 @@ class Access:
 
     async def storage(self, home: Store, key: str) -> Any:
         icechunk = self._icechunk
+        if features_of(home).disk and self._targets.grants.confine:
+            relay = runtime.current().shared(Relay, Relay)
+            return icechunk.gcs_storage(**await relay.arguments_for(home))
         if features_of(home).disk:
             return icechunk.local_filesystem_storage(home.locate(key))
         if isinstance(home, HTTPStore):
+            if not hasattr(icechunk, "http_storage"):
+                raise MissingExtraError(f"{home.locate(key)}: on a web host, needs icechunk 2")
             return icechunk.http_storage(home.plain_address(key)[0], **_headers_for(home))
         if not isinstance(home, BucketClients):
             raise InvalidArgumentError(
@@ -77,10 +87,15 @@ class Access:
                 containers[part] = containers[around]
         for prefix, container in containers.items():
             try:
-                target = self._targets.open(prefix)
+                store = self._targets.open(prefix).store
             except StoreError:
                 continue
-            server, allowed[prefix] = await self._container(prefix, container.store, target.store)
+            if not self._is_elsewhere(prefix, container.store, store):
+                server, allowed[prefix] = await self._container(prefix, container.store, store)
+            elif scheme_of(prefix) == "s3":  # the others' settings could bring credentials back
+                server, allowed[prefix] = None, icechunk.s3_anonymous_credentials()
+            else:
+                continue
             if server:
                 name = container.url_prefix == prefix and getattr(container, "name", None)
                 named = {"name": name} if name else {}
@@ -88,8 +103,22 @@ class Access:
                 config.set_virtual_chunk_container(replaced)
         return config, icechunk.containers_credentials(allowed)
 
+    def _is_elsewhere(self, prefix: str, theirs: Any, store: Store) -> bool:
+        """Whether a container lies on another server than our store, whose bytes may differ."""
+        if not isinstance(store, BucketClients):
+            return False
+        (address, account), ours = _stated_server(theirs), store.server_options()
+        if account != ours.get("account_name"):
+            return True
+        if self._targets.grants.place_of(prefix) is not None:
+            return False
+        own = next(iter(ours.values()), "").rstrip("/")
+        if not address:  # which is the provider's, unless the user's own settings are for it
+            return not (self._targets.is_local or not own or own.endswith(".core.windows.net"))
+        return address != own
+
     async def _container(self, prefix: str, theirs: Any, store: Store) -> tuple[Any, Any]:
-        """Returns the server to use in place of `theirs`, if any, and the credentials for it."""
+        """Returns the server to use in place of `theirs`, and the credentials for it."""
         icechunk = self._icechunk
         if isinstance(store, HTTPStore):
             server = icechunk.http_store(**_headers_for(store))
@@ -98,18 +127,24 @@ class Access:
             server = icechunk.local_filesystem_store(prefix.removeprefix("file://"))
             return server, getattr(icechunk.credentials, "LocalFileSystemAccess", None)
         kind = _KINDS[store.scheme]
-        options = getattr(theirs, "_0", None) if kind == "s3" else None
-        stated = (getattr(options, "endpoint_url", None) or "").rstrip("/")
-        ours = store.server_options().get("endpoint", "").rstrip("/")
-        # To name no server is to name Amazon's, unless the user's own settings are for it.
-        is_elsewhere = kind == "s3" and stated != ours and (stated or not self._targets.is_local)
-        if is_elsewhere and self._targets.grants.place_of(prefix) is None:
-            return None, icechunk.s3_anonymous_credentials()
         server, credentials = await self._login(store)
-        if region := getattr(options, "region", None):
+        if region := getattr(_settings_of(theirs), "region", None):
             server["region"] = region
-        makers = (getattr(icechunk, f"{kind}_{what}") for what in ("store", "credentials"))
-        return next(makers)(**server), next(makers)(**credentials)
+        make_store = getattr(icechunk.storage, f"{kind}_store")
+        return make_store(**server), getattr(icechunk, f"{kind}_credentials")(**credentials)
+
+
+def _settings_of(theirs: Any) -> Any:
+    return getattr(theirs, "_0", None)  # icechunk has no other name for them
+
+
+def _stated_server(theirs: Any) -> tuple[str, str | None]:
+    """The address that a repository gives for a container, if any, and its account on Azure."""
+    if not isinstance(settings := _settings_of(theirs), Mapping):
+        return (getattr(settings, "endpoint_url", None) or "").rstrip("/"), None
+    named = {_PROVIDER.sub("", name.lower()): value for name, value in settings.items()}
+    address = named.get("endpoint") or named.get("base_url") or ""
+    return address.rstrip("/"), named.get("account") or named.get("account_name")
 
 
 def _headers_for(store: HTTPStore) -> dict[str, Any]:

@@ -10,11 +10,11 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from typing import Any, TypeVar
 
 from shardwise.concurrency import runtime
-from shardwise.errors import CorruptDataError, MetadataError, NotFoundError, StoreError
+from shardwise.errors import CorruptDataError, MetadataError, NotFoundError
 from shardwise.format.documents import METADATA_NAMES, expect
 from shardwise.store.contract import Store
 from shardwise.store.references.grants import Grants
-from shardwise.store.references.revalidated import Parsed, Revalidated, parsed
+from shardwise.store.references.revalidated import ParsedFile
 from shardwise.store.references.store import Reference, ReferenceStore, Span
 from shardwise.store.references.templates import render
 from shardwise.store.sharing import ClientRef
@@ -120,18 +120,11 @@ def _values(dimension: object) -> Sequence[Any]:
 class JSONReferences(ReferenceStore):
     def __init__(self, home: Store, key: str, grants: Grants) -> None:
         super().__init__(home, key, grants)
-        self._file = ClientRef(Revalidated[Parsed[Table]], (JSONReferences, self._identity))
+        parse = functools.partial(_table, self.url)
+        self._file = ClientRef(ParsedFile[Table], self._identity, home, key, parse)
 
     async def _with_table(self, use: Callable[[Table], Awaitable[T]]) -> T:
-        async def use_file(file: Parsed[Table]) -> T:
-            if file.content is None:
-                raise StoreError(f"{self.url}: the file of references has gone")
-            return await use(file.content)
-
-        renew = functools.partial(
-            parsed, self._home, self._key, functools.partial(_table, self.url)
-        )
-        return await self._file.get().use(renew, use_file)
+        return await self._file.get().use(use, self._has_gone)
 
     async def _with_reference(self, key: str, use: Callable[[Reference | None], Awaitable[T]]) -> T:
         return await self._with_table(lambda table: use(table.get(key)))

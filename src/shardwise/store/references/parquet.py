@@ -12,14 +12,19 @@ import numpy as np
 
 from shardwise.concurrency.cache import Cache
 from shardwise.concurrency.tasks import each
-from shardwise.errors import CorruptDataError, MetadataError, MissingExtraError, StoreError
+from shardwise.errors import (
+    CorruptDataError,
+    InvalidArgumentError,
+    MetadataError,
+    MissingExtraError,
+)
 from shardwise.format import documents
 from shardwise.format.documents import expect
 from shardwise.format.layout import Shape
-from shardwise.store.contract import Store, as_folder
+from shardwise.store.contract import Store, as_folder, check_key
 from shardwise.store.references.grants import Grants
 from shardwise.store.references.json_file import Table
-from shardwise.store.references.revalidated import Parsed, Revalidated, parsed
+from shardwise.store.references.revalidated import ParsedFile
 from shardwise.store.references.store import Reference, ReferenceStore, Span
 from shardwise.store.sharing import ClientRef
 
@@ -29,6 +34,7 @@ Rows: TypeAlias = list[Reference | None]
 KEPT_BYTES = 64 << 20
 ROW_BYTES = 200
 _RANGES, _INLINE = {"path", "offset", "size"}, {"raw"}
+_NO_FILE: Rows = []
 
 
 class _Index(NamedTuple):
@@ -55,7 +61,7 @@ def _index(name: str, data: bytes) -> _Index:
         fields, grids = documents.parse(data), {}
         files = expect(fields.get("metadata"), dict, "metadata")
         for key, file in files.items():
-            if posixpath.basename(key) == ".zarray":
+            if posixpath.basename(check_key(key)) == ".zarray":
                 file = documents.parse(file.encode()) if isinstance(file, str) else file
                 if expect(file, dict, key).get("dimension_separator") == "/":
                     raise MetadataError(f"{key} has slashes in its keys, which these cannot have")
@@ -66,7 +72,7 @@ def _index(name: str, data: bytes) -> _Index:
             elif posixpath.basename(key) == "zarr.json":
                 raise MetadataError("Parquet references to Zarr v3 are not supported")
         (size,) = documents.lengths([fields.get("record_size")], "record_size", 1)
-    except MetadataError as error:
+    except (MetadataError, InvalidArgumentError) as error:
         raise MetadataError(f"{name}/.zmetadata: {error}") from None
     return _Index(Table(name, files, {}), size, grids)
 
@@ -105,50 +111,44 @@ def _damaged(name: str, cause: object) -> CorruptDataError:
 
 
 class _Files:
-    def __init__(self) -> None:
-        self.index = Revalidated[Parsed[_Index]]()
-        self.records = Cache[Revalidated[Parsed[Rows]]](KEPT_BYTES)
+    def __init__(self, name: str, store: Store, folder: str) -> None:
+        self._name, self._store, self._folder = name, store, as_folder(folder)
+        self.index = ParsedFile(store, f"{self._folder}.zmetadata", functools.partial(_index, name))
+        self._records = Cache[ParsedFile[Rows]](KEPT_BYTES)
+
+    async def with_rows(
+        self, index: _Index, array: str, record: int, use: Callable[[Rows], Awaitable[T]]
+    ) -> T:
+        """Where all the chunks of a file would be absent, there may be no file."""
+        path = f"{as_folder(array)}refs.{record}.parq"
+        count = min(index.record_size, math.prod(index.grids[array]) - record * index.record_size)
+        name = f"{self._name}/{path}"
+
+        async def use_rows(rows: Rows) -> T:
+            if rows is not _NO_FILE and len(rows) < count:
+                raise _damaged(name, "it lacks rows")
+            return await use(rows)
+
+        if not (file := self._records.get(path)):
+            file = ParsedFile(self._store, self._folder + path, functools.partial(_rows, name))
+            self._records.put(path, file, min(count * ROW_BYTES, KEPT_BYTES // 4))
+        return await file.use(use_rows, lambda: _NO_FILE)
 
 
 class ParquetReferences(ReferenceStore):
     def __init__(self, home: Store, key: str, grants: Grants) -> None:
         super().__init__(home, key, grants)
-        self._files = ClientRef(_Files, self._identity)
+        self._files = ClientRef(_Files, self._identity, self.url, *self._own_folder())
 
     async def _with_index(self, use: Callable[[_Index], Awaitable[T]]) -> T:
-        async def use_file(file: Parsed[_Index]) -> T:
-            if file.content is None:
-                raise StoreError(f"{self.url}: the folder of Parquet references has gone")
-            return await use(file.content)
-
-        key, parse = f"{as_folder(self._key)}.zmetadata", functools.partial(_index, self.url)
-        renew = functools.partial(parsed, self._home, key, parse)
-        return await self._files.get().index.use(renew, use_file)
-
-    async def _with_rows(
-        self, index: _Index, array: str, record: int, use: Callable[[Rows], Awaitable[T]]
-    ) -> T:
-        """There are no rows without a file, as where all its chunks would be absent."""
-        key = posixpath.join(self._key, array, f"refs.{record}.parq")
-        count = min(index.record_size, math.prod(index.grids[array]) - record * index.record_size)
-        name, records = self._home.locate(key), self._files.get().records
-
-        async def use_file(file: Parsed[Rows]) -> T:
-            if file.content is not None and len(file.content) < count:
-                raise _damaged(name, "it lacks rows")
-            return await use(file.content or [])
-
-        if not (kept := records.get(key)):
-            records.put(key, kept := Revalidated(), min(count * ROW_BYTES, KEPT_BYTES // 4))
-        renew = functools.partial(parsed, self._home, key, functools.partial(_rows, name))
-        return await kept.use(renew, use_file)
+        return await self._files.get().index.use(use, self._has_gone)
 
     async def _with_reference(self, key: str, use: Callable[[Reference | None], Awaitable[T]]) -> T:
         async def look_up(index: _Index) -> T:
             if (place := index.place_of(key)) is None:
                 return await use(index.metadata.get(key))
             array, record, row = place
-            return await self._with_rows(
+            return await self._files.get().with_rows(
                 index, array, record, lambda rows: use(rows[row] if rows else None)
             )
 
@@ -161,7 +161,7 @@ class ParquetReferences(ReferenceStore):
 
             async def add(file: tuple[str, int]) -> None:
                 array, first = file[0], file[1] * index.record_size
-                rows = await self._with_rows(index, *file, as_they_are)
+                rows = await self._files.get().with_rows(index, *file, as_they_are)
                 rows = rows[: math.prod(index.grids[array]) - first]  # the last file is padded
                 places = np.unravel_index(first + np.arange(len(rows)), index.grids[array])
                 for position, row in zip(np.transpose(places).tolist(), rows):

@@ -1,6 +1,7 @@
 """Keeping what a file or a branch says, and checking beside each use that it still does."""
 
 import asyncio
+import functools
 import hashlib
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass
@@ -37,10 +38,10 @@ class Revalidated(Generic[T]):
             self._value = await renew(self._value)
             return self._value
 
+        renewing = self._renewals.get(None, renew_and_keep, fresh=True)
         if (known := self._value) is None:
-            return await function(await self._renewals.get(None, renew_and_keep))
-        renewal = asyncio.ensure_future(self._renewals.get(None, renew_and_keep, fresh=True))
-        unwanted = None
+            return await function(await renewing)
+        renewal, unwanted = asyncio.ensure_future(renewing), None
         try:
             try:
                 unwanted = result = await function(known)
@@ -59,7 +60,7 @@ class Revalidated(Generic[T]):
 
 
 @dataclass
-class Parsed(Generic[T]):
+class _Parsed(Generic[T]):
     """What a file says. Its `content` is None if there is no such file."""
 
     info: ObjectInfo | None
@@ -67,9 +68,24 @@ class Parsed(Generic[T]):
     content: T | None
 
 
-async def parsed(
-    store: Store, key: str, parse: Callable[[bytes], T], old: Parsed[T] | None
-) -> Parsed[T]:
+class ParsedFile(Generic[T]):
+    """A file that is parsed again only when it has changed. Runs on the runtime's loop."""
+
+    def __init__(self, store: Store, key: str, parse: Callable[[bytes], T]) -> None:
+        self._renew = functools.partial(_parsed, store, key, parse)
+        self._kept = Revalidated[_Parsed[T]]()
+
+    async def use(self, function: Callable[[T], Awaitable[R]], if_absent: Callable[[], T]) -> R:
+        """As `Revalidated.use`. Without a file, `if_absent` gives the content, or raises."""
+        return await self._kept.use(
+            self._renew,
+            lambda file: function(if_absent() if file.content is None else file.content),
+        )
+
+
+async def _parsed(
+    store: Store, key: str, parse: Callable[[bytes], T], old: _Parsed[T] | None
+) -> _Parsed[T]:
     """Reads a file and parses it, unless it is still the `old` one."""
     data = bytearray()
     try:
@@ -77,7 +93,7 @@ async def parsed(
             return old
         reply = await store.read(key)
     except NotFoundError:
-        return old if old and not old.info else Parsed(None, b"", None)
+        return old if old and not old.info else _Parsed(None, b"", None)
     try:
         async for piece in reply.stream():
             data += piece
@@ -93,4 +109,4 @@ async def parsed(
     if old and old.digest == digest:
         old.info = reply.info
         return old
-    return Parsed(reply.info, digest, await work(parse, bytes(data)))
+    return _Parsed(reply.info, digest, await work(parse, bytes(data)))

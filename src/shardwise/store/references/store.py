@@ -1,11 +1,12 @@
 """A store whose objects are held inline, or are ranges of other files. Runs on the loop."""
 
 import contextlib
+import dataclasses
 import functools
 import hashlib
 from abc import abstractmethod
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
-from typing import Any, NamedTuple, TypeAlias, TypeVar
+from typing import Any, NamedTuple, NoReturn, TypeAlias, TypeVar, cast
 
 from shardwise.concurrency.coalescing import Coalescer
 from shardwise.concurrency.tasks import each
@@ -57,9 +58,22 @@ class View(DeclaringStore):
     def __init__(self, home: Store, key: str, grants: Grants) -> None:
         self._home, self._key, self._grants = home, key, grants
         self.url, self._targets = home.locate(key), Targets(home, key, grants)
+        self._open = functools.lru_cache(KEPT_TARGETS)(self._targets.open)
+        self._heads = ClientRef(Coalescer[ObjectInfo], self._identity)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._home, self._key, self._grants)
+
+    def confined(self, confine: Callable[[str], Store]) -> Store:
+        """The same view, with `confine` among its grants."""
+        kind, (home, key, grants, *rest) = self.__reduce__()
+        return cast(Store, kind(home, key, dataclasses.replace(grants, confine=confine), *rest))
+
+    def _own_folder(self) -> tuple[Store, str]:
+        """The store and the key of the folder that describes it, confined if the grants say so."""
+        if self._grants.confine and features_of(self._home).disk:
+            return self._grants.confine(self._home.locate(self._key)), ""
+        return self._home, self._key
 
     @property
     def _identity(self) -> tuple[object, ...]:
@@ -82,33 +96,6 @@ class View(DeclaringStore):
 
     async def _referenced(self) -> list[tuple[Store, str]]:
         return [self._targets.open(url)[:2] for url in await self._urls()]
-
-    async def write(
-        self, key: str, body: Body, *, if_absent: bool = False, version: str | None = None
-    ) -> str | None:
-        raise ReadOnlyError(f"{self.url}: can only be read")
-
-    async def delete(self, key: str) -> None:
-        raise ReadOnlyError(f"{self.url}: can only be read")
-
-
-class ReferenceStore(View):
-    def __init__(self, home: Store, key: str, grants: Grants) -> None:
-        super().__init__(home, key, grants)
-        self._open = functools.lru_cache(KEPT_TARGETS)(self._targets.open)
-        self._heads = ClientRef(Coalescer[ObjectInfo], self._identity)
-
-    @abstractmethod
-    async def _with_reference(self, key: str, use: Callable[[Reference | None], Awaitable[T]]) -> T:
-        """Calls `use` with the present reference of a key, and maybe first with an older one."""
-
-    @abstractmethod
-    async def _references(self, folder: str, recursive: bool) -> dict[str, Reference]:
-        """By key. Without `recursive`, a subfolder's key ends in a slash."""
-
-    async def _urls(self) -> set[str]:
-        found = (await self._references("", recursive=True)).values()
-        return {reference.url for reference in found if isinstance(reference, Span)}
 
     @contextlib.contextmanager
     def _following(self, key: str, span: Span) -> Iterator[Target]:
@@ -151,23 +138,6 @@ class ReferenceStore(View):
             return ObjectInfo(len(reference), _digest(reference))
         return self._checked_info(key, reference, await self._file_info(key, reference))
 
-    async def head(self, key: str) -> ObjectInfo:
-        return await self._with_reference(key, functools.partial(self._info_of, key))
-
-    async def read(
-        self, key: str, start: int = 0, stop: int | None = None, *, version: str | None = None
-    ) -> Reply:
-        async def read(reference: Reference | None) -> Reply:
-            if reference is None:
-                raise missing(self.locate(key), version is not None)
-            reply = await self._read(key, reference, start, stop)
-            if version not in (None, reply.info.version):
-                reply.close()
-                raise changed(self.locate(key))
-            return reply
-
-        return await self._with_reference(key, read)
-
     async def _read(self, key: str, reference: Reference, start: int, stop: int | None) -> Reply:
         if isinstance(reference, bytes):
             start, stop, _ = slice(start, stop).indices(len(reference))
@@ -185,6 +155,50 @@ class ReferenceStore(View):
         except CorruptDataError:
             reply.close()
             raise
+
+    async def write(
+        self, key: str, body: Body, *, if_absent: bool = False, version: str | None = None
+    ) -> str | None:
+        raise ReadOnlyError(f"{self.url}: can only be read")
+
+    async def delete(self, key: str) -> None:
+        raise ReadOnlyError(f"{self.url}: can only be read")
+
+
+class ReferenceStore(View):
+    """A view that has a reference for each key."""
+
+    @abstractmethod
+    async def _with_reference(self, key: str, use: Callable[[Reference | None], Awaitable[T]]) -> T:
+        """Calls `use` with the present reference of a key, and maybe first with an older one."""
+
+    @abstractmethod
+    async def _references(self, folder: str, recursive: bool) -> dict[str, Reference]:
+        """By key. Without `recursive`, a subfolder's key ends in a slash."""
+
+    def _has_gone(self) -> NoReturn:
+        raise StoreError(f"{self.url}: the file of references has gone")
+
+    async def _urls(self) -> set[str]:
+        found = (await self._references("", recursive=True)).values()
+        return {reference.url for reference in found if isinstance(reference, Span)}
+
+    async def head(self, key: str) -> ObjectInfo:
+        return await self._with_reference(key, functools.partial(self._info_of, key))
+
+    async def read(
+        self, key: str, start: int = 0, stop: int | None = None, *, version: str | None = None
+    ) -> Reply:
+        async def read(reference: Reference | None) -> Reply:
+            if reference is None:
+                raise missing(self.locate(key), version is not None)
+            reply = await self._read(key, reference, start, stop)
+            if version not in (None, reply.info.version):
+                reply.close()
+                raise changed(self.locate(key))
+            return reply
+
+        return await self._with_reference(key, read)
 
     async def list(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[Entry]:
         found = await self._references(as_folder(prefix), recursive)
