@@ -66,7 +66,7 @@ def test_without_a_token_a_foreign_name_for_loopback_is_refused(tmp_path):
         for host in "localhost", "LocalHost.:80", "a.localhost:1", "[::1]:8", "data.example":
             assert service.get("/raw/a/o", Host=host).body == b"data"
         for host in "other.example:8000", "localhost.example", "127.0.0.1.example":
-            for path in "/raw/a/o", "/catalog", "/metrics", "/":
+            for path in "/raw/a/o", "/raw/b/o", "/catalog", "/metrics", "/":
                 got = service.get(path, Host=host, X_Forwarded_For="127.0.0.1")
                 assert got.status == 403 and "--cors" in got.json()["error"]
     with Running(f"a={tmp_path}", env={"SHARDWISE_TOKEN": "sesame"}) as service:

@@ -136,8 +136,6 @@ class Service:
         self, exchange: Exchange, grant: str | None, path: str, route: str, rest: str
     ) -> Answer:
         request, access = exchange.request, self._access
-        if access.is_open:
-            self._host.check(request)
         if request.method != "GET" and not exchange.head:
             if request.method == "OPTIONS":
                 return exchange.reply(204, self._headers.for_preflight(request))
@@ -151,10 +149,10 @@ class Service:
             access.check_mount(exchange, name)
         else:
             access.check_link(exchange, grant, name, key)
-        if (mount := self._mounts.get(name)) is None:
-            raise unknown_mount()
         if not exchange.token:
             self._host.check(request)
+        if (mount := self._mounts.get(name)) is None:
+            raise unknown_mount()
         exchange.data_set, exchange.headers = name, self._headers_of[name].for_request(request)
         answer, key = self._routes[route], key if route in KEY_ROUTES else key.rstrip("/")
         if mount.is_identified:
@@ -198,6 +196,10 @@ class Service:
             holders.discard(exchange)
 
     def _about_itself(self, exchange: Exchange, path: str) -> Answer:
+        access, is_catalog = self._access, path in ("/catalog", "/catalog/")
+        is_for_guests = access.public and (is_catalog or path == "/openapi.json")
+        if is_guest := access.is_open or (is_for_guests and not bearer_of(exchange)):
+            self._host.check(exchange.request)
         if path in page.FILES:
             return page.answer(exchange, path)
         if path == "/readyz" and not self.readiness.is_ready:
@@ -206,11 +208,7 @@ class Service:
             )
         if path in PROBES:
             return exchange.reply_json({"status": "ok"})
-        access, is_catalog = self._access, path in ("/catalog", "/catalog/")
-        is_guest = access.public and not bearer_of(exchange)
-        if is_guest and (is_catalog or path == "/openapi.json"):
-            self._host.check(exchange.request)
-        else:
+        if not is_guest:
             access.check_token(exchange)
         names = access.visible(exchange, self._mounts)
         if is_catalog:

@@ -25,7 +25,8 @@ def explain(error: Exception, mount: Mount | None) -> tuple[HTTPError, str | Non
     if isinstance(error, TimeoutError):
         return HTTPError(504, "the store did not answer in time"), "timed out"
     if isinstance(error, CorruptDataError | MetadataError):
-        return HTTPError(502, _without_urls(str(error), mount)), str(error)
+        told = _without_urls(str(error), mount)
+        return HTTPError(502, told, {"X-Damaged": "1"}), str(error)  # the viewer need not ask again
     if isinstance(error, ShardwiseError):
         return HTTPError(502, "the store failed; the service's log has the cause"), str(error)
     return HTTPError(500, "internal error"), "".join(traceback.format_exception(error))

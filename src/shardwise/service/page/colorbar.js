@@ -1,6 +1,7 @@
 // The range and the colors of one layer, and the bar that shows and sets them.
 
-import { MAPS, channelColor, hexIn, rgbOf, shades, table } from "./colors.js";
+import { MAPS } from "./colormaps.js";
+import { channelColor, hexIn, rgbOf, shades, table } from "./colors.js";
 import { clamp, digits, element, roundBelow } from "./dom.js";
 
 const MASK_VALUES = 15; // uint8 with no value above this is taken for a mask

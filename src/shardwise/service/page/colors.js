@@ -1,10 +1,8 @@
 // From values to pixels.
 
-import { MAPS } from "./colormaps.js";
 import { element } from "./dom.js";
 import { list } from "./ome.js";
 
-export { MAPS };
 // For channels that have no color of their own, by their number.
 const PALETTES = [["ffffff"], ["ff00ff", "00ff00"], ["ff0000", "00ff00", "0000ff", "ff00ff", "ffff00", "00ffff"]];
 const GOLDEN = 0.61803398875;

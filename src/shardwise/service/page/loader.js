@@ -5,9 +5,6 @@ import { numbers } from "./service.js";
 const AT_ONCE = 4, KEPT_VALUES = 24e6;
 const MOST_SPLITS = 100; // of tiles that failed, in search of their sound parts
 
-/** Any other failure may pass, and is tried again at the next move. */
-const isDamage = ({ status, message }) => status === 502 && !message.startsWith("the store failed");
-
 export class Loader {
   #kept = new Map(); // tiles with their `values`, their `halves` or an `error`
   #running = new Map();
@@ -43,7 +40,8 @@ export class Loader {
     let size = 0;
     for (const [key, { values, error }] of [...this.#kept].reverse()) {
       const isSpare = error || (values && (size += values.length) > KEPT_VALUES);
-      if ((isSpare && !keys.has(key)) || (error && !isDamage(error))) this.#kept.delete(key);
+      // Any failure but damage may pass, and is tried again.
+      if ((isSpare && !keys.has(key)) || (error && !error.isDamage)) this.#kept.delete(key);
     }
     this.#start();
   }
@@ -64,7 +62,7 @@ export class Loader {
     } catch (error) {
       if (request.signal.aborted) return;
       // A store fails for whole objects, but damage may lie in one chunk.
-      const halves = error.status === 502 && this.#splits < MOST_SPLITS && tile.split(isDamage(error));
+      const halves = error.status === 502 && this.#splits < MOST_SPLITS && tile.split(error.isDamage);
       this.#splits += Boolean(halves);
       this.#kept.set(tile.key, halves ? { halves } : { ...tile, error });
     }

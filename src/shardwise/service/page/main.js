@@ -110,7 +110,7 @@ function askForToken(reason) {
 }
 
 access.refused = ({ status, message }) =>
-  askForToken(status === 403 ? `T${message.slice(1)}. Sign in, or ask for a new one.` : access.token && "That token was refused.");
+  askForToken(status === 403 ? `${message[0].toUpperCase()}${message.slice(1)}. Sign in, or ask for a new one.` : access.token && "That token was refused.");
 
 function startAnew(token, address) {
   becomeOther(token);

@@ -34,8 +34,8 @@ async function get(address, signal) {
   if (response.ok) return response;
   const told = await response.json().then(body => body.error, () => `HTTP ${response.status}`);
   const message = String(told).replace(/^\/\S*: /, ""); // the route means nothing to a reader
-  const error = Object.assign(new Error(message), { status: response.status });
-  const isRefusal = error.status === 401 || (error.status === 403 && message.startsWith("this link"));
+  const error = Object.assign(new Error(message), { status: response.status, isDamage: response.headers.has("X-Damaged") });
+  const isRefusal = error.status === 401 || (error.status === 403 && response.headers.has("WWW-Authenticate"));
   if (isRefusal && !signal?.aborted && token === access.token && prefix === access.prefix) access.refused(error);
   throw error;
 }

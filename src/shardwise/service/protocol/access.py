@@ -4,7 +4,7 @@ from collections.abc import Iterable
 
 from shardwise.service.protocol import links
 from shardwise.service.protocol.exchange import Exchange, HTTPError
-from shardwise.service.protocol.tokens import Token, digest_of
+from shardwise.service.protocol.tokens import CHALLENGE, Token, digest_of
 
 
 def unknown_mount() -> HTTPError:
@@ -34,12 +34,11 @@ class Access:
         return exchange.token
 
     def check_token(self, exchange: Exchange) -> None:
-        if not (self.is_open or self._identify(exchange)):
-            challenge = {"WWW-Authenticate": 'Bearer realm="shardwise"'}
-            raise HTTPError(401, "send the token as 'Authorization: Bearer TOKEN'", challenge)
+        if not self._identify(exchange):
+            raise HTTPError(401, "send the token as 'Authorization: Bearer TOKEN'", CHALLENGE)
 
     def check_mount(self, exchange: Exchange, name: str) -> None:
-        if name in self.public:
+        if self.is_open or name in self.public:
             self._identify(exchange)
             return
         self.check_token(exchange)

@@ -7,7 +7,7 @@ import time
 from collections.abc import Mapping
 
 from shardwise.service.protocol.exchange import HTTPError
-from shardwise.service.protocol.tokens import Token
+from shardwise.service.protocol.tokens import CHALLENGE, Token
 
 DEFAULT_SECONDS, MOST_SECONDS = 24 * 3600, 366 * 24 * 3600
 # The end, the depth of the path, the token's id if it has one, and the signature.
@@ -35,9 +35,9 @@ def check(tokens: Mapping[str, Token], grant: str, name: str, key: str) -> tuple
         is_signed = hmac.compare_digest(match[4], _signature(token, match[1], parts))
         if is_signed and match[2] == str(len(parts)):
             if time.time() >= int(match[1]):
-                raise HTTPError(403, "this link has expired")
+                raise HTTPError(403, "this link has expired", CHALLENGE)
             return token, len(parts) - 1
-    raise HTTPError(403, "this link is for another path, or is no longer valid")
+    raise HTTPError(403, "this link is for another path, or is no longer valid", CHALLENGE)
 
 
 def _signature(token: Token, until: str, parts: list[str]) -> str:

@@ -4,6 +4,8 @@ import hashlib
 from dataclasses import dataclass, field
 
 ALL = "*"
+CHALLENGE = {"WWW-Authenticate": 'Bearer realm="shardwise"'}
+"""The header of an answer that refuses a token or a link."""
 
 
 @dataclass(frozen=True)
