@@ -159,7 +159,11 @@ class FaultyStore(DeclaringStore):
         return await self._request(key, perform, land_late if guarded else land, is_blind)
 
     async def put_async(self, key, parts, **_):
-        """As obstore's: an error aborts the upload, but a cancellation leaves it open."""
+        """As obstore's: an error aborts the upload, but a cancellation leaves it open.
+
+        That is a leak while parts are still taken. After the last, only hanging up keeps the upload
+        from landing, and obstore tells nobody the id that an abort would need.
+        """
         bucket, data = self._bucket, b""
         bucket.uploads += 1
         bucket.seen["multipart"] += 1
@@ -173,7 +177,12 @@ class FaultyStore(DeclaringStore):
         try:
             async for part in parts:
                 data += await self._request(key, lambda part=part: bytes(part), None, True)
-            version = await self._request(key, complete, None, True)
+            try:
+                version = await self._request(key, complete, None, True)
+            except asyncio.CancelledError:
+                bucket.seen["hung up on a completion"] += 1
+                bucket.uploads -= 1
+                raise
         except Exception:
             bucket.uploads -= 1
             raise
