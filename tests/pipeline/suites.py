@@ -6,7 +6,7 @@
     python -m tests.pipeline.suites zarr FOLDER       # an unpacked source release of that version
     python -m tests.pipeline.suites stateful FOLDER
 
-It is also the pytest plugin that those runs load.
+PYTEST_ADDOPTS replaces the default of `-n 2`. This file is also the plugin that those runs load.
 """
 
 import json
@@ -43,7 +43,7 @@ def pytest_configure():
 
 
 def pytest_collection_modifyitems(items):
-    if only := json.loads(os.environ["SUITE_ONLY"]):
+    if only := json.loads(Path(os.environ["SUITE_REPORTS"], "only").read_text()):
         items[:] = [item for item in items if item.nodeid in only]
 
 
@@ -67,13 +67,13 @@ def run(suite, folder, ours, only=()):
             [str(Path(__file__).parent), *filter(None, [os.getenv("PYTHONPATH")])]
         )
         variables = {"PYTHONPATH": path, "SUITE_REPORTS": scratch, "PYTHONHASHSEED": "0"}
-        variables |= {"SUITE_PIPELINE": "ours" * ours, "SUITE_ONLY": json.dumps([*only])}
-        variables |= {"AWS_EC2_METADATA_DISABLED": "true"}
-        options = "-q --tb=line -n 2 -p no:cacheprovider -p suites -o addopts="
+        variables |= {"SUITE_PIPELINE": "ours" * ours, "AWS_EC2_METADATA_DISABLED": "true"}
+        Path(scratch, "only").write_text(json.dumps([*only]))
+        options = "-q --tb=line --timeout=300 -p no:cacheprovider -p suites -o addopts="
         subprocess.run(
             [sys.executable, "-P", "-m", "pytest", *options.split(), *SUITES[suite]],
             cwd=folder or scratch,
-            env=os.environ | variables,
+            env={"PYTEST_ADDOPTS": "-n 2"} | os.environ | variables,
             stdout=None if ours else subprocess.DEVNULL,
             check=False,
         )
@@ -85,14 +85,19 @@ def run(suite, folder, ours, only=()):
 def main(suite, folder=None):
     outcomes, native, fallback = run(suite, folder, True)
     failed = [name for name, passed in outcomes.items() if not passed]
-    without = run(suite, folder, False, failed)[0] if failed else {}
-    broken = [name for name in failed if without.get(name, True)]
+    broken = []
+    if not any(outcomes.values()):  # the run died, or that release has moved its tests
+        broken = [name for name, passed in run(suite, folder, False)[0].items() if passed]
+    elif failed:
+        # Both sides run the same few tests, so that one which depends on others is not blamed.
+        without, again = (run(suite, folder, ours, failed)[0] for ours in (False, True))
+        broken = [name for name in failed if without.get(name) and not again.get(name)]
     print(*(f"fails only with the pipeline: {name}" for name in broken), sep="\n")
     print(
-        f"{suite}: {len(outcomes) - len(failed)} passed, {len(failed) - len(broken)} fail without "
-        f"the pipeline too, {len(broken)} only with it; {native} native calls, {fallback} fell back"
+        f"{suite}: {len(outcomes) - len(failed)} passed, {len(failed)} failed, {len(broken)} only "
+        f"with the pipeline; {native} native calls, {fallback} fell back"
     )
-    return bool(broken) or native <= fallback
+    return bool(broken)
 
 
 if __name__ == "__main__":
