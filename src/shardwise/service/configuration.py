@@ -14,7 +14,7 @@ from shardwise.errors import InvalidArgumentError, ShardwiseError
 from shardwise.service.datasets.mounts import MountSpec, check_name, open_mount
 from shardwise.service.monitoring.metrics import MOST_MOUNTS
 from shardwise.service.protocol.tokens import ALL, Token, derived_key, digest_of
-from shardwise.store.references.grants import OPTION
+from shardwise.store.references.grants import only_grants
 from shardwise.store.registry import scheme_of
 
 LARGEST_FILE = 4 << 20
@@ -137,7 +137,7 @@ class Sources:
             url = os.path.join(self.file.parent, os.path.expanduser(url))
         options = self._options_for(url)
         if "storage_options" in table:
-            options = {it: options[it] for it in options if it == OPTION} | table["storage_options"]
+            options = only_grants(options) | table["storage_options"]
         try:
             return open_mount(url, options, max_age)
         except (ShardwiseError, OSError) as error:

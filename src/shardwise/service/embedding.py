@@ -18,7 +18,7 @@ from shardwise.service.monitoring.metrics import Metrics
 from shardwise.service.protocol.small_response import SmallResponse
 from shardwise.service.settings import Settings, parse_origins, reading_options
 from shardwise.storage.opening import StoreLike
-from shardwise.store.references.grants import OPTION
+from shardwise.store.references.grants import only_grants
 from shardwise.store.registry import scheme_of
 
 log = logging.getLogger("shardwise")
@@ -62,8 +62,7 @@ def application(
     def options_for(url: StoreLike) -> Mapping[str, Any]:
         """Data on this machine takes no credentials."""
         is_remote = isinstance(url, str) and scheme_of(url) not in (None, "file", "memory")
-        given = (storage_options or {}).items()
-        return {name: it for name, it in given if is_remote or name == OPTION}
+        return dict(storage_options or {}) if is_remote else only_grants(storage_options or {})
 
     named = (mounts or {}).items()
     given = {check_name(name): open_mount(url, options_for(url), max_age) for name, url in named}
