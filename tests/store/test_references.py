@@ -473,6 +473,18 @@ def test_a_link_that_replaces_the_file_of_a_served_virtual_chunk_is_not_followed
         fetch(store, "v/c/0")
 
 
+@pytest.mark.parametrize("linked", ["open", "repo"])
+def test_a_served_or_granted_folder_that_becomes_a_link_is_not_followed(tmp_path, linked):
+    (folder := tmp_path / "open").mkdir()
+    (folder / "x").write_bytes(b"ab")
+    files = icechunk.local_filesystem_store(str(folder))
+    path = virtual(tmp_path / "repo", f"{folder.as_uri()}/", files, (folder / "x").as_uri())
+    store = served(path, references=folder)
+    replace_by_link(tmp_path / linked, tmp_path / "outside")
+    with pytest.raises(HTTPError, match="leads outside"):
+        fetch(store, "v/c/0")
+
+
 def test_served_parquet_references_follow_no_link(tmp_path):
     path = saved(hdf5(tmp_path / "a.h5"), tmp_path / "refs", "parquet")
     store = served(path, references=tmp_path / "a.h5")

@@ -90,6 +90,12 @@ class Targets:
         self._key, self.grants = key, grants
         self._home, self._outer = home, outermost(home)
         self.is_local = features_of(self._outer).blocking is not None
+        # Resolved now, so that a place which is later made a link does not lead on.
+        self._confined: dict[str, tuple[str, Store]] = {}
+        for place in grants.places:
+            if grants.confine and scheme_of(place) is None:
+                folder = place if os.path.isdir(place) else os.path.dirname(place)
+                self._confined[place] = folder, grants.confine(folder)
 
     def open(self, url: str) -> Target:
         """Raises if the references may not lead there. It makes no request."""
@@ -106,9 +112,9 @@ class Targets:
     def _open(self, url: str) -> Target:
         grants, scheme = self.grants, scheme_of(url)
         if (place := grants.place_of(url)) is not None:
-            if scheme is None and grants.confine:
-                folder = place if os.path.isdir(place) else os.path.dirname(place)
-                return Target(grants.confine(folder), os.path.relpath(url, folder))
+            if place in self._confined:
+                folder, store = self._confined[place]
+                return Target(store, os.path.relpath(url, folder))
             return Target(*open_backend(url, grants.places[place]))
         names_host = _names_host(url)
         if scheme in BUCKET_SCHEMES and self.is_local and not (names_host or grants.confine):

@@ -150,7 +150,7 @@ class IcechunkStore(View):
         raise MetadataError(f"{self._place}: has no {kind} {name!r}; there are {there:.300}")
 
     async def _open_repository(self) -> _Opened:
-        home, key = self._own_folder()
+        home, key = self._own_folder
         if not await _is_repository(home, key):
             raise MetadataError(f"{self._place}: no icechunk repository is there")
         try:

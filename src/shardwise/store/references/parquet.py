@@ -138,7 +138,7 @@ class _Files:
 class ParquetReferences(ReferenceStore):
     def __init__(self, home: Store, key: str, grants: Grants) -> None:
         super().__init__(home, key, grants)
-        self._files = ClientRef(_Files, self._identity, self.url, *self._own_folder())
+        self._files = ClientRef(_Files, self._identity, self.url, *self._own_folder)
 
     async def _with_index(self, use: Callable[[_Index], Awaitable[T]]) -> T:
         return await self._files.get().index.use(use, self._has_gone)

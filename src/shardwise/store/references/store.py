@@ -60,6 +60,9 @@ class View(DeclaringStore):
         self.url, self._targets = home.locate(key), Targets(home, key, grants)
         self._open = functools.lru_cache(KEPT_TARGETS)(self._targets.open)
         self._heads = ClientRef(Coalescer[ObjectInfo], self._identity)
+        confine = features_of(home).disk and grants.confine
+        self._own_folder = (confine(self.url), "") if confine else (home, key)
+        """Where its own files are read, if it has a folder of them."""
 
     def __reduce__(self) -> tuple[Any, ...]:
         return type(self), (self._home, self._key, self._grants)
@@ -68,12 +71,6 @@ class View(DeclaringStore):
         """The same view, with `confine` among its grants."""
         kind, (home, key, grants, *rest) = self.__reduce__()
         return cast(Store, kind(home, key, dataclasses.replace(grants, confine=confine), *rest))
-
-    def _own_folder(self) -> tuple[Store, str]:
-        """The store and the key of the folder that describes it, confined if the grants say so."""
-        if self._grants.confine and features_of(self._home).disk:
-            return self._grants.confine(self._home.locate(self._key)), ""
-        return self._home, self._key
 
     @property
     def _identity(self) -> tuple[object, ...]:
