@@ -124,8 +124,10 @@ class BoundArray:
             return StoredShape(ours.shape, keeps_beyond=True)
         try:
             return await stored_shape(self.store, ours.document)
-        except (NotFoundError, MetadataError):  # zarr also writes to an array that has gone
+        except NotFoundError:  # zarr also writes to an array that has gone
             return StoredShape(ours.shape, keeps_beyond=False)
+        except MetadataError:  # zarr may read the same document in another way than we do
+            return StoredShape(ours.shape, keeps_beyond=True)
 
 
 def _circumstances(store: Any, folder: str) -> object:

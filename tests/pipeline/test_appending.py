@@ -1,0 +1,42 @@
+"""zarr-python writes with the shape that it opened, while shardwise appends to the same array."""
+
+import json
+
+import pytest
+import zarr
+from numpy.testing import assert_array_equal
+
+import shardwise
+from tests.pipeline.helpers import create, read_by_stock, through_obstore
+from tests.writing.helpers import counting
+
+
+@pytest.mark.parametrize("layout", [{}, {"shards": None}, {"shards": None, "zarr_format": 2}])
+@pytest.mark.parametrize("where", ["disk", "bucket"])
+def test_a_write_up_to_the_old_edge_keeps_what_was_appended(tmp_path, server, where, layout):
+    url, options = place = (tmp_path, None) if where == "disk" else server.s3()
+    theirs = create(through_obstore(place) if options else url, shape=(5, 7), **layout)
+    values = counting((8, 7))
+    with shardwise.open_array(url, mode="r+", storage_options=options).appender() as appender:
+        appender.append(values[5:6])
+        appender.flush()
+        appender.append(values[6:])
+        theirs[...] = values[:5]
+    assert_array_equal(read_by_stock(theirs.store), values)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "values", "fields"),
+    [
+        ("f4", [1, 2, 3, 4], {"compressor": {"id": "pcodec"}}),
+        (str, ["a", "b", "c", "d"], {"fill_value": 0}),  # as zarr-python 2 leaves it
+    ],
+)
+def test_also_where_zarr_reads_the_metadata_in_its_own_way(tmp_path, dtype, values, fields):
+    zarr.create_array(tmp_path, shape=3, dtype=dtype, chunks=(2,), zarr_format=2)
+    file = tmp_path / ".zarray"
+    file.write_text(json.dumps(json.loads(file.read_text()) | fields))
+    theirs = zarr.open_array(tmp_path)
+    shardwise.open_array(tmp_path, mode="r+").append(values[3:])
+    theirs[...] = values[:3]
+    assert read_by_stock(tmp_path).tolist() == values
