@@ -255,3 +255,39 @@ def test_a_checksum_before_the_shuffle_as_netcdf_orders_them(size):
     assert len(chunk) == 44
     listed = [{"id": "fletcher32"}, {"id": "shuffle", "elementsize": size}]
     assert_array_equal(holding(chunk, values, filters=listed)[...], values)
+
+
+@pytest.mark.parametrize(
+    ("name", "short", "spelled_out", "other"),
+    [
+        ("scale_offset", {"scale": 2}, {"offset": 0, "scale": 2.0}, {"scale": 4}),
+        (
+            "cast_value",
+            {"data_type": "int16"},
+            {"rounding": "nearest-even", "data_type": "int16"},
+            {"data_type": "int16", "scalar_map": {"decode": [[1, 2]]}},
+        ),
+        ("numcodecs.zfpy", {}, {"mode": 4, "tolerance": -1}, {"mode": 4, "tolerance": 1}),
+        ("numcodecs.lzma", {}, {"format": 1, "preset": 3}, {"format": 2}),
+    ],
+)
+def test_a_codec_that_is_only_spelled_anew_is_no_replacement(
+    tmp_path, name, short, spelled_out, other
+):
+    """zarr-python adds or drops the default settings whenever it stores attributes."""
+    create(tmp_path, shape=4, dtype="f4", chunks=4, shards=None)
+    document = json.loads((tmp_path / "zarr.json").read_text())
+
+    def store(settings):
+        codec, plain = {"name": name, "configuration": settings}, document["codecs"][0]
+        codecs = {"numcodecs.zfpy": [codec], "numcodecs.lzma": [plain, codec]}.get(name)
+        (tmp_path / "new").write_text(json.dumps(document | {"codecs": codecs or [codec, plain]}))
+        (tmp_path / "new").replace(tmp_path / "zarr.json")
+
+    store(short)
+    (array := reopen(tmp_path))[...] = 1
+    store(spelled_out)
+    assert array[...].tolist() == [1] * 4
+    store(other)
+    with pytest.raises(MetadataError, match="was replaced"):
+        array[...]

@@ -40,7 +40,7 @@ class ArrayCodec(CodecStep):
 
     @property
     def identity(self) -> object:
-        return self._name, repr(self._options)
+        return self._codec.get_config()
 
     def encoded_size(self, size: int) -> int:
         # These codecs pad a chunk to whole blocks, of up to 16 values along an axis.

@@ -214,6 +214,10 @@ class Lzma(CodecStep):
         for settings in expect(self._filters or [], list, "lzma's filters"):
             _level(expect(settings, dict, "a filter"), "dict_size", 0, 0, limits.LZMA_BYTES)
 
+    @property
+    def identity(self) -> object:
+        return Lzma, self._format, self._filters if self._format == lzma.FORMAT_RAW else None
+
     def encode(self, data: Buffer) -> Buffer:
         with unsuited("lzma"):
             return lzma.compress(data, self._format, preset=self._preset, filters=self._filters)

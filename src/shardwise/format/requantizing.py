@@ -30,19 +30,15 @@ class Requantize(CodecStep):
 
     exact = True
 
-    def __init__(self, name: str, options: Document, dtype: DType, encoded: DType) -> None:
+    def __init__(self, name: str, dtype: DType, encoded: DType) -> None:
         for kind in dtype, encoded:
             if kind.kind not in "iuf" or dtypes.is_low_precision(kind):
                 raise MetadataError(f"codec {name} is not supported for {kind}")
-        self._name, self._options, self._dtype, self.encoded = name, options, dtype, encoded
+        self._name, self._dtype, self.encoded = name, dtype, encoded
 
     @abstractmethod
     def _map(self, values: Array, encoding: bool) -> Array:
         """Raises `ValueError` for a value that has no counterpart."""
-
-    @property
-    def identity(self) -> object:
-        return self._name, repr(self._options)
 
     def encoded_size(self, size: int) -> int:
         return size // self._dtype.itemsize * self.encoded.itemsize
@@ -63,11 +59,15 @@ class Requantize(CodecStep):
 
 class ScaleOffset(Requantize):
     def __init__(self, options: Document, dtype: DType) -> None:
-        super().__init__("scale_offset", options, dtype, dtype)
+        super().__init__("scale_offset", dtype, dtype)
         self._offset = dtypes.parse_fill(options.get("offset", 0), dtype)
         self._scale = dtypes.parse_fill(options.get("scale", 1), dtype)
         if not self._scale:
             raise MetadataError("codec scale_offset cannot have a scale of 0")
+
+    @property
+    def identity(self) -> object:
+        return self._name, self._offset.tobytes(), self._scale.tobytes()
 
     def _map(self, values: Array, encoding: bool) -> Array:
         offset: Any = self._offset
@@ -84,7 +84,7 @@ class ScaleOffset(Requantize):
 
 class CastValue(Requantize):
     def __init__(self, options: Document, dtype: DType) -> None:
-        super().__init__("cast_value", options, dtype, dtypes.from_v3(options.get("data_type")))
+        super().__init__("cast_value", dtype, dtypes.from_v3(options.get("data_type")))
         self._rounding = expect(options.get("rounding", "nearest-even"), str, "rounding")
         self._beyond = options.get("out_of_range")
         if self._rounding not in _ROUNDINGS or self._beyond not in (None, "clamp", "wrap"):
@@ -101,6 +101,14 @@ class CastValue(Requantize):
                     ("decode", self.encoded, dtype),
                 )
             }
+
+    @property
+    def identity(self) -> object:
+        special = [
+            [(old.tobytes(), new.tobytes()) for old, new in pairs]
+            for pairs in self._special.values()
+        ]
+        return self._name, self.encoded, self._rounding, self._beyond, special
 
     def _map(self, values: Array, encoding: bool) -> Array:
         target, mapped = self.encoded if encoding else self._dtype, []
