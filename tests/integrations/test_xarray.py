@@ -230,6 +230,11 @@ def test_a_group_below_a_folder_that_is_none(tmp_path):
         (["n/a", "b"], "U3", "n/a"),
         ([b"n/a", b"b"], "S3", "n/a"),
         ([b"ab", b"b"], "S3", "YWI="),
+        ([b"\xff", b"b"], "S4", "/w=="),
+        ([b"\xff\xff\xff", b"b"], "S3", "////"),
+        ([b"n/a", b"b"], "S4", "bi9h"),
+        ([b"NULL", b"b"], "S4", "NULL"),  # which is valid base64 too
+        ([b"-9999", b"b"], "S8", "-9999"),
     ],
 )
 def test_odd_fill_values(tmp_path, values, dtype, stored):

@@ -143,6 +143,10 @@ def _missing_value(array: aio.Array) -> Any:
 def _bytes_meant(text: str, dtype: np.dtype[Any]) -> bytes:
     """Decodes the base64 that xarray writes. Any other text stands for itself."""
     with contextlib.suppress(ValueError):
-        if len(decoded := base64.b64decode(text, validate=True)) <= dtype.itemsize:
+        decoded = base64.b64decode(text, validate=True)
+        # A word such as "NULL" is valid base64 too, but not of text.
+        is_word = len(text) <= dtype.itemsize and text.isalnum()
+        is_text = decoded.isascii() and decoded.decode().isprintable()
+        if len(decoded) <= dtype.itemsize and (is_text or not is_word):
             return decoded
     return bytes(np.asarray(text, dtype)[()])
