@@ -44,8 +44,7 @@ def main() -> None:
     except click.Abort:
         _fail("interrupted", 130)
     except (ShardwiseError, OSError, IndexError, MemoryError) as error:
-        hint = "; a service's token goes in --token-file" * str(error).endswith("HTTP 401")
-        _fail(f"{error}{hint}" or "out of memory", 1)
+        _fail(str(error) or "out of memory", 1)
 
 
 def _fail(message: str, status: int) -> None:

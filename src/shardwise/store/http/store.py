@@ -187,7 +187,8 @@ class HTTPStore(DeclaringStore, DirectStore):
             raise self.changed(key, version)
         if status in (404, 410) or (status == 403 and self._forbidden_as_missing):
             raise missing(name, version is not None)
-        error = refusal(name, status, cause, reading=True)
+        advice = "; a service's token goes in --token-file, or in the storage option 'headers'"
+        error = refusal(name, status, cause, reading=True, advice=advice * (status == 401))
         if status == 409:  # nothing was being written, so it is no race
             error = StoreError(*error.args)
         if isinstance(error, ThrottledError):
