@@ -4,6 +4,7 @@ import time
 
 import numpy as np
 import pytest
+import zarr
 
 import shardwise
 from tests.caching.conftest import VALUES, Bucket, same
@@ -140,3 +141,13 @@ def test_overwriting_a_group_ends_the_trust_in_its_members(server):
     shardwise.create_group(url, storage_options=account, overwrite=True)
     with pytest.raises(shardwise.NotFoundError, match="no longer exists"):
         member[0]
+
+
+def test_a_new_packing_never_meets_old_values(server, tmp_path):
+    url, options = server.s3()
+    for scale in 2, 4:
+        values, attributes = np.full(4, 8 // scale), {"scale_factor": scale}
+        zarr.create_array(tmp_path / "a", data=values, attributes=attributes, overwrite=True)
+        server.load(tmp_path / "a", "data")
+        array = shardwise.open_array(url, storage_options=options, max_age=600, cache_dir=tmp_path)
+        assert (array[:] * array.attrs["scale_factor"]).tolist() == [8] * 4

@@ -22,6 +22,7 @@ from shardwise.errors import (
     TransientError,
 )
 from shardwise.format.chunk import Ints
+from shardwise.format.nodata import coding_of
 from shardwise.plan.ranges import NOTHING, Located
 from shardwise.plan.tiling import Position
 from shardwise.storage.batch import Batch, Fetched, Source
@@ -67,7 +68,8 @@ class Reader:
     ) -> None:
         self.layout, self._budget, self._check = layout, budget, check
         self._metadata, self._storage = layout.metadata, (storage := layout.store)
-        scope = hashlib.blake2s(repr((layout.identity, layout.metadata.shape)).encode()).hexdigest()
+        facts = layout.identity, self._metadata.shape, coding_of(self._metadata.document)
+        scope = hashlib.blake2s(repr(facts).encode()).hexdigest()
         self.versions = Versions(
             storage.features, storage.prefix, budget, options, scope, layout.ranged
         )

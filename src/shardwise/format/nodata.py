@@ -16,6 +16,7 @@ _GEOREFERENCE = {"_CRS", "grid_mapping", "proj:code", "proj:epsg", "proj:wkt2"}
 _LATITUDES = {"lat", "latitude"}
 ATTRIBUTES = {*_MARKS, *_GEOREFERENCE, "valid_range", "valid_min", "valid_max", "_Unsigned"}
 """Those that decide it, and so must be on every level."""
+_CODING = sorted({*masks.PACKING, *ATTRIBUTES, "units", "calendar"})
 SENTINEL = 1e19  # a fill value from this size on, such as 1e20, is no measurement
 MOST_MARKS = 256  # in a list; each costs a pass over the values
 
@@ -74,6 +75,11 @@ class NoData(NamedTuple):
         for test, number in self._tests():
             for corner in corners:
                 np.copyto(means, corner, "unsafe", where=test(corner, number))
+
+
+def coding_of(document: Document) -> str:
+    """Spells the attributes that say what an array's stored values stand for."""
+    return repr([*map((document.get("attributes") or {}).get, _CODING)])
 
 
 def number_in(value: Any, dtype: DType, meant: DType | None = None) -> Any:

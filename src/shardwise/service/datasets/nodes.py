@@ -1,7 +1,6 @@
 """The open arrays of a data set, kept for their shard indexes and checked against the store."""
 
 import functools
-import hashlib
 import posixpath
 import re
 from dataclasses import dataclass
@@ -12,9 +11,9 @@ from shardwise.concurrency.coalescing import Coalescer
 from shardwise.engine.options import Options
 from shardwise.engine.rectilinear import open_stored
 from shardwise.engine.stored_array import StoredArray
-from shardwise.format import masks, nodata
 from shardwise.format.documents import Document, own_file
 from shardwise.format.metadata import ArrayMetadata
+from shardwise.format.nodata import coding_of
 from shardwise.nodes.checks import ArrayCheck, GoneError, OutdatedError
 from shardwise.nodes.files import naming
 from shardwise.nodes.finding import Found, find
@@ -27,7 +26,6 @@ MOST_NODES = 128
 REMEMBERED_PATHS = 4 << 20  # bytes, for those of about 9,000 arrays
 MOST_FOLDERS = 12  # folders that are tried, to find the array that a key belongs to
 
-_CODING = sorted({*masks.PACKING, *nodata.ATTRIBUTES, "units", "calendar"})
 _CHUNK_KEY_PART = re.compile(r"(?:c|[0-9]+)(?:\.[0-9]+)*")
 
 
@@ -46,8 +44,7 @@ class OpenNodes:
         self._store, self._options, self._budget = store, options, budget
         self._max_age = options.max_age if store.latency else 0
         self._known: dict[str, _Known] = {}
-        self._codings = Cache[bytes](REMEMBERED_PATHS)
-        """By path, also for arrays that are no longer open. Empty for a group."""
+        self._was_array = Cache[bool](REMEMBERED_PATHS)
         self._loads = Coalescer[tuple[Found | None, StoredArray | None]]()
 
     def folder(self, path: str) -> Storage:
@@ -79,10 +76,7 @@ class OpenNodes:
             array = known.array if known and _same(known.found.document, found.document) else None
             with naming(store.locate(own_file(found.document))):
                 array = array or self._open(store, found.document)
-        coding = _coding(found.document) if array else b""
-        if self._codings.get(path) not in (None, coding):
-            store.note_change()  # cached values may be packed in the old way
-        self._codings.put(path, coding, len(path))
+        self._was_array.put(path, array is not None, len(path))
         table[path] = _Known(
             found, array, asked_at, store.unchanged_since(own_file(found.document))
         )
@@ -103,7 +97,7 @@ class OpenNodes:
         since = array.store.unchanged_since(own_file(document))
         if not (known and known.array is array and known.unchanged_since == since):
             found, _ = await self._load(path)
-            if not found or _coding(found.document) != _coding(document):
+            if not found or coding_of(found.document) != coding_of(document):
                 raise OutdatedError
 
     async def check_not_unfinished(self, path: str) -> None:
@@ -155,17 +149,11 @@ class OpenNodes:
             if array is not None:
                 return array, rest
         # A 404 would read as the fill value, and a shard that is left as a chunk.
-        if any(self._codings.get(path) for path, _ in splits):
+        if any(self._was_array.get(path) for path, _ in splits):
             raise GoneError
         if splits:
             await self.check_not_unfinished(posixpath.dirname(key))
         return None
-
-
-def _coding(document: Document) -> bytes:
-    """A digest of the attributes that say what an array's stored values stand for."""
-    attributes = document.get("attributes") or {}
-    return hashlib.blake2s(repr([*map(attributes.get, _CODING)]).encode()).digest()
 
 
 def _same(one: Document, other: Document) -> bool:
