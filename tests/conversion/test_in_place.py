@@ -195,10 +195,10 @@ def test_a_second_run_above_or_below_the_first_is_refused(src, first, second, mo
 
     def run_beside_a_rival(*arguments):
         monkeypatch.undo()
+        run(*arguments)
         with pytest.raises(shardwise.ConflictError) as refusal:
             shardwise.add_levels(src / second, 2, labels=True)
         refusals.append(refusal)
-        run(*arguments)
 
     monkeypatch.setattr(Runner, "run", run_beside_a_rival)
     shardwise.add_levels(src / first, 2)

@@ -85,6 +85,8 @@ class AddingLevels:
         self._images: dict[str, Document] = {}
         """The new `multiscales` of each image that changes."""
         self._jobs: list[CopyJob] = []
+        self._begun: list[str] = []
+        """The new levels whose folders are this run's. Until then they may be a rival's."""
         self._listings: dict[str, Inventory] = {}
         """Of the stored levels that new ones are made from, before they were read."""
         self.bases: dict[str, str] = {}
@@ -194,10 +196,10 @@ class AddingLevels:
         now = await Survey.of(self.target)
         for path in (*self._images, *self.bases):
             if repr(now.nodes.get(path)) != repr(self._survey.nodes.get(path)):
-                self._jobs = []  # so that nothing of theirs is removed
                 raise ConflictError(f"{self.target.below(path).url}: another writer has changed it")
 
         async def clear(job: CopyJob) -> None:
+            self._begun.append(job.path)
             await folder_of(self._folder(job.path)).erase()
             await Ledger({}, is_level=True).write(self._folder(job.path))
 
@@ -242,7 +244,7 @@ class AddingLevels:
         try:
             with contextlib.suppress(ShardwiseError):
                 if claim.is_held and not is_named:
-                    await each(lambda job: folder_of(self._folder(job.path)).remove(), self._jobs)
+                    await each(lambda path: folder_of(self._folder(path)).remove(), self._begun)
                     await self._update_copies()
                     is_clear = True
         finally:
