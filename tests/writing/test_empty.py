@@ -1,8 +1,12 @@
 """Chunks of nothing but the fill value."""
 
+import json
+
 import numpy as np
 import pytest
+import zarr
 
+import shardwise
 from shardwise.format import empty
 from shardwise.format.empty import all_fill
 from tests.support.memory import peak_so_far, traced
@@ -127,3 +131,11 @@ def test_values_count_as_they_are_stored(tmp_path):
     array = create(tmp_path, dtype="uint8")
     array[...] = np.full((8, 8), 0.25)
     assert array.stored_chunks() == []
+
+
+def test_an_empty_string_is_stored_where_readers_disagree_on_the_fill_value(tmp_path):
+    zarr.create_array(tmp_path, shape=2, dtype=str, chunks=(1,), zarr_format=2)
+    file = tmp_path / ".zarray"
+    file.write_text(json.dumps(json.loads(file.read_text()) | {"fill_value": 0}))
+    shardwise.open_array(tmp_path, "r+")[:] = ["", "a"]
+    assert zarr.open_array(tmp_path)[:].tolist() == ["", "a"]

@@ -59,8 +59,10 @@ class ObjectWriter:
         self._ordered = options.order != "unordered"
         self.order = cells_in_order(metadata.grid, metadata.strides, options.order)
         """An object's cells in the order of writing."""
-        # Without a fill value, other readers would leave an absent chunk undefined.
-        self.keep_empty = options.write_empty_chunks or metadata.document.get("fill_value") is None
+        # Other readers leave an absent chunk undefined without a fill value, and spell out a 0.
+        fill = metadata.document.get("fill_value")
+        is_unsure = fill is None or (metadata.dtype.kind in "SUTO" and fill == 0)
+        self.keep_empty = options.write_empty_chunks or is_unsure
         self._tuning = tuning = runtime.current().tuning
         batch = min(max(tuning.batch_bytes, metadata.codec.nbytes), metadata.object_weight)
         self.batches_ahead = max(1, min(tuning.cores + 1, budget.limits.batches // batch))
