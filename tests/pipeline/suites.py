@@ -86,9 +86,9 @@ def main(suite, folder=None):
     outcomes, native, fallback = run(suite, folder, True)
     failed = [name for name, passed in outcomes.items() if not passed]
     broken = []
-    if not any(outcomes.values()):  # the run died, or that release has moved its tests
-        broken = [name for name, passed in run(suite, folder, False)[0].items() if passed]
-    elif failed:
+    if not (any(outcomes.values()) and native):
+        return f"{suite}: no test passed through the pipeline; has that release moved its tests?"
+    if failed:
         # Both sides run the same few tests, so that one which depends on others is not blamed.
         without, again = (run(suite, folder, ours, failed)[0] for ours in (False, True))
         broken = [name for name in failed if without.get(name) and not again.get(name)]
