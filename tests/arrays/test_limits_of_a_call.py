@@ -1,10 +1,14 @@
 """The options `timeout` and `max_requests`."""
 
 import asyncio
+import contextlib
+import dataclasses
 import datetime
+import json
 import pickle
 from concurrent.futures import ThreadPoolExecutor
 
+import dask.array
 import numpy as np
 import pytest
 import xarray
@@ -12,7 +16,10 @@ import zarr
 
 import shardwise
 from shardwise import aio
+from shardwise.concurrency import waiting
 from shardwise.errors import InvalidArgumentError, TimedOutError
+from shardwise.handles.properties import handle_of
+from shardwise.nodes.claim import MARKER
 from tests.support.tuning import tune
 
 VALUES = np.arange(64 * 64, dtype="u2").reshape(64, 64)
@@ -25,6 +32,13 @@ def stored(server, **layout):
     shardwise.create_array(url, data=VALUES, storage_options=options, **layout)
     server.most_in_flight = 0
     return url, options
+
+
+def with_timeout(node, seconds):
+    """Given after opening, which a busy machine may not manage in that time."""
+    handle = handle_of(node)
+    handle.options = dataclasses.replace(handle.options, timeout=seconds)
+    return node
 
 
 CALLS = {
@@ -43,31 +57,76 @@ CALLS = {
 
 
 @pytest.mark.parametrize("call", CALLS)
-def test_a_call_to_a_silent_store_ends_and_the_array_works_on(server, call):
+def test_a_call_to_a_silent_store_ends_and_the_array_works_on(server, call, monkeypatch):
     url, options = stored(server)
-    array = shardwise.open_array(url, "r+", storage_options=options, timeout=1.0)
+    array = with_timeout(shardwise.open_array(url, "r+", storage_options=options), 0.1)
+    monkeypatch.setattr(waiting, "GRACE", 0.05)
     server.inject(STALL, times=None)
-    with pytest.raises(TimedOutError, match="timeout=1 s") as caught:
+    with pytest.raises(TimedOutError, match=r"timeout=0\.1 s") as caught:
         CALLS[call](array)
     assert isinstance(caught.value, TimeoutError)
     server.clear_faults()
     np.testing.assert_array_equal(shardwise.open_array(url, storage_options=options)[...], VALUES)
-    np.testing.assert_array_equal(array[0], VALUES[0])
+    np.testing.assert_array_equal(with_timeout(array, 60)[0], VALUES[0])
 
 
-def test_a_write_that_was_sent_is_not_waited_for_much_longer(server):
+def test_a_write_that_was_sent_cannot_land_after_its_call_has_timed_out(server):
     url, options = stored(server)
-    array = shardwise.open_array(url, "r+", storage_options=options, timeout=0.5)
-    server.inject(STALL, method="PUT", key="*/c/*", times=None)
+    array = with_timeout(shardwise.open_array(url, "r+", storage_options=options), 0.1)
+    server.inject(0.6, method="PUT", key="*/c/*")
     with pytest.raises(TimedOutError):
         array[:16, :16] = 1
+    assert all(request.status for request in server.take_log() if request.method == "PUT")
+
+
+def through_an_appender(array):
+    with array.appender() as frames:
+        frames.append(VALUES[:1])
+
+
+def from_dask(array):
+    place = handle_of(array).store.with_suffix("-copy")
+    shardwise.from_dask(dask.array.from_array(VALUES), place, timeout=0.1)
+
+
+def assign_itself(array):
+    array[...] = array.to_dask() + 1
+
+
+@pytest.mark.filterwarnings("ignore:.*is left over")
+@pytest.mark.parametrize(
+    "call",
+    [CALLS["write"], CALLS["append"], through_an_appender, from_dask, assign_itself],
+    ids=["write", "append", "appender", "from_dask", "assigning dask"],
+)
+def test_a_store_that_falls_silent_halfway_does_not_hold_up_the_cleaning(server, call, monkeypatch):
+    url, options = stored(server)
+    array = shardwise.open_array(url, "r+", storage_options=options, max_memory="32KiB")
+    monkeypatch.setattr(waiting, "GRACE", 0.05)
+    server.inject(lambda _: server.inject(STALL, times=None), method="PUT", key="*/c/*")
+    with pytest.raises(TimedOutError):
+        call(with_timeout(array, 0.1))
+
+
+def test_calls_that_each_time_out_within_a_lease_still_take_over_from_a_dead_writer(server):
+    url, options = stored(server)
+    tune(lease=0.5)
+    left = {"appending": [0, 1], "run": "dead", "renewal": 1, "process": None}
+    server.put(key := f"data/{MARKER}", json.dumps(left).encode())
+    marker = server.objects[key]
+    array = with_timeout(shardwise.open_array(url, "r+", storage_options=options), 0.1)
+    while server.objects.get(key) is marker:  # or until the tests' own timeout
+        with contextlib.suppress(TimedOutError):
+            array.append(VALUES[:1])
+    with_timeout(array, None).append(VALUES[1:2])
+    np.testing.assert_array_equal(array[[0, -1]], VALUES[:2])
 
 
 def test_opening_creating_and_members_are_timed_too(server):
     url, options = server.s3()
     shardwise.create_group(url, storage_options=options).create_array("a", data=VALUES)
-    given = {"storage_options": options, "timeout": datetime.timedelta(seconds=0.5)}
-    group = shardwise.open_group(url, **given)
+    given = {"storage_options": options, "timeout": datetime.timedelta(seconds=0.1)}
+    group = with_timeout(shardwise.open_group(url, storage_options=options), 0.1)
     server.inject(STALL, times=None)
     for call in (
         lambda: shardwise.open(url, **given),
@@ -83,12 +142,12 @@ def test_opening_creating_and_members_are_timed_too(server):
 
 async def test_a_callers_own_cancellation_stays_one(server):
     url, options = await asyncio.to_thread(stored, server)
-    array = await aio.open_array(url, storage_options=options, timeout=0.5)
+    array = with_timeout(await aio.open_array(url, storage_options=options), 0.1)
     server.inject(STALL, times=None)
     with pytest.raises(TimedOutError):
         await array.read()
     assert not asyncio.current_task().cancelling()
-    reading = asyncio.ensure_future(array.read())
+    reading = asyncio.ensure_future(with_timeout(array, 60).read())
     await asyncio.sleep(0.05)
     reading.cancel()
     with pytest.raises(asyncio.CancelledError):

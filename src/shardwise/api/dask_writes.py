@@ -21,6 +21,7 @@ from shardwise.format import documents, dtypes
 from shardwise.format.creation import array_document
 from shardwise.format.layout import Shape
 from shardwise.handles.array import ArrayHandle
+from shardwise.handles.timeouts import in_time
 from shardwise.plan.selection import Selection
 from shardwise.plan.values import as_values, broadcast, unwrapped
 from shardwise.storage.base import Storage
@@ -204,12 +205,13 @@ def _staged(source: Any, handle: ArrayHandle, lazily: Lazily) -> Iterator[Any]:
         source = source.astype(dtype).view(kept)
     document = array_document(source.shape, kept, chunks_per_shard=64)
     scratch = ArrayHandle(handle.store.child(scratch_name()), document, handle.options)
+    folder, data = scratch.store, documents.serialize(document)
     try:
-        block(scratch.store.write("zarr.json", documents.serialize(document)))
+        block(in_time(folder, handle.options, lambda: folder.write("zarr.json", data)))
         store(source, scratch, scratch.select(...))
         yield lazily(scratch).view(dtype) if dtype.names else lazily(scratch)
     finally:
         try:
-            block(folder_of(scratch.store).remove())
+            block(in_time(folder, handle.options, folder_of(folder).remove))
         except StoreError as error:
-            warnings.warn(f"{scratch.store.url}: is left over; delete it: {error}", stacklevel=2)
+            warnings.warn(f"{folder.url}: is left over; delete it: {error}", stacklevel=2)

@@ -1,7 +1,6 @@
 """Waiting through a cancellation, so that nothing of a call runs on after it has ended."""
 
 import asyncio
-import math
 import time
 from collections.abc import Callable, Collection, Coroutine
 from contextvars import ContextVar
@@ -14,8 +13,8 @@ T = TypeVar("T")
 GRACE = 10.0
 STUCK_AFTER = 30  # seconds of cleaning up, after which another Ctrl-C gives up on it
 
-longest_grace = ContextVar("longest_grace", default=math.inf)
-"""Shortens `GRACE` for a call with a timeout."""
+call_timeout = ContextVar[float | None]("call_timeout", default=None)
+"""The seconds that the present call was given."""
 
 
 class ShieldedFuture(asyncio.Future[None]):
@@ -53,18 +52,32 @@ async def wait_out(future: "asyncio.Future[Any]", on_cancel: Callable[[], object
 async def shield_with_grace(
     coroutine: Coroutine[Any, Any, T], worth_it: Callable[[], bool] = lambda: True
 ) -> T:
-    """Runs a coroutine. If the caller is cancelled, it first gets `GRACE` seconds to end."""
-    task, seconds = asyncio.ensure_future(coroutine), min(GRACE, longest_grace.get())
+    """Runs a coroutine. If the caller is cancelled, it first gets `GRACE` seconds to end.
 
-    def start_grace() -> None:
-        if worth_it():
-            timer = task.get_loop().call_later(seconds, task.cancel)
-            task.add_done_callback(lambda _: timer.cancel())
-        else:
-            task.cancel()
-
-    await wait_out(task, start_grace)
+    No timeout shortens that, or a request that was sent could land after its call had ended.
+    """
+    task = asyncio.ensure_future(coroutine)
+    await wait_out(task, lambda: _cancel_after(GRACE, task) if worth_it() else task.cancel())
     return task.result()
+
+
+async def shield_steps(coroutine: Coroutine[Any, Any, T]) -> T:
+    """As `shield_with_grace`, for steps that are best finished, but may be stopped between any two.
+
+    In a call with a timeout they get no more than that again, also if they begin once it is over.
+    """
+    if (seconds := call_timeout.get()) is None:
+        return await shield_with_grace(coroutine)
+    task, caller = asyncio.ensure_future(coroutine), asyncio.current_task()
+    if caller and caller.cancelling():
+        _cancel_after(seconds, task)
+    await wait_out(task, lambda: _cancel_after(min(GRACE, seconds), task))
+    return task.result()
+
+
+def _cancel_after(seconds: float, task: "asyncio.Future[Any]") -> None:
+    timer = task.get_loop().call_later(seconds, task.cancel)
+    task.add_done_callback(lambda _: timer.cancel())
 
 
 async def cancel_all(tasks: Collection["asyncio.Future[Any]"]) -> None:

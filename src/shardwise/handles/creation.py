@@ -159,6 +159,7 @@ class NewArray:
         array.stored.note_change()  # the caches may hold chunks of an array that was replaced
         return array
 
+    @timed
     async def abandon(self, error: BaseException) -> None:
         if self._commit:
             await self._commit.abandon(error)

@@ -6,7 +6,7 @@ from collections.abc import Callable, Coroutine
 from typing import Any, Concatenate, ParamSpec, Protocol, TypeVar
 
 from shardwise.concurrency.runtime import on_a_loop
-from shardwise.concurrency.waiting import longest_grace
+from shardwise.concurrency.waiting import call_timeout
 from shardwise.engine.options import Options
 from shardwise.errors import TimedOutError
 from shardwise.storage.base import Storage
@@ -40,27 +40,19 @@ def timed(
 async def in_time(
     store: Storage, options: Options, start: Callable[[], Coroutine[Any, Any, T]]
 ) -> T:
-    """Runs a coroutine, and cancels it at the timeout. Its cleaning up gets as long again."""
-    seconds, loop = options.timeout, on_a_loop()
-    if seconds is None or not loop or not (task := asyncio.current_task()):
+    """Runs a coroutine, and cancels it at the timeout. `shield_steps` bounds its cleaning up."""
+    if (seconds := options.timeout) is None or not (on_a_loop() and asyncio.current_task()):
         return await start()  # without a task it runs inline, and never waits
-    others, ours = task.cancelling(), 0
-    timer: asyncio.TimerHandle
-
-    def expire() -> None:
-        nonlocal timer, ours
-        timer, ours = loop.call_later(seconds, expire), ours + 1
-        task.cancel()
-
-    timer, before = loop.call_later(seconds, expire), longest_grace.set(seconds)
+    limit, before = asyncio.timeout(seconds), call_timeout.set(seconds)
     try:
-        return await start()
-    except asyncio.CancelledError:
-        if not ours or task.cancelling() - ours > others:
+        async with limit:
+            return await start()
+    except TimeoutError as error:
+        if not limit.expired():
             raise
-        raise TimedOutError(f"{store.url}: the call took over timeout={seconds:g} s") from None
+        ours = TimedOutError(f"{store.url}: the call took over timeout={seconds:g} s")
+        for note in getattr(error.__cause__, "__notes__", ()):  # on what it has left
+            ours.add_note(note)
+        raise ours from None
     finally:
-        timer.cancel()
-        longest_grace.reset(before)
-        for _ in range(ours):
-            task.uncancel()
+        call_timeout.reset(before)

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 
-from shardwise.concurrency.waiting import shield_with_grace
+from shardwise.concurrency.waiting import shield_steps
 from shardwise.format import documents
 from shardwise.format.documents import Document
 from shardwise.nodes.checks import check_same_node
@@ -23,7 +23,7 @@ async def change_attributes(
 
     # Check first: the change cannot be undone, as others may build on it at once.
     await check_ancestors(store, document["zarr_format"])
-    return await shield_with_grace(make())
+    return await shield_steps(make())
 
 
 async def store_attributes(

@@ -16,7 +16,8 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from shardwise.concurrency import runtime
-from shardwise.concurrency.waiting import cancel_all, shield_with_grace
+from shardwise.concurrency.cache import Cache
+from shardwise.concurrency.waiting import cancel_all, shield_steps
 from shardwise.errors import ConflictError, MetadataError, StoreError, TransientError
 from shardwise.format import documents
 from shardwise.format.documents import Document
@@ -31,6 +32,7 @@ T = TypeVar("T")
 MARKER = ".shardwise-unfinished.json"
 MOST_REFUSALS = 20
 RENEWALS = 4  # in each lease; GCS takes one write a second to an object
+SEEN_BYTES = 1 << 20  # to remember about 2,000 markers
 TURNS = {"appending", "resizing"}
 """The tasks that others wait for, however long they take."""
 _HOLDER = ("run", "renewal", "process")
@@ -128,7 +130,7 @@ class Claim:
             return False
         _running.add(self.run)
         file = await read_bytes(self.store, MARKER) if read_first else File()
-        changed_at = held_since = clock()
+        changed_at, held_since = self._first_seen(file), clock()
         pause, refusals = 0.002, 0
         while True:
             marker = _parse(file.data)
@@ -150,18 +152,33 @@ class Claim:
                     return bool(left)
             else:
                 shortest, pause = pause / 2, min(2 * pause, _lease() / 10)
-                await asyncio.sleep(policy.uniform(shortest, pause))
+                try:
+                    await asyncio.sleep(policy.uniform(shortest, pause))
+                except asyncio.CancelledError as error:  # a timeout passes this on
+                    error.add_note(
+                        "It was waiting for another writer. One that has died is taken over "
+                        f"{_lease():g} s after this process first waited for it."
+                    )
+                    raise
             before, file = file, await read_bytes(self.store, MARKER)
             if file.data == before.data:
                 continue
-            changed_at, new, refusals = clock(), _parse(file.data), 0
+            changed_at, new, refusals = self._first_seen(file), _parse(file.data), 0
             if new.get("run") != marker.get("run"):
-                held_since = changed_at
+                held_since = clock()
                 continue
             is_turn = bool(new.keys() & TURNS)
             if changed_at - held_since > (policy.conflicts_for if is_turn else _lease()):
                 doing = "changing its shape" if is_turn else "writing or replacing it"
                 raise BusyError(f"{self.store.url}: another writer is {doing}; wait, or stop that")
+
+    def _first_seen(self, file: File) -> float:
+        """When this process first read this very marker: a call may time out within one lease."""
+        seen = runtime.current().shared(Claim, lambda: Cache[float](SEEN_BYTES))
+        name = self.store.features.identity, self.store.prefix, hash(file.data)
+        if (moment := seen.get(name)) is None:
+            seen.put(name, moment := asyncio.get_running_loop().time(), len(name[1]))
+        return moment
 
     def _is_free(self, marker: Document) -> bool:
         if not marker.get("run"):
@@ -176,7 +193,7 @@ class Claim:
         ours = dict(zip(_HOLDER, (self.run, self._renewals, process))) if holder else {}
         data = documents.serialize(self.task | ours)
         self._renewed_at = -math.inf
-        version = await shield_with_grace(swap_if_possible(self.store, MARKER, self._file, data))
+        version = await shield_steps(swap_if_possible(self.store, MARKER, self._file, data))
         self._file, self._renewed_at = File(None, version, data), sent
 
     async def _renew(self, holder: bool = True) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 
 from shardwise.concurrency.tasks import each
-from shardwise.concurrency.waiting import shield_with_grace, wait_out
+from shardwise.concurrency.waiting import shield_steps, wait_out
 from shardwise.errors import (
     AccessDeniedError,
     AlreadyExistsError,
@@ -104,7 +104,7 @@ class Commit:
     async def publish(self, files: Files) -> None:
         """Writes the root's metadata, puts the node in its place, and releases the claim."""
         if not self.staged:
-            return await shield_with_grace(self._put_in_place(files))
+            return await shield_steps(self._put_in_place(files))
         await wait_out(placing := asyncio.ensure_future(self._put_in_place(files)))
         placing.result()
 
@@ -129,7 +129,7 @@ class Commit:
         """Clears what was written or, once the old node has been withdrawn, finishes the job."""
         if self._is_written:
             with contextlib.suppress(StoreError):
-                await replacing.withdraw(self.claim)
+                await shield_steps(replacing.withdraw(self.claim))
         await recovery.give_up(self.claim)
         if not self._had_folder:
             folder_of(self.store).remove_if_empty()
@@ -244,7 +244,7 @@ async def create_group(
             await _write_new(store, files)
             await tell_ancestors(store, parents.zarr_format, replaced=True)
 
-        await shield_with_grace(write())
+        await shield_steps(write())
         return document
     commit = Commit(store, parents)
     try:
@@ -262,7 +262,7 @@ async def remove(store: Storage) -> None:
     if folder_of(store).is_link():  # its target is not ours to remove
         folder, name = store.as_object()
         await folder.remove(name)
-        return await shield_with_grace(replacing.tell_of_replacement(store))
+        return await shield_steps(replacing.tell_of_replacement(store))
     claim = Claim(store)
 
     async def take_away() -> None:
@@ -282,7 +282,7 @@ async def remove(store: Storage) -> None:
         except StoreError:  # a full disk takes no marker, and deleting is what makes room
             if not await claim.go_without():
                 raise
-        await shield_with_grace(take_away())
+        await shield_steps(take_away())
     except BaseException:
         await recovery.give_up(claim)
         raise

@@ -11,7 +11,7 @@ from typing import Any, TypeVar
 import numpy as np
 
 from shardwise.concurrency import runtime
-from shardwise.concurrency.waiting import shield_with_grace
+from shardwise.concurrency.waiting import shield_steps
 from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.writing.edges import StoredShape
 from shardwise.engine.writing.shard_row import ShardRow
@@ -162,7 +162,7 @@ class Turn:
             then(shape)
             await tell_ancestors(self._store, self._known["zarr_format"])
 
-        await shield_with_grace(swap_and_tell())
+        await shield_steps(swap_and_tell())
 
     async def resize(
         self, array: StoredArray, shape: Shape, then: Callable[[Shape], object]
@@ -225,9 +225,9 @@ async def take_turn(
         if turn.has_written or turn.has_swapped:
             await recovery.give_up(turn.claim, turn.has_swapped)
         else:
-            await shield_with_grace(turn.claim.release(finished=not turn.claim.has_inherited))
+            await shield_steps(turn.claim.release(finished=not turn.claim.has_inherited))
         raise
-    await shield_with_grace(turn.claim.release(finished=True))
+    await shield_steps(turn.claim.release(finished=True))
 
 
 async def until_not_lost(

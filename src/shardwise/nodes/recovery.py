@@ -20,7 +20,7 @@ import re
 
 import numpy as np
 
-from shardwise.concurrency.waiting import shield_with_grace
+from shardwise.concurrency.waiting import shield_steps
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import (
     AccessDeniedError,
@@ -70,18 +70,19 @@ async def take(claim: Claim, task: Document, read_first: bool, overwrite: bool =
 
 async def give_up(claim: Claim, may_have_committed: bool = True) -> None:
     """Ends a claim after a failure, and raises nothing. What it cannot clear, it leaves."""
+    is_clear = not (claim.is_held or claim.has_inherited)
 
-    async def clear_and_release() -> None:
-        is_clear = not (claim.is_held or claim.has_inherited)
-        try:
-            with contextlib.suppress(ShardwiseError):
-                if claim.is_held:
-                    await recover(claim, fence=may_have_committed)
-                    is_clear = True
-        finally:
-            await claim.release(finished=is_clear)
+    async def clear() -> None:
+        nonlocal is_clear
+        with contextlib.suppress(ShardwiseError):
+            await recover(claim, fence=may_have_committed)
+            is_clear = True
 
-    await shield_with_grace(clear_and_release())
+    try:
+        if claim.is_held:
+            await shield_steps(clear())
+    finally:
+        await shield_steps(claim.release(finished=is_clear))
 
 
 async def recover(claim: Claim, overwrite: bool = False, fence: bool = True) -> None:
@@ -190,7 +191,7 @@ async def finish_what_was_left(store: Storage) -> None:
     try:
         await take(claim, {}, read_first=True)
     finally:
-        await shield_with_grace(claim.release(finished=not claim.has_inherited))
+        await shield_steps(claim.release(finished=not claim.has_inherited))
 
 
 async def tasks_above(store: Storage, top: str, most: int) -> list[tuple[Storage, Document]]:
