@@ -85,3 +85,11 @@ def test_chunks_in_folders_that_the_metadata_does_not_name_are_found(tmp_path):
 def test_another_word_is_refused(tmp_path):
     with pytest.raises(ValueError, match='"fill" or "raise", not \'error\''):
         shardwise.open_array(tmp_path, missing="error")
+
+
+def test_undoing_a_failed_append_keeps_the_zeros_that_were_stored(server):
+    array = create(server.s3(), shape=(3, 4), data=0, missing="raise")
+    server.inject(403, method="PUT", key="data/zarr.json")
+    with pytest.raises(PermissionError):
+        array.append(np.ones((1, 4)))
+    np.testing.assert_array_equal(array[...], np.zeros((3, 4)))

@@ -1,4 +1,5 @@
 import datetime
+import json
 import math
 import time
 
@@ -9,7 +10,7 @@ import zarr
 import shardwise
 from tests.caching.conftest import VALUES, Bucket, same
 from tests.support.tuning import set_wall_clock
-from tests.writing.helpers import create
+from tests.writing.helpers import create, reopen
 
 
 @pytest.fixture
@@ -151,3 +152,15 @@ def test_a_new_packing_never_meets_old_values(server, tmp_path):
         server.load(tmp_path / "a", "data")
         array = shardwise.open_array(url, storage_options=options, max_age=600, cache_dir=tmp_path)
         assert (array[:] * array.attrs["scale_factor"]).tolist() == [8] * 4
+
+
+def test_growing_erases_what_the_cache_takes_for_absent(server, tmp_path):
+    url, options = server.s3()
+    trusting = {"storage_options": options, "max_age": math.inf, "cache_dir": tmp_path}
+    create(server.s3(), shape=(4, 2), shards=None)
+    assert not shardwise.open_array(url, **trusting)[...].any()
+    reopen(server.gcs())[...] = 1  # by another way, as from another process
+    shrunk = json.loads(server.get("data/zarr.json")) | {"shape": [2, 2]}
+    server.put("data/zarr.json", json.dumps(shrunk).encode())  # as by a tool that erases nothing
+    shardwise.open_array(url, "r+", **trusting).resize((4, 2))
+    assert reopen(server.gcs())[...].tolist() == [[1, 1], [1, 1], [0, 0], [0, 0]]

@@ -42,7 +42,7 @@ async def open_group(
 
 
 async def create_array(url: StoreLike, **arguments: Unpack[CreateArguments]) -> Array:
-    """Create a Zarr v3 array from `shape` and `dtype`, or from `data`. It is sharded by default."""
+    """Create an array from `shape` and `dtype`, or from `data`. It is sharded by default."""
     return Array(await call(opening.new_array(url, arguments).create()))
 
 
@@ -53,7 +53,7 @@ async def create_group(
     overwrite: bool = False,
     **arguments: Unpack[OpenArguments],
 ) -> Group:
-    """Create a Zarr v3 group."""
+    """Create a group: in Zarr v3, unless it lies in a v2 group."""
     return Group(await call(opening.create_group(url, attributes, overwrite, arguments)))
 
 

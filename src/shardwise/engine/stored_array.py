@@ -1,6 +1,7 @@
 """An array in a store: the one internal API for its values and its chunks."""
 
 import contextlib
+import dataclasses
 import functools
 from collections import defaultdict
 from collections.abc import Iterable
@@ -240,7 +241,8 @@ class StoredArray:
         if self._may_be_nested:
             await self._settle_separator()
         metadata = ArrayMetadata(self.metadata.document | {"shape": [*shape]})
-        other = StoredArray(self.store, metadata, self.options, self.budget, check)
+        options = dataclasses.replace(self.options, max_age=0)  # it reads to know what to erase
+        other = StoredArray(self.store, metadata, options, self.budget, check)
         other._reader.any_found = True  # the separator is settled
         return other
 

@@ -326,7 +326,7 @@ class AppenderHandle:
         self._checks.result()
         while self._rows:
             task = growth.appending(axis, self._rows[-1].stop - self._shape[axis])
-            async with growth.take_turn(array.store, self._document, task) as turn:
+            async with growth.take_turn(array.store, self._document, self.options, task) as turn:
                 if turn.shape != self._shape:
                     raise ClaimLostError
                 try:

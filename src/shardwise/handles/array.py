@@ -277,19 +277,19 @@ class ArrayHandle(NodeHandle):
         with self.checking_a_write():
             new = growth.resized(seen := self.metadata.shape, wish)
 
-        async def attempt(timeout_factor: float) -> None:
-            async with growth.take_turn(self.store, self.document, {"resizing": None}) as turn:
-                sides = zip(turn.shape, seen, new)
-                if any(stored > max(known, wish) for stored, known, wish in sides):
-                    raise OutdatedError(
-                        f"{self.store.url}: has grown to {turn.shape} since this handle saw it, so "
-                        f"resizing it to {new} would erase what was added; refresh() it first"
-                    )
-                await turn.resize(self.stored, new, self.use_shape)
+        async def attempt(turn: growth.Turn) -> None:
+            sides = zip(turn.shape, seen, new)
+            if any(stored > max(known, wish) for stored, known, wish in sides):
+                raise OutdatedError(
+                    f"{self.store.url}: has grown to {turn.shape} since this handle saw it, so "
+                    f"resizing it to {new} would erase what was added; refresh() it first"
+                )
+            await turn.resize(self.stored, new, self.use_shape)
 
         await self.flush()
         async with self.metadata_lock():
-            await growth.until_not_lost(self.store, self.document, attempt)
+            task = {"resizing": None}
+            await growth.in_a_turn(self.store, self.document, self.options, task, attempt)
 
     def begin_append(self, values: Any, axis: int) -> Coroutine[Any, Any, Shape]:
         with self.checking_a_write():
@@ -302,13 +302,12 @@ class ArrayHandle(NodeHandle):
     async def _append(self, values: Array, axis: int) -> Shape:
         task = growth.appending(axis, values.shape[axis] if axis < values.ndim else 0)
 
-        async def attempt(timeout_factor: float) -> Shape:
-            async with growth.take_turn(self.store, self.document, task, timeout_factor) as turn:
-                with self.checking_a_write():
-                    shape = growth.extended(turn.shape, values.shape, axis)
-                self._rewrites.note(await turn.append(self.stored, values, axis, shape))
-                await turn.set_shape(shape, self.use_shape)
-                return shape
+        async def attempt(turn: growth.Turn) -> Shape:
+            with self.checking_a_write():
+                shape = growth.extended(turn.shape, values.shape, axis)
+            self._rewrites.note(await turn.append(self.stored, values, axis, shape))
+            await turn.set_shape(shape, self.use_shape)
+            return shape
 
         async with self.metadata_lock():
-            return await growth.until_not_lost(self.store, self.document, attempt)
+            return await growth.in_a_turn(self.store, self.document, self.options, task, attempt)

@@ -18,6 +18,7 @@ from typing import Any, TypeVar
 from shardwise.concurrency import runtime
 from shardwise.concurrency.cache import Cache
 from shardwise.concurrency.waiting import cancel_all, shield_steps
+from shardwise.engine.options import Options
 from shardwise.errors import ConflictError, MetadataError, StoreError, TransientError
 from shardwise.format import documents
 from shardwise.format.documents import Document
@@ -100,10 +101,11 @@ class Claim:
     """One run's claim on a folder.
 
     Making one does no I/O. Whoever calls `take` also calls `release`, even if it raises.
+    `options` are those under which values are rewritten, if a task has to be undone.
     """
 
-    def __init__(self, store: Storage) -> None:
-        self.store = store
+    def __init__(self, store: Storage, options: Options | None = None) -> None:
+        self.store, self.options = store, options or Options()
         self.run = runtime.current().token()
         self._lock = asyncio.Lock()
         self.check = ClaimCheck(store, self.run)

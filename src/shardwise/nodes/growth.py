@@ -12,6 +12,7 @@ import numpy as np
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.waiting import shield_steps
+from shardwise.engine.options import Options
 from shardwise.engine.stored_array import StoredArray
 from shardwise.engine.writing.edges import StoredShape
 from shardwise.engine.writing.shard_row import ShardRow
@@ -78,9 +79,9 @@ async def check_can_grow(store: Storage, known: Document) -> None:
 class Turn:
     """The right to store beyond an array's shape, and to change that. Get one with `take_turn`."""
 
-    def __init__(self, store: Storage, known: Document, timeout_factor: float) -> None:
-        self.claim = Claim(store)
-        self._store, self._known, self._timeout_factor = store, known, timeout_factor
+    def __init__(self, claim: Claim, known: Document, lease_factor: float) -> None:
+        self.claim, self._store = claim, claim.store
+        self._known, self._lease_factor = known, lease_factor
         self._name, self._file = documents.own_file(known), File()
         self.shape: Shape = ()
         self.has_written = self.has_swapped = self._is_checked = False
@@ -99,7 +100,7 @@ class Turn:
         """Stores values that lie beyond the shape, up to `stop` along an axis."""
         claim, now = self.claim, asyncio.get_running_loop().time()
         usual = 2 * runtime.current().tuning.lease + row.size / SLOWEST_APPEND
-        seconds = usual * self._timeout_factor
+        seconds = usual * self._lease_factor
         claim.renews_until = max(now, claim.renews_until if self.has_written else now) + seconds
         self.has_written = True
         await claim.go_on_to(
@@ -207,16 +208,16 @@ class _TransactionalTurn(Turn):
 
 @contextlib.asynccontextmanager
 async def take_turn(
-    store: Storage, known: Document, task: Document, timeout_factor: float = 1
+    store: Storage, known: Document, options: Options, task: Document, lease_factor: float = 1
 ) -> AsyncIterator[Turn]:
     """Waits for the turn, and holds it.
 
     Call `check_can_grow` first. After an error, what was stored beyond the shape is erased.
 
-    `timeout_factor` multiplies the time after which a rival may take this writer to be stuck.
+    `lease_factor` multiplies the time after which a rival may take this writer to be stuck.
     """
     kind = _TransactionalTurn if store.features.transactional else Turn
-    turn = kind(store, known, timeout_factor)
+    turn = kind(Claim(store, options), known, lease_factor)
     try:
         await recovery.take(turn.claim, task, read_first=store.single_writer)
         await turn.read_shape()
@@ -230,12 +231,17 @@ async def take_turn(
     await shield_steps(turn.claim.release(finished=True))
 
 
-async def until_not_lost(
-    store: Storage, known: Document, attempt: Callable[[float], Awaitable[T]]
+async def in_a_turn(
+    store: Storage,
+    known: Document,
+    options: Options,
+    task: Document,
+    attempt: Callable[[Turn], Awaitable[T]],
 ) -> T:
-    """Repeats an attempt whose turn a rival took, each time with twice the timeout."""
+    """Makes an attempt in a turn. If a rival takes that, it tries again, with twice the time."""
     await check_can_grow(store, known)
     for losses in range(MOST_TURNS):
         with contextlib.suppress(ClaimLostError):
-            return await attempt(2**losses)
+            async with take_turn(store, known, options, task, 2**losses) as turn:
+                return await attempt(turn)
     raise ConflictError(f"{store.url}: other writers took this one's turn {MOST_TURNS} times")

@@ -144,7 +144,7 @@ async def _undo_growth(claim: Claim, fence: bool) -> None:
     if fence:  # the holder's change of the shape may still be on its way, and must now fail
         file = await rewrite_unchanged(store, documents.own_file(document), new_version=True)
         document |= file.document or {}
-    array = StoredArray(store, metadata := ArrayMetadata(document))
+    array = StoredArray(store, metadata := ArrayMetadata(document), claim.options)
     shape, is_append = metadata.shape, "appending" in task
     with naming(store.locate(MARKER)):
         if is_append:

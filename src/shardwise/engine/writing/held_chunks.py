@@ -43,7 +43,7 @@ class HeldChunks:
         self._empty = list[Ints]()
 
     def add(self, cells: Ints, chunks: Encoded, data: ObjectReader, start: int) -> None:
-        """Of these cells, `chunks` are those that are not empty, and are in `held` from `start`."""
+        """Of these cells, `chunks` are those that are not empty, and are in `data` from `start`."""
         self._readers.append(data)
         starts = len(self._readers) * _APART + start + chunks.lengths.cumsum() - chunks.lengths
         self._rows.append((chunks.cells, starts, chunks.lengths))
