@@ -66,16 +66,18 @@ class MountSpec:
     store: Storage = field(compare=False)
     identity: object = field(repr=False)
     max_age: int
+    url: str = field(compare=False)
+    """As it may be shown, before any link is followed."""
 
 
 def open_mount(url: StoreLike, options: Mapping[str, Any], max_age: int) -> MountSpec:
     """It sends no request, so workers may be forked afterwards."""
-    store = node_folder(resolve(url, options, confine=ConfinedStore))
+    store = named = node_folder(resolve(url, options, confine=ConfinedStore))
     if path := folder_of(store).real_path():
         if not folder_of(store).is_made():
             raise NotFoundError(f"{store.url}: no such folder")
         store = storage_for(ConfinedStore(str(path)), "")
-    return MountSpec(store, (str(url), options, str(path)), max_age)
+    return MountSpec(store, (str(url), options, str(path)), max_age, named.url)
 
 
 def is_name(text: object) -> bool:
@@ -97,13 +99,11 @@ def open_arguments(
     for argument in arguments:
         named = None if os.path.exists(argument) else _NAMED.fullmatch(argument)
         url = named[2] if named else argument.strip()
-        place = node_folder(resolve(url, options_for(url))).url
-        name = (
-            named[1] if named else place.partition("|icechunk:")[0].rstrip("/").rpartition("/")[2]
-        )
         mount = open_mount(url, options_for(url), max_age)
+        folder = mount.url.partition("|icechunk:")[0].rstrip("/")
+        name = named[1] if named else folder.rpartition("/")[2]
         if not name or name in mounts:
-            raise InvalidArgumentError(f"{place}: needs a name of its own, as in NAME=URL")
+            raise InvalidArgumentError(f"{mount.url}: needs a name of its own, as in NAME=URL")
         mounts[name] = mount
     return mounts
 
