@@ -17,7 +17,15 @@ from shardwise.cli import commands
 from shardwise.conversion.runner import Runner
 from shardwise.errors import InvalidArgumentError
 from shardwise.nodes.commit import Commit
-from tests.conversion.helpers import assert_holds, by_zarr, counting, files, image, v2_array
+from tests.conversion.helpers import (
+    assert_holds,
+    by_zarr,
+    counting,
+    document,
+    files,
+    image,
+    v2_array,
+)
 
 LAYOUT = {"shard": {"time": 4, "y": 4}}
 
@@ -50,6 +58,11 @@ def updated(src, dst, **options):
     return {key for key, _ in before.items() ^ objects(dst).items()}
 
 
+def forget(copy):
+    for ledger in copy.rglob(".shardwise-source.json"):
+        ledger.unlink()  # as an earlier release left it
+
+
 def assert_level(src, dst):
     assert shardwise.verify(dst, against=src).problems == []
     for consolidated in True, False:
@@ -62,8 +75,8 @@ def assert_level(src, dst):
 def test_only_what_changed_or_grew_is_written(src, dst, zarr_format, has_ledgers):
     start(src, zarr_format=zarr_format)
     shardwise.convert(src, dst, **LAYOUT)
-    for ledger in () if has_ledgers else dst.rglob(".shardwise-source.json"):
-        ledger.unlink()  # as an earlier release left it
+    if not has_ledgers:
+        forget(dst)
     assert updated(src, dst) == set()
     add(src, 10)
     assert updated(src, dst) == {"tas/c/2/0/0", "tas/c/2/1/0", "time/c/2"}
@@ -215,6 +228,15 @@ def test_a_copy_that_was_changed_or_damaged_is_mended(src, dst):
     (dst / "time/c/1").unlink()
     (dst / "time/.shardwise-source.json").write_text('{"objects": 5')
     assert updated(src, dst) == {"tas/c/0/0/0", "tas/c/1/1/0", "tas/c/1/0/0", "time/c/1"}
+    assert_level(src, dst)
+
+
+@pytest.mark.parametrize("damage", [{"shape": None}, {"shape": ["a"]}, {"codecs": [{"name": "x"}]}])
+def test_so_is_its_metadata(src, dst, damage):
+    start(src)
+    shardwise.convert(src, dst, **LAYOUT)
+    (dst / "tas/zarr.json").write_text(json.dumps(document(dst / "tas") | damage))
+    updated(src, dst)
     assert_level(src, dst)
 
 
@@ -523,7 +545,7 @@ def test_another_data_set_keeps_its_attributes(src, dst):
     start(src)
     zarr.create_group(dst, attributes={"mine": 1}).create_array("a", data=counting((4,)))
     before = files(dst)
-    with pytest.raises(InvalidArgumentError, match="no array in common"):
+    with pytest.raises(InvalidArgumentError, match="no variable in common"):
         shardwise.convert(src, dst, update=True)
     assert files(dst) == before
 
@@ -537,6 +559,16 @@ def test_a_source_that_has_moved_and_been_corrected_is_known_by_its_values(src, 
     updated(moved, dst)
     assert_level(moved, dst)
     zarr.open_array(moved / "tas", mode="r+")[...] = 8  # and by its address from then on
+    updated(moved, dst)
+    assert_level(moved, dst)
+
+
+def test_a_move_alone_is_noted(src, dst):
+    start(src)
+    shardwise.convert(src, dst, **LAYOUT)
+    moved = src.rename(src.with_name("moved"))
+    assert updated(moved, dst) == set()
+    zarr.open_array(moved / "tas", mode="r+")[...] = 8
     updated(moved, dst)
     assert_level(moved, dst)
 
@@ -581,3 +613,75 @@ def test_one_adapted_store_is_not_taken_for_another(dst):
     shardwise.convert(one, dst, update=True)
     with pytest.raises(InvalidArgumentError, match="not known to be a copy"):
         shardwise.convert(other, dst, update=True)
+
+
+def test_an_original_that_was_itself_converted_is_not_set_back(src, dst, tmp_path):
+    start(tmp_path / "raw")
+    shardwise.convert(tmp_path / "raw", src)
+    shardwise.convert(src, dst)
+    zarr.open_array(src / "tas", mode="r+")[3] = -1
+    before = files(src)
+    with pytest.raises(InvalidArgumentError, match="is itself a copy"):
+        shardwise.convert(dst, src, update=True)
+    assert files(src) == before
+    shardwise.convert(dst, src, overwrite=True)  # then each has been made from the other
+    add(src, 10)
+    updated(src, dst)
+    assert_level(src, dst)
+
+
+def test_a_copy_of_a_copy_needs_no_ledger(src, dst, tmp_path):
+    start(tmp_path / "raw")
+    shardwise.convert(tmp_path / "raw", src)
+    shardwise.convert(src, dst)
+    forget(dst)
+    add(tmp_path / "raw", 10)
+    updated(tmp_path / "raw", src)
+    updated(src, dst)
+    assert_level(tmp_path / "raw", dst)
+
+
+def test_small_arrays_may_differ_where_the_large_ones_show_a_copy(src, dst):
+    def write(count, epoch):
+        data = days(0, count).assign(revision=count, log=("entry", np.arange(20 - count)))
+        data.assign_coords(time=data.time - epoch).to_zarr(src, mode="w")
+
+    write(10, 0)
+    shardwise.convert(src, dst)
+    forget(dst)
+    write(11, 100)
+    updated(src, dst)
+    assert_level(src, dst)
+
+
+def test_levels_that_were_added_give_way_to_those_of_the_source(src, dst):
+    image(src, "yx", [(9, 9)], (4, 4))
+    shardwise.convert(src, dst, levels=3)
+    shutil.rmtree(src)
+    image(src, "yx", [(9, 9), (4, 4)], (4, 4))
+    updated(src, dst)
+    assert_holds(dst / "1", counting((4, 4)))
+    assert shardwise.verify(dst, against=src).problems == []
+
+
+def test_common_coordinates_make_no_copy_of_another_data_set(src, dst):
+    start(src)
+    days(0, 10).rename(tas="pr").assign_attrs(title="Rain").to_zarr(dst)
+    before = files(dst)
+    with pytest.raises(InvalidArgumentError, match="no variable in common"):
+        shardwise.convert(src, dst, update=True)
+    assert files(dst) == before
+
+
+@pytest.mark.parametrize("options", [{}, {"levels": 2}, {"chunk": (96, 4, 4), "shard": "chunk"}])
+def test_a_first_copy_that_was_cut_short_is_finished_after_a_correction(
+    src, dst, tmp_path, monkeypatch, options
+):
+    options = options | {"max_memory": "1MiB"}
+    array = zarr.create_array(src, data=counting((96, 32, 32), "f8"), chunks=(1, 32, 32))
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="full"):
+        patch.setattr(Commit, "write_nodes", Mock(side_effect=OSError("full")))
+        shardwise.convert(src, dst, update=True, **options)
+    array[5, :8], array[:, 28:] = -1, 0
+    updated(src, dst, **options)
+    assert shardwise.verify(dst, against=src).problems == []

@@ -122,7 +122,7 @@ def convert(
             "%s %s%s%s: %s in %.1f s",
             stores[1].url,
             state,
-            ", and equal to the source" * (verify and not (updated and updated.keeps_others)),
+            ", and equal to the source" * (verify and not conversion.kept),
             ", as far as the source's metadata names its members" * (not conversion.is_listed),
             amount,
             time.monotonic() - began,

@@ -148,6 +148,9 @@ class Conversion:
             if not flags.update:
                 raise
             self._prepare(survey, location, options, replace(flags, update=False, overwrite=True))
+        self.kept = self._plan.kept
+        """The members and files that an update leaves, though the source lacks them."""
+        self._is_update = flags.update
         self._schedule = Schedule(self._plan.jobs, self._plan.target)
         self.total_bytes = sum(job.weight for job in self._schedule.from_source)
         """The decoded size of the source's stored chunks."""
@@ -246,7 +249,7 @@ class Conversion:
         is_known = Step.RESUME in steps and destination.is_of_same_objects(plan)
         if Step.LIST in steps and not is_known:
             log.info("%s: comparing what is there with the source", plan.target.url)
-            steps |= Step.COMPARE
+            steps |= Step.MEND if self._is_update else Step.COMPARE
         if len(plan.unchanged) < len(self._schedule.from_source) or not self.update:
             block(self._check_zip())
         if Step.KEEP_OLD in steps:

@@ -96,7 +96,7 @@ class AddingLevels:
 
     async def _plan(self) -> None:
         survey, nodes, store = self._survey, self._nodes, self.target
-        groups = [path for path in nodes if ome.is_image(nodes, path, self._name(path))]
+        groups = [path for path in nodes if ome.is_image(nodes, path, survey.name_of(path))]
         if not groups:
             raise InvalidArgumentError(
                 f"{store.url}: holds no OME-Zarr image to add levels to; `convert --levels` makes "
@@ -106,7 +106,7 @@ class AddingLevels:
             nodes.pop(path, None)
             survey.unreadable.discard(path)
         for group in groups:
-            nodes[group] = ome_versions.as_current(nodes, group, self._name(group))
+            nodes[group] = ome_versions.as_current(nodes, group, survey.name_of(group))
         levels = Levels(nodes, survey.nodes, survey, self._options, None, self._new_array)
         added: list[tuple[NewLevel, list[Any]]] = []
         for group in groups:
@@ -125,9 +125,6 @@ class AddingLevels:
         for level, axes_names in added:
             jobs[level.path] = levels.job_for(level, jobs[level.base], axes_names)
             self._jobs.append(jobs[level.path])
-
-    def _name(self, path: str) -> str:
-        return posixpath.basename(self.target.below(path).prefix)
 
     async def _unfinished_levels(self, groups: list[str]) -> list[str]:
         """Those that an earlier run has begun, and that no image has as a level yet."""

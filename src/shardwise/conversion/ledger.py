@@ -76,6 +76,10 @@ class Ledger(NamedTuple):
         objects = digests_of_objects(job.transfer, source, target, job.objects[:MOST_OBJECTS])
         return ledger._replace(array=array, objects=objects, source=digest_of_listing(source))
 
+    def is_from(self, source: Storage) -> bool:
+        """Whether the array was last made or updated from the one at this address."""
+        return self.origin == digest_of_address(source)
+
     def without_digests(self) -> "Ledger":
         """The same for an array whose values must all be compared."""
         return self._replace(array=None, objects=self.objects[:0])

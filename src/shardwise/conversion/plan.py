@@ -97,7 +97,6 @@ class ConversionPlan:
             *survey.consolidated,
             *(existing.survey.consolidated if existing else ()),
         }
-        self._transfers: dict[str, Transfer] = {}
         self._sources: dict[str, StoredArray] = {}
         self._axes: dict[str, list[Any]] = {}
         self._counts: dict[str, int] = {}
@@ -117,7 +116,6 @@ class ConversionPlan:
             self._warn_of_v2()
         groups = [path for path, node in self._old.items() if node["node_type"] == "group"]
         if self._existing:
-            await safeguards.check_direction(self._existing, self._survey)
             safeguards.check_members(self._existing, self._survey, self._old)
         for path in sorted(self._old.keys() - groups):
             self._open_source(path)
@@ -125,6 +123,8 @@ class ConversionPlan:
             self._add_group(path)
         await each(self._add_array, self._sources, lambda: 16)
         self._check_axis_names()
+        if self._existing:
+            await safeguards.check_arrays(self._existing, self._sources)
         if self._options.levels or self._existing:
             self._add_levels(groups)
         self.jobs.sort(key=lambda job: job.path)
@@ -197,7 +197,7 @@ class ConversionPlan:
                 )
 
     def _add_levels(self, groups: list[str]) -> None:
-        images = [path for path in groups if ome.is_image(self._old, path, self._name(path))]
+        images = [it for it in groups if ome.is_image(self._old, it, self._survey.name_of(it))]
         existing = self._existing
         known = {it: existing.added_levels(it, self._old[it]) for it in images} if existing else {}
         if not self._options.levels:
@@ -236,7 +236,6 @@ class ConversionPlan:
                     self.bases[path] = level.base
                     self._axes[path] = axes = self._axes[level.base]
                     jobs[path] = levels.job_for(level, jobs[level.base], axes)
-                    self._transfers[path] = jobs[path].transfer
                     if level.downsampling.nodata != NoData():  # the level's values depend on it too
                         self._versions[path] = repr(level.downsampling.nodata)
         self.jobs = [*jobs.values()]
@@ -279,9 +278,6 @@ class ConversionPlan:
                     "kept, so strict readers such as tensorstore will refuse this zarr.json",
                 )
 
-    def _name(self, path: str) -> str:
-        return posixpath.basename(self.source.below(path).prefix)
-
     def _warn(self, path: str, message: str) -> None:
         if not self._to_compare:
             log.warning("%s: %s", self._store_of(path).url, message)
@@ -293,7 +289,7 @@ class ConversionPlan:
 
         old = self._old[path]
         attributes = old.get("attributes") or {}
-        name = self._name(path)
+        name = self._survey.name_of(path)
         warn = functools.partial(self._warn, path)
         is_ome = ome.is_only_ome(self._old, path, name)
         if self._options.write_v2:
@@ -309,10 +305,8 @@ class ConversionPlan:
     async def _add_array(self, path: str) -> None:
         source = self._sources[path]
         found = await self._list(path)
-        if self._existing:
-            await safeguards.check_array(self._existing, path, source)
-            if await self._keep_if_unchanged(path, self._existing):
-                return
+        if self._existing and await self._keep_if_unchanged(path, self._existing):
+            return
         try:
             chunks = await source.stored_chunks(found.positions, found.certain)
         except CorruptDataError as error:
@@ -361,22 +355,23 @@ class ConversionPlan:
 
     async def _keep_if_unchanged(self, path: str, existing: ExistingCopy) -> bool:
         """Whether the versions show that an array is level. Then not even an index is read."""
-        source = self._sources[path]
-        if not (path in existing.arrays and (recorded := existing.ledgers[path].array)):
+        source, ledger = self._sources[path], existing.ledgers.get(path, Ledger({}))
+        if not (path in existing.arrays and ledger.array and ledger.is_from(source.store)):
             return False
         self.nodes[path], claim = existing.nodes[path], existing.commit.claim.check
         target = new_array_at(self.target.below(path), self.nodes[path], self.budget, claim, False)
         stored = await stamped_listing(target)
-        if recorded != digest_of_array(self.facts(path), self.listings[path], stored):
+        job = CopyJob(Transfer(path, source, target), stored.positions[:0])
+        if ledger.array != digest_of_array(self.facts(job), self.listings[path], stored):
             return False
         self.unchanged[path] = len(stored.positions)
-        self.jobs.append(CopyJob(Transfer(path, source, target), stored.positions[:0]))
+        self.jobs.append(job)
         return True
 
-    def facts(self, path: str) -> object:
+    def facts(self, job: CopyJob) -> object:
         """What a new array follows from, besides the objects of its source."""
-        if path in self.bases:
-            return level_facts(self._transfers[path], self.nodes[path])
+        if (path := job.path) in self.bases:
+            return level_facts(job.transfer, self.nodes[path])
         layout = {
             name: it for name, it in self._options_for(path).asked().items() if name != "levels"
         }
@@ -391,7 +386,7 @@ class ConversionPlan:
         source = self.listings.get(path) or await stamped_listing(job.transfer.source)
         if target is None:
             target = source if source.stamps is None else await stamped_listing(job.transfer.target)
-        return Ledger.of(job, source, target, self._options_for(path).asked(), self.facts(path))
+        return Ledger.of(job, source, target, self._options_for(path).asked(), self.facts(job))
 
     async def _list(self, path: str) -> Inventory:
         source = self._sources[path]

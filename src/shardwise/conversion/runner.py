@@ -7,6 +7,7 @@ from typing import Any, Protocol
 from shardwise.concurrency import runtime
 from shardwise.concurrency.tasks import each, gather
 from shardwise.conversion import cluster, grids
+from shardwise.conversion.changes import differing_among
 from shardwise.conversion.comparing import BadCopyError, blaming_the_copy, compare_arrays
 from shardwise.conversion.contents import ArrayView, Damage, chunks_of_new, has_begun, keys_of
 from shardwise.conversion.copier import Advance, Copier, Work
@@ -153,6 +154,9 @@ class Runner:
         found = await target.inventory()
         wanted = job.objects
         is_wanted = grids.among(found.positions, wanted)
+        if Step.MEND in self._steps:
+            outdated = await differing_among(job, found.positions[is_wanted])
+            is_wanted &= ~grids.among(found.positions, outdated)
         extra = keys_of(target, found.positions[~is_wanted])
         if Step.RESUME in self._steps:
             beyond = [key for key in found.other_keys if target.metadata.position(key) is not None]

@@ -1,6 +1,7 @@
 """What an update refuses before it writes, since the destination may hold the only original."""
 
 import contextlib
+import math
 import operator
 import posixpath
 
@@ -13,7 +14,7 @@ from shardwise.conversion import grids
 from shardwise.conversion.arrays import names_of
 from shardwise.conversion.contents import array_at
 from shardwise.conversion.existing import ExistingCopy
-from shardwise.conversion.ledger import Ledger, digest_of_address
+from shardwise.conversion.ledger import Ledger
 from shardwise.conversion.paths import ancestors
 from shardwise.conversion.survey import Survey, log
 from shardwise.engine.stored_array import StoredArray
@@ -25,27 +26,16 @@ from shardwise.errors import (
 )
 from shardwise.format.chunk import Ints
 from shardwise.format.consolidated import Nodes
-from shardwise.format.documents import Document
+from shardwise.format.documents import Document, lengths
 from shardwise.format.dtypes import Array
 from shardwise.format.empty import all_fill
+from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.summary import shape_text
 from shardwise.plan.selection import select
 
 SAMPLED_CHUNKS = 16
-
-
-async def check_direction(copy: ExistingCopy, source: Survey) -> None:
-    """Refuses to set an original back to its own copy, as when the two URLs are swapped."""
-    paths = [path for path in copy.ledgers if path in source.nodes]
-    if paths and not any(ledger.origin for ledger in copy.ledgers.values()):
-        with contextlib.suppress(AccessDeniedError):  # some hosts hide dot files
-            theirs = await Ledger.read(source.store.below(paths[0]))
-            if theirs.origin and not theirs.is_level:
-                raise InvalidArgumentError(
-                    f"{source.store.url}: is itself a copy, and {copy.store.url} is not known "
-                    "to be one; put the source first, or use --overwrite"
-                )
+FAR = 10  # times as many values
 
 
 def check_members(copy: ExistingCopy, source: Survey, nodes: Nodes) -> None:
@@ -56,52 +46,85 @@ def check_members(copy: ExistingCopy, source: Survey, nodes: Nodes) -> None:
                 f"{copy.store.below(path).url}: is {'an' if kind == 'array' else 'a'} {kind}, "
                 "and not so in the source; delete it, or use --overwrite"
             )
-    is_related = any(
-        path in nodes or ledger.origin == digest_of_address(source.store.below(path))
-        for path, ledger in copy.ledgers.items()
+    variables = [path for path in copy.ledgers if not _is_list(copy.nodes[path])] or copy.ledgers
+    is_related = not nodes.keys().isdisjoint(variables) or any(
+        ledger.is_from(source.store.below(path)) for path, ledger in copy.ledgers.items()
     )
     attributes = copy.nodes[""].get("attributes")
     if copy.ledgers and not is_related and attributes and attributes != nodes[""].get("attributes"):
         raise InvalidArgumentError(
-            f"{copy.store.url}: has attributes of its own, and no array in common with "
+            f"{copy.store.url}: has attributes of its own, and no variable in common with "
             f"{source.store.url}; choose another destination, or use --overwrite"
         )
 
 
-async def check_array(copy: ExistingCopy, path: str, source: StoredArray) -> None:
-    """Refuses to change an array unless its ledger or its values show it to be this one's copy.
+async def check_arrays(copy: ExistingCopy, sources: dict[str, StoredArray]) -> None:
+    """Refuses to change arrays unless their ledgers or their values show them to be copies.
 
-    Only the ledger lets it shrink.
+    Only a ledger lets one shrink. Coordinates and the like may follow a far larger array.
     """
-    if (ledger := copy.ledgers.get(path)) is None:
-        return
-    store, old, new = (
-        copy.store.below(path),
-        tuple(copy.nodes[path].get("shape", ())),
-        source.metadata.shape,
-    )
+    paths = [path for path, it in copy.ledgers.items() if path in sources and not it.is_level]
+    sizes = {path: math.prod(_shape(copy.nodes[path])) for path in paths}
+    found = dict(zip(paths, await gather(lambda it: _evidence(copy, it, sources[it]), paths)))
+    shown = max((sizes[path] for path, margin in found.items() if margin > 0), default=0)
+    for path in sorted(paths, key=sizes.__getitem__, reverse=True):
+        if found[path] < 0 and not (_is_list(copy.nodes[path]) and FAR * sizes[path] <= shown):
+            url, source = copy.store.below(path).url, sources[path]
+            if sides := _shrinking(copy.nodes[path], source):
+                raise InvalidArgumentError(
+                    f"{url}: would shrink from {sides}, but is not known to be a copy of "
+                    f"{source.store.url}; an update does not append, and --overwrite replaces it"
+                )
+            raise InvalidArgumentError(
+                f"{url}: holds mostly other values than {source.store.url}, and is not known to "
+                "be a copy of it; delete it, or use --overwrite"
+            )
+    for path in paths:
+        if sides := _shrinking(copy.nodes[path], sources[path]):
+            log.warning("%s: shrinks from %s, as its source has", copy.store.below(path).url, sides)
+
+
+def _shape(array: Document) -> Shape:
+    """Empty if it is damaged."""
+    with contextlib.suppress(MetadataError):
+        return lengths(array.get("shape"), "shape", 0)
+    return ()
+
+
+def _is_list(array: Document) -> bool:
+    """Whether it has at most one long axis, as scalars, coordinates and their bounds have."""
+    return sum(length > 2 for length in _shape(array)) <= 1
+
+
+def _shrinking(array: Document, source: StoredArray) -> str | None:
+    """Names both shapes, if the array would lose cells."""
+    old, new = _shape(array), source.metadata.shape
     shrinks = len(new) != len(old) or any(map(operator.lt, new, old))
-    sides = f"{shape_text(old)} to {shape_text(new)}"
+    return f"{shape_text(old)} to {shape_text(new)}" if shrinks else None
+
+
+async def _evidence(copy: ExistingCopy, path: str, source: StoredArray) -> int:
+    """Positive if an array seems to be the source's copy, and negative if it does not.
+
+    Raises if it is the other way round, as when the two URLs are swapped.
+    """
+    store = copy.store.below(path)
     # Adapted stores of one kind all have the same address.
-    if ledger.origin == digest_of_address(source.store) and not source.store.features.adapted:
-        if shrinks:
-            log.warning("%s: shrinks from %s, as its source has", store.url, sides)
-    elif shrinks:
-        raise InvalidArgumentError(
-            f"{store.url}: would shrink from {sides}, but is not known to be a copy of "
-            f"{source.store.url}; an update does not append, and --overwrite replaces it"
-        )
-    elif not ledger.is_level and not await _is_mostly_in(
-        array_at(store, copy.nodes[path], source.budget), source
-    ):
-        raise InvalidArgumentError(
-            f"{store.url}: holds mostly other values than {source.store.url}, and is not known to "
-            "be a copy of it; delete it, or use --overwrite"
-        )
+    if copy.ledgers[path].is_from(source.store) and not source.store.features.adapted:
+        return 1
+    with contextlib.suppress(AccessDeniedError):  # some hosts hide dot files
+        if (await Ledger.read(source.store)).is_from(store):
+            raise InvalidArgumentError(
+                f"{source.store.url}: is itself a copy of {store.url}; put the source first, or "
+                "use --overwrite"
+            )
+    if _shrinking(copy.nodes[path], source):
+        return -1
+    return await _sampled_margin(array_at(store, copy.nodes[path], source.budget), source)
 
 
-async def _is_mostly_in(array: StoredArray, source: StoredArray) -> bool:
-    """Whether the source has at least half of the values of some chunks, other than fill."""
+async def _sampled_margin(array: StoredArray, source: StoredArray) -> int:
+    """The `_margin` of some of the array's chunks."""
     found, metadata, margins = await array.inventory(), array.metadata, list[int]()
 
     async def chunks_in(position: Ints) -> Ints:
@@ -120,7 +143,7 @@ async def _is_mostly_in(array: StoredArray, source: StoredArray) -> bool:
 
     chunks = [found.positions[:0], *await gather(chunks_in, [*_sample(found.positions)])]
     await each(compare, _sample(np.concatenate(chunks)), lambda: 4)
-    return sum(margins) >= 0
+    return sum(margins)
 
 
 def _sample(positions: Ints) -> Ints:
@@ -129,7 +152,7 @@ def _sample(positions: Ints) -> Ints:
 
 
 def _margin(ours: Array, theirs: Array, fill: Array) -> int:
-    """How many more of our values are theirs too than are not."""
+    """How many more of our values, other than fill, are theirs too than are not."""
     has_value = ~all_fill(ours.ravel(), fill)
     ours, theirs = ours.ravel()[has_value], theirs.ravel()[has_value]
     with contextlib.suppress(TypeError):  # types that cannot be compared
@@ -143,12 +166,12 @@ def check_dimensions(copy: ExistingCopy, nodes: Nodes, kept: set[str]) -> None:
     resized = {
         (posixpath.dirname(path), name, before): (path, length)
         for path in (nodes.keys() & copy.ledgers.keys()) - kept
-        if nodes[path]["shape"] != copy.nodes[path]["shape"]
-        for name, before in _lengths(copy.nodes[path]).items()
-        if (length := _lengths(nodes[path]).get(name, before)) != before
+        if _shape(nodes[path]) != _shape(copy.nodes[path])
+        for name, before in _dimensions(copy.nodes[path]).items()
+        if (length := _dimensions(nodes[path]).get(name, before)) != before
     }
     for path in sorted(kept & copy.ledgers.keys()) if resized else ():
-        for name, length in _lengths(nodes[path]).items():
+        for name, length in _dimensions(nodes[path]).items():
             for group in ancestors(path):
                 other, new = resized.get((group, name, length), ("", length))
                 is_coordinate = other == posixpath.join(group, name)
@@ -160,7 +183,7 @@ def check_dimensions(copy: ExistingCopy, nodes: Nodes, kept: set[str]) -> None:
                     )
 
 
-def _lengths(array: Document) -> dict[str, int]:
+def _dimensions(array: Document) -> dict[str, int]:
     """The lengths of the dimensions that have names."""
     with contextlib.suppress(MetadataError):
         names = names_of(ArrayMetadata(array)) or ()

@@ -76,6 +76,8 @@ class Step(enum.Flag):
     """Decode the whole source, and at any problem keep the old copy: it may be the last one."""
     COMPARE = enum.auto()
     """Compare values and files with the source's."""
+    MEND = enum.auto()
+    """In resuming, write again the objects whose values differ from the source's."""
     UPDATE = enum.auto()
     """Change a finished copy where it differs."""
 

@@ -182,8 +182,12 @@ class Survey:
             self._named |= {posixpath.join(path, name) for name in self._members(path, found)}
         return is_group
 
+    def name_of(self, path: str) -> str:
+        """The name of a node's folder, which the root has too."""
+        return posixpath.basename(self.store.below(path).prefix)
+
     def _fields(self, path: str, document: Document) -> Document:
-        return ome.fields_of(document, posixpath.basename(self.store.below(path).prefix))
+        return ome.fields_of(document, self.name_of(path))
 
     def _members(self, path: str, group: Found) -> set[str]:
         """The paths below a group that its metadata names."""

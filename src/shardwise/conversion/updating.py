@@ -63,7 +63,6 @@ class Update:
         self._shapes: dict[str, Shape] = {path: old.shape for path, old in copy.arrays.items()}
         """Of the copy's arrays, as they are stored now."""
         self.written = self.deleted = 0
-        self.keeps_others = bool(plan.kept)
 
     def run(self, client: Any, advance: Advance) -> None:
         """With nothing to do, it writes nothing at all."""
@@ -96,7 +95,7 @@ class Update:
                 return job.path not in plan.unchanged
             recorded = self._ledger(job.path).array
             sides = await gather(stamped_listing, [job.transfer.source, job.transfer.target])
-            return not recorded or recorded != digest_of_array(plan.facts(job.path), *sides)
+            return not recorded or recorded != digest_of_array(plan.facts(job), *sides)
 
         changes = await gather(has_changed, plan.jobs)
         outdated = {job.path for job, is_outdated in zip(plan.jobs, changes) if is_outdated}
@@ -152,7 +151,7 @@ class Update:
 
     async def _shrink(self, path: str) -> None:
         """Readers must not see what goes, so here the shape comes first."""
-        if path in self._plan.nodes and path not in self._copy.replacements:
+        if path in self._plan.nodes and self._is_open(path):
             kept = tuple(map(min, self._shapes[path], self._plan.nodes[path]["shape"]))
             if kept != self._shapes[path]:
                 store = resolve(self._store.below(path), single_writer=True)
@@ -180,8 +179,9 @@ class Update:
                 metadata = source.metadata, job.transfer.target.metadata
                 chunks = downsampling.reached(await chunks_of_new(source), *metadata)
                 job = dataclasses.replace(job, chunks=chunks)
-            shape = self._shapes.get(path) or job.transfer.target.metadata.shape
-            shape = job.transfer.target.metadata.shape if path in self._copy.replacements else shape
+            shape = (
+                self._shapes[path] if self._is_open(path) else job.transfer.target.metadata.shape
+            )
             try:
                 found[job] = await changes_in(job, plan.listings[path], self._ledger(path), shape)
                 advance(max(0, weight - job.only(found[job].to_write).weight))
@@ -201,8 +201,7 @@ class Update:
                 plan.damage.append(Damage(job.path, f"{store.url}: differs from the source"))
                 return
             ledger = await plan.ledger_of(job, now := await stamped_listing(job.transfer.target))
-            is_open_to_others = job.path in self._shapes and not folder
-            if ledger.array and is_open_to_others and not await found[job].are_all(now, job):
+            if ledger.array and self._is_open(job.path) and not await found[job].are_all(now, job):
                 ledger = ledger.without_digests()
             await ledger.write(store)
 
@@ -214,6 +213,10 @@ class Update:
             runner.run(Schedule(partial, plan.target))
         if not plan.damage:
             block(each(finish, [*found], lambda: ARRAYS_AT_ONCE))
+
+    def _is_open(self, path: str) -> bool:
+        """Whether an array is changed where it lies, so that others can read and write it."""
+        return path in self._shapes and path not in self._copy.replacements
 
     def _guarded(self, path: str) -> Storage:
         return self._copy.commit.guarded_target.below(path)
