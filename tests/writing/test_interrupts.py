@@ -10,12 +10,17 @@ import subprocess
 import sys
 import threading
 from concurrent.futures import ThreadPoolExecutor
+from traceback import walk_stack
 
+import dask.array
 import numpy as np
 import pytest
 
 import shardwise
 from shardwise.concurrency import runtime
+from shardwise.handles.array import ArrayHandle
+from shardwise.handles.properties import handle_of
+from shardwise.nodes.claim import MARKER, ClaimCheck, ClaimLostError
 from tests.support.faces import as_aio
 from tests.writing.helpers import create, reopen
 
@@ -140,19 +145,74 @@ def test_a_batch_that_cannot_be_stored_does_not_fail_calls_to_other_shards(serve
     assert array[7, 7] == 2
 
 
-def test_replacing_an_array_by_a_computed_one_is_not_stopped_halfway(server):
+def test_replacing_an_array_by_a_computed_one_is_not_stopped_halfway(server, ctrl_c):
     url, options = server.s3()
     array = create(server.s3(), data=1)
-    interrupt = functools.partial(signal.pthread_kill, threading.get_ident(), signal.SIGINT)
-    server.inject(lambda _: interrupt() or 0.3, method="PUT", key="data/c/*")
-    before = signal.signal(signal.SIGINT, signal.default_int_handler)
-    try:
-        with pytest.raises(KeyboardInterrupt):
-            shardwise.from_dask(array.to_dask() + 1, url, storage_options=options, overwrite=True)
-    finally:
-        signal.signal(signal.SIGINT, before)
+    server.inject(lambda _: ctrl_c() or 0.3, method="PUT", key="data/c/*")
+    with pytest.raises(KeyboardInterrupt):
+        shardwise.from_dask(array.to_dask() + 1, url, storage_options=options, overwrite=True)
     assert (reopen(server.s3())[...] == 2).all()
     assert sorted(server.objects) == ["data/c/0/0", "data/zarr.json"]
+
+
+@pytest.fixture
+def ctrl_c():
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    yield functools.partial(signal.pthread_kill, threading.get_ident(), signal.SIGINT)
+    signal.signal(signal.SIGINT, before)
+
+
+def test_a_second_ctrl_c_does_not_let_the_threads_of_dask_write_later(server, ctrl_c):
+    array, main = create(server.s3(), shape=(4, 4), max_memory=100), threading.get_ident()
+
+    def waits_for_them():
+        stack = [frame.f_code.co_name for frame, _ in walk_stack(sys._current_frames()[main])]
+        return stack[0] == "wait" and "close" in stack
+
+    async def interrupt_twice(request):
+        if request.method == "PUT" and request.key == "data/c/0/0":
+            server.before_body = None
+            ctrl_c()
+            while not waits_for_them():
+                await asyncio.sleep(0.01)
+            ctrl_c()
+            await asyncio.sleep(0.2)
+
+    server.before_body = interrupt_twice
+    with pytest.raises(KeyboardInterrupt):
+        array[...] = dask.array.ones((4, 4))
+    assert "data/c/0/0" in server.objects
+
+
+def test_ctrl_c_does_not_leave_the_scratch_array_of_an_assignment(server, ctrl_c):
+    array = create(server.s3(), shape=(4, 4), data=1, max_memory=100)
+
+    def interrupt_the_removal(request):
+        if "list-type" in request.query:
+            server.clear_faults()
+            return ctrl_c() or 0.2
+
+    server.inject(interrupt_the_removal, times=None)
+    with pytest.raises(KeyboardInterrupt):
+        array[...] = array.to_dask() + 1
+    assert sorted(server.objects) == ["data/c/0/0", "data/zarr.json"]
+
+
+def test_a_superseded_writer_gets_no_share_in_the_turn_of_its_successor(server):
+    handle = handle_of(create(server.s3(), shape=(4, 4)))
+    server.put(f"data/{MARKER}", b'{"run": "new"}')
+    checks = {run: ClaimCheck(handle.store, run) for run in ("old", "new")}
+
+    def write(run, value):
+        its = ArrayHandle(handle.store, handle.document, handle.options, claim=checks[run])
+        return its.begin_write(its.select(...), value)
+
+    async def together():
+        writes = write("new", 1), write("new", 2), write("old", 3)
+        return await asyncio.gather(*writes, return_exceptions=True)
+
+    assert isinstance(runtime.current().block(together())[2], ClaimLostError)
+    assert (reopen(server.s3())[...] == 2).all()
 
 
 def test_only_the_write_to_a_damaged_chunk_fails(server):

@@ -15,6 +15,7 @@ import numpy as np
 
 from shardwise.api.dask_blocks import import_dask_array
 from shardwise.api.node import block
+from shardwise.concurrency.waiting import despite_ctrl_c, shield_steps
 from shardwise.engine.progress import Advance, Progress, tracking
 from shardwise.errors import StoreError
 from shardwise.format import documents, dtypes
@@ -128,9 +129,12 @@ class _Target:
             self._advance(math.prod(selection.shape) / math.prod(map(len, self._picks)))
 
     def close(self) -> None:
-        with self._changed:
-            self._closed = True
-            self._changed.wait_for(lambda: not self._writing)
+        def stop() -> None:
+            with self._changed:
+                self._closed = True
+                self._changed.wait_for(lambda: not self._writing)
+
+        despite_ctrl_c(stop)
 
 
 def _may_read(source: Any, store: Storage) -> bool:
@@ -212,6 +216,6 @@ def _staged(source: Any, handle: ArrayHandle, lazily: Lazily) -> Iterator[Any]:
         yield lazily(scratch).view(dtype) if dtype.names else lazily(scratch)
     finally:
         try:
-            block(in_time(folder, handle.options, folder_of(folder).remove))
+            block(in_time(folder, handle.options, lambda: shield_steps(folder_of(folder).remove())))
         except StoreError as error:
             warnings.warn(f"{folder.url}: is left over; delete it: {error}", stacklevel=2)

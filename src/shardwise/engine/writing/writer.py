@@ -68,7 +68,7 @@ class Writer:
             layout,
             options.order,
             self.objects.keep_empty,
-            type(check).__name__,
+            check and (check.guards_reads or check),  # a claim vouches for its own run alone
         )
 
     async def write(self, wanted: Wanted, advance: Advance, keep_going: bool) -> list[Position]:
