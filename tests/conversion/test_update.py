@@ -685,3 +685,23 @@ def test_a_first_copy_that_was_cut_short_is_finished_after_a_correction(
     array[5, :8], array[:, 28:] = -1, 0
     updated(src, dst, **options)
     assert shardwise.verify(dst, against=src).problems == []
+
+
+@pytest.mark.parametrize("remembered", [{"shard": {"t": 4}}, {"levels": 2}])
+def test_options_that_are_remembered_need_not_apply_to_the_chosen_variables(src, dst, remembered):
+    zarr.create_group(src, zarr_format=2)
+    image(src / "image", "tyx", [(1, 8, 8)], (1, 4, 4))
+    v2_array(src / "table", counting((4,)), (2,))
+    shardwise.convert(src, dst, **remembered)
+    zarr.open_array(src / "table", mode="r+")[0] = 9
+    updated(src, dst, variables="table")
+    assert by_zarr(dst / "table")[0] == 9
+
+
+def test_levels_that_an_update_asked_for_are_remembered_for_new_images(src, dst):
+    zarr.create_group(src, zarr_format=2)
+    image(src / "a", "yx", [(8, 8)], (4, 4))
+    shardwise.convert(src, dst)
+    assert updated(src, dst, levels=2) == {"a/1/c/0/0"}
+    image(src / "b", "yx", [(8, 8)], (4, 4))
+    assert updated(src, dst) == {"b/0/c/0/0", "b/1/c/0/0"}

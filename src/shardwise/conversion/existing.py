@@ -60,7 +60,7 @@ class ExistingCopy:
 
     def adapt(self, options: ConvertOptions, source: Survey) -> ConvertOptions:
         """Fills in what the options leave open with what was asked for before."""
-        root, url, self._given = self.nodes[""], self.store.url, options
+        root, url, self.given = self.nodes[""], self.store.url, options
         if options.write_v2 and root["zarr_format"] != 2:
             raise InvalidArgumentError(f"{url}: is Zarr v3; --overwrite --write-v2 replaces it")
         asked = (it.options for it in self.ledgers.values() if it.options and not it.is_level)
@@ -82,7 +82,7 @@ class ExistingCopy:
         """Each array remembers its own layout. `general` is what `adapt` gave."""
         if not (ledger := self.ledgers.get(path)) or ledger.is_level:
             return general
-        own = self._given.over(ledger.options)
+        own = self.given.over(ledger.options)
         return general._replace(chunk=own.chunk, shard=own.shard, compression=own.compression)
 
     def added_levels(self, path: str, source: Document) -> tuple[int, bool]:

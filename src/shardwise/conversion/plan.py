@@ -74,6 +74,8 @@ class ConversionPlan:
         self.target = target
         self._survey = survey
         self._options = options
+        self._given = existing.given if existing else options
+        """Without those that the copy remembers, which need not apply to anything this time."""
         self.budget = budget
         self._claim = claim
         self._to_compare = to_compare
@@ -182,7 +184,7 @@ class ConversionPlan:
 
     def _check_axis_names(self) -> None:
         """Refuses a name that no array has: a typo would waste a whole conversion."""
-        by_name = [it for it in (self._options.chunk, self._options.shard) if isinstance(it, dict)]
+        by_name = [it for it in (self._given.chunk, self._given.shard) if isinstance(it, dict)]
         known = {
             name
             for path, array in (self._sources.items() if by_name else ())
@@ -202,7 +204,7 @@ class ConversionPlan:
         known = {it: existing.added_levels(it, self._old[it]) for it in images} if existing else {}
         if not self._options.levels:
             images = [path for path in images if known[path][0]]
-        elif not images:
+        elif self._given.levels and not images:
             raise InvalidArgumentError(
                 f"{self.source.url}: holds no OME-Zarr image to add levels to; for a plain array, "
                 "give its own URL"
@@ -372,10 +374,8 @@ class ConversionPlan:
         """What a new array follows from, besides the objects of its source."""
         if (path := job.path) in self.bases:
             return level_facts(job.transfer, self.nodes[path])
-        layout = {
-            name: it for name, it in self._options_for(path).asked().items() if name != "levels"
-        }
-        return self._old[path], self.nodes[path], self._axes.get(path), layout
+        asked = self._options_for(path).asked()
+        return self._old[path], self.nodes[path], self._axes.get(path), asked
 
     async def ledger_of(self, job: CopyJob, target: Inventory | None = None) -> Ledger:
         """For an array that is level with its source now. `target` is its listing, if at hand.
