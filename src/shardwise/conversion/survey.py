@@ -30,7 +30,7 @@ from shardwise.nodes.finding import Found, find, here_or_inside, node_folder
 from shardwise.storage.base import Storage
 from shardwise.storage.opening import StoreLike, frozen, resolve
 from shardwise.store.contract import check_key, is_scratch
-from shardwise.store.references.grants import OPTION
+from shardwise.store.references.grants import only_grants
 from shardwise.store.registry import BUCKET_SCHEMES, scheme_of
 
 OME_XML = "OME/METADATA.ome.xml"
@@ -57,7 +57,7 @@ def source_and_copy(
     )
     for_source = storage_options
     if copy_is_bucket and not source_is_bucket and isinstance(storage_options, Mapping):
-        for_source = {name: it for name, it in storage_options.items() if name == OPTION}
+        for_source = only_grants(storage_options)
     return (
         node_at(source, for_source),
         node_at(copy, storage_options if copy_is_bucket else None),
