@@ -6,6 +6,7 @@ import dataclasses
 import datetime
 import json
 import pickle
+import traceback
 from concurrent.futures import ThreadPoolExecutor
 
 import dask.array
@@ -16,8 +17,10 @@ import zarr
 
 import shardwise
 from shardwise import aio
+from shardwise.api.node import block
 from shardwise.concurrency import waiting
 from shardwise.errors import InvalidArgumentError, TimedOutError
+from shardwise.handles.opening import new_array
 from shardwise.handles.properties import handle_of
 from shardwise.nodes.claim import MARKER
 from tests.support.tuning import tune
@@ -106,6 +109,31 @@ def test_a_store_that_falls_silent_halfway_does_not_hold_up_the_cleaning(server,
     server.inject(lambda _: server.inject(STALL, times=None), method="PUT", key="*/c/*")
     with pytest.raises(TimedOutError):
         call(with_timeout(array, 0.1))
+
+
+def test_cleaning_that_times_out_does_not_hide_the_error_before_it(server, monkeypatch):
+    url, options = server.s3()
+    monkeypatch.setattr(waiting, "GRACE", 0.05)
+    new = new_array(url, {"shape": 1, "dtype": "u1", "storage_options": options})
+    block(new.begin())
+    new.options = dataclasses.replace(new.options, timeout=0.1)
+    server.inject(STALL, times=None)
+    with pytest.raises(ZeroDivisionError):
+        try:
+            raise ZeroDivisionError
+        except ZeroDivisionError as error:  # as in `from_dask`
+            block(new.abandon(error))
+            raise
+
+
+def test_a_batch_that_times_out_shows_the_error_that_ended_its_block(server):
+    url, options = stored(server)
+    array = with_timeout(shardwise.open_array(url, "r+", storage_options=options), 0.1)
+    server.inject(STALL, times=None)
+    with pytest.raises(TimedOutError) as caught, array.batch():
+        array[0] = 1
+        raise ZeroDivisionError("in the block")
+    assert "ZeroDivisionError: in the block" in "".join(traceback.format_exception(caught.value))
 
 
 def test_calls_that_each_time_out_within_a_lease_still_take_over_from_a_dead_writer(server):

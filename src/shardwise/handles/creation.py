@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import ArrayLike, DTypeLike
 
 from shardwise.engine.options import Options
-from shardwise.errors import InvalidArgumentError, MetadataError, MissingExtraError
+from shardwise.errors import InvalidArgumentError, MetadataError, MissingExtraError, TimedOutError
 from shardwise.format import dtypes, masks, v2
 from shardwise.format.creation import Codec, ShapeLike, array_document, as_fill, as_shape
 from shardwise.format.documents import Document
@@ -19,7 +19,7 @@ from shardwise.format.shard import WriteOrder
 from shardwise.handles.array import ArrayHandle
 from shardwise.handles.node import checked_attributes
 from shardwise.handles.properties import NodeProperties, handle_of
-from shardwise.handles.timeouts import timed
+from shardwise.handles.timeouts import in_time, timed
 from shardwise.nodes.commit import Commit, files_of
 from shardwise.nodes.parents import parents_of
 from shardwise.nodes.replacing import is_published
@@ -159,10 +159,10 @@ class NewArray:
         array.stored.note_change()  # the caches may hold chunks of an array that was replaced
         return array
 
-    @timed
     async def abandon(self, error: BaseException) -> None:
-        if self._commit:
-            await self._commit.abandon(error)
+        if commit := self._commit:
+            with contextlib.suppress(TimedOutError):  # the marker stays, and `error` is the news
+                await in_time(self.store, self.options, lambda: commit.abandon(error))
 
     @timed
     async def create(self) -> ArrayHandle:

@@ -50,9 +50,11 @@ async def in_time(
     except TimeoutError as error:
         if not limit.expired():
             raise
-        ours = TimedOutError(f"{store.url}: the call took over timeout={seconds:g} s")
-        for note in getattr(error.__cause__, "__notes__", ()):  # on what it has left
-            ours.add_note(note)
-        raise ours from None
+        notes = getattr(error.__cause__, "__notes__", ())  # on what it waited for, or has left
     finally:
         call_timeout.reset(before)
+    # Out here, since `from None` would also hide an error that the caller is handling.
+    timed_out = TimedOutError(f"{store.url}: the call took over timeout={seconds:g} s")
+    for note in notes:
+        timed_out.add_note(note)
+    raise timed_out

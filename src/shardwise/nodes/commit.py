@@ -127,17 +127,19 @@ class Commit:
 
     async def abandon(self, error: BaseException) -> None:
         """Clears what was written or, once the old node has been withdrawn, finishes the job."""
-        if self._is_written:
-            with contextlib.suppress(StoreError):
-                await shield_steps(replacing.withdraw(self.claim))
-        await recovery.give_up(self.claim)
-        if not self._had_folder:
-            folder_of(self.store).remove_if_empty()
-        if self.staged and "step" in self.claim.task:
-            error.add_note(
-                f"If {self.store.url} does not open now, the new values are safe in it; "
-                f"{recovery.HOW_TO_FINISH}"
-            )
+        try:
+            if self._is_written:
+                with contextlib.suppress(StoreError):
+                    await shield_steps(replacing.withdraw(self.claim))
+            await recovery.give_up(self.claim)
+        finally:
+            if not self._had_folder:
+                folder_of(self.store).remove_if_empty()
+            if self.staged and "step" in self.claim.task:
+                error.add_note(
+                    f"If {self.store.url} does not open now, the new values are safe in it; "
+                    f"{recovery.HOW_TO_FINISH}"
+                )
 
 
 def _task_for(document: Document) -> Document:
