@@ -18,6 +18,7 @@ import pytest
 
 import shardwise
 from shardwise.concurrency import runtime
+from shardwise.concurrency.budget import Budget, Use
 from shardwise.handles.array import ArrayHandle
 from shardwise.handles.properties import handle_of
 from shardwise.nodes.claim import MARKER, ClaimCheck, ClaimLostError
@@ -77,6 +78,23 @@ def test_after_ctrl_c_anywhere_nothing_runs_and_no_batch_is_open(tmp_path, kind)
     kept.clear()
     gc.collect()  # of coroutines that were never begun, while their warnings are off
     assert (reopen(tmp_path)[2:] == -1).all()
+
+
+@pytest.mark.filterwarnings("ignore::pytest.PytestUnraisableExceptionWarning")
+def test_ctrl_c_anywhere_in_a_lease_leaves_the_budget_as_it_was():
+    budget = Budget(100)
+
+    def use():
+        with budget.lease(Use.DECODE, 8):
+            pass
+
+    for step in itertools.count():
+        if not interrupted_at(step, use):
+            break
+        if budget.used:
+            gc.collect()
+        assert budget.used == budget.uses[Use.DECODE].used == 0
+    assert step > 5
 
 
 def test_a_cancelled_write_does_not_land_after_its_call(server):

@@ -108,9 +108,11 @@ class _Use(Semaphore):
     def fits(self, more: int, held: int) -> bool:
         return self.used == held or self._budget.fits(self._use, more)
 
-    def _add(self, weight: int) -> None:
+    def _add(self, weight: int, lease: Lease | None = None) -> None:
         self.used += weight
         self._budget.used += weight
+        if lease:
+            lease.held += weight
         if weight > 0:
             self._budget.make_room()
 

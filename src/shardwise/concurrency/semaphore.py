@@ -27,8 +27,11 @@ class Semaphore:
         """Whether one who has `held` may have `more`."""
         return self.used == held or self.used + more <= self.capacity
 
-    def _add(self, weight: int) -> None:
+    def _add(self, weight: int, lease: "Lease | None" = None) -> None:
+        """Changes all counts with no call between them, where Ctrl-C could strike."""
         self.used += weight
+        if lease:
+            lease.held += weight
 
     def try_acquire(self, weight: int = 1, held: int = 0) -> bool:
         """Takes a weight if that needs no waiting. One who has `held` some passes the queue."""
@@ -66,8 +69,7 @@ class Semaphore:
             if is_free := bool(is_first or lease.held or not self.queue) and self.fits(
                 more, lease.held
             ):
-                lease.held = size
-                self._add(more)
+                self._add(more, lease)
             return is_free
 
     def enqueue(self, lease: "Lease", rank: float, wake: Callable[[], object]) -> None:
@@ -79,8 +81,9 @@ class Semaphore:
     def take_back(self, lease: "Lease") -> None:
         if self._owner == os.getpid():  # in a forked child, the lock may be held for ever
             with self._lock:
-                held, lease.held, lease.ended = lease.held, 0, True
-                self.release(held)
+                lease.ended = True
+                self._add(-lease.held, lease)
+                self.admit()
 
     def new_lock(self) -> Any:
         """A lock for a thread to wait on."""
