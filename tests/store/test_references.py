@@ -10,6 +10,7 @@ import os
 import pickle
 import shutil
 import sys
+import tracemalloc
 from datetime import UTC, datetime
 
 import fsspec
@@ -30,6 +31,7 @@ from shardwise.service.datasets.mounts import open_mount
 from shardwise.service.protocol.exchange import HTTPError
 from shardwise.storage.opening import frozen
 from shardwise.storage.request_cap import RequestCap
+from shardwise.store.references import icechunk as repositories
 from shardwise.store.references.grants import Grants, NotGrantedError, Targets
 from shardwise.store.references.icechunk_access import Access
 from shardwise.store.references.relay import Relay
@@ -41,6 +43,10 @@ from tests.support.objects import S3, error
 VALUES = np.arange(1, 601, dtype="i4").reshape(30, 20)
 RAW = {"shape": [4], "chunks": [2], "dtype": "|u1", "fill_value": 0, "order": "C", "zarr_format": 2}
 RAW |= {"compressor": None, "filters": None}
+IS_ICECHUNK_1 = icechunk.__version__.startswith("1.")  # which Python 3.11 gets
+needs_icechunk_2 = pytest.mark.skipif(
+    IS_ICECHUNK_1, reason="icechunk 1 reads no web host, and lists no virtual chunks"
+)
 
 
 def hdf5(path, values=VALUES, url=None):
@@ -301,7 +307,9 @@ def commit(repository, branch, value):
     session.commit("next")
 
 
-@pytest.mark.parametrize("face", ["disk", "minio", "azure", "http"])
+@pytest.mark.parametrize(
+    "face", ["disk", "minio", "azure", pytest.param("http", marks=needs_icechunk_2)]
+)
 def test_a_repository_opens_at_a_branch_a_tag_or_a_snapshot(tmp_path, request, server, face):
     url, options = str(tmp_path / "repo"), None
     _, first = repository_with(icechunk.local_filesystem_storage(url))
@@ -394,6 +402,7 @@ def test_every_command_takes_them(tmp_path, server):
     assert json.loads(run("bench", server.s3("d/refs")[0], "--json", "--seconds", "2"))
 
 
+@needs_icechunk_2
 def test_a_mount_opens_only_what_the_operator_allows(tmp_path, server, other):
     (tmp_path / "open").mkdir()
     for name in "open/data", "opened", "secret":
@@ -461,6 +470,7 @@ def test_a_link_that_appears_in_a_served_repository_is_not_followed(tmp_path, li
         fetch(store, "v/c/0")
 
 
+@needs_icechunk_2
 def test_a_link_that_replaces_the_file_of_a_served_virtual_chunk_is_not_followed(tmp_path):
     (folder := tmp_path / "open").mkdir()
     (file := folder / "a b").write_bytes(b"ab")
@@ -473,7 +483,7 @@ def test_a_link_that_replaces_the_file_of_a_served_virtual_chunk_is_not_followed
         fetch(store, "v/c/0")
 
 
-@pytest.mark.parametrize("linked", ["open", "repo"])
+@pytest.mark.parametrize("linked", [pytest.param("open", marks=needs_icechunk_2), "repo"])
 def test_a_served_or_granted_folder_that_becomes_a_link_is_not_followed(tmp_path, linked):
     (folder := tmp_path / "open").mkdir()
     (folder / "x").write_bytes(b"ab")
@@ -515,6 +525,7 @@ def s3_at(server):
     return icechunk.s3_store(region="us-east-1", **named)
 
 
+@needs_icechunk_2
 def test_a_served_virtual_chunk_does_not_leave_its_prefix_by_dots(tmp_path, server):
     url, options = server.s3("open/")
     server.put("open/a b", b"ab")
@@ -529,6 +540,7 @@ def test_a_served_virtual_chunk_does_not_leave_its_prefix_by_dots(tmp_path, serv
     assert {it.key for it in server.log} == {"open/a b"}
 
 
+@needs_icechunk_2
 def test_a_served_virtual_chunk_whose_file_has_changed_is_an_error(tmp_path):
     (file := tmp_path / "x").write_bytes(b"ab")
     os.utime(file, (0, 1e9))
@@ -539,6 +551,51 @@ def test_a_served_virtual_chunk_whose_file_has_changed_is_an_error(tmp_path):
     file.write_bytes(b"cd")
     with pytest.raises(shardwise.StoreError, match="has changed"):
         fetch(store, "v/c/0")
+
+
+@needs_icechunk_2
+def test_served_virtual_chunks_are_listed_once_and_kept_compactly(tmp_path, monkeypatch):
+    (file := tmp_path / "x").write_bytes(data := np.random.default_rng(0).bytes(3 * 2000))
+    files = icechunk.local_filesystem_store(str(tmp_path))
+    path = virtual(tmp_path / "repo", f"{tmp_path.as_uri()}/", files, file.as_uri())
+    repository = icechunk.Repository.open(icechunk.local_filesystem_storage(str(path)))
+    store = (session := repository.writable_session("main")).store
+    for name, shape in ("c/c", (3, 2000)), ("scalar", ()):
+        zarr.create_array(store, name=name, shape=shape, chunks=(1,) * len(shape), dtype="u1")
+    cells = enumerate(np.ndindex(3, 2000))
+    refs = [icechunk.VirtualChunkSpec([*cell], file.as_uri(), at, 1) for at, cell in cells]
+    store.set_virtual_refs("c/c", refs)
+    store.set_virtual_ref("scalar/c", file.as_uri(), offset=5, length=1)
+    session.commit("many")
+
+    listed, list_chunks = [], icechunk.IcechunkStore.array_chunk_iterator
+    monkeypatch.setattr(
+        icechunk.IcechunkStore,
+        "array_chunk_iterator",
+        lambda store, array: listed.append(array) or list_chunks(store, array),
+    )
+    monkeypatch.setattr(Access, "may_expire", True)
+    monkeypatch.setattr(repositories, "LOGIN_SECONDS", 0)
+    mount = served(path, references=tmp_path)
+    assert fetch(mount, "scalar/c") == data[5:6]
+    tracemalloc.start()
+    try:
+        for row, column in (0, 0), (0, 1), (0, 256), (1, 0), (2, 1999):
+            assert [*fetch(mount, f"c/c/c/{row}/{column}")] == [data[row * 2000 + column]]
+        held = tracemalloc.take_snapshot().filter_traces(
+            [tracemalloc.Filter(True, "*/virtual_chunks.py")]
+        )
+    finally:
+        tracemalloc.stop()
+    assert sum(trace.size for trace in held.traces) < 50 * len(refs)
+    assert listed == ["/scalar", "/c/c"]
+
+
+def test_a_served_repository_of_format_1_names_a_branch_that_it_lacks(tmp_path):
+    storage = icechunk.local_filesystem_storage(str(tmp_path))
+    icechunk.Repository.create(storage, **({} if IS_ICECHUNK_1 else {"spec_version": 1}))
+    with pytest.raises(shardwise.StoreError, match=r"not found.*nope"):
+        fetch(served(f"{tmp_path}|icechunk://branch.nope"), "zarr.json")
 
 
 def test_the_relay_of_a_served_repository_answers_icechunk_alone(tmp_path, server, monkeypatch):
@@ -554,6 +611,7 @@ def test_the_relay_of_a_served_repository_answers_icechunk_alone(tmp_path, serve
 
 
 @pytest.mark.parametrize("is_served", [False, True])
+@needs_icechunk_2
 def test_a_grant_for_part_of_a_container_opens_that_part_alone(tmp_path, server, is_served):
     prefix, files = f"{tmp_path.as_uri()}/", icechunk.local_filesystem_store(str(tmp_path))
     for name in "open", "opened":
@@ -582,6 +640,7 @@ def test_a_container_without_an_endpoint_is_not_taken_for_the_repositorys_server
     assert isinstance(credentials[f"s3://{S3}/"]._0, icechunk.S3Credentials.Anonymous)
 
 
+@needs_icechunk_2
 def test_a_header_that_icechunk_would_pass_to_other_hosts_is_refused(tmp_path, server):
     repository_with(icechunk.local_filesystem_storage(str(tmp_path)))
     server.load(tmp_path, "data")
@@ -629,6 +688,16 @@ def test_an_error_that_merely_speaks_of_authorizing_is_no_missing_grant(tmp_path
     with pytest.raises(shardwise.StoreError, match="not authorized") as raised:
         shardwise.open(path / "v", storage_options=options)[...]
     assert not isinstance(raised.value, NotGrantedError)
+
+
+def test_an_error_of_icechunk_1_keeps_its_cause_and_no_part_of_a_wrapped_secret():
+    error = Exception(
+        "  x error fetching\n  | \n  | context:\n  |    0: icechunk::store::get\n  | \n"
+        "  |-> GET https://host.invalid/x?\n  |   sig=secret\n  |   secret in 1ms\n  `-> refused\n"
+    )
+    cause = repositories._cause_of(error)
+    assert "host.invalid/x" in cause and "refused" in cause
+    assert "secret" not in cause and "store::get" not in cause
 
 
 def test_a_frozen_repository_keeps_its_cap_on_requests(tmp_path):

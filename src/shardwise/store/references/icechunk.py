@@ -6,6 +6,7 @@ The package icechunk does the reading, with the credentials that our own store h
 import contextlib
 import dataclasses
 import math
+import re
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
@@ -103,7 +104,7 @@ class IcechunkStore(View):
         except Exception as error:
             from shardwise.store.references.relay import LEADS_OUTSIDE  # aiohttp is slow to import
 
-            cause = without_secrets(" ".join(str(error).partition("context:")[0].split()))
+            cause = _cause_of(error)
             if LEADS_OUTSIDE in str(error):
                 raise _LeadsOutsideError(f"{self.url}: a symbolic link leads out of it") from None
             if _is_not_authorized(error):
@@ -114,6 +115,7 @@ class IcechunkStore(View):
             raise StoreError(f"{self.url}: {cause}") from None
 
     async def _renew(self, old: _Snapshot | None) -> _Snapshot:
+        last = old
         if old and time.monotonic() < old.opened.renew_at:
             opened = old.opened
         else:
@@ -130,7 +132,9 @@ class IcechunkStore(View):
                 return old
             session, virtual = await repository.readonly_session_async(snapshot_id=wanted), None
             if other := opened.with_virtual_chunks:
-                virtual = VirtualChunks(await other.readonly_session_async(snapshot_id=wanted))
+                earlier = last.virtual if last and last.session.snapshot_id == wanted else None
+                allowed = await other.readonly_session_async(snapshot_id=wanted)
+                virtual = VirtualChunks(allowed, earlier)
         (store := ZarrAdapter(session.store, runtime.current().loop)).url = self.url
         version = None if repository.config.virtual_chunk_containers else wanted
         return _Snapshot(opened, session, store, version, virtual)
@@ -140,11 +144,15 @@ class IcechunkStore(View):
             return self._revision
         try:
             return str(await getattr(repository, f"lookup_{kind}_async")(name))
-        except Exception:
+        except Exception as error:
             listing = (
                 repository.list_branches_async if kind == "branch" else repository.list_tags_async
             )
-            if name in (names := await listing()):
+            try:
+                names = await listing()
+            except Exception:  # format 1 has a folder for each, and the relay lists none
+                raise error from None
+            if name in names:
                 raise
         there = ", ".join(sorted(names)) or "none"
         raise MetadataError(f"{self._place}: has no {kind} {name!r}; there are {there:.300}")
@@ -232,6 +240,13 @@ async def _is_repository(home: Store, key: str) -> bool:
         with contextlib.suppress(NotFoundError):
             return bool(await home.head(as_folder(key) + name))
     return False
+
+
+def _cause_of(error: Exception) -> str:
+    """One line without the trace. icechunk 1 wraps lines, and puts its causes after the trace."""
+    text = re.sub(r"(?s)context:.*?(?=->|▶|\Z)", "", str(error))
+    text = re.sub(r"://\S*(\n[ |│]+\S+)*", lambda url: re.sub(r"\n[ |│]+", "", url[0]), text)
+    return without_secrets(" ".join(re.sub(r"\n[ |│]*", " ", text).split()))
 
 
 def _is_not_authorized(error: Exception) -> bool:
