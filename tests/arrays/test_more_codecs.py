@@ -82,6 +82,15 @@ def test_a_chunk_of_another_size_or_cut_short_is_damaged(tmp_path, name):
             reopen(tmp_path)[0]
 
 
+def test_no_damaged_png_reaches_the_library_that_it_could_crash(tmp_path):
+    written_by_zarr(tmp_path, "imagecodecs_png")
+    good = (chunk := tmp_path / "0.0.0").read_bytes()
+    for body in good[:-20], good[:50] + bytes([good[50] ^ 1]) + good[51:]:
+        chunk.write_bytes(body)
+        with pytest.raises(CorruptDataError, match="fails its checksum"):
+            reopen(tmp_path)[0]
+
+
 @pytest.mark.parametrize("mode", [{"mode": 4, "tolerance": 0}, {"mode": 2, "rate": 8}, {}])
 def test_each_mode_of_zfp_even_where_a_chunk_ends_in_zero(tmp_path, mode):
     codec = numcodecs.get_codec({"id": "zfpy"} | mode)

@@ -2,6 +2,7 @@
 
 import math
 import struct
+import zlib
 from abc import abstractmethod
 from typing import Any
 
@@ -121,10 +122,24 @@ class Image(ArrayCodec):
         return self._codec.decode(data, bytearray(limit))  # type: ignore[no-any-return]
 
 
+class Png(Image):
+    """imagecodecs 2026.3, the last for Python 3.11, frees its output twice when libpng fails."""
+
+    def _decode(self, data: Buffer, limit: int) -> Array:
+        data, at, kind = bytes(data), len(b"\x89PNG\r\n\x1a\n"), b""
+        while kind != b"IEND":
+            length, kind = struct.unpack_from(">I4s", data, at)
+            body, at = data[at + 4 : at + 8 + length], at + 12 + length
+            if data[at - 4 : at] != zlib.crc32(body).to_bytes(4):
+                raise ValueError("the PNG stream is cut short, or fails its checksum")
+        check_inflated(math.prod(struct.unpack_from(">II", data, 16)), limit)  # its pixels
+        check_inflated((values := self._codec.decode(data)).nbytes, limit)
+        return values  # type: ignore[no-any-return]
+
+
 ARRAY_CODECS: dict[str, type[ArrayCodec]] = {
     "pcodec": Pcodec,
     "zfpy": Zfp,
-    **{
-        f"imagecodecs_{name}": Image for name in ("jpeg", "jpeg2k", "jpegxl", "lerc", "png", "webp")
-    },
+    "imagecodecs_png": Png,
+    **{f"imagecodecs_{name}": Image for name in ("jpeg", "jpeg2k", "jpegxl", "lerc", "webp")},
 }
