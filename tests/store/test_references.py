@@ -719,3 +719,19 @@ def test_a_forked_child_reads_a_repository_that_its_parent_has_used(tmp_path):
     child.join(120)
     assert child.exitcode == 0
     read()
+
+
+@pytest.mark.filterwarnings("ignore:This process:DeprecationWarning")
+def test_a_session_that_a_child_inherits_raises_where_it_would_hang(tmp_path):
+    repository_with(storage := icechunk.local_filesystem_storage(str(tmp_path)))
+    session = icechunk.Repository.open(storage).readonly_session("main")
+    inherited = shardwise.open(session.store)["g/v"]
+
+    def read():
+        with pytest.raises(shardwise.StoreError, match="by its URL"):
+            inherited[0, 1]
+
+    (child := multiprocessing.get_context("fork").Process(target=read, daemon=True)).start()
+    child.join(120)
+    assert child.exitcode == 0
+    assert inherited[0, 1] == pickle.loads(pickle.dumps(inherited))[0, 1] == 2

@@ -2,6 +2,7 @@
 
 import asyncio
 import contextlib
+import os
 from collections.abc import AsyncIterable, AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
@@ -39,6 +40,11 @@ class ZarrAdapter(DeclaringStore):
     def __init__(self, store: theirs.Store, loop: asyncio.AbstractEventLoop | None = None) -> None:
         self._store, self._loop, self._is_open = store, loop, False
         self.url = f"<{type(store).__name__}>"  # its own repr may show a secret
+        self._is_icechunk = type(store).__module__.partition(".")[0] == "icechunk"
+        self._process = os.getpid()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state, _process=os.getpid())
 
     def __getstate__(self) -> dict[str, Any]:
         return vars(self) | {"_loop": None, "_is_open": False}
@@ -47,12 +53,11 @@ class ZarrAdapter(DeclaringStore):
         # Each thread that opens a URL gets a store of its own, around one file system.
         fs, path = getattr(self._store, "fs", None), getattr(self._store, "path", None)
         identity = (SameObject(fs), str(path)) if fs and path else SameObject(self._store)
-        is_transactional = type(self._store).__module__.partition(".")[0] == "icechunk"
         return Features(
             identity,
             deletes=self._store.supports_deletes,
-            transactional=is_transactional,
-            immutable=is_transactional and self._store.read_only,
+            transactional=self._is_icechunk,
+            immutable=self._is_icechunk and self._store.read_only,
             adapted=True,
             process_local=True,
             check_conditions=self._refuse_conditions,
@@ -66,6 +71,12 @@ class ZarrAdapter(DeclaringStore):
 
     async def _run(self, coroutine: Coroutine[Any, Any, T]) -> T:
         """Run a call on the store's own loop, opening the store first if need be."""
+        if self._is_icechunk and self._process != os.getpid():
+            coroutine.close()
+            raise StoreError(
+                f"{self.url}: a session would hang in a forked process; open the repository by "
+                "its URL, or start processes with the spawn method"
+            )
         loop = self._loop or _get_loop()
         if not self._is_open:
             try:
