@@ -56,7 +56,6 @@ ADDED_SINCE_THE_RELEASE = {
     "shardwise.add_levels(url, levels='auto', labels=False, *, max_memory='512MiB', "
     "storage_options=None, progress=False)",
     "shardwise levels <url>",
-    "shardwise levels --anonymous default=False $SHARDWISE_ANONYMOUS",
     "shardwise levels --endpoint VALUE default=None $SHARDWISE_ENDPOINT",
     "shardwise levels --labels default=False",
     "shardwise levels --levels VALUE default='auto'",
@@ -84,7 +83,7 @@ ADDED_SINCE_THE_RELEASE = {
     ),
     *(
         f"shardwise {command} {flag}"
-        for command in ("bench", "convert", "info", "levels", "read", "serve", "verify")
+        for command in ("bench", "convert", "info", "read", "serve", "verify")
         for flag in (
             "--forbidden-as-missing default=False $SHARDWISE_FORBIDDEN_AS_MISSING",
             "--references VALUE default=None repeated $SHARDWISE_REFERENCES",

@@ -2,9 +2,9 @@
 
 import click
 
-from shardwise.cli.options import Account, account_options
+from shardwise.cli.options import Account, writer_options
 from shardwise.cli.reporting import byte_bar, logging_at, printable
-from shardwise.format.summary import shape_text
+from shardwise.format.summary import count_text, shape_text
 
 
 @click.command()
@@ -22,7 +22,7 @@ from shardwise.format.summary import shape_text
     help="The values are labels, so levels take the most frequent one and not the mean.",
 )
 @click.option("--max-memory", metavar="SIZE", default="512MiB", show_default=True)
-@account_options
+@writer_options
 def levels(url: str, count: str, labels: bool, max_memory: str, account: Account) -> None:
     """Add the levels that an OME-Zarr image or plate lacks, in place."""
     from shardwise.conversion.in_place import AddingLevels
@@ -34,7 +34,5 @@ def levels(url: str, count: str, labels: bool, max_memory: str, account: Account
             added = adding.run(lambda done: advance(done, adding.total_work))
     for level in added:
         click.echo(printable(f"{level.path}  {shape_text(level.shape)}"))
-    done = (
-        f"got {len(added):,} level{'s' * (len(added) > 1)}" if added else "has its levels already"
-    )
+    done = f"got {count_text(len(added), 'level')}" if added else "has its levels already"
     click.echo(printable(f"{adding.target.url} {done}"))

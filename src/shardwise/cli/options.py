@@ -22,10 +22,10 @@ _TOKEN = re.compile(r"[^\x00-\x1f\x7f\ufffd]+")
 class Account:
     """The cloud flags of a command."""
 
-    anonymous: bool
-    endpoint: str | None
-    region: str | None
-    profile: str | None
+    anonymous: bool = False
+    endpoint: str | None = None
+    region: str | None = None
+    profile: str | None = None
     forbidden_as_missing: bool = False
     references: tuple[str, ...] = ()
     token: tuple[str, str] | None = field(default=None, repr=False)
@@ -67,35 +67,40 @@ class Account:
 
 def account_options(command: Callable[..., Any]) -> Callable[..., Any]:
     """Adds the cloud flags, and passes them on as `account`."""
-
-    @click.option(
+    anonymous = click.option(
         "--anonymous",
         is_flag=True,
         envvar="SHARDWISE_ANONYMOUS",
         help="Send no credentials, as a public bucket needs.",
     )
-    @click.option(
-        "--endpoint", envvar="SHARDWISE_ENDPOINT", help="URL of an S3, GCS or Azure server."
-    )
-    @click.option("--region", envvar="SHARDWISE_REGION", help="Region of an S3 bucket.")
-    @click.option("--profile", envvar="SHARDWISE_PROFILE", help="AWS profile.")
-    @click.option(
+    forbidden = click.option(
         "--forbidden-as-missing",
         is_flag=True,
         envvar="SHARDWISE_FORBIDDEN_AS_MISSING",
         help="Take a bare 403 for an absent key, as from a bucket that you may not list.",
     )
-    @click.option(
+    references = click.option(
         "--references",
         metavar="PREFIX",
         multiple=True,
         envvar="SHARDWISE_REFERENCES",
         help="Let references and virtual chunks open what lies here, with your credentials.",
     )
+    return anonymous(forbidden(references(writer_options(command))))
+
+
+def writer_options(command: Callable[..., Any]) -> Callable[..., Any]:
+    """As `account_options`, without the flags that are only for reading."""
+
+    @click.option(
+        "--endpoint", envvar="SHARDWISE_ENDPOINT", help="URL of an S3, GCS or Azure server."
+    )
+    @click.option("--region", envvar="SHARDWISE_REGION", help="Region of an S3 bucket.")
+    @click.option("--profile", envvar="SHARDWISE_PROFILE", help="AWS profile.")
     @functools.wraps(command)
     def with_account(**arguments: Any) -> Any:
-        account = Account(**{it.name: arguments.pop(it.name, None) for it in fields(Account)})
-        return command(account=account, **arguments)
+        given = {it.name: arguments.pop(it.name) for it in fields(Account) if it.name in arguments}
+        return command(account=Account(**given), **arguments)
 
     return with_account
 

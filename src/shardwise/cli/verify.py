@@ -7,6 +7,7 @@ import click
 
 from shardwise.cli.options import Account, account_options, token_option
 from shardwise.cli.reporting import byte_bar, logging_at, printable
+from shardwise.format.summary import count_text
 from shardwise.tools.report import Report
 
 
@@ -45,13 +46,15 @@ def _sum_up_comparison(found: Report) -> None:
         raise click.ClickException(
             f"problems found: {len(found.problems):,}; arrays with equal values: {found.arrays:,}"
         )
-    click.echo(f"Equal: the members, their attributes, and every value of {found.arrays:,} arrays.")
+    arrays = count_text(found.arrays, "array")
+    click.echo(f"Equal: the members, their attributes, and every value of {arrays}.")
     for what in found.left_out:
         click.echo(f"Not compared: {printable(what)}.")
 
 
 def _sum_up_check(found: Report) -> None:
-    sound = f"{found.chunks:,} chunks in {found.objects:,} objects of {found.arrays:,} arrays"
+    chunks, objects = count_text(found.chunks, "chunk"), count_text(found.objects, "object")
+    sound = f"{chunks} in {objects} of {count_text(found.arrays, 'array')}"
     if found.problems:
         raise click.ClickException(f"problems found: {len(found.problems):,}; decoded {sound}")
     if found.without_checksum:

@@ -9,6 +9,10 @@ def shape_text(shape: Sequence[int]) -> str:
     return " x ".join(map(str, shape)) or "scalar"
 
 
+def count_text(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def size_text(size: int) -> str:
     power = min(max(0, size.bit_length() - 1) // 10, 6)
     return f"{size / 1024**power:.1f} {' KMGTPE'[power]}iB" if power else f"{size} B"
