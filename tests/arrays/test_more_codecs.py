@@ -1,6 +1,7 @@
 """Codecs that change values or take them whole, against zarr-python and their own libraries."""
 
 import base64
+import inspect
 import io
 import itertools
 import json
@@ -232,7 +233,10 @@ def test_references_to_a_compressed_tiff(
     options = {"compression": compression, "predictor": predictor, "byteorder": byteorder}
     tifffile.imwrite(tmp_path / "a.tif", values, rowsperstrip=8, **options)
     with tifffile.imread(tmp_path / "a.tif", aszarr=True) as tiff:
-        tiff.write_fsspec(text := io.StringIO(), str(tmp_path), zarr_format=version)
+        if version == 3 and "zarr_format" not in inspect.signature(tiff.write_fsspec).parameters:
+            pytest.skip("needs a newer tifffile")
+        how = {"zarr_format": 3} if version == 3 else {}
+        tiff.write_fsspec(text := io.StringIO(), str(tmp_path), **how)
     store = refs_as_store(json.loads(text.getvalue()), remote_protocol="file")
     assert_array_equal(shardwise.open(store)[...], values, strict=True)
     if compression == "lzw":

@@ -1,6 +1,7 @@
 import asyncio
 import collections
 import json
+import pickle
 import sys
 import uuid
 
@@ -277,7 +278,10 @@ def test_your_own_function_fills_a_zip_of_zarrs(tmp_path, in_blocks):
     with zarr.storage.ZipStore(tmp_path / "a.zip", mode="w") as store:
         array = shardwise.create_array(store, shape=(10, 10), dtype="i8", chunks=5, shards=5)
         array[...] = da.from_array(VALUES, 5).map_blocks(lambda it: it + 1)
-        np.testing.assert_array_equal(array[...], VALUES + 1)
+        np.testing.assert_array_equal(array.to_dask().compute(), VALUES + 1)
+        with pytest.raises(TypeError, match="being written"):
+            pickle.dumps(array)
+    np.testing.assert_array_equal(shardwise.open(tmp_path / "a.zip")[...], VALUES + 1)
 
 
 def test_another_array_of_the_same_name_is_copied_directly(server, in_blocks, tmp_path):

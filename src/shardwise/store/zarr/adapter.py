@@ -28,6 +28,7 @@ from shardwise.store.features import DeclaringStore, Features, SameObject
 from shardwise.store.remote import HeldReply, empty_reply, missing, without_secrets
 from shardwise.store.zarr.listing import has_members, keys_below, members
 from shardwise.store.zarr.reading import get, get_size
+from shardwise.store.zarr.references import unwrapped
 
 T = TypeVar("T")
 
@@ -47,6 +48,9 @@ class ZarrAdapter(DeclaringStore):
         vars(self).update(state, _process=os.getpid())
 
     def __getstate__(self) -> dict[str, Any]:
+        # dask makes a copy just to name a task, and older zarr then opens the file anew, empty.
+        if isinstance(unwrapped(self._store), zarr.storage.ZipStore) and not self._store.read_only:
+            raise TypeError(f"{self.url}: a zip file that is being written cannot be pickled")
         return vars(self) | {"_loop": None, "_is_open": False}
 
     def features(self) -> Features:
