@@ -132,15 +132,17 @@ def test_with_cores_to_spare_a_busy_loop_does_not_decode(
     server, monkeypatch, selection, off_the_loop
 ):
     def decode(demand, *arguments):
-        threads.add(threading.current_thread().name)
+        if threading.current_thread().name == "shardwise-worker":
+            is_helped.set()
+        is_helped.wait(0.1)  # keeps the loop busy, so that replies pile up on any machine
         real(demand, *arguments)
 
     url, options = server.s3()
     array = shardwise.create_array(
         url, data=VALUES[:64], chunks=(1, 16, 4096), shards=None, storage_options=options
     )
-    real, threads = Decode._decode, set()
+    real, is_helped = Decode._decode, threading.Event()
     monkeypatch.setattr(Decode, "_decode", decode)
     tune(cores=16)
     np.testing.assert_array_equal(array[selection], VALUES[:64][selection])
-    assert ("shardwise-worker" in threads) == off_the_loop
+    assert is_helped.is_set() == off_the_loop
