@@ -124,6 +124,7 @@ def test_what_lies_at_a_levels_name_is_left_alone(src):
     assert {key for key in before if files(src)[key] != before[key]} == {"zarr.json"}
 
 
+@pytest.mark.slow
 def test_after_a_failure_at_any_write_the_image_is_whole_and_a_rerun_finishes(
     src, server, short_lease
 ):

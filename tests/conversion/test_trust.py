@@ -62,6 +62,7 @@ def test_passing_faults_on_both_sides(src, server, expected, seed):
 
 
 @pytest.mark.parametrize("method", ["PUT", "DELETE"])
+@pytest.mark.slow
 def test_resuming_after_a_stop_at_every_write(
     src, server, expected, method, short_lease, monkeypatch
 ):

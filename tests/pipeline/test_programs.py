@@ -57,6 +57,7 @@ def fill_days(make_store, worker, barrier):
 
 
 @pytest.mark.parametrize("where", ["disk", pytest.param("minio", marks=needs_minio)])
+@pytest.mark.slow
 def test_forked_processes_that_fill_regions_of_one_shard_lose_nothing(where, request, tmp_path):
     place = where == "minio" and request.getfixturevalue("minio")
 

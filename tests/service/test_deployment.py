@@ -11,6 +11,7 @@ import sys
 from pathlib import Path
 
 import kubernetes_validate
+import pytest
 import yaml
 
 from tests.service.conftest import need, tool
@@ -75,6 +76,7 @@ def test_manifests(tmp_path, server):
         assert service.get("/raw/volume/zarr.json", Authorization="Bearer sesame").body == b"{}"
 
 
+@pytest.mark.slow
 def test_the_image_and_the_compose_file(tmp_path, s3_server):
     """Their own commands, in a new environment that holds what the Dockerfile copies."""
     need(os.environ.get("CI") == "true", "CI=true, as it installs packages")

@@ -155,6 +155,7 @@ def test_json_is_compressed(place, mount, route):
     assert part.body == plain.body[:10]
 
 
+@pytest.mark.slow
 def test_clients_that_pause_shut_nobody_out(tmp_path):
     zarr.create_array(tmp_path, shape=(64, 1 << 20), dtype="u1", chunks=(1, 1 << 20), fill_value=7)
     with Running(f"a={tmp_path}") as service, contextlib.ExitStack() as stack:

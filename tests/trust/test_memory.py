@@ -183,6 +183,7 @@ def test_the_chunks_that_a_loop_cuts(server, check):
     check(lambda: [array[0, at] for at in range(0, 32 * MIB, MIB // 8)])
 
 
+@pytest.mark.slow
 def test_chunks_that_are_far_larger_than_the_first(server, check, monkeypatch):
     """A guess at their size would let too many in."""
     url, options = server.s3()

@@ -32,6 +32,7 @@ def seeds(kind, count):
 
 
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.slow
 def test_the_promises_hold_under_faults(kind):
     seen = sum(map(simulate, seeds(kind, 60)), Counter())
     expected = " ".join(EVENTS.get(part, "") for part in [kind, *kind.split("-")]).split()
