@@ -13,7 +13,7 @@ from shardwise.nodes.checks import OutdatedError
 from shardwise.nodes.claim import ClaimLostError
 from tests.trust import whole_model
 from tests.trust.scenarios import Client, Scenario
-from tests.trust.whole_model import WIDTH, Act, WrongArrayError
+from tests.trust.whole_model import NEVER, WIDTH, Act, WrongArrayError
 
 REFUSALS = AlreadyExistsError, ClaimLostError, ConflictError, NotFoundError, OutdatedError
 
@@ -162,7 +162,11 @@ class Lives(Scenario):
             try:
                 await self.create(client)
             except AlreadyExistsError:
-                raise WrongArrayError("chunks of no array are in the way") from None
+                # A full disk takes no marker, so nothing tells whose chunks a deletion has left.
+                was_cut = any(it.kind == "delete" and it.ended == NEVER for it in self.done)
+                if not (was_cut and self.medium.seen["disk full"]):
+                    raise WrongArrayError("chunks of no array are in the way") from None
+                await self.replace(client)
         await self.dice.choice([self.append, self.resize])(client)
         with self.noting("resize", length=client.array[0].shape[0] + 12) as act:
             act.extra = client.array[0].shape[0]
