@@ -2,10 +2,15 @@
 
 import obstore.store
 import zarr
+from zarr.codecs import BytesCodec
 from zarr.storage import FsspecStore, ObjectStore
 
 OURS = {"codec_pipeline.path": "shardwise.zarr.CodecPipeline"}
 LAYOUT = {"shape": (8, 8), "dtype": "int32", "chunks": (2, 2), "shards": (4, 4)}
+
+
+class Mine(BytesCodec):
+    """A class of the user's, which only zarr can run."""
 
 
 def stock():

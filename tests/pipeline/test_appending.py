@@ -7,22 +7,43 @@ import zarr
 from numpy.testing import assert_array_equal
 
 import shardwise
-from tests.pipeline.helpers import create, read_by_stock, through_obstore
+from tests.pipeline.helpers import Mine, create, lenient, read_by_stock, through_obstore
 from tests.writing.helpers import counting
 
 
-@pytest.mark.parametrize("layout", [{}, {"shards": None}, {"shards": None, "zarr_format": 2}])
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {},
+        {"shards": None},
+        {"shards": None, "zarr_format": 2},
+        {"serializer": Mine()},
+        {"shards": None, "serializer": Mine()},
+    ],
+)
 @pytest.mark.parametrize("where", ["disk", "bucket"])
 def test_a_write_up_to_the_old_edge_keeps_what_was_appended(tmp_path, server, where, layout):
     url, options = place = (tmp_path, None) if where == "disk" else server.s3()
-    theirs = create(through_obstore(place) if options else url, shape=(5, 7), **layout)
+    with lenient():
+        theirs = create(through_obstore(place) if options else url, shape=(5, 7), **layout)
     values = counting((8, 7))
     with shardwise.open_array(url, mode="r+", storage_options=options).appender() as appender:
         appender.append(values[5:6])
         appender.flush()
         appender.append(values[6:])
-        theirs[...] = values[:5]
+        with lenient(strict="serializer" not in layout):
+            theirs[...] = values[:5]
     assert_array_equal(read_by_stock(theirs.store), values)
+
+
+def test_but_what_a_shrink_left_beyond_the_edge_goes(tmp_path):
+    with lenient():
+        array = create(tmp_path, shape=(4,), chunks=(4,), shards=None, serializer=Mine())
+        array[...] = 1
+        array.resize(3)
+        array[...] = 2
+        array.resize(4)
+    assert read_by_stock(tmp_path).tolist() == [2, 2, 2, 0]
 
 
 @pytest.mark.parametrize(

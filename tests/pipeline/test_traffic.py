@@ -6,10 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import zarr
 from numpy.testing import assert_array_equal
-from zarr.codecs import BytesCodec
 
 import shardwise.zarr
-from tests.pipeline.helpers import create, lenient, read_by_stock, through_obstore
+from tests.pipeline.helpers import Mine, create, lenient, read_by_stock, through_obstore
 from tests.writing.helpers import counting, traffic
 
 VALUES = counting((8, 8))
@@ -76,10 +75,6 @@ def test_cache_dir_is_ignored_for_a_store_that_goes_through_the_adapter(tmp_path
 def test_a_bad_option_is_named(store):
     with lenient(max_age="soon"), pytest.raises(ValueError, match=r"codec_pipeline.*max_age"):
         zarr.open_array(store)
-
-
-class Mine(BytesCodec):
-    """A class of the user's, which only zarr can run."""
 
 
 def test_strict_raises_where_it_would_fall_back(tmp_path):

@@ -101,13 +101,14 @@ class ArrayCheck(Check):
         with contextlib.suppress(AccessDeniedError):  # some hosts say 403 for what is absent
             if found := await super()._fetch():
                 return found
-        if not await self._may_hold_objects():  # another tool deleted it, and left the copy
+        if not await may_hold_objects(self.store):  # another tool deleted it, and left the copy
             return None
         self._holder, self._name = group, consolidated.FILES[self._document["zarr_format"]]
         self._checks_the_copy = True
         return await super()._fetch()
 
-    async def _may_hold_objects(self) -> bool:
-        with contextlib.suppress(NotListableError, AccessDeniedError):
-            return await self.store.holds_objects()
-        return True
+
+async def may_hold_objects(store: Storage) -> bool:
+    with contextlib.suppress(NotListableError, AccessDeniedError):
+        return await store.holds_objects()
+    return True

@@ -1,26 +1,18 @@
-"""The engine for one of zarr's arrays: in one store, one process, and for one loop."""
+"""The engine for one of zarr's arrays, at one location."""
 
-import asyncio
 import dataclasses
-import functools
-from typing import Any
-
-from zarr.storage import StorePath
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.coalescing import Coalescer
+from shardwise.engine.options import Options
 from shardwise.engine.stored_array import StoredArray
-from shardwise.engine.writing.edges import StoredShape
-from shardwise.errors import MetadataError, NotFoundError
 from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
-from shardwise.nodes.growth import stored_shape
 from shardwise.plan.tiling import Position
 from shardwise.plan.values import Wanted
-from shardwise.storage.opening import resolve, storage_for
-from shardwise.store.zarr.translation import folder_of, open_zarr_store, why_unprotected
-from shardwise.zarr.entries import shape_for
-from shardwise.zarr.settings import Settings
+from shardwise.storage.opening import resolve
+from shardwise.zarr.entries import extent_of, shape_for
+from shardwise.zarr.location import Location
 
 LARGEST_MERGED = 4 << 20  # bytes of a result; a larger read would hold up the others
 
@@ -56,80 +48,57 @@ class Merger:
 
 
 class BoundArray:
-    """One of zarr's arrays, in our engine. Its `folder` is empty, or ends in a slash."""
+    """One of zarr's arrays, in our engine."""
 
-    def __init__(
-        self, store: Any, folder: str, metadata: ArrayMetadata, settings: Settings
-    ) -> None:
-        self.folder, self.metadata, self._options = folder, metadata, settings.options
-        self._theirs, self._made_for = store, _circumstances(store, folder)
-        loop = asyncio.get_running_loop()
-        backend, prefix = open_zarr_store(
-            StorePath(store, folder), loop, settings.fsync, needs_folder=True
-        )
-        self.store = storage_for(backend, prefix)
-        self.is_adapted = self.store.features.adapted
-        if self.is_adapted:  # the setting is for all arrays, but no other process knows this store
-            self._options = dataclasses.replace(self._options, cache_dir=None)
-        self._alone = resolve(self.store, single_writer=True)
-        self._budget = (
-            runtime.current().new_budget(own) if (own := self._options.max_memory) else None
-        )
+    def __init__(self, location: Location, metadata: ArrayMetadata, options: Options) -> None:
+        self.location, self.metadata, self._options = location, metadata, options
+        if location.is_adapted:  # the setting is for all arrays, but no other process knows it
+            self._options = dataclasses.replace(options, cache_dir=None)
+        self._alone = resolve(location.store, single_writer=True)
+        self._budget = runtime.current().new_budget(own) if (own := options.max_memory) else None
         self._reader: Merger | None = None
-
-    @functools.cached_property
-    def why_unprotected(self) -> str | None:
-        """Why a write goes without compare-and-swap, if another process could be writing too."""
-        return why_unprotected(self._theirs, self.folder) if self.is_adapted else None
-
-    def leads_to(self, store: Any, folder: str) -> bool:
-        return store is self._theirs and self._made_for == _circumstances(store, folder)
 
     def _metadata_for(self, shape: Shape) -> ArrayMetadata:
         if shape == self.metadata.shape:
             return self.metadata
         return ArrayMetadata(self.metadata.document | {"shape": [*shape]})
 
-    def reader(self, shape: Shape) -> Merger:
+    async def read(self, wanted: Wanted, exactly: bool) -> set[Position]:
+        """As `Merger.read_alone`."""
+        async with self.location.check.reaching(extent := extent_of(wanted)):
+            reader = self._reader_for(shape_for(self.metadata, extent))
+            return await (reader.read_alone(wanted, True) if exactly else reader.read(wanted))
+
+    def _reader_for(self, shape: Shape) -> Merger:
         """A reader for at least that shape. It is kept, since it learns the pattern of reads."""
         known = self._reader.stored.metadata.shape if self._reader else shape
         if not self._reader or any(map(int.__gt__, shape, known)):
             metadata = self._metadata_for(tuple(map(max, shape, known)))
-            self._reader = Merger(StoredArray(self.store, metadata, self._options, self._budget))
+            store, check = self.location.store, self.location.check
+            self._reader = Merger(StoredArray(store, metadata, self._options, self._budget, check))
         return self._reader
 
     async def write(
         self, wanted: Wanted, lengths: dict[int, int], write_empty_chunks: bool, single_writer: bool
     ) -> None:
         """Stores values. `lengths` has the array's current length where it is known."""
+        location, is_sharded = self.location, bool(self.metadata.sharding)
         # zarr keeps what a shard holds beyond the array's edge. An adapter has no way to see
         # to that, so its edge shards count as partly written, and are read first.
-        if self.is_adapted and self.metadata.sharding:
+        if location.is_adapted and is_sharded:
             lengths = {}
         options = dataclasses.replace(self._options, write_empty_chunks=write_empty_chunks)
-        metadata = self._metadata_for(shape_for(self.metadata, wanted, lengths))
-        read_shape = None if self.is_adapted else functools.partial(self._read_shape, metadata)
-        store = self._alone if single_writer else self.store
-        stored = StoredArray(store, metadata, options, self._budget, read_shape=read_shape)
+        shape = shape_for(self.metadata, extent := extent_of(wanted), lengths)
+        stored = StoredArray(
+            self._alone if single_writer else location.store,
+            self._metadata_for(shape),
+            options,
+            self._budget,
+            location.check,
+            None if location.is_adapted else lambda: location.read_shape(shape, is_sharded),
+        )
         try:
-            await runtime.current().call(stored.write(wanted))
+            async with location.check.reaching(extent):
+                await runtime.current().call(stored.write(wanted))
         finally:
-            # fsspec remembers listings, and zarr deletes an array's objects by one.
-            if not self.is_adapted and (fs := getattr(self._theirs, "fs", None)):
-                fs.invalidate_cache()
-
-    async def _read_shape(self, ours: ArrayMetadata) -> StoredShape:
-        """The stored shape, which tells whether the array has grown into an edge shard."""
-        if ours.sharding:
-            return StoredShape(ours.shape, keeps_beyond=True)
-        try:
-            return await stored_shape(self.store, ours.document)
-        except NotFoundError:  # zarr also writes to an array that has gone
-            return StoredShape(ours.shape, keeps_beyond=False)
-        except MetadataError:  # zarr may read the same document in another way than we do
-            return StoredShape(ours.shape, keeps_beyond=True)
-
-
-def _circumstances(store: Any, folder: str) -> object:
-    """What must stay the same for a `BoundArray` to be used again. A fork changes the runtime."""
-    return folder, folder_of(store), runtime.current(), asyncio.get_running_loop()
+            location.note_change()

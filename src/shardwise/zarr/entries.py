@@ -29,6 +29,29 @@ class Entry(NamedTuple):
     is_complete: bool
     """Whether it covers all of the shard that lies in the array."""
 
+    def picks(self, position: Position) -> list[Any]:
+        """Along each axis of a regular grid: a range, an integer or an array of integers."""
+        picks: list[Any] = []
+        pick: Any
+        for index, at, side in zip(self.within, position, self.spec.shape):
+            if type(index) is slice:
+                pick = range(at * side, (at + 1) * side)[index]
+            elif isinstance(index, np.ndarray):
+                pick = at * side + (np.flatnonzero(index) if index.dtype == bool else index)
+            else:
+                pick = at * side + int(index)
+            picks.append(pick)
+        return picks
+
+    def extent(self, position: Position) -> Shape:
+        """The smallest shape that holds its cells."""
+        return tuple(1 + _last(pick) for pick in self.picks(position))
+
+    @property
+    def is_whole(self) -> bool:
+        """Whether it covers all of the shard, also what lies beyond the array's edge."""
+        return self.is_complete and self.extent((0,) * len(self.within)) == self.spec.shape
+
 
 class Entries:
     """The entries of one call. The array may have been resized since `metadata` was made."""
@@ -42,18 +65,7 @@ class Entries:
         return position
 
     def _picks(self, entry: Entry) -> list[Any]:
-        """Along each axis of the array: a range, an integer or an array of integers."""
-        picks: list[Any] = []
-        pick: Any
-        for index, at, side in zip(entry.within, self.position(entry), self._metadata.object_shape):
-            if type(index) is slice:
-                pick = range(at * side, (at + 1) * side)[index]
-            elif isinstance(index, np.ndarray):
-                pick = at * side + (np.flatnonzero(index) if index.dtype == bool else index)
-            else:
-                pick = at * side + int(index)
-            picks.append(pick)
-        return picks
+        return entry.picks(self.position(entry))
 
     def as_one(self, shape: Shape) -> Selection | None:
         """The one selection of slices that zarr split up, if any. Its corners are enough."""
@@ -142,18 +154,24 @@ def with_none_as_empty(values: Array, zarr_format: int) -> Array:
     return values.astype(np.dtypes.StringDType(na_object="")) if is_emptied else values
 
 
-def shape_for(
-    metadata: ArrayMetadata, wanted: Wanted, exact: dict[int, int] | None = None
-) -> Shape:
-    """A shape that holds the selections. For a write, whole shards unless the length is `exact`.
+def extent_of(wanted: Wanted) -> Shape:
+    """The smallest shape that holds the selections."""
+    axes = zip(*(selection.picks for selection, _ in wanted))
+    return tuple(1 + max(map(_last, picks)) for picks in axes)
+
+
+def _last(pick: Any) -> int:
+    return int(max(pick[0], pick[-1]) if type(pick) is range else np.max(pick))
+
+
+def shape_for(metadata: ArrayMetadata, extent: Shape, exact: dict[int, int] | None = None) -> Shape:
+    """A shape that holds an extent. For a write, whole shards unless the length is `exact`.
 
     A shorter one would make a shard look covered that holds other values further on.
     """
     shape = []
     for axis, (length, side) in enumerate(zip(metadata.shape, metadata.object_shape)):
-        picks: list[Any] = [selection.picks[axis] for selection, _ in wanted]
-        needed = 1 + max(max(it[0], it[-1]) if type(it) is range else int(it.max()) for it in picks)
-        if needed > length or exact is not None:
-            length = -(-max(needed, length) // side) * side
+        if extent[axis] > length or exact is not None:
+            length = -(-max(extent[axis], length) // side) * side
         shape.append(exact.get(axis, length) if exact else length)
     return tuple(shape)

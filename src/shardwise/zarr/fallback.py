@@ -1,8 +1,11 @@
 """What is left to zarr's own pipeline, and the writes that are refused as unsafe."""
 
 import asyncio
+import contextlib
 import dataclasses
-from typing import Any
+import functools
+from collections.abc import AsyncIterator, Callable, Coroutine
+from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
 import zarr
@@ -10,53 +13,96 @@ from zarr.core.array import create_codec_pipeline
 from zarr.storage import MemoryStore, StorePath
 
 from shardwise.concurrency import runtime
-from shardwise.concurrency.tasks import each
+from shardwise.concurrency.tasks import each, gather
 from shardwise.errors import ShardwiseError
 from shardwise.format import dtypes
 from shardwise.format.layout import Shape
+from shardwise.plan.tiling import Position
 from shardwise.plan.values import as_values, has_masked, is_missing
-from shardwise.storage.base import Storage
-from shardwise.storage.opening import storage_for
+from shardwise.storage.versions import now
 from shardwise.store.contract import NoConditionsError
 from shardwise.store.remote import is_on
-from shardwise.store.zarr.translation import folder_of, open_zarr_store, why_unprotected
+from shardwise.store.zarr.translation import folder_of
 from shardwise.zarr.counting import count
 from shardwise.zarr.entries import Entry, with_none_as_empty
+from shardwise.zarr.location import Location, position_in
 from shardwise.zarr.settings import Settings
+
+Step = Callable[[], Coroutine[Any, Any, Any]]
+
+
+class LeftToZarr(NamedTuple):
+    """A call that the engine cannot take."""
+
+    why: str
+    location: Location | None
 
 
 class Fallback:
-    """zarr's own pipeline for one array. Each `why` says why the engine cannot take the call."""
+    """zarr's own pipeline for one array, with our check, and our compare-and-swap."""
 
     def __init__(self, theirs: Any, settings: Settings) -> None:
-        self.stock, self._settings = create_codec_pipeline(theirs), settings
-        self._zarr_format = theirs.zarr_format
+        self.stock, self._theirs, self._settings = create_codec_pipeline(theirs), theirs, settings
 
-    async def read(self, entries: list[Entry], out: Any, drop_axes: Shape, why: str) -> Any:
-        self._refuse_if_strict(entries[0], why)
+    async def read(self, entries: list[Entry], out: Any, drop_axes: Shape, left: LeftToZarr) -> Any:
+        self._refuse_if_strict(entries[0], left.why)
         count("fallback")
-        return await self.stock.read(entries, out, drop_axes)
+        async with self._checked(entries, left.location) as confirm:
+            read = functools.partial(self.stock.read, entries, out, drop_axes)
+            return (await gather(lambda step: step(), list[Step]([read, confirm])))[0]
 
-    async def write(self, entries: list[Entry], value: Any, drop_axes: Shape, why: str) -> None:
-        self._refuse_if_strict(entries[0], why)
+    async def write(
+        self, entries: list[Entry], value: Any, drop_axes: Shape, left: LeftToZarr
+    ) -> None:
+        self._refuse_if_strict(entries[0], left.why)
         count("fallback")
         value = await asyncio.to_thread(self._without_gaps, value, entries[0].spec.fill_value)
-        store = self._store_to_swap_in(entries)
+        location = self._where_to_swap(entries, left)
         locks = runtime.current().shared(Fallback, WeakValueDictionary[object, asyncio.Lock])
 
         async def write_one(entry: Entry) -> None:  # it reads, changes and writes, so take turns
             key = asyncio.get_running_loop(), getattr(entry.place, "path", None)
             async with locks.setdefault(key, asyncio.Lock()):
-                if entry.is_complete or store is None:
-                    await self.stock.write([entry], value, drop_axes)
-                else:
-                    await runtime.current().call(self._swap(store, entry, value, drop_axes))
+                await confirm()
+                if location and not entry.is_whole:
+                    try:
+                        swapping = self._swap(location, entry, value, drop_axes)
+                        return await runtime.current().call(swapping)
+                    except NoConditionsError as error:
+                        self.refuse_if_partial(entries, error.cause)  # else nobody is appending
+                await self.stock.write([entry], value, drop_axes)
 
-        try:
+        async with self._checked(entries, left.location) as confirm:
             await each(write_one, entries, lambda: zarr.config.get("async.concurrency") or 64)
-        except NoConditionsError as error:
-            self.refuse_if_partial(entries, error.cause)
-            raise
+
+    @contextlib.asynccontextmanager
+    async def _checked(
+        self, entries: list[Entry], location: Location | None
+    ) -> AsyncIterator[Step]:
+        """Gives a function that raises if the array is no longer this one, and calls it last."""
+        if not location:
+            yield functools.partial(asyncio.sleep, 0)
+            return
+        check, began = location.check, now()
+
+        async def confirm() -> None:
+            await location.store.call(check.confirm(began, now(), check.slack))
+
+        positions = (self._position(location, entry) for entry in entries)
+        extents = [entry.extent(at) for entry, at in zip(entries, positions) if at]
+        async with check.reaching(tuple(map(max, zip(*extents)))):
+            try:
+                yield confirm
+            except Exception:  # another array's objects may well fail to decode
+                await confirm()
+                raise
+            await confirm()
+
+    def _position(self, location: Location, entry: Entry) -> Position | None:
+        """Where an object is in a regular grid, if that is known."""
+        if location.document.get("chunk_grid", {}).get("name", "regular") != "regular":
+            return None
+        return position_in(entry.place.path.removeprefix(location.folder), self._theirs)
 
     def _without_gaps(self, value: Any, fill: object) -> Any:
         """Fills the gaps: zarr would store what a mask hides, and spell out a missing string."""
@@ -65,22 +111,24 @@ class Fallback:
             return value
         dtype = dtypes.TEXT if values.dtype.kind == "T" else values.dtype
         keeps_nan = fill is not None and is_missing(fill)  # its codecs may be unknown to us
-        values = as_values(with_none_as_empty(values, self._zarr_format), dtype, keeps_nan)
+        values = as_values(with_none_as_empty(values, self._theirs.zarr_format), dtype, keeps_nan)
         return value.from_ndarray_like(values.astype(dtype, copy=False))
 
-    def _store_to_swap_in(self, entries: list[Entry]) -> Storage | None:
-        """Our own store for the root of zarr's, if these writes need compare-and-swap."""
-        place, is_whole = entries[0].place, all(entry.is_complete for entry in entries)
-        if is_whole or self._settings.has_one_writer or not isinstance(place, StorePath):
+    def _where_to_swap(self, entries: list[Entry], left: LeftToZarr) -> Location | None:
+        """The array's location, if writes to parts of its objects go by compare-and-swap."""
+        if self._settings.has_one_writer or not isinstance(entries[0].place, StorePath):
             return None
-        store = storage_for(*open_zarr_store(place.store, fsync=self._settings.fsync))
-        if store.features.adapted and (why := why_unprotected(place.store, place.path)):
+        if why := left.location.why_unprotected if left.location else left.why:
             self.refuse_if_partial(entries, why)
-        return store if store.writable and not store.features.adapted else None
+        location = left.location
+        return (
+            location if location and location.store.writable and not location.is_adapted else None
+        )
 
-    async def _swap(self, store: Storage, entry: Entry, value: Any, drop_axes: Shape) -> None:
+    async def _swap(self, location: Location, entry: Entry, value: Any, drop_axes: Shape) -> None:
         """Lets zarr change a copy of the object, and stores that on condition. Runs on our loop."""
-        key, spec = entry.place.path, entry.spec
+        store, spec = location.store.guarded(location.check), entry.spec
+        key = entry.place.path.removeprefix(location.folder)
         if not store.deletes_on_condition:
             config = dataclasses.replace(spec.config, write_empty_chunks=True)
             spec = dataclasses.replace(spec, config=config)
@@ -88,18 +136,27 @@ class Fallback:
         async def attempt() -> None:
             old, version, _ = await store.read_file(key, int) or (None, None, None)
             await store.require_swap(key, unversioned=old is not None and version is None)
-            copy = StorePath(MemoryStore(), "copy")
+            copy = entry._replace(place=StorePath(MemoryStore(), "copy"), spec=spec)
             if old is not None:
-                await copy.set(spec.prototype.buffer.from_bytes(old))
-            await self.stock.write([entry._replace(place=copy, spec=spec)], value, drop_axes)
-            if (new := await copy.get(spec.prototype)) is not None:
+                await copy.place.set(spec.prototype.buffer.from_bytes(old))
+                if entry.is_complete and await self._holds_more(location, entry):
+                    copy = copy._replace(is_complete=False)
+            await self.stock.write([copy], value, drop_axes)
+            if (new := await copy.place.get(spec.prototype)) is not None:
                 await store.put(key, [new.to_bytes()], old is None, version)
             elif old is not None:
                 await store.remove(key, version)
 
         await store.until_no_conflict(attempt)
-        if fs := getattr(entry.place.store, "fs", None):
-            fs.invalidate_cache()
+        location.note_change()
+
+    async def _holds_more(self, location: Location, entry: Entry) -> bool:
+        """Whether the array may have grown into an edge object since zarr learned its shape."""
+        if not (position := self._position(location, entry)):
+            return True
+        ours = entry.extent(position)
+        ends = [(at + 1) * side for at, side in zip(position, entry.spec.shape)]
+        return (await location.read_shape(ours, is_sharded=False)).holds_more(ours, ends)
 
     def _refuse_if_strict(self, entry: Entry, why: str) -> None:
         if self._settings.strict or is_on(zarr.config.get("codec_pipeline.strict", False)):

@@ -5,7 +5,7 @@ So we note the object's version, check that the array has not grown, and then co
 
 import contextlib
 import functools
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
 from shardwise.concurrency import runtime
@@ -14,7 +14,6 @@ from shardwise.engine.layout import ShardLayout
 from shardwise.engine.writing.object_writer import Expected, ObjectWriter
 from shardwise.errors import ConflictError
 from shardwise.plan.blocks import Part
-from shardwise.plan.tiling import Position
 from shardwise.store.bucket.conditions import TooLargeForConditionsError
 from shardwise.store.contract import NoConditionsError
 
@@ -23,6 +22,11 @@ class StoredShape(NamedTuple):
     shape: tuple[int, ...]
     keeps_beyond: bool
     """Whether what objects hold beyond the shape must stay, as it must during an append."""
+
+    def holds_more(self, ours: Sequence[int], ends: Sequence[int]) -> bool:
+        """Whether the array has grown past `ours` into an object with these ends, or will."""
+        sides = zip(ends, ours, self.shape)
+        return self.keeps_beyond or any(min(end, stored) > own for end, own, stored in sides)
 
 
 ShapeReader = Callable[[], Awaitable[StoredShape]]
@@ -48,7 +52,9 @@ class EdgeWriter:
 
     async def _ask_and_swap(self, part: Part, size: int, among: int) -> None:
         key, expected = self._metadata.key(part.tile), await self._writer.state(part.tile)
-        if not expected.absent and self._holds_more(part.tile, await self._read_shape()):
+        ends = [(at + 1) * side for at, side in zip(part.tile, self._metadata.object_shape)]
+        shape = self._metadata.shape
+        if not expected.absent and (await self._read_shape()).holds_more(shape, ends):
             await self._store.require_swap(key)
             await self._writer.update(part)
         elif not await self._swap(part, size, among, expected) and expected.version:
@@ -75,9 +81,3 @@ class EdgeWriter:
                 pass
         await writer.replace(position, writer.batches(part), among)
         return True
-
-    def _holds_more(self, position: Position, stored: StoredShape) -> bool:
-        """Whether the array has grown into this object, or is about to."""
-        ends = [(p + 1) * n for p, n in zip(position, self._metadata.object_shape)]
-        sides = zip(ends, self._metadata.shape, stored.shape)
-        return stored.keeps_beyond or any(min(end, theirs) > ours for end, ours, theirs in sides)

@@ -80,16 +80,12 @@ def open_zarr_store(
     given: Any,
     loop: asyncio.AbstractEventLoop | None = None,
     fsync: bool = False,
-    needs_folder: bool = False,
 ) -> Opened:
     """A backend, and the prefix in it of a `Store` or `StorePath`. Makes no request."""
     store, path = (given.store, given.path) if isinstance(given, StorePath) else (given, "")
     opened: Opened = ZarrAdapter(store, loop), path
-    folder = folder_of(store)
-    # Where the folder has gone, zarr reads the fill value, and we would raise.
-    if not (needs_folder and folder and not os.path.isdir(os.path.join(folder, path))):
-        with contextlib.suppress(_NotExactError, InvalidArgumentError):
-            opened = _translate(store, path, fsync)
+    with contextlib.suppress(_NotExactError, InvalidArgumentError):
+        opened = _translate(store, path, fsync)
     opened[0].writable &= not store.read_only
     return opened[0], key_prefix(opened[1])
 

@@ -1,0 +1,126 @@
+"""An open array of zarr-python's is replaced, shrunk or deleted by someone else."""
+
+import numpy as np
+import obstore.store
+import pytest
+import zarr
+from numpy.testing import assert_array_equal
+
+import shardwise
+from tests.pipeline.helpers import Mine, create, lenient, read_by_stock, stock, through_obstore
+from tests.writing.helpers import counting
+
+VALUES = counting((8, 8))
+LAYOUTS = {
+    "sharded": {},
+    "v2": {"shards": None, "zarr_format": 2},
+    "left to zarr": {"shards": None, "serializer": Mine()},
+}
+
+
+@pytest.fixture(autouse=True)
+def may_fall_back():
+    with lenient():
+        yield
+
+
+@pytest.fixture(params=["disk", "bucket", "memory", "adapted"])
+def store(request, tmp_path, server):
+    if request.param == "adapted":
+        return zarr.storage.ObjectStore(obstore.store.MemoryStore())
+    if request.param == "bucket":
+        url, options = server.s3()
+        return through_obstore((url, options | {"disable_bulk_delete": True}))
+    return tmp_path / "a" if request.param == "disk" else zarr.storage.MemoryStore()
+
+
+@pytest.fixture(params=LAYOUTS)
+def layout(request):
+    return LAYOUTS[request.param]
+
+
+@pytest.fixture(params=["used", "only opened"])
+def array(request, store, layout):
+    array = create(store, **layout)
+    with stock():
+        zarr.open_array(store)[...] = VALUES
+    if request.param == "used":
+        assert array[0, 0] == 1
+    return array
+
+
+def assert_refuses(array, error, match):
+    for call in (
+        lambda: array[7],
+        lambda: array.__setitem__(..., 5),
+        lambda: array.__setitem__((7, 7), 5),
+    ):
+        with pytest.raises(error, match=rf"{match}.*open it again"):
+            call()
+
+
+def test_other_values_are_not_decoded_with_the_old_metadata(store, layout, array):
+    with stock():
+        create(store, overwrite=True, dtype="f4", **layout)[...] = VALUES
+    assert_refuses(array, shardwise.MetadataError, "was replaced")
+    assert_array_equal(read_by_stock(store), VALUES)
+
+
+def test_an_array_that_has_gone_does_not_read_as_fill(store, array):
+    zarr.core.sync.sync(array.store.delete_dir(""))
+    assert_refuses(array, shardwise.NotFoundError, "no longer exists")
+    assert zarr.core.sync.sync(array.store.is_empty(""))
+
+
+def test_nor_do_cells_that_were_cut_off(store, array):
+    with stock():
+        zarr.open_array(store).resize((4, 8))
+    assert_refuses(array, shardwise.MetadataError, "has shrunk")
+    assert_array_equal(array[:4], VALUES[:4])
+    assert_array_equal(read_by_stock(store), VALUES[:4])
+
+
+def test_its_own_changes_and_another_writers_growth_pass(store, array):
+    array.resize((4, 8))
+    array.attrs["a"] = 1
+    assert_array_equal(array[...], VALUES[:4])
+    array.append(VALUES[4:])
+    with stock():
+        zarr.open_array(store).append(VALUES)
+    array[7] = 0
+    assert_array_equal(array[6:], [VALUES[6], [0] * 8])
+
+
+def test_its_own_resize_passes_whatever_max_age_says(server):
+    with lenient(max_age="inf"):
+        array = create(through_obstore(server.s3()), shape=(4, 8))
+    assert not array[...].any()
+    array.resize((8, 8))
+    assert not array[...].any()
+
+
+def test_a_rectilinear_grid_may_grow_but_not_change(tmp_path):
+    if tuple(map(int, zarr.__version__.split(".")[:2])) < (3, 2):
+        pytest.skip("this zarr has no rectilinear grids")
+    with zarr.config.set({"array.rectilinear_chunks": True}):
+        array = zarr.create_array(tmp_path, data=np.arange(5), chunks=[[2, 3]])
+        array.append(np.arange(5, 9))
+        assert array[...].tolist() == [*range(9)]
+        zarr.create_array(tmp_path, data=np.arange(5.0), chunks=[[2, 3]], overwrite=True)
+        with pytest.raises(shardwise.MetadataError, match="was replaced"):
+            array[0]
+
+
+@pytest.mark.filterwarnings("ignore:Consolidated metadata")
+@pytest.mark.parametrize(("zarr_format", "file"), [(2, ".zarray"), (3, "zarr.json")])
+def test_a_data_set_with_consolidated_metadata_alone_is_read(tmp_path, zarr_format, file):
+    group = zarr.create_group(tmp_path, zarr_format=zarr_format)
+    group.create_array("a", data=VALUES, chunks=(4, 4))
+    zarr.consolidate_metadata(tmp_path)
+    (tmp_path / "a" / file).unlink()
+    array = zarr.open_consolidated(tmp_path)["a"]
+    for _ in range(2):
+        assert_array_equal(array[...], VALUES)
+    shardwise.create_array(tmp_path / "a", data=VALUES / 2, overwrite=True)
+    with pytest.raises(shardwise.MetadataError, match="was replaced"):
+        array[...]
