@@ -226,8 +226,9 @@ def test_a_copy_that_was_changed_or_damaged_is_mended(src, dst):
     data = (dst / "tas/c/1/0/0").read_bytes()
     (dst / "tas/c/1/0/0").write_bytes(b"\0" * 8 + data[8:])
     (dst / "time/c/1").unlink()
-    (dst / "time/.shardwise-source.json").write_text('{"objects": 5')
     assert updated(src, dst) == {"tas/c/0/0/0", "tas/c/1/1/0", "tas/c/1/0/0", "time/c/1"}
+    (dst / "time/.shardwise-source.json").write_text('{"objects": 5')
+    assert updated(src, dst) == set()
     assert_level(src, dst)
 
 
@@ -274,7 +275,7 @@ def test_what_is_no_copy_is_refused_and_left_alone(src, dst, tmp_path):
         (tmp_path / "a.zip", {}, "zip file cannot be updated"),
         (tmp_path / "b", {"write_v2": True}, "is Zarr v3"),
         (tmp_path / "b", {"levels": 2}, "is an array"),
-        (tmp_path / "b", {"overwrite": True}, "exclude each other"),
+        (tmp_path / "b", {"resume": True}, "exclude each other"),
         (src, {}, "overlaps"),
     ):
         with pytest.raises(InvalidArgumentError, match=cause):
@@ -550,17 +551,58 @@ def test_another_data_set_keeps_its_attributes(src, dst):
     assert files(dst) == before
 
 
-def test_a_source_that_has_moved_and_been_corrected_is_known_by_its_values(src, dst):
+@pytest.mark.parametrize("corrected", ["source", "copy"])
+@pytest.mark.parametrize("has_moved", [False, True])
+@pytest.mark.parametrize(("name", "cell"), [("tas", (9, 7, 5)), ("time", 9)])
+def test_one_value_of_an_unknown_array_is_kept_unless_told(
+    src, dst, corrected, has_moved, name, cell
+):
     start(src)
     shardwise.convert(src, dst, **LAYOUT)
-    moved = src.rename(src.with_name("moved"))
-    add(moved, 10)
-    zarr.open_array(moved / "tas", mode="r+")[:2] = 7
-    updated(moved, dst)
-    assert_level(moved, dst)
-    zarr.open_array(moved / "tas", mode="r+")[...] = 8  # and by its address from then on
-    updated(moved, dst)
-    assert_level(moved, dst)
+    src = src.rename(src.with_name("moved")) if has_moved else forget(dst) or src
+    add(src, 10)
+    zarr.open_array((src if corrected == "source" else dst) / name, mode="r+")[cell] = -1
+    before = files(dst)
+    with pytest.raises(InvalidArgumentError, match=rf"{name}: .* at \[9.*not known to be a copy"):
+        shardwise.convert(src, dst, update=True)
+    assert files(dst) == before
+    assert updated(src, dst, overwrite=True) == {"tas/c/2/0/0", "tas/c/2/1/0", "time/c/2"}
+    assert_level(src, dst)
+    zarr.open_array(src / "tas", mode="r+")[...] = 8  # it is known by its address from then on
+    updated(src, dst)
+    assert_level(src, dst)
+
+
+def test_a_mask_that_mostly_agrees_is_no_copy(src, dst):
+    for side, at in (src, 3), (dst, 90):
+        zarr.create_array(side, data=(np.arange(100) != at).astype("u1"), chunks=(10,))
+    with pytest.raises(InvalidArgumentError, match="not known to be a copy"):
+        shardwise.convert(src, dst, update=True)
+
+
+def test_a_damaged_array_is_not_taken_for_a_copy(src, dst):
+    for side in src, dst:
+        zarr.create_array(side, data=counting((4, 4)), chunks=(2, 2), shards=(2, 4))
+    (dst / "c/1/0").write_bytes(b"damaged")
+    with pytest.raises(InvalidArgumentError, match=r"c/1/0.*not known to be a copy"):
+        shardwise.convert(src, dst, update=True)
+
+
+def test_an_empty_array_has_nothing_to_lose(src, dst):
+    zarr.create_array(src, data=counting((4, 4)), chunks=(2, 2))
+    zarr.create_array(dst, shape=(4, 4), dtype=counting((4, 4)).dtype, chunks=(1, 4))
+    updated(src, dst)
+    assert_holds(dst, counting((4, 4)))
+
+
+@pytest.mark.parametrize("dtype", ["f4", str, "M8[s]"])
+@pytest.mark.parametrize(("old", "new"), [((1, 9), (9, 1)), ((4, 4), (3, 5))])
+def test_an_unknown_array_may_grow_in_any_layout(src, dst, dtype, old, new):
+    values = counting((11, 13)).astype(np.dtypes.StringDType() if dtype is str else dtype)
+    zarr.create_array(src, data=values, chunks=old)
+    zarr.create_array(dst, data=values[:7, :6], chunks=new)
+    updated(src, dst)
+    assert by_zarr(dst).tolist() == values.tolist()
 
 
 def test_a_move_alone_is_noted(src, dst):
@@ -639,19 +681,6 @@ def test_a_copy_of_a_copy_needs_no_ledger(src, dst, tmp_path):
     updated(tmp_path / "raw", src)
     updated(src, dst)
     assert_level(tmp_path / "raw", dst)
-
-
-def test_small_arrays_may_differ_where_the_large_ones_show_a_copy(src, dst):
-    def write(count, epoch):
-        data = days(0, count).assign(revision=count, log=("entry", np.arange(20 - count)))
-        data.assign_coords(time=data.time - epoch).to_zarr(src, mode="w")
-
-    write(10, 0)
-    shardwise.convert(src, dst)
-    forget(dst)
-    write(11, 100)
-    updated(src, dst)
-    assert_level(src, dst)
 
 
 def test_levels_that_were_added_give_way_to_those_of_the_source(src, dst):

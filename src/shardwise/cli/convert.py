@@ -53,7 +53,11 @@ if TYPE_CHECKING:
 )
 @click.option("--write-v2", is_flag=True, help="Write Zarr v2 and OME-Zarr 0.4.")
 @click.option("--resume", is_flag=True, help="Finish a conversion that was cut short.")
-@click.option("--overwrite", is_flag=True, help="Replace the Zarr at DESTINATION.")
+@click.option(
+    "--overwrite",
+    is_flag=True,
+    help="Replace the Zarr at DESTINATION. With --update, take it for a copy whatever it holds.",
+)
 @click.option("--update", is_flag=True, help="Bring a copy level with its source, or make it.")
 @click.option("--verify", is_flag=True, help="Compare the decoded values with the source's.")
 @click.option("--dry-run", is_flag=True, help="Print each array's layout, and write nothing.")

@@ -120,13 +120,15 @@ async def compare_arrays(
     advance: Callable[[float], object] = lambda _: None,
     compare: Callable[[grids.Box, list[ArrayView]], Awaitable[None]] = _raise_if_unequal,
 ) -> None:
-    """Raises unless two arrays of one shape, type and budget have the same values.
+    """Raises unless a copy has the values of a source, which may be larger, of its type and budget.
 
     `advance` is told the share that was just done. `compare` gets each box that may differ.
     """
     whole = grids.whole(copy.metadata.shape)
     if not whole.size:
         return
+    if source.metadata.shape != whole.shape:
+        source = source.within(whole)
     budget = copy.array.budget
     fill = copy.array.metadata.fill
     same_fill = _first_unequal(fill, source.array.metadata.fill) is None
@@ -145,7 +147,7 @@ async def compare_arrays(
 
         If the fill values are equal, a block shrinks to the cells of `grid` with stored chunks.
         """
-        rows = [_rows_by_block(view, block) for view in views]
+        rows = [_rows_by_block(view, whole, block) for view in views]
         counts = grids.counts(whole.shape, block)
         count = math.prod(counts)
         if places is None and same_fill:
@@ -199,9 +201,8 @@ async def compare_arrays(
         await walk(compare, [copy, source], ours.shape, share=0, places=differing)
 
 
-def _rows_by_block(view: ArrayView, block: Shape) -> dict[Shape, Ints]:
+def _rows_by_block(view: ArrayView, whole: grids.Box, block: Shape) -> dict[Shape, Ints]:
     """Maps the place of each block to the rows of the view's chunks that reach into it."""
-    whole = grids.whole(view.metadata.shape)
     rows, places = grids.overlapping(view.chunks, view.metadata.chunks, whole, block)
     return {tuple(place.tolist()): rows[members] for place, members in grids.grouped(places)}
 

@@ -112,7 +112,7 @@ class Destination:
         """Finds the state. Unless in a dry run, it first finishes what is past resuming."""
         if location.old_zip and flags.update:
             raise InvalidArgumentError(
-                f"{location.old_zip.url}: a zip file cannot be updated; --overwrite makes it anew"
+                f"{location.old_zip.url}: a zip file cannot be updated; use --overwrite alone"
             )
         if location.old_zip:
             steps_for(await Location(location.old_zip).state(), flags)  # raises if it must stay

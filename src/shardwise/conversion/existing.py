@@ -35,6 +35,8 @@ class ExistingCopy:
     def __init__(self, survey: Survey, ledgers: dict[str, Ledger], was_interrupted: bool) -> None:
         self.store, self.survey, self.nodes = survey.store, survey, survey.nodes
         self.ledgers, self.was_interrupted = ledgers, was_interrupted
+        self.may_overwrite = False
+        """Whether the user vouches that it is a copy of the source."""
         self.commit = Commit(self.store, Parents())
         self.replacements: dict[str, Commit] = {}
         """For the arrays whose objects cannot stay, by path."""
@@ -56,13 +58,17 @@ class ExistingCopy:
         ledgers = await gather(lambda path: Ledger.read(store.below(path)), arrays)
         if flags.verify:  # all values are compared, whatever their versions
             ledgers = [it.without_digests() for it in ledgers]
-        return cls(survey, dict(zip(arrays, ledgers)), was_interrupted)
+        copy = cls(survey, dict(zip(arrays, ledgers)), was_interrupted)
+        copy.may_overwrite = flags.overwrite
+        return copy
 
     def adapt(self, options: ConvertOptions, source: Survey) -> ConvertOptions:
         """Fills in what the options leave open with what was asked for before."""
         root, url, self.given = self.nodes[""], self.store.url, options
         if options.write_v2 and root["zarr_format"] != 2:
-            raise InvalidArgumentError(f"{url}: is Zarr v3; --overwrite --write-v2 replaces it")
+            raise InvalidArgumentError(
+                f"{url}: is Zarr v3; --overwrite without --update replaces it"
+            )
         asked = (it.options for it in self.ledgers.values() if it.options and not it.is_level)
         options = options.over(next(asked, {}))._replace(write_v2=root["zarr_format"] == 2)
         fields = ome.fields_of(root, "")
@@ -74,7 +80,7 @@ class ExistingCopy:
         if kind != root["node_type"]:
             raise InvalidArgumentError(
                 f"{url}: is {'a group' if kind == 'array' else 'an array'}, and so no copy that "
-                "this source and these options give; --overwrite replaces it"
+                "this source and these options give; --overwrite without --update replaces it"
             )
         return options
 

@@ -1,41 +1,32 @@
 """What an update refuses before it writes, since the destination may hold the only original."""
 
 import contextlib
-import math
 import operator
 import posixpath
 
-import numpy as np
-
-from shardwise.concurrency import runtime
-from shardwise.concurrency.budget import Use
-from shardwise.concurrency.tasks import each, gather
-from shardwise.conversion import grids
+from shardwise.concurrency.tasks import each
 from shardwise.conversion.arrays import names_of
-from shardwise.conversion.contents import array_at
+from shardwise.conversion.comparing import (
+    BadCopyError,
+    DifferenceError,
+    blaming_the_copy,
+    compare_arrays,
+)
+from shardwise.conversion.contents import ArrayView, array_at, item_size
 from shardwise.conversion.existing import ExistingCopy
 from shardwise.conversion.ledger import Ledger
 from shardwise.conversion.paths import ancestors
 from shardwise.conversion.survey import Survey, log
 from shardwise.engine.stored_array import StoredArray
-from shardwise.errors import (
-    AccessDeniedError,
-    CorruptDataError,
-    InvalidArgumentError,
-    MetadataError,
-)
-from shardwise.format.chunk import Ints
+from shardwise.errors import AccessDeniedError, InvalidArgumentError, MetadataError
 from shardwise.format.consolidated import Nodes
 from shardwise.format.documents import Document, lengths
-from shardwise.format.dtypes import Array
-from shardwise.format.empty import all_fill
 from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.summary import shape_text
-from shardwise.plan.selection import select
+from shardwise.storage.base import Storage
 
-SAMPLED_CHUNKS = 16
-FAR = 10  # times as many values
+AT_ONCE = 8  # arrays
 
 
 def check_members(copy: ExistingCopy, source: Survey, nodes: Nodes) -> None:
@@ -44,8 +35,10 @@ def check_members(copy: ExistingCopy, source: Survey, nodes: Nodes) -> None:
         if (kind := copy.nodes[path]["node_type"]) != nodes[path]["node_type"]:
             raise InvalidArgumentError(
                 f"{copy.store.below(path).url}: is {'an' if kind == 'array' else 'a'} {kind}, "
-                "and not so in the source; delete it, or use --overwrite"
+                "and not so in the source; delete it, or use --overwrite without --update"
             )
+    if copy.may_overwrite:
+        return
     variables = [path for path in copy.ledgers if not _is_list(copy.nodes[path])] or copy.ledgers
     is_related = not nodes.keys().isdisjoint(variables) or any(
         ledger.is_from(source.store.below(path)) for path, ledger in copy.ledgers.items()
@@ -59,26 +52,12 @@ def check_members(copy: ExistingCopy, source: Survey, nodes: Nodes) -> None:
 
 
 async def check_arrays(copy: ExistingCopy, sources: dict[str, StoredArray]) -> None:
-    """Refuses to change arrays unless their ledgers or their values show them to be copies.
-
-    Only a ledger lets one shrink. Coordinates and the like may follow a far larger array.
-    """
+    """Refuses to change an array unless its ledger names the source, or it would only grow."""
     paths = [path for path, it in copy.ledgers.items() if path in sources and not it.is_level]
-    sizes = {path: math.prod(_shape(copy.nodes[path])) for path in paths}
-    found = dict(zip(paths, await gather(lambda it: _evidence(copy, it, sources[it]), paths)))
-    shown = max((sizes[path] for path, margin in found.items() if margin > 0), default=0)
-    for path in sorted(paths, key=sizes.__getitem__, reverse=True):
-        if found[path] < 0 and not (_is_list(copy.nodes[path]) and FAR * sizes[path] <= shown):
-            url, source = copy.store.below(path).url, sources[path]
-            if sides := _shrinking(copy.nodes[path], source):
-                raise InvalidArgumentError(
-                    f"{url}: would shrink from {sides}, but is not known to be a copy of "
-                    f"{source.store.url}; an update does not append, and --overwrite replaces it"
-                )
-            raise InvalidArgumentError(
-                f"{url}: holds mostly other values than {source.store.url}, and is not known to "
-                "be a copy of it; delete it, or use --overwrite"
-            )
+    if not copy.may_overwrite:
+        unknown = [it for it in paths if not _is_known(copy.ledgers[it], sources[it].store)]
+        await each(lambda it: _check_order(copy.store.below(it), sources[it].store), unknown)
+        await each(lambda it: _check_values(copy, it, sources[it]), unknown, lambda: AT_ONCE)
     for path in paths:
         if sides := _shrinking(copy.nodes[path], sources[path]):
             log.warning("%s: shrinks from %s, as its source has", copy.store.below(path).url, sides)
@@ -103,62 +82,54 @@ def _shrinking(array: Document, source: StoredArray) -> str | None:
     return f"{shape_text(old)} to {shape_text(new)}" if shrinks else None
 
 
-async def _evidence(copy: ExistingCopy, path: str, source: StoredArray) -> int:
-    """Positive if an array seems to be the source's copy, and negative if it does not.
-
-    Raises if it is the other way round, as when the two URLs are swapped.
-    """
-    store = copy.store.below(path)
+def _is_known(ledger: Ledger, source: Storage) -> bool:
     # Adapted stores of one kind all have the same address.
-    if copy.ledgers[path].is_from(source.store) and not source.store.features.adapted:
-        return 1
+    return ledger.is_from(source) and not source.features.adapted
+
+
+async def _check_order(store: Storage, source: Storage) -> None:
     with contextlib.suppress(AccessDeniedError):  # some hosts hide dot files
-        if (await Ledger.read(source.store)).is_from(store):
+        if _is_known(await Ledger.read(source), store):
             raise InvalidArgumentError(
-                f"{source.store.url}: is itself a copy of {store.url}; put the source first, or "
-                "use --overwrite"
+                f"{source.url}: is itself a copy of {store.url}; put the source first, or use "
+                "--overwrite"
             )
-    if _shrinking(copy.nodes[path], source):
-        return -1
-    return await _sampled_margin(array_at(store, copy.nodes[path], source.budget), source)
 
 
-async def _sampled_margin(array: StoredArray, source: StoredArray) -> int:
-    """The `_margin` of some of the array's chunks."""
-    found, metadata, margins = await array.inventory(), array.metadata, list[int]()
-
-    async def chunks_in(position: Ints) -> Ints:
-        with contextlib.suppress(CorruptDataError):  # damage says nothing, and the update mends it
-            return await array.stored_chunks(position[None])
-        return position[None][:0]
-
-    async def compare(chunk: Ints) -> None:
-        box = grids.whole(metadata.shape).part(chunk.astype(np.int64), metadata.chunks)
-        ours, theirs = (np.empty(box.shape, it.metadata.dtype) for it in (array, source))
-        async with array.budget.lease(Use.KEEP, 2 * (ours.nbytes + theirs.nbytes)):
-            with contextlib.suppress(CorruptDataError):
-                for side, values in (array, ours), (source, theirs):
-                    await side.read([(select(box.slices, side.metadata.shape), values)])
-                margins.append(await runtime.current().work(_margin, ours, theirs, metadata.fill))
-
-    chunks = [found.positions[:0], *await gather(chunks_in, [*_sample(found.positions)])]
-    await each(compare, _sample(np.concatenate(chunks)), lambda: 4)
-    return sum(margins)
+async def _check_values(copy: ExistingCopy, path: str, source: StoredArray) -> None:
+    """Raises if an array has any value that the source lacks."""
+    store = copy.store.below(path)
+    if sides := _shrinking(copy.nodes[path], source):
+        raise InvalidArgumentError(
+            f"{store.url}: would shrink from {sides}, but is not known to be a copy of "
+            f"{source.store.url}; an update does not append, and --overwrite replaces it"
+        )
+    try:
+        await _compare(array_at(store, copy.nodes[path], source.budget), source)
+    except BadCopyError as error:
+        cause = str(error)
+        if isinstance(error, DifferenceError):
+            cause = f"{store.url}: has another value at {[*error.at]}"
+        raise InvalidArgumentError(
+            f"{cause}, and is not known to be a copy of {source.store.url}; if it is one, add "
+            "--overwrite this once"
+        ) from None
 
 
-def _sample(positions: Ints) -> Ints:
-    """Spread evenly over the array."""
-    return grids.distinct(positions)[:: max(1, -(-len(positions) // SAMPLED_CHUNKS))]
+async def _compare(array: StoredArray, source: StoredArray) -> None:
+    with blaming_the_copy():
+        ours = await _view_of(array)
+    if not len(ours.chunks):
+        return
+    if array.metadata.dtype != source.metadata.dtype:
+        raise BadCopyError(f"{array.store.url}: has the type {array.metadata.dtype}")
+    await compare_arrays(ours, await _view_of(source))
 
 
-def _margin(ours: Array, theirs: Array, fill: Array) -> int:
-    """How many more of our values, other than fill, are theirs too than are not."""
-    has_value = ~all_fill(ours.ravel(), fill)
-    ours, theirs = ours.ravel()[has_value], theirs.ravel()[has_value]
-    with contextlib.suppress(TypeError):  # types that cannot be compared
-        equal = (ours == theirs) | ((ours != ours) & (theirs != theirs))
-        return 2 * int(np.count_nonzero(equal)) - len(ours)
-    return -len(ours)
+async def _view_of(array: StoredArray) -> ArrayView:
+    found = await array.inventory()
+    chunks = await array.stored_chunks(found.positions, found.certain)
+    return ArrayView(array, chunks, await item_size(array, found))
 
 
 def check_dimensions(copy: ExistingCopy, nodes: Nodes, kept: set[str]) -> None:

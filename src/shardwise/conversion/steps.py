@@ -19,8 +19,9 @@ class Flags:
     update: bool = False
 
     def __post_init__(self) -> None:
-        if len(given := [it for it in ("resume", "overwrite", "update") if getattr(self, it)]) > 1:
-            raise InvalidArgumentError(f"{given[0]} and {given[1]} exclude each other")
+        if self.resume and (self.overwrite or self.update):
+            other = "overwrite" if self.overwrite else "update"
+            raise InvalidArgumentError(f"resume and {other} exclude each other")
 
 
 class State(NamedTuple):
