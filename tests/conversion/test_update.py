@@ -588,11 +588,90 @@ def test_a_damaged_array_is_not_taken_for_a_copy(src, dst):
         shardwise.convert(src, dst, update=True)
 
 
-def test_an_empty_array_has_nothing_to_lose(src, dst):
-    zarr.create_array(src, data=counting((4, 4)), chunks=(2, 2))
-    zarr.create_array(dst, shape=(4, 4), dtype=counting((4, 4)).dtype, chunks=(1, 4))
-    updated(src, dst)
-    assert_holds(dst, counting((4, 4)))
+def other_epoch(src, dst):
+    for side, name, year in (src, "tas", 2021), (dst, "pr", 2020):
+        dates = np.datetime64(f"{year}-01-01") + np.arange(4)
+        days(0, 4).rename(tas=name).assign_coords(time=dates).to_zarr(side)
+    return "time: has another scale"
+
+
+def other_scalar(src, dst):
+    for side, member in (src, 3), (dst, 0):  # which is the fill value, and so has no chunk
+        xarray.Dataset({"member": member}).to_zarr(side)
+    return "member: has another value"
+
+
+def other_levels(src, dst):
+    image(src, "yx", [(8, 8)], (4, 4))
+    image(dst, "yx", [(8, 8), (4, 4)], (4, 4))
+    return "1: has another value"
+
+
+def other_file(src, dst):
+    for side, name in (src, "a"), (dst, "b"):
+        zarr.create_group(side).create_array(name, data=counting((4,)))
+        (side / "notes.csv").write_text(name)
+    return "notes.csv: differs"
+
+
+def other_subgroup(src, dst):
+    for side, name in (src, "a"), (dst, "b"):
+        root = zarr.create_group(side)
+        root.create_array("same", data=counting((4, 4)))
+        root.create_group("g", attributes={name: 1}).create_array(name, data=counting((4,)))
+    return "g: has attributes of its own"
+
+
+def only_attributes(src, dst):
+    zarr.create_group(src).create_array("a", data=counting((4,)))
+    zarr.create_group(dst, attributes={"mine": 1})
+    return "has attributes of its own"
+
+
+def chunks_without_metadata(src, dst):
+    for side, step in (src, 0), (dst, 1):
+        zarr.create_group(side).create_array("a", data=counting((4,)) + step)
+    (dst / "a/zarr.json").write_text("{")
+    return "a: holds files"
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        other_epoch,
+        other_scalar,
+        other_levels,
+        other_file,
+        other_subgroup,
+        only_attributes,
+        chunks_without_metadata,
+    ],
+)
+def test_nothing_else_of_another_data_set_is_replaced(src, dst, make):
+    cause, before = make(src, dst), files(dst)
+    with pytest.raises(InvalidArgumentError, match=rf"{cause}.*--overwrite"):
+        shardwise.convert(src, dst, update=True)
+    assert files(dst) == before
+    shardwise.convert(src, dst, update=True, overwrite=True)
+    assert files(dst) != before
+
+
+def test_levels_without_ledgers_are_known_by_their_values(src, dst):
+    array = zarr.create_array(src, data=counting((9, 9)), chunks=(4, 4))
+    shardwise.convert(src, dst, levels=3)
+    forget(dst)
+    array.append(counting((3, 9)))
+    updated(src, dst, levels=3)
+    assert shardwise.verify(dst, against=src).problems == []
+
+
+@pytest.mark.skipif(zarr.__version__.startswith("3.1."), reason="no rectilinear grids")
+def test_a_copy_of_uneven_chunks_needs_no_ledger(src, dst):
+    with zarr.config.set({"array.rectilinear_chunks": True}):
+        zarr.create_array(src, data=counting((10, 10)), chunks=[[7, 1, 1, 1], [2, 8]])
+    shardwise.convert(src, dst)
+    forget(dst)
+    assert updated(src, dst) == set()
 
 
 @pytest.mark.parametrize("dtype", ["f4", str, "M8[s]"])

@@ -102,6 +102,7 @@ def convert(
     from shardwise.conversion.options import ConvertOptions
     from shardwise.conversion.steps import Flags, Step
     from shardwise.conversion.variables import parse_variables
+    from shardwise.format.summary import count_text
 
     began = time.monotonic()
     options = ConvertOptions.parse(chunk, shard, compression, write_v2, levels, labels)
@@ -121,7 +122,8 @@ def convert(
         amount = f"{conversion.total_bytes / 1e6:,.1f} MB of values"
         if updated := conversion.update:
             state = "is up to date"
-            amount = f"{updated.written:,} objects written and {updated.deleted:,} deleted"
+            written = count_text(updated.written, "object")
+            amount = f"{written} written and {updated.deleted:,} deleted"
         log.info(
             "%s %s%s%s: %s in %.1f s",
             stores[1].url,

@@ -164,6 +164,14 @@ async def fetch(array: StoredArray, chunks: Ints, listed: bool) -> tuple[Ints, l
     return chunks[present], [piece for piece in found if piece is not None]
 
 
+def on_regular_grid(array: ArrayMetadata, stored: Ints) -> Ints:
+    """Uneven chunks are read by way of a regular grid. Returns its cells that hold any of them."""
+    if not (array.edges and array.has_uneven_chunks):
+        return stored
+    whole = grids.whole(array.shape)
+    return grids.distinct(grids.overlapping(stored, array.edges, whole, array.chunks)[1])
+
+
 class ArrayView(NamedTuple):
     """An array's values, of which only some chunks are read. All else is the fill value."""
 

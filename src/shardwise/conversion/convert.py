@@ -36,7 +36,7 @@ from shardwise.errors import (
 )
 from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
-from shardwise.format.summary import size_text
+from shardwise.format.summary import count_text, size_text
 from shardwise.nodes import replacing
 from shardwise.plan.text import parse_size
 from shardwise.storage.base import Storage
@@ -212,9 +212,8 @@ class Conversion:
         """Logs what a run would read and cost, and raises for what it would leave out."""
         jobs = [job for job in self._schedule.from_source if job.path not in self._plan.unchanged]
         if self.update:
-            log.info(
-                "%d arrays may have changed, and %d have not", len(jobs), len(self._plan.unchanged)
-            )
+            changed, same = count_text(len(jobs), "array"), len(self._plan.unchanged)
+            log.info("%s may have changed; unchanged: %d", changed, same)
         sizes = [self._plan.stored_bytes.get(job.path, job.weight) for job in jobs]
         read = sum(size * job.partition.passes for job, size in zip(jobs, sizes))
         known = all(job.path in self._plan.stored_bytes for job in jobs)

@@ -173,7 +173,7 @@ class Destination:
         if changes:
             raise kind(
                 f"{self.store.url}: cannot resume, as {' and '.join(changes)}; "
-                "--overwrite starts again"
+                "--overwrite alone starts again"
             )
 
     async def has_nodes_of(self, plan: ConversionPlan) -> bool:

@@ -125,7 +125,7 @@ class ExistingCopy:
         """
         if path not in self.ledgers:
             return self.commit, new
-        old, is_repacked = self.arrays.get(path), _packing(self.nodes[path]) != _packing(new)
+        old, is_repacked = self.arrays.get(path), packing_of(self.nodes[path]) != packing_of(new)
         if (
             old
             and _can_hold(old, ArrayMetadata(new), compares_codecs)
@@ -146,7 +146,7 @@ def _if_writable(node: Document | None) -> ArrayMetadata | None:
     return None
 
 
-def _packing(array: Document) -> str:
+def packing_of(array: Document) -> str:
     """The attributes that say what a stored number means."""
     attributes = array.get("attributes") or {}
     is_time = " since " in str(attributes.get("units"))

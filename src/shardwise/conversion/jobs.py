@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from shardwise.conversion import blocks, grids
-from shardwise.conversion.contents import new_array_at
+from shardwise.conversion.contents import new_array_at, on_regular_grid
 from shardwise.conversion.partition import Partition, Transfer
 from shardwise.conversion.survey import TEMPORARY
 from shardwise.errors import MetadataError
@@ -28,12 +28,8 @@ class CopyJob:
 
     @classmethod
     def over(cls, transfer: Transfer, stored: Ints) -> "CopyJob":
-        """The job for these stored chunks. Uneven ones are read by way of a regular grid."""
-        old = transfer.source.metadata
-        if old.edges and old.has_uneven_chunks:
-            whole = grids.whole(old.shape)
-            stored = grids.distinct(grids.overlapping(stored, old.edges, whole, old.chunks)[1])
-        return cls(transfer, stored)
+        """The job for these stored chunks."""
+        return cls(transfer, on_regular_grid(transfer.source.metadata, stored))
 
     def only(self, objects: Ints) -> "CopyJob":
         """The job for those of its chunks that reach into these new objects."""

@@ -36,6 +36,7 @@ from shardwise.conversion.levels import Levels, NewLevel, PlainImage, level_fact
 from shardwise.conversion.options import ConvertOptions
 from shardwise.conversion.partition import Transfer
 from shardwise.conversion.paths import ancestors, within
+from shardwise.conversion.provenance import Provenance
 from shardwise.conversion.survey import Survey, log
 from shardwise.engine.inventory import Inventory
 from shardwise.engine.stored_array import StoredArray
@@ -118,20 +119,22 @@ class ConversionPlan:
             self._warn_of_v2()
         groups = [path for path, node in self._old.items() if node["node_type"] == "group"]
         if self._existing:
-            safeguards.check_members(self._existing, self._survey, self._old)
+            safeguards.check_kinds(self._existing, self._old)
         for path in sorted(self._old.keys() - groups):
             self._open_source(path)
         for path in groups:
             self._add_group(path)
         await each(self._add_array, self._sources, lambda: 16)
         self._check_axis_names()
-        if self._existing:
-            await safeguards.check_arrays(self._existing, self._sources)
         if self._options.levels or self._existing:
             self._add_levels(groups)
         self.jobs.sort(key=lambda job: job.path)
-        if self._existing:
-            self._keep_others(self._existing)
+        if existing := self._existing:
+            if not existing.may_overwrite:
+                provenance = Provenance(existing, self.source, self.nodes, self.bases)
+                await provenance.check(self.jobs, self.files)
+            safeguards.warn_of_shrinking(existing, self._sources)
+            self._keep_others(existing)
         if not self._to_compare:
             await outlast_listing(self.source)
         if not self._options.write_v2:
