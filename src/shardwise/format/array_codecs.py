@@ -128,7 +128,7 @@ class Png(Image):
     def _decode(self, data: Buffer, limit: int) -> Array:
         data, at, kind = bytes(data), len(b"\x89PNG\r\n\x1a\n"), b""
         while kind != b"IEND":
-            length, kind = struct.unpack_from(">I4s", data, at)
+            length, kind = int.from_bytes(data[at : at + 4]), data[at + 4 : at + 8]
             body, at = data[at + 4 : at + 8 + length], at + 12 + length
             if data[at - 4 : at] != zlib.crc32(body).to_bytes(4):
                 raise ValueError("the PNG stream is cut short, or fails its checksum")
