@@ -25,6 +25,7 @@ from shardwise.storage.streams import Hinted, from_runtime, send_stream, to_runt
 from shardwise.storage.versions import NEVER, Timestamp, Versions, now
 from shardwise.store.blocking import Guard, ObjectReader
 from shardwise.store.contract import (
+    UNSETTLED,
     Body,
     Buffer,
     Entry,
@@ -260,6 +261,7 @@ class Storage(Store):
     def _note_stamp(self, key: str, version: str | None, modified: float | None) -> Timestamp:
         """Notes which file a reply has shown. Returns since when it has been that one."""
         stamps, name, moment = self._stamps(), (self.features.identity, self.folder + key), now()
+        version = version and version.partition(UNSETTLED)[0]  # the rest differs in each reply
         if (before := stamps.get(name)) and before[0] == (version, modified):
             return before[1]
         is_old = not before and modified and modified < moment.time - LONG_AGO
