@@ -2,6 +2,7 @@
 
 import json
 
+import numpy as np
 import pytest
 import zarr
 from numpy.testing import assert_array_equal
@@ -34,6 +35,19 @@ def test_a_write_up_to_the_old_edge_keeps_what_was_appended(tmp_path, server, wh
         with lenient(strict="serializer" not in layout):
             theirs[...] = values[:5]
     assert_array_equal(read_by_stock(theirs.store), values)
+
+
+@pytest.mark.parametrize("single_writer", [False, True])
+@pytest.mark.parametrize("layout", [{}, {"serializer": Mine()}])
+@pytest.mark.parametrize("where", ["disk", "memory"])
+def test_so_it_does_after_zarrs_own_append(tmp_path, where, layout, single_writer):
+    store = tmp_path if where == "disk" else zarr.storage.MemoryStore()
+    with lenient(single_writer=single_writer):
+        array = create(store, shape=(5,), chunks=(4,), shards=None, **layout)
+        array[...] = 1
+        zarr.open_array(store).append(np.array([7, 8]))
+        array[...] = 2
+    assert read_by_stock(store).tolist() == [2, 2, 2, 2, 2, 7, 8]
 
 
 def test_but_what_a_shrink_left_beyond_the_edge_goes(tmp_path):

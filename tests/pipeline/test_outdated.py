@@ -1,5 +1,11 @@
 """An open array of zarr-python's is replaced, shrunk or deleted by someone else."""
 
+import functools
+import http.server
+import os
+import threading
+import time
+
 import numpy as np
 import obstore.store
 import pytest
@@ -124,3 +130,32 @@ def test_a_data_set_with_consolidated_metadata_alone_is_read(tmp_path, zarr_form
     shardwise.create_array(tmp_path / "a", data=VALUES / 2, overwrite=True)
     with pytest.raises(shardwise.MetadataError, match="was replaced"):
         array[...]
+
+
+@pytest.mark.parametrize("old", [2, 3])
+@pytest.mark.parametrize("new", ["other format", "group", "nothing"])
+def test_other_objects_in_its_folder_do_not_make_it_so(tmp_path, old, new):
+    zarr.create_array(tmp_path, data=VALUES, chunks=(4, 4), zarr_format=old)
+    array = zarr.open_array(tmp_path)
+    if new == "other format":
+        zarr.create_array(tmp_path, data=VALUES, zarr_format=5 - old, overwrite=True)
+    elif new == "group":
+        zarr.create_group(tmp_path, overwrite=True).create_array("a", data=VALUES)
+    else:
+        (tmp_path / (".zarray" if old == 2 else "zarr.json")).unlink()
+    with pytest.raises(shardwise.ShardwiseError, match="open it again"):
+        array[...]
+
+
+def test_fresh_metadata_on_a_plain_web_host_is_no_replacement(tmp_path):
+    zarr.create_array(tmp_path, shape=4, chunks=2, dtype="u1")[:2] = 1
+    os.utime(tmp_path / "zarr.json", (time.time() + 600,) * 2)  # as by a clock that is ahead
+    handler = functools.partial(http.server.SimpleHTTPRequestHandler, directory=tmp_path)
+    with http.server.ThreadingHTTPServer(("127.0.0.1", 0), handler) as host:
+        threading.Thread(target=host.serve_forever, args=[0.01]).start()
+        try:
+            for library in shardwise, zarr:
+                array = library.open_array(f"http://127.0.0.1:{host.server_port}", mode="r")
+                assert array[...].tolist() == [1, 1, 0, 0]
+        finally:
+            host.shutdown()

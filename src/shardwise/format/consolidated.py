@@ -45,6 +45,11 @@ def from_zmetadata(zmetadata: Document) -> Nodes:
     return nodes
 
 
+def nodes_in(file: Document, zarr_format: int) -> Nodes:
+    """The nodes that the one of `FILES` lists."""
+    return (from_group if zarr_format == 3 else from_zmetadata)(file) or {}
+
+
 def to_zmetadata(nodes: Nodes) -> Document:
     files = {
         f"{path}/{name}".lstrip("/"): fields

@@ -77,9 +77,8 @@ class ArrayCheck(Check):
         with naming(self._holder.locate(self._name)):
             stored = None if data is None else documents.parse(data)
             if stored and self._listed_in and self._checks_the_copy:
-                is_v3 = self._document["zarr_format"] == 3
-                nodes = (consolidated.from_group if is_v3 else consolidated.from_zmetadata)(stored)
-                stored = (nodes or {}).get(self.store.prefix.removeprefix(self._listed_in.folder))
+                nodes = consolidated.nodes_in(stored, self._document["zarr_format"])
+                stored = nodes.get(self.store.prefix.removeprefix(self._listed_in.folder))
         try:
             shape = shape_in(self.store, self._document, stored)
             if any(now < known for now, known in zip(shape, self._document["shape"])):

@@ -83,12 +83,13 @@ class BoundArray:
     ) -> None:
         """Stores values. `lengths` has the array's current length where it is known."""
         location, is_sharded = self.location, bool(self.metadata.sharding)
-        # zarr keeps what a shard holds beyond the array's edge. An adapter has no way to see
-        # to that, so its edge shards count as partly written, and are read first.
-        if location.is_adapted and is_sharded:
-            lengths = {}
         options = dataclasses.replace(self._options, write_empty_chunks=write_empty_chunks)
         shape = shape_for(self.metadata, extent := extent_of(wanted), lengths)
+        # An adapter cannot swap, so an edge object that may hold more counts as partly written.
+        if location.is_adapted and lengths:
+            found = await runtime.current().call(location.read_shape(shape, is_sharded))
+            if found.holds_more(shape, ends := shape_for(self.metadata, extent, {})):
+                shape = ends
         stored = StoredArray(
             self._alone if single_writer else location.store,
             self._metadata_for(shape),

@@ -6,15 +6,17 @@ from collections.abc import AsyncIterator, Mapping
 from typing import Any
 
 from shardwise.errors import AccessDeniedError, MetadataError
-from shardwise.format import documents
+from shardwise.format import consolidated, documents
 from shardwise.format.documents import Document
 from shardwise.format.layout import Shape
 from shardwise.nodes.checks import GoneError, OutdatedError, may_hold_objects, shape_in
-from shardwise.nodes.claim import read_task
+from shardwise.nodes.files import read_bytes, read_file
 from shardwise.storage.base import SmallFile, Storage
 from shardwise.storage.check import Check
-from shardwise.storage.versions import NEVER
+from shardwise.storage.versions import NEVER, Timestamp, now
 from shardwise.zarr.describing import as_zarr_reads
+
+_WAY_OUT = "open it again, after consolidating its group's metadata anew if that has any"
 
 
 class ZarrCheck(Check):
@@ -27,7 +29,8 @@ class ZarrCheck(Check):
         """`held` is the dict of a store in memory, where the file can be seen without a call."""
         super().__init__(store, documents.own_file(document))
         self._document, self._held, self._extents = document, held, list[Shape]()
-        self._shape: Shape | None = None
+        self.shape: Shape | None = None
+        """As it was last read."""
         self._is_only_consolidated = False
 
     @contextlib.asynccontextmanager
@@ -35,11 +38,15 @@ class ZarrCheck(Check):
         """Around a call whose cells lie within `extent`. Runs on any loop."""
         self._extents.append(extent)
         try:
-            if self._shape and any(map(operator.gt, extent, self._shape)):
+            if self.shape and any(map(operator.gt, extent, self.shape)):
                 await self.store.call(self._judge_afresh())
             yield
         finally:
             self._extents.remove(extent)
+
+    async def confirm_since(self, began: Timestamp) -> None:
+        """Raises unless all that a call has seen so far is this array's. Runs on any loop."""
+        await self.store.call(self.confirm(began, now(), self.slack))
 
     async def _judge_afresh(self) -> None:
         await self.afresh()
@@ -50,16 +57,16 @@ class ZarrCheck(Check):
         if data is None:
             if self._is_only_consolidated:
                 return
-            raise GoneError(f"{name}: no longer exists, or is being replaced; open it again")
+            raise GoneError(f"{name}: no longer exists, or is being replaced; {_WAY_OUT}")
         for parse in documents.parse, as_zarr_reads:
             with contextlib.suppress(MetadataError):
-                self._shape = shape = shape_in(self.store, self._document, parse(data))
+                self.shape = shape = shape_in(self.store, self._document, parse(data))
                 break
         else:
-            raise OutdatedError(f"{name}: was replaced after it was opened; open it again")
+            raise OutdatedError(f"{name}: was replaced after it was opened; {_WAY_OUT}")
         if any(any(map(operator.gt, extent, shape)) for extent in [*self._extents]):
             raise OutdatedError(
-                f"{self.store.url}: has shrunk to {shape} after it was opened; open it again"
+                f"{self.store.url}: has shrunk to {shape} after it was opened; {_WAY_OUT}"
             )
 
     async def _fetch(self) -> SmallFile | None:
@@ -76,11 +83,26 @@ class ZarrCheck(Check):
             if found := await super()._fetch():
                 self._is_only_consolidated = False
                 return found
-        if not self._is_only_consolidated and await may_hold_objects(self.store):
-            self._is_only_consolidated = not await self._is_being_replaced()
+        if not self._is_only_consolidated:
+            self._is_only_consolidated = await self._is_listed() and await self._lies_bare()
         return None
 
-    async def _is_being_replaced(self) -> bool:
-        with contextlib.suppress(AccessDeniedError):
-            return bool(await read_task(self.store) or await super()._fetch())
+    async def _is_listed(self) -> bool:
+        """Whether the consolidated metadata of a group above names the array."""
+        zarr_format, group = self._document["zarr_format"], self.store.parent()
+        while group:
+            with contextlib.suppress(AccessDeniedError, MetadataError):
+                if found := (await read_file(group, consolidated.FILES[zarr_format])).document:
+                    path = self.store.prefix.removeprefix(group.folder)
+                    if path in consolidated.nodes_in(found, zarr_format):
+                        return True
+            group = group.parent()
         return False
+
+    async def _lies_bare(self) -> bool:
+        """Whether its folder has objects, and is no other node's."""
+        for name in documents.NODE_NAMES:
+            with contextlib.suppress(AccessDeniedError):
+                if (await read_bytes(self.store, name)).data is not None:
+                    return False
+        return await may_hold_objects(self.store)

@@ -70,6 +70,9 @@ class Fallback:
                         return await runtime.current().call(swapping)
                     except NoConditionsError as error:
                         self.refuse_if_partial(entries, error.cause)  # else nobody is appending
+                if left.location and entry.is_complete and not entry.is_whole:
+                    asking = self._is_complete(left.location, entry)
+                    entry = entry._replace(is_complete=await runtime.current().call(asking))
                 await self.stock.write([entry], value, drop_axes)
 
         async with self._checked(entries, left.location) as confirm:
@@ -83,11 +86,8 @@ class Fallback:
         if not location:
             yield functools.partial(asyncio.sleep, 0)
             return
-        check, began = location.check, now()
-
-        async def confirm() -> None:
-            await location.store.call(check.confirm(began, now(), check.slack))
-
+        check = location.check
+        confirm = functools.partial(check.confirm_since, now())
         positions = (self._position(location, entry) for entry in entries)
         extents = [entry.extent(at) for entry, at in zip(entries, positions) if at]
         async with check.reaching(tuple(map(max, zip(*extents)))):
@@ -139,8 +139,7 @@ class Fallback:
             copy = entry._replace(place=StorePath(MemoryStore(), "copy"), spec=spec)
             if old is not None:
                 await copy.place.set(spec.prototype.buffer.from_bytes(old))
-                if entry.is_complete and await self._holds_more(location, entry):
-                    copy = copy._replace(is_complete=False)
+                copy = copy._replace(is_complete=await self._is_complete(location, entry))
             await self.stock.write([copy], value, drop_axes)
             if (new := await copy.place.get(spec.prototype)) is not None:
                 await store.put(key, [new.to_bytes()], old is None, version)
@@ -150,13 +149,13 @@ class Fallback:
         await store.until_no_conflict(attempt)
         location.note_change()
 
-    async def _holds_more(self, location: Location, entry: Entry) -> bool:
-        """Whether the array may have grown into an edge object since zarr learned its shape."""
-        if not (position := self._position(location, entry)):
-            return True
+    async def _is_complete(self, location: Location, entry: Entry) -> bool:
+        """Whether it still covers an edge object, as the array may have grown. Runs on our loop."""
+        if not (entry.is_complete and (position := self._position(location, entry))):
+            return False
         ours = entry.extent(position)
         ends = [(at + 1) * side for at, side in zip(position, entry.spec.shape)]
-        return (await location.read_shape(ours, is_sharded=False)).holds_more(ours, ends)
+        return not (await location.read_shape(ours, is_sharded=False)).holds_more(ours, ends)
 
     def _refuse_if_strict(self, entry: Entry, why: str) -> None:
         if self._settings.strict or is_on(zarr.config.get("codec_pipeline.strict", False)):

@@ -14,6 +14,7 @@ from shardwise.format.documents import Document
 from shardwise.format.layout import Shape
 from shardwise.nodes.growth import stored_shape
 from shardwise.storage.opening import storage_for
+from shardwise.storage.versions import now
 from shardwise.store.zarr.references import unwrapped
 from shardwise.store.zarr.translation import folder_of, open_zarr_store, why_unprotected
 from shardwise.zarr.checking import ZarrCheck
@@ -47,9 +48,15 @@ class Location:
             fs.invalidate_cache()
 
     async def read_shape(self, ours: Shape, is_sharded: bool) -> StoredShape:
-        """The stored shape, which tells whether the array has grown into an edge object."""
+        """The stored shape, which tells whether the array has grown into an edge object.
+
+        Runs on the runtime's loop.
+        """
         if is_sharded:  # zarr keeps what a shard holds beyond the edge
             return StoredShape(ours, keeps_beyond=True)
+        if self.is_adapted:  # which takes no appender beside other writers
+            await self.check.confirm_since(now())
+            return StoredShape(self.check.shape or ours, keeps_beyond=False)
         try:
             return await stored_shape(self.store, self.document)
         except NotFoundError:  # the check raises for an array that has gone
