@@ -1,5 +1,6 @@
 """An open array of zarr-python's is replaced, shrunk or deleted by someone else."""
 
+import asyncio
 import functools
 import http.server
 import os
@@ -13,7 +14,15 @@ import zarr
 from numpy.testing import assert_array_equal
 
 import shardwise
-from tests.pipeline.helpers import Mine, create, lenient, read_by_stock, stock, through_obstore
+from tests.pipeline.helpers import (
+    LAYOUT,
+    Mine,
+    create,
+    lenient,
+    read_by_stock,
+    stock,
+    through_obstore,
+)
 from tests.writing.helpers import counting
 
 VALUES = counting((8, 8))
@@ -103,6 +112,33 @@ def test_its_own_resize_passes_whatever_max_age_says(server):
     assert not array[...].any()
     array.resize((8, 8))
     assert not array[...].any()
+
+
+def test_a_late_reply_from_before_its_own_resize_is_no_shrinking():
+    asked, has_resized = asyncio.Event(), asyncio.Event()
+
+    class Slow(zarr.storage.WrapperStore):
+        is_armed = False
+
+        async def get(self, key, *arguments, **more):
+            found = await super().get(key, *arguments, **more)
+            if key == "c/2/0":
+                has_resized.set()
+            elif key == "zarr.json" and self.is_armed and not asked.is_set():
+                asked.set()
+                await has_resized.wait()
+            return found
+
+    async def program():
+        store = Slow(zarr.storage.ObjectStore(obstore.store.MemoryStore()))
+        array = await zarr.api.asynchronous.create_array(store, **LAYOUT)
+        store.is_armed = True
+        early = asyncio.create_task(array.getitem((0, 0)))
+        await asked.wait()
+        await array.resize((12, 8))
+        return await asyncio.gather(early, array.getitem((11, 0)))
+
+    assert asyncio.run(program()) == [0, 0]
 
 
 def test_a_rectilinear_grid_may_grow_but_not_change(tmp_path):

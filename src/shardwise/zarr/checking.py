@@ -29,17 +29,21 @@ class ZarrCheck(Check):
         """`held` is the dict of a store in memory, where the file can be seen without a call."""
         super().__init__(store, documents.own_file(document))
         self._document, self._held, self._extents = document, held, list[Shape]()
-        self.shape: Shape | None = None
-        """As it was last read."""
+        self._parsed: tuple[bytes | None, Shape | None] = None, None
         self._is_only_consolidated = False
+
+    @property
+    def shape(self) -> Shape | None:
+        """As it last passed."""
+        return self._shape_in(data) if (data := self.data) else None
 
     @contextlib.asynccontextmanager
     async def reaching(self, extent: Shape) -> AsyncIterator[None]:
         """Around a call whose cells lie within `extent`. Runs on any loop."""
         self._extents.append(extent)
         try:
-            if self.shape and any(map(operator.gt, extent, self.shape)):
-                await self.store.call(self._judge_afresh())
+            if _is_short(self.shape, [extent]):
+                await self.store.call(self.afresh())
             yield
         finally:
             self._extents.remove(extent)
@@ -48,32 +52,39 @@ class ZarrCheck(Check):
         """Raises unless all that a call has seen so far is this array's. Runs on any loop."""
         await self.store.call(self.confirm(began, now(), self.slack))
 
-    async def _judge_afresh(self) -> None:
-        await self.afresh()
-        self.judge(self.data)  # which `afresh` spares a file that has not changed
+    async def look(self) -> None:
+        await super().look()
+        if _is_short(self.shape, extents := [*self._extents]):
+            # That reply may be from before a resize. This one is newer than all of these calls.
+            file = await self._fetch()
+            if file and _is_short(shape := self._shape_in(file.data), extents):
+                raise OutdatedError(
+                    f"{self.store.url}: has shrunk to {shape} after it was opened; {_WAY_OUT}"
+                )
+            self.judge(file and file.data)
 
     def judge(self, data: bytes | None) -> None:
-        name = self.store.locate(self._name)
-        if data is None:
-            if self._is_only_consolidated:
-                return
+        if data is not None:
+            self._shape_in(data)
+        elif not self._is_only_consolidated:
+            name = self.store.locate(self._name)
             raise GoneError(f"{name}: no longer exists, or is being replaced; {_WAY_OUT}")
+
+    def _shape_in(self, data: bytes) -> Shape | None:
+        """Raises if the file is another array's."""
+        if (known := self._parsed)[0] == data:
+            return known[1]
         for parse in documents.parse, as_zarr_reads:
             with contextlib.suppress(MetadataError):
-                self.shape = shape = shape_in(self.store, self._document, parse(data))
-                break
-        else:
-            raise OutdatedError(f"{name}: was replaced after it was opened; {_WAY_OUT}")
-        if any(any(map(operator.gt, extent, shape)) for extent in [*self._extents]):
-            raise OutdatedError(
-                f"{self.store.url}: has shrunk to {shape} after it was opened; {_WAY_OUT}"
-            )
+                self._parsed = known = data, shape_in(self.store, self._document, parse(data))
+                return known[1]
+        name = self.store.locate(self._name)
+        raise OutdatedError(f"{name}: was replaced after it was opened; {_WAY_OUT}")
 
     async def _fetch(self) -> SmallFile | None:
         if (buffer := self._held.get(self.folder + self._name)) is not None:
             with contextlib.suppress(OutdatedError, AttributeError):  # a wrapper may recode it
-                if (data := buffer.to_bytes()) != self.data:
-                    self.judge(data)
+                self.judge(data := buffer.to_bytes())
                 return SmallFile(data, None, NEVER)
         return await (super()._fetch() if self._file else self._fetch_first())
 
@@ -106,3 +117,7 @@ class ZarrCheck(Check):
                 if (await read_bytes(self.store, name)).data is not None:
                     return False
         return await may_hold_objects(self.store)
+
+
+def _is_short(shape: Shape | None, extents: list[Shape]) -> bool:
+    return any(any(map(operator.gt, extent, shape or ())) for extent in extents)

@@ -14,7 +14,6 @@ from shardwise.format.documents import Document
 from shardwise.format.layout import Shape
 from shardwise.nodes.growth import stored_shape
 from shardwise.storage.opening import storage_for
-from shardwise.storage.versions import now
 from shardwise.store.zarr.references import unwrapped
 from shardwise.store.zarr.translation import folder_of, open_zarr_store, why_unprotected
 from shardwise.zarr.checking import ZarrCheck
@@ -55,7 +54,7 @@ class Location:
         if is_sharded:  # zarr keeps what a shard holds beyond the edge
             return StoredShape(ours, keeps_beyond=True)
         if self.is_adapted:  # which takes no appender beside other writers
-            await self.check.confirm_since(now())
+            await self.check.afresh()
             return StoredShape(self.check.shape or ours, keeps_beyond=False)
         try:
             return await stored_shape(self.store, self.document)
