@@ -14,6 +14,7 @@ from click.testing import CliRunner
 
 import shardwise
 from shardwise.cli import commands
+from shardwise.conversion.plan import ConversionPlan
 from shardwise.conversion.runner import Runner
 from shardwise.errors import InvalidArgumentError
 from shardwise.nodes.commit import Commit
@@ -622,6 +623,19 @@ def other_subgroup(src, dst):
     return "g: has attributes of its own"
 
 
+def other_series(src, dst):
+    for side, name in (src, "rain"), (dst, "heat"):
+        xarray.Dataset({name: ("t", [1, 2, 3])}, {"t": [4, 5, 6]}, {"title": name}).to_zarr(side)
+    return "has attributes of its own"
+
+
+def other_field_on_one_grid(src, dst):
+    grid = ("y", "x"), counting((4, 4))
+    for side, name in (src, "rain"), (dst, "heat"):
+        xarray.Dataset({name: grid}, {"lat": grid}, {"title": name}).to_zarr(side)
+    return "has attributes of its own"
+
+
 def only_attributes(src, dst):
     zarr.create_group(src).create_array("a", data=counting((4,)))
     zarr.create_group(dst, attributes={"mine": 1})
@@ -643,6 +657,8 @@ def chunks_without_metadata(src, dst):
         other_levels,
         other_file,
         other_subgroup,
+        other_series,
+        other_field_on_one_grid,
         only_attributes,
         chunks_without_metadata,
     ],
@@ -654,6 +670,32 @@ def test_nothing_else_of_another_data_set_is_replaced(src, dst, make):
     assert files(dst) == before
     shardwise.convert(src, dst, update=True, overwrite=True)
     assert files(dst) != before
+
+
+def test_a_failed_update_vouches_only_for_the_arrays_that_it_began(src, dst, monkeypatch):
+    group = zarr.create_group(src)
+    shardwise.convert(src, dst)
+    group.attrs["title"] = "A run"
+    group.create_array("a", data=counting((4,)))
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="full"):
+        patch.setattr(ConversionPlan, "ledger_of", Mock(side_effect=OSError("full")))
+        shardwise.convert(src, dst, update=True)
+    assert (dst / "a/c/0").exists()
+    group.create_array("b", data=counting((4,)))
+    shutil.copytree(dst / "a/c", dst / "b/c")
+    with pytest.raises(InvalidArgumentError, match="b: holds files"):
+        shardwise.convert(src, dst, update=True)
+    shutil.rmtree(dst / "b")
+    updated(src, dst)
+    assert shardwise.verify(dst, against=src).problems == []
+
+
+def test_a_group_without_arrays_may_gain_attributes(src, dst):
+    group = zarr.create_group(src, attributes={"title": "A run"})
+    shardwise.convert(src, dst)
+    group.attrs["days"] = 0
+    updated(src, dst)
+    assert shardwise.verify(dst, against=src).problems == []
 
 
 def test_levels_without_ledgers_are_known_by_their_values(src, dst):

@@ -4,6 +4,7 @@ An array is *known* if its ledger names the source. Any other may only grow.
 """
 
 import contextlib
+import functools
 import math
 import posixpath
 
@@ -25,6 +26,7 @@ from shardwise.conversion.ledger import Ledger, as_text
 from shardwise.conversion.partition import Transfer
 from shardwise.conversion.paths import ancestors
 from shardwise.conversion.safeguards import shape_of, shrinking
+from shardwise.conversion.variables import coordinates_in
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import AccessDeniedError, InvalidArgumentError
 from shardwise.format.consolidated import Nodes
@@ -90,12 +92,15 @@ class Provenance:
             for group in ancestors(path):
                 arrays.setdefault(group, []).append(path)
         for path in sorted(copy.nodes.keys() - copy.ledgers.keys()):
-            is_bare = path and path not in arrays  # as the folder of an image's OME-XML is
-            if posixpath.dirname(path) in foreign if is_bare else not self._share(arrays.get(path)):
+            if path and path not in arrays:  # as the folder of an image's OME-XML
+                is_foreign = posixpath.dirname(path) in foreign
+            else:
+                is_foreign = not self._share(arrays.get(path, []))
+            if is_foreign:
                 foreign.add(path)
         for path in sorted(foreign & self._nodes.keys()):
-            old, new = (nodes[path].get("attributes") for nodes in (copy.nodes, self._nodes))
-            if old and as_text(old) != as_text(new):
+            old, new = (it[path].get("attributes") or {} for it in (copy.nodes, self._nodes))
+            if as_text(new | old) != as_text(new):
                 raise self._refusal(
                     f"{copy.store.below(path).url}: has attributes of its own and no variable in "
                     "common with the source"
@@ -108,13 +113,15 @@ class Provenance:
         for found in await differing_files(self._source, dict.fromkeys(at_risk, copy.store)):
             raise self._refusal(found.problem)
 
-    def _share(self, arrays: list[str] | None) -> bool:
+    def _share(self, arrays: list[str]) -> bool:
         """Whether any of the copy's arrays is the source's. Coordinates alone say too little."""
-        nodes, ledgers = self._copy.nodes, self._copy.ledgers
-        variables = [it for it in arrays or () if sum(n > 2 for n in shape_of(nodes[it])) > 1]
-        return not self._nodes.keys().isdisjoint(variables or arrays or ()) or any(
-            _names(ledgers[path], self._source.below(path)) for path in arrays or ()
-        )
+        if any(_names(self._copy.ledgers[path], self._source.below(path)) for path in arrays):
+            return True
+        return not self._nodes.keys().isdisjoint({*arrays} - self._coordinates or arrays)
+
+    @functools.cached_property
+    def _coordinates(self) -> set[str]:
+        return coordinates_in(self._copy.survey)
 
     # Arrays
 
@@ -131,10 +138,8 @@ class Provenance:
             raise self._refusal(error) from None
 
     async def _holds_others(self, store: Storage, source: Storage) -> bool:
-        """For a folder without metadata. A killed update leaves its new arrays so."""
-        if self._copy.was_interrupted or not await store.holds_objects():
-            return False
-        return not _names(await Ledger.read(store), source)
+        """For a folder without metadata, as a killed update leaves one with a ledger."""
+        return await store.holds_objects() and not (await Ledger.read(store)).is_from(source)
 
     async def _compare(self, transfer: Transfer) -> None:
         """Raises unless the array that is there would only grow."""

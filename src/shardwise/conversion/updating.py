@@ -17,7 +17,13 @@ from shardwise.conversion.contents import Damage, chunks_of_new, copy_files
 from shardwise.conversion.copier import Advance
 from shardwise.conversion.existing import ExistingCopy
 from shardwise.conversion.jobs import CopyJob, Schedule
-from shardwise.conversion.ledger import Ledger, as_text, digest_of_array, stamped_listing
+from shardwise.conversion.ledger import (
+    Ledger,
+    as_text,
+    digest_of_address,
+    digest_of_array,
+    stamped_listing,
+)
 from shardwise.conversion.paths import ancestors, within
 from shardwise.conversion.plan import ConversionPlan
 from shardwise.conversion.runner import Runner
@@ -148,6 +154,12 @@ class Update:
         await self._check_untouched()
         await each(self._shrink, [*self._shapes], lambda: 1)
         await folder_of(self._store.child(TEMPORARY)).remove()  # a killed run's is outdated
+        await each(self._note_origin, [job for job in plan.jobs if job.path not in copy.ledgers])
+
+    async def _note_origin(self, job: CopyJob) -> None:
+        """Lets the next update tell a new array that a kill has cut short from other data."""
+        origin = digest_of_address(job.transfer.source.store)
+        await Ledger({}, origin=origin).write(self._guarded(job.path))
 
     async def _shrink(self, path: str) -> None:
         """Readers must not see what goes, so here the shape comes first."""
