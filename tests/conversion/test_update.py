@@ -649,9 +649,34 @@ def chunks_without_metadata(src, dst):
     return "a: holds files"
 
 
+def own_notes(src, dst):
+    start(src, consolidated=False)
+    shardwise.convert(src, dst)
+    zarr.open_group(dst).create_group("notes", attributes={"mine": 1})
+    add(src, 10)
+    updated(src, dst)
+    zarr.open_group(src, use_consolidated=False).create_group("notes", attributes={"theirs": 1})
+    return "notes: has attributes"
+
+
+def own_file(src, dst, name="README"):
+    start(src)
+    shardwise.convert(src, dst)
+    (dst / name).write_text("mine")
+    (src / name).write_text("theirs")
+    return "README: differs"
+
+
+def own_file_in_an_array(src, dst):
+    return own_file(src, dst, "tas/README")
+
+
 @pytest.mark.parametrize(
     "make",
     [
+        own_notes,
+        own_file,
+        own_file_in_an_array,
         other_epoch,
         other_scalar,
         other_levels,
@@ -688,6 +713,31 @@ def test_a_failed_update_vouches_only_for_the_arrays_that_it_began(src, dst, mon
     shutil.rmtree(dst / "b")
     updated(src, dst)
     assert shardwise.verify(dst, against=src).problems == []
+
+
+@pytest.mark.parametrize("came", ["first", "later", "by overwrite"])
+def test_copied_files_and_groups_without_arrays_follow_the_source(src, dst, came):
+    def note(side, day):
+        zarr.open_group(side / "notes").attrs["day"] = day
+        for name in "README", "notes/log", "b/log":
+            (side / name).write_text(str(day))
+
+    group = zarr.create_group(src)
+    group.create_array("b", data=counting((4,)))
+    if came == "first":
+        note(src, 0)
+    shardwise.convert(src, dst)
+    if came == "by overwrite":
+        note(dst, "mine")
+    note(src, 1)
+    assert not updated(src, dst, overwrite=came == "by overwrite")
+    group["b"][0] = 9
+    updated(src, dst, variables="b")
+    group.create_array("a", data=counting((4,)))
+    for day in 2, 3:
+        note(src, day)
+        updated(src, dst)
+        assert shardwise.verify(dst, against=src).problems == []
 
 
 def test_a_group_without_arrays_may_gain_attributes(src, dst):

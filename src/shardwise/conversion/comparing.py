@@ -28,6 +28,7 @@ from shardwise.format.filters import flat_bytes
 from shardwise.format.layout import Shape
 from shardwise.storage.base import Storage
 
+ARRAYS_AT_ONCE = 8
 MOST_PASSES = 3  # if comparing block by block would read an array more often, digests are used
 BLOCKS_AT_ONCE = 4
 

@@ -32,11 +32,19 @@ _COMPRESSORS = "blosc", "crc32c", "gzip", "zstd"
 class ExistingCopy:
     """Make one with `inspect`."""
 
-    def __init__(self, survey: Survey, ledgers: dict[str, Ledger], was_interrupted: bool) -> None:
+    def __init__(
+        self,
+        survey: Survey,
+        ledgers: dict[str, Ledger],
+        was_interrupted: bool = False,
+        may_overwrite: bool = False,
+    ) -> None:
         self.store, self.survey, self.nodes = survey.store, survey, survey.nodes
         self.ledgers, self.was_interrupted = ledgers, was_interrupted
-        self.may_overwrite = False
+        self.may_overwrite = may_overwrite
         """Whether the user vouches that it is a copy of the source."""
+        self.members = {member for ledger in ledgers.values() for member in ledger.members}
+        """The digests of the files and groups without arrays that are known to be copies."""
         self.commit = Commit(self.store, Parents())
         self.replacements: dict[str, Commit] = {}
         """For the arrays whose objects cannot stay, by path."""
@@ -58,9 +66,7 @@ class ExistingCopy:
         ledgers = await gather(lambda path: Ledger.read(store.below(path)), arrays)
         if flags.verify:  # all values are compared, whatever their versions
             ledgers = [it.without_digests() for it in ledgers]
-        copy = cls(survey, dict(zip(arrays, ledgers)), was_interrupted)
-        copy.may_overwrite = flags.overwrite
-        return copy
+        return cls(survey, dict(zip(arrays, ledgers)), was_interrupted, flags.overwrite)
 
     def adapt(self, options: ConvertOptions, source: Survey) -> ConvertOptions:
         """Fills in what the options leave open with what was asked for before."""

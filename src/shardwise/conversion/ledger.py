@@ -11,7 +11,9 @@ import contextlib
 import hashlib
 import json
 import math
+import posixpath
 import secrets
+from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -51,6 +53,8 @@ class Ledger(NamedTuple):
     """The digest of the source's objects alone."""
     origin: str | None = None
     """The digest of the source's address."""
+    members: Sequence[str] = ()
+    """The `digests_of_members` that were copied beside it, and can have no ledger of their own."""
 
     @classmethod
     async def read(cls, store: Storage) -> "Ledger":
@@ -59,6 +63,7 @@ class Ledger(NamedTuple):
             fields = (await read_file(store, LEDGER)).document or {}
             objects = np.frombuffer(base64.b64decode(fields["objects"]), "<u8")
             fields |= {"options": dict(fields["options"]), "objects": objects}
+            fields["members"] = [*map(str, fields.get("members", ()))]
             return cls(**fields)
         return cls({})
 
@@ -128,7 +133,17 @@ def address_of(store: Storage) -> str:
 
 
 def digest_of_address(store: Storage) -> str:
-    return hashlib.sha256(address_of(store).encode(errors="replace")).hexdigest()[:16]
+    return _digest_of_text(address_of(store))
+
+
+def digests_of_members(source: Storage, paths: Iterable[str]) -> dict[str, str]:
+    """The digest of each address, for files and groups in the source."""
+    root = address_of(source)
+    return {path: _digest_of_text(posixpath.join(root, path)) for path in paths}
+
+
+def _digest_of_text(text: str) -> str:
+    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
 
 
 def digest_of_listing(found: Inventory) -> str | None:

@@ -28,6 +28,7 @@ from shardwise.conversion.ledger import (
     address_of,
     digest_of_array,
     digest_of_listing,
+    digests_of_members,
     outlast_listing,
     stamped_listing,
     with_stamps,
@@ -389,7 +390,19 @@ class ConversionPlan:
         source = self.listings.get(path) or await stamped_listing(job.transfer.source)
         if target is None:
             target = source if source.stamps is None else await stamped_listing(job.transfer.target)
-        return Ledger.of(job, source, target, self._options_for(path).asked(), self.facts(job))
+        ledger = Ledger.of(job, source, target, self._options_for(path).asked(), self.facts(job))
+        return ledger._replace(members=self.members_for(job))
+
+    def members_for(self, job: CopyJob) -> list[str]:
+        """What an array's ledger names: all that it did, and in the first one all that is new."""
+        old = self._existing.ledgers.get(job.path) if self._existing else None
+        members = {*old.members} if old and old.is_from(job.transfer.source.store) else set()
+        if job.path == next(it.path for it in self.jobs if it.path not in self.bases):
+            with_arrays = {above for it in self.jobs for above in ancestors(it.path)}
+            groups = {path for path, node in self._old.items() if node["node_type"] == "group"}
+            copied = digests_of_members(self.source, [*self.files, *groups - with_arrays]).values()
+            members |= {*copied} - (self._existing.members if self._existing else set())
+        return sorted(members)
 
     async def _list(self, path: str) -> Inventory:
         source = self._sources[path]

@@ -1,18 +1,21 @@
 """Whether an update changes only what came from its source. The rest may be the only original.
 
-An array is *known* if its ledger names the source. Any other may only grow.
+An array is *known* if its ledger names the source. Any other may only grow. A file, or a group
+without arrays, is known if any ledger names it.
 """
 
 import contextlib
 import functools
+import itertools
 import math
-import posixpath
+from collections.abc import Iterable
 
 import numpy as np
 
-from shardwise.concurrency.tasks import each
+from shardwise.concurrency.tasks import each, gather
 from shardwise.conversion import grids
 from shardwise.conversion.comparing import (
+    ARRAYS_AT_ONCE,
     BadCopyError,
     DifferenceError,
     blaming_the_copy,
@@ -22,17 +25,16 @@ from shardwise.conversion.comparing import (
 from shardwise.conversion.contents import ArrayView, array_at, item_size, on_regular_grid
 from shardwise.conversion.existing import ExistingCopy, packing_of
 from shardwise.conversion.jobs import CopyJob
-from shardwise.conversion.ledger import Ledger, as_text
+from shardwise.conversion.ledger import Ledger, as_text, digests_of_members
 from shardwise.conversion.partition import Transfer
 from shardwise.conversion.paths import ancestors
 from shardwise.conversion.safeguards import shape_of, shrinking
+from shardwise.conversion.survey import exists
 from shardwise.conversion.variables import coordinates_in
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import AccessDeniedError, InvalidArgumentError
 from shardwise.format.consolidated import Nodes
 from shardwise.storage.base import Storage
-
-ARRAYS_AT_ONCE = 8
 
 
 class Provenance:
@@ -53,7 +55,8 @@ class Provenance:
             elif not ledger.is_level:
                 unknown.append(job.transfer)
         await each(self._check_order, [it for it in unknown if not it.downsampling])
-        await self._check_groups(files)
+        self._check_groups()
+        await self._check_files(files)
         await each(self._check_array, unknown, lambda: ARRAYS_AT_ONCE)
 
     def _origin_of(self, transfer: Transfer) -> Storage:
@@ -82,35 +85,32 @@ class Provenance:
                     "--overwrite"
                 )
 
-    # Groups
+    # Groups and files
 
-    async def _check_groups(self, files: list[str]) -> None:
-        """A group's attributes and files follow the source only if one of its variables does."""
-        copy, foreign = self._copy, set[str]()
-        arrays: dict[str, list[str]] = {}
+    def _unknown_among(self, paths: Iterable[str]) -> list[str]:
+        known = () if self._source.features.adapted else self._copy.members
+        digests = digests_of_members(self._source, paths)
+        return sorted(path for path, digest in digests.items() if digest not in known)
+
+    def _check_groups(self) -> None:
+        """A group's attributes follow the source if it is known, or one of its variables is."""
+        copy, arrays = self._copy, dict[str, list[str]]()
         for path in copy.ledgers:
             for group in ancestors(path):
                 arrays.setdefault(group, []).append(path)
-        for path in sorted(copy.nodes.keys() - copy.ledgers.keys()):
-            if path and path not in arrays:  # as the folder of an image's OME-XML
-                is_foreign = posixpath.dirname(path) in foreign
-            else:
-                is_foreign = not self._share(arrays.get(path, []))
-            if is_foreign:
-                foreign.add(path)
-        for path in sorted(foreign & self._nodes.keys()):
+        for path in self._unknown_among((self._nodes.keys() & copy.nodes) - {*copy.ledgers}):
             old, new = (it[path].get("attributes") or {} for it in (copy.nodes, self._nodes))
-            if as_text(new | old) != as_text(new):
+            if as_text(new | old) != as_text(new) and not self._share(arrays.get(path, [])):
                 raise self._refusal(
                     f"{copy.store.below(path).url}: has attributes of its own and no variable in "
                     "common with the source"
                 )
-        at_risk = [
-            key
-            for key in {*files} & {*copy.survey.files}
-            if max((it for it in ancestors(key) if it in copy.nodes), key=len) in foreign
-        ]
-        for found in await differing_files(self._source, dict.fromkeys(at_risk, copy.store)):
+
+    async def _check_files(self, files: list[str]) -> None:
+        store, unknown = self._copy.store, self._unknown_among(files)
+        are_there = await gather(lambda key: exists(store, key), unknown)
+        at_risk = dict.fromkeys(itertools.compress(unknown, are_there), store)
+        for found in await differing_files(self._source, at_risk):
             raise self._refusal(found.problem)
 
     def _share(self, arrays: list[str]) -> bool:

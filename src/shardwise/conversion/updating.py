@@ -12,7 +12,7 @@ from shardwise.concurrency.tasks import each, gather
 from shardwise.concurrency.waiting import shield_with_grace
 from shardwise.conversion import overlap
 from shardwise.conversion.changes import Changes, changes_in, differing_among
-from shardwise.conversion.comparing import differing_files
+from shardwise.conversion.comparing import ARRAYS_AT_ONCE, differing_files
 from shardwise.conversion.contents import Damage, chunks_of_new, copy_files
 from shardwise.conversion.copier import Advance
 from shardwise.conversion.existing import ExistingCopy
@@ -43,7 +43,6 @@ from shardwise.storage.base import Storage
 from shardwise.storage.folders import folder_of
 from shardwise.storage.opening import resolve
 
-ARRAYS_AT_ONCE = 8
 UPDATING = {"updating": True}
 
 
@@ -172,7 +171,7 @@ class Update:
 
     async def _check_untouched(self) -> None:
         """Raises if another writer has replaced or resized an array since the plan was made."""
-        now = ExistingCopy(await Survey.of(self._store), self._copy.ledgers, False)
+        now = ExistingCopy(await Survey.of(self._store), self._copy.ledgers)
         for path in self._shapes.keys() & {job.path for job in self._plan.jobs}:
             old, new = self._copy.arrays[path], now.arrays.get(path)
             if not new or (old.layout, self._shapes[path]) != (new.layout, new.shape):
@@ -241,10 +240,17 @@ class Update:
             await copy_files(plan.source.below(path), commit.guarded_target, inside, plan.budget)
             await commit.publish(plan.metadata_files(path))
         if "" not in copy.replacements:
+            await each(self._note_members, [it for it in plan.jobs if it.path in plan.unchanged])
             await copy_files(plan.source, copy.commit.guarded_target, files, plan.budget)
             await copy.commit.write_nodes({path: it for path, it in metadata.items() if path})
             await copy.commit.write_nodes({"": metadata.get("", {})})
             await replacing.tell_of_replacement(self._store)
+
+    async def _note_members(self, job: CopyJob) -> None:
+        """Has the ledger of an array that stays as it is name the new files and groups."""
+        ledger, members = self._copy.ledgers[job.path], self._plan.members_for(job)
+        if members != ledger.members:
+            await ledger._replace(members=members).write(self._guarded(job.path))
 
     async def _end(self, error: BaseException | None) -> None:
         """Gives up all claims. After an error the root's marker stays, for the next update."""

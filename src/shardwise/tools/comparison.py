@@ -13,7 +13,12 @@ from shardwise.concurrency.budget import Budget
 from shardwise.concurrency.tasks import each
 from shardwise.conversion import grids, ome
 from shardwise.conversion.arrays import names_of
-from shardwise.conversion.comparing import DifferenceError, compare_arrays, differing_files
+from shardwise.conversion.comparing import (
+    ARRAYS_AT_ONCE,
+    DifferenceError,
+    compare_arrays,
+    differing_files,
+)
 from shardwise.conversion.contents import ArrayView, damaged_members
 from shardwise.conversion.downsampling import Downsampling
 from shardwise.conversion.levels import INHERITED, holds_classes
@@ -31,7 +36,6 @@ from shardwise.storage.base import Storage
 from shardwise.tools.damage import as_text, outdated_entries, why_unfinished
 from shardwise.tools.report import ByteProgress, Report
 
-ARRAYS_AT_ONCE = 8
 SHOWN = 80  # characters of a value
 NAMES = "list of dimension names"
 _INHERITED_FACTS = {"data type", NAMES, *(f"attribute {name!r}" for name in INHERITED)}
