@@ -1,7 +1,9 @@
 """An open array of zarr-python's is replaced, shrunk or deleted by someone else."""
 
 import asyncio
+import dataclasses
 import functools
+import hashlib
 import http.server
 import os
 import threading
@@ -12,6 +14,7 @@ import obstore.store
 import pytest
 import zarr
 from numpy.testing import assert_array_equal
+from zarr.core.chunk_key_encodings import ChunkKeyEncoding
 
 import shardwise
 from tests.pipeline.helpers import (
@@ -141,16 +144,81 @@ def test_a_late_reply_from_before_its_own_resize_is_no_shrinking():
     assert asyncio.run(program()) == [0, 0]
 
 
-def test_a_rectilinear_grid_may_grow_but_not_change(tmp_path):
+@pytest.fixture
+def uneven(tmp_path):
     if tuple(map(int, zarr.__version__.split(".")[:2])) < (3, 2):
         pytest.skip("this zarr has no rectilinear grids")
     with zarr.config.set({"array.rectilinear_chunks": True}):
         array = zarr.create_array(tmp_path, data=np.arange(5), chunks=[[2, 3]])
         array.append(np.arange(5, 9))
-        assert array[...].tolist() == [*range(9)]
-        zarr.create_array(tmp_path, data=np.arange(5.0), chunks=[[2, 3]], overwrite=True)
-        with pytest.raises(shardwise.MetadataError, match="was replaced"):
-            array[0]
+        yield array
+
+
+def test_the_check_outlasts_the_setting_that_allows_such_a_grid(tmp_path, uneven):
+    array = zarr.open_array(tmp_path)
+    uneven.resize(4)
+    with (
+        zarr.config.set({"array.rectilinear_chunks": False}),
+        pytest.raises(shardwise.MetadataError, match="has shrunk"),
+    ):
+        array[...]
+
+
+def test_a_rectilinear_grid_may_grow_but_not_change(tmp_path, uneven):
+    assert uneven[...].tolist() == [*range(9)]
+    zarr.create_array(tmp_path, data=np.arange(5.0), chunks=[[2, 3]], overwrite=True)
+    with pytest.raises(shardwise.MetadataError, match="was replaced"):
+        uneven[0]
+
+
+@pytest.mark.parametrize("length", [0, 1, 2, 4, 5, 8])
+def test_its_cells_are_cut_off_one_by_one(tmp_path, uneven, length):
+    with stock():
+        zarr.open_array(tmp_path).resize(length)
+    assert uneven[:length].tolist() == [*range(length)]
+    for call in lambda: uneven[length], lambda: uneven.__setitem__(slice(length, None), 7):
+        with pytest.raises(shardwise.MetadataError, match="has shrunk"):
+            call()
+
+
+@dataclasses.dataclass(frozen=True)
+class Hashed(ChunkKeyEncoding):
+    """Keys that do not show where their chunks lie."""
+
+    name = "tests.hashed"
+
+    def encode_chunk_key(self, chunk_coords):
+        digest = hashlib.sha256(repr([*map(int, chunk_coords)]).encode()).hexdigest()
+        return f"{digest[:2]}/{digest[2:8]}"
+
+
+@dataclasses.dataclass(frozen=True)
+class Hexadecimal(ChunkKeyEncoding):
+    name = "tests.hexadecimal"
+
+    def encode_chunk_key(self, chunk_coords):
+        return "/".join(f"{at + 10:x}" for at in chunk_coords)
+
+    def decode_chunk_key(self, chunk_key):
+        return tuple(int(it, 16) - 10 for it in chunk_key.split("/"))
+
+
+@pytest.mark.parametrize("encoding", [Hashed, Hexadecimal])
+def test_a_plugins_keys_hide_no_change(tmp_path, encoding):
+    zarr.registry.register_chunk_key_encoding(encoding.name, encoding)
+    array = create(tmp_path / "0", shape=(4, 8), chunk_key_encoding=encoding())
+    array[...] = VALUES[:4]
+    array.append(VALUES[4:])
+    array[7, 7] = VALUES[7, 7]
+    assert_array_equal(array[...], VALUES)
+    with stock():
+        zarr.open_array(tmp_path / "0").resize((4, 8))
+    assert_refuses(array, shardwise.MetadataError, "has shrunk")
+    known = array if encoding is Hexadecimal else zarr.open_array(tmp_path / "0")
+    assert_array_equal(known[:4], VALUES[:4])
+    with stock():
+        create(tmp_path / "0", overwrite=True, dtype="f4", chunk_key_encoding=encoding())
+    assert_refuses(array, shardwise.MetadataError, "was replaced")
 
 
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")

@@ -3,10 +3,10 @@
 import contextlib
 import operator
 from collections.abc import AsyncIterator, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 from shardwise.errors import AccessDeniedError, MetadataError
-from shardwise.format import consolidated, documents
+from shardwise.format import consolidated, documents, rectilinear
 from shardwise.format.documents import Document
 from shardwise.format.layout import Shape
 from shardwise.nodes.checks import GoneError, OutdatedError, may_hold_objects, shape_in
@@ -18,6 +18,28 @@ from shardwise.zarr.describing import as_zarr_reads
 
 _WAY_OUT = "open it again, after consolidating its group's metadata anew if that has any"
 
+Extent = tuple[Any, ...]
+"""How far cells reach along each axis: a length, or on a rectilinear grid an object's index and a
+length within that object. zarr does not tell where such an object starts."""
+
+
+class _Size(NamedTuple):
+    shape: Shape
+    extent: Extent
+
+    @classmethod
+    def of(cls, document: Document, shape: Shape) -> "_Size":
+        if not is_rectilinear(document):
+            return cls(shape, shape)
+        edges = rectilinear.parse(document["chunk_grid"]["configuration"], shape)
+        lasts = [int(axis.index(max(axis.length - 1, 0))) for axis in edges]
+        ends = ((at, axis.length - int(axis.span(at)[0])) for at, axis in zip(lasts, edges))
+        return cls(shape, tuple(ends))
+
+
+def is_rectilinear(document: Document) -> bool:
+    return bool(document.get("chunk_grid", {}).get("name") == "rectilinear")
+
 
 class ZarrCheck(Check):
     """Passes while the array has the same layout, and holds the cells of all calls under way.
@@ -28,21 +50,24 @@ class ZarrCheck(Check):
     def __init__(self, store: Storage, document: Document, held: Mapping[str, Any]) -> None:
         """`held` is the dict of a store in memory, where the file can be seen without a call."""
         super().__init__(store, documents.own_file(document))
-        self._document, self._held, self._extents = document, held, list[Shape]()
-        self._parsed: tuple[bytes | None, Shape | None] = None, None
+        self._document, self._held, self._extents = document, held, list[Extent]()
+        opened = _Size.of(document, tuple(document["shape"]))
+        self._parsed: tuple[bytes | None, _Size] = None, opened
+        self.furthest = opened.extent
+        """All cells that the array was ever seen to have."""
         self._is_only_consolidated = False
 
     @property
     def shape(self) -> Shape | None:
         """As it last passed."""
-        return self._shape_in(data) if (data := self.data) else None
+        return self._size_in(data).shape if (data := self.data) else None
 
     @contextlib.asynccontextmanager
-    async def reaching(self, extent: Shape) -> AsyncIterator[None]:
+    async def reaching(self, extent: Extent) -> AsyncIterator[None]:
         """Around a call whose cells lie within `extent`. Runs on any loop."""
         self._extents.append(extent)
         try:
-            if _is_short(self.shape, [extent]):
+            if self._is_short(self.data, [extent]):
                 await self.store.call(self.afresh())
             yield
         finally:
@@ -54,10 +79,11 @@ class ZarrCheck(Check):
 
     async def look(self) -> None:
         await super().look()
-        if _is_short(self.shape, extents := [*self._extents]):
+        if self._is_short(self.data, extents := [*self._extents]):
             # That reply may be from before a resize. This one is newer than all of these calls.
             file = await self._fetch()
-            if file and _is_short(shape := self._shape_in(file.data), extents):
+            if file and self._is_short(file.data, extents):
+                shape = self._size_in(file.data).shape
                 raise OutdatedError(
                     f"{self.store.url}: has shrunk to {shape} after it was opened; {_WAY_OUT}"
                 )
@@ -65,19 +91,26 @@ class ZarrCheck(Check):
 
     def judge(self, data: bytes | None) -> None:
         if data is not None:
-            self._shape_in(data)
+            self._size_in(data)
         elif not self._is_only_consolidated:
             name = self.store.locate(self._name)
             raise GoneError(f"{name}: no longer exists, or is being replaced; {_WAY_OUT}")
 
-    def _shape_in(self, data: bytes) -> Shape | None:
+    def _is_short(self, data: bytes | None, extents: list[Extent]) -> bool:
+        stored = self._size_in(data).extent if data else ()
+        return any(any(map(operator.gt, extent, stored)) for extent in extents)
+
+    def _size_in(self, data: bytes) -> _Size:
         """Raises if the file is another array's."""
         if (known := self._parsed)[0] == data:
             return known[1]
         for parse in documents.parse, as_zarr_reads:
             with contextlib.suppress(MetadataError):
-                self._parsed = known = data, shape_in(self.store, self._document, parse(data))
-                return known[1]
+                stored = parse(data)
+                size = _Size.of(stored, shape_in(self.store, self._document, stored))
+                self.furthest = tuple(map(max, self.furthest, size.extent))
+                self._parsed = data, size
+                return size
         name = self.store.locate(self._name)
         raise OutdatedError(f"{name}: was replaced after it was opened; {_WAY_OUT}")
 
@@ -117,7 +150,3 @@ class ZarrCheck(Check):
                 if (await read_bytes(self.store, name)).data is not None:
                     return False
         return await may_hold_objects(self.store)
-
-
-def _is_short(shape: Shape | None, extents: list[Shape]) -> bool:
-    return any(any(map(operator.gt, extent, shape or ())) for extent in extents)

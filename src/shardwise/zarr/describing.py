@@ -33,11 +33,11 @@ def describe(theirs: Any, document: Document) -> ArrayMetadata:
 def document_of(theirs: Any) -> Document:
     """What zarr would store for an array, without its attributes."""
     with _quietly():
+        if theirs.zarr_format == 3:  # zarr's own way to store it may need an experimental setting
+            document: Document = json.loads(json.dumps(theirs.to_dict() | {"attributes": {}}))
+            return document
         files = theirs.update_attributes({}).to_buffer_dict(buffer_prototype)
-    if theirs.zarr_format == 2:
-        return documents.from_v2("array", json.loads(files[".zarray"].to_bytes()), None)
-    document: Document = json.loads(files["zarr.json"].to_bytes())
-    return document
+    return documents.from_v2("array", json.loads(files[".zarray"].to_bytes()), None)
 
 
 def as_zarr_reads(data: bytes) -> Document:
@@ -56,7 +56,7 @@ def _quietly() -> Iterator[None]:
             warnings.simplefilter("ignore", category)
         try:
             yield
-        except Exception as error:  # as for an experimental grid; codecs may raise anything
+        except Exception as error:  # codecs may raise anything
             raise MetadataError(f"zarr gives no document for it: {error}") from error
 
 

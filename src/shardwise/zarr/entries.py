@@ -48,9 +48,14 @@ class Entry(NamedTuple):
         return tuple(1 + _last(pick) for pick in self.picks(position))
 
     @property
+    def extent_within(self) -> Shape:
+        """The same, counted from the shard's own corner, on any grid."""
+        return self.extent((0,) * len(self.within))
+
+    @property
     def is_whole(self) -> bool:
         """Whether it covers all of the shard, also what lies beyond the array's edge."""
-        return self.is_complete and self.extent((0,) * len(self.within)) == self.spec.shape
+        return self.is_complete and self.extent_within == self.spec.shape
 
 
 class Entries:
@@ -64,16 +69,13 @@ class Entries:
         assert position is not None
         return position
 
-    def _picks(self, entry: Entry) -> list[Any]:
-        return entry.picks(self.position(entry))
-
     def as_one(self, shape: Shape) -> Selection | None:
         """The one selection of slices that zarr split up, if any. Its corners are enough."""
         first, last = self._entries[0], self._entries[-1]
         if any(isinstance(index, np.ndarray) for index in first.within):
             return None
         picks, sliced = [], []
-        for low, high in zip(self._picks(first), self._picks(last)):
+        for low, high in zip(first.picks(self.position(first)), last.picks(self.position(last))):
             if type(low) is range and low and high:
                 sliced.append(len(pick := range(low.start, high[-1] + 1, low.step)))
             elif type(low) is int:
@@ -88,7 +90,7 @@ class Entries:
         return selection if touched == len(self._entries) else None
 
     def _selection(self, entry: Entry) -> Selection:
-        picks = self._picks(entry)
+        picks = entry.picks(self.position(entry))
         index = [slice(it.start, it.stop, it.step) if type(it) is range else it for it in picks]
         return select(tuple(index), (_ENDLESS,) * len(picks))
 

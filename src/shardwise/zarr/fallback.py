@@ -23,6 +23,7 @@ from shardwise.storage.versions import now
 from shardwise.store.contract import NoConditionsError
 from shardwise.store.remote import is_on
 from shardwise.store.zarr.translation import folder_of
+from shardwise.zarr.checking import Extent, is_rectilinear
 from shardwise.zarr.counting import count
 from shardwise.zarr.entries import Entry, with_none_as_empty
 from shardwise.zarr.location import Location, position_in
@@ -57,25 +58,25 @@ class Fallback:
         self._refuse_if_strict(entries[0], left.why)
         count("fallback")
         value = await asyncio.to_thread(self._without_gaps, value, entries[0].spec.fill_value)
-        location = self._where_to_swap(entries, left)
+        location, swaps = left.location, self._swaps(entries, left)
         locks = runtime.current().shared(Fallback, WeakValueDictionary[object, asyncio.Lock])
 
         async def write_one(entry: Entry) -> None:  # it reads, changes and writes, so take turns
             key = asyncio.get_running_loop(), getattr(entry.place, "path", None)
             async with locks.setdefault(key, asyncio.Lock()):
                 await confirm()
-                if location and not entry.is_whole:
+                if location and swaps and not entry.is_whole:
                     try:
                         swapping = self._swap(location, entry, value, drop_axes)
                         return await runtime.current().call(swapping)
                     except NoConditionsError as error:
                         self.refuse_if_partial(entries, error.cause)  # else nobody is appending
-                if left.location and entry.is_complete and not entry.is_whole:
-                    asking = self._is_complete(left.location, entry)
+                if location and entry.is_complete and not entry.is_whole:
+                    asking = self._is_complete(location, entry)
                     entry = entry._replace(is_complete=await runtime.current().call(asking))
                 await self.stock.write([entry], value, drop_axes)
 
-        async with self._checked(entries, left.location) as confirm:
+        async with self._checked(entries, location) as confirm:
             await each(write_one, entries, lambda: zarr.config.get("async.concurrency") or 64)
 
     @contextlib.asynccontextmanager
@@ -88,8 +89,7 @@ class Fallback:
             return
         check = location.check
         confirm = functools.partial(check.confirm_since, now())
-        positions = (self._position(location, entry) for entry in entries)
-        extents = [entry.extent(at) for entry, at in zip(entries, positions) if at]
+        extents = [self._extent(location, entry) for entry in entries]
         async with check.reaching(tuple(map(max, zip(*extents)))):
             try:
                 yield confirm
@@ -99,10 +99,14 @@ class Fallback:
             await confirm()
 
     def _position(self, location: Location, entry: Entry) -> Position | None:
-        """Where an object is in a regular grid, if that is known."""
-        if location.document.get("chunk_grid", {}).get("name", "regular") != "regular":
-            return None
         return position_in(entry.place.path.removeprefix(location.folder), self._theirs)
+
+    def _extent(self, location: Location, entry: Entry) -> Extent:
+        if (position := self._position(location, entry)) is None:  # so it may lie anywhere
+            return location.check.furthest
+        if is_rectilinear(location.document):
+            return tuple(zip(position, entry.extent_within))
+        return entry.extent(position)
 
     def _without_gaps(self, value: Any, fill: object) -> Any:
         """Fills the gaps: zarr would store what a mask hides, and spell out a missing string."""
@@ -114,16 +118,14 @@ class Fallback:
         values = as_values(with_none_as_empty(values, self._theirs.zarr_format), dtype, keeps_nan)
         return value.from_ndarray_like(values.astype(dtype, copy=False))
 
-    def _where_to_swap(self, entries: list[Entry], left: LeftToZarr) -> Location | None:
-        """The array's location, if writes to parts of its objects go by compare-and-swap."""
+    def _swaps(self, entries: list[Entry], left: LeftToZarr) -> bool:
+        """Whether writes to parts of objects go by compare-and-swap. Raises if they are unsafe."""
         if self._settings.has_one_writer or not isinstance(entries[0].place, StorePath):
-            return None
-        if why := left.location.why_unprotected if left.location else left.why:
-            self.refuse_if_partial(entries, why)
+            return False
         location = left.location
-        return (
-            location if location and location.store.writable and not location.is_adapted else None
-        )
+        if why := location.why_unprotected if location else left.why:
+            self.refuse_if_partial(entries, why)
+        return bool(location and location.store.writable and not location.is_adapted)
 
     async def _swap(self, location: Location, entry: Entry, value: Any, drop_axes: Shape) -> None:
         """Lets zarr change a copy of the object, and stores that on condition. Runs on our loop."""
@@ -151,7 +153,8 @@ class Fallback:
 
     async def _is_complete(self, location: Location, entry: Entry) -> bool:
         """Whether it still covers an edge object, as the array may have grown. Runs on our loop."""
-        if not (entry.is_complete and (position := self._position(location, entry))):
+        position = self._position(location, entry)
+        if not (entry.is_complete and position) or is_rectilinear(location.document):
             return False
         ours = entry.extent(position)
         ends = [(at + 1) * side for at, side in zip(position, entry.spec.shape)]

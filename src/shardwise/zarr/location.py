@@ -1,6 +1,7 @@
 """Where one of zarr's arrays lies: in one store, for one process and one loop."""
 
 import asyncio
+import contextlib
 import functools
 import re
 from typing import Any
@@ -67,17 +68,21 @@ class Location:
 def folder_in(path: str, first_key: str) -> str | None:
     """The array's folder, from an object's path and the key of its first chunk. zarr gives none."""
     names, first = path.split("/"), first_key.split("/")
-    for start in range(len(names) - len(first), -1, -1):  # some encodings fan out
-        if _NUMBER.sub("0", names[start]) == _NUMBER.sub("0", first[0]):
-            return path.removesuffix("/".join(names[start:]))
-    return None
+    if (start := len(names) - len(first)) < 0:
+        return None
+    if _NUMBER.sub("0", names[start]) != _NUMBER.sub("0", first[0]):  # some encodings fan out
+        start = max((at for at in range(start) if names[at] == first[0]), default=start)
+    return path.removesuffix("/".join(names[start:]))
 
 
 def position_in(key: str, theirs: Any) -> Shape | None:
     """Where an object is in its grid, if its key shows that. `theirs` is zarr's metadata."""
     position = tuple(map(int, _NUMBER.findall(key)))[: len(theirs.shape)]
-    is_right = len(position) == len(theirs.shape) and theirs.encode_chunk_key(position) == key
-    return position if is_right else None
+    if len(position) == len(theirs.shape) and theirs.encode_chunk_key(position) == key:
+        return position
+    with contextlib.suppress(NotImplementedError, AttributeError, ValueError):
+        return tuple(theirs.chunk_key_encoding.decode_chunk_key(key))  # a plugin may offer it
+    return None
 
 
 def _circumstances(store: Any, folder: str) -> object:
