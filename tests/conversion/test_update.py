@@ -1,5 +1,6 @@
 """`convert(update=True)`. zarr-python and xarray write the sources, and read the copies."""
 
+import functools
 import json
 import shutil
 import threading
@@ -547,7 +548,7 @@ def test_another_data_set_keeps_its_attributes(src, dst):
     start(src)
     zarr.create_group(dst, attributes={"mine": 1}).create_array("a", data=counting((4,)))
     before = files(dst)
-    with pytest.raises(InvalidArgumentError, match="no variable in common"):
+    with pytest.raises(InvalidArgumentError, match="has attributes of its own"):
         shardwise.convert(src, dst, update=True)
     assert files(dst) == before
 
@@ -671,9 +672,22 @@ def own_file_in_an_array(src, dst):
     return own_file(src, dst, "tas/README")
 
 
+def own_attributes(src, dst, path="g"):
+    for side in src, dst:
+        zarr.create_group(side).create_array("g/a", data=counting((4,)))
+    zarr.open_group(dst)[path].attrs["mine"] = 1
+    return f"{path}: has attributes"
+
+
+def own_attributes_of_an_array(src, dst):
+    return own_attributes(src, dst, "g/a")
+
+
 @pytest.mark.parametrize(
     "make",
     [
+        own_attributes,
+        own_attributes_of_an_array,
         own_notes,
         own_file,
         own_file_in_an_array,
@@ -738,6 +752,47 @@ def test_copied_files_and_groups_without_arrays_follow_the_source(src, dst, came
         note(src, day)
         updated(src, dst)
         assert shardwise.verify(dst, against=src).problems == []
+
+
+def test_they_do_so_in_an_update_of_a_part(src, dst):
+    group = zarr.create_group(src)
+    for path in "a", "g/b":
+        group.create_array(path, data=counting((4,)))
+    (src / "g/log").write_text("one")
+    shardwise.convert(src, dst)
+    (src / "g/log").write_text("two")
+    updated(src / "g", dst / "g")
+    assert (dst / "g/log").read_text() == "two"
+
+
+def test_and_after_an_update_that_failed(src, dst, monkeypatch):
+    start(src)
+    shardwise.convert(src, dst)
+    days(0, 10).rename(tas="a").to_zarr(src, mode="a")
+    (src / "log").write_text("one")
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="full"):
+        patch.setattr(Commit, "write_nodes", Mock(side_effect=OSError("full")))
+        shardwise.convert(src, dst, update=True)
+    (src / "log").write_text("two")
+    updated(src, dst)
+    assert (dst / "log").read_text() == "two"
+
+
+@pytest.mark.parametrize("path", ["", "a"])
+@pytest.mark.parametrize("zarr_format", [2, 3])
+def test_an_array_that_is_made_anew_keeps_the_files_in_its_folder(src, dst, path, zarr_format):
+    make = functools.partial(zarr.create_array, src, name=path, zarr_format=zarr_format)
+    make(data=counting((4,)), chunks=(1,), attributes={"old": 1})
+    (src / path / "log").write_text("one")
+    shardwise.convert(src, dst, write_v2=zarr_format == 2)
+    (dst / path / "qc").mkdir()
+    (dst / path / "qc/report").write_text("mine")
+    make(data=np.zeros(4, "f4"), overwrite=True)
+    (src / path / "log").write_text("two")
+    updated(src, dst)
+    assert [(dst / path / it).read_text() for it in ("qc/report", "log")] == ["mine", "two"]
+    copy = zarr.open_array(dst / path)
+    assert (copy[...].tolist(), dict(copy.attrs)) == ([0] * 4, {})
 
 
 def test_a_group_without_arrays_may_gain_attributes(src, dst):
@@ -868,7 +923,7 @@ def test_common_coordinates_make_no_copy_of_another_data_set(src, dst):
     start(src)
     days(0, 10).rename(tas="pr").assign_attrs(title="Rain").to_zarr(dst)
     before = files(dst)
-    with pytest.raises(InvalidArgumentError, match="no variable in common"):
+    with pytest.raises(InvalidArgumentError, match="has attributes of its own"):
         shardwise.convert(src, dst, update=True)
     assert files(dst) == before
 

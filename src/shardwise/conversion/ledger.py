@@ -23,6 +23,7 @@ from shardwise.conversion import grids
 from shardwise.conversion.contents import keys_of, listing_of_new
 from shardwise.conversion.jobs import CopyJob
 from shardwise.conversion.partition import Transfer
+from shardwise.conversion.paths import ancestors
 from shardwise.conversion.survey import LEDGER
 from shardwise.engine.inventory import Inventory, Stamps, stamp
 from shardwise.engine.stored_array import StoredArray
@@ -140,6 +141,19 @@ def digests_of_members(source: Storage, paths: Iterable[str]) -> dict[str, str]:
     """The digest of each address, for files and groups in the source."""
     root = address_of(source)
     return {path: _digest_of_text(posixpath.join(root, path)) for path in paths}
+
+
+def members_by_array(
+    source: Storage, arrays: list[str], paths: list[str], known: set[str]
+) -> dict[str, list[str]]:
+    """Gives the digest of each new file, or group without arrays, to the first array near it."""
+    first = {above: it for it in reversed(arrays) for above in (*ancestors(it), it)}
+    found = dict[str, list[str]]()
+    for path, digest in digests_of_members(source, {*paths} - first.keys()).items():
+        if digest not in known:
+            nearest = max(first.keys() & ancestors(path), key=len)
+            found.setdefault(first[nearest], []).append(digest)
+    return found
 
 
 def _digest_of_text(text: str) -> str:

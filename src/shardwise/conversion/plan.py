@@ -28,7 +28,7 @@ from shardwise.conversion.ledger import (
     address_of,
     digest_of_array,
     digest_of_listing,
-    digests_of_members,
+    members_by_array,
     outlast_listing,
     stamped_listing,
     with_stamps,
@@ -394,15 +394,20 @@ class ConversionPlan:
         return ledger._replace(members=self.members_for(job))
 
     def members_for(self, job: CopyJob) -> list[str]:
-        """What an array's ledger names: all that it did, and in the first one all that is new."""
+        """The files and groups that an array's ledger names. It keeps those that it had."""
         old = self._existing.ledgers.get(job.path) if self._existing else None
-        members = {*old.members} if old and old.is_from(job.transfer.source.store) else set()
-        if job.path == next(it.path for it in self.jobs if it.path not in self.bases):
-            with_arrays = {above for it in self.jobs for above in ancestors(it.path)}
-            groups = {path for path, node in self._old.items() if node["node_type"] == "group"}
-            copied = digests_of_members(self.source, [*self.files, *groups - with_arrays]).values()
-            members |= {*copied} - (self._existing.members if self._existing else set())
-        return sorted(members)
+        kept = old.members if old and old.is_from(job.transfer.source.store) else ()
+        return sorted({*kept, *self._members.get(job.path, ())})
+
+    @functools.cached_property
+    def _members(self) -> dict[str, list[str]]:
+        # The ledger of an array that is published already is found even after a kill.
+        published = self._existing.ledgers if self._existing else {}
+        paths = [job.path for job in self.jobs if job.path not in self.bases]
+        paths.sort(key=lambda path: path not in published)
+        known = self._existing.members if self._existing else set()
+        groups = [path for path, node in self._old.items() if node["node_type"] == "group"]
+        return members_by_array(self.source, paths, [*self.files, *groups], known)
 
     async def _list(self, path: str) -> Inventory:
         source = self._sources[path]

@@ -70,7 +70,8 @@ class Provenance:
         return False
 
     def _refusal(self, cause: object) -> InvalidArgumentError:
-        how_often = "" if self._source.features.adapted else " this once"
+        has_arrays = any(node["node_type"] == "array" for node in self._nodes.values())
+        how_often = " this once" if has_arrays and not self._source.features.adapted else ""
         return InvalidArgumentError(
             f"{cause}, and is not known to be a copy of {self._source.url}; if it is one, add "
             f"--overwrite{how_often}"
@@ -93,18 +94,22 @@ class Provenance:
         return sorted(path for path, digest in digests.items() if digest not in known)
 
     def _check_groups(self) -> None:
-        """A group's attributes follow the source if it is known, or one of its variables is."""
-        copy, arrays = self._copy, dict[str, list[str]]()
+        """A group is also known by an array that is. Coordinates in common say too little."""
+        copy, arrays = self._copy, dict[str, set[str]]()
         for path in copy.ledgers:
             for group in ancestors(path):
-                arrays.setdefault(group, []).append(path)
+                arrays.setdefault(group, set()).add(path)
         for path in self._unknown_among((self._nodes.keys() & copy.nodes) - {*copy.ledgers}):
-            old, new = (it[path].get("attributes") or {} for it in (copy.nodes, self._nodes))
-            if as_text(new | old) != as_text(new) and not self._share(arrays.get(path, [])):
-                raise self._refusal(
-                    f"{copy.store.below(path).url}: has attributes of its own and no variable in "
-                    "common with the source"
-                )
+            below = arrays.get(path, set())
+            if not any(_names(copy.ledgers[it], self._source.below(it)) for it in below):
+                variables = (below - self._coordinates) or below
+                self._check_attributes(path, not variables.isdisjoint(self._nodes))
+
+    def _check_attributes(self, path: str, shares_values: bool) -> None:
+        """An unknown node loses no attribute. They may change if its values show it is a copy."""
+        old, new = (it[path].get("attributes") or {} for it in (self._copy.nodes, self._nodes))
+        if as_text(old | new if shares_values else new | old) != as_text(new):
+            raise self._refusal(f"{self._copy.store.below(path).url}: has attributes of its own")
 
     async def _check_files(self, files: list[str]) -> None:
         store, unknown = self._copy.store, self._unknown_among(files)
@@ -112,12 +117,6 @@ class Provenance:
         at_risk = dict.fromkeys(itertools.compress(unknown, are_there), store)
         for found in await differing_files(self._source, at_risk):
             raise self._refusal(found.problem)
-
-    def _share(self, arrays: list[str]) -> bool:
-        """Whether any of the copy's arrays is the source's. Coordinates alone say too little."""
-        if any(_names(self._copy.ledgers[path], self._source.below(path)) for path in arrays):
-            return True
-        return not self._nodes.keys().isdisjoint({*arrays} - self._coordinates or arrays)
 
     @functools.cached_property
     def _coordinates(self) -> set[str]:
@@ -130,6 +129,7 @@ class Provenance:
         try:
             if transfer.path in self._copy.ledgers:
                 await self._compare(transfer)
+                self._check_attributes(transfer.path, shares_values=True)
             elif await self._holds_others(store, transfer.source.store):
                 raise BadCopyError(f"{store.url}: holds files but no array that can be read")
         except DifferenceError as error:

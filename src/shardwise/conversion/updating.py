@@ -13,7 +13,7 @@ from shardwise.concurrency.waiting import shield_with_grace
 from shardwise.conversion import overlap
 from shardwise.conversion.changes import Changes, changes_in, differing_among
 from shardwise.conversion.comparing import ARRAYS_AT_ONCE, differing_files
-from shardwise.conversion.contents import Damage, chunks_of_new, copy_files
+from shardwise.conversion.contents import Damage, chunks_of_new, copy_files, files_in_array
 from shardwise.conversion.copier import Advance
 from shardwise.conversion.existing import ExistingCopy
 from shardwise.conversion.jobs import CopyJob, Schedule
@@ -238,6 +238,8 @@ class Update:
         for path, commit in copy.replacements.items():
             inside = [key[len(path) :].lstrip("/") for key in plan.files if path in ancestors(key)]
             await copy_files(plan.source.below(path), commit.guarded_target, inside, plan.budget)
+            kept = [key for key in await files_in_array(commit.store) if key not in inside]
+            await copy_files(commit.store, commit.guarded_target, kept, plan.budget)
             await commit.publish(plan.metadata_files(path))
         if "" not in copy.replacements:
             await each(self._note_members, [it for it in plan.jobs if it.path in plan.unchanged])
