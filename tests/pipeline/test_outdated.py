@@ -171,6 +171,12 @@ def test_a_rectilinear_grid_may_grow_but_not_change(tmp_path, uneven):
         uneven[0]
 
 
+def test_nor_may_the_part_that_has_grown(tmp_path, uneven):
+    zarr.create_array(tmp_path, data=np.arange(11), chunks=[[2, 3, 1, 5]], overwrite=True)
+    with pytest.raises(shardwise.MetadataError, match="was replaced"):
+        uneven[5]
+
+
 @pytest.mark.parametrize("length", [0, 1, 2, 4, 5, 8])
 def test_its_cells_are_cut_off_one_by_one(tmp_path, uneven, length):
     with stock():
@@ -201,6 +207,16 @@ class Hexadecimal(ChunkKeyEncoding):
 
     def decode_chunk_key(self, chunk_key):
         return tuple(int(it, 16) - 10 for it in chunk_key.split("/"))
+
+
+@pytest.mark.usefixtures("uneven")
+def test_a_rectilinear_array_that_only_zarr_can_read_may_grow():
+    zarr.registry.register_chunk_key_encoding(Hexadecimal.name, Hexadecimal)
+    array = zarr.create_array(
+        {}, data=np.arange(5), chunks=[[2, 3]], chunk_key_encoding=Hexadecimal()
+    )
+    array.append(np.arange(5, 9))
+    assert array[...].tolist() == [*range(9)]
 
 
 @pytest.mark.parametrize("encoding", [Hashed, Hexadecimal])

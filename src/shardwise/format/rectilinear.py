@@ -6,7 +6,7 @@ import numpy as np
 
 from shardwise.errors import MetadataError
 from shardwise.format import limits
-from shardwise.format.documents import Document, expect, lengths
+from shardwise.format.documents import Document, expect, extension, lengths
 
 
 class Edges:
@@ -62,3 +62,9 @@ def parse(options: Document, shape: tuple[int, ...]) -> tuple[Edges, ...]:
     if len(stated := expect(options.get("chunk_shapes"), list, "chunk_shapes")) != len(shape):
         raise MetadataError(f"chunk_shapes must have {len(shape)} axes, like the array")
     return tuple(map(Edges, stated, shape))
+
+
+def edges_of(array: Document, shape: tuple[int, ...]) -> tuple[Edges, ...]:
+    """Of an array's document within a shape, whatever its codecs. Empty for any other grid."""
+    name, options = extension(array.get("chunk_grid", "regular"), "chunk_grid")
+    return parse(options, shape) if name == "rectilinear" else ()

@@ -8,6 +8,7 @@ from shardwise.format import consolidated, documents
 from shardwise.format.documents import Document
 from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
+from shardwise.format.rectilinear import edges_of
 from shardwise.nodes.files import naming
 from shardwise.storage.base import SmallFile, Storage
 from shardwise.storage.check import Check
@@ -33,17 +34,23 @@ def check_same_node(store: Storage, known: Document, stored: Document | None) ->
         now = {"node_type": known["node_type"]} | stored
         if same and known["node_type"] == "array" and _fixed_part(now) != _fixed_part(known):
             documents.check_node(now)
-            same = _has_same_layout(ArrayMetadata(now), ArrayMetadata(known))
+            same = _has_same_layout(now, known)
         if not same:
             raise OutdatedError(f"was replaced after it was opened; {_WAY_OUT}")
     return stored
 
 
-def _has_same_layout(now: ArrayMetadata, known: ArrayMetadata) -> bool:
-    if now.edges and known.edges and len(now.shape) == len(known.shape):  # the grid grows with it
-        shared = {"shape": [*map(min, now.shape, known.shape)]}
-        now, known = (ArrayMetadata(it.document | shared) for it in (now, known))
-    return now.layout == known.layout
+def _has_same_layout(now: Document, known: Document) -> bool:
+    shape = documents.lengths(now.get("shape"), "shape", 0)
+    if len(shape) == len(known["shape"]):
+        shared = tuple(map(min, shape, known["shape"]))
+        new, old = ([axis.identity for axis in edges_of(it, shared)] for it in (now, known))
+        if old and new == old:  # a rectilinear grid grows with its array
+            now = now | {name: known[name] for name in ("shape", "chunk_grid")}
+        elif old:
+            return False
+    is_alike = _fixed_part(now) == _fixed_part(known)
+    return is_alike or ArrayMetadata(now).layout == ArrayMetadata(known).layout
 
 
 def _fixed_part(document: Document) -> str:

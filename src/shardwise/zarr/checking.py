@@ -29,16 +29,11 @@ class _Size(NamedTuple):
 
     @classmethod
     def of(cls, document: Document, shape: Shape) -> "_Size":
-        if not is_rectilinear(document):
+        if not (edges := rectilinear.edges_of(document, shape)):
             return cls(shape, shape)
-        edges = rectilinear.parse(document["chunk_grid"]["configuration"], shape)
         lasts = [int(axis.index(max(axis.length - 1, 0))) for axis in edges]
         ends = ((at, axis.length - int(axis.span(at)[0])) for at, axis in zip(lasts, edges))
         return cls(shape, tuple(ends))
-
-
-def is_rectilinear(document: Document) -> bool:
-    return bool(document.get("chunk_grid", {}).get("name") == "rectilinear")
 
 
 class ZarrCheck(Check):
@@ -53,6 +48,7 @@ class ZarrCheck(Check):
         self._document, self._held, self._extents = document, held, list[Extent]()
         opened = _Size.of(document, tuple(document["shape"]))
         self._parsed: tuple[bytes | None, _Size] = None, opened
+        self.is_regular = opened.extent == opened.shape
         self.furthest = opened.extent
         """All cells that the array was ever seen to have."""
         self._is_only_consolidated = False
@@ -108,11 +104,16 @@ class ZarrCheck(Check):
             with contextlib.suppress(MetadataError):
                 stored = parse(data)
                 size = _Size.of(stored, shape_in(self.store, self._document, stored))
-                self.furthest = tuple(map(max, self.furthest, size.extent))
+                self._note_growth(stored, size)
                 self._parsed = data, size
                 return size
         name = self.store.locate(self._name)
         raise OutdatedError(f"{name}: was replaced after it was opened; {_WAY_OUT}")
+
+    def _note_growth(self, stored: Document, size: _Size) -> None:
+        self.furthest = tuple(map(max, self.furthest, size.extent))
+        if not self.is_regular and size.extent == self.furthest:  # the new sides must stay too
+            self._document = self._document | {it: stored[it] for it in ("shape", "chunk_grid")}
 
     async def _fetch(self) -> SmallFile | None:
         if (buffer := self._held.get(self.folder + self._name)) is not None:

@@ -23,7 +23,7 @@ from shardwise.storage.versions import now
 from shardwise.store.contract import NoConditionsError
 from shardwise.store.remote import is_on
 from shardwise.store.zarr.translation import folder_of
-from shardwise.zarr.checking import Extent, is_rectilinear
+from shardwise.zarr.checking import Extent
 from shardwise.zarr.counting import count
 from shardwise.zarr.entries import Entry, with_none_as_empty
 from shardwise.zarr.location import Location, position_in
@@ -104,7 +104,7 @@ class Fallback:
     def _extent(self, location: Location, entry: Entry) -> Extent:
         if (position := self._position(location, entry)) is None:  # so it may lie anywhere
             return location.check.furthest
-        if is_rectilinear(location.document):
+        if not location.check.is_regular:
             return tuple(zip(position, entry.extent_within))
         return entry.extent(position)
 
@@ -154,7 +154,7 @@ class Fallback:
     async def _is_complete(self, location: Location, entry: Entry) -> bool:
         """Whether it still covers an edge object, as the array may have grown. Runs on our loop."""
         position = self._position(location, entry)
-        if not (entry.is_complete and position) or is_rectilinear(location.document):
+        if not (entry.is_complete and position and location.check.is_regular):
             return False
         ours = entry.extent(position)
         ends = [(at + 1) * side for at, side in zip(position, entry.spec.shape)]
