@@ -1,7 +1,10 @@
 """`convert(update=True)`. zarr-python and xarray write the sources, and read the copies."""
 
+import errno
 import functools
+import itertools
 import json
+import os
 import shutil
 import threading
 from unittest.mock import Mock
@@ -668,6 +671,18 @@ def own_file(src, dst, name="README"):
     return "README: differs"
 
 
+def own_file_in_place_of_a_copied_one(src, dst):
+    start(src)
+    (src / "README").write_text("copied")
+    shardwise.convert(src, dst)
+    for side in src, dst:
+        (side / "README").unlink()
+    updated(src, dst)
+    (dst / "README").write_text("mine")
+    (src / "README").write_text("theirs")
+    return "README: differs"
+
+
 def own_file_in_an_array(src, dst):
     return own_file(src, dst, "tas/README")
 
@@ -691,6 +706,7 @@ def own_attributes_of_an_array(src, dst):
         own_notes,
         own_file,
         own_file_in_an_array,
+        own_file_in_place_of_a_copied_one,
         other_epoch,
         other_scalar,
         other_levels,
@@ -754,15 +770,20 @@ def test_copied_files_and_groups_without_arrays_follow_the_source(src, dst, came
         assert shardwise.verify(dst, against=src).problems == []
 
 
-def test_they_do_so_in_an_update_of_a_part(src, dst):
+def test_they_do_so_in_and_after_an_update_of_a_part(src, dst):
     group = zarr.create_group(src)
     for path in "a", "g/b":
         group.create_array(path, data=counting((4,)))
-    (src / "g/log").write_text("one")
+    for name in "log", "g/log":
+        (src / name).write_text("one")
     shardwise.convert(src, dst)
-    (src / "g/log").write_text("two")
-    updated(src / "g", dst / "g")
+    for name in "log", "g/log":
+        (src / name).write_text("two")
+    for part in "a", "g":
+        updated(src / part, dst / part)
     assert (dst / "g/log").read_text() == "two"
+    updated(src, dst)
+    assert (dst / "log").read_text() == "two"
 
 
 def test_and_after_an_update_that_failed(src, dst, monkeypatch):
@@ -778,21 +799,42 @@ def test_and_after_an_update_that_failed(src, dst, monkeypatch):
     assert (dst / "log").read_text() == "two"
 
 
-@pytest.mark.parametrize("path", ["", "a"])
-@pytest.mark.parametrize("zarr_format", [2, 3])
-def test_an_array_that_is_made_anew_keeps_the_files_in_its_folder(src, dst, path, zarr_format):
+@pytest.mark.parametrize(("path", "zarr_format"), [("", 2), ("a", 3)])
+@pytest.mark.parametrize("name", ["report", "2024", "link"])
+def test_an_array_is_not_made_anew_over_other_files(src, dst, path, zarr_format, name):
     make = functools.partial(zarr.create_array, src, name=path, zarr_format=zarr_format)
-    make(data=counting((4,)), chunks=(1,), attributes={"old": 1})
+    make(data=counting((4, 4)), chunks=(1, 1))
     (src / path / "log").write_text("one")
     shardwise.convert(src, dst, write_v2=zarr_format == 2)
-    (dst / path / "qc").mkdir()
-    (dst / path / "qc/report").write_text("mine")
+    mine = dst / path / name
+    mine.symlink_to(".") if name == "link" else mine.write_text("mine")
     make(data=np.zeros(4, "f4"), overwrite=True)
     (src / path / "log").write_text("two")
+    with pytest.raises(InvalidArgumentError, match=rf"{name}: would be lost.*move it"):
+        shardwise.convert(src, dst, update=True, overwrite=True)
+    mine.unlink()
     updated(src, dst)
-    assert [(dst / path / it).read_text() for it in ("qc/report", "log")] == ["mine", "two"]
-    copy = zarr.open_array(dst / path)
-    assert (copy[...].tolist(), dict(copy.attrs)) == ([0] * 4, {})
+    assert shardwise.verify(dst, against=src).problems == []
+
+
+@pytest.mark.parametrize("moved", [0, 1, 2])
+def test_one_that_was_being_moved_in_is_finished(src, dst, moved, monkeypatch, short_lease):
+    make = functools.partial(zarr.create_array, src, name="a")
+    make(data=counting((4,)))
+    shardwise.convert(src, dst)
+    make(data=np.ones(4, "f4"), overwrite=True)
+    rename, calls = os.rename, itertools.count()
+
+    def failing(*names):
+        if next(calls) >= moved:
+            raise OSError(errno.ENOSPC, "full")
+        rename(*names)
+
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="full"):
+        patch.setattr(os, "rename", failing)
+        shardwise.convert(src, dst, update=True)
+    updated(src, dst)
+    assert shardwise.verify(dst, against=src).problems == []
 
 
 def test_a_group_without_arrays_may_gain_attributes(src, dst):

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import itertools
 import math
-import posixpath
 import re
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import NamedTuple
@@ -32,7 +31,7 @@ from shardwise.format import dtypes
 from shardwise.format.chain import Codec
 from shardwise.format.chunk import Ints
 from shardwise.format.compressors import Buffer
-from shardwise.format.documents import METADATA_NAMES, Document, own_file
+from shardwise.format.documents import Document, own_file
 from shardwise.format.dtypes import Array
 from shardwise.format.filters import CHECKSUMS
 from shardwise.format.metadata import ArrayMetadata
@@ -137,16 +136,6 @@ async def list_contents(array: StoredArray) -> Contents:
             f"{metadata.key((0,) * len(metadata.shape))}"
         )
     return Contents(found, files, stale, problems)
-
-
-async def files_in_array(store: Storage) -> list[str]:
-    """The files in an array's folder that are no part of it, whether or not it can be read."""
-
-    def is_other(key: str) -> bool:
-        is_own = key in (MARKER, *METADATA_NAMES) or LIKE_A_CHUNK.fullmatch(key)
-        return not (is_own or is_leftover(key) or not posixpath.basename(key))
-
-    return [key async for key, _ in store.list() if is_other(key)]
 
 
 def _misnamed_chunk(found: Inventory, keys: list[str]) -> str | None:

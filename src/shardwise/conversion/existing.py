@@ -43,8 +43,6 @@ class ExistingCopy:
         self.ledgers, self.was_interrupted = ledgers, was_interrupted
         self.may_overwrite = may_overwrite
         """Whether the user vouches that it is a copy of the source."""
-        self.members = {member for ledger in ledgers.values() for member in ledger.members}
-        """The digests of the files and groups without arrays that are known to be copies."""
         self.commit = Commit(self.store, Parents())
         self.replacements: dict[str, Commit] = {}
         """For the arrays whose objects cannot stay, by path."""
@@ -56,7 +54,7 @@ class ExistingCopy:
         """Unless in a dry run, it first finishes the replacements that a killed update has left."""
         survey, was_interrupted = await Survey.of(store), bool(await read_task(store))
         if was_interrupted and not flags.dry_run:
-            folders = {*survey.nodes, *survey.unreadable, *map(posixpath.dirname, survey.files)}
+            folders = {*survey.nodes, *survey.unreadable, *survey.unfinished}
             members = [store.child(path) for path in sorted(folders - {""})]
             tasks = await gather(read_task, members)
             if left := [member for member, task in zip(members, tasks) if "staged" in task]:

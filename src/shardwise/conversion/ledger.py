@@ -11,9 +11,8 @@ import contextlib
 import hashlib
 import json
 import math
-import posixpath
 import secrets
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -23,7 +22,6 @@ from shardwise.conversion import grids
 from shardwise.conversion.contents import keys_of, listing_of_new
 from shardwise.conversion.jobs import CopyJob
 from shardwise.conversion.partition import Transfer
-from shardwise.conversion.paths import ancestors
 from shardwise.conversion.survey import LEDGER
 from shardwise.engine.inventory import Inventory, Stamps, stamp
 from shardwise.engine.stored_array import StoredArray
@@ -55,7 +53,7 @@ class Ledger(NamedTuple):
     origin: str | None = None
     """The digest of the source's address."""
     members: Sequence[str] = ()
-    """The `digests_of_members` that were copied beside it, and can have no ledger of their own."""
+    """The files and groups without arrays that were copied near it, by paths relative to it."""
 
     @classmethod
     async def read(cls, store: Storage) -> "Ledger":
@@ -134,30 +132,7 @@ def address_of(store: Storage) -> str:
 
 
 def digest_of_address(store: Storage) -> str:
-    return _digest_of_text(address_of(store))
-
-
-def digests_of_members(source: Storage, paths: Iterable[str]) -> dict[str, str]:
-    """The digest of each address, for files and groups in the source."""
-    root = address_of(source)
-    return {path: _digest_of_text(posixpath.join(root, path)) for path in paths}
-
-
-def members_by_array(
-    source: Storage, arrays: list[str], paths: list[str], known: set[str]
-) -> dict[str, list[str]]:
-    """Gives the digest of each new file, or group without arrays, to the first array near it."""
-    first = {above: it for it in reversed(arrays) for above in (*ancestors(it), it)}
-    found = dict[str, list[str]]()
-    for path, digest in digests_of_members(source, {*paths} - first.keys()).items():
-        if digest not in known:
-            nearest = max(first.keys() & ancestors(path), key=len)
-            found.setdefault(first[nearest], []).append(digest)
-    return found
-
-
-def _digest_of_text(text: str) -> str:
-    return hashlib.sha256(text.encode(errors="replace")).hexdigest()[:16]
+    return hashlib.sha256(address_of(store).encode(errors="replace")).hexdigest()[:16]
 
 
 def digest_of_listing(found: Inventory) -> str | None:

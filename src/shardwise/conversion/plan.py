@@ -28,12 +28,12 @@ from shardwise.conversion.ledger import (
     address_of,
     digest_of_array,
     digest_of_listing,
-    members_by_array,
     outlast_listing,
     stamped_listing,
     with_stamps,
 )
 from shardwise.conversion.levels import Levels, NewLevel, PlainImage, level_facts
+from shardwise.conversion.members import Members
 from shardwise.conversion.options import ConvertOptions
 from shardwise.conversion.partition import Transfer
 from shardwise.conversion.paths import ancestors, within
@@ -134,6 +134,7 @@ class ConversionPlan:
             if not existing.may_overwrite:
                 provenance = Provenance(existing, self.source, self.nodes, self.bases)
                 await provenance.check(self.jobs, self.files)
+            await safeguards.check_replaced_folders(existing, self.files)
             safeguards.warn_of_shrinking(existing, self._sources)
             self._keep_others(existing)
         if not self._to_compare:
@@ -391,23 +392,18 @@ class ConversionPlan:
         if target is None:
             target = source if source.stamps is None else await stamped_listing(job.transfer.target)
         ledger = Ledger.of(job, source, target, self._options_for(path).asked(), self.facts(job))
-        return ledger._replace(members=self.members_for(job))
-
-    def members_for(self, job: CopyJob) -> list[str]:
-        """The files and groups that an array's ledger names. It keeps those that it had."""
-        old = self._existing.ledgers.get(job.path) if self._existing else None
-        kept = old.members if old and old.is_from(job.transfer.source.store) else ()
-        return sorted({*kept, *self._members.get(job.path, ())})
+        return ledger._replace(members=self.members.get(path, ()))
 
     @functools.cached_property
-    def _members(self) -> dict[str, list[str]]:
-        # The ledger of an array that is published already is found even after a kill.
+    def members(self) -> dict[str, list[str]]:
+        """What each copied array's ledger is to name."""
         published = self._existing.ledgers if self._existing else {}
+        old_files = self._existing.survey.files if self._existing else ()
+        staying = {*self.nodes, *self.files, *old_files}
         paths = [job.path for job in self.jobs if job.path not in self.bases]
-        paths.sort(key=lambda path: path not in published)
-        known = self._existing.members if self._existing else set()
+        paths.sort(key=lambda path: path not in published)  # whose ledger is found after a kill
         groups = [path for path, node in self._old.items() if node["node_type"] == "group"]
-        return members_by_array(self.source, paths, [*self.files, *groups], known)
+        return Members(published, self.source).renewed(paths, [*self.files, *groups], staying)
 
     async def _list(self, path: str) -> Inventory:
         source = self._sources[path]

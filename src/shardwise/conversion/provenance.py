@@ -8,7 +8,6 @@ import contextlib
 import functools
 import itertools
 import math
-from collections.abc import Iterable
 
 import numpy as np
 
@@ -25,7 +24,8 @@ from shardwise.conversion.comparing import (
 from shardwise.conversion.contents import ArrayView, array_at, item_size, on_regular_grid
 from shardwise.conversion.existing import ExistingCopy, packing_of
 from shardwise.conversion.jobs import CopyJob
-from shardwise.conversion.ledger import Ledger, as_text, digests_of_members
+from shardwise.conversion.ledger import Ledger, as_text
+from shardwise.conversion.members import Members
 from shardwise.conversion.partition import Transfer
 from shardwise.conversion.paths import ancestors
 from shardwise.conversion.safeguards import shape_of, shrinking
@@ -44,6 +44,7 @@ class Provenance:
         self, copy: ExistingCopy, source: Storage, nodes: Nodes, bases: dict[str, str]
     ) -> None:
         self._copy, self._source, self._nodes, self._bases = copy, source, nodes, bases
+        self._members = Members({} if source.features.adapted else copy.ledgers, source).paths
 
     async def check(self, jobs: list[CopyJob], files: list[str]) -> None:
         """Raises if these jobs and files, or the groups' attributes, would replace other data."""
@@ -88,18 +89,13 @@ class Provenance:
 
     # Groups and files
 
-    def _unknown_among(self, paths: Iterable[str]) -> list[str]:
-        known = () if self._source.features.adapted else self._copy.members
-        digests = digests_of_members(self._source, paths)
-        return sorted(path for path, digest in digests.items() if digest not in known)
-
     def _check_groups(self) -> None:
         """A group is also known by an array that is. Coordinates in common say too little."""
         copy, arrays = self._copy, dict[str, set[str]]()
         for path in copy.ledgers:
             for group in ancestors(path):
                 arrays.setdefault(group, set()).add(path)
-        for path in self._unknown_among((self._nodes.keys() & copy.nodes) - {*copy.ledgers}):
+        for path in sorted((self._nodes.keys() & copy.nodes) - {*copy.ledgers} - self._members):
             below = arrays.get(path, set())
             if not any(_names(copy.ledgers[it], self._source.below(it)) for it in below):
                 variables = (below - self._coordinates) or below
@@ -112,7 +108,7 @@ class Provenance:
             raise self._refusal(f"{self._copy.store.below(path).url}: has attributes of its own")
 
     async def _check_files(self, files: list[str]) -> None:
-        store, unknown = self._copy.store, self._unknown_among(files)
+        store, unknown = self._copy.store, sorted({*files} - self._members)
         are_there = await gather(lambda key: exists(store, key), unknown)
         at_risk = dict.fromkeys(itertools.compress(unknown, are_there), store)
         for found in await differing_files(self._source, at_risk):

@@ -4,17 +4,20 @@ import contextlib
 import operator
 import posixpath
 
+from shardwise.concurrency.tasks import each
 from shardwise.conversion.arrays import names_of
 from shardwise.conversion.existing import ExistingCopy
 from shardwise.conversion.paths import ancestors
-from shardwise.conversion.survey import log
+from shardwise.conversion.survey import LIKE_A_CHUNK, is_leftover, log
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import InvalidArgumentError, MetadataError
 from shardwise.format.consolidated import Nodes
-from shardwise.format.documents import Document, lengths
+from shardwise.format.documents import METADATA_NAMES, Document, lengths
 from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.summary import shape_text
+from shardwise.nodes.claim import MARKER
+from shardwise.storage.folders import folder_of
 
 
 def check_kinds(copy: ExistingCopy, nodes: Nodes) -> None:
@@ -76,3 +79,23 @@ def _dimensions(array: Document) -> dict[str, int]:
         names = names_of(ArrayMetadata(array)) or ()
         return {name: length for name, length in zip(names, array["shape"]) if name}
     return {}
+
+
+async def check_replaced_folders(copy: ExistingCopy, files: list[str]) -> None:
+    """Raises if an array that is made anew has files in its folder that the source lacks."""
+    copied = {*files}
+
+    async def check(path: str) -> None:
+        old, store = None, copy.store.below(path)
+        with contextlib.suppress(MetadataError):
+            old = ArrayMetadata(copy.nodes[path])
+        async for key, _ in folder_of(store).walk():
+            is_chunk = old.position(key) is not None if old else LIKE_A_CHUNK.fullmatch(key)
+            is_own = is_chunk or key in ("", MARKER, *METADATA_NAMES) or is_leftover(key)
+            if not (is_own or key.endswith("/") or posixpath.join(path, key) in copied):
+                raise InvalidArgumentError(
+                    f"{store.locate(key)}: would be lost, as the array there must be made anew; "
+                    "move it away, and update again"
+                )
+
+    await each(check, copy.replacements)

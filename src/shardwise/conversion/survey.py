@@ -121,6 +121,8 @@ class Survey:
     """Paths at which the metadata promises a node."""
     unreadable: set[str] = field(default_factory=set)
     """The paths of the nodes that have an entry in `problems`."""
+    unfinished: set[str] = field(default_factory=set)
+    """The folders that have a marker, and no node."""
 
     @classmethod
     async def of(cls, store: Storage, likely: Iterable[str] = ()) -> "Survey":
@@ -153,9 +155,9 @@ class Survey:
         parents = {parent for path in self.nodes for parent in ancestors(path)}
         await each(self._imply_group, sorted(parents - self.nodes.keys()))
         beside_nodes = {posixpath.join(path, MARKER) for path in published}
-        self.files, unreadable = split_copyable(
-            store, [it for it in self.files if it not in beside_nodes]
-        )
+        files = [it for it in self.files if it not in beside_nodes]
+        self.unfinished = {at for at, name in map(posixpath.split, files) if name == MARKER}
+        self.files, unreadable = split_copyable(store, files)
         self.problems += unreadable
         self._name_orphans()
         self._name_missing()

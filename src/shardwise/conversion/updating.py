@@ -13,7 +13,7 @@ from shardwise.concurrency.waiting import shield_with_grace
 from shardwise.conversion import overlap
 from shardwise.conversion.changes import Changes, changes_in, differing_among
 from shardwise.conversion.comparing import ARRAYS_AT_ONCE, differing_files
-from shardwise.conversion.contents import Damage, chunks_of_new, copy_files, files_in_array
+from shardwise.conversion.contents import Damage, chunks_of_new, copy_files
 from shardwise.conversion.copier import Advance
 from shardwise.conversion.existing import ExistingCopy
 from shardwise.conversion.jobs import CopyJob, Schedule
@@ -67,6 +67,12 @@ class Update:
         self._block, self._store = runtime.current().block, copy.store
         self._shapes: dict[str, Shape] = {path: old.shape for path, old in copy.arrays.items()}
         """Of the copy's arrays, as they are stored now."""
+        self._noted = {
+            path: copy.ledgers[path]._replace(members=members)
+            for path, members in plan.members.items()
+            if path in plan.unchanged and members != copy.ledgers[path].members
+        }
+        """New ledgers for unchanged arrays, where files or groups have come or gone."""
         self.written = self.deleted = 0
 
     def run(self, client: Any, advance: Advance) -> None:
@@ -74,7 +80,7 @@ class Update:
         plan, block = self._plan, self._block
         jobs, metadata = block(self._outdated_jobs()), dict(self._changed_metadata())
         files = block(self._changed_files())
-        if plan.damage or not (jobs or metadata or files or self._copy.was_interrupted):
+        if plan.damage or not any([jobs, metadata, files, self._noted, self._copy.was_interrupted]):
             return
         try:
             block(self._begin())
@@ -238,21 +244,16 @@ class Update:
         for path, commit in copy.replacements.items():
             inside = [key[len(path) :].lstrip("/") for key in plan.files if path in ancestors(key)]
             await copy_files(plan.source.below(path), commit.guarded_target, inside, plan.budget)
-            kept = [key for key in await files_in_array(commit.store) if key not in inside]
-            await copy_files(commit.store, commit.guarded_target, kept, plan.budget)
             await commit.publish(plan.metadata_files(path))
         if "" not in copy.replacements:
-            await each(self._note_members, [it for it in plan.jobs if it.path in plan.unchanged])
+            await each(self._write_ledger, self._noted)
             await copy_files(plan.source, copy.commit.guarded_target, files, plan.budget)
             await copy.commit.write_nodes({path: it for path, it in metadata.items() if path})
             await copy.commit.write_nodes({"": metadata.get("", {})})
             await replacing.tell_of_replacement(self._store)
 
-    async def _note_members(self, job: CopyJob) -> None:
-        """Has the ledger of an array that stays as it is name the new files and groups."""
-        ledger, members = self._copy.ledgers[job.path], self._plan.members_for(job)
-        if members != ledger.members:
-            await ledger._replace(members=members).write(self._guarded(job.path))
+    async def _write_ledger(self, path: str) -> None:
+        await self._noted[path].write(self._guarded(path))
 
     async def _end(self, error: BaseException | None) -> None:
         """Gives up all claims. After an error the root's marker stays, for the next update."""
