@@ -177,6 +177,16 @@ def test_nor_may_the_part_that_has_grown(tmp_path, uneven):
         uneven[5]
 
 
+@pytest.mark.parametrize(("has_grown", "rest"), [(False, [0, 0]), (True, [3, 4])])
+def test_a_write_up_to_its_edge_keeps_only_what_is_in_the_array(tmp_path, uneven, has_grown, rest):
+    uneven.resize(3)
+    if has_grown:
+        zarr.open_array(tmp_path).resize(5)
+    uneven[...] = 7
+    uneven.resize(5)
+    assert uneven[...].tolist() == [7, 7, 7, *rest]
+
+
 @pytest.mark.parametrize("length", [0, 1, 2, 4, 5, 8])
 def test_its_cells_are_cut_off_one_by_one(tmp_path, uneven, length):
     with stock():

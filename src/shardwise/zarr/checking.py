@@ -58,6 +58,11 @@ class ZarrCheck(Check):
         """As it last passed."""
         return self._size_in(data).shape if (data := self.data) else None
 
+    @property
+    def extent(self) -> Extent:
+        """As it last passed."""
+        return self._size_in(data).extent if (data := self.data) else self.furthest
+
     @contextlib.asynccontextmanager
     async def reaching(self, extent: Extent) -> AsyncIterator[None]:
         """Around a call whose cells lie within `extent`. Runs on any loop."""

@@ -154,8 +154,12 @@ class Fallback:
     async def _is_complete(self, location: Location, entry: Entry) -> bool:
         """Whether it still covers an edge object, as the array may have grown. Runs on our loop."""
         position = self._position(location, entry)
-        if not (entry.is_complete and position and location.check.is_regular):
+        if not (entry.is_complete and position):
             return False
+        if not location.check.is_regular:  # on which shardwise never appends
+            await location.check.afresh()
+            axes = zip(position, entry.extent_within, entry.spec.shape, location.check.extent)
+            return all(own == side or stored <= (at, own) for at, own, side, stored in axes)
         ours = entry.extent(position)
         ends = [(at + 1) * side for at, side in zip(position, entry.spec.shape)]
         return not (await location.read_shape(ours, is_sharded=False)).holds_more(ours, ends)
