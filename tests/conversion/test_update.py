@@ -800,7 +800,7 @@ def test_and_after_an_update_that_failed(src, dst, monkeypatch):
 
 
 @pytest.mark.parametrize(("path", "zarr_format"), [("", 2), ("a", 3)])
-@pytest.mark.parametrize("name", ["report", "2024", "link"])
+@pytest.mark.parametrize("name", ["report", "2024", "2024.1", "link"])
 def test_an_array_is_not_made_anew_over_other_files(src, dst, path, zarr_format, name):
     make = functools.partial(zarr.create_array, src, name=path, zarr_format=zarr_format)
     make(data=counting((4, 4)), chunks=(1, 1))
