@@ -800,13 +800,14 @@ def test_and_after_an_update_that_failed(src, dst, monkeypatch):
 
 
 @pytest.mark.parametrize(("path", "zarr_format"), [("", 2), ("a", 3)])
-@pytest.mark.parametrize("name", ["report", "2024", "2024.1", "link"])
+@pytest.mark.parametrize("name", ["report", "2024", "2024/1", "link"])
 def test_an_array_is_not_made_anew_over_other_files(src, dst, path, zarr_format, name):
     make = functools.partial(zarr.create_array, src, name=path, zarr_format=zarr_format)
     make(data=counting((4, 4)), chunks=(1, 1))
     (src / path / "log").write_text("one")
     shardwise.convert(src, dst, write_v2=zarr_format == 2)
     mine = dst / path / name
+    mine.parent.mkdir(exist_ok=True)
     mine.symlink_to(".") if name == "link" else mine.write_text("mine")
     make(data=np.zeros(4, "f4"), overwrite=True)
     (src / path / "log").write_text("two")
