@@ -48,6 +48,23 @@ def test_the_limit_finds_a_throttle_and_keeps_it_full():
     assert seconds < 1.2 * 0.03 * 2000 / 40
 
 
+def test_the_limit_counts_the_answers_that_came_before_the_refusals():
+    store = ModelStore(lambda it: 0.031 if it.refused else 0.03, capacity=40)
+    stats, seconds = simulate(store, burst(200))
+    assert 36 <= stats.limit <= 44
+    assert seconds < 0.03 * (4 + 200 / 40)
+
+
+@pytest.mark.parametrize("tls", [False, True])
+def test_the_limit_rises_again_from_its_lowest(tls):
+    def delay(store):
+        store.capacity = 0 if len(store.keys) < 400 else 10**6
+        return 0.03
+
+    stats, _ = simulate(ModelStore(delay), burst(200), tls)
+    assert stats.retries >= 399 and stats.limit > 4
+
+
 def test_a_stray_refusal_costs_little_concurrency():
     store, turns = ModelStore(lambda _: 0.03), itertools.count()
 

@@ -23,6 +23,8 @@ class Limiter(Semaphore):
         self._link, self._most = link, most
         super().__init__(min(self._first_limit(USUAL_LATENCY), most))
         self._refused_at = -math.inf
+        self._peak = 0
+        """The most in flight at any answer, since a request was last alone."""
 
     @property
     def limit(self) -> int:
@@ -30,7 +32,7 @@ class Limiter(Semaphore):
 
     @property
     def reached(self) -> bool:
-        return self.used >= self.capacity * 0.75
+        return self.used >= self.limit * 0.75
 
     @property
     def bottleneck(self) -> float:
@@ -51,8 +53,12 @@ class Limiter(Semaphore):
         self.capacity = min(max(limit, FEWEST), self._most)
         self.admit()
 
+    def _note_answer(self) -> None:
+        self._peak = max(self._peak, self.used) if self.used > 1 else 0
+
     def note_first_byte(self, seconds: float) -> None:
         link = self._link
+        self._note_answer()
         if link.samples == 1 and not self.throttled:
             self._set(self._first_limit(link.latency))
         is_prompt = self.reached and seconds < 1.25 * link.latency  # else it teaches nothing
@@ -61,6 +67,7 @@ class Limiter(Semaphore):
 
     def note_write(self, seconds: float) -> None:
         """Learns from a write. One that took about a round trip has met no queue."""
+        self._note_answer()
         if self.reached and seconds < 1.5 * self._link.latency:
             self._grow()
 
@@ -76,7 +83,8 @@ class Limiter(Semaphore):
         """
         if not self._link.uses(Rule.THROTTLE):
             return
-        if not self.throttled and self.used > FEW:
-            self.capacity = min(self.capacity, self.used)
+        self._note_answer()
+        if not self.throttled and self._peak > FEW:  # those accepted may have been answered first
+            self.capacity = min(self.capacity, self._peak)
         self._refused_at = self._link.clock()
         self._set(self.capacity - 1)
