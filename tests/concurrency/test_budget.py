@@ -91,3 +91,19 @@ def test_a_lease_that_is_collected_inside_the_cache_deadlocks_nobody():
     one.join(5)
     other.join(5)
     assert (ended, budget.used) == (["decode"], 0)
+
+
+def test_the_cache_leaves_room_for_replies_until_the_last_has_gone():
+    budget = Budget(100 << 20)
+
+    def fill():
+        for key in range(100):
+            budget.chunks.put(key, None, 1 << 20)
+            budget.make_room()
+        return round(budget.chunks.used / 2**20)
+
+    with budget.lease(Use.FETCH, 1 << 20):
+        with budget.lease(Use.FETCH, 29 << 20):
+            assert fill() == 54
+        assert fill() == 54
+    assert fill() == 74

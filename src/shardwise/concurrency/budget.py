@@ -77,9 +77,10 @@ class Budget:
 
     def make_room(self) -> None:
         """Evicts from the caches until they fit beside the leases. Call it after adding to one."""
-        capacity = self.capacity
-        # The client joins a reply's pieces, and so holds it twice for part of the time.
-        room = capacity - self.used - self.uses[Use.FETCH].used // 2
+        capacity, replies = self.capacity, self.uses[Use.FETCH]
+        # The allocator keeps the memory of replies that have gone, for those that follow. The
+        # client joins a reply's pieces, and so holds it twice for part of the time.
+        room = capacity - (self.used - replies.used) - replies.peak * 3 // 2
         if self.indexes.used + self.chunks.used > room:
             self.chunks.shrink_to(room - self.indexes.used)
             self.indexes.shrink_to(capacity - self.used)
@@ -104,6 +105,8 @@ class _Use(Semaphore):
     def __init__(self, budget: Budget, use: Use) -> None:
         super().__init__(0, budget.lock)
         self._budget, self._use = budget, use
+        self.peak = 0
+        """The most that was in use since nothing was."""
 
     def fits(self, more: int, held: int) -> bool:
         return self.used == held or self._budget.fits(self._use, more)
@@ -113,6 +116,7 @@ class _Use(Semaphore):
         self._budget.used += weight
         if lease:
             lease.held += weight
+        self.peak = max(self.peak, self.used) if self.used else 0
         if weight > 0:
             self._budget.make_room()
 
