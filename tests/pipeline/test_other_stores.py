@@ -59,6 +59,14 @@ def test_an_array_in_icechunk_is_overwritten_and_converted(tmp_path):
     assert read_by_stock(tmp_path / "copy/a").tolist() == VALUES[:4].tolist() + [[0] * 8] * 4
 
 
+@pytest.mark.parametrize("key", ["notes.doc", ".shardwise-probe-abc"])
+async def test_a_name_that_ends_like_a_chunk_is_absent_from_icechunk(key):
+    store = icechunk.Repository.create(icechunk.in_memory_storage()).writable_session("main").store
+    for ask in ZarrAdapter(store).read, ZarrAdapter(store).head:
+        with pytest.raises(shardwise.NotFoundError):
+            await ask(key)
+
+
 @pytest.mark.parametrize("shards", [None, 4])
 def test_an_array_in_icechunk_grows_shrinks_and_goes(shards):
     store = icechunk.Repository.create(icechunk.in_memory_storage()).writable_session("main").store

@@ -59,7 +59,7 @@ def check_links(source: Storage, target: Storage, erasing: bool) -> None:
 @contextlib.asynccontextmanager
 async def probe(store: Storage) -> AsyncIterator[str]:
     """Stores a file that exists nowhere else for the time being, and yields its key."""
-    key = f"{PROBE}{secrets.token_hex(8)}.txt"  # icechunk 1 takes a final "c" for a chunk
+    key = PROBE + secrets.token_hex(8)
     await store.write(key, key.encode())
     try:
         yield key

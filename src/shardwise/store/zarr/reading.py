@@ -15,6 +15,7 @@ from shardwise.store.zarr.references import check_reference, unwrapped
 _CHUNK_NAME = re.compile(r"(^|[./])(c|[0-9]+)$")
 # VirtualiZarr's refusal of a chunk key that is spelled with another separator than its array's.
 _OTHER_SEPARATOR = re.compile(r"\bc([./])[0-9./]+' with separator '(?!\1).' did not match")
+_NO_NODE = re.compile("node not found at|^'/")
 _OUR_FILES = ".shardwise-"
 
 
@@ -72,6 +73,8 @@ def _cannot_hold(error: Exception, key: str) -> bool:
         return bool(_OTHER_SEPARATOR.search(str(error)))
     name = posixpath.basename(key)
     if name.startswith(_OUR_FILES) and isinstance(error, KeyError | ValueError):
+        return True
+    if name.endswith("c") and _NO_NODE.search(str(error)):  # icechunk 1 takes it for a chunk
         return True
     # kerchunk's Parquet files take any name but those of Zarr v2's metadata for a chunk's numbers.
     numbers = () if name.startswith(".z") else name.split(".")
