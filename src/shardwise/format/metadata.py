@@ -72,7 +72,7 @@ class ArrayMetadata:
                 raise MetadataError(f"storage transformer {name!r:.80} is not supported")
         name, options = extension(document.get("chunk_grid"), "chunk_grid")
         if name == "rectilinear":
-            self.edges = rectilinear.parse(options, self.shape) or None
+            self.edges = rectilinear.edges_of(document, self.shape) or None
             self.object_shape = tuple(it.largest for it in self.edges or ())
         elif name == "regular":
             self.object_shape = self._chunk_shape(options.get("chunk_shape"))

@@ -56,15 +56,13 @@ class Edges:
         return sorted({*self._sides.tolist()})
 
 
-def parse(options: Document, shape: tuple[int, ...]) -> tuple[Edges, ...]:
+def edges_of(array: Document, shape: tuple[int, ...]) -> tuple[Edges, ...]:
+    """Of an array's document within a shape, whatever its codecs. Empty for any other grid."""
+    name, options = extension(array.get("chunk_grid", "regular"), "chunk_grid")
+    if name != "rectilinear":
+        return ()
     if (kind := options.get("kind")) != "inline":
         raise MetadataError(f"a rectilinear grid of the kind {kind!r:.80} is not supported")
     if len(stated := expect(options.get("chunk_shapes"), list, "chunk_shapes")) != len(shape):
         raise MetadataError(f"chunk_shapes must have {len(shape)} axes, like the array")
     return tuple(map(Edges, stated, shape))
-
-
-def edges_of(array: Document, shape: tuple[int, ...]) -> tuple[Edges, ...]:
-    """Of an array's document within a shape, whatever its codecs. Empty for any other grid."""
-    name, options = extension(array.get("chunk_grid", "regular"), "chunk_grid")
-    return parse(options, shape) if name == "rectilinear" else ()
