@@ -608,7 +608,9 @@ def other_scalar(src, dst):
 
 def other_levels(src, dst):
     image(src, "yx", [(8, 8)], (4, 4))
-    image(dst, "yx", [(8, 8), (4, 4)], (4, 4))
+    shardwise.convert(src, dst, levels=2)
+    forget(dst)
+    zarr.open_array(dst / "1")[0, 0] += 1
     return "1: has another value"
 
 
@@ -816,6 +818,46 @@ def test_an_array_is_not_made_anew_over_other_files(src, dst, path, zarr_format,
     mine.unlink()
     updated(src, dst)
     assert shardwise.verify(dst, against=src).problems == []
+
+
+@pytest.mark.parametrize("dtype", ["i4", "f4"])
+@pytest.mark.parametrize("stopped_at", [(ConversionPlan, "ledger_of"), (Commit, "write_nodes")])
+def test_only_what_a_stopped_update_left_beyond_the_shape_goes(
+    src, dst, monkeypatch, stopped_at, dtype
+):
+    make = functools.partial(zarr.create_array, src, chunks=(1,), zarr_format=2, overwrite=True)
+    array = make(data=np.array([1, 2], "i4"))
+    shardwise.convert(src, dst, write_v2=True)
+    array.append(np.array([3, 4], "i4"))
+    (dst / "2024").write_text("mine")
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="full"):
+        patch.setattr(*stopped_at, Mock(side_effect=OSError("full")))
+        shardwise.convert(src, dst, update=True)
+    assert objects(dst).keys() == {"0", "1", "2", "3", "2024"}
+    make(data=np.array([1, 2], dtype))
+    if dtype == "f4":
+        with pytest.raises(InvalidArgumentError, match="2024: would be lost"):
+            shardwise.convert(src, dst, update=True)
+    else:
+        updated(src, dst)
+    assert (dst / "2024").read_text() == "mine"
+    (dst / "2024").unlink()
+    updated(src, dst)
+    assert objects(dst).keys() == {"0", "1"}
+    assert shardwise.verify(dst, against=src).problems == []
+
+
+@pytest.mark.parametrize("path", ["", "g", "g/a"])
+def test_equal_values_let_no_attribute_be_overwritten(src, dst, path):
+    for side in src, dst:
+        zarr.create_group(side).create_array("g/a", data=counting((4,)))
+        zarr.open(side, path=path).attrs["note"] = side.name
+    before = files(dst)
+    with pytest.raises(InvalidArgumentError, match="has attributes of its own"):
+        shardwise.convert(src, dst, update=True)
+    assert files(dst) == before
+    updated(src, dst, overwrite=True)
+    assert zarr.open(dst, path=path).attrs["note"] == src.name
 
 
 @pytest.mark.parametrize("moved", [0, 1, 2])

@@ -59,7 +59,7 @@ async def changes_in(job: CopyJob, source: Inventory, ledger: Ledger, shape: Sha
     """Values are compared only where the versions leave a doubt. `shape` is the copy's so far."""
     target, wanted = job.transfer.target, job.objects
     found = await stamped_listing(target)
-    beyond = [key for key in found.other_keys if target.metadata.position(key) is not None]
+    beyond = [key for key in found.other_keys if ledger.reaches(target.metadata, key)]
     obsolete = keys_of(target, found.positions[~grids.among(found.positions, wanted)])
     if source.stamps is not None and found.stamps is not None:
         digests = digests_of_objects(job.transfer, source, found, wanted)

@@ -11,6 +11,7 @@ import contextlib
 import hashlib
 import json
 import math
+import operator
 import secrets
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -29,6 +30,7 @@ from shardwise.errors import MetadataError, NotFoundError
 from shardwise.format import documents, v2
 from shardwise.format.chunk import Ints
 from shardwise.format.documents import Document
+from shardwise.format.layout import Shape
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.nodes.files import read_file
 from shardwise.storage.base import Storage
@@ -54,6 +56,8 @@ class Ledger(NamedTuple):
     """The digest of the source's address."""
     members: Sequence[str] = ()
     """The files and groups without arrays that were copied near it, by paths relative to it."""
+    reach: Sequence[int] = ()
+    """The grid that an update has stored objects in. It outgrows the array until that ends."""
 
     @classmethod
     async def read(cls, store: Storage) -> "Ledger":
@@ -63,6 +67,7 @@ class Ledger(NamedTuple):
             objects = np.frombuffer(base64.b64decode(fields["objects"]), "<u8")
             fields |= {"options": dict(fields["options"]), "objects": objects}
             fields["members"] = [*map(str, fields.get("members", ()))]
+            fields["reach"] = [*map(int, fields.get("reach", ()))]
             return cls(**fields)
         return cls({})
 
@@ -83,6 +88,16 @@ class Ledger(NamedTuple):
     def is_from(self, source: Storage) -> bool:
         """Whether the array was last made or updated from the one at this address."""
         return self.origin == digest_of_address(source)
+
+    def grid_with(self, array: ArrayMetadata) -> Shape:
+        """How many objects along each axis are the array's, or may have been left by an update."""
+        counts = array.object_counts
+        return tuple(map(max, counts, self.reach)) if len(self.reach) == len(counts) else counts
+
+    def reaches(self, array: ArrayMetadata, key: str) -> bool:
+        """Whether a key names an object in that grid. Any other file may be the user's."""
+        position = array.position(key)
+        return position is not None and all(map(operator.lt, position, self.grid_with(array)))
 
     def without_digests(self) -> "Ledger":
         """The same for an array whose values must all be compared."""

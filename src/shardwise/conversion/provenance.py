@@ -5,7 +5,6 @@ without arrays, is known if any ledger names it.
 """
 
 import contextlib
-import functools
 import itertools
 import math
 
@@ -30,7 +29,6 @@ from shardwise.conversion.partition import Transfer
 from shardwise.conversion.paths import ancestors
 from shardwise.conversion.safeguards import shape_of, shrinking
 from shardwise.conversion.survey import exists
-from shardwise.conversion.variables import coordinates_in
 from shardwise.engine.stored_array import StoredArray
 from shardwise.errors import AccessDeniedError, InvalidArgumentError
 from shardwise.format.consolidated import Nodes
@@ -90,21 +88,18 @@ class Provenance:
     # Groups and files
 
     def _check_groups(self) -> None:
-        """A group is also known by an array that is. Coordinates in common say too little."""
-        copy, arrays = self._copy, dict[str, set[str]]()
-        for path in copy.ledgers:
-            for group in ancestors(path):
-                arrays.setdefault(group, set()).add(path)
-        for path in sorted((self._nodes.keys() & copy.nodes) - {*copy.ledgers} - self._members):
-            below = arrays.get(path, set())
-            if not any(_names(copy.ledgers[it], self._source.below(it)) for it in below):
-                variables = (below - self._coordinates) or below
-                self._check_attributes(path, not variables.isdisjoint(self._nodes))
+        """A group is also known by an array that is."""
+        copy, known = self._copy, {*self._members}
+        for path, ledger in copy.ledgers.items():
+            if _names(ledger, self._source.below(path)):
+                known.update(ancestors(path))
+        for path in sorted((self._nodes.keys() & copy.nodes) - {*copy.ledgers} - known):
+            self._check_attributes(path)
 
-    def _check_attributes(self, path: str, shares_values: bool) -> None:
-        """An unknown node loses no attribute. They may change if its values show it is a copy."""
+    def _check_attributes(self, path: str) -> None:
+        """An unknown node may only gain attributes."""
         old, new = (it[path].get("attributes") or {} for it in (self._copy.nodes, self._nodes))
-        if as_text(old | new if shares_values else new | old) != as_text(new):
+        if as_text(new | old) != as_text(new):
             raise self._refusal(f"{self._copy.store.below(path).url}: has attributes of its own")
 
     async def _check_files(self, files: list[str]) -> None:
@@ -114,10 +109,6 @@ class Provenance:
         for found in await differing_files(self._source, at_risk):
             raise self._refusal(found.problem)
 
-    @functools.cached_property
-    def _coordinates(self) -> set[str]:
-        return coordinates_in(self._copy.survey)
-
     # Arrays
 
     async def _check_array(self, transfer: Transfer) -> None:
@@ -125,7 +116,7 @@ class Provenance:
         try:
             if transfer.path in self._copy.ledgers:
                 await self._compare(transfer)
-                self._check_attributes(transfer.path, shares_values=True)
+                self._check_attributes(transfer.path)
             elif await self._holds_others(store, transfer.source.store):
                 raise BadCopyError(f"{store.url}: holds files but no array that can be read")
         except DifferenceError as error:

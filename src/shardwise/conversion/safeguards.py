@@ -85,20 +85,13 @@ async def check_replaced_folders(copy: ExistingCopy, files: list[str]) -> None:
     """Raises if an array that is made anew has files in its folder that the source lacks."""
     copied = {*files}
 
-    def is_chunk(array: ArrayMetadata | None, key: str) -> bool:
-        if not array:
-            return bool(LIKE_A_CHUNK.fullmatch(key))
-        if (position := array.position(key)) is None:
-            return False
-        # A killed update may have left chunks beyond the shape.
-        return copy.was_interrupted or all(map(operator.lt, position, array.object_counts))
-
     async def check(path: str) -> None:
         old, store = None, copy.store.below(path)
         with contextlib.suppress(MetadataError):
             old = ArrayMetadata(copy.nodes[path])
         async for key, _ in folder_of(store).walk():
-            is_own = is_chunk(old, key) or key in ("", MARKER, *METADATA_NAMES) or is_leftover(key)
+            is_chunk = copy.ledgers[path].reaches(old, key) if old else LIKE_A_CHUNK.fullmatch(key)
+            is_own = is_chunk or key in ("", MARKER, *METADATA_NAMES) or is_leftover(key)
             if not (is_own or key.endswith("/") or posixpath.join(path, key) in copied):
                 raise InvalidArgumentError(
                     f"{store.locate(key)}: would be lost, as the array there must be made anew; "

@@ -67,6 +67,7 @@ class Update:
         self._block, self._store = runtime.current().block, copy.store
         self._shapes: dict[str, Shape] = {path: old.shape for path, old in copy.arrays.items()}
         """Of the copy's arrays, as they are stored now."""
+        self._ledgers = {**copy.ledgers}
         self._noted = {
             path: copy.ledgers[path]._replace(members=members)
             for path, members in plan.members.items()
@@ -83,7 +84,7 @@ class Update:
         if plan.damage or not any([jobs, metadata, files, self._noted, self._copy.was_interrupted]):
             return
         try:
-            block(self._begin())
+            block(self._begin(jobs))
             while jobs and not plan.damage:  # each level after the one that it is made from
                 waiting = {job.path for job in jobs}
                 ready = [job for job in jobs if plan.bases.get(job.path) not in waiting]
@@ -116,7 +117,7 @@ class Update:
 
     def _ledger(self, path: str) -> Ledger:
         is_of_use = path not in self._copy.replacements
-        return (is_of_use and self._copy.ledgers.get(path)) or Ledger({})
+        return (is_of_use and self._ledgers.get(path)) or Ledger({})
 
     def _changed_metadata(self) -> Iterator[tuple[str, Files]]:
         copy, plan = self._copy, self._plan
@@ -145,7 +146,7 @@ class Update:
 
     # Doing it
 
-    async def _begin(self) -> None:
+    async def _begin(self, jobs: list[CopyJob]) -> None:
         copy, plan = self._copy, self._plan
         await overlap.check_before_erasing(plan.source, self._store)
         await check_ancestors(self._store)
@@ -159,12 +160,20 @@ class Update:
         await self._check_untouched()
         await each(self._shrink, [*self._shapes], lambda: 1)
         await folder_of(self._store.child(TEMPORARY)).remove()  # a killed run's is outdated
-        await each(self._note_origin, [job for job in plan.jobs if job.path not in copy.ledgers])
+        await each(self._note_reach, [job for job in jobs if job.path not in copy.replacements])
 
-    async def _note_origin(self, job: CopyJob) -> None:
-        """Lets the next update tell a new array that a kill has cut short from other data."""
-        origin = digest_of_address(job.transfer.source.store)
-        await Ledger({}, origin=origin).write(self._guarded(job.path))
+    async def _note_reach(self, job: CopyJob) -> None:
+        """Lets the next update tell what a kill has left of this one from other data."""
+        path, target = job.path, job.transfer.target
+        if old := self._copy.arrays.get(path):
+            ledger = self._ledgers[path]
+            if ledger.grid_with(old) == old.object_counts == ledger.grid_with(target.metadata):
+                return
+        else:
+            origin = digest_of_address(job.transfer.source.store)
+            ledger = Ledger({}, origin=origin, reach=(await Ledger.read(target.store)).reach)
+        self._ledgers[path] = ledger._replace(array=None, reach=ledger.grid_with(target.metadata))
+        await self._ledgers[path].write(self._guarded(path))
 
     async def _shrink(self, path: str) -> None:
         """Readers must not see what goes, so here the shape comes first."""
@@ -220,7 +229,7 @@ class Update:
             ledger = await plan.ledger_of(job, now := await stamped_listing(job.transfer.target))
             if ledger.array and self._is_open(job.path) and not await found[job].are_all(now, job):
                 ledger = ledger.without_digests()
-            await ledger.write(store)
+            await ledger._replace(reach=job.transfer.target.metadata.object_counts).write(store)
 
         block(each(prepare, jobs, lambda: ARRAYS_AT_ONCE))
         if not plan.damage:

@@ -50,12 +50,6 @@ def keep_only(survey: Survey, names: list[str]) -> None:
     survey.narrow(kept, above)
 
 
-def coordinates_in(survey: Survey) -> set[str]:
-    """The arrays that only describe others, or a dimension."""
-    known = {*survey.nodes}
-    return {found for path in known for found in _coordinates(path, survey, known)}
-
-
 def _paths_for(name: str, known: set[str], survey: Survey) -> list[str]:
     """The member of that name, or else each of a list with commas."""
     for paths in [name], [part for part in name.split(",") if part.strip()]:
