@@ -240,11 +240,31 @@ def test_a_plugins_keys_hide_no_change(tmp_path, encoding):
     with stock():
         zarr.open_array(tmp_path / "0").resize((4, 8))
     assert_refuses(array, shardwise.MetadataError, "has shrunk")
-    known = array if encoding is Hexadecimal else zarr.open_array(tmp_path / "0")
-    assert_array_equal(known[:4], VALUES[:4])
+    assert_array_equal(array[:4], VALUES[:4])
     with stock():
         create(tmp_path / "0", overwrite=True, dtype="f4", chunk_key_encoding=encoding())
     assert_refuses(array, shardwise.MetadataError, "was replaced")
+
+
+@pytest.mark.parametrize("chunks", [(2,), [[2, 3, 3]]])
+@pytest.mark.parametrize("is_read_between", [False, True])
+def test_keys_that_hide_their_place_show_each_resize(tmp_path, request, chunks, is_read_between):
+    if isinstance(chunks, list):
+        request.getfixturevalue("uneven")
+    zarr.registry.register_chunk_key_encoding(Hashed.name, Hashed)
+    path = tmp_path / "hashed"
+    array = zarr.create_array(path, data=np.arange(8), chunks=chunks, chunk_key_encoding=Hashed())
+    array.resize(20)
+    if is_read_between:
+        assert array[7:10].tolist() == [7, 0, 0]
+    with stock():
+        zarr.open_array(path).resize(8)
+    for call in lambda: array[7:10], lambda: array.__setitem__(19, 1):
+        with pytest.raises(shardwise.MetadataError, match="has shrunk"):
+            call()
+    array.resize(5)
+    array[4] = 9
+    assert array[...].tolist() == [0, 1, 2, 3, 9]
 
 
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")

@@ -23,7 +23,8 @@ from shardwise.zarr.counting import count
 from shardwise.zarr.describing import codecs_of, describe, document_of
 from shardwise.zarr.entries import Entries, Entry
 from shardwise.zarr.fallback import Fallback, LeftToZarr
-from shardwise.zarr.location import Location, folder_in
+from shardwise.zarr.keys import folder_in
+from shardwise.zarr.location import Location
 from shardwise.zarr.settings import Settings
 
 _PRESENT, _MISSING = {"status": "present"}, {"status": "missing"}

@@ -26,7 +26,8 @@ from shardwise.store.zarr.translation import folder_of
 from shardwise.zarr.checking import Extent
 from shardwise.zarr.counting import count
 from shardwise.zarr.entries import Entry, with_none_as_empty
-from shardwise.zarr.location import Location, position_in
+from shardwise.zarr.keys import Keys
+from shardwise.zarr.location import Location
 from shardwise.zarr.settings import Settings
 
 Step = Callable[[], Coroutine[Any, Any, Any]]
@@ -44,6 +45,7 @@ class Fallback:
 
     def __init__(self, theirs: Any, settings: Settings) -> None:
         self.stock, self._theirs, self._settings = create_codec_pipeline(theirs), theirs, settings
+        self._keys = Keys(theirs)
 
     async def read(self, entries: list[Entry], out: Any, drop_axes: Shape, left: LeftToZarr) -> Any:
         self._refuse_if_strict(entries[0], left.why)
@@ -89,7 +91,7 @@ class Fallback:
             return
         check = location.check
         confirm = functools.partial(check.confirm_since, now())
-        extents = [self._extent(location, entry) for entry in entries]
+        extents = [await self._extent(location, entry) for entry in entries]
         async with check.reaching(tuple(map(max, zip(*extents)))):
             try:
                 yield confirm
@@ -98,12 +100,18 @@ class Fallback:
                 raise
             await confirm()
 
-    def _position(self, location: Location, entry: Entry) -> Position | None:
-        return position_in(entry.place.path.removeprefix(location.folder), self._theirs)
+    async def _position(self, location: Location, entry: Entry) -> Position:
+        """Raises for a key that the array has not been seen to have. Runs on any loop."""
+        key, check = entry.place.path.removeprefix(location.folder), location.check
+        if (position := self._keys.position(key)) is None:
+            await check.store.call(check.afresh())
+            await asyncio.to_thread(self._keys.learn, check.largest_grid(entry.spec.shape))
+            if (position := self._keys.position(key)) is None:
+                raise check.shrunk_to(check.shape)
+        return position
 
-    def _extent(self, location: Location, entry: Entry) -> Extent:
-        if (position := self._position(location, entry)) is None:  # so it may lie anywhere
-            return location.check.furthest
+    async def _extent(self, location: Location, entry: Entry) -> Extent:
+        position = await self._position(location, entry)
         if not location.check.is_regular:
             return tuple(zip(position, entry.extent_within))
         return entry.extent(position)
@@ -153,7 +161,7 @@ class Fallback:
 
     async def _is_complete(self, location: Location, entry: Entry) -> bool:
         """Whether it still covers an edge object, as the array may have grown. Runs on our loop."""
-        position = self._position(location, entry)
+        position = await self._position(location, entry)
         if not (entry.is_complete and position):
             return False
         if not location.check.is_regular:  # on which shardwise never appends

@@ -1,9 +1,7 @@
 """Where one of zarr's arrays lies: in one store, for one process and one loop."""
 
 import asyncio
-import contextlib
 import functools
-import re
 from typing import Any
 
 from zarr.storage import StorePath
@@ -18,8 +16,6 @@ from shardwise.storage.opening import storage_for
 from shardwise.store.zarr.references import unwrapped
 from shardwise.store.zarr.translation import folder_of, open_zarr_store, why_unprotected
 from shardwise.zarr.checking import ZarrCheck
-
-_NUMBER = re.compile("[0-9]+")
 
 
 class Location:
@@ -63,26 +59,6 @@ class Location:
             return StoredShape(ours, keeps_beyond=False)
         except MetadataError:  # zarr may read the same document in another way than we do
             return StoredShape(ours, keeps_beyond=True)
-
-
-def folder_in(path: str, first_key: str) -> str | None:
-    """The array's folder, from an object's path and the key of its first chunk. zarr gives none."""
-    names, first = path.split("/"), first_key.split("/")
-    if (start := len(names) - len(first)) < 0:
-        return None
-    if _NUMBER.sub("0", names[start]) != _NUMBER.sub("0", first[0]):  # some encodings fan out
-        start = max((at for at in range(start) if names[at] == first[0]), default=start)
-    return path.removesuffix("/".join(names[start:]))
-
-
-def position_in(key: str, theirs: Any) -> Shape | None:
-    """Where an object is in its grid, if its key shows that. `theirs` is zarr's metadata."""
-    position = tuple(map(int, _NUMBER.findall(key)))[: len(theirs.shape)]
-    if len(position) == len(theirs.shape) and theirs.encode_chunk_key(position) == key:
-        return position
-    with contextlib.suppress(NotImplementedError, AttributeError, ValueError):
-        return tuple(theirs.chunk_key_encoding.decode_chunk_key(key))  # a plugin may offer it
-    return None
 
 
 def _circumstances(store: Any, folder: str) -> object:
