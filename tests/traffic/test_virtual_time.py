@@ -55,6 +55,24 @@ def test_the_limit_counts_the_answers_that_came_before_the_refusals():
     assert seconds < 0.03 * (4 + 200 / 40)
 
 
+def test_an_old_batch_says_nothing_of_a_throttle():
+    store = ModelStore(lambda _: 0.03)
+
+    async def scenario(client, loop):
+        async def read(count, begin):
+            await asyncio.sleep(begin)
+            await in_turn(count)(client, loop)
+
+        steady = asyncio.gather(*(read(200, n / 100) for n in range(4)))
+        await burst(1500)(client, loop)
+        await asyncio.sleep(3)
+        store.capacity = 20
+        await asyncio.gather(steady, *(read(5, 0) for _ in range(30)))
+
+    stats, _ = simulate(store, scenario)
+    assert 18 <= stats.limit <= 26
+
+
 @pytest.mark.parametrize("tls", [False, True])
 def test_the_limit_rises_again_from_its_lowest(tls):
     def delay(store):

@@ -23,8 +23,8 @@ class Limiter(Semaphore):
         self._link, self._most = link, most
         super().__init__(min(self._first_limit(USUAL_LATENCY), most))
         self._refused_at = -math.inf
-        self._peak = 0
-        """The most in flight at any answer, since a request was last alone."""
+        self._peak, self._peak_at = 0, -math.inf
+        """The most in flight at an answer of the last round trip or two, and when that was."""
 
     @property
     def limit(self) -> int:
@@ -54,7 +54,9 @@ class Limiter(Semaphore):
         self.admit()
 
     def _note_answer(self) -> None:
-        self._peak = max(self._peak, self.used) if self.used > 1 else 0
+        now = self._link.clock()
+        if self.used >= self._peak or now - self._peak_at > 2 * self._link.latency:
+            self._peak, self._peak_at = self.used, now
 
     def note_first_byte(self, seconds: float) -> None:
         link = self._link
