@@ -21,6 +21,7 @@ from shardwise.cli import commands
 from shardwise.conversion.plan import ConversionPlan
 from shardwise.conversion.runner import Runner
 from shardwise.errors import InvalidArgumentError
+from shardwise.nodes import growth, recovery
 from shardwise.nodes.commit import Commit
 from tests.conversion.helpers import (
     assert_holds,
@@ -844,6 +845,32 @@ def test_only_what_a_stopped_update_left_beyond_the_shape_goes(
     (dst / "2024").unlink()
     updated(src, dst)
     assert objects(dst).keys() == {"0", "1"}
+    assert shardwise.verify(dst, against=src).problems == []
+
+
+@pytest.mark.parametrize("dtype", ["i4", "f4"])
+@pytest.mark.parametrize("path", ["", "a"])
+def test_a_stopped_shrink_is_finished(src, dst, monkeypatch, short_lease, path, dtype):
+    make = functools.partial(zarr.create_array, src, name=path, chunks=(2,), overwrite=True)
+    make(data=np.arange(1, 9, dtype="i4"))
+    shardwise.convert(src, dst, shard=(2,))
+    make(data=np.arange(1, 4, dtype="i4"))
+    with monkeypatch.context() as patch, pytest.raises(OSError, match="full"):
+        for module in growth, recovery:
+            patch.setattr(module, "erase_beyond", Mock(side_effect=OSError("full")))
+        shardwise.convert(src, dst, update=True)
+    make(data=np.arange(1, 4, dtype=dtype))
+    shardwise.convert(src, dst, update=True)
+    (copy := zarr.open_array(dst, path=path)).resize(8)
+    assert copy[:].tolist() == [1, 2, 3, 0, 0, 0, 0, 0]
+    assert not [*dst.rglob(".shardwise-unfinished.json")]
+
+
+def test_the_copy_of_a_plain_array_gains_levels(src, dst):
+    array = zarr.create_array(src, data=counting((8, 8)), chunks=(4, 4))
+    shardwise.convert(src, dst, levels="auto")
+    array.append(counting((8, 8)))
+    assert [it.shape for it in shardwise.convert(src, dst, update=True)][-1] == (4, 2)
     assert shardwise.verify(dst, against=src).problems == []
 
 

@@ -51,20 +51,21 @@ class ExistingCopy:
 
     @classmethod
     async def inspect(cls, store: Storage, flags: Flags) -> "ExistingCopy":
-        """Unless in a dry run, it first finishes the replacements that a killed update has left."""
-        survey, was_interrupted = await Survey.of(store), bool(await read_task(store))
-        if was_interrupted and not flags.dry_run:
+        """Unless in a dry run, it first finishes a killed update's replacements and shrinks."""
+        survey, own = await Survey.of(store), await read_task(store)
+        if own and not flags.dry_run:
             folders = {*survey.nodes, *survey.unreadable, *survey.unfinished}
             members = [store.child(path) for path in sorted(folders - {""})]
             tasks = await gather(read_task, members)
-            if left := [member for member, task in zip(members, tasks) if "staged" in task]:
+            left = [it for it, task in zip(members, tasks) if task.keys() & {"resizing", "staged"}]
+            if left := [store] if "resizing" in own else left:
                 await each(recovery.finish_what_was_left, left)
                 survey = await Survey.of(store)
         arrays = [path for path, node in survey.nodes.items() if node["node_type"] == "array"]
         ledgers = await gather(lambda path: Ledger.read(store.below(path)), arrays)
         if flags.verify:  # all values are compared, whatever their versions
             ledgers = [it.without_digests() for it in ledgers]
-        return cls(survey, dict(zip(arrays, ledgers)), was_interrupted, flags.overwrite)
+        return cls(survey, dict(zip(arrays, ledgers)), bool(own), flags.overwrite)
 
     def adapt(self, options: ConvertOptions, source: Survey) -> ConvertOptions:
         """Fills in what the options leave open with what was asked for before."""

@@ -54,7 +54,7 @@ class Provenance:
             elif not ledger.is_level:
                 unknown.append(job.transfer)
         await each(self._check_order, [it for it in unknown if not it.downsampling])
-        self._check_groups()
+        self._check_groups(known)
         await self._check_files(files)
         await each(self._check_array, unknown, lambda: ARRAYS_AT_ONCE)
 
@@ -87,11 +87,11 @@ class Provenance:
 
     # Groups and files
 
-    def _check_groups(self) -> None:
-        """A group is also known by an array that is."""
+    def _check_groups(self, updated: set[str]) -> None:
+        """A group is also known by an array that is, whether it is among the `updated` or not."""
         copy, known = self._copy, {*self._members}
         for path, ledger in copy.ledgers.items():
-            if _names(ledger, self._source.below(path)):
+            if path in updated or _names(ledger, self._source.below(path)):
                 known.update(ancestors(path))
         for path in sorted((self._nodes.keys() & copy.nodes) - {*copy.ledgers} - known):
             self._check_attributes(path)
