@@ -267,6 +267,21 @@ def test_keys_that_hide_their_place_show_each_resize(tmp_path, request, chunks, 
     assert array[...].tolist() == [0, 1, 2, 3, 9]
 
 
+@pytest.mark.parametrize("first", [4, 2**40])
+def test_the_hidden_keys_of_a_vast_array_are_not_all_encoded(tmp_path, first):
+    zarr.registry.register_chunk_key_encoding(Hashed.name, Hashed)
+    layout = {"shape": (first, 4), "chunks": (2, 2), "chunk_key_encoding": Hashed()}
+    array = zarr.create_array(tmp_path / "hashed", dtype="i4", **layout)
+    array[0, 0] = 1
+    array.resize((2**41, 2**20))
+    array[-1, -1] = 2
+    assert (array[0, 0], array[-1, -1]) == (1, 2)
+    file = tmp_path / "hashed/zarr.json"  # zarr's own resize would visit every chunk
+    file.write_text(file.read_text().replace(str(2**20), str(2**19)))
+    with pytest.raises(shardwise.MetadataError, match="has shrunk"):
+        array[-1, -1]
+
+
 @pytest.mark.filterwarnings("ignore:Consolidated metadata")
 @pytest.mark.parametrize(("zarr_format", "file"), [(2, ".zarray"), (3, "zarr.json")])
 def test_a_data_set_with_consolidated_metadata_alone_is_read(tmp_path, zarr_format, file):

@@ -49,7 +49,7 @@ class ZarrCheck(Check):
         opened = _Size.of(document, tuple(document["shape"]))
         self._parsed: tuple[bytes | None, _Size] = None, opened
         self.is_regular = opened.extent == opened.shape
-        self._furthest = opened.extent
+        self.furthest = opened.extent
         """All cells that the array was ever seen to have."""
         self._is_only_consolidated = False
 
@@ -61,13 +61,13 @@ class ZarrCheck(Check):
     @property
     def extent(self) -> Extent:
         """As it last passed."""
-        return self._size_in(data).extent if (data := self.data) else self._furthest
+        return self._size_in(data).extent if (data := self.data) else self.furthest
 
     def largest_grid(self, sides: Shape) -> Shape:
         """The most objects that it was seen to have along each axis. `sides` are any object's."""
         if self.is_regular:
-            return tuple(-(-length // side) for length, side in zip(self._furthest, sides))
-        return tuple(last + 1 for last, _ in self._furthest)
+            return tuple(-(-length // side) for length, side in zip(self.furthest, sides))
+        return tuple(last + 1 for last, _ in self.furthest)
 
     @contextlib.asynccontextmanager
     async def reaching(self, extent: Extent) -> AsyncIterator[None]:
@@ -123,8 +123,8 @@ class ZarrCheck(Check):
         raise OutdatedError(f"{name}: was replaced after it was opened; {_WAY_OUT}")
 
     def _note_growth(self, stored: Document, size: _Size) -> None:
-        self._furthest = tuple(map(max, self._furthest, size.extent))
-        if not self.is_regular and size.extent == self._furthest:  # the new sides must stay too
+        self.furthest = tuple(map(max, self.furthest, size.extent))
+        if not self.is_regular and size.extent == self.furthest:  # the new sides must stay too
             self._document = self._document | {it: stored[it] for it in ("shape", "chunk_grid")}
 
     async def _fetch(self) -> SmallFile | None:

@@ -26,7 +26,7 @@ from shardwise.store.zarr.translation import folder_of
 from shardwise.zarr.checking import Extent
 from shardwise.zarr.counting import count
 from shardwise.zarr.entries import Entry, with_none_as_empty
-from shardwise.zarr.keys import Keys
+from shardwise.zarr.keys import Keys, can_learn
 from shardwise.zarr.location import Location
 from shardwise.zarr.settings import Settings
 
@@ -100,18 +100,20 @@ class Fallback:
                 raise
             await confirm()
 
-    async def _position(self, location: Location, entry: Entry) -> Position:
+    async def _position(self, location: Location, entry: Entry) -> Position | None:
         """Raises for a key that the array has not been seen to have. Runs on any loop."""
         key, check = entry.place.path.removeprefix(location.folder), location.check
-        if (position := self._keys.position(key)) is None:
+        position = self._keys.position(key)
+        if position is None and can_learn(check.largest_grid(entry.spec.shape)):
             await check.store.call(check.afresh())
-            await asyncio.to_thread(self._keys.learn, check.largest_grid(entry.spec.shape))
-            if (position := self._keys.position(key)) is None:
+            await asyncio.to_thread(self._keys.learn, grid := check.largest_grid(entry.spec.shape))
+            if (position := self._keys.position(key)) is None and can_learn(grid):
                 raise check.shrunk_to(check.shape)
         return position
 
     async def _extent(self, location: Location, entry: Entry) -> Extent:
-        position = await self._position(location, entry)
+        if (position := await self._position(location, entry)) is None:  # so it may lie anywhere
+            return location.check.furthest
         if not location.check.is_regular:
             return tuple(zip(position, entry.extent_within))
         return entry.extent(position)

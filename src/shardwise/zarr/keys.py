@@ -9,6 +9,7 @@ import numpy as np
 
 from shardwise.format.layout import Shape
 
+MOST_LEARNED = 20_000  # keys, which are encoded again after each growth and in each dask task
 _NUMBER = re.compile("[0-9]+")
 
 
@@ -27,25 +28,23 @@ class Keys:
 
     def __init__(self, theirs: Any) -> None:
         self._theirs = theirs
-        self._table: tuple[Shape, Any, Any] = (), np.zeros(0, np.int64), None
-        """A grid, the sorted hashes of its keys, and the number of the object that each is for."""
+        self._learned: dict[str, Shape] = {}
 
     def position(self, key: str) -> Shape | None:
         """Where an object lies, if its key shows that or its grid has been learned."""
-        theirs, (counts, hashes, numbers) = self._theirs, self._table
+        theirs = self._theirs
         position = tuple(map(int, _NUMBER.findall(key)))[: len(theirs.shape)]
         if len(position) == len(theirs.shape) and theirs.encode_chunk_key(position) == key:
             return position
         with contextlib.suppress(NotImplementedError, AttributeError, ValueError):
             return tuple(theirs.chunk_key_encoding.decode_chunk_key(key))  # a plugin may offer it
-        if (at := hashes.searchsorted(hash(key))) < len(hashes) and hashes[at] == hash(key):
-            return tuple(map(int, np.unravel_index(numbers[at], counts)))
-        return None
+        return self._learned.get(key)
 
     def learn(self, counts: Shape) -> None:
         """Encodes every key of a grid, since a plugin need not be able to decode them."""
-        if counts != self._table[0]:
-            keys = map(self._theirs.encode_chunk_key, np.ndindex(counts))
-            hashes = np.fromiter(map(hash, keys), np.int64, math.prod(counts))
-            numbers = hashes.argsort()
-            self._table = counts, hashes[numbers], numbers
+        if can_learn(counts):
+            self._learned = {self._theirs.encode_chunk_key(at): at for at in np.ndindex(counts)}
+
+
+def can_learn(counts: Shape) -> bool:
+    return math.prod(counts) <= MOST_LEARNED
