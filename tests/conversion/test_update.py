@@ -1,5 +1,6 @@
 """`convert(update=True)`. zarr-python and xarray write the sources, and read the copies."""
 
+import asyncio
 import errno
 import functools
 import itertools
@@ -864,6 +865,27 @@ def test_a_stopped_shrink_is_finished(src, dst, monkeypatch, short_lease, path, 
     (copy := zarr.open_array(dst, path=path)).resize(8)
     assert copy[:].tolist() == [1, 2, 3, 0, 0, 0, 0, 0]
     assert not [*dst.rglob(".shardwise-unfinished.json")]
+
+
+@pytest.mark.parametrize("path", ["", "a"])
+def test_it_waits_for_a_rival_that_is_still_erasing(src, dst, monkeypatch, path):
+    array = zarr.create_array(src, name=path, data=np.arange(1, 13), chunks=(2,))
+    shardwise.convert(src, dst, shard=(4,))
+    has_shrunk, has_updated, erase = threading.Event(), threading.Event(), growth.erase_beyond
+
+    async def erase_late(*arguments):
+        has_shrunk.set()
+        await asyncio.to_thread(has_updated.wait, 1)
+        await erase(*arguments)
+
+    monkeypatch.setattr(growth, "erase_beyond", erase_late)
+    rival = threading.Thread(target=shardwise.open_array(dst / path, "r+").resize, args=[(3,)])
+    rival.start()
+    assert has_shrunk.wait(30)
+    shardwise.convert(src, dst, update=True)
+    has_updated.set()
+    rival.join()
+    assert zarr.open_array(dst, path=path)[:].tolist() == array[:].tolist()
 
 
 def test_the_copy_of_a_plain_array_gains_levels(src, dst):

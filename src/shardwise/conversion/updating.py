@@ -36,7 +36,7 @@ from shardwise.format.consolidated import Nodes
 from shardwise.format.layout import Shape
 from shardwise.handles.array import ArrayHandle
 from shardwise.nodes import recovery, replacing
-from shardwise.nodes.claim import Claim
+from shardwise.nodes.claim import TURNS, Claim, read_task
 from shardwise.nodes.commit import Files
 from shardwise.nodes.consolidation import check_ancestors
 from shardwise.storage.base import Storage
@@ -157,10 +157,16 @@ class Update:
         for commit in copy.replacements.values():
             log.info("%s: has a new type, packing or layout, and is made anew", commit.store.url)
             await recovery.take(commit.claim, {"staged": commit.staged}, True, overwrite=True)
+        await each(self._await_turns, filter(self._is_open, {job.path for job in jobs} - {""}))
         await self._check_untouched()
         await each(self._shrink, [*self._shapes], lambda: 1)
         await folder_of(self._store.child(TEMPORARY)).remove()  # a killed run's is outdated
         await each(self._note_reach, [job for job in jobs if job.path not in copy.replacements])
+
+    async def _await_turns(self, path: str) -> None:
+        """A rival that has shrunk a member may still be erasing where this update will write."""
+        if (await read_task(store := self._store.child(path))).keys() & TURNS:
+            await recovery.finish_what_was_left(store)
 
     async def _note_reach(self, job: CopyJob) -> None:
         """Lets the next update tell what a kill has left of this one from other data."""
