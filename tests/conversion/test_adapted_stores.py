@@ -2,6 +2,7 @@
 
 import shutil
 
+import icechunk
 import pytest
 import zarr
 from zarr.storage import LocalStore, MemoryStore, WrapperStore, ZipStore
@@ -43,6 +44,15 @@ def test_overwriting_never_erases_the_zip_file_of_the_source(tmp_path, target):
     with pytest.raises(ValueError, match=f"{target}: is not overwritten"):
         shardwise.convert(ZipStore(store.path, mode="r"), tmp_path / target, overwrite=True)
     assert files(tmp_path) == before
+
+
+@pytest.mark.parametrize("update", [False, True])
+def test_icechunk_is_refused_as_a_destination(tmp_path, update):
+    zarr.create_array(tmp_path / "a", data=VALUES)
+    session = icechunk.Repository.create(icechunk.in_memory_storage()).writable_session("main")
+    with pytest.raises(ValueError, match="icechunk takes no conversion"):
+        shardwise.convert(tmp_path / "a", session.store, update=update)
+    assert not session.has_uncommitted_changes
 
 
 def test_a_store_that_cannot_delete_is_refused_before_any_copying(tmp_path):

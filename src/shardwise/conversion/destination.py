@@ -59,6 +59,11 @@ class Location(NamedTuple):
                 f"{target.url}: this store cannot delete files, which a conversion needs; "
                 "for a zip file, give a path that ends in .zip"
             )
+        if target.writable and target.features.transactional:
+            raise InvalidArgumentError(
+                f"{target.url}: icechunk takes no conversion, which stores files of its own; "
+                "give a folder or a bucket"
+            )
         if (file := as_zip_file(target)) is None:
             target.check_writable()
             return cls(target)
