@@ -21,6 +21,7 @@ import shardwise
 from shardwise.cli import commands
 from shardwise.conversion.plan import ConversionPlan
 from shardwise.conversion.runner import Runner
+from shardwise.conversion.updating import Update
 from shardwise.errors import InvalidArgumentError
 from shardwise.nodes import growth, recovery
 from shardwise.nodes.commit import Commit
@@ -465,10 +466,12 @@ def test_an_assignment_to_the_copy_during_an_update_is_found_by_the_next(src, se
                 server.objects[key] = server.objects["data/tas/c/1/0/0"]
 
     server.inject(rival, times=None)
-    for is_level in False, True:
+    with pytest.raises(shardwise.ConflictError, match="tas: another writer has changed it"):
         shardwise.convert(src, url, update=True, storage_options=options)
-        server.clear_faults()
-        assert shardwise.verify(url, src, storage_options=options).ok == is_level
+    server.clear_faults()
+    assert not shardwise.verify(url, src, storage_options=options).ok
+    shardwise.convert(src, url, update=True, storage_options=options)
+    assert shardwise.verify(url, src, storage_options=options).ok
 
 
 @pytest.mark.parametrize("layout", [LAYOUT, {"shard": None, "chunk": (1, 2, 2)}])
@@ -886,6 +889,32 @@ def test_it_waits_for_a_rival_that_is_still_erasing(src, dst, monkeypatch, path)
     has_updated.set()
     rival.join()
     assert zarr.open_array(dst, path=path)[:].tolist() == array[:].tolist()
+
+
+@pytest.mark.parametrize("left", ["values", "a marker"])
+@pytest.mark.parametrize(
+    ("owner", "step"),
+    [(ConversionPlan, "ledger_of"), (Update, "_publish"), (Commit, "write_nodes")],
+)
+def test_a_rivals_append_to_a_growing_member_is_noticed(src, dst, monkeypatch, owner, step, left):
+    array = zarr.create_array(src, name="a", data=np.arange(1, 5), chunks=(2,))
+    shardwise.convert(src, dst, shard=(2,))
+    array.append(np.arange(5, 9))
+    go_on = getattr(owner, step)
+
+    async def after_a_rival(*arguments):
+        if left == "values":
+            (dst / "a/c/3").write_bytes((dst / "a/c/0").read_bytes())
+        else:
+            (dst / "a/.shardwise-unfinished.json").write_text('{"appending": [0, 4]}')
+        return await go_on(*arguments)
+
+    with monkeypatch.context() as patch, pytest.raises(shardwise.ConflictError, match="again"):
+        patch.setattr(owner, step, after_a_rival)
+        shardwise.convert(src, dst, update=True)
+    assert zarr.open_array(dst / "a").shape == ((8,) if owner is Commit else (4,))
+    shardwise.convert(src, dst, update=True)
+    assert zarr.open_array(dst / "a")[:].tolist() == array[:].tolist()
 
 
 def test_the_copy_of_a_plain_array_gains_levels(src, dst):

@@ -4,6 +4,7 @@ Each object is replaced whole, so a reader meanwhile finds its old values or its
 """
 
 import dataclasses
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -22,6 +23,7 @@ from shardwise.conversion.ledger import (
     as_text,
     digest_of_address,
     digest_of_array,
+    digest_of_listing,
     stamped_listing,
 )
 from shardwise.conversion.paths import ancestors, within
@@ -74,6 +76,8 @@ class Update:
             if path in plan.unchanged and members != copy.ledgers[path].members
         }
         """New ledgers for unchanged arrays, where files or groups have come or gone."""
+        self._grown: dict[CopyJob, str | None] = {}
+        """The members that got objects beyond their shape, each with the digest of its listing."""
         self.written = self.deleted = 0
 
     def run(self, client: Any, advance: Advance) -> None:
@@ -157,16 +161,19 @@ class Update:
         for commit in copy.replacements.values():
             log.info("%s: has a new type, packing or layout, and is made anew", commit.store.url)
             await recovery.take(commit.claim, {"staged": commit.staged}, True, overwrite=True)
-        await each(self._await_turns, filter(self._is_open, {job.path for job in jobs} - {""}))
+        await each(self._await_turns, filter(self._grows, jobs))
         await self._check_untouched()
         await each(self._shrink, [*self._shapes], lambda: 1)
         await folder_of(self._store.child(TEMPORARY)).remove()  # a killed run's is outdated
         await each(self._note_reach, [job for job in jobs if job.path not in copy.replacements])
 
-    async def _await_turns(self, path: str) -> None:
+    async def _await_turns(self, job: CopyJob) -> None:
         """A rival that has shrunk a member may still be erasing where this update will write."""
-        if (await read_task(store := self._store.child(path))).keys() & TURNS:
-            await recovery.finish_what_was_left(store)
+        if await self._is_in_a_turn(job):
+            await recovery.finish_what_was_left(self._store.child(job.path))
+
+    async def _is_in_a_turn(self, job: CopyJob) -> bool:
+        return bool((await read_task(self._store.child(job.path))).keys() & TURNS)
 
     async def _note_reach(self, job: CopyJob) -> None:
         """Lets the next update tell what a kill has left of this one from other data."""
@@ -196,9 +203,18 @@ class Update:
         for path in self._shapes.keys() & {job.path for job in self._plan.jobs}:
             old, new = self._copy.arrays[path], now.arrays.get(path)
             if not new or (old.layout, self._shapes[path]) != (new.layout, new.shape):
-                raise ConflictError(
-                    f"{self._store.below(path).url}: another writer has changed it; update again"
-                )
+                raise self._conflict(path)
+
+    async def _check_growth(self, job: CopyJob) -> None:
+        """A rival's append or resize writes and erases beyond the shape too, even if it fails."""
+        if await self._is_in_a_turn(job):
+            raise self._conflict(job.path)
+        if digest_of_listing(await stamped_listing(job.transfer.target)) != self._grown[job]:
+            raise self._conflict(job.path)
+
+    def _conflict(self, path: str) -> ConflictError:
+        url = self._store.below(path).url
+        return ConflictError(f"{url}: another writer has changed it; update again")
 
     def _update_objects(self, jobs: list[CopyJob], client: Any, advance: Advance) -> None:
         plan, block = self._plan, self._block
@@ -233,7 +249,13 @@ class Update:
                 plan.damage.append(Damage(job.path, f"{store.url}: differs from the source"))
                 return
             ledger = await plan.ledger_of(job, now := await stamped_listing(job.transfer.target))
-            if ledger.array and self._is_open(job.path) and not await found[job].are_all(now, job):
+            if self._grows(job):
+                self._grown[job] = digest_of_listing(now)
+                if self._grown[job] and not await found[job].are_all(now, job):
+                    raise self._conflict(job.path)
+            elif (
+                ledger.array and self._is_open(job.path) and not await found[job].are_all(now, job)
+            ):
                 ledger = ledger.without_digests()
             await ledger._replace(reach=job.transfer.target.metadata.object_counts).write(store)
 
@@ -250,12 +272,18 @@ class Update:
         """Whether an array is changed where it lies, so that others can read and write it."""
         return path in self._shapes and path not in self._copy.replacements
 
+    def _grows(self, job: CopyJob) -> bool:
+        """Whether it is an open member that gains cells. Our claim keeps rivals off the root."""
+        old, new = self._shapes.get(job.path, ()), job.transfer.target.metadata.shape
+        return bool(job.path) and self._is_open(job.path) and any(map(operator.lt, old, new))
+
     def _guarded(self, path: str) -> Storage:
         return self._copy.commit.guarded_target.below(path)
 
     async def _publish(self, files: list[str], metadata: dict[str, Files]) -> None:
         copy, plan = self._copy, self._plan
         await self._check_untouched()
+        await each(self._check_growth, self._grown, lambda: ARRAYS_AT_ONCE)
         for path, commit in copy.replacements.items():
             inside = [key[len(path) :].lstrip("/") for key in plan.files if path in ancestors(key)]
             await copy_files(plan.source.below(path), commit.guarded_target, inside, plan.budget)
@@ -266,6 +294,7 @@ class Update:
             await copy.commit.write_nodes({path: it for path, it in metadata.items() if path})
             await copy.commit.write_nodes({"": metadata.get("", {})})
             await replacing.tell_of_replacement(self._store)
+            await each(self._check_growth, self._grown, lambda: ARRAYS_AT_ONCE)
 
     async def _write_ledger(self, path: str) -> None:
         await self._noted[path].write(self._guarded(path))
