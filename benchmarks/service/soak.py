@@ -28,6 +28,7 @@ import numpy as np
 import psutil
 import zarr
 
+from shardwise.concurrency.tuning import Tuning
 from tests.service.running import Running, multipart, s3_environment
 from tests.service.team import bearer, digest, events
 from tests.support.server import Server
@@ -35,6 +36,7 @@ from tests.support.server import Server
 SHAPE, SHARD, CHUNK = (4, 1024, 1024), (1, 512, 1024), (1, 64, 64)
 KEYS = [f"c/{z}/{y}/0" for z in range(4) for y in range(2)]
 FAULT_RATE = 0.05
+LOST_RACES = Tuning().pinned_attempts  # after which /raw answers ranges with the whole object
 
 
 class Data:
@@ -42,6 +44,7 @@ class Data:
 
     def __init__(self, folder, store):
         self.folder, self.store, self.values, self.shards = folder, store, [], []
+        self.replacements = collections.Counter()
         for version in range(2):
             values = np.random.default_rng(version).integers(1, 4096 << version, SHAPE, "u2")
             values[:, :64, :64] = 0  # an absent chunk
@@ -55,6 +58,7 @@ class Data:
     def replace(self, dice):
         key = dice.choice(KEYS)
         data = dice.choice(self.shards)[key]
+        self.replacements[key] += 1
         self.store.put(f"data/{key}", data)
         (self.folder / "next").write_bytes(data)
         os.replace(self.folder / "next", self.folder / "disk" / key)
@@ -81,7 +85,7 @@ class Client:
     def __init__(self, session, data, dice):
         self.session, self.data, self.dice, self.checked = session, data, dice, 0
 
-    async def get(self, path, status, **headers):
+    async def get(self, path, *statuses, **headers):
         try:
             async with self.session.get(path, headers=headers) as response:
                 body = await response.read()
@@ -89,9 +93,9 @@ class Client:
             raise UnavailableError("cut short") from None
         if response.status in (502, 503, 504):
             raise UnavailableError(response.status)
-        assert response.status == status, (path, response.status, body[:200])
+        assert response.status in statuses, (path, response.status, body[:200])
         self.checked += len(body)
-        return response.headers, body
+        return response, body
 
     async def whole(self, mount):
         key = self.dice.choice(KEYS)
@@ -103,11 +107,16 @@ class Client:
         edges = sorted(self.dice.sample(range(700_000), 2 * count))
         spans = [(a, min(b, a + 400_000 // count)) for a, b in zip(edges[::2], edges[1::2])]
         asked = "bytes=" + ",".join(f"{a}-{b - 1}" for a, b in spans)
-        headers, body = await self.get(f"/raw/{mount}/{key}", 206, Range=asked)
+        before = self.data.replacements[key]
+        response, body = await self.get(f"/raw/{mount}/{key}", 206, 200, Range=asked)
+        if response.status == 200:
+            assert count > 1 and self.data.replacements[key] - before >= LOST_RACES, (key, asked)
+            assert body in [shards[key] for shards in self.data.shards]
+            return
         if count == 1:
-            got = [(headers["Content-Range"], body)]
+            got = [(response.headers["Content-Range"], body)]
         else:
-            got = multipart(headers["Content-Type"], body)
+            got = multipart(response.headers["Content-Type"], body)
         assert got in [
             [(f"bytes {a}-{b - 1}/{len(shards[key])}", shards[key][a:b]) for a, b in spans]
             for shards in self.data.shards

@@ -180,6 +180,20 @@ def test_versions_never_mix(place, mount):
     assert streamed.startswith(getattr(raised.value, "partial", b""))
 
 
+@pytest.mark.parametrize("mount", ["s3", "web"])
+def test_ranges_of_an_object_that_keeps_changing_get_all_of_it(place, mount):
+    key = f"{place.prefix}/o"
+
+    def replace(_):
+        place.upstream.put(key, place.upstream.get(key)[::-1])
+
+    place.put("o", DATA)
+    place.upstream.inject(replace, method="GET", key=key, times=None)
+    got = place.get("raw", mount, "o", Range="bytes=0-9,20-29")
+    stored = place.upstream.objects[key]
+    assert (got.status, got.headers["ETag"], got.body) == (200, stored.etag, stored.data)
+
+
 def test_a_file_replaced_while_it_is_sent(place):
     place.put("o", data := DATA * 40)
     connection = place.service.connect()
