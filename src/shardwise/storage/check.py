@@ -152,14 +152,23 @@ class Check(ABC):
             if not self._users and self._asking:
                 await cancel_all([question.task for question in self._asking])
 
+    def _lag(self) -> float:
+        """The seconds that the last answer took, or for which a later question has waited."""
+        last, time = self._passed, now().time
+        waits = [time - it.sent.time for it in self._asking if not last or it.sent > last.sent]
+        return max([*waits, last.answered.time - last.sent.time if last else 0.0])
+
     @contextlib.asynccontextmanager
     async def asking(self, began: Timestamp, interval: float) -> AsyncIterator[None]:
-        """Asks every so many seconds while the block runs."""
+        """Asks every so many seconds while the block runs, or less often if answers are slow."""
 
         async def keep_asking() -> None:
             while True:
                 await asyncio.sleep(interval)
-                self.ask(began, now(), interval / 2)
+                # Questions take no slot, so at a fixed rate they would bury a slow store. A late
+                # answer lets no change leave, but it can still break one off.
+                if (lag := self._lag()) < self.recent() or self._changes:
+                    self.ask(began, now(), max(interval, lag) / 2)
 
         async with self.in_use():
             task = asyncio.create_task(keep_asking())
