@@ -1,6 +1,7 @@
 """`convert(update=True)`. zarr-python and xarray write the sources, and read the copies."""
 
 import asyncio
+import contextlib
 import errno
 import functools
 import itertools
@@ -915,6 +916,26 @@ def test_a_rivals_append_to_a_growing_member_is_noticed(src, dst, monkeypatch, o
     assert zarr.open_array(dst / "a").shape == ((8,) if owner is Commit else (4,))
     shardwise.convert(src, dst, update=True)
     assert zarr.open_array(dst / "a")[:].tolist() == array[:].tolist()
+
+
+@pytest.mark.parametrize("path", ["", "a", "deep/a"])
+def test_an_assignment_at_the_edge_keeps_what_an_update_has_stored(src, dst, monkeypatch, path):
+    array = zarr.create_array(src, name=path, data=np.arange(1, 6), chunks=(2,))
+    shardwise.convert(src, dst, shard=(2,))
+    array.append(np.arange(6, 9))
+    rival, write_nodes = shardwise.open_array(dst / path, "r+"), Commit.write_nodes
+
+    async def after_a_rival(*arguments):
+        monkeypatch.undo()
+        await asyncio.to_thread(rival.write, 4, -5)
+        return await write_nodes(*arguments)
+
+    monkeypatch.setattr(Commit, "write_nodes", after_a_rival)
+    with pytest.raises(shardwise.ConflictError) if path else contextlib.nullcontext():
+        shardwise.convert(src, dst, update=True)
+    assert zarr.open_array(dst / path)[:].tolist() == [1, 2, 3, 4, -5, 6, 7, 8]
+    shardwise.convert(src, dst, update=True)
+    assert zarr.open_array(dst / path)[:].tolist() == array[:].tolist()
 
 
 def test_the_copy_of_a_plain_array_gains_levels(src, dst):

@@ -273,7 +273,7 @@ class Update:
         return path in self._shapes and path not in self._copy.replacements
 
     def _grows(self, job: CopyJob) -> bool:
-        """Whether it is an open member that gains cells. Our claim keeps rivals off the root."""
+        """Whether it is an open member that gains cells. Our claim keeps the root's shape ours."""
         old, new = self._shapes.get(job.path, ()), job.transfer.target.metadata.shape
         return bool(job.path) and self._is_open(job.path) and any(map(operator.lt, old, new))
 

@@ -194,11 +194,17 @@ async def finish_what_was_left(store: Storage) -> None:
         await shield_steps(claim.release(finished=not claim.has_inherited))
 
 
-async def tasks_above(store: Storage, top: str, most: int) -> list[tuple[Storage, Document]]:
-    """Reads what is unfinished in a folder, and in those above it up to `top`, nearest first."""
+def folders_above(store: Storage, top: str = "", most: int = MOST_ABOVE) -> list[Storage]:
+    """A folder and those above it up to `top`, nearest first."""
     folders = [store]
     while len(folders) < most and folders[-1].prefix != top:
         folders.append(folders[-1].parent() or store)
+    return folders
+
+
+async def tasks_above(store: Storage, top: str, most: int) -> list[tuple[Storage, Document]]:
+    """Reads what is unfinished in each of the `folders_above`."""
+    folders = folders_above(store, top, most)
     tasks = await store.together(task_left, folders)
     return [(folder, task) for folder, task in zip(folders, tasks) if task.keys() - TURNS]
 

@@ -21,7 +21,7 @@ from shardwise.store.contract import NoConditionsError
 class StoredShape(NamedTuple):
     shape: tuple[int, ...]
     keeps_beyond: bool
-    """Whether what objects hold beyond the shape must stay, as it must during an append."""
+    """Whether what objects hold beyond the shape must stay, as during an append or an update."""
 
     def holds_more(self, ours: Sequence[int], ends: Sequence[int]) -> bool:
         """Whether the array has grown past `ours` into an object with these ends, or will."""
