@@ -28,7 +28,6 @@ import numpy as np
 import psutil
 import zarr
 
-from shardwise.concurrency.tuning import Tuning
 from tests.service.running import Running, multipart, s3_environment
 from tests.service.team import bearer, digest, events
 from tests.support.server import Server
@@ -36,7 +35,7 @@ from tests.support.server import Server
 SHAPE, SHARD, CHUNK = (4, 1024, 1024), (1, 512, 1024), (1, 64, 64)
 KEYS = [f"c/{z}/{y}/0" for z in range(4) for y in range(2)]
 FAULT_RATE = 0.05
-LOST_RACES = Tuning().pinned_attempts  # after which /raw answers ranges with the whole object
+LOST_RACES = 3  # after which /raw answers ranges with the whole object
 
 
 class Data:

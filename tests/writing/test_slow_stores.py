@@ -5,14 +5,17 @@ import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
 
 import shardwise
+from tests.service.running import until
 from tests.writing.helpers import counting, create
 
 pytestmark = pytest.mark.usefixtures("steady")
-STALL = 2.5  # seconds, in which a write has twelve chances to ask
+WRITERS = 12
+STALL = 4  # seconds, in which each write has twenty chances to ask
 
 
 class Stall:
@@ -34,23 +37,28 @@ class Stall:
         return sum(request.key.endswith("zarr.json") for request in self.held)
 
 
-@pytest.mark.parametrize(("method", "most"), [("GET", 3), ("PUT", 7)])
+@pytest.mark.parametrize(("method", "most"), [("GET", 3), ("PUT", 8)])
 def test_questions_do_not_pile_up_on_a_store_that_has_stalled(server, method, most):
-    array, values = create(server.s3()), counting((2, 2))
-    server.before_body = stall = Stall(lambda it: it.method == method and "/c/" in it.key)
-    with ThreadPoolExecutor(1) as pool:
+    arrays, values = [create(server.s3(f"a{n}")) for n in range(WRITERS)], counting((2, 2))
+    stalls = {
+        f"a{n}": Stall(lambda it: it.method == method and "/c/" in it.key) for n in range(WRITERS)
+    }
+    server.before_body = lambda request: stalls[request.key.partition("/")[0]](request)
+    with ThreadPoolExecutor(WRITERS) as pool:
         try:
-            write = pool.submit(array.write, (slice(2), slice(2)), values)
-            assert stall.begun.wait(30)
+            writes = [pool.submit(array.write, np.s_[:2, :2], values) for array in arrays]
+            assert all(stall.begun.wait(30) for stall in stalls.values())
             time.sleep(STALL)
         finally:
-            stall.over.set()
+            for stall in stalls.values():
+                stall.over.set()
+    assert sum(stall.questions() for stall in stalls.values()) <= most * WRITERS
+    for write, array in zip(writes, arrays):
         write.result()
-    assert stall.questions() <= most
-    assert_array_equal(array[:2, :2], values)
+        assert_array_equal(array[:2, :2], values)
 
 
-def test_an_upload_is_broken_off_though_earlier_questions_are_never_answered(server):
+def test_an_upload_is_watched_within_the_grace_though_no_question_is_answered(server):
     array, is_deaf = create(server.s3()), True
     server.before_body = stall = Stall(
         lambda it: it.method == "PUT" and "/c/" in it.key, lambda it: is_deaf
@@ -59,7 +67,7 @@ def test_an_upload_is_broken_off_though_earlier_questions_are_never_answered(ser
         try:
             write = pool.submit(array.write, (slice(4), slice(4)), 1)
             assert stall.begun.wait(30)
-            time.sleep(STALL / 2)
+            until(lambda: stall.questions() >= 10, 20)  # doubling pauses would take a minute
             del server.objects["data/zarr.json"]
             is_deaf = False
             with pytest.raises(shardwise.NotFoundError, match="no longer exists"):

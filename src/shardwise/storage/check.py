@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import copy
 from abc import ABC, abstractmethod
+from collections import Counter
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
@@ -20,6 +21,7 @@ T = TypeVar("T")
 # waits far longer, `Tuning.grace`, before it touches the objects of metadata that it has changed.
 INTERVAL = 0.2
 SLOWEST_ANSWER = 2.0  # seconds
+MOST_UNANSWERED = 24  # questions to one store; past that, writes ask at the pace of the answers
 
 
 class _Question:
@@ -29,6 +31,11 @@ class _Question:
     def covers(self, began: Timestamp, seen: Timestamp, slack: float) -> bool:
         is_timely = self.sent.tick > seen.tick or seen.time - self.sent.time < slack
         return is_timely and self.answered.tick > began.tick
+
+
+def _unanswered() -> Counter[object]:
+    """This process's open questions, by the identity of their store."""
+    return runtime.current().shared(_Question, Counter)
 
 
 class Check(ABC):
@@ -111,10 +118,15 @@ class Check(ABC):
 
         def ended(task: "asyncio.Task[None]") -> None:
             self._asking.remove(new)
+            unanswered[identity] -= 1
+            if not unanswered[identity]:
+                del unanswered[identity]
             if not task.cancelled():
                 task.exception()  # seen, so that asyncio does not log it
 
         self._asking.append(new := _Question())
+        unanswered, identity = _unanswered(), self.store.features.identity
+        unanswered[identity] += 1
         new.task = asyncio.create_task(self._answer(new))
         new.task.add_done_callback(ended)
         return new
@@ -166,8 +178,10 @@ class Check(ABC):
             while True:
                 await asyncio.sleep(interval)
                 # Questions take no slot, so at a fixed rate they would bury a slow store. A late
-                # answer lets no change leave, but it can still break one off.
+                # answer lets no change leave, but it can still break one off within the grace.
                 if (lag := self._lag()) < self.recent() or self._changes:
+                    if _unanswered()[self.store.features.identity] < MOST_UNANSWERED:
+                        lag = min(lag, 3 * interval)
                     self.ask(began, now(), max(interval, lag) / 2)
 
         async with self.in_use():
