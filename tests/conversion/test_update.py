@@ -25,6 +25,7 @@ from shardwise.conversion.runner import Runner
 from shardwise.conversion.updating import Update
 from shardwise.errors import InvalidArgumentError
 from shardwise.nodes import growth, recovery
+from shardwise.nodes.claim import MARKER
 from shardwise.nodes.commit import Commit
 from tests.conversion.helpers import (
     assert_holds,
@@ -918,7 +919,7 @@ def test_a_rivals_append_to_a_growing_member_is_noticed(src, dst, monkeypatch, o
     assert zarr.open_array(dst / "a")[:].tolist() == array[:].tolist()
 
 
-@pytest.mark.parametrize("path", ["", "a", "deep/a"])
+@pytest.mark.parametrize("path", ["", "a", "a/b/c/d/e/f"])
 def test_an_assignment_at_the_edge_keeps_what_an_update_has_stored(src, dst, monkeypatch, path):
     array = zarr.create_array(src, name=path, data=np.arange(1, 6), chunks=(2,))
     shardwise.convert(src, dst, shard=(2,))
@@ -934,8 +935,18 @@ def test_an_assignment_at_the_edge_keeps_what_an_update_has_stored(src, dst, mon
     with pytest.raises(shardwise.ConflictError) if path else contextlib.nullcontext():
         shardwise.convert(src, dst, update=True)
     assert zarr.open_array(dst / path)[:].tolist() == [1, 2, 3, 4, -5, 6, 7, 8]
+    assert not (dst / path / MARKER).exists()
     shardwise.convert(src, dst, update=True)
     assert zarr.open_array(dst / path)[:].tolist() == array[:].tolist()
+
+
+def test_a_rerun_clears_the_markers_of_members_that_have_grown(src, dst):
+    zarr.create_array(src, name="a", data=np.arange(1, 6), chunks=(2,))
+    shardwise.convert(src, dst)
+    for folder in dst, dst / "a":
+        (folder / MARKER).write_text('{"updating": true}')
+    shardwise.convert(src, dst, update=True)
+    assert not [*dst.rglob(MARKER)]
 
 
 def test_the_copy_of_a_plain_array_gains_levels(src, dst):

@@ -3,6 +3,7 @@
 Each object is replaced whole, so a reader meanwhile finds its old values or its new ones.
 """
 
+import contextlib
 import dataclasses
 import operator
 from collections.abc import Iterator
@@ -32,13 +33,13 @@ from shardwise.conversion.runner import Runner
 from shardwise.conversion.steps import Step
 from shardwise.conversion.survey import TEMPORARY, Survey, log
 from shardwise.engine.options import Options
-from shardwise.errors import ConflictError, CorruptDataError
+from shardwise.errors import ConflictError, CorruptDataError, StoreError
 from shardwise.format import documents
 from shardwise.format.consolidated import Nodes
 from shardwise.format.layout import Shape
 from shardwise.handles.array import ArrayHandle
 from shardwise.nodes import recovery, replacing
-from shardwise.nodes.claim import TURNS, Claim, read_task
+from shardwise.nodes.claim import Claim, read_task
 from shardwise.nodes.commit import Files
 from shardwise.nodes.consolidation import check_ancestors
 from shardwise.storage.base import Storage
@@ -78,6 +79,7 @@ class Update:
         """New ledgers for unchanged arrays, where files or groups have come or gone."""
         self._grown: dict[CopyJob, str | None] = {}
         """The members that got objects beyond their shape, each with the digest of its listing."""
+        self._marked = set[str]()
         self.written = self.deleted = 0
 
     def run(self, client: Any, advance: Advance) -> None:
@@ -161,19 +163,36 @@ class Update:
         for commit in copy.replacements.values():
             log.info("%s: has a new type, packing or layout, and is made anew", commit.store.url)
             await recovery.take(commit.claim, {"staged": commit.staged}, True, overwrite=True)
-        await each(self._await_turns, filter(self._grows, jobs))
+        if copy.was_interrupted:
+            await each(self._unmark, [path for path in self._shapes if path])
+        await each(self._mark, [job.path for job in jobs if self._grows(job)])
         await self._check_untouched()
         await each(self._shrink, [*self._shapes], lambda: 1)
         await folder_of(self._store.child(TEMPORARY)).remove()  # a killed run's is outdated
         await each(self._note_reach, [job for job in jobs if job.path not in copy.replacements])
 
-    async def _await_turns(self, job: CopyJob) -> None:
-        """A rival that has shrunk a member may still be erasing where this update will write."""
-        if await self._is_in_a_turn(job):
-            await recovery.finish_what_was_left(self._store.child(job.path))
+    async def _mark(self, path: str) -> None:
+        """Has assignments keep what lies beyond a member's shape, once no rival has the turn.
 
-    async def _is_in_a_turn(self, job: CopyJob) -> bool:
-        return bool((await read_task(self._store.child(job.path))).keys() & TURNS)
+        Nobody holds the marker, since hundreds of members would each need renewals.
+        """
+        self._marked.add(path)
+        claim = Claim(self._store.child(path))
+        try:
+            await recovery.take(claim, UPDATING, read_first=True)
+        finally:
+            await shield_with_grace(claim.release(finished=False))
+
+    async def _is_marked(self, path: str) -> bool:
+        return await read_task(self._store.child(path)) == UPDATING
+
+    async def _unmark(self, path: str) -> None:
+        if await self._is_marked(path):
+            claim = Claim(self._store.child(path))
+            try:
+                await claim.take(UPDATING, read_first=True)
+            finally:
+                await shield_with_grace(claim.release(finished=claim.task == UPDATING))
 
     async def _note_reach(self, job: CopyJob) -> None:
         """Lets the next update tell what a kill has left of this one from other data."""
@@ -196,6 +215,8 @@ class Update:
                 store = resolve(self._store.below(path), single_writer=True)
                 await ArrayHandle(store, self._copy.nodes[path], Options(True)).resize(kept)
                 self._shapes[path] = kept
+                if path in self._marked:  # it grows along another axis, and has lost its marker
+                    await self._mark(path)
 
     async def _check_untouched(self) -> None:
         """Raises if another writer has replaced or resized an array since the plan was made."""
@@ -207,7 +228,7 @@ class Update:
 
     async def _check_growth(self, job: CopyJob) -> None:
         """A rival's append or resize writes and erases beyond the shape too, even if it fails."""
-        if await self._is_in_a_turn(job):
+        if not await self._is_marked(job.path):
             raise self._conflict(job.path)
         if digest_of_listing(await stamped_listing(job.transfer.target)) != self._grown[job]:
             raise self._conflict(job.path)
@@ -301,9 +322,15 @@ class Update:
 
     async def _end(self, error: BaseException | None) -> None:
         """Gives up all claims. After an error the root's marker stays, for the next update."""
+        claim, is_clear = self._copy.commit.claim, False
         try:
             for commit in self._copy.replacements.values():
                 if commit.claim.is_held:
                     await commit.abandon(error or CorruptDataError())
+            with contextlib.suppress(StoreError):  # the next update tries again
+                if self._marked:  # else they may be the markers of an update that has taken over
+                    await claim.check.afresh()
+                await each(self._unmark, self._marked)
+                is_clear = True
         finally:
-            await shield_with_grace(self._copy.commit.claim.release(finished=not error))
+            await shield_with_grace(claim.release(finished=is_clear and not error))

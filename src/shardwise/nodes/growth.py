@@ -62,14 +62,8 @@ def extended(shape: Shape, extra: Shape, axis: int) -> Shape:
 
 async def stored_shape(store: Storage, known: Document) -> StoredShape:
     """Raises if the array has gone, or another is in its place."""
-
-    async def is_marked(folder: Storage) -> bool:
-        if folder is store:
-            return bool((await read_task(store)).keys() & {"appending", "updating"})
-        return "updating" in await recovery.task_left(folder)
-
     # In this order, an append or update that has stored anything shows in one of the two.
-    is_growing = any(await store.together(is_marked, recovery.folders_above(store)))
+    is_growing = bool((await read_task(store)).keys() & {"appending", "updating"})
     file = await read_file(store, documents.own_file(known))
     return StoredShape(shape_in(store, known, file.document), is_growing)
 

@@ -9,7 +9,8 @@ A marker's task is one of these:
 - `staged`: a new node is being made in this scratch folder; its `step` tells how far it has
   been put in place.
 - `erasing`: the node is being deleted.
-- `updating`: a copy is being updated, or gets levels. It is whole at every moment.
+- `updating`: a copy is being updated, or gets levels. It is whole at every moment. A member
+  that grows has this marker too, without a holder.
 - `source`, with or without `staged`: a conversion, which only the converter can finish.
 
 A task also says if the v2 group that it withdraws `was_consolidated`, in case that group stays.
@@ -194,17 +195,11 @@ async def finish_what_was_left(store: Storage) -> None:
         await shield_steps(claim.release(finished=not claim.has_inherited))
 
 
-def folders_above(store: Storage, top: str = "", most: int = MOST_ABOVE) -> list[Storage]:
-    """A folder and those above it up to `top`, nearest first."""
+async def tasks_above(store: Storage, top: str, most: int) -> list[tuple[Storage, Document]]:
+    """Reads what is unfinished in a folder, and in those above it up to `top`, nearest first."""
     folders = [store]
     while len(folders) < most and folders[-1].prefix != top:
         folders.append(folders[-1].parent() or store)
-    return folders
-
-
-async def tasks_above(store: Storage, top: str, most: int) -> list[tuple[Storage, Document]]:
-    """Reads what is unfinished in each of the `folders_above`."""
-    folders = folders_above(store, top, most)
     tasks = await store.together(task_left, folders)
     return [(folder, task) for folder, task in zip(folders, tasks) if task.keys() - TURNS]
 
