@@ -940,11 +940,12 @@ def test_an_assignment_at_the_edge_keeps_what_an_update_has_stored(src, dst, mon
     assert zarr.open_array(dst / path)[:].tolist() == array[:].tolist()
 
 
-def test_a_rerun_clears_the_markers_of_members_that_have_grown(src, dst):
+@pytest.mark.parametrize("marked", [["", "a"], ["a"]])
+def test_a_rerun_clears_the_markers_of_members_that_have_grown(src, dst, marked):
     zarr.create_array(src, name="a", data=np.arange(1, 6), chunks=(2,))
     shardwise.convert(src, dst)
-    for folder in dst, dst / "a":
-        (folder / MARKER).write_text('{"updating": true}')
+    for path in marked:
+        (dst / path / MARKER).write_text('{"updating": true}')
     shardwise.convert(src, dst, update=True)
     assert not [*dst.rglob(MARKER)]
 

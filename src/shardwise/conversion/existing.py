@@ -65,7 +65,9 @@ class ExistingCopy:
         ledgers = await gather(lambda path: Ledger.read(store.below(path)), arrays)
         if flags.verify:  # all values are compared, whatever their versions
             ledgers = [it.without_digests() for it in ledgers]
-        return cls(survey, dict(zip(arrays, ledgers)), bool(own), flags.overwrite)
+        marked = await gather(read_task, [store.child(path) for path in arrays if path])
+        was_interrupted = bool(own) or any("updating" in task for task in marked)
+        return cls(survey, dict(zip(arrays, ledgers)), was_interrupted, flags.overwrite)
 
     def adapt(self, options: ConvertOptions, source: Survey) -> ConvertOptions:
         """Fills in what the options leave open with what was asked for before."""
