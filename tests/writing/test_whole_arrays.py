@@ -253,6 +253,37 @@ async def test_deleting_on_a_full_disk_ends_a_paused_writers_claim(tmp_path, mon
     assert markers == [False] and not (tmp_path / "a").exists()
 
 
+@pytest.fixture
+def full_bucket(server):
+    """A group that takes no marker, and whose array `a` has that of a paused writer."""
+    url, options = server.s3()
+    (root := shardwise.create_group(url, storage_options=options)).create_array("a", data=OLD)
+    server.put(f"data/a/{MARKER}", b'{"creating": 3, "run": "paused", "renewal": 1}')
+    tune(lease=0.05)
+    server.inject(error(403, "QuotaExceeded"), method="PUT", times=None)
+    return root
+
+
+@pytest.mark.parametrize("fault", ["lost", "reset", 503])
+def test_deleting_in_a_full_bucket_survives_a_fault(server, full_bucket, fault):
+    server.inject(fault, method="DELETE", key=f"*{MARKER}")
+    del full_bucket["a"]
+    assert server.objects.keys() == {"data/zarr.json"}
+
+
+def test_deleting_in_a_full_bucket_spares_a_marker_that_came_after_a_fault(server, full_bucket):
+    def take_over(_):
+        server.put(f"data/a/{MARKER}", rival)
+        return 503
+
+    rival = b'{"creating": 3, "run": "rival", "renewal": 1}'
+    server.inject(take_over, method="DELETE", key=f"*{MARKER}")
+    with pytest.raises(StoreError, match="another writer has taken over"):
+        del full_bucket["a"]
+    assert server.get(f"data/a/{MARKER}") == rival
+    assert_array_equal(full_bucket["a"][...], OLD)
+
+
 def test_a_data_set_with_only_consolidated_metadata_is_checked_by_that(tmp_path):
     xr.Dataset({"v": (("y", "x"), OLD)}).to_zarr(tmp_path, zarr_format=2, consolidated=True)
     (tmp_path / "v/.zarray").unlink()

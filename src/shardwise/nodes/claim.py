@@ -249,10 +249,22 @@ class Claim:
             await self.release(finished=False)
             left = _parse(file.data).get("run")
             if left and not self.task.keys() & TURNS:  # or a holder that only paused would go on
-                await self.store.remove_once(MARKER, file.version)
+                await self._evict(left, file.version)
                 left = None
             self._is_real, self.check = False, ClaimCheck(self.store, left, is_leased=False)
         return is_free
+
+    async def _evict(self, run: str, version: str | None) -> None:
+        """Deletes a run's marker. After a failure it looks first, as another may have come."""
+        failed = retry.Failures()
+        while True:
+            try:
+                return await self.store.remove_once(MARKER, version)
+            except TransientError as error:
+                await asyncio.sleep(self.store.pause_after(error, failed))
+            data = (await read_bytes(self.store, MARKER)).data
+            if data is None or _parse(data).get("run") not in (run, None):
+                return
 
     async def release(self, finished: bool) -> None:
         """Gives the claim up, and raises no store's error.
