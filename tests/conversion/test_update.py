@@ -950,6 +950,16 @@ def test_a_rerun_clears_the_markers_of_members_that_have_grown(src, dst, marked)
     assert not [*dst.rglob(MARKER)]
 
 
+def test_an_update_leaves_the_marker_of_a_members_own_update(src, dst):
+    zarr.create_array(src, name="a", data=np.arange(1, 6), chunks=(2,))
+    shardwise.convert(src, dst)
+    shardwise.convert(src / "a", dst / "other")
+    held = '{"updating": true, "run": "alive", "renewal": 1}'
+    (marker := dst / "other" / MARKER).write_text(held)
+    shardwise.convert(src, dst, update=True)
+    assert marker.read_text() == held
+
+
 def test_the_copy_of_a_plain_array_gains_levels(src, dst):
     array = zarr.create_array(src, data=counting((8, 8)), chunks=(4, 4))
     shardwise.convert(src, dst, levels="auto")

@@ -31,6 +31,7 @@ from tests.writing.helpers import counting, create, files, reopen, traffic
 
 OLD, NEW = counting((8, 8)), -counting((8, 8), "float32")
 KEYS = {"data/zarr.json", *(f"data/c/{y}/{x}" for y in "01" for x in "01")}
+FULL = error(403, "QuotaExceeded")
 
 
 def replace(place, values=NEW):
@@ -260,7 +261,7 @@ def full_bucket(server):
     (root := shardwise.create_group(url, storage_options=options)).create_array("a", data=OLD)
     server.put(f"data/a/{MARKER}", b'{"creating": 3, "run": "paused", "renewal": 1}')
     tune(lease=0.05)
-    server.inject(error(403, "QuotaExceeded"), method="PUT", times=None)
+    server.inject(FULL, method="PUT", times=None)
     return root
 
 
@@ -271,13 +272,16 @@ def test_deleting_in_a_full_bucket_survives_a_fault(server, full_bucket, fault):
     assert server.objects.keys() == {"data/zarr.json"}
 
 
-def test_deleting_in_a_full_bucket_spares_a_marker_that_came_after_a_fault(server, full_bucket):
+@pytest.mark.parametrize(("method", "fault"), [("PUT", FULL), ("DELETE", 503)])
+def test_deleting_in_a_full_bucket_spares_a_rivals_new_marker(server, full_bucket, method, fault):
     def take_over(_):
         server.put(f"data/a/{MARKER}", rival)
-        return 503
+        return fault
 
     rival = b'{"creating": 3, "run": "rival", "renewal": 1}'
-    server.inject(take_over, method="DELETE", key=f"*{MARKER}")
+    server.clear_faults()
+    server.inject(take_over, method=method, key=f"*{MARKER}")
+    server.inject(FULL, method="PUT", times=None)
     with pytest.raises(StoreError, match="another writer has taken over"):
         del full_bucket["a"]
     assert server.get(f"data/a/{MARKER}") == rival
@@ -332,8 +336,7 @@ def test_replacing_in_a_bucket_copies_there_if_it_can(server, kind, habit):
 @pytest.mark.parametrize("after", range(5))
 def test_a_quota_leaves_the_old_array_and_nothing_else(server, after):
     create(server.s3(), data=OLD)
-    full = error(403, "QuotaExceeded")
-    server.inject(full, method="PUT", key="data/.*partial/*", times=None, after=after)
+    server.inject(FULL, method="PUT", key="data/.*partial/*", times=None, after=after)
     with pytest.raises(StoreError):
         replace(server.s3())
     assert_array_equal(reopen(server.s3())[...], OLD)
@@ -342,7 +345,7 @@ def test_a_quota_leaves_the_old_array_and_nothing_else(server, after):
 
 def test_a_replacement_that_fails_halfway_says_how_to_finish(server):
     create(server.s3(), data=OLD)
-    server.inject(error(403, "QuotaExceeded"), method="PUT", key="data/c/1/*", times=None)
+    server.inject(FULL, method="PUT", key="data/c/1/*", times=None)
     with pytest.raises(StoreError) as failure:
         replace(server.s3())
     assert "mode='r+'" in failure.value.__notes__[0]

@@ -14,7 +14,7 @@ from shardwise.format import v2
 from shardwise.format.documents import Document
 from shardwise.format.metadata import ArrayMetadata
 from shardwise.nodes import recovery
-from shardwise.nodes.claim import read_task
+from shardwise.nodes.claim import read_marker, read_task
 from shardwise.nodes.commit import Commit
 from shardwise.nodes.parents import Parents
 from shardwise.storage.base import Storage
@@ -65,8 +65,9 @@ class ExistingCopy:
         ledgers = await gather(lambda path: Ledger.read(store.below(path)), arrays)
         if flags.verify:  # all values are compared, whatever their versions
             ledgers = [it.without_digests() for it in ledgers]
-        marked = await gather(read_task, [store.child(path) for path in arrays if path])
-        was_interrupted = bool(own) or any("updating" in task for task in marked)
+        markers = await gather(read_marker, [store.child(path) for path in arrays if path])
+        # One with a holder belongs to an update of that member alone.
+        was_interrupted = bool(own) or any("updating" in it and "run" not in it for it in markers)
         return cls(survey, dict(zip(arrays, ledgers)), was_interrupted, flags.overwrite)
 
     def adapt(self, options: ConvertOptions, source: Survey) -> ConvertOptions:

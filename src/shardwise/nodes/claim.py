@@ -64,9 +64,14 @@ def _task_in(marker: Document) -> Document:
     return {name: value for name, value in marker.items() if name not in _HOLDER}
 
 
+async def read_marker(store: Storage) -> Document:
+    """A folder's task, with its holder if it has one. Empty without a marker."""
+    return _parse((await read_bytes(store, MARKER)).data)
+
+
 async def read_task(store: Storage) -> Document:
     """What is under way in a folder, or was left unfinished there. Empty if nothing is."""
-    return _task_in(_parse((await read_bytes(store, MARKER)).data))
+    return _task_in(await read_marker(store))
 
 
 class ClaimCheck(Check):
@@ -255,16 +260,13 @@ class Claim:
         return is_free
 
     async def _evict(self, run: str, version: str | None) -> None:
-        """Deletes a run's marker. After a failure it looks first, as another may have come."""
+        """Deletes a run's marker. Each attempt looks first, as a rival's may have come."""
         failed = retry.Failures()
-        while True:
+        while (marker := await read_marker(self.store)) and marker.get("run", run) == run:
             try:
                 return await self.store.remove_once(MARKER, version)
             except TransientError as error:
                 await asyncio.sleep(self.store.pause_after(error, failed))
-            data = (await read_bytes(self.store, MARKER)).data
-            if data is None or _parse(data).get("run") not in (run, None):
-                return
 
     async def release(self, finished: bool) -> None:
         """Gives the claim up, and raises no store's error.
