@@ -92,6 +92,8 @@ def main(suite, folder=None):
         # Both sides run the same few tests, so that one which depends on others is not blamed.
         without, again = (run(suite, folder, ours, failed)[0] for ours in (False, True))
         broken = [name for name in failed if without.get(name) and not again.get(name)]
+        for name in filter(again.get, failed):  # perhaps a race, so worth a look
+            print(f"failed with the pipeline, and passed when repeated: {name}")
     print(*(f"fails only with the pipeline: {name}" for name in broken), sep="\n")
     print(
         f"{suite}: {len(outcomes) - len(failed)} passed, {len(failed)} failed, {len(broken)} only "

@@ -1,8 +1,9 @@
 """Telling whether one of zarr's arrays is still the one in the store."""
 
+import asyncio
 import contextlib
 import operator
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 
 from shardwise.errors import AccessDeniedError, MetadataError
@@ -14,9 +15,12 @@ from shardwise.nodes.files import read_bytes, read_file
 from shardwise.storage.base import SmallFile, Storage
 from shardwise.storage.check import Check
 from shardwise.storage.versions import NEVER, Timestamp, now
+from shardwise.store.zarr.file_caches import forget
+from shardwise.store.zarr.references import unwrapped
 from shardwise.zarr.describing import as_zarr_reads
 
 _WAY_OUT = "open it again, after consolidating its group's metadata anew if that has any"
+_PAUSES = 0.01, 0.1, 1.0  # seconds, before a file that is half written is read again
 
 Extent = tuple[Any, ...]
 """How far cells reach along each axis: a length, or on a rectilinear grid an object's index and a
@@ -42,10 +46,12 @@ class ZarrCheck(Check):
     zarr does not tell its pipeline of a resize, so the shape that it opened says nothing.
     """
 
-    def __init__(self, store: Storage, document: Document, held: Mapping[str, Any]) -> None:
-        """`held` is the dict of a store in memory, where the file can be seen without a call."""
+    def __init__(self, store: Storage, document: Document, theirs: Any) -> None:
+        """`theirs` is zarr's store."""
         super().__init__(store, documents.own_file(document))
-        self._document, self._held, self._extents = document, held, list[Extent]()
+        self._document, self._theirs, self._extents = document, theirs, list[Extent]()
+        held = getattr(unwrapped(theirs), "_store_dict", None)
+        self._held = held if type(held) is dict else {}  # in memory, a look needs no call
         opened = _Size.of(document, tuple(document["shape"]))
         self._parsed: tuple[bytes | None, _Size] = None, opened
         self.is_regular = opened.extent == opened.shape
@@ -128,11 +134,36 @@ class ZarrCheck(Check):
             self._document = self._document | {it: stored[it] for it in ("shape", "chunk_grid")}
 
     async def _fetch(self) -> SmallFile | None:
-        if (buffer := self._held.get(self.folder + self._name)) is not None:
+        if (buffer := self._held.get(key := self.folder + self._name)) is not None:
             with contextlib.suppress(OutdatedError, AttributeError):  # a wrapper may recode it
                 self.judge(data := buffer.to_bytes())
                 return SmallFile(data, None, NEVER)
-        return await (super()._fetch() if self._file else self._fetch_first())
+        fetch = super()._fetch if self._file else self._fetch_first
+        file = await fetch()
+        # zarr writes the file by itself, so a cache may hold an earlier one.
+        if file and self._would_fail(file.data) and await forget(self._theirs, key):
+            file = await fetch()
+        for pause in _PAUSES:
+            if not (file and self._may_be_half_written(file.data)):
+                break
+            await asyncio.sleep(pause)
+            file = await fetch()
+        return file
+
+    def _would_fail(self, data: bytes) -> bool:
+        try:
+            return self.store.features.adapted and self._is_short(data, [*self._extents])
+        except OutdatedError:
+            return True
+
+    def _may_be_half_written(self, data: bytes) -> bool:
+        """A store of zarr's may write in place, as a cache does that processes share."""
+        if self.store.features.adapted and data != self._parsed[0]:
+            try:
+                documents.parse(data)
+            except MetadataError:
+                return True
+        return False
 
     async def _fetch_first(self) -> SmallFile | None:
         """Notes if the array has objects but no file of its own, as some are published."""

@@ -26,6 +26,7 @@ from shardwise.store.contract import (
 )
 from shardwise.store.features import DeclaringStore, Features, SameObject
 from shardwise.store.remote import HeldReply, empty_reply, missing, without_secrets
+from shardwise.store.zarr.file_caches import forget
 from shardwise.store.zarr.listing import has_members, keys_below, members
 from shardwise.store.zarr.reading import get, get_size
 from shardwise.store.zarr.references import unwrapped
@@ -151,11 +152,17 @@ class ZarrAdapter(DeclaringStore):
         if isinstance(body, AsyncIterable):
             body = [bytes(piece) async for piece in body]
         data = bytes(body) if isinstance(body, Buffer) else b"".join(body)
-        await self._run(self._store.set(key, buffer_prototype.buffer.from_bytes(data)))
+        await self._change(key, self._store.set(key, buffer_prototype.buffer.from_bytes(data)))
         return None
 
     async def delete(self, key: str) -> None:
-        await self._run(self._store.delete(key))
+        await self._change(key, self._store.delete(key))
+
+    async def _change(self, key: str, change: Coroutine[Any, Any, None]) -> None:
+        try:
+            await self._run(change)
+        finally:
+            await forget(self._store, key)
 
     async def list(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[Entry]:
         try:

@@ -10,6 +10,7 @@ from zarr.core.buffer import Buffer
 from zarr.core.buffer.cpu import buffer_prototype
 from zarr.storage import ZipStore
 
+from shardwise.store.zarr.file_caches import in_turn
 from shardwise.store.zarr.references import check_reference, unwrapped
 
 _CHUNK_NAME = re.compile(r"(^|[./])(c|[0-9]+)$")
@@ -22,7 +23,7 @@ _OUR_FILES = ".shardwise-"
 async def get(store: Store, key: str, span: ByteRequest | None = None) -> Buffer | None:
     _prepare(store, key)
     try:
-        return await store.get(key, buffer_prototype, span)
+        return await in_turn(store, key, lambda: store.get(key, buffer_prototype, span))
     except Exception as error:
         if _cannot_hold(error, key):
             return None

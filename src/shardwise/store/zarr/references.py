@@ -2,10 +2,11 @@
 
 import json
 import posixpath
+from collections.abc import Iterator
 from typing import Any
 
 from zarr.abc.store import Store
-from zarr.storage import WrapperStore
+from zarr.storage import FsspecStore, WrapperStore
 
 from shardwise.errors import CorruptDataError, StoreError
 from shardwise.store.contract import as_folder
@@ -20,16 +21,23 @@ def unwrapped(store: Store) -> Store:
     return store
 
 
+def file_systems(store: Store, key: str) -> Iterator[tuple[Any, str]]:
+    """The chain of fsspec's file systems behind a store, each with the path of a key in it."""
+    if not isinstance(inner := unwrapped(store), FsspecStore):
+        return
+    fs, key = inner.fs, posixpath.join(inner.path, key)
+    while fs is not None:
+        yield fs, key
+        own = vars(fs)  # some pass on every attribute that they lack
+        key = fs._join(key) if "dir" in fs.protocol and "fs" in own else key  # noqa: SLF001
+        fs = own.get("fs", own.get("sync_fs"))
+
+
 def _reference_system(store: Store, key: str) -> tuple[Any, str] | None:
     """The file system of references behind a store, through any around it, and the key there."""
-    inner = unwrapped(store)
-    fs, key = getattr(inner, "fs", None), posixpath.join(str(getattr(inner, "path", "")), key)
-    while fs is not None:
-        own = vars(fs)  # some pass on every attribute that they lack
-        if "references" in own and "simple_templates" in own:
-            return fs, fs._strip_protocol(key).strip("/")  # noqa: SLF001
-        key = fs._join(key) if "dir" in fs.protocol else key  # noqa: SLF001
-        fs = own.get("fs", own.get("sync_fs"))
+    for fs, path in file_systems(store, key):
+        if "references" in vars(fs) and "simple_templates" in vars(fs):
+            return fs, fs._strip_protocol(path).strip("/")  # noqa: SLF001
     return None
 
 

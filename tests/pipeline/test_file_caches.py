@@ -1,0 +1,134 @@
+"""fsspec's `simplecache` and `filecache` fill their files in place, in sight of other reads."""
+
+import asyncio
+import threading
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import fsspec
+import pytest
+import zarr
+from fsspec.asyn import AsyncFileSystem
+from fsspec.implementations.asyn_wrapper import AsyncFileSystemWrapper
+from fsspec.implementations.dirfs import DirFileSystem
+from fsspec.implementations.local import LocalFileSystem
+from numpy.testing import assert_array_equal
+from zarr.storage import FsspecStore, LocalStore, WrapperStore
+
+import shardwise
+from shardwise.store.zarr.adapter import ZarrAdapter
+from tests.pipeline.helpers import create, lenient, read_by_stock, stock, through_s3fs
+from tests.writing.helpers import counting
+
+VALUES = counting((8, 8))
+pytestmark = pytest.mark.filterwarnings("ignore:.*asynchronous=True")
+
+
+class SlowDownloads(LocalFileSystem):
+    """Pauses in the middle of each chunk's download."""
+
+    cachable = False
+
+    def __init__(self):
+        super().__init__()
+        self.halfway, self.may_go_on = threading.Event(), threading.Event()
+
+    def get_file(self, source, target, **_):
+        data = Path(source).read_bytes()
+        Path(target).write_bytes(data[: len(data) // 2])
+        if "/c/" in source:
+            self.halfway.set()
+            self.may_go_on.wait(0.5)
+        Path(target).write_bytes(data)
+
+
+@pytest.fixture
+def folder(tmp_path):
+    with stock():
+        create(tmp_path / "a", chunks=(8, 8), shards=None)[...] = VALUES
+    return tmp_path / "a"
+
+
+@pytest.mark.parametrize("protocol", ["simplecache", "filecache"])
+@pytest.mark.parametrize("is_wrapped", [False, True])
+def test_a_read_waits_for_the_download_of_its_object(tmp_path, folder, protocol, is_wrapped):
+    slow, path = SlowDownloads(), str(folder)
+    fs = fsspec.filesystem(protocol, fs=slow, cache_storage=str(tmp_path / "cache"))
+    if is_wrapped:
+        fs, path = DirFileSystem(str(tmp_path), fs), "a"
+        fs.async_impl = False
+    store = FsspecStore(AsyncFileSystemWrapper(fs, asynchronous=True), read_only=True, path=path)
+    one, other = (zarr.open_array(store, mode="r", zarr_format=3) for _ in "ab")
+    with ThreadPoolExecutor(1) as pool:
+        first = pool.submit(one.__getitem__, ...)
+        assert slow.halfway.wait(10), first.result()
+        assert_array_equal(other[...], VALUES)
+        assert_array_equal(first.result(), VALUES)
+
+
+def test_a_cancelled_read_leaves_no_half_file_in_the_cache(tmp_path):
+    class Remote(AsyncFileSystem):
+        async def _get_file(self, source, target, **_):
+            Path(target).write_bytes(b"ha")
+            halfway.set()
+            await asyncio.sleep(0.2)
+            Path(target).write_bytes(b"half and half")
+
+    async def main():
+        fs = fsspec.filesystem("simplecache", fs=Remote(), cache_storage=str(tmp_path))
+        adapter = ZarrAdapter(FsspecStore(fs), asyncio.get_running_loop())
+        first = asyncio.create_task(adapter.read("key"))
+        await asyncio.wait_for(halfway.wait(), 10)
+        first.cancel()
+        await asyncio.wait([first])
+        return await (await adapter.read("key")).read()
+
+    halfway = asyncio.Event()
+    assert asyncio.run(main()) == b"half and half"
+
+
+class Torn(WrapperStore):
+    """Gives half of the metadata so many times, as while another process writes it."""
+
+    times = 0
+
+    async def get(self, key, prototype, byte_range=None):
+        found = await super().get(key, prototype, byte_range)
+        if key == "zarr.json" and self.times:
+            self.times -= 1
+            return found[: len(found) // 2]
+        return found
+
+
+def test_metadata_that_is_half_written_is_read_again(folder):
+    array = zarr.open_array(store := Torn(LocalStore(folder, read_only=True)), mode="r")
+    store.times = 2
+    assert_array_equal(array[...], VALUES)
+    store.times = -1  # for good
+    with pytest.raises(shardwise.ShardwiseError, match="replaced after it was opened"):
+        array[...]
+
+
+def test_a_users_store_may_have_a_file_system_of_another_kind(folder):
+    class Own(LocalStore):
+        fs = object()
+
+    assert_array_equal(zarr.open_array(Own(folder), mode="r")[...], VALUES)
+
+
+def test_writes_that_go_past_the_cache_are_seen(minio, tmp_path):
+    theirs = through_s3fs(minio)
+    with stock():
+        create(theirs, chunks=(8, 8), shards=None)[...] = VALUES
+    options = {"s3": theirs.fs.storage_options, "simplecache": {"cache_storage": str(tmp_path)}}
+    url = f"simplecache::{minio[0]}"
+    with lenient(single_writer=True):
+        array = zarr.open_array(url, mode="r+", storage_options=options)
+        array[0], array[1] = -1, -2
+        array.append(VALUES)
+        assert array[[0, 1, 2, 8], 0].tolist() == [-1, -2, 17, 1]
+        assert_array_equal(read_by_stock(theirs), array[...])
+        array[:8] = 0
+        assert not array[:8].any()
+        zarr.create_array(array.store, shape=2, dtype="u1", overwrite=True)[...] = 5
+    assert read_by_stock(theirs).tolist() == [5, 5]
