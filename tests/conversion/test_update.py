@@ -20,13 +20,15 @@ from click.testing import CliRunner
 
 import shardwise
 from shardwise.cli import commands
+from shardwise.concurrency import runtime
 from shardwise.conversion.plan import ConversionPlan
 from shardwise.conversion.runner import Runner
 from shardwise.conversion.updating import Update
 from shardwise.errors import InvalidArgumentError
 from shardwise.nodes import growth, recovery
-from shardwise.nodes.claim import MARKER
+from shardwise.nodes.claim import MARKER, Claim
 from shardwise.nodes.commit import Commit
+from shardwise.storage.opening import resolve
 from tests.conversion.helpers import (
     assert_holds,
     by_zarr,
@@ -36,6 +38,7 @@ from tests.conversion.helpers import (
     image,
     v2_array,
 )
+from tests.support.tuning import tune
 
 LAYOUT = {"shard": {"time": 4, "y": 4}}
 
@@ -958,6 +961,22 @@ def test_an_update_leaves_the_marker_of_a_members_own_update(src, dst):
     (marker := dst / "other" / MARKER).write_text(held)
     shardwise.convert(src, dst, update=True)
     assert marker.read_text() == held
+
+
+def test_a_rerun_goes_on_beside_a_members_own_update(src, dst):
+    zarr.create_array(src, name="a", data=np.arange(1, 6), chunks=(2,))
+    shardwise.convert(src, dst)
+    shardwise.convert(src / "a", dst / "other")
+    tune(lease=0.4)
+    block, theirs = runtime.current().block, Claim(resolve(str(dst / "other")))
+    block(theirs.take({"updating": True}, read_first=True))
+    try:
+        (dst / MARKER).write_text('{"updating": true}')
+        shardwise.convert(src, dst, update=True)
+        block(theirs.check.afresh())
+        assert [*dst.rglob(MARKER)] == [dst / "other" / MARKER]
+    finally:
+        block(theirs.release(finished=True))
 
 
 def test_the_copy_of_a_plain_array_gains_levels(src, dst):

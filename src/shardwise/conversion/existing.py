@@ -65,9 +65,8 @@ class ExistingCopy:
         ledgers = await gather(lambda path: Ledger.read(store.below(path)), arrays)
         if flags.verify:  # all values are compared, whatever their versions
             ledgers = [it.without_digests() for it in ledgers]
-        markers = await gather(read_marker, [store.child(path) for path in arrays if path])
-        # One with a holder belongs to an update of that member alone.
-        was_interrupted = bool(own) or any("updating" in it and "run" not in it for it in markers)
+        inner = [store.child(path) for path in arrays if path]
+        was_interrupted = bool(own) or any(await gather(_was_growing, inner))
         return cls(survey, dict(zip(arrays, ledgers)), was_interrupted, flags.overwrite)
 
     def adapt(self, options: ConvertOptions, source: Survey) -> ConvertOptions:
@@ -145,6 +144,12 @@ class ExistingCopy:
             return self.commit, {name: new[name] for name in new if name not in _ENCODING} | kept
         self.replacements[path] = commit = Commit(self.store.below(path), Parents(), scratch_name())
         return commit, new
+
+
+async def _was_growing(member: Storage) -> bool:
+    """Whether an update has left its marker. One with a holder is of the member's own update."""
+    marker = await read_marker(member)
+    return "updating" in marker and "run" not in marker
 
 
 def _if_writable(node: Document | None) -> ArrayMetadata | None:

@@ -39,7 +39,7 @@ from shardwise.format.consolidated import Nodes
 from shardwise.format.layout import Shape
 from shardwise.handles.array import ArrayHandle
 from shardwise.nodes import recovery, replacing
-from shardwise.nodes.claim import Claim, read_task
+from shardwise.nodes.claim import BusyError, Claim, read_task
 from shardwise.nodes.commit import Files
 from shardwise.nodes.consolidation import check_ancestors
 from shardwise.storage.base import Storage
@@ -164,7 +164,7 @@ class Update:
             log.info("%s: has a new type, packing or layout, and is made anew", commit.store.url)
             await recovery.take(commit.claim, {"staged": commit.staged}, True, overwrite=True)
         if copy.was_interrupted:
-            await each(self._unmark, [path for path in self._shapes if path])
+            await each(self._unmark_if_left, [path for path in self._shapes if path])
         await each(self._mark, [job.path for job in jobs if self._grows(job)])
         await self._check_untouched()
         await each(self._shrink, [*self._shapes], lambda: 1)
@@ -193,6 +193,10 @@ class Update:
                 await claim.take(UPDATING, read_first=True)
             finally:
                 await shield_with_grace(claim.release(finished=claim.task == UPDATING))
+
+    async def _unmark_if_left(self, path: str) -> None:
+        with contextlib.suppress(BusyError):  # an update of that member alone is running
+            await self._unmark(path)
 
     async def _note_reach(self, job: CopyJob) -> None:
         """Lets the next update tell what a kill has left of this one from other data."""
