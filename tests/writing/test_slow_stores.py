@@ -74,3 +74,23 @@ def test_an_upload_is_watched_within_the_grace_though_no_question_is_answered(se
                 write.result(20)
         finally:
             stall.over.set()
+
+
+def test_long_uploads_are_watched_within_the_grace_however_many_questions_are_open(server):
+    layout = {"shape": (256, 256), "chunks": (256, 256), "shards": None, "compressors": None}
+    arrays = [create(server.s3(f"a{n}"), **layout) for n in range(WRITERS)]
+    stalls = {
+        f"a{n}": Stall(lambda it: it.method == "PUT" and "/c/" in it.key) for n in range(WRITERS)
+    }
+    server.before_body = lambda request: stalls[request.key.partition("/")[0]](request)
+    with ThreadPoolExecutor(WRITERS) as pool:
+        try:
+            writes = [pool.submit(array.write, ..., 1) for array in arrays]
+            # Pauses that grow with the lag would take a minute.
+            until(lambda: min(stall.questions() for stall in stalls.values()) >= 12, 20)
+        finally:
+            for stall in stalls.values():
+                stall.over.set()
+    for write, array in zip(writes, arrays):
+        write.result()
+        assert array[...].all()

@@ -319,7 +319,9 @@ class Storage(Store):
         """Waits between a change of metadata, and one of the objects that it described."""
 
     @abstractmethod
-    async def _send(self, change: Callable[[], Coroutine[Any, Any, T]], is_stream: bool) -> T:
+    async def _send(
+        self, change: Callable[[], Coroutine[Any, Any, T]], is_stream: bool, size: int = 0
+    ) -> T:
         """Makes a change under the guard and the limit, again after a failure that may pass.
 
         A request that was merely hung up on could still land, so it outlasts a cancellation.
@@ -370,8 +372,9 @@ class Storage(Store):
             write = self._target.write
             return write(self.folder + key, buffers, if_absent=if_absent, version=version)
 
-        written = await self._put(send, if_absent, version, is_stream=False)
-        self.counts.bytes_written += sum(map(len, buffers))
+        size = sum(map(len, buffers))
+        written = await self._put(send, if_absent, version, is_stream=False, size=size)
+        self.counts.bytes_written += size
         return self._keep_receipt(key, written)
 
     async def put_stream(
@@ -399,6 +402,7 @@ class Storage(Store):
         if_absent: bool,
         version: str | None,
         is_stream: bool,
+        size: int = 0,
     ) -> str | None:
         may_have_landed = False
 
@@ -420,7 +424,7 @@ class Storage(Store):
                     raise ResentConflictError(str(error)) from None
                 raise
 
-        return await self._send(attempt, is_stream)
+        return await self._send(attempt, is_stream, size)
 
     def put_small(
         self, bodies: Iterable[tuple[str, Sequence[Buffer] | None]], if_absent: bool = False

@@ -21,7 +21,7 @@ T = TypeVar("T")
 # waits far longer, `Tuning.grace`, before it touches the objects of metadata that it has changed.
 INTERVAL = 0.2
 SLOWEST_ANSWER = 2.0  # seconds
-MOST_UNANSWERED = 24  # questions to one store; past that, writes ask at the pace of the answers
+MOST_UNANSWERED = 24  # questions to one store; past that, only long uploads keep up the pace
 
 
 class _Question:
@@ -56,7 +56,8 @@ class Check(ABC):
         self._passed: _Question | None = None
         self._failure: tuple[Timestamp, Exception] | None = None
         self._write_began = NEVER
-        self._changes = list[asyncio.Task[Any]]()
+        self._changes: dict[asyncio.Task[Any], bool] = {}
+        """Those under way, and whether each is a long upload."""
 
     @abstractmethod
     def judge(self, data: bytes | None) -> None:
@@ -180,7 +181,8 @@ class Check(ABC):
                 # Questions take no slot, so at a fixed rate they would bury a slow store. A late
                 # answer lets no change leave, but it can still break one off within the grace.
                 if (lag := self._lag()) < self.recent() or self._changes:
-                    if _unanswered()[self.store.features.identity] < MOST_UNANSWERED:
+                    has_room = _unanswered()[self.store.features.identity] < MOST_UNANSWERED
+                    if has_room or any(self._changes.values()):
                         lag = min(lag, 3 * interval)
                     self.ask(began, now(), max(interval, lag) / 2)
 
@@ -219,14 +221,14 @@ class Check(ABC):
             await self.confirm(self._write_began, now(), recent)
         raise TransientError(f"{self.store.url}: answers too slowly for a change to be safe")
 
-    async def watch(self, change: Coroutine[Any, Any, T]) -> T:
+    async def watch(self, change: Coroutine[Any, Any, T], is_long: bool) -> T:
         """Runs a change. If an answer fails meanwhile, it hangs up, so no long upload lands."""
         began = now()
-        self._changes.append(task := asyncio.create_task(change))
+        self._changes[task := asyncio.create_task(change)] = is_long
         try:
             await wait_out(task, task.cancel)
         finally:
-            self._changes.remove(task)
+            del self._changes[task]
         if task.cancelled():
             self.check_passed_since(began)
         return task.result()

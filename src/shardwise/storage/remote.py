@@ -47,6 +47,7 @@ WRITE_DELAY = 0.01  # seconds for which later requests for indexes may go ahead 
 CHECK_DELAY = -3600.0  # so that a check goes ahead of all that is queued
 LARGEST_REFETCHED = 64 << 10  # bytes; of a larger small file, only the version is asked for
 LARGEST_HELD = 256 << 10  # bytes of a range that `read` fetches at once, rather than streams
+SENT_AT_ONCE = 16 << 10  # bytes that leave in a connection's first round trip, past recall
 SMALL_OBJECT = 64 << 10  # decoded bytes; the handling of a larger one is little beside its decoding
 MOST_PER_TILE = 32
 LEFT_TO_OTHERS = 4  # requests of a quota that one client cannot take
@@ -270,7 +271,9 @@ class RemoteStorage(Storage):
         if self.guard:
             await self.guard.before_store()
 
-    async def _send(self, change: Callable[[], Coroutine[Any, Any, T]], is_stream: bool) -> T:
+    async def _send(
+        self, change: Callable[[], Coroutine[Any, Any, T]], is_stream: bool, size: int = 0
+    ) -> T:
         """A stream waits on its producer, so it holds no slot, and asks the guard at its end."""
         endpoint = self._endpoint
 
@@ -280,7 +283,8 @@ class RemoteStorage(Storage):
                 return await change()
             await self._ask_guard()
             began = endpoint.link.clock()
-            done = await shield_with_grace(self.guard.watch(change()) if self.guard else change())
+            sending = self.guard.watch(change(), size > SENT_AT_ONCE) if self.guard else change()
+            done = await shield_with_grace(sending)
             endpoint.limiter.note_write(endpoint.link.clock() - began)
             return done
 
