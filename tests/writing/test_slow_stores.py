@@ -1,6 +1,7 @@
 """A write keeps asking for its array's metadata. That must not bury a store that is slow."""
 
 import asyncio
+import contextlib
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ from tests.writing.helpers import counting, create
 
 pytestmark = pytest.mark.usefixtures("steady")
 WRITERS = 12
+LONG = {"shape": (256, 256), "chunks": (256, 256), "shards": None, "compressors": None}
 STALL = 4  # seconds, in which each write has twenty chances to ask
 
 
@@ -76,21 +78,44 @@ def test_an_upload_is_watched_within_the_grace_though_no_question_is_answered(se
             stall.over.set()
 
 
-def test_long_uploads_are_watched_within_the_grace_however_many_questions_are_open(server):
-    layout = {"shape": (256, 256), "chunks": (256, 256), "shards": None, "compressors": None}
-    arrays = [create(server.s3(f"a{n}"), **layout) for n in range(WRITERS)]
+@contextlib.contextmanager
+def stalled_uploads(server):
+    """Gives the stalls of many arrays, each during its long upload. Other arrays are just slow."""
+
+    async def hold(request):
+        if stall := stalls.get(request.key.partition("/")[0]):
+            return await stall(request)
+        await asyncio.sleep(0.5)
+
+    arrays = [create(server.s3(f"a{n}"), **LONG) for n in range(WRITERS)]
     stalls = {
         f"a{n}": Stall(lambda it: it.method == "PUT" and "/c/" in it.key) for n in range(WRITERS)
     }
-    server.before_body = lambda request: stalls[request.key.partition("/")[0]](request)
+    server.before_body = hold
     with ThreadPoolExecutor(WRITERS) as pool:
         try:
             writes = [pool.submit(array.write, ..., 1) for array in arrays]
-            # Pauses that grow with the lag would take a minute.
-            until(lambda: min(stall.questions() for stall in stalls.values()) >= 12, 20)
+            yield stalls.values()
         finally:
             for stall in stalls.values():
                 stall.over.set()
     for write, array in zip(writes, arrays):
         write.result()
         assert array[...].all()
+
+
+def test_long_uploads_are_watched_within_the_grace_however_many_questions_are_open(server):
+    with stalled_uploads(server) as stalls:
+        # Pauses that grow with the lag would take a minute.
+        until(lambda: min(stall.questions() for stall in stalls) >= 12, 20)
+
+
+def test_no_further_upload_leaves_while_many_questions_are_open(server):
+    late = create(server.s3("late"), **LONG)
+    with ThreadPoolExecutor(1) as pool, stalled_uploads(server) as stalls:
+        until(lambda: min(stall.questions() for stall in stalls) >= 3, 20)
+        write = pool.submit(late.write, ..., 1)
+        time.sleep(STALL)
+        assert "late/c/0/0" not in server.objects
+    write.result()
+    assert late[...].all()

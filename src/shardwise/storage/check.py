@@ -22,6 +22,7 @@ T = TypeVar("T")
 INTERVAL = 0.2
 SLOWEST_ANSWER = 2.0  # seconds
 MOST_UNANSWERED = 24  # questions to one store; past that, only long uploads keep up the pace
+LONGEST_WAIT = 300  # seconds before a long upload leaves though there are more
 
 
 class _Question:
@@ -165,6 +166,9 @@ class Check(ABC):
             if not self._users and self._asking:
                 await cancel_all([question.task for question in self._asking])
 
+    def _has_room(self) -> bool:
+        return _unanswered()[self.store.features.identity] < MOST_UNANSWERED
+
     def _lag(self) -> float:
         """The seconds that the last answer took, or for which a later question has waited."""
         last, time = self._passed, now().time
@@ -181,8 +185,7 @@ class Check(ABC):
                 # Questions take no slot, so at a fixed rate they would bury a slow store. A late
                 # answer lets no change leave, but it can still break one off within the grace.
                 if (lag := self._lag()) < self.recent() or self._changes:
-                    has_room = _unanswered()[self.store.features.identity] < MOST_UNANSWERED
-                    if has_room or any(self._changes.values()):
+                    if self._has_room() or any(self._changes.values()):
                         lag = min(lag, 3 * interval)
                     self.ask(began, now(), max(interval, lag) / 2)
 
@@ -220,6 +223,16 @@ class Check(ABC):
                 return
             await self.confirm(self._write_began, now(), recent)
         raise TransientError(f"{self.store.url}: answers too slowly for a change to be safe")
+
+    async def before_upload(self) -> None:
+        """As `before_store`. A long upload must be watched, so on a slow store it awaits room."""
+        await self.before_store()
+        if self._lag() >= self.recent():
+            for _ in range(round(LONGEST_WAIT / INTERVAL)):
+                if self._has_room() or any(self._changes.values()):
+                    break
+                await asyncio.sleep(INTERVAL)
+            await self.before_store()
 
     async def watch(self, change: Coroutine[Any, Any, T], is_long: bool) -> T:
         """Runs a change. If an answer fails meanwhile, it hangs up, so no long upload lands."""

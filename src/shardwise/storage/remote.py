@@ -275,16 +275,16 @@ class RemoteStorage(Storage):
         self, change: Callable[[], Coroutine[Any, Any, T]], is_stream: bool, size: int = 0
     ) -> T:
         """A stream waits on its producer, so it holds no slot, and asks the guard at its end."""
-        endpoint = self._endpoint
+        endpoint, guard, is_long = self._endpoint, self.guard, size > SENT_AT_ONCE
 
         async def attempt() -> T:
             self.counts.requests += 1
             if is_stream:
                 return await change()
-            await self._ask_guard()
+            if guard:
+                await (guard.before_upload() if is_long else guard.before_store())
             began = endpoint.link.clock()
-            sending = self.guard.watch(change(), size > SENT_AT_ONCE) if self.guard else change()
-            done = await shield_with_grace(sending)
+            done = await shield_with_grace(guard.watch(change(), is_long) if guard else change())
             endpoint.limiter.note_write(endpoint.link.clock() - began)
             return done
 

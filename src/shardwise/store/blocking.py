@@ -23,10 +23,13 @@ class Guard(Protocol):
     async def before_store(self) -> None:
         """Checks before a request to any other store."""
 
+    async def before_upload(self) -> None:
+        """As `before_store`, for a request that takes a while to leave."""
+
     async def watch(self, change: Coroutine[Any, Any, T], is_long: bool) -> T:
         """Runs a change that has passed, and breaks it off if the guard fails meanwhile.
 
-        One that `is_long` takes a while to leave, so it is watched closely on a busy store too.
+        An upload that `is_long` is watched closely on a busy store too.
         """
 
 
