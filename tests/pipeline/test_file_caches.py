@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import fsspec
+import numpy as np
 import pytest
 import zarr
 from fsspec.asyn import AsyncFileSystem
@@ -21,6 +22,7 @@ from tests.pipeline.helpers import create, lenient, read_by_stock, stock, throug
 from tests.writing.helpers import counting
 
 VALUES = counting((8, 8))
+ONE_CHUNK = {"chunks": (8, 8), "shards": None}
 pytestmark = pytest.mark.filterwarnings("ignore:.*asynchronous=True")
 
 
@@ -45,7 +47,7 @@ class SlowDownloads(LocalFileSystem):
 @pytest.fixture
 def folder(tmp_path):
     with stock():
-        create(tmp_path / "a", chunks=(8, 8), shards=None)[...] = VALUES
+        create(tmp_path / "a", **ONE_CHUNK)[...] = VALUES
     return tmp_path / "a"
 
 
@@ -116,14 +118,18 @@ def test_a_users_store_may_have_a_file_system_of_another_kind(folder):
     assert_array_equal(zarr.open_array(Own(folder), mode="r")[...], VALUES)
 
 
+def behind_a_cache(place, storage, values=VALUES, **layout):
+    theirs = through_s3fs(place)
+    with stock():
+        zarr.create_array(theirs, data=values, overwrite=True, **ONE_CHUNK | layout)
+    options = {"s3": theirs.fs.storage_options, "simplecache": {"cache_storage": storage}}
+    return zarr.open_array(f"simplecache::{place[0]}", mode="r+", storage_options=options)
+
+
 def test_writes_that_go_past_the_cache_are_seen(minio, tmp_path):
     theirs = through_s3fs(minio)
-    with stock():
-        create(theirs, chunks=(8, 8), shards=None)[...] = VALUES
-    options = {"s3": theirs.fs.storage_options, "simplecache": {"cache_storage": str(tmp_path)}}
-    url = f"simplecache::{minio[0]}"
     with lenient(single_writer=True):
-        array = zarr.open_array(url, mode="r+", storage_options=options)
+        array = behind_a_cache(minio, str(tmp_path))
         array[0], array[1] = -1, -2
         array.append(VALUES)
         assert array[[0, 1, 2, 8], 0].tolist() == [-1, -2, 17, 1]
@@ -132,3 +138,26 @@ def test_writes_that_go_past_the_cache_are_seen(minio, tmp_path):
         assert not array[:8].any()
         zarr.create_array(array.store, shape=2, dtype="u1", overwrite=True)[...] = 5
     assert read_by_stock(theirs).tolist() == [5, 5]
+
+
+def test_a_write_merges_with_no_copy_of_what_zarr_has_deleted(minio, tmp_path):
+    array = behind_a_cache(minio, str(tmp_path))
+    assert_array_equal(array[...], VALUES)
+    with lenient(single_writer=True):
+        create(array.store, **ONE_CHUNK, overwrite=True)[0, 0] = -1
+    assert read_by_stock(through_s3fs(minio)).sum() == -1
+
+
+def test_a_write_is_refused_if_its_copy_cannot_be_dropped(minio, tmp_path):
+    fixed, other = str(tmp_path / "fixed"), str(tmp_path / "other")
+    behind_a_cache(minio, fixed)[...]
+    with lenient(single_writer=True), pytest.raises(shardwise.StoreError, match="read-only cache"):
+        behind_a_cache(minio, [fixed, other])[0] = -1
+    assert_array_equal(read_by_stock(through_s3fs(minio)), VALUES)
+
+
+def test_part_of_a_large_shard_is_read_though_the_cache_takes_no_suffix(minio, tmp_path):
+    values = np.random.default_rng(0).integers(0, 2**31, (1024, 1024), "int32")
+    layout = {"chunks": (64, 64), "shards": (1024, 1024)}
+    array = behind_a_cache(minio, str(tmp_path), values, **layout)
+    assert_array_equal(array[100:110, 5], values[100:110, 5])

@@ -2,8 +2,9 @@
 
 import asyncio
 import contextlib
+import errno
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Coroutine
+from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine
 from typing import Any, TypeVar
 
 import zarr
@@ -124,6 +125,8 @@ class ZarrAdapter(DeclaringStore):
                 length = (await self.head(key)).size or 0
             except NotFoundError:  # only a read that succeeds may say that a chunk is absent
                 raise error from error.__cause__
+            if start < 0 and isinstance(error, OSError) and error.errno == errno.EINVAL:
+                return await self.read(key, max(length + start, 0))  # as in fsspec's file caches
             if max(-start, stop or 0) <= length:
                 raise
             return await self.read(key, min(max(start, 0), length))
@@ -152,15 +155,16 @@ class ZarrAdapter(DeclaringStore):
         if isinstance(body, AsyncIterable):
             body = [bytes(piece) async for piece in body]
         data = bytes(body) if isinstance(body, Buffer) else b"".join(body)
-        await self._change(key, self._store.set(key, buffer_prototype.buffer.from_bytes(data)))
+        await self._change(key, self._store.set, buffer_prototype.buffer.from_bytes(data))
         return None
 
     async def delete(self, key: str) -> None:
-        await self._change(key, self._store.delete(key))
+        await self._change(key, self._store.delete)
 
-    async def _change(self, key: str, change: Coroutine[Any, Any, None]) -> None:
+    async def _change(self, key: str, change: Callable[..., Any], *body: Any) -> None:
+        await forget(self._store, key)  # which refuses if it cannot
         try:
-            await self._run(change)
+            await self._run(change(key, *body))
         finally:
             await forget(self._store, key)
 

@@ -13,17 +13,19 @@ from zarr.abc.store import Store
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.semaphore import Lease, Semaphore
+from shardwise.errors import StoreError
 from shardwise.store.zarr.references import file_systems
 
 T = TypeVar("T")
 
 
-def _copy_of(store: Store, key: str) -> Path | None:
-    """Where such a cache keeps a key. None if the store has no such cache."""
+def _copies_of(store: Store, key: str) -> list[Path]:
+    """Where such a cache looks for a key. It writes only the last. Empty without such a cache."""
     for fs, path in file_systems(store, key):
         if fs.protocol in ("filecache", "simplecache") and not hasattr(fs, "sync_fs"):
-            return Path(fs.storage[-1], fs.hash_name(fs._strip_protocol(path)))  # noqa: SLF001
-    return None
+            name = fs.hash_name(fs._strip_protocol(path))  # noqa: SLF001
+            return [Path(folder, name) for folder in fs.storage]
+    return []
 
 
 def _turn(copy: Path) -> Lease:
@@ -33,17 +35,22 @@ def _turn(copy: Path) -> Lease:
 
 async def in_turn(store: Store, key: str, read: Callable[[], Coroutine[Any, Any, T]]) -> T:
     """Runs a read. Behind a cache, those of one key take turns, and none is broken off."""
-    if not (copy := _copy_of(store, key)):
+    if not (copies := _copies_of(store, key)):
         return await read()
-    turn = await _turn(copy).__aenter__()
+    turn = await _turn(copies[-1]).__aenter__()
     (task := asyncio.create_task(read())).add_done_callback(turn.release)
     return await asyncio.shield(task)
 
 
 async def forget(store: Store, key: str) -> bool:
-    """Drops the copy of a key that may have been written. False if there can be none."""
-    if store.read_only or not (copy := _copy_of(store, key)):
+    """Drops the copy of a key that changes. False unless a writable store has a cache."""
+    if store.read_only or not (copies := _copies_of(store, key)):
         return False
-    async with _turn(copy):
-        copy.unlink(missing_ok=True)
+    if fixed := next(filter(Path.exists, copies[:-1]), None):
+        raise StoreError(
+            f"{key}: its copy in the read-only cache {fixed.parent} would hide a change; "
+            "open the store without that cache"
+        )
+    async with _turn(copies[-1]):
+        copies[-1].unlink(missing_ok=True)
     return True
