@@ -119,3 +119,21 @@ def test_no_further_upload_leaves_while_many_questions_are_open(server):
         assert "late/c/0/0" not in server.objects
     write.result()
     assert late[...].all()
+
+
+def test_an_upload_does_not_wait_for_the_questions_of_reads(server):
+    async def hold(request):
+        await (stall(request) if request.key.startswith("a") else asyncio.sleep(0.5))
+
+    arrays = [create(server.s3(f"a{n}")) for n in range(30)]
+    late = create(server.s3("late"), **LONG)
+    stall = Stall(lambda _: True, lambda it: it.key.endswith("zarr.json"))
+    server.before_body = hold
+    with ThreadPoolExecutor(len(arrays) + 1) as pool:
+        try:
+            reads = [pool.submit(array.__getitem__, (0, 0)) for array in arrays]
+            until(lambda: stall.questions() >= len(arrays), 20)
+            pool.submit(late.write, ..., 1).result(12)
+        finally:
+            stall.over.set()
+    assert late[...].all() and not any(read.result() for read in reads)

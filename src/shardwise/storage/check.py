@@ -9,6 +9,7 @@ from collections.abc import AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
 from shardwise.concurrency import runtime
+from shardwise.concurrency.semaphore import Lease, Semaphore
 from shardwise.concurrency.waiting import cancel_all, wait_out
 from shardwise.errors import TransientError
 from shardwise.format import documents
@@ -22,7 +23,7 @@ T = TypeVar("T")
 INTERVAL = 0.2
 SLOWEST_ANSWER = 2.0  # seconds
 MOST_UNANSWERED = 24  # questions to one store; past that, only long uploads keep up the pace
-LONGEST_WAIT = 300  # seconds before a long upload leaves though there are more
+LONGEST_WAIT = 60  # seconds for which an upload waits on those of other uploads
 
 
 class _Question:
@@ -35,7 +36,7 @@ class _Question:
 
 
 def _unanswered() -> Counter[object]:
-    """This process's open questions, by the identity of their store."""
+    """This process's open questions, by their store and whether only those of uploads count."""
     return runtime.current().shared(_Question, Counter)
 
 
@@ -59,6 +60,7 @@ class Check(ABC):
         self._write_began = NEVER
         self._changes: dict[asyncio.Task[Any], bool] = {}
         """Those under way, and whether each is a long upload."""
+        self._next_uploads = 0
 
     @abstractmethod
     def judge(self, data: bytes | None) -> None:
@@ -120,15 +122,17 @@ class Check(ABC):
 
         def ended(task: "asyncio.Task[None]") -> None:
             self._asking.remove(new)
-            unanswered[identity] -= 1
-            if not unanswered[identity]:
-                del unanswered[identity]
+            for name in names:
+                unanswered[name] -= 1
+                if not unanswered[name]:
+                    del unanswered[name]
             if not task.cancelled():
                 task.exception()  # seen, so that asyncio does not log it
 
         self._asking.append(new := _Question())
-        unanswered, identity = _unanswered(), self.store.features.identity
-        unanswered[identity] += 1
+        is_for_upload = bool(self._next_uploads) or any(self._changes.values())
+        names = {(self.store.features.identity, it) for it in (False, is_for_upload)}
+        (unanswered := _unanswered()).update(names)
         new.task = asyncio.create_task(self._answer(new))
         new.task.add_done_callback(ended)
         return new
@@ -166,8 +170,8 @@ class Check(ABC):
             if not self._users and self._asking:
                 await cancel_all([question.task for question in self._asking])
 
-    def _has_room(self) -> bool:
-        return _unanswered()[self.store.features.identity] < MOST_UNANSWERED
+    def _has_room(self, for_uploads: bool = False) -> bool:
+        return _unanswered()[self.store.features.identity, for_uploads] < MOST_UNANSWERED
 
     def _lag(self) -> float:
         """The seconds that the last answer took, or for which a later question has waited."""
@@ -225,14 +229,20 @@ class Check(ABC):
         raise TransientError(f"{self.store.url}: answers too slowly for a change to be safe")
 
     async def before_upload(self) -> None:
-        """As `before_store`. A long upload must be watched, so on a slow store it awaits room."""
+        """As `before_store`. On a slow store, it also waits until other uploads ask less."""
         await self.before_store()
-        if self._lag() >= self.recent():
-            for _ in range(round(LONGEST_WAIT / INTERVAL)):
-                if self._has_room() or any(self._changes.values()):
-                    break
-                await asyncio.sleep(INTERVAL)
+        if self._lag() < self.recent():
+            return
+        queue = runtime.current().shared((Check, self.store.backend.endpoint), lambda: Semaphore(1))
+        latest = now().time + LONGEST_WAIT
+        async with Lease(queue, 1):
+            while not self._has_room(for_uploads=True) and now().time < latest:
+                await asyncio.sleep(INTERVAL / 4)
+        self._next_uploads += 1
+        try:
             await self.before_store()
+        finally:
+            self._next_uploads -= 1
 
     async def watch(self, change: Coroutine[Any, Any, T], is_long: bool) -> T:
         """Runs a change. If an answer fails meanwhile, it hangs up, so no long upload lands."""
