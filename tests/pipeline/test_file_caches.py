@@ -18,7 +18,7 @@ from zarr.storage import FsspecStore, LocalStore, WrapperStore
 
 import shardwise
 from shardwise.store.zarr.adapter import ZarrAdapter
-from tests.pipeline.helpers import create, lenient, read_by_stock, stock, through_s3fs
+from tests.pipeline.helpers import Mine, create, lenient, read_by_stock, stock, through_s3fs
 from tests.writing.helpers import counting
 
 VALUES = counting((8, 8))
@@ -140,12 +140,22 @@ def test_writes_that_go_past_the_cache_are_seen(minio, tmp_path):
     assert read_by_stock(theirs).tolist() == [5, 5]
 
 
-def test_a_write_merges_with_no_copy_of_what_zarr_has_deleted(minio, tmp_path):
+@pytest.mark.parametrize("by_zarr", [True, False])
+def test_a_write_merges_with_no_copy_of_what_zarr_has_deleted(minio, tmp_path, by_zarr):
     array = behind_a_cache(minio, str(tmp_path))
     assert_array_equal(array[...], VALUES)
     with lenient(single_writer=True):
-        create(array.store, **ONE_CHUNK, overwrite=True)[0, 0] = -1
+        new = create(array.store, **ONE_CHUNK, overwrite=True)
+        (new if by_zarr else shardwise.open_array(new.store, "r+", single_writer=True))[0, 0] = -1
     assert read_by_stock(through_s3fs(minio)).sum() == -1
+
+
+def test_a_write_that_is_left_to_zarr_is_seen(minio, tmp_path):
+    array = behind_a_cache(minio, str(tmp_path))
+    with lenient(single_writer=True):
+        array = create(array.store, **ONE_CHUNK, serializer=Mine(), overwrite=True)
+        array[0], array[1] = -1, -2
+        assert array[:3, 0].tolist() == [-1, -2, 0]
 
 
 def test_a_write_is_refused_if_its_copy_cannot_be_dropped(minio, tmp_path):

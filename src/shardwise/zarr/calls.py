@@ -8,7 +8,6 @@ from typing import Any, get_args
 import numpy as np
 import zarr
 from zarr.core.buffer import cpu
-from zarr.storage import StorePath
 
 from shardwise.engine.options import Options
 from shardwise.errors import InvalidArgumentError, MetadataError
@@ -18,7 +17,6 @@ from shardwise.format.metadata import ArrayMetadata
 from shardwise.format.shard import WriteOrder
 from shardwise.plan.values import Wanted
 from shardwise.store.contract import NoConditionsError
-from shardwise.store.zarr.file_caches import forget
 from shardwise.store.zarr.translation import is_in_first_environment
 from shardwise.zarr.bound_array import BoundArray
 from shardwise.zarr.counting import count
@@ -136,9 +134,6 @@ class Calls:
         if getattr(listed[0].place, "read_only", False):
             # This raises zarr's own error.
             return await self.fallback.stock.write(batch, value, drop_axes)
-        for place in (entry.place for entry in listed):  # zarr may have deleted what is cached
-            if not (isinstance(place, StorePath) and await forget(place.store, place.path)):
-                break
         if isinstance(bound := self._bind(listed[0], value, True), LeftToZarr):
             return await self.fallback.write(listed, value, drop_axes, bound)
         count("native")

@@ -22,6 +22,7 @@ from shardwise.plan.values import as_values, has_masked, is_missing
 from shardwise.storage.versions import now
 from shardwise.store.contract import NoConditionsError
 from shardwise.store.remote import is_on
+from shardwise.store.zarr.file_caches import changing
 from shardwise.store.zarr.translation import folder_of
 from shardwise.zarr.checking import Extent
 from shardwise.zarr.counting import count
@@ -76,7 +77,8 @@ class Fallback:
                 if location and entry.is_complete and not entry.is_whole:
                     asking = self._is_complete(location, entry)
                     entry = entry._replace(is_complete=await runtime.current().call(asking))
-                await self.stock.write([entry], value, drop_axes)
+                async with _changing(entry.place):
+                    await self.stock.write([entry], value, drop_axes)
 
         async with self._checked(entries, location) as confirm:
             await each(write_one, entries, lambda: zarr.config.get("async.concurrency") or 64)
@@ -192,3 +194,8 @@ def _name(entry: Entry) -> str:
     """A name for messages. It avoids the store's repr, which may show a secret."""
     store = getattr(entry.place, "store", None)
     return f"{folder_of(store) or f'<{type(store).__name__}>'}/{getattr(entry.place, 'path', '')}"
+
+
+def _changing(place: Any) -> contextlib.AbstractAsyncContextManager[None]:
+    is_stored = isinstance(place, StorePath)
+    return changing(place.store, place.path) if is_stored else contextlib.nullcontext()

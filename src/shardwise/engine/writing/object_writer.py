@@ -188,6 +188,8 @@ class ObjectWriter:
     ) -> None:
         """One attempt to read an object, lay `newer` and the part over it, and swap it in."""
         position, key = part.tile, self._metadata.key(part.tile)
+        if forget := self.store.features.forget:
+            await forget(self.store.folder + key)
         on_disk = self.store.features.streams_conditional_writes
         streaming = self._stream_memory(self._metadata.object_bytes, 1, True) if on_disk else 0
         size = 0 if streaming else await self._size_bound(key)

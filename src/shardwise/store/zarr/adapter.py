@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import errno
 import os
-from collections.abc import AsyncIterable, AsyncIterator, Callable, Coroutine
+from collections.abc import AsyncIterable, AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
 import zarr
@@ -27,7 +27,7 @@ from shardwise.store.contract import (
 )
 from shardwise.store.features import DeclaringStore, Features, SameObject
 from shardwise.store.remote import HeldReply, empty_reply, missing, without_secrets
-from shardwise.store.zarr.file_caches import forget
+from shardwise.store.zarr.file_caches import changing, forget
 from shardwise.store.zarr.listing import has_members, keys_below, members
 from shardwise.store.zarr.reading import get, get_size
 from shardwise.store.zarr.references import unwrapped
@@ -67,6 +67,7 @@ class ZarrAdapter(DeclaringStore):
             adapted=True,
             process_local=True,
             check_conditions=self._refuse_conditions,
+            forget=lambda key: forget(self._store, key),
         )
 
     async def _refuse_conditions(self, key: str) -> None:
@@ -155,18 +156,13 @@ class ZarrAdapter(DeclaringStore):
         if isinstance(body, AsyncIterable):
             body = [bytes(piece) async for piece in body]
         data = bytes(body) if isinstance(body, Buffer) else b"".join(body)
-        await self._change(key, self._store.set, buffer_prototype.buffer.from_bytes(data))
+        async with changing(self._store, key):
+            await self._run(self._store.set(key, buffer_prototype.buffer.from_bytes(data)))
         return None
 
     async def delete(self, key: str) -> None:
-        await self._change(key, self._store.delete)
-
-    async def _change(self, key: str, change: Callable[..., Any], *body: Any) -> None:
-        await forget(self._store, key)  # which refuses if it cannot
-        try:
-            await self._run(change(key, *body))
-        finally:
-            await forget(self._store, key)
+        async with changing(self._store, key):
+            await self._run(self._store.delete(key))
 
     async def list(self, prefix: str = "", *, recursive: bool = True) -> AsyncIterator[Entry]:
         try:

@@ -4,7 +4,8 @@ They take a half-downloaded file for a whole one, and keep their copy of a file 
 """
 
 import asyncio
-from collections.abc import Callable, Coroutine
+import contextlib
+from collections.abc import AsyncIterator, Callable, Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakValueDictionary
@@ -54,3 +55,13 @@ async def forget(store: Store, key: str) -> bool:
     async with _turn(copies[-1]):
         copies[-1].unlink(missing_ok=True)
     return True
+
+
+@contextlib.asynccontextmanager
+async def changing(store: Store, key: str) -> AsyncIterator[None]:
+    """Around a change, which must neither start from a cached copy nor leave one."""
+    await forget(store, key)
+    try:
+        yield
+    finally:
+        await forget(store, key)
