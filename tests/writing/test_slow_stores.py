@@ -12,7 +12,7 @@ from numpy.testing import assert_array_equal
 
 import shardwise
 from tests.service.running import until
-from tests.writing.helpers import counting, create
+from tests.writing.helpers import counting, create, reopen
 
 pytestmark = pytest.mark.usefixtures("steady")
 WRITERS = 12
@@ -137,3 +137,15 @@ def test_an_upload_does_not_wait_for_the_questions_of_reads(server):
         finally:
             stall.over.set()
     assert late[...].all() and not any(read.result() for read in reads)
+
+
+def test_an_upload_that_waits_holds_no_slot(server):
+    create(server.s3("late"), **LONG | {"shape": (1024, 256)})
+    late = reopen(server.s3("late"), max_requests=2)
+    with ThreadPoolExecutor(2) as pool, stalled_uploads(server) as stalls:
+        until(lambda: min(stall.questions() for stall in stalls) >= 3, 20)
+        write = pool.submit(late.write, slice(768), 1)
+        time.sleep(STALL / 2)
+        pool.submit(late.write, slice(768, None), 0).result(12)  # which only deletes
+    write.result()
+    assert late[:768].all()

@@ -60,7 +60,7 @@ class Check(ABC):
         self._write_began = NEVER
         self._changes: dict[asyncio.Task[Any], bool] = {}
         """Those under way, and whether each is a long upload."""
-        self._next_uploads = 0
+        self._uploads = 0
 
     @abstractmethod
     def judge(self, data: bytes | None) -> None:
@@ -130,7 +130,7 @@ class Check(ABC):
                 task.exception()  # seen, so that asyncio does not log it
 
         self._asking.append(new := _Question())
-        is_for_upload = bool(self._next_uploads) or any(self._changes.values())
+        is_for_upload = bool(self._uploads) or any(self._changes.values())
         names = {(self.store.features.identity, it) for it in (False, is_for_upload)}
         (unanswered := _unanswered()).update(names)
         new.task = asyncio.create_task(self._answer(new))
@@ -228,21 +228,20 @@ class Check(ABC):
             await self.confirm(self._write_began, now(), recent)
         raise TransientError(f"{self.store.url}: answers too slowly for a change to be safe")
 
-    async def before_upload(self) -> None:
-        """As `before_store`. On a slow store, it also waits until other uploads ask less."""
-        await self.before_store()
-        if self._lag() < self.recent():
-            return
-        queue = runtime.current().shared((Check, self.store.backend.endpoint), lambda: Semaphore(1))
-        latest = now().time + LONGEST_WAIT
-        async with Lease(queue, 1):
-            while not self._has_room(for_uploads=True) and now().time < latest:
-                await asyncio.sleep(INTERVAL / 4)
-        self._next_uploads += 1
+    @contextlib.asynccontextmanager
+    async def uploading(self) -> AsyncIterator[None]:
+        """Around a long upload and its slot. On a slow store, it waits until others ask less."""
+        await self.confirm(self._write_began, now(), self.recent())
+        if self._lag() >= self.recent():
+            name, latest = (Check, self.store.backend.endpoint), now().time + LONGEST_WAIT
+            async with Lease(runtime.current().shared(name, lambda: Semaphore(1)), 1):
+                while not self._has_room(for_uploads=True) and now().time < latest:
+                    await asyncio.sleep(INTERVAL / 4)
+        self._uploads += 1
         try:
-            await self.before_store()
+            yield
         finally:
-            self._next_uploads -= 1
+            self._uploads -= 1
 
     async def watch(self, change: Coroutine[Any, Any, T], is_long: bool) -> T:
         """Runs a change. If an answer fails meanwhile, it hangs up, so no long upload lands."""

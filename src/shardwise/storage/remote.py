@@ -281,14 +281,14 @@ class RemoteStorage(Storage):
             self.counts.requests += 1
             if is_stream:
                 return await change()
-            if guard:
-                await (guard.before_upload() if is_long else guard.before_store())
+            await self._ask_guard()
             began = endpoint.link.clock()
             done = await shield_with_grace(guard.watch(change(), is_long) if guard else change())
             endpoint.limiter.note_write(endpoint.link.clock() - began)
             return done
 
-        return await self._retry(attempt, not is_stream, is_stream)
+        async with guard.uploading() if guard and is_long else contextlib.nullcontext():
+            return await self._retry(attempt, not is_stream, is_stream)
 
     async def remove_once(self, key: str, version: str | None) -> None:
         with contextlib.ExitStack() as held:

@@ -3,6 +3,7 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Coroutine, Iterable, Iterator, Sequence
+from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, Self, TypeVar
 
 import numpy as np
@@ -23,8 +24,8 @@ class Guard(Protocol):
     async def before_store(self) -> None:
         """Checks before a request to any other store."""
 
-    async def before_upload(self) -> None:
-        """As `before_store`, for a request that takes a while to leave."""
+    def uploading(self) -> AbstractAsyncContextManager[None]:
+        """Around a request that takes a while to leave. It may have to wait for others."""
 
     async def watch(self, change: Coroutine[Any, Any, T], is_long: bool) -> T:
         """Runs a change that has passed, and breaks it off if the guard fails meanwhile.
