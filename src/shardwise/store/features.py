@@ -52,8 +52,9 @@ class Features:
     revives: Callable[[], bool] = bool
     """After `check_conditions`: whether a write on condition of a version may land on a key that
     has been deleted."""
-    forget: Callable[[str], Awaitable[object]] | None = None
-    """Drops what a cache within the store has of a key, which a write must not merge with."""
+    forget: Callable[[str], Awaitable[bool]] | None = None
+    """Drops what a cache within the store has of a key, which a write must not merge with. False
+    if the store is read-only or has no cache."""
     copy: Callable[[str, str, int], Coroutine[Any, Any, bool]] | None = None
     """Copies the object at a key, of that size, to a new key within the store. False if not."""
 

@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import operator
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Mapping
 from typing import Any, NamedTuple
 
 from shardwise.errors import AccessDeniedError, MetadataError
@@ -15,8 +15,6 @@ from shardwise.nodes.files import read_bytes, read_file
 from shardwise.storage.base import SmallFile, Storage
 from shardwise.storage.check import Check
 from shardwise.storage.versions import NEVER, Timestamp, now
-from shardwise.store.zarr.file_caches import forget
-from shardwise.store.zarr.references import unwrapped
 from shardwise.zarr.describing import as_zarr_reads
 
 _WAY_OUT = "open it again, after consolidating its group's metadata anew if that has any"
@@ -46,12 +44,10 @@ class ZarrCheck(Check):
     zarr does not tell its pipeline of a resize, so the shape that it opened says nothing.
     """
 
-    def __init__(self, store: Storage, document: Document, theirs: Any) -> None:
-        """`theirs` is zarr's store."""
+    def __init__(self, store: Storage, document: Document, held: Mapping[str, Any]) -> None:
+        """`held` is the dict of a store in memory, where the file can be seen without a call."""
         super().__init__(store, documents.own_file(document))
-        self._document, self._theirs, self._extents = document, theirs, list[Extent]()
-        held = getattr(unwrapped(theirs), "_store_dict", None)
-        self._held = held if type(held) is dict else {}  # in memory, a look needs no call
+        self._document, self._held, self._extents = document, held, list[Extent]()
         opened = _Size.of(document, tuple(document["shape"]))
         self._parsed: tuple[bytes | None, _Size] = None, opened
         self.is_regular = opened.extent == opened.shape
@@ -141,7 +137,8 @@ class ZarrCheck(Check):
         fetch = super()._fetch if self._file else self._fetch_first
         file = await fetch()
         # zarr writes the file by itself, so a cache may hold an earlier one.
-        if file and self._would_fail(file.data) and await forget(self._theirs, key):
+        forget = self.store.features.forget
+        if forget and file and self._would_fail(file.data) and await forget(key):
             file = await fetch()
         for pause in _PAUSES:
             if not (file and self._may_be_half_written(file.data)):
@@ -152,7 +149,7 @@ class ZarrCheck(Check):
 
     def _would_fail(self, data: bytes) -> bool:
         try:
-            return self.store.features.adapted and self._is_short(data, [*self._extents])
+            return self._is_short(data, [*self._extents])
         except OutdatedError:
             return True
 

@@ -13,6 +13,7 @@ from shardwise.format.documents import Document
 from shardwise.format.layout import Shape
 from shardwise.nodes.growth import stored_shape
 from shardwise.storage.opening import storage_for
+from shardwise.store.zarr.references import unwrapped
 from shardwise.store.zarr.translation import folder_of, open_zarr_store, why_unprotected
 from shardwise.zarr.checking import ZarrCheck
 
@@ -26,7 +27,8 @@ class Location:
         loop = asyncio.get_running_loop()
         self.store = storage_for(*open_zarr_store(StorePath(theirs, folder), loop, fsync))
         self.is_adapted = self.store.features.adapted
-        self.check = ZarrCheck(self.store, document, theirs)
+        held = getattr(unwrapped(theirs), "_store_dict", None)
+        self.check = ZarrCheck(self.store, document, held if type(held) is dict else {})
 
     def leads_to(self, store: Any, folder: str) -> bool:
         return store is self._theirs and self._made_for == _circumstances(store, folder)
