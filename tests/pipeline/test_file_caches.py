@@ -53,19 +53,23 @@ def folder(tmp_path):
 
 @pytest.mark.parametrize("protocol", ["simplecache", "filecache"])
 @pytest.mark.parametrize("is_wrapped", [False, True])
-def test_a_read_waits_for_the_download_of_its_object(tmp_path, folder, protocol, is_wrapped):
+@pytest.mark.parametrize("fields", [None, "x"], ids=["native", "left to zarr"])
+def test_a_read_waits_for_the_download_of_its_object(tmp_path, protocol, is_wrapped, fields):
+    folder, values = tmp_path / "a", VALUES.view([("x", "int32")])
+    with stock():
+        zarr.create_array(folder, data=values, **ONE_CHUNK)
     slow, path = SlowDownloads(), str(folder)
     fs = fsspec.filesystem(protocol, fs=slow, cache_storage=str(tmp_path / "cache"))
     if is_wrapped:
         fs, path = DirFileSystem(str(tmp_path), fs), "a"
         fs.async_impl = False
     store = FsspecStore(AsyncFileSystemWrapper(fs, asynchronous=True), read_only=True, path=path)
-    one, other = (zarr.open_array(store, mode="r", zarr_format=3) for _ in "ab")
-    with ThreadPoolExecutor(1) as pool:
-        first = pool.submit(one.__getitem__, ...)
+    with lenient(), ThreadPoolExecutor(1) as pool:
+        one, other = (zarr.open_array(store, mode="r", zarr_format=3) for _ in "ab")
+        first = pool.submit(one.get_basic_selection, ..., fields=fields)
         assert slow.halfway.wait(10), first.result()
-        assert_array_equal(other[...], VALUES)
-        assert_array_equal(first.result(), VALUES)
+        assert_array_equal(other.get_basic_selection(..., fields=fields).view("int32"), VALUES)
+        assert_array_equal(first.result().view("int32"), VALUES)
 
 
 def test_a_cancelled_read_leaves_no_half_file_in_the_cache(tmp_path):
@@ -171,3 +175,21 @@ def test_part_of_a_large_shard_is_read_though_the_cache_takes_no_suffix(minio, t
     layout = {"chunks": (64, 64), "shards": (1024, 1024)}
     array = behind_a_cache(minio, str(tmp_path), values, **layout)
     assert_array_equal(array[100:110, 5], values[100:110, 5])
+
+
+@pytest.mark.parametrize("shards", [None, (8, 8), {"shape": (8, 8), "index_location": "start"}])
+@pytest.mark.parametrize("serializer", ["auto", Mine()], ids=["native", "left to zarr"])
+def test_a_copy_that_another_process_is_filling_gives_no_values(
+    minio, tmp_path, shards, serializer
+):
+    store = behind_a_cache(minio, str(tmp_path)).store
+    layout = {"chunks": (4, 4) if shards else (8, 8), "shards": shards, "compressors": None}
+    with lenient(single_writer=True):
+        array = create(store, **layout, serializer=serializer, overwrite=True)
+        array[...] = VALUES
+        assert_array_equal(array[...], VALUES)
+        whole = (copy := tmp_path / store.fs.hash_name(f"{store.path}/c/0/0")).read_bytes()
+        for size in 0, 1, len(whole) // 2, len(whole) - 1:
+            copy.write_bytes(whole[:size])
+            with pytest.raises((shardwise.CorruptDataError, ValueError)):
+                array[...]

@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import dataclasses
 import functools
+import itertools
 from collections.abc import AsyncIterator, Callable, Coroutine
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
@@ -22,7 +23,7 @@ from shardwise.plan.values import as_values, has_masked, is_missing
 from shardwise.storage.versions import now
 from shardwise.store.contract import NoConditionsError
 from shardwise.store.remote import is_on
-from shardwise.store.zarr.file_caches import changing
+from shardwise.store.zarr.file_caches import changing, in_turn, is_cached
 from shardwise.store.zarr.translation import folder_of
 from shardwise.zarr.checking import Extent
 from shardwise.zarr.counting import count
@@ -52,8 +53,18 @@ class Fallback:
         self._refuse_if_strict(entries[0], left.why)
         count("fallback")
         async with self._checked(entries, left.location) as confirm:
-            read = functools.partial(self.stock.read, entries, out, drop_axes)
+            read = functools.partial(self._read, entries, out, drop_axes)
             return (await gather(lambda step: step(), list[Step]([read, confirm])))[0]
+
+    async def _read(self, entries: list[Entry], out: Any, drop_axes: Shape) -> Any:
+        if not (isinstance(first := entries[0].place, StorePath) and is_cached(first.store)):
+            return await self.stock.read(entries, out, drop_axes)
+
+        async def read_one(entry: Entry) -> Any:
+            read = functools.partial(self.stock.read, [entry], out, drop_axes)
+            return await in_turn(first.store, entry.place.path, read) or ()  # None in older zarr
+
+        return tuple(itertools.chain(*await gather(read_one, entries)))
 
     async def write(
         self, entries: list[Entry], value: Any, drop_axes: Shape, left: LeftToZarr

@@ -29,6 +29,10 @@ def _copies_of(store: Store, key: str) -> list[Path]:
     return []
 
 
+def is_cached(store: Store) -> bool:
+    return bool(_copies_of(store, ""))
+
+
 def _turn(copy: Path) -> Lease:
     turns = runtime.current().shared(_turn, WeakValueDictionary[Path, Semaphore])
     return Lease(turns.setdefault(copy, Semaphore(1)), 1)
