@@ -11,6 +11,7 @@ import pytest
 from numpy.testing import assert_array_equal
 
 import shardwise
+from shardwise.concurrency import runtime
 from tests.service.running import until
 from tests.writing.helpers import counting, create, reopen
 
@@ -146,6 +147,42 @@ def test_an_upload_that_waits_holds_no_slot(server):
         until(lambda: min(stall.questions() for stall in stalls) >= 3, 20)
         write = pool.submit(late.write, slice(768), 1)
         time.sleep(STALL / 2)
-        pool.submit(late.write, slice(768, None), 0).result(12)  # which only deletes
+        assert not pool.submit(late.read, slice(768, None)).result(12).any()
     write.result()
     assert late[:768].all()
+
+
+@pytest.mark.parametrize("columns", [slice(None), slice(1, None)], ids=["whole", "part"])
+def test_an_upload_that_waits_holds_no_memory(server, tmp_path, monkeypatch, columns):
+    with monkeypatch.context() as patch:  # only these two share it
+        patch.setattr(runtime.current(), "budget", runtime.current().new_budget(4 << 20))
+        late = create(server.s3("late"), **LONG | {"shape": (4096, 256)})
+        local = create(tmp_path, **LONG)
+    late[0, 1] = 1  # which tries the store's conditions
+    with ThreadPoolExecutor(2) as pool, stalled_uploads(server) as stalls:
+        until(lambda: min(stall.questions() for stall in stalls) >= 3, 20)
+        write = pool.submit(late.write, (slice(None), columns), 1)
+        time.sleep(STALL / 2)
+        pool.submit(local.write, ..., 2).result(12)
+    write.result()
+    assert late[:, columns].all() and (local[...] == 2).all()
+
+
+@pytest.mark.parametrize("is_sent", [True, False])
+def test_a_write_says_if_it_may_have_reached_the_array_that_replaced_its_own(server, is_sent):
+    array = create(server.s3())
+    if is_sent:  # a request that is held up for longer than the grace, and no news meanwhile
+        server.before_body = stall = Stall(lambda it: it.method == "PUT" and "/c/" in it.key)
+    else:
+        server.before_body = stall = Stall(lambda it: it.method == "GET")
+    with ThreadPoolExecutor(1) as pool:
+        try:
+            write = pool.submit(array.write, np.s_[:4, :4], 1)
+            assert stall.begun.wait(30)
+            del server.objects["data/zarr.json"]
+            time.sleep(runtime.current().tuning.grace)
+        finally:
+            stall.over.set()
+    with pytest.raises(shardwise.NotFoundError, match="no longer exists") as raised:
+        write.result()
+    assert ("write its values again" in "".join(getattr(raised.value, "__notes__", ""))) == is_sent

@@ -97,9 +97,9 @@ class ClaimCheck(Check):
     async def writing(self) -> AsyncIterator[None]:
         yield  # nothing counts before the commit, which checks again
 
-    async def watch(self, change: Coroutine[Any, Any, T], is_long: bool) -> T:
+    async def watch(self, change: Coroutine[Any, Any, T]) -> T:
         async with self.asking(NEVER, _lease() / 10):
-            return await super().watch(change, is_long)
+            return await super().watch(change)
 
 
 class Claim:

@@ -318,10 +318,12 @@ class Storage(Store):
     async def let_readers_notice(self) -> None:
         """Waits between a change of metadata, and one of the objects that it described."""
 
+    def uploading(self, size: int) -> contextlib.AbstractAsyncContextManager[None]:
+        """Around the making and storing of an object of up to that size. It may wait its turn."""
+        return contextlib.nullcontext()
+
     @abstractmethod
-    async def _send(
-        self, change: Callable[[], Coroutine[Any, Any, T]], is_stream: bool, size: int = 0
-    ) -> T:
+    async def _send(self, change: Callable[[], Coroutine[Any, Any, T]], is_stream: bool) -> T:
         """Makes a change under the guard and the limit, again after a failure that may pass.
 
         A request that was merely hung up on could still land, so it outlasts a cancellation.
@@ -372,9 +374,8 @@ class Storage(Store):
             write = self._target.write
             return write(self.folder + key, buffers, if_absent=if_absent, version=version)
 
-        size = sum(map(len, buffers))
-        written = await self._put(send, if_absent, version, is_stream=False, size=size)
-        self.counts.bytes_written += size
+        written = await self._put(send, if_absent, version, is_stream=False)
+        self.counts.bytes_written += sum(map(len, buffers))
         return self._keep_receipt(key, written)
 
     async def put_stream(
@@ -402,7 +403,6 @@ class Storage(Store):
         if_absent: bool,
         version: str | None,
         is_stream: bool,
-        size: int = 0,
     ) -> str | None:
         may_have_landed = False
 
@@ -424,7 +424,7 @@ class Storage(Store):
                     raise ResentConflictError(str(error)) from None
                 raise
 
-        return await self._send(attempt, is_stream, size)
+        return await self._send(attempt, is_stream)
 
     def put_small(
         self, bodies: Iterable[tuple[str, Sequence[Buffer] | None]], if_absent: bool = False

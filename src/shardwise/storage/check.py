@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import copy
 from abc import ABC, abstractmethod
-from collections import Counter
 from collections.abc import AsyncIterator, Coroutine
 from typing import Any, TypeVar
 
@@ -24,6 +23,10 @@ INTERVAL = 0.2
 SLOWEST_ANSWER = 2.0  # seconds
 MOST_UNANSWERED = 24  # questions to one store; past that, only long uploads keep up the pace
 LONGEST_WAIT = 60  # seconds for which an upload waits on those of other uploads
+_LATE = (
+    "A write was held up on its way, and may have reached the array that is there now. "
+    "Verify that array against its source, or write its values again."
+)
 
 
 class _Question:
@@ -35,9 +38,12 @@ class _Question:
         return is_timely and self.answered.tick > began.tick
 
 
-def _unanswered() -> Counter[object]:
-    """This process's open questions, by their store and whether only those of uploads count."""
-    return runtime.current().shared(_Question, Counter)
+class _Congestion:
+    """How busy this process keeps one endpoint with questions."""
+
+    def __init__(self) -> None:
+        self.unanswered, self.for_uploads = set[object](), set[object]()
+        self.queue = Semaphore(1)
 
 
 class Check(ABC):
@@ -58,9 +64,8 @@ class Check(ABC):
         self._passed: _Question | None = None
         self._failure: tuple[Timestamp, Exception] | None = None
         self._write_began = NEVER
-        self._changes: dict[asyncio.Task[Any], bool] = {}
-        """Those under way, and whether each is a long upload."""
-        self._uploads = 0
+        self._changes, self._uploads = set[asyncio.Task[Any]](), 0
+        self._last_change = self._late_change = NEVER
 
     @abstractmethod
     def judge(self, data: bytes | None) -> None:
@@ -102,12 +107,19 @@ class Check(ABC):
             try:
                 self.judge(file and file.data)
             except Exception as error:
+                self._note_late_change()
                 self._passed, self._failure = None, (now(), copy.copy(error))
                 self.store.note_change()  # the caches may hold another array's objects by now
                 for change in self._changes:
                     change.cancel()
                 raise
         self._file = file
+
+    def _note_late_change(self) -> None:
+        """Notes if a change was under way when the grace after the last good answer had run out."""
+        until = now() if self._changes else self._last_change
+        if self._passed and until.time - self._passed.sent.time > runtime.current().tuning.grace:
+            self._late_change = until
 
     async def _answer(self, question: _Question) -> None:
         question.sent = now()
@@ -122,19 +134,16 @@ class Check(ABC):
 
         def ended(task: "asyncio.Task[None]") -> None:
             self._asking.remove(new)
-            for name in names:
-                unanswered[name] -= 1
-                if not unanswered[name]:
-                    del unanswered[name]
             if not task.cancelled():
                 task.exception()  # seen, so that asyncio does not log it
 
         self._asking.append(new := _Question())
-        is_for_upload = bool(self._uploads) or any(self._changes.values())
-        names = {(self.store.features.identity, it) for it in (False, is_for_upload)}
-        (unanswered := _unanswered()).update(names)
         new.task = asyncio.create_task(self._answer(new))
         new.task.add_done_callback(ended)
+        congestion = self._congestion()
+        for counted in congestion.unanswered, *[congestion.for_uploads] * bool(self._uploads):
+            counted.add(new.task)
+            new.task.add_done_callback(counted.discard)
         return new
 
     async def confirm(self, began: Timestamp, seen: Timestamp, slack: float) -> None:
@@ -170,8 +179,11 @@ class Check(ABC):
             if not self._users and self._asking:
                 await cancel_all([question.task for question in self._asking])
 
-    def _has_room(self, for_uploads: bool = False) -> bool:
-        return _unanswered()[self.store.features.identity, for_uploads] < MOST_UNANSWERED
+    def _congestion(self) -> _Congestion:
+        return runtime.current().shared((_Congestion, self.store.backend.endpoint), _Congestion)
+
+    def _has_room(self) -> bool:
+        return len(self._congestion().unanswered) < MOST_UNANSWERED
 
     def _lag(self) -> float:
         """The seconds that the last answer took, or for which a later question has waited."""
@@ -189,7 +201,7 @@ class Check(ABC):
                 # Questions take no slot, so at a fixed rate they would bury a slow store. A late
                 # answer lets no change leave, but it can still break one off within the grace.
                 if (lag := self._lag()) < self.recent() or self._changes:
-                    if self._has_room() or any(self._changes.values()):
+                    if self._has_room() or (self._changes and self._uploads):
                         lag = min(lag, 3 * interval)
                     self.ask(began, now(), max(interval, lag) / 2)
 
@@ -210,9 +222,14 @@ class Check(ABC):
             return
         async with self.in_use():
             self.ask(began, began, self.slack)
-            async with self.asking(began, INTERVAL):
-                yield
-            await self.before_store()
+            try:
+                async with self.asking(began, INTERVAL):
+                    yield
+                await self.before_store()
+            except Exception as error:  # which other calls may share
+                if self._late_change > began and _LATE not in getattr(error, "__notes__", ()):
+                    error.add_note(_LATE)
+                raise
 
     async def before_swap(self) -> None:
         """Confirms that an object which was just read is this array's."""
@@ -230,27 +247,35 @@ class Check(ABC):
 
     @contextlib.asynccontextmanager
     async def uploading(self) -> AsyncIterator[None]:
-        """Around a long upload and its slot. On a slow store, it waits until others ask less."""
-        await self.confirm(self._write_began, now(), self.recent())
-        if self._lag() >= self.recent():
-            name, latest = (Check, self.store.backend.endpoint), now().time + LONGEST_WAIT
-            async with Lease(runtime.current().shared(name, lambda: Semaphore(1)), 1):
-                while not self._has_room(for_uploads=True) and now().time < latest:
-                    await asyncio.sleep(INTERVAL / 4)
+        """Around a long upload, its memory and its slot. It waits while others ask too much."""
+        if is_busy := not self._has_room():
+            await self.confirm(self._write_began, now(), self.recent())
+            if self._lag() >= self.recent():
+                await self._wait_for_other_uploads()
         self._uploads += 1
         try:
-            yield
+            async with self.in_use():
+                if is_busy:  # now, so that the next in line counts it
+                    self.ask(self._write_began, now(), self.recent())
+                yield
         finally:
             self._uploads -= 1
 
-    async def watch(self, change: Coroutine[Any, Any, T], is_long: bool) -> T:
+    async def _wait_for_other_uploads(self) -> None:
+        congestion, latest = self._congestion(), now().time + LONGEST_WAIT
+        async with Lease(congestion.queue, 1):
+            while len(congestion.for_uploads) >= MOST_UNANSWERED and now().time < latest:
+                await asyncio.sleep(INTERVAL / 4)
+
+    async def watch(self, change: Coroutine[Any, Any, T]) -> T:
         """Runs a change. If an answer fails meanwhile, it hangs up, so no long upload lands."""
         began = now()
-        self._changes[task := asyncio.create_task(change)] = is_long
+        self._changes.add(task := asyncio.create_task(change))
         try:
             await wait_out(task, task.cancel)
         finally:
-            del self._changes[task]
+            self._changes.remove(task)
+            self._last_change = now()
         if task.cancelled():
             self.check_passed_since(began)
         return task.result()

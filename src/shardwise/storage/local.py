@@ -137,9 +137,7 @@ class LocalStorage(Storage):
     def check_still_there(self) -> None:
         self._target.check_folder(self.folder)
 
-    async def _send(
-        self, change: Callable[[], Coroutine[Any, Any, T]], is_stream: bool, size: int = 0
-    ) -> T:
+    async def _send(self, change: Callable[[], Coroutine[Any, Any, T]], is_stream: bool) -> T:
         self.counts.requests += 1
         return await (change() if is_stream else shield_with_grace(change()))
 

@@ -271,11 +271,13 @@ class RemoteStorage(Storage):
         if self.guard:
             await self.guard.before_store()
 
-    async def _send(
-        self, change: Callable[[], Coroutine[Any, Any, T]], is_stream: bool, size: int = 0
-    ) -> T:
+    def uploading(self, size: int) -> contextlib.AbstractAsyncContextManager[None]:
+        is_long = size > SENT_AT_ONCE
+        return self.guard.uploading() if self.guard and is_long else super().uploading(size)
+
+    async def _send(self, change: Callable[[], Coroutine[Any, Any, T]], is_stream: bool) -> T:
         """A stream waits on its producer, so it holds no slot, and asks the guard at its end."""
-        endpoint, guard, is_long = self._endpoint, self.guard, size > SENT_AT_ONCE
+        endpoint, guard = self._endpoint, self.guard
 
         async def attempt() -> T:
             self.counts.requests += 1
@@ -283,12 +285,11 @@ class RemoteStorage(Storage):
                 return await change()
             await self._ask_guard()
             began = endpoint.link.clock()
-            done = await shield_with_grace(guard.watch(change(), is_long) if guard else change())
+            done = await shield_with_grace(guard.watch(change()) if guard else change())
             endpoint.limiter.note_write(endpoint.link.clock() - began)
             return done
 
-        async with guard.uploading() if guard and is_long else contextlib.nullcontext():
-            return await self._retry(attempt, not is_stream, is_stream)
+        return await self._retry(attempt, not is_stream, is_stream)
 
     async def remove_once(self, key: str, version: str | None) -> None:
         with contextlib.ExitStack() as held:

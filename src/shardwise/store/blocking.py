@@ -25,13 +25,10 @@ class Guard(Protocol):
         """Checks before a request to any other store."""
 
     def uploading(self) -> AbstractAsyncContextManager[None]:
-        """Around a request that takes a while to leave. It may have to wait for others."""
+        """Around an upload that takes a while to leave, so is watched closely. It may queue."""
 
-    async def watch(self, change: Coroutine[Any, Any, T], is_long: bool) -> T:
-        """Runs a change that has passed, and breaks it off if the guard fails meanwhile.
-
-        An upload that `is_long` is watched closely on a busy store too.
-        """
+    async def watch(self, change: Coroutine[Any, Any, T]) -> T:
+        """Runs a change that has passed, and breaks it off if the guard fails meanwhile."""
 
 
 class ObjectReader(ABC):

@@ -10,6 +10,7 @@ import numpy as np
 
 from shardwise.concurrency import runtime
 from shardwise.concurrency.budget import Budget, Use
+from shardwise.concurrency.semaphore import Lease
 from shardwise.concurrency.tasks import ahead
 from shardwise.engine.chunk_request import load
 from shardwise.engine.options import Options
@@ -74,6 +75,9 @@ class ObjectWriter:
         """The memory that encoding one object takes."""
         strings = self._layout.chunk_bytes * min(self.batches_ahead, self._metadata.cells)
         return 2 * max(self._in_flight, strings) + CELL_BYTES * self._metadata.cells
+
+    def _lease(self, memory: int) -> Lease:
+        return self._budget.lease(Use.WRITE, memory, QUEUE_DELAY)
 
     def guarded(self, check: Check) -> "ObjectWriter":
         other = copy.copy(self)
@@ -175,7 +179,7 @@ class ObjectWriter:
         if is_encoded and not (streaming or self._layout.wrapped):
             # A batch is held twice as it is gathered, and so is a small body as it is sent.
             memory = min(size, self._tuning.batch_bytes) + CELL_BYTES * self._metadata.cells
-        async with self._budget.lease(Use.WRITE, memory + (streaming or size), QUEUE_DELAY):
+        async with self.store.uploading(size), self._lease(memory + (streaming or size)):
             return await self._encode_and_store(
                 position, batches, streaming, expected, may_be_empty
             )
@@ -207,7 +211,7 @@ class ObjectWriter:
                 f"over {largest:,} bytes; write whole shards, or use smaller ones"
             )
         memory = self._encoding + in_memory + (streaming or new)
-        async with self._budget.lease(Use.WRITE, memory, QUEUE_DELAY) as lease:
+        async with self.store.uploading(size + new), self._lease(memory) as lease:
             file = await self._reader.open_whole(position, size, lease)
             with file or contextlib.nullcontext():
                 if file and file.version is None:
