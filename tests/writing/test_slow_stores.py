@@ -18,6 +18,7 @@ from tests.writing.helpers import counting, create, reopen
 pytestmark = pytest.mark.usefixtures("steady")
 WRITERS = 12
 LONG = {"shape": (256, 256), "chunks": (256, 256), "shards": None, "compressors": None}
+STRINGS = LONG | {"shape": (2,), "chunks": (2,), "dtype": str}
 STALL = 4  # seconds, in which each write has twenty chances to ask
 
 
@@ -80,7 +81,7 @@ def test_an_upload_is_watched_within_the_grace_though_no_question_is_answered(se
 
 
 @contextlib.contextmanager
-def stalled_uploads(server):
+def stalled_uploads(server, layout=LONG, value=1):
     """Gives the stalls of many arrays, each during its long upload. Other arrays are just slow."""
 
     async def hold(request):
@@ -88,27 +89,35 @@ def stalled_uploads(server):
             return await stall(request)
         await asyncio.sleep(0.5)
 
-    arrays = [create(server.s3(f"a{n}"), **LONG) for n in range(WRITERS)]
+    arrays = [create(server.s3(f"a{n}"), **layout) for n in range(WRITERS)]
     stalls = {
         f"a{n}": Stall(lambda it: it.method == "PUT" and "/c/" in it.key) for n in range(WRITERS)
     }
     server.before_body = hold
     with ThreadPoolExecutor(WRITERS) as pool:
         try:
-            writes = [pool.submit(array.write, ..., 1) for array in arrays]
+            writes = [pool.submit(array.write, ..., value) for array in arrays]
             yield stalls.values()
         finally:
+            server.before_body = None
             for stall in stalls.values():
                 stall.over.set()
     for write, array in zip(writes, arrays):
         write.result()
-        assert array[...].all()
+        assert (array[...] == value).all()
 
 
-def test_long_uploads_are_watched_within_the_grace_however_many_questions_are_open(server):
-    with stalled_uploads(server) as stalls:
+@pytest.mark.parametrize(
+    ("layout", "value", "fitting"),
+    [(LONG, 1, WRITERS), (STRINGS, "x" * 20_000, 4)],  # unseen strings are lent much memory
+    ids=["numbers", "strings"],
+)
+def test_long_uploads_are_watched_within_the_grace_however_many_questions_are_open(
+    server, layout, value, fitting
+):
+    with stalled_uploads(server, layout, value) as stalls:
         # Pauses that grow with the lag would take a minute.
-        until(lambda: min(stall.questions() for stall in stalls) >= 12, 20)
+        until(lambda: sum(stall.questions() >= 14 for stall in stalls) >= fitting, 20)
 
 
 def test_no_further_upload_leaves_while_many_questions_are_open(server):
@@ -166,23 +175,3 @@ def test_an_upload_that_waits_holds_no_memory(server, tmp_path, monkeypatch, col
         pool.submit(local.write, ..., 2).result(12)
     write.result()
     assert late[:, columns].all() and (local[...] == 2).all()
-
-
-@pytest.mark.parametrize("is_sent", [True, False])
-def test_a_write_says_if_it_may_have_reached_the_array_that_replaced_its_own(server, is_sent):
-    array = create(server.s3())
-    if is_sent:  # a request that is held up for longer than the grace, and no news meanwhile
-        server.before_body = stall = Stall(lambda it: it.method == "PUT" and "/c/" in it.key)
-    else:
-        server.before_body = stall = Stall(lambda it: it.method == "GET")
-    with ThreadPoolExecutor(1) as pool:
-        try:
-            write = pool.submit(array.write, np.s_[:4, :4], 1)
-            assert stall.begun.wait(30)
-            del server.objects["data/zarr.json"]
-            time.sleep(runtime.current().tuning.grace)
-        finally:
-            stall.over.set()
-    with pytest.raises(shardwise.NotFoundError, match="no longer exists") as raised:
-        write.result()
-    assert ("write its values again" in "".join(getattr(raised.value, "__notes__", ""))) == is_sent

@@ -76,14 +76,18 @@ class _Workers:
         failure = None
 
 
-async def gather(function: Callable[[T], Coroutine[Any, Any, R]], items: Iterable[T]) -> list[R]:
+async def gather(
+    function: Callable[[T], Coroutine[Any, Any, R]],
+    items: Iterable[T],
+    most: Callable[[], int] = lambda: 64,
+) -> list[R]:
     """As `each`, with the results in order."""
     results: dict[int, R] = {}
 
     async def run(numbered: tuple[int, T]) -> None:
         results[numbered[0]] = await function(numbered[1])
 
-    await each(run, enumerate(items))
+    await each(run, enumerate(items), most)
     return [results[number] for number in range(len(results))]
 
 

@@ -13,6 +13,7 @@ from shardwise.concurrency.waiting import cancel_all, wait_out
 from shardwise.errors import TransientError
 from shardwise.format import documents
 from shardwise.storage.base import SmallFile, Storage
+from shardwise.storage.late_writes import give_notice
 from shardwise.storage.versions import ALWAYS, NEVER, ObjectState, Timestamp, Versions, now
 
 T = TypeVar("T")
@@ -23,10 +24,6 @@ INTERVAL = 0.2
 SLOWEST_ANSWER = 2.0  # seconds
 MOST_UNANSWERED = 24  # questions to one store; past that, only long uploads keep up the pace
 LONGEST_WAIT = 60  # seconds for which an upload waits on those of other uploads
-_LATE = (
-    "A write was held up on its way, and may have reached the array that is there now. "
-    "Verify that array against its source, or write its values again."
-)
 
 
 class _Question:
@@ -42,7 +39,7 @@ class _Congestion:
     """How busy this process keeps one endpoint with questions."""
 
     def __init__(self) -> None:
-        self.unanswered, self.for_uploads = set[object](), set[object]()
+        self.unanswered, self.for_uploads = set[_Question](), set[_Question]()
         self.queue = Semaphore(1)
 
 
@@ -64,8 +61,9 @@ class Check(ABC):
         self._passed: _Question | None = None
         self._failure: tuple[Timestamp, Exception] | None = None
         self._write_began = NEVER
-        self._changes, self._uploads = set[asyncio.Task[Any]](), 0
-        self._last_change = self._late_change = NEVER
+        self._changes = set[asyncio.Task[Any]]()
+        self._writes = self._uploads = 0
+        self._notice: asyncio.Task[None] | None = None
 
     @abstractmethod
     def judge(self, data: bytes | None) -> None:
@@ -107,19 +105,18 @@ class Check(ABC):
             try:
                 self.judge(file and file.data)
             except Exception as error:
-                self._note_late_change()
                 self._passed, self._failure = None, (now(), copy.copy(error))
                 self.store.note_change()  # the caches may hold another array's objects by now
-                for change in self._changes:
-                    change.cancel()
+                self._hang_up()
                 raise
         self._file = file
 
-    def _note_late_change(self) -> None:
-        """Notes if a change was under way when the grace after the last good answer had run out."""
-        until = now() if self._changes else self._last_change
-        if self._passed and until.time - self._passed.sent.time > runtime.current().tuning.grace:
-            self._late_change = until
+    def _hang_up(self) -> None:
+        """Breaks off the changes under way, which the store may still perform."""
+        if self._changes and self._writes and not (self._notice and not self._notice.done()):
+            self._notice = asyncio.create_task(give_notice(self.store))
+        for change in self._changes:
+            change.cancel()
 
     async def _answer(self, question: _Question) -> None:
         question.sent = now()
@@ -134,16 +131,18 @@ class Check(ABC):
 
         def ended(task: "asyncio.Task[None]") -> None:
             self._asking.remove(new)
+            congestion.unanswered.discard(new)
+            congestion.for_uploads.discard(new)
             if not task.cancelled():
                 task.exception()  # seen, so that asyncio does not log it
 
+        congestion = self._congestion()
         self._asking.append(new := _Question())
         new.task = asyncio.create_task(self._answer(new))
         new.task.add_done_callback(ended)
-        congestion = self._congestion()
-        for counted in congestion.unanswered, *[congestion.for_uploads] * bool(self._uploads):
-            counted.add(new.task)
-            new.task.add_done_callback(counted.discard)
+        congestion.unanswered.add(new)
+        if self._uploads:
+            congestion.for_uploads.add(new)
         return new
 
     async def confirm(self, began: Timestamp, seen: Timestamp, slack: float) -> None:
@@ -220,16 +219,17 @@ class Check(ABC):
             await self.look()
             yield
             return
-        async with self.in_use():
-            self.ask(began, began, self.slack)
-            try:
+        self._writes += 1
+        try:
+            async with self.in_use():
+                self.ask(began, began, self.slack)
                 async with self.asking(began, INTERVAL):
                     yield
                 await self.before_store()
-            except Exception as error:  # which other calls may share
-                if self._late_change > began and _LATE not in getattr(error, "__notes__", ()):
-                    error.add_note(_LATE)
-                raise
+        finally:
+            self._writes -= 1
+            if self._notice:
+                await wait_out(self._notice)
 
     async def before_swap(self) -> None:
         """Confirms that an object which was just read is this array's."""
@@ -275,7 +275,6 @@ class Check(ABC):
             await wait_out(task, task.cancel)
         finally:
             self._changes.remove(task)
-            self._last_change = now()
         if task.cancelled():
             self.check_passed_since(began)
         return task.result()

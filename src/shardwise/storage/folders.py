@@ -116,7 +116,7 @@ class Folder:
         metadata = [key async for key, _ in store.list() if is_old(key) and _rank(key)]
         for _, of_one_rank in itertools.groupby(sorted(metadata, key=_rank, reverse=True), _rank):
             await each(delete, [*of_one_rank])
-        await store.let_readers_notice()
+        await store.let_readers_notice(sorted({"", *map(posixpath.dirname, metadata)}))
         await before_objects()
         keys = [key async for key, _ in store.list()]  # anew, as writes may have landed meanwhile
         old = [key for key in keys if is_old(key)]

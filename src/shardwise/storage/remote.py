@@ -15,6 +15,7 @@ from shardwise.concurrency.tuning import Rule
 from shardwise.concurrency.waiting import shield_with_grace
 from shardwise.errors import ConflictError, NotFoundError, StoreError, TransientError
 from shardwise.storage.base import SmallFile, Storage, Work
+from shardwise.storage.late_writes import heed_notices
 from shardwise.storage.remote_batch import RemoteBatch, read_ranges
 from shardwise.storage.request_cap import RequestCap
 from shardwise.storage.streams import from_runtime
@@ -236,9 +237,10 @@ class RemoteStorage(Storage):
     def note_change(self) -> None:
         Changes(self.features, self.prefix).note()
 
-    async def let_readers_notice(self) -> None:
+    async def let_readers_notice(self, nodes: Iterable[str] = ("",)) -> None:
         self.note_change()
         await asyncio.sleep(runtime.current().tuning.grace)
+        await heed_notices(self, nodes)
 
     def pause_after(self, error: TransientError, failed: Failures) -> float:
         seconds = self._endpoint.pause_after(error, failed)
@@ -271,7 +273,7 @@ class RemoteStorage(Storage):
         if self.guard:
             await self.guard.before_store()
 
-    def uploading(self, size: int) -> contextlib.AbstractAsyncContextManager[None]:
+    def uploading(self, size: float) -> contextlib.AbstractAsyncContextManager[None]:
         is_long = size > SENT_AT_ONCE
         return self.guard.uploading() if self.guard and is_long else super().uploading(size)
 

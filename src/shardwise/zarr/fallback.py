@@ -64,7 +64,7 @@ class Fallback:
             read = functools.partial(self.stock.read, [entry], out, drop_axes)
             return await in_turn(first.store, entry.place.path, read) or ()  # None in older zarr
 
-        return tuple(itertools.chain(*await gather(read_one, entries)))
+        return tuple(itertools.chain(*await gather(read_one, entries, _concurrency)))
 
     async def write(
         self, entries: list[Entry], value: Any, drop_axes: Shape, left: LeftToZarr
@@ -92,7 +92,7 @@ class Fallback:
                     await self.stock.write([entry], value, drop_axes)
 
         async with self._checked(entries, location) as confirm:
-            await each(write_one, entries, lambda: zarr.config.get("async.concurrency") or 64)
+            await each(write_one, entries, _concurrency)
 
     @contextlib.asynccontextmanager
     async def _checked(
@@ -199,6 +199,10 @@ class Fallback:
                 "shardwise.zarr.enable(single_writer=True), or set codec_pipeline.single_writer in "
                 "zarr's config"
             ) from None
+
+
+def _concurrency() -> int:
+    return zarr.config.get("async.concurrency") or 64
 
 
 def _name(entry: Entry) -> str:

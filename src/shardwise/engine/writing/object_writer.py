@@ -3,7 +3,8 @@
 import contextlib
 import copy
 import functools
-from collections.abc import AsyncGenerator, Awaitable, Callable
+import math
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -76,8 +77,15 @@ class ObjectWriter:
         strings = self._layout.chunk_bytes * min(self.batches_ahead, self._metadata.cells)
         return 2 * max(self._in_flight, strings) + CELL_BYTES * self._metadata.cells
 
-    def _lease(self, memory: int) -> Lease:
-        return self._budget.lease(Use.WRITE, memory, QUEUE_DELAY)
+    @contextlib.asynccontextmanager
+    async def _room(self, size: int, memory: int) -> AsyncIterator[Lease]:
+        """The memory for an object of up to that size, once the store is ready for its upload."""
+        most = math.inf if self._metadata.dtype.hasobject else size  # strings have no bound
+        async with (
+            self.store.uploading(most),
+            self._budget.lease(Use.WRITE, memory, QUEUE_DELAY) as lease,
+        ):
+            yield lease
 
     def guarded(self, check: Check) -> "ObjectWriter":
         other = copy.copy(self)
@@ -179,7 +187,7 @@ class ObjectWriter:
         if is_encoded and not (streaming or self._layout.wrapped):
             # A batch is held twice as it is gathered, and so is a small body as it is sent.
             memory = min(size, self._tuning.batch_bytes) + CELL_BYTES * self._metadata.cells
-        async with self.store.uploading(size), self._lease(memory + (streaming or size)):
+        async with self._room(size, memory + (streaming or size)):
             return await self._encode_and_store(
                 position, batches, streaming, expected, may_be_empty
             )
@@ -211,7 +219,7 @@ class ObjectWriter:
                 f"over {largest:,} bytes; write whole shards, or use smaller ones"
             )
         memory = self._encoding + in_memory + (streaming or new)
-        async with self.store.uploading(size + new), self._lease(memory) as lease:
+        async with self._room(size + new, memory) as lease:
             file = await self._reader.open_whole(position, size, lease)
             with file or contextlib.nullcontext():
                 if file and file.version is None:

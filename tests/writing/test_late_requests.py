@@ -1,0 +1,85 @@
+"""A request that a store holds up must not land on the array that has replaced its own."""
+
+import contextlib
+import threading
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from numpy.testing import assert_array_equal
+
+import shardwise
+from shardwise.storage.late_writes import NOTICE
+from tests.service.running import until
+from tests.support.tuning import tune
+from tests.writing.helpers import counting, create, reopen
+
+pytestmark = pytest.mark.usefixtures("steady")
+GRACE, DELAY = 0.6, 3.0
+VALUES = counting((8, 8), "float32")
+
+
+@pytest.fixture(autouse=True)
+def _grace(server):
+    tune(grace=GRACE)
+
+
+@contextlib.contextmanager
+def held_up(server, array, value=7):
+    """A write to the last shard, whose request the server takes whole and performs much later."""
+
+    def delay(request):
+        arrived.set()
+        return DELAY
+
+    arrived = threading.Event()
+    server.inject(delay, method="PUT" if value else "DELETE", key="*/c/1/1")
+    with ThreadPoolExecutor(1) as pool:
+        write = pool.submit(array.write, (slice(4, 8), slice(4, 8)), value)
+        assert arrived.wait(30)
+        yield
+    assert isinstance(write.exception(), shardwise.NotFoundError | shardwise.MetadataError)
+    until(lambda: not server.in_flight, 20)
+    assert not [key for key in server.objects if key.endswith(NOTICE)]
+
+
+@pytest.mark.parametrize("value", [7, 0], ids=["upload", "deletion"])
+def test_a_replacement_waits_for_it(server, value):
+    with held_up(server, create(server.s3(), data=counting((8, 8))), value):
+        new = create(server.s3(), data=VALUES, dtype="float32", overwrite=True)
+    assert_array_equal(new[...], VALUES)
+
+
+def test_the_deletion_of_a_group_waits_for_it(server):
+    url, options = server.s3()
+    root = shardwise.open_group(url, "w", storage_options=options)
+    with held_up(server, create(server.s3("data/outer/inner/a"))):
+        del root["outer"]
+    assert [*server.objects] == ["data/zarr.json"]
+
+
+def test_shrinking_waits_for_it(server):
+    with held_up(server, create(server.s3())):
+        reopen(server.s3()).resize((4, 8))
+    assert [*server.objects] == ["data/zarr.json"]
+
+
+def test_a_writer_leaves_no_notice_in_a_folder_that_another_tool_has_emptied(server):
+    with held_up(server, create(server.s3())):
+        server.objects.clear()
+        until(lambda: f"data/{NOTICE}" in server.objects, 20)
+
+
+def test_a_write_without_a_request_under_way_stores_no_notice(server):
+    array = create(server.s3())
+    server.objects.clear()
+    server.take_log()
+    with pytest.raises(shardwise.NotFoundError):
+        array[:4, :4] = 1
+    assert {request.method for request in server.take_log()} == {"GET"}
+
+
+def test_the_notice_of_a_killed_writer_holds_up_one_shrink_only(server):
+    array = create(server.s3())
+    server.objects[f"data/{NOTICE}"] = server.objects["data/zarr.json"]
+    array.resize((4, 8))
+    assert [*server.objects] == ["data/zarr.json"]
