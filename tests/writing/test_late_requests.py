@@ -5,10 +5,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import zarr
 from numpy.testing import assert_array_equal
 
 import shardwise
 from shardwise.storage.late_writes import NOTICE
+from tests.pipeline import helpers as pipeline
 from tests.service.running import until
 from tests.support.tuning import tune
 from tests.writing.helpers import counting, create, reopen
@@ -34,7 +36,7 @@ def held_up(server, array, value=7):
     arrived = threading.Event()
     server.inject(delay, method="PUT" if value else "DELETE", key="*/c/1/1")
     with ThreadPoolExecutor(1) as pool:
-        write = pool.submit(array.write, (slice(4, 8), slice(4, 8)), value)
+        write = pool.submit(array.__setitem__, (slice(4, 8), slice(4, 8)), value)
         assert arrived.wait(30)
         yield
     assert isinstance(write.exception(), shardwise.NotFoundError | shardwise.MetadataError)
@@ -47,6 +49,38 @@ def test_a_replacement_waits_for_it(server, value):
     with held_up(server, create(server.s3(), data=counting((8, 8))), value):
         new = create(server.s3(), data=VALUES, dtype="float32", overwrite=True)
     assert_array_equal(new[...], VALUES)
+
+
+def test_a_notice_that_is_throttled_is_sent_again(server):
+    server.probe_fault = lambda _: next(refusals, None)  # it has a scratch name
+    refusals = iter(())
+    with held_up(server, create(server.s3())):
+        refusals = iter([503])
+        new = create(server.s3(), data=VALUES, dtype="float32", overwrite=True)
+    assert_array_equal(new[...], VALUES)
+
+
+@pytest.mark.parametrize("serializer", ["auto", pipeline.Mine()], ids=["native", "left to zarr"])
+@pytest.mark.parametrize("shrinks", [True, False], ids=["shrinking", "replacing"])
+def test_a_write_through_the_pipeline_is_waited_for(server, serializer, shrinks):
+    with zarr.config.set(pipeline.OURS):
+        store, layout = pipeline.through_obstore(server.s3()), {"chunks": (4, 4), "shards": None}
+        array = pipeline.create(store, **layout, serializer=serializer)
+    with held_up(server, array):
+        if shrinks:
+            reopen(server.s3()).resize((4, 8))
+        else:
+            create(server.s3(), dtype="float32", overwrite=True)
+    assert [*server.objects] == ["data/zarr.json"]
+
+
+def test_a_deletion_that_is_taken_up_again_waits_for_it(server):
+    url, options = server.s3()
+    root = shardwise.open_group(url, "w", storage_options=options)
+    with held_up(server, create(server.s3("data/outer/a"))):
+        del server.objects["data/outer/a/zarr.json"]  # as by a call that then timed out
+        del root["outer"]
+    assert [*server.objects] == ["data/zarr.json"]
 
 
 def test_the_deletion_of_a_group_waits_for_it(server):
@@ -69,13 +103,15 @@ def test_a_writer_leaves_no_notice_in_a_folder_that_another_tool_has_emptied(ser
         until(lambda: f"data/{NOTICE}" in server.objects, 20)
 
 
-def test_a_write_without_a_request_under_way_stores_no_notice(server):
-    array = create(server.s3())
+@pytest.mark.parametrize("side", [4, 2048], ids=["whole", "streamed"])
+def test_a_write_without_a_request_under_way_stores_no_notice(server, side):
+    array = create(server.s3(), shape=(side, side), chunks=(side // 2,) * 2, shards=(side, side))
     server.objects.clear()
     server.take_log()
     with pytest.raises(shardwise.NotFoundError):
-        array[:4, :4] = 1
+        array[...] = 1
     assert {request.method for request in server.take_log()} == {"GET"}
+    assert not [request for request in server.probes if request.key.endswith(NOTICE)]
 
 
 def test_the_notice_of_a_killed_writer_holds_up_one_shrink_only(server):

@@ -11,7 +11,7 @@ import functools
 import hashlib
 import math
 import os
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -97,9 +97,11 @@ class ClaimCheck(Check):
     async def writing(self) -> AsyncIterator[None]:
         yield  # nothing counts before the commit, which checks again
 
-    async def watch(self, change: Coroutine[Any, Any, T]) -> T:
+    async def watch(
+        self, change: Coroutine[Any, Any, T], has_left: Callable[[], bool] = lambda: True
+    ) -> T:
         async with self.asking(NEVER, _lease() / 10):
-            return await super().watch(change)
+            return await super().watch(change, has_left)
 
 
 class Claim:

@@ -315,8 +315,12 @@ class Storage(Store):
     def note_change(self) -> None:
         """Ends the trust of `max_age` in this folder and below it, for the whole process."""
 
-    async def let_readers_notice(self, nodes: Iterable[str] = ("",)) -> None:
-        """Waits between a change of these nodes' metadata, and one of their objects."""
+    async def let_readers_notice(self) -> None:
+        """Waits between a change of metadata, and one of the objects that it described."""
+
+    async def urgently(self, request: Callable[[], Awaitable[T]]) -> T:
+        """Makes a request past the guard and the limit, again after a failure that may pass."""
+        return await request()
 
     def uploading(self, size: float) -> contextlib.AbstractAsyncContextManager[None]:
         """Around the making and storing of an object of up to that size. It may wait its turn."""

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Coroutine
+from collections.abc import AsyncIterator, Callable, Coroutine, Iterator
 from typing import Any, TypeVar
 
 from shardwise.concurrency import runtime
@@ -61,7 +61,7 @@ class Check(ABC):
         self._passed: _Question | None = None
         self._failure: tuple[Timestamp, Exception] | None = None
         self._write_began = NEVER
-        self._changes = set[asyncio.Task[Any]]()
+        self._changes = dict[asyncio.Task[Any], Callable[[], bool]]()
         self._writes = self._uploads = 0
         self._notice: asyncio.Task[None] | None = None
 
@@ -102,21 +102,24 @@ class Check(ABC):
             return
         file = await self._fetch()
         if not (file and self._file and file.data == self._file.data):
-            try:
+            with self._judging():
                 self.judge(file and file.data)
-            except Exception as error:
-                self._passed, self._failure = None, (now(), copy.copy(error))
-                self.store.note_change()  # the caches may hold another array's objects by now
-                self._hang_up()
-                raise
         self._file = file
 
-    def _hang_up(self) -> None:
-        """Breaks off the changes under way, which the store may still perform."""
-        if self._changes and self._writes and not (self._notice and not self._notice.done()):
-            self._notice = asyncio.create_task(give_notice(self.store))
-        for change in self._changes:
-            change.cancel()
+    @contextlib.contextmanager
+    def _judging(self) -> Iterator[None]:
+        """An error in the block fails the calls under way, and breaks off their changes."""
+        try:
+            yield
+        except Exception as error:
+            self._passed, self._failure = None, (now(), copy.copy(error))
+            self.store.note_change()  # the caches may hold another array's objects by now
+            may_land = self._writes and any(has_left() for has_left in self._changes.values())
+            if may_land and (self._notice is None or self._notice.done()):
+                self._notice = asyncio.create_task(give_notice(self.store))
+            for change in self._changes:
+                change.cancel()
+            raise
 
     async def _answer(self, question: _Question) -> None:
         question.sent = now()
@@ -267,14 +270,16 @@ class Check(ABC):
             while len(congestion.for_uploads) >= MOST_UNANSWERED and now().time < latest:
                 await asyncio.sleep(INTERVAL / 4)
 
-    async def watch(self, change: Coroutine[Any, Any, T]) -> T:
+    async def watch(
+        self, change: Coroutine[Any, Any, T], has_left: Callable[[], bool] = lambda: True
+    ) -> T:
         """Runs a change. If an answer fails meanwhile, it hangs up, so no long upload lands."""
         began = now()
-        self._changes.add(task := asyncio.create_task(change))
+        self._changes[task := asyncio.create_task(change)] = has_left
         try:
             await wait_out(task, task.cancel)
         finally:
-            self._changes.remove(task)
+            del self._changes[task]
         if task.cancelled():
             self.check_passed_since(began)
         return task.result()

@@ -15,6 +15,7 @@ from shardwise.concurrency.tasks import each
 from shardwise.errors import StoreError
 from shardwise.format.documents import METADATA_NAMES, NODE_NAMES
 from shardwise.storage.base import Storage
+from shardwise.storage.late_writes import heed_notices
 from shardwise.storage.streams import ObjectBody
 from shardwise.store.blocking import Disk
 from shardwise.store.contract import Entry, Versioned, folders_above, is_scratch, listed_version
@@ -116,9 +117,11 @@ class Folder:
         metadata = [key async for key, _ in store.list() if is_old(key) and _rank(key)]
         for _, of_one_rank in itertools.groupby(sorted(metadata, key=_rank, reverse=True), _rank):
             await each(delete, [*of_one_rank])
-        await store.let_readers_notice(sorted({"", *map(posixpath.dirname, metadata)}))
+        await store.let_readers_notice()
         await before_objects()
         keys = [key async for key, _ in store.list()]  # anew, as writes may have landed meanwhile
+        if await heed_notices(store, keys):  # those of its members
+            keys = [key async for key, _ in store.list()]
         old = [key for key in keys if is_old(key)]
         new = {key.partition("/")[2] for key in keys if not is_old(key)}
         # On some stores, a swap that was under way brings a deleted file back.

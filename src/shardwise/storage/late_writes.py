@@ -6,14 +6,14 @@ leaves a *notice* in the array's folder, and the replacer then waits much longer
 
 import asyncio
 import contextlib
-import itertools
+import posixpath
 from collections.abc import Iterable
 
 from shardwise.concurrency import runtime
-from shardwise.concurrency.tasks import gather
+from shardwise.concurrency.tasks import each
 from shardwise.errors import AccessDeniedError, NotFoundError, StoreError
 from shardwise.storage.base import Storage
-from shardwise.store.contract import SCRATCH_SUFFIX, as_folder
+from shardwise.store.contract import SCRATCH_SUFFIX
 
 NOTICE = f".late-write{SCRATCH_SUFFIX}"
 GRACES = 10  # for which a notice stays, and is waited out
@@ -28,29 +28,32 @@ def _takes_notices(store: Storage) -> bool:
 
 
 async def give_notice(store: Storage) -> None:
-    """Stores the notice, and deletes it when its time is over. It takes no slot."""
+    """Stores the notice, and deletes it when its time is over."""
     if not _takes_notices(store):
         return
+    backend, key = store.backend, store.folder + NOTICE
     with contextlib.suppress(Exception):  # the write raises a more telling error
         async with asyncio.timeout(_seconds()):
-            await store.backend.write(store.folder + NOTICE, b"")
+            await store.urgently(lambda: backend.write(key, b""))
             await asyncio.sleep(_seconds())
     with contextlib.suppress(Exception):
-        async with asyncio.timeout(_seconds()):
-            await store.backend.delete(store.folder + NOTICE)
+        async with asyncio.timeout(_seconds() / 5):
+            await store.urgently(lambda: backend.delete(key))
 
 
-async def heed_notices(store: Storage, nodes: Iterable[str]) -> None:
-    """Waits out the notices of the nodes at these paths, if there is any."""
+async def own_notice(store: Storage) -> list[str]:
+    """The key of the notice in this very folder, if it is there."""
+    with contextlib.suppress(NotFoundError, AccessDeniedError):  # some say 403 for absence
+        if _takes_notices(store):
+            await store.stat(NOTICE)
+            return [NOTICE]
+    return []
 
-    async def is_there(key: str) -> bool:
-        with contextlib.suppress(NotFoundError, AccessDeniedError):  # some say 403 for absence
-            await store.stat(key)
-            return True
-        return False
 
-    keys = [as_folder(path) + NOTICE for path in nodes if _takes_notices(store)]
-    if found := [*itertools.compress(keys, await gather(is_there, keys))]:
+async def heed_notices(store: Storage, keys: Iterable[str]) -> bool:
+    """Waits out the notices among these keys. False if there is none."""
+    if notices := [key for key in keys if posixpath.basename(key) == NOTICE]:
         await asyncio.sleep(_seconds())
         with contextlib.suppress(StoreError):
-            await gather(store.remove, found)  # a killed writer would not
+            await each(store.remove, notices)  # a killed writer would not
+    return bool(notices)

@@ -15,7 +15,7 @@ from shardwise.concurrency.tuning import Rule
 from shardwise.concurrency.waiting import shield_with_grace
 from shardwise.errors import ConflictError, NotFoundError, StoreError, TransientError
 from shardwise.storage.base import SmallFile, Storage, Work
-from shardwise.storage.late_writes import heed_notices
+from shardwise.storage.late_writes import heed_notices, own_notice
 from shardwise.storage.remote_batch import RemoteBatch, read_ranges
 from shardwise.storage.request_cap import RequestCap
 from shardwise.storage.streams import from_runtime
@@ -237,10 +237,13 @@ class RemoteStorage(Storage):
     def note_change(self) -> None:
         Changes(self.features, self.prefix).note()
 
-    async def let_readers_notice(self, nodes: Iterable[str] = ("",)) -> None:
+    async def let_readers_notice(self) -> None:
         self.note_change()
         await asyncio.sleep(runtime.current().tuning.grace)
-        await heed_notices(self, nodes)
+        await heed_notices(self, await own_notice(self))
+
+    async def urgently(self, request: Callable[[], Awaitable[T]]) -> T:
+        return await self._retry(request, takes_slot=False)
 
     def pause_after(self, error: TransientError, failed: Failures) -> float:
         seconds = self._endpoint.pause_after(error, failed)
@@ -303,7 +306,7 @@ class RemoteStorage(Storage):
             await check()
 
         with contextlib.suppress(TransientError):  # that proves nothing, and the write may work
-            await self._retry(lambda: shield_with_grace(probe()), takes_slot=False)
+            await self.urgently(lambda: shield_with_grace(probe()))
 
     async def deleting_erases(self, key: str) -> bool:
         with contextlib.suppress(NoConditionsError):  # then nobody swaps

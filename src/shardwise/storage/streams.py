@@ -70,7 +70,7 @@ async def send_stream(
 
     hinted = Hinted(pieces(), body, most_parts)
     write = store.write(key, hinted, if_absent=if_absent, version=version)
-    watched = guard.watch(write) if guard else write
+    watched = guard.watch(write, lambda: taken) if guard else write
     return await shield_with_grace(watched, worth_it=lambda: taken)
 
 

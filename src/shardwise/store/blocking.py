@@ -2,7 +2,7 @@
 
 import copy
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Coroutine, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Coroutine, Iterable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager
 from typing import Any, Protocol, Self, TypeVar
 
@@ -27,8 +27,11 @@ class Guard(Protocol):
     def uploading(self) -> AbstractAsyncContextManager[None]:
         """Around an upload that takes a while to leave, so is watched closely. It may queue."""
 
-    async def watch(self, change: Coroutine[Any, Any, T]) -> T:
-        """Runs a change that has passed, and breaks it off if the guard fails meanwhile."""
+    async def watch(self, change: Coroutine[Any, Any, T], has_left: Callable[[], bool] = ...) -> T:
+        """Runs a change that has passed, and breaks it off if the guard fails meanwhile.
+
+        Once all of it `has_left`, the store may perform it all the same.
+        """
 
 
 class ObjectReader(ABC):

@@ -91,9 +91,10 @@ class ZarrCheck(Check):
         if self._is_short(self.data, extents := [*self._extents]):
             # That reply may be from before a resize. This one is newer than all of these calls.
             file = await self._fetch()
-            if file and self._is_short(file.data, extents):
-                raise self.shrunk_to(self._size_in(file.data).shape)
-            self.judge(file and file.data)
+            with self._judging():
+                if file and self._is_short(file.data, extents):
+                    raise self.shrunk_to(self._size_in(file.data).shape)
+                self.judge(file and file.data)
 
     def shrunk_to(self, shape: Shape | None) -> OutdatedError:
         url = self.store.url

@@ -14,12 +14,14 @@ from zarr.core.array import create_codec_pipeline
 from zarr.storage import MemoryStore, StorePath
 
 from shardwise.concurrency import runtime
+from shardwise.concurrency.runtime import Job
 from shardwise.concurrency.tasks import each, gather
 from shardwise.errors import ShardwiseError
 from shardwise.format import dtypes
 from shardwise.format.layout import Shape
 from shardwise.plan.tiling import Position
 from shardwise.plan.values import as_values, has_masked, is_missing
+from shardwise.storage.check import Check
 from shardwise.storage.versions import now
 from shardwise.store.contract import NoConditionsError
 from shardwise.store.remote import is_on
@@ -89,10 +91,11 @@ class Fallback:
                     asking = self._is_complete(location, entry)
                     entry = entry._replace(is_complete=await runtime.current().call(asking))
                 async with _changing(entry.place):
-                    await self.stock.write([entry], value, drop_axes)
+                    await _within(check, _watched, self.stock.write([entry], value, drop_axes))
 
+        check = location.check if location else None
         async with self._checked(entries, location) as confirm:
-            await each(write_one, entries, _concurrency)
+            await _within(check, _writing, each(write_one, entries, _concurrency))
 
     @contextlib.asynccontextmanager
     async def _checked(
@@ -199,6 +202,27 @@ class Fallback:
                 "shardwise.zarr.enable(single_writer=True), or set codec_pipeline.single_writer in "
                 "zarr's config"
             ) from None
+
+
+async def _within(
+    check: Check | None,
+    around: Callable[[Check, Job[Any]], Coroutine[Any, Any, None]],
+    work: Coroutine[Any, Any, Any],
+) -> None:
+    """Runs work on this loop, while the check accompanies it on ours."""
+    if not check or check.is_immediate:
+        await work
+    else:
+        await runtime.current().call(around(check, Job(work, asyncio.get_running_loop())))
+
+
+async def _writing(check: Check, job: Job[Any]) -> None:
+    async with check.writing():
+        await job.finish()
+
+
+async def _watched(check: Check, job: Job[Any]) -> None:
+    await check.watch(job.finish())
 
 
 def _concurrency() -> int:
