@@ -25,6 +25,10 @@ def _grace(server):
     tune(grace=GRACE)
 
 
+def has_given_notice(server):
+    return any(it.method == "PUT" and it.key.endswith(NOTICE) for it in server.probes)
+
+
 @contextlib.contextmanager
 def held_up(server, array, value=7):
     """A write to the last shard, whose request the server takes whole and performs much later."""
@@ -40,6 +44,7 @@ def held_up(server, array, value=7):
         assert arrived.wait(30)
         yield
     assert isinstance(write.exception(), shardwise.NotFoundError | shardwise.MetadataError)
+    assert has_given_notice(server)
     until(lambda: not server.in_flight, 20)
     assert not [key for key in server.objects if key.endswith(NOTICE)]
 
@@ -51,6 +56,7 @@ def test_a_replacement_waits_for_it(server, value):
     assert_array_equal(new[...], VALUES)
 
 
+@pytest.mark.slow
 def test_a_notice_that_is_throttled_is_sent_again(server):
     server.probe_fault = lambda _: next(refusals, None)  # it has a scratch name
     refusals = iter(())
@@ -60,6 +66,7 @@ def test_a_notice_that_is_throttled_is_sent_again(server):
     assert_array_equal(new[...], VALUES)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("serializer", ["auto", pipeline.Mine()], ids=["native", "left to zarr"])
 @pytest.mark.parametrize("shrinks", [True, False], ids=["shrinking", "replacing"])
 def test_a_write_through_the_pipeline_is_waited_for(server, serializer, shrinks):
@@ -74,6 +81,52 @@ def test_a_write_through_the_pipeline_is_waited_for(server, serializer, shrinks)
     assert [*server.objects] == ["data/zarr.json"]
 
 
+@pytest.mark.parametrize("value", [None, 5], ids=["read", "write"])
+def test_a_call_beyond_a_shrunken_array_breaks_off_no_write_within_it(server, value):
+    with zarr.config.set(pipeline.OURS):
+        array = pipeline.create(pipeline.through_obstore(server.s3()), chunks=(4, 4), shards=None)
+    reopen(server.s3()).resize((4, 8))
+
+    def reach_beyond(request):
+        call = (
+            (array.__setitem__, slice(4, 8), value) if value else (array.__getitem__, slice(4, 8))
+        )
+        calls.append(pool.submit(*call))
+        return 0.1
+
+    calls = []
+    server.inject(reach_beyond, method="PUT", key="*/c/*")
+    with ThreadPoolExecutor(1) as pool:
+        array[:4, :4] = 3
+    assert "has shrunk" in str(calls[0].exception())
+    assert not has_given_notice(server)
+
+
+def test_a_write_that_was_stored_does_not_fail_because_answers_have_become_slow(server):
+    def slow_down(request):
+        server.inject(2.6, method="GET", key="*/zarr.json", times=None)
+        return 0.5
+
+    array = create(server.s3())
+    server.inject(slow_down, method="PUT", key="*/c/*")
+    array[:4, :4] = 3
+    server.clear_faults()
+    assert array[0, 0] == 3
+
+
+def test_a_write_raises_if_it_saw_its_array_go_though_one_like_it_has_come(server):
+    def replace(request):
+        replacing.append(pool.submit(create, server.s3(), overwrite=True))
+        return DELAY
+
+    array, replacing = create(server.s3(), data=counting((8, 8))), []
+    server.inject(replace, method="GET", key="*/c/1/0")
+    with ThreadPoolExecutor(1) as pool, pytest.raises(shardwise.NotFoundError):
+        array[4, :4] = 7
+    replacing[0].result()
+
+
+@pytest.mark.slow
 def test_a_deletion_that_is_taken_up_again_waits_for_it(server):
     url, options = server.s3()
     root = shardwise.open_group(url, "w", storage_options=options)
@@ -97,6 +150,7 @@ def test_shrinking_waits_for_it(server):
     assert [*server.objects] == ["data/zarr.json"]
 
 
+@pytest.mark.slow
 def test_a_writer_leaves_no_notice_in_a_folder_that_another_tool_has_emptied(server):
     with held_up(server, create(server.s3())):
         server.objects.clear()
@@ -111,9 +165,10 @@ def test_a_write_without_a_request_under_way_stores_no_notice(server, side):
     with pytest.raises(shardwise.NotFoundError):
         array[...] = 1
     assert {request.method for request in server.take_log()} == {"GET"}
-    assert not [request for request in server.probes if request.key.endswith(NOTICE)]
+    assert not has_given_notice(server)
 
 
+@pytest.mark.slow
 def test_the_notice_of_a_killed_writer_holds_up_one_shrink_only(server):
     array = create(server.s3())
     server.objects[f"data/{NOTICE}"] = server.objects["data/zarr.json"]

@@ -228,10 +228,11 @@ class Check(ABC):
                 self.ask(began, began, self.slack)
                 async with self.asking(began, INTERVAL):
                     yield
-                await self.before_store()
+                await self.confirm(began, now(), self.recent())
+            self.check_passed_since(began)
         finally:
             self._writes -= 1
-            if self._notice:
+            if self._notice and self._failure and self._failure[0] > began:
                 await wait_out(self._notice)
 
     async def before_swap(self) -> None:

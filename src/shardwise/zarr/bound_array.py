@@ -99,7 +99,7 @@ class BoundArray:
             None if location.is_adapted else lambda: location.read_shape(shape, is_sharded),
         )
         try:
-            async with location.check.reaching(extent):
+            async with location.check.reaching(extent, is_write=True):
                 await runtime.current().call(stored.write(wanted))
         finally:
             location.note_change()

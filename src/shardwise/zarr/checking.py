@@ -3,7 +3,7 @@
 import asyncio
 import contextlib
 import operator
-from collections.abc import AsyncIterator, Mapping
+from collections.abc import AsyncIterator, Iterator, Mapping
 from typing import Any, NamedTuple
 
 from shardwise.errors import AccessDeniedError, MetadataError
@@ -38,6 +38,15 @@ class _Size(NamedTuple):
         return cls(shape, tuple(ends))
 
 
+@contextlib.contextmanager
+def _listed(extent: Extent, extents: list[Extent]) -> Iterator[None]:
+    extents.append(extent)
+    try:
+        yield
+    finally:
+        extents.remove(extent)
+
+
 class ZarrCheck(Check):
     """Passes while the array has the same layout, and holds the cells of all calls under way.
 
@@ -47,7 +56,9 @@ class ZarrCheck(Check):
     def __init__(self, store: Storage, document: Document, held: Mapping[str, Any]) -> None:
         """`held` is the dict of a store in memory, where the file can be seen without a call."""
         super().__init__(store, documents.own_file(document))
-        self._document, self._held, self._extents = document, held, list[Extent]()
+        self._document, self._held = document, held
+        self._extents, self._written = list[Extent](), list[Extent]()
+        """Of the calls under way, and of the writes among them."""
         opened = _Size.of(document, tuple(document["shape"]))
         self._parsed: tuple[bytes | None, _Size] = None, opened
         self.is_regular = opened.extent == opened.shape
@@ -72,15 +83,13 @@ class ZarrCheck(Check):
         return tuple(last + 1 for last, _ in self.furthest)
 
     @contextlib.asynccontextmanager
-    async def reaching(self, extent: Extent) -> AsyncIterator[None]:
+    async def reaching(self, extent: Extent, is_write: bool = False) -> AsyncIterator[None]:
         """Around a call whose cells lie within `extent`. Runs on any loop."""
-        self._extents.append(extent)
-        try:
+        with _listed(extent, self._extents):
             if self._is_short(self.data, [extent]):
                 await self.store.call(self.afresh())
-            yield
-        finally:
-            self._extents.remove(extent)
+            with _listed(extent, self._written if is_write else []):  # once it is not refused
+                yield
 
     async def confirm_since(self, began: Timestamp) -> None:
         """Raises unless all that a call has seen so far is this array's. Runs on any loop."""
@@ -90,11 +99,15 @@ class ZarrCheck(Check):
         await super().look()
         if self._is_short(self.data, extents := [*self._extents]):
             # That reply may be from before a resize. This one is newer than all of these calls.
-            file = await self._fetch()
+            written, file = [*self._written], await self._fetch()
             with self._judging():
-                if file and self._is_short(file.data, extents):
-                    raise self.shrunk_to(self._size_in(file.data).shape)
                 self.judge(file and file.data)
+                self._check_holds(file, written)
+            self._check_holds(file, extents)  # a read alone breaks off no write
+
+    def _check_holds(self, file: SmallFile | None, extents: list[Extent]) -> None:
+        if file and self._is_short(file.data, extents):
+            raise self.shrunk_to(self._size_in(file.data).shape)
 
     def shrunk_to(self, shape: Shape | None) -> OutdatedError:
         url = self.store.url

@@ -91,15 +91,16 @@ class Fallback:
                     asking = self._is_complete(location, entry)
                     entry = entry._replace(is_complete=await runtime.current().call(asking))
                 async with _changing(entry.place):
-                    await _within(check, _watched, self.stock.write([entry], value, drop_axes))
+                    write = functools.partial(self.stock.write, [entry], value, drop_axes)
+                    await _within(check, _watched, write)
 
         check = location.check if location else None
-        async with self._checked(entries, location) as confirm:
-            await _within(check, _writing, each(write_one, entries, _concurrency))
+        async with self._checked(entries, location, is_write=True) as confirm:
+            await _within(check, _writing, lambda: each(write_one, entries, _concurrency))
 
     @contextlib.asynccontextmanager
     async def _checked(
-        self, entries: list[Entry], location: Location | None
+        self, entries: list[Entry], location: Location | None, is_write: bool = False
     ) -> AsyncIterator[Step]:
         """Gives a function that raises if the array is no longer this one, and calls it last."""
         if not location:
@@ -108,7 +109,7 @@ class Fallback:
         check = location.check
         confirm = functools.partial(check.confirm_since, now())
         extents = [await self._extent(location, entry) for entry in entries]
-        async with check.reaching(tuple(map(max, zip(*extents)))):
+        async with check.reaching(tuple(map(max, zip(*extents))), is_write):
             try:
                 yield confirm
             except Exception:  # another array's objects may well fail to decode
@@ -205,24 +206,27 @@ class Fallback:
 
 
 async def _within(
-    check: Check | None,
-    around: Callable[[Check, Job[Any]], Coroutine[Any, Any, None]],
-    work: Coroutine[Any, Any, Any],
+    check: Check | None, around: Callable[[Check, Step], Coroutine[Any, Any, None]], work: Step
 ) -> None:
     """Runs work on this loop, while the check accompanies it on ours."""
-    if not check or check.is_immediate:
-        await work
+    loop = asyncio.get_running_loop()
+
+    async def back_here() -> None:
+        await Job(work(), loop).finish()
+
+    if check and not check.is_immediate:
+        await runtime.current().call(around(check, back_here))
     else:
-        await runtime.current().call(around(check, Job(work, asyncio.get_running_loop())))
+        await work()
 
 
-async def _writing(check: Check, job: Job[Any]) -> None:
+async def _writing(check: Check, work: Step) -> None:
     async with check.writing():
-        await job.finish()
+        await work()
 
 
-async def _watched(check: Check, job: Job[Any]) -> None:
-    await check.watch(job.finish())
+async def _watched(check: Check, work: Step) -> None:
+    await check.watch(work())
 
 
 def _concurrency() -> int:
