@@ -529,3 +529,12 @@ def test_a_stored_array_keeps_its_gaps_in_the_other_format(tmp_path, zarr_format
     xr.Dataset().to_zarr(tmp_path / "to", zarr_format=zarr_format)
     shardwise.create_array(tmp_path / "to/v", data=shardwise.open_array(tmp_path / "from/v"))
     assert_array_equal(xr.open_zarr(tmp_path / "to").v, data.v)
+
+
+def test_shrinking_without_the_right_to_delete_outlasts_a_lost_reply(server):
+    array = create(server.s3(), data=counting((8, 8)))
+    server.inject(403, method="DELETE", key="*/c/*", times=None)
+    server.inject("lost", method="PUT", key="*/c/1/0")
+    array.resize((4, 8))
+    array.resize((8, 8))
+    assert array[:4].all() and not array[4:].any()

@@ -152,13 +152,17 @@ class ObjectWriter:
 
     async def erase(self, position: Position) -> None:
         """Deletes an object. Where the store refuses that, it stores an empty one in its place."""
+
+        async def empty() -> None:
+            if not (expected := await self.state(position)).absent:
+                await self.store_empty(position, expected)
+
         try:
             await self.store.remove(self._metadata.key(position))
         except TransientError:
             raise
         except StoreError:
-            if not (expected := await self.state(position)).absent:
-                await self.store_empty(position, expected)
+            await self.store.until_no_conflict(empty)
 
     async def store_empty(self, position: Position, expected: Expected = ANY) -> None:
         await self.put(position, self._fill_only, 0, 1, expected, may_be_empty=True)
