@@ -124,7 +124,7 @@ class Claim:
         self._file, self._renewed_at, self._renewals = File(), -math.inf, 0
         self._renewing: list[asyncio.Task[None]] = []
         self._may_hold = False
-        self._is_real = store.features.deletes and not store.features.transactional
+        self._is_real = store.features.takes_markers
         if not self._is_real:
             self.check = _NoCheck(store, self.run)
 

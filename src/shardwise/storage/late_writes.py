@@ -23,13 +23,9 @@ def _seconds() -> float:
     return GRACES * runtime.current().tuning.grace
 
 
-def _takes_notices(store: Storage) -> bool:
-    return store.features.deletes and not store.features.transactional
-
-
 async def give_notice(store: Storage) -> None:
     """Stores the notice, and deletes it when its time is over."""
-    if not _takes_notices(store):
+    if not store.features.takes_markers:
         return
     backend, key = store.backend, store.folder + NOTICE
     with contextlib.suppress(Exception):  # the write raises a more telling error
@@ -44,7 +40,7 @@ async def give_notice(store: Storage) -> None:
 async def own_notice(store: Storage) -> list[str]:
     """The key of the notice in this very folder, if it is there."""
     with contextlib.suppress(NotFoundError, AccessDeniedError):  # some say 403 for absence
-        if _takes_notices(store):
+        if store.features.takes_markers:
             await store.stat(NOTICE)
             return [NOTICE]
     return []

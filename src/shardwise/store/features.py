@@ -58,6 +58,11 @@ class Features:
     copy: Callable[[str, str, int], Coroutine[Any, Any, bool]] | None = None
     """Copies the object at a key, of that size, to a new key within the store. False if not."""
 
+    @property
+    def takes_markers(self) -> bool:
+        """Whether writers can signal to each other by files that they delete again."""
+        return self.deletes and not self.transactional
+
 
 class DeclaringStore(Store):
     """A backend of our own. `Store` is public, so the declaration is not a part of it."""
