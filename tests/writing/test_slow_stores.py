@@ -8,10 +8,13 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import zarr
 from numpy.testing import assert_array_equal
 
 import shardwise
 from shardwise.concurrency import runtime
+from shardwise.nodes.claim import MARKER
+from tests.pipeline import helpers as pipeline
 from tests.service.running import until
 from tests.writing.helpers import counting, create, reopen
 
@@ -37,8 +40,8 @@ class Stall:
             while not self.over.is_set():
                 await asyncio.sleep(0.01)
 
-    def questions(self):
-        return sum(request.key.endswith("zarr.json") for request in self.held)
+    def questions(self, name="zarr.json"):
+        return sum(it.method == "GET" and it.key.endswith(name) for it in self.held)
 
 
 @pytest.mark.parametrize(("method", "most"), [("GET", 3), ("PUT", 8)])
@@ -118,6 +121,49 @@ def test_long_uploads_are_watched_within_the_grace_however_many_questions_are_op
     with stalled_uploads(server, layout, value) as stalls:
         # Pauses that grow with the lag would take a minute.
         until(lambda: sum(stall.questions() >= 14 for stall in stalls) >= fitting, 20)
+
+
+def left_to_zarr(server, folder, selection=...):
+    with zarr.config.set(pipeline.OURS):
+        store = pipeline.through_obstore(server.s3("late"))
+        array = pipeline.create(store, **LONG, serializer=pipeline.Mine())
+    return lambda: array.__setitem__(selection, 1)
+
+
+def swapped_for_zarr(server, folder):
+    return left_to_zarr(server, folder, slice(1, None))
+
+
+def copied_as_it_is(server, folder):
+    shardwise.open_group(folder, "w")
+    (folder / "notes.txt").write_bytes(bytes(1 << 18))
+    url, options = server.s3("late")
+    return lambda: shardwise.convert(folder, url, storage_options=options)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("prepare", "name"),
+    [(left_to_zarr, "zarr.json"), (swapped_for_zarr, "zarr.json"), (copied_as_it_is, MARKER)],
+)
+def test_long_uploads_that_bypass_the_engine_are_watched_too(server, tmp_path, prepare, name):
+    async def hold(request):
+        await (others if request.key.startswith("a") else late)(request)
+
+    write = prepare(server, tmp_path)
+    arrays = [create(server.s3(f"a{n}")) for n in range(30)]
+    late = Stall(lambda it: it.method == "PUT" and it.key.endswith(("c/0/0", "notes.txt")))
+    server.before_body, others = hold, Stall(lambda _: True)
+    with ThreadPoolExecutor(len(arrays) + 1) as pool:
+        try:
+            calls = [pool.submit(write)]
+            assert late.begun.wait(30)
+            calls += [pool.submit(array.__getitem__, (0, 0)) for array in arrays]
+            until(lambda: late.questions(name) >= 14, 25)
+        finally:
+            late.over.set()
+            others.over.set()
+    assert not any(call.exception() for call in calls)
 
 
 def test_no_further_upload_leaves_while_many_questions_are_open(server):

@@ -41,7 +41,7 @@ from shardwise.nodes.files import naming
 from shardwise.plan.selection import select
 from shardwise.storage.base import Storage
 from shardwise.storage.check import Check
-from shardwise.storage.streams import COPY_MEMORY, ObjectBody
+from shardwise.storage.streams import COPY_MEMORY
 from shardwise.storage.zips import is_in_zip
 from shardwise.store.contract import UnreadableObjectError
 
@@ -112,7 +112,7 @@ async def chunks_of_new(array: StoredArray) -> Ints:
 async def copy_files(source: Storage, target: Storage, keys: list[str], budget: Budget) -> None:
     async def copy_file(key: str) -> None:
         log.debug("%s: copied as it is", source.locate(key))
-        await target.put_stream(key, ObjectBody(source, key))
+        await target.put_copy(source, key)
 
     await each(copy_file, keys, lambda: min(16, budget.limits.copied_files // COPY_MEMORY))
 

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import dataclasses
+import math
 from abc import abstractmethod
 from collections.abc import (
     AsyncIterable,
@@ -21,7 +22,7 @@ from shardwise.concurrency.waiting import shield_with_grace
 from shardwise.errors import ConflictError, ReadOnlyError, ThrottledError, TransientError
 from shardwise.storage.batch import Batch
 from shardwise.storage.request_cap import RequestCap
-from shardwise.storage.streams import Hinted, from_runtime, send_stream, to_runtime
+from shardwise.storage.streams import Hinted, ObjectBody, from_runtime, send_stream, to_runtime
 from shardwise.storage.versions import NEVER, Timestamp, Versions, now
 from shardwise.store.blocking import Guard, ObjectReader
 from shardwise.store.contract import (
@@ -397,6 +398,11 @@ class Storage(Store):
             return send_stream(self._target, self.folder + key, body, *conditions, *guards, parts)
 
         return self._keep_receipt(key, await self._put(send, if_absent, version, is_stream=True))
+
+    async def put_copy(self, source: "Storage", key: str) -> None:
+        """Streams an object from the same key in another folder."""
+        async with self.uploading(math.inf):
+            await self.put_stream(key, ObjectBody(source, key))
 
     async def _ask_guard(self) -> None:
         """Asks the guard before a change leaves, unless the backend does that."""

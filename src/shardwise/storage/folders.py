@@ -16,7 +16,6 @@ from shardwise.errors import StoreError
 from shardwise.format.documents import METADATA_NAMES, NODE_NAMES
 from shardwise.storage.base import Storage
 from shardwise.storage.late_writes import heed_notices
-from shardwise.storage.streams import ObjectBody
 from shardwise.store.blocking import Disk
 from shardwise.store.contract import Entry, Versioned, folders_above, is_scratch, listed_version
 from shardwise.store.local.paths import is_worth_listing
@@ -149,7 +148,7 @@ class Folder:
         async def copy(entry: Entry) -> None:
             if not await store.copy_within(source, entry.key, entry.size):
                 async with Lease(streaming, 1):
-                    await store.put_stream(entry.key, ObjectBody(source, entry.key))
+                    await store.put_copy(source, entry.key)
             if not roots:  # so that the bucket never holds all of it twice
                 with contextlib.suppress(StoreError):
                     await source.delete(entry.key)

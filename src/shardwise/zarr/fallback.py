@@ -5,7 +5,8 @@ import contextlib
 import dataclasses
 import functools
 import itertools
-from collections.abc import AsyncIterator, Callable, Coroutine
+import math
+from collections.abc import AsyncIterator
 from typing import Any, NamedTuple
 from weakref import WeakValueDictionary
 
@@ -14,14 +15,12 @@ from zarr.core.array import create_codec_pipeline
 from zarr.storage import MemoryStore, StorePath
 
 from shardwise.concurrency import runtime
-from shardwise.concurrency.runtime import Job
 from shardwise.concurrency.tasks import each, gather
 from shardwise.errors import ShardwiseError
 from shardwise.format import dtypes
 from shardwise.format.layout import Shape
 from shardwise.plan.tiling import Position
 from shardwise.plan.values import as_values, has_masked, is_missing
-from shardwise.storage.check import Check
 from shardwise.storage.versions import now
 from shardwise.store.contract import NoConditionsError
 from shardwise.store.remote import is_on
@@ -30,11 +29,10 @@ from shardwise.store.zarr.translation import folder_of
 from shardwise.zarr.checking import Extent
 from shardwise.zarr.counting import count
 from shardwise.zarr.entries import Entry, with_none_as_empty
+from shardwise.zarr.guarding import Step, WriteGuard
 from shardwise.zarr.keys import Keys, can_learn
 from shardwise.zarr.location import Location
 from shardwise.zarr.settings import Settings
-
-Step = Callable[[], Coroutine[Any, Any, Any]]
 
 
 class LeftToZarr(NamedTuple):
@@ -79,24 +77,28 @@ class Fallback:
 
         async def write_one(entry: Entry) -> None:  # it reads, changes and writes, so take turns
             key = asyncio.get_running_loop(), getattr(entry.place, "path", None)
+            dtype, cells = value.dtype, math.prod(entry.spec.shape)
+            size = math.inf if dtype.hasobject else cells * dtype.itemsize
             async with locks.setdefault(key, asyncio.Lock()):
-                await confirm()
-                if location and swaps and not entry.is_whole:
-                    try:
-                        swapping = self._swap(location, entry, value, drop_axes)
-                        return await runtime.current().call(swapping)
-                    except NoConditionsError as error:
-                        self.refuse_if_partial(entries, error.cause)  # else nobody is appending
-                if location and entry.is_complete and not entry.is_whole:
-                    asking = self._is_complete(location, entry)
-                    entry = entry._replace(is_complete=await runtime.current().call(asking))
-                async with _changing(entry.place):
-                    write = functools.partial(self.stock.write, [entry], value, drop_axes)
-                    await _within(check, _watched, write)
+                await guard.uploading(size, lambda: store(entry))
 
-        check = location.check if location else None
+        async def store(entry: Entry) -> None:
+            await confirm()
+            if location and swaps and not entry.is_whole:
+                try:
+                    swapping = self._swap(location, entry, value, drop_axes)
+                    return await runtime.current().call(swapping)
+                except NoConditionsError as error:
+                    self.refuse_if_partial(entries, error.cause)  # else nobody is appending
+            if location and entry.is_complete and not entry.is_whole:
+                asking = self._is_complete(location, entry)
+                entry = entry._replace(is_complete=await runtime.current().call(asking))
+            async with _changing(entry.place):
+                await guard.watch(lambda: self.stock.write([entry], value, drop_axes))
+
+        guard = WriteGuard(location.check if location else None)
         async with self._checked(entries, location, is_write=True) as confirm:
-            await _within(check, _writing, lambda: each(write_one, entries, _concurrency))
+            await guard.writing(lambda: each(write_one, entries, _concurrency))
 
     @contextlib.asynccontextmanager
     async def _checked(
@@ -203,30 +205,6 @@ class Fallback:
                 "shardwise.zarr.enable(single_writer=True), or set codec_pipeline.single_writer in "
                 "zarr's config"
             ) from None
-
-
-async def _within(
-    check: Check | None, around: Callable[[Check, Step], Coroutine[Any, Any, None]], work: Step
-) -> None:
-    """Runs work on this loop, while the check accompanies it on ours."""
-    loop = asyncio.get_running_loop()
-
-    async def back_here() -> None:
-        await Job(work(), loop).finish()
-
-    if check and not check.is_immediate:
-        await runtime.current().call(around(check, back_here))
-    else:
-        await work()
-
-
-async def _writing(check: Check, work: Step) -> None:
-    async with check.writing():
-        await work()
-
-
-async def _watched(check: Check, work: Step) -> None:
-    await check.watch(work())
 
 
 def _concurrency() -> int:
